@@ -1,0 +1,68 @@
+"""The errors and the warning that coltile raises. Each error is also the fitting built-in."""
+
+
+class ColtileError(Exception):
+    """Base of every error that coltile raises on purpose."""
+
+
+class ArgumentError(ColtileError, ValueError):
+    """An argument has a value that the call cannot use."""
+
+
+class ColumnTypeError(ColtileError, TypeError):
+    """A column or argument has a type that the operation does not accept."""
+
+
+class ColumnNotFoundError(ColtileError, KeyError, ValueError):
+    """A table, a file or a set of bins lacks a column."""
+
+    # KeyError would print the message as a quoted literal.
+    __str__ = Exception.__str__
+
+
+class RowIndexError(ColtileError, IndexError):
+    """A row number lies outside the table, or is no row number."""
+
+
+class BudgetError(ColtileError, MemoryError, ValueError):
+    """The work cannot fit the memory budget."""
+
+
+class LimitError(ColtileError, ValueError):
+    """The input is past one of the stated limits."""
+
+
+class SourceNotFoundError(ColtileError, FileNotFoundError):
+    """A path names no file or no store."""
+
+
+class DataError(ColtileError, ValueError, OSError):
+    """A file is damaged, is of another format, or changed after it was opened."""
+
+
+class DestinationExistsError(ColtileError, FileExistsError):
+    """The destination is taken, or another writer published to it first."""
+
+
+class StorageError(ColtileError, OSError):
+    """The file system refused a read or a write."""
+
+
+class DeviceError(ColtileError, RuntimeError):
+    """The device that was asked for cannot be used."""
+
+
+class ClusterError(ColtileError, RuntimeError):
+    """The cluster cannot run or finish the job."""
+
+
+class ExportError(ColtileError, BufferError, ValueError, TypeError):
+    """A column cannot be handed over in the form that was asked for."""
+
+
+class DependencyError(ColtileError, ImportError):
+    """An optional package is not installed."""
+
+
+class ColtileWarning(UserWarning):
+    """The job ran, but its result may not be what was meant."""

@@ -1,0 +1,43 @@
+"""Find the backend for a device. Numba and CuPy are imported only when one is asked for."""
+
+import re
+from functools import cache
+
+from coltile.errors import ArgumentError, DeviceError
+from coltile.kernels.protocol import Array, Backend, BinJob, Reduction
+
+__all__ = ["Array", "Backend", "BinJob", "Reduction", "backend_for", "check_device", "has_gpu"]
+
+
+def check_device(device: str) -> str:
+    """Return a well-formed device name, whether or not the device is there."""
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ArgumentError(f"unknown device {device!r}: use 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    return device
+
+
+def has_gpu(device: str = "cuda") -> bool:
+    """Whether this process can use a CUDA device."""
+    try:
+        backend_for(device)
+    except DeviceError:
+        return False
+    return True
+
+
+def backend_for(device: str) -> Backend:
+    """The one backend of a device in this process. "cuda" is the first visible GPU."""
+    if check_device(device) == "auto":
+        device = "cuda" if has_gpu() else "cpu"
+    return _open("cuda:0" if device == "cuda" else device)
+
+
+@cache
+def _open(device: str) -> Backend:
+    if device == "cpu":
+        from coltile.kernels.cpu import CpuBackend
+
+        return CpuBackend()
+    from coltile.kernels import cuda
+
+    return cuda.CudaBackend(cuda.open_runtime(int(device.removeprefix("cuda:"))))

@@ -1,0 +1,97 @@
+"""What a backend provides: bare arrays in, bare arrays out.
+
+Callers validate and allocate; a kernel only loops. Arrays are one-dimensional and contiguous unless stated,
+live on the backend's device, and need no alignment beyond their item size. Inputs may be read-only or empty.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from coltile.layouts import Layout
+
+Array: TypeAlias = Any
+"""A NumPy array on the CPU, a CuPy array on a GPU."""
+
+Reduction: TypeAlias = Literal["sum", "min", "max"]
+
+
+class BinJob(NamedTuple):
+    """One column to bin."""
+
+    values: Array
+    valid: Array | None
+    """One bool per row, or None when no row is null."""
+    search: Any
+    """What `Backend.prepare_search` made of edges that have the dtype of `values`."""
+    zero_as_missing: bool
+    out: Array
+    """uint8, uint16 or uint32, wide enough for `len(edges) + 1`."""
+
+
+class Backend(Protocol):
+    """The hot loops, and the movement of arrays, for one device. Safe to call from several threads."""
+
+    device: str
+    """"cpu" or "cuda:N"."""
+    xp: Any
+    """The array module, NumPy or CuPy, for elementwise work and allocation."""
+
+    def activate(self) -> AbstractContextManager[object]:
+        """Make this the current device. Callers hold it around every use of `xp` and of the kernels."""
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        """A host array on this device. The CPU returns its argument."""
+
+    def download(self, array: Array) -> NDArray[Any]:
+        """A device array on the host. The CPU returns its argument."""
+
+    def prepare_search(self, edges: NDArray[Any]) -> Any:
+        """Index non-decreasing host edges, free of NaN, for `bin`.
+
+        The dtype is any integer, float32 or float64. The result has `nbytes`, and is reused for many batches.
+        """
+
+    def bin(self, jobs: Sequence[BinJob]) -> None:
+        """Write ``1 + searchsorted(edges, x, side="right")``, or 0 where x is missing.
+
+        Null and NaN are missing, and so are 0 and -0.0 under `zero_as_missing`. All jobs have one length.
+        """
+
+    def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
+        """The different items of an unsigned integer array, on the host and in any order.
+
+        None, as early as can be known, when there are more than `limit`.
+        """
+
+    def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
+        """Set ``outs[c][i] = sources[c][rows[i]]`` for all columns.
+
+        Sources have one length and any mix of items of 1, 2, 4 and 8 bytes. `rows` is int64 and in range.
+        """
+
+    def pack(self, columns: Sequence[Array], layout: Layout, out: Array) -> None:
+        """Write columns of one item size (1, 2, 4 or 8 bytes) to `out` in a layout, padding as zero."""
+
+    def relayout(self, data: Array, source: Layout, target: Layout, out: Array) -> None:
+        """Write a matrix to `out` in another order, padding as zero."""
+
+    def histogram(
+        self, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
+    ) -> None:
+        """Add each row to ``cells[spans[c].start + columns[c][row]]``, for all columns.
+
+        `cells` is a C-ordered float64 matrix of ``1 + len(weights)`` columns: the count, then each weight's
+        sum. Columns are uint8, uint16 or uint32, in any mix. Weights are float64. Spans do not overlap, and a
+        code of ``len(spans[c])`` or more is never written outside its span.
+        """
+
+    def rolling(self, values: Array, window: int, dilation: int, reduction: Reduction, out: Array) -> None:
+        """Set ``out[i]`` to the reduction of ``values[i - j * dilation]`` for j < window, from index 0 on.
+
+        Both arrays are float64; values may be infinite but not NaN. The time does not grow with the window,
+        nothing is ever subtracted, so a value outside the window has no effect, and the scratch space is at
+        most the size of `values`.
+        """
