@@ -1,0 +1,59 @@
+"""The devices that tests run on, and the settings that every test shares."""
+
+from collections.abc import Iterator
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from coltile.errors import DeviceError
+from coltile.kernels import Backend, backend_for, has_gpu
+from tests import shim
+
+pytest_plugins = ["tests.fixtures"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    # The first example pays for compiling kernels, and `device` is meant to span all examples.
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--require-gpu", action="store_true", help="fail the run when there is no usable GPU")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--require-gpu"):
+        try:
+            backend_for("cuda")
+        except DeviceError as error:
+            raise pytest.UsageError(f"--require-gpu: {error}") from error
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    need_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if need_gpu and not has_gpu():
+        config.hook.pytest_deselected(items=need_gpu)
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(params=["cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request: pytest.FixtureRequest) -> Iterator[str]:
+    """The device name to hand to the product. The shim stands in for "cuda:0" in this process only."""
+    if request.param == "shim":
+        with shim.installed():
+            yield "cuda:0"
+    else:
+        yield "cpu" if request.param == "cpu" else "cuda:0"
+
+
+@pytest.fixture
+def backend(device: str) -> Iterator[Backend]:
+    """The backend of `device`, activated."""
+    opened = backend_for(device)
+    with opened.activate():
+        yield opened
