@@ -1,11 +1,6 @@
 """The CUDA backend. CuPy is imported only when a GPU is opened."""
 
-from typing import Any
+from coltile.kernels.cuda.backend import CudaBackend
+from coltile.kernels.cuda.cupy_runtime import open_runtime
 
-from coltile.errors import DeviceError
-
-CudaBackend: Any = object
-
-
-def open_runtime(index: int) -> Any:
-    raise DeviceError("the CUDA backend has no runtime yet")
+__all__ = ["CudaBackend", "open_runtime"]

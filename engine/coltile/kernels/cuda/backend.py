@@ -1,0 +1,178 @@
+"""The kernel protocol on a GPU: pointer tables, grid sizes and shared memory for each launch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.kernels.cuda import catalog
+from coltile.kernels.cuda.panels import band_quads, panel_bytes, panel_rows
+from coltile.kernels.cuda.runtime import Kernel, Runtime
+from coltile.kernels.cuda.search import Search, search_tree
+from coltile.kernels.protocol import Array, BinJob, Reduction
+from coltile.layouts import GROUP_COLUMNS, Layout
+from tileplan import ceil_div
+
+# Both are well under the 48 KiB limit, so that several blocks fit on a multiprocessor.
+_TREE_SHARED_BYTES = 16 * 2**10
+_HISTOGRAM_SHARED_BYTES = 32 * 2**10
+_HISTOGRAM_COPIES = 8
+
+_DISTINCT_PROBE_ROWS = 2**12
+_DISTINCT_CHUNK_ROWS = 2**21
+
+
+class CudaBackend:
+    """Launches return before the work is done; `download` waits for it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.device = f"cuda:{runtime.index}"
+        self.xp = runtime.xp
+        self._runtime = runtime
+
+    def activate(self) -> AbstractContextManager[object]:
+        return self._runtime.activate()
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        return self._runtime.upload(array)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return self._runtime.download(array)
+
+    def memory_bytes(self) -> int:
+        """The card's total memory."""
+        return self._runtime.memory_bytes()
+
+    def prepare_search(self, edges: NDArray[Any]) -> Search:
+        tree = self.upload(search_tree(edges))
+        # The result is kept and shared, perhaps with threads on other streams.
+        self._runtime.synchronize()
+        return Search(tree, levels=len(edges).bit_length(), num_edges=len(edges))
+
+    def bin(self, jobs: Sequence[BinJob]) -> None:
+        if not jobs or not len(jobs[0].values):
+            return
+        by_type: defaultdict[tuple[str, int], list[BinJob]] = defaultdict(list)
+        for job in jobs:
+            by_type[job.values.dtype.kind, job.values.itemsize].append(job)
+        for value_type, alike in by_type.items():
+            self._bin_alike(catalog.BIN[value_type], alike)
+
+    def _bin_alike(self, kernel: Kernel, jobs: Sequence[BinJob]) -> None:
+        address = self._runtime.address
+        records = [
+            (
+                address(job.values),
+                0 if job.valid is None else address(job.valid),
+                address(job.search.tree),
+                address(job.out),
+                job.out.itemsize,
+                job.search.levels,
+                job.search.num_edges,
+                job.zero_as_missing,
+            )
+            for job in jobs
+        ]
+        rows = len(jobs[0].values)
+        shared_bytes = min(max(job.search.nbytes for job in jobs), _TREE_SHARED_BYTES)
+        shared_levels = (shared_bytes // jobs[0].search.tree.itemsize).bit_length() - 1
+        work = len(jobs) * ceil_div(rows, catalog.BIN_CHUNK_ROWS)
+        self._launch(kernel, work, shared_bytes, self._table(records), len(jobs), rows, shared_levels)
+
+    def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
+        # Chunks start small, which settles most columns, and stay bounded, as sorting takes scratch space.
+        seen = values[:0]
+        start, size = 0, max(_DISTINCT_PROBE_ROWS, 2 * limit)
+        while start < len(values):
+            seen = self.xp.unique(self.xp.concatenate((seen, values[start : start + size])))
+            if len(seen) > limit:
+                return None
+            start += size
+            size = max(size, min(32 * size, _DISTINCT_CHUNK_ROWS))
+        return self.download(seen)
+
+    def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
+        if not sources or not len(rows):
+            return
+        address = self._runtime.address
+        records = [
+            (address(source), address(out), source.itemsize)
+            for source, out in zip(sources, outs, strict=True)
+        ]
+        chunks = ceil_div(len(rows), self._runtime.block_threads * catalog.RUN_ROWS)
+        work = chunks * ceil_div(len(sources), catalog.GATHER_COLUMNS)
+        self._launch(catalog.GATHER, work, 0, self._table(records), len(sources), rows, len(rows))
+
+    def pack(self, columns: Sequence[Array], layout: Layout, out: Array) -> None:
+        if layout.size:
+            pointers = self._table([self._runtime.address(column) for column in columns])
+            self._lay_out((pointers, catalog.POINTERS, 0, 0), layout, out)
+
+    def relayout(self, data: Array, source: Layout, target: Layout, out: Array) -> None:
+        if target.size:
+            self._lay_out(self._matrix_args(data, source), target, out)
+
+    def _lay_out(self, source_args: Sequence[Array | int], target: Layout, out: Array) -> None:
+        size = out.itemsize
+        work = ceil_div(target.rows, panel_rows(size)) * ceil_div(target.columns, GROUP_COLUMNS)
+        args = (*source_args, *self._matrix_args(out, target), target.rows, target.columns)
+        self._launch(catalog.LAYOUT[size], work, panel_bytes(size), *args)
+
+    def _matrix_args(self, data: Array, layout: Layout) -> tuple[Array, int, int, Array | int]:
+        if layout.tiled:
+            return data, catalog.TILES, layout.ld, self.upload(band_quads(layout.order))
+        return data, catalog.ROWS if layout.order == "row" else catalog.COLUMNS, layout.ld, 0
+
+    def histogram(
+        self, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
+    ) -> None:
+        if not columns or not len(columns[0]):
+            return
+        address = self._runtime.address
+        records = [
+            (address(column), column.itemsize, span.start, len(span))
+            for column, span in zip(columns, spans, strict=True)
+        ]
+        # The count is the first plane, and has no weight.
+        planes = self._table([0, *map(address, weights)])
+        rows = len(columns[0])
+        shared_bytes = min(8 * _HISTOGRAM_COPIES * max(map(len, spans)), _HISTOGRAM_SHARED_BYTES)
+        work = len(columns) * len(planes) * ceil_div(rows, catalog.HISTOGRAM_CHUNK_ROWS)
+        args = (self._table(records), len(columns), planes, len(planes), rows, cells, shared_bytes)
+        self._launch(catalog.HISTOGRAM, work, shared_bytes, *args)
+
+    def rolling(self, values: Array, window: int, dilation: int, reduction: Reduction, out: Array) -> None:
+        rows = len(values)
+        if not rows:
+            return
+        dilation = min(dilation, rows)
+        steps = ceil_div(rows, dilation)
+        window = min(window, steps)
+        threads = self._runtime.block_threads
+
+        # The middle of a long window is itself a window, over pieces. Each level is an eighth of the last,
+        # so all of them together take less time than the first, and 2/7 of its space.
+        middle_pieces = max(window // catalog.PIECE_STEPS - 1, 0)
+        middles: Array | int = 0
+        if middle_pieces:
+            count = (steps - 1) // catalog.PIECE_STEPS * dilation
+            middles = pieces = self.xp.empty(count, np.float64)
+            work = ceil_div(count, threads)
+            self._launch(catalog.PIECES[reduction], work, 0, values, dilation, pieces, count)
+            if middle_pieces > 1:
+                middles = self.xp.empty(count, np.float64)
+                self.rolling(pieces, middle_pieces, dilation, reduction, middles)
+        args = (values, rows, window, dilation, middles, middle_pieces, out)
+        self._launch(catalog.WINDOWS[reduction], ceil_div(rows, threads), 0, *args)
+
+    def _table(self, records: Sequence[int] | Sequence[tuple[int, ...]]) -> Array:
+        """An array of structs whose fields are all 64 bits wide."""
+        return self.upload(np.array(records, np.uint64))
+
+    def _launch(self, kernel: Kernel, work: int, shared_bytes: int, *args: Array | int) -> None:
+        """Run `work` blocks' worth on a grid that may be smaller. A 0 is also the null pointer."""
+        plain = [int(arg) if isinstance(arg, np.integer) else arg for arg in args]
+        self._runtime.launch(kernel, int(min(work, self._runtime.max_blocks)), shared_bytes, plain)

@@ -1,0 +1,135 @@
+"""A real GPU, reached through CuPy. No other module of the backend touches CuPy by name."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.errors import DeviceError
+from coltile.kernels.cuda.runtime import BLOCK_THREADS, Kernel, Runtime
+from coltile.kernels.cuda.staging import STAGING_BYTES, Event, StagingRing
+from coltile.kernels.protocol import Array
+
+# Several times what is resident at once, so that the hardware evens out blocks of unequal cost.
+_BLOCKS_PER_MULTIPROCESSOR = 32
+
+_INSTALL = (
+    'run `pip install ".[cuda12]"` or `pip install ".[cuda13]"` in a coltile checkout, '
+    'whichever matches the NVIDIA driver, or use device="cpu"'
+)
+
+
+def open_runtime(index: int) -> Runtime:
+    """Open a visible GPU, or raise a DeviceError that says what is lacking."""
+    count, problem = _probe()
+    if problem:
+        raise DeviceError(f"cannot use cuda:{index}: {problem}")
+    if index >= count:
+        raise DeviceError(
+            f"there is no GPU cuda:{index}: this process sees {count}, numbered from 0. "
+            'Check CUDA_VISIBLE_DEVICES, or use device="cpu"'
+        )
+    try:
+        return CupyRuntime(index)
+    except RuntimeError as error:
+        raise DeviceError(f'cannot open cuda:{index} ({error}): free it, or use device="cpu"') from error
+
+
+@cache
+def _probe() -> tuple[int, str]:
+    """The number of GPUs, or why none can be used. Cached because device="auto" asks for every job."""
+    try:
+        import cupy
+    except (ImportError, OSError, RuntimeError) as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        state = "is not installed" if absent else f"does not load ({str(error).strip()})"
+        return 0, f"CuPy {state}; {_INSTALL}"
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except (OSError, RuntimeError) as error:
+        return 0, f'there is no GPU with a working driver ({error}); check nvidia-smi, or use device="cpu"'
+    try:
+        # CuPy loads the compiler late, which would otherwise fail in the middle of a job.
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        return 0, f"CuPy finds no CUDA compiler ({error}); {_INSTALL}"
+    return count, ""
+
+
+class CupyRuntime:
+    """Queues everything on CuPy's current stream.
+
+    CuPy's pool hands a freed block only to later work on the stream that allocated it. So an array, also
+    one that a kernel reaches through a table of pointers, may be dropped as soon as its launch is queued.
+    """
+
+    block_threads = BLOCK_THREADS
+
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self.index = index
+        self.xp: Any = cupy
+        with cupy.cuda.Device(index) as device:
+            self.max_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * device.attributes["MultiProcessorCount"]
+            self._memory_bytes: int = device.mem_info[1]
+        self._compiled: dict[Kernel, Any] = {}
+        # Rings are lent, not thread-local: a thread that ended would free one with copies still in flight.
+        self._idle_rings: deque[StagingRing] = deque()
+
+    def activate(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self.xp.cuda.Device(self.index)
+        return device
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+        with self.activate():
+            out = self.xp.empty(array.shape, array.dtype)
+            if array.size:
+                ring = self._borrow_ring()
+                try:
+                    ring.send(array.reshape(-1).view(np.uint8), out.data)
+                finally:
+                    self._idle_rings.append(ring)
+        return out
+
+    def download(self, array: Array) -> NDArray[Any]:
+        with self.activate():
+            host: NDArray[Any] = self.xp.asnumpy(array)
+        return host
+
+    def synchronize(self) -> None:
+        with self.activate():
+            self.xp.cuda.get_current_stream().synchronize()
+
+    def address(self, array: Array) -> int:
+        pointer: int = array.data.ptr
+        return pointer
+
+    def launch(self, kernel: Kernel, blocks: int, shared_bytes: int, args: Sequence[Array | int]) -> None:
+        if kernel not in self._compiled:
+            self._compiled.setdefault(kernel, self.xp.RawKernel(kernel.source(), kernel.name))
+        values = tuple(np.int64(arg) if isinstance(arg, int) else arg for arg in args)
+        self._compiled[kernel]((blocks,), (self.block_threads,), values, shared_mem=shared_bytes)
+
+    def memory_bytes(self) -> int:
+        return self._memory_bytes
+
+    def _borrow_ring(self) -> StagingRing:
+        try:
+            return self._idle_rings.pop()
+        except IndexError:
+            pinned = self.xp.cuda.alloc_pinned_memory(STAGING_BYTES)
+            return StagingRing(np.frombuffer(pinned, np.uint8, STAGING_BYTES), self._start_copy)
+
+    def _start_copy(self, staged: NDArray[np.uint8], target: Any, offset: int) -> Event:
+        stream = self.xp.cuda.get_current_stream()
+        (target + offset).copy_from_host_async(staged.ctypes.data, staged.size, stream)
+        # A blocking event sleeps where the default spins, which leaves the core to threads that decode.
+        event = self.xp.cuda.Event(block=True, disable_timing=True)
+        recorded: Event = stream.record(event)
+        return recorded

@@ -1,0 +1,59 @@
+// The part of CUDA C++ that the kernels use. It includes nothing, so that a kernel compiles quickly.
+
+#define __global__
+#define __device__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct Dimension {
+    unsigned x;
+};
+extern __thread Dimension threadIdx, blockIdx;
+extern Dimension blockDim, gridDim;
+
+void __syncthreads();
+void atomicAdd(unsigned* total, unsigned amount);
+void atomicAdd(double* total, double amount);
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+
+namespace shim {
+
+using Entry = void (*)(const long long* args);
+
+// Returns what went wrong, or null.
+const char* run_grid(Entry entry, unsigned blocks, unsigned threads, unsigned shared_bytes, const long long* args);
+
+// A runtime passes pointers and 64-bit integers only, so any other parameter fits no argument.
+template <typename T>
+constexpr char LETTER = '?';
+template <typename T>
+constexpr char LETTER<T*> = 'p';
+template <>
+inline constexpr char LETTER<long long> = 'i';
+
+template <typename... Parameters>
+const char* signature(void (*)(Parameters...)) {
+    static const char letters[] = {LETTER<Parameters>..., 0};
+    return letters;
+}
+
+template <typename... Parameters>
+void call(void (*kernel)(Parameters...), const long long* args) {
+    // Braces evaluate from left to right, which the parentheses of a call do not promise.
+    struct Caller {
+        Caller(void (*function)(Parameters...), Parameters... values) { function(values...); }
+    };
+    Caller{kernel, (Parameters)*args++...};
+}
+
+}  // namespace shim
+
+#define SHIM_EXPORT(kernel)                                                                      \
+    extern "C" const char* shim_signature() { return shim::signature(kernel); }                  \
+    extern "C" const char* shim_launch(unsigned blocks, unsigned threads, unsigned shared_bytes, \
+                                       const long long* args) {                                  \
+        const auto entry = [](const long long* words) { shim::call(kernel, words); };            \
+        return shim::run_grid(entry, blocks, threads, shared_bytes, args);                       \
+    }
