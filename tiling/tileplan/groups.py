@@ -1,0 +1,125 @@
+"""Join neighbouring groups of rows into partitions that load the workers evenly."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+
+from tileplan.rounding import align_up
+from tileplan.schedule import balanced_rows, slowest_rows
+
+# The search is bounded by counts, never by the clock, so that a plan is the same on every machine.
+_MAX_TRIED_PARTITIONS = 100_000
+_MAX_BACKTRACK_STEPS = 5_000
+
+
+class Groups:
+    """The groups between increasing `boundaries`, of which the first is 0 and the last the row count.
+
+    A partition has at most `limit` rows, or is a single group. A list of cuts includes both ends.
+    """
+
+    def __init__(self, boundaries: list[int], limit: int) -> None:
+        self._boundaries = boundaries
+        self._limit = limit
+        # From boundary number _earliest[n] on, and from none before it, n partitions reach the end.
+        self._earliest = [len(boundaries) - 1]
+        while stop := self._earliest[-1]:
+            self._earliest.append(min(stop - 1, bisect_left(boundaries, boundaries[stop] - limit)))
+
+    @property
+    def fewest_partitions(self) -> int:
+        return len(self._earliest) - 1
+
+    def balance(self, workers: int, overhead_rows: int, max_partitions: int) -> list[int]:
+        """Return cuts that keep the slowest worker within 5% of the mean, or else the quickest found.
+
+        A task costs `overhead_rows` beside its own rows. Exact balancing is NP-hard, so this tries
+        even shares in more and more partitions and, if the fewest will not do, a bounded backtracking.
+        """
+        if workers == 1:
+            return self._share(self.fewest_partitions, round_up=False)
+        fair_rows = balanced_rows(self._boundaries[-1], workers)
+
+        def score(cuts: list[int]) -> tuple[bool, int, list[int]]:
+            lengths = [stop - start for start, stop in pairwise(cuts)]
+            slowest = slowest_rows(lengths, workers)
+            return slowest > fair_rows, slowest * workers + overhead_rows * len(lengths), cuts
+
+        scored = []
+        for attempt, count in enumerate(self._counts(workers, max_partitions)):
+            for round_up in (True, False):
+                scored.append(score(self._share(count, round_up=round_up)))
+                unbalanced, _, cuts = min(scored)
+                if not unbalanced or count == len(self._boundaries) - 1:
+                    break
+            if not unbalanced:
+                if attempt == 0:
+                    return cuts
+                break
+        if found := self._backtrack(workers, fair_rows):
+            scored.append(score(found))
+        return min(scored)[-1]
+
+    def _counts(self, workers: int, max_partitions: int) -> Iterator[int]:
+        """Yield growing partition counts: multiples of `workers`, then one for each group."""
+        most = min(len(self._boundaries) - 1, max_partitions)
+        count = tried = 0
+        while count < most and tried < _MAX_TRIED_PARTITIONS:
+            count = min(most, align_up(max(self.fewest_partitions, count * 5 // 4 + 1), workers))
+            tried += 2 * count
+            yield count
+
+    def _reach(self, start: int, rows: int) -> int:
+        """Return the number of the last boundary within `rows` of boundary number `start`."""
+        return bisect_right(self._boundaries, self._boundaries[start] + rows, start) - 1
+
+    def _share(self, count: int, *, round_up: bool) -> list[int]:
+        """Return `count` partitions, each ending near an equal share of the rows that are left.
+
+        Rounding up puts the longer partitions first, which is best when the groups are of one size.
+        """
+        boundaries, earliest = self._boundaries, self._earliest
+        last = len(boundaries) - 1
+        if count == last:
+            return boundaries
+        cuts, start = [0], 0
+        for later in reversed(range(count)):
+            target = cuts[-1] + (boundaries[-1] - cuts[-1] + later) // (later + 1)
+            stop = bisect_left(boundaries, target, start)
+            if not round_up and target - boundaries[stop - 1] < boundaries[stop] - target:
+                stop -= 1
+            stop = min(stop, last - later, self._reach(start, self._limit))
+            start = max(stop, start + 1, earliest[later] if later < len(earliest) else 0)
+            cuts.append(boundaries[start])
+        return cuts
+
+    def _backtrack(self, workers: int, fair_rows: int) -> list[int] | None:
+        """Search depth first, longest partition first, for cuts that give no worker over `fair_rows`."""
+        boundaries = self._boundaries
+        if max(workers, self.fewest_partitions) > _MAX_BACKTRACK_STEPS:
+            return None
+        if any(stop - start > fair_rows for start, stop in pairwise(boundaries)):
+            return None
+
+        def stops(start: int, load: int) -> Iterator[int]:
+            longest = max(start + 1, self._reach(start, self._limit))
+            return iter(range(min(longest, self._reach(start, fair_rows - load)), start, -1))
+
+        # Each level: where a partition starts, the workers' sorted loads by then, and its untried stops.
+        path = [(0, [0] * workers, stops(0, 0))]
+        steps = 0
+        while path and steps < _MAX_BACKTRACK_STEPS:
+            steps += 1
+            start, loads, untried = path[-1]
+            stop = next(untried, None)
+            if stop is None:
+                path.pop()
+            elif stop < len(boundaries) - 1:
+                loads = sorted([*loads[1:], loads[0] + boundaries[stop] - boundaries[start]])
+                path.append((stop, loads, stops(stop, loads[0])))
+            else:
+                cuts = [boundaries[level[0]] for level in path] + boundaries[-1:]
+                if slowest_rows([b - a for a, b in pairwise(cuts)], workers) <= fair_rows:
+                    return cuts
+                steps += len(cuts) // 16
+        return None
