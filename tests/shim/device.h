@@ -13,6 +13,24 @@ struct Dimension {
 extern __thread Dimension threadIdx, blockIdx;
 extern Dimension blockDim, gridDim;
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+template <typename T>
+T __ldg(const T* from) {
+    return *from;
+}
+
+template <typename T>
+void __stwb(T* to, T value) {
+    *to = value;
+}
+
+extern "C" void* memcpy(void* to, const void* from, __SIZE_TYPE__ bytes) noexcept;
 void __syncthreads();
 void atomicAdd(unsigned* total, unsigned amount);
 void atomicAdd(double* total, double amount);
@@ -23,7 +41,8 @@ namespace shim {
 using Entry = void (*)(const long long* args);
 
 // Returns what went wrong, or null.
-const char* run_grid(Entry entry, unsigned blocks, unsigned threads, unsigned shared_bytes, const long long* args);
+const char* run_grid(Entry entry, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                     const long long* args);
 
 // A runtime passes pointers and 64-bit integers only, so any other parameter fits no argument.
 template <typename T>

@@ -46,12 +46,32 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
     }
 };
 
-// Items from `available` on are not read, and come back as zero.
+// The widest access that a run allows. It goes through intrinsics, because the compiler is apt to merge
+// a plain one with the item-by-item branch beside it, and so make it narrow.
+template <int WORDS>
+struct Wide {
+    using Type = uint4;
+};
+template <>
+struct Wide<2> {
+    using Type = uint2;
+};
+template <>
+struct Wide<1> {
+    using Type = u32;
+};
+
+// From global memory that the kernel does not write. Items from `available` on come back as zero.
 template <int N, typename T>
 DEVICE Run<T, N> load_run(const T* from, i64 available) {
+    using Part = typename Wide<Run<T, N>::WORDS>::Type;
     Run<T, N> run = {};
-    if (available >= N && is_aligned(from, alignof(Run<T, N>))) {
-        run = *reinterpret_cast<const Run<T, N>*>(from);
+    if (available >= N && is_aligned(from, sizeof(Part))) {
+#pragma unroll
+        for (u32 i = 0; i < sizeof(run) / sizeof(Part); ++i) {
+            const Part part = __ldg(reinterpret_cast<const Part*>(from) + i);
+            memcpy(run.word + i * sizeof(Part) / 4, &part, sizeof(Part));
+        }
     } else {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -61,11 +81,17 @@ DEVICE Run<T, N> load_run(const T* from, i64 available) {
     return run;
 }
 
-// Items from `available` on are not written.
+// To global memory. Items from `available` on are not written.
 template <int N, typename T>
 DEVICE void store_run(T* to, i64 available, const Run<T, N>& run) {
-    if (available >= N && is_aligned(to, alignof(Run<T, N>))) {
-        *reinterpret_cast<Run<T, N>*>(to) = run;
+    using Part = typename Wide<Run<T, N>::WORDS>::Type;
+    if (available >= N && is_aligned(to, sizeof(Part))) {
+#pragma unroll
+        for (u32 i = 0; i < sizeof(run) / sizeof(Part); ++i) {
+            Part part;
+            memcpy(&part, run.word + i * sizeof(Part) / 4, sizeof(Part));
+            __stwb(reinterpret_cast<Part*>(to) + i, part);
+        }
     } else {
 #pragma unroll
         for (int i = 0; i < N; ++i) {

@@ -76,7 +76,8 @@ DEVICE void read_columns(const Matrix& source, const Panel& panel, int task) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
         if (4 * quad + k < panel.columns && row < panel.rows) {
-            strips[k] = load_run<STRIP_ROWS>(column_start(source, panel, 4 * quad + k) + row, panel.rows - row);
+            const ITEM* column = column_start(source, panel, 4 * quad + k);
+            strips[k] = load_run<STRIP_ROWS>(column + row, panel.rows - row);
         }
     }
 #pragma unroll
@@ -118,7 +119,9 @@ DEVICE void read_rows(const Matrix& source, const Panel& panel, int task) {
         }
     }
 #pragma unroll
-    for (int i = 0; i < PANEL_QUADS / TASKS; ++i) shared_quad((i * TASKS + task) / ROW_QUADS, quad) = quads[i];
+    for (int i = 0; i < PANEL_QUADS / TASKS; ++i) {
+        shared_quad((i * TASKS + task) / ROW_QUADS, quad) = quads[i];
+    }
 }
 
 DEVICE void write_rows(const Matrix& target, const Panel& panel, int task) {

@@ -12,7 +12,8 @@ DEVICE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; 
 DEVICE i64 thread_count() { return i64(gridDim.x) * blockDim.x; }
 
 // Writes pieces[piece * dilation + lane]. All `count` pieces are whole.
-KERNEL reduce_pieces(const double* __restrict__ values, i64 dilation, double* __restrict__ pieces, i64 count) {
+KERNEL reduce_pieces(const double* __restrict__ values, i64 dilation, double* __restrict__ pieces,
+                     i64 count) {
     for (i64 i = thread_number(); i < count; i += thread_count()) {
         const double* first = values + i / dilation * PIECE_STEPS * dilation + i % dilation;
         double result = first[0];
