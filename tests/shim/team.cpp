@@ -1,5 +1,10 @@
 // Run a grid on a team of C++ threads, one for each thread of a block. Compiled behind device.h.
 
+// std::barrier yields before it sleeps. On a busy machine each yield gives away a whole time slice, which
+// turns a launch from microseconds into milliseconds.
+#include <sched.h>
+#define sched_yield() 0
+
 #include <algorithm>
 #include <atomic>
 #include <barrier>
