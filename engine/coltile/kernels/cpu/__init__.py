@@ -1,4 +1,4 @@
-"""The CPU backend."""
+"""The CPU backend. Each family of kernels, and Numba with it, is imported when first used."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,22 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.protocol import Array, BinJob, Reduction
-from coltile.layouts import GROUP_COLUMNS, Layout, tile_offsets
+from coltile.layouts import Layout
 
 __all__ = ["CpuBackend"]
 
 
-def _places(layout: Layout, column: int) -> NDArray[np.int64]:
-    rows = np.arange(layout.rows)
-    if not layout.tiled:
-        return rows * layout.ld + column if layout.order == "row" else rows + column * layout.ld
-    table = tile_offsets(layout.order)
-    group, k = divmod(column, GROUP_COLUMNS)
-    return group * layout.ld + rows // len(table) * table.size + table[rows % len(table), k]
-
-
 class CpuBackend:
-    """`coltile.kernels.Backend` over NumPy arrays."""
+    """`coltile.kernels.Backend` over NumPy arrays. Kernels run on the calling thread, without the GIL."""
 
     device = "cpu"
     xp: Any = np
@@ -38,46 +29,43 @@ class CpuBackend:
         return array
 
     def prepare_search(self, edges: NDArray[Any]) -> Any:
-        return edges.copy()
+        from coltile.kernels.cpu.search import prepare_search
+
+        return prepare_search(edges)
 
     def bin(self, jobs: Sequence[BinJob]) -> None:
-        for values, valid, edges, zero_as_missing, out in jobs:
-            out[:] = 1 + np.searchsorted(edges, values, side="right")
-            out[values != values] = 0
-            if zero_as_missing:
-                out[values == 0] = 0
-            if valid is not None:
-                out[~valid] = 0
+        from coltile.kernels.cpu.binning import bin_columns
+
+        bin_columns(jobs)
 
     def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
-        if len(np.unique(values[: 2 * limit + 2])) > limit:
-            return None
-        found: NDArray[Any] = np.unique(values)
-        return found if len(found) <= limit else None
+        from coltile.kernels.cpu.distinct import distinct
+
+        return distinct(values, limit)
 
     def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
-        for source, out in zip(sources, outs, strict=True):
-            np.take(source, rows, out=out.view(source.dtype), mode="clip")
+        from coltile.kernels.cpu.gather import gather
+
+        gather(sources, rows, outs)
 
     def pack(self, columns: Sequence[Array], layout: Layout, out: Array) -> None:
-        out[:] = 0
-        for index, column in enumerate(columns):
-            out[_places(layout, index)] = column.view(out.dtype)
+        from coltile.kernels.cpu.layout import pack
+
+        pack(columns, layout, out)
 
     def relayout(self, data: Array, source: Layout, target: Layout, out: Array) -> None:
-        self.pack([data[_places(source, index)] for index in range(source.columns)], target, out)
+        from coltile.kernels.cpu.layout import relayout
+
+        relayout(data, source, target, out)
 
     def histogram(
         self, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
     ) -> None:
-        for codes, span in zip(columns, spans, strict=True):
-            inside = codes < len(span)
-            for slot, weight in enumerate([None, *(weight[inside] for weight in weights)]):
-                cells[span.start : span.stop, slot] += np.bincount(codes[inside], weight, len(span))
+        from coltile.kernels.cpu.histogram import histogram
+
+        histogram(columns, spans, weights, cells)
 
     def rolling(self, values: Array, window: int, dilation: int, reduction: Reduction, out: Array) -> None:
-        combine = {"sum": np.add, "min": np.minimum, "max": np.maximum}[reduction]
-        out[:] = values
-        with np.errstate(all="ignore"):
-            for lag in range(dilation, min(window * dilation, len(values)), dilation):
-                combine(out[lag:], values[:-lag], out=out[lag:])
+        from coltile.kernels.cpu.rolling import rolling
+
+        rolling(values, window, dilation, reduction, out)

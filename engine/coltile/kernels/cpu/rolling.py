@@ -1,0 +1,67 @@
+"""Reduce sliding windows in two passes, whatever their length (van Herk, Gil and Werman).
+
+Cut the values into blocks as long as a window. Any window is then the end of one block and the start of the
+next, so its result combines a running reduction from the right with one from the left.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.kernels.cpu import jit
+from coltile.kernels.cpu.jit import Kernel, Value, address, least, pointer, types
+from coltile.kernels.protocol import Reduction
+
+_REDUCTIONS = ("sum", "min", "max")
+
+
+def rolling(
+    values: NDArray[Any], window: int, dilation: int, reduction: Reduction, out: NDArray[Any]
+) -> None:
+    rows = len(values)
+    if rows:
+        # Reaching further back than the first row changes nothing, and could overflow.
+        dilation = min(dilation, rows)
+        window = min(window, -(-rows // dilation))
+        _kernel(_REDUCTIONS.index(reduction))(
+            address(values), rows, window * dilation, dilation, address(out)
+        )
+
+
+@jit.intrinsic
+def _combine(_: Any, reduction: Any, first: Any, second: Any) -> Any:
+    name = _REDUCTIONS[reduction.literal_value]
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
+        pair = arguments[1:]
+        if name == "sum":
+            return builder.fadd(*pair)
+        return builder.select(builder.fcmp_ordered("<" if name == "min" else ">", *pair), *pair)
+
+    return types.float64(reduction, types.float64, types.float64), emit
+
+
+@jit.kernel
+def _kernel(reduction: int) -> Kernel:
+    def slide(values_at: int, rows: int, block_rows: int, dilation: int, out_at: int) -> None:
+        values, out = pointer(values_at, np.float64), pointer(out_at, np.float64)
+        reach = block_rows - dilation
+        for block in range(0, rows, block_rows):
+            stop = least(block + block_rows, rows)
+            for first in range(block, least(block + dilation, rows)):
+                running = out[first] = values[first]
+                row = first + dilation
+                while row < stop:
+                    running = out[row] = _combine(reduction, running, values[row])
+                    row += dilation
+                if block:
+                    row = first - dilation
+                    running = values[row]
+                    while row + reach >= first:
+                        if row + reach < rows:
+                            out[row + reach] = _combine(reduction, running, out[row + reach])
+                        row -= dilation
+                        running = _combine(reduction, running, values[row])
+
+    return slide
