@@ -32,6 +32,8 @@ Value: TypeAlias = Any
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 # How far ahead of a stream to prefetch. The CPU's own prefetcher stops at every page boundary.
 AHEAD_BYTES = 2048
+# How many columns to walk side by side. One stream alone does not fill the memory bus.
+STREAMS = 4
 UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 # What Numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can make less than the machine has.
@@ -89,8 +91,10 @@ def _compile(loop: Kernel, key: tuple[Any, ...]) -> Kernel:
     except RuntimeError:
         # No folder for the cache is writable, as in a read-only container.
         dispatcher = numba.njit(**_OPTIONS)(loop)
-    entry: Kernel = dispatcher.compile(signature)
-    return entry
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    compiled: Kernel = dispatcher
+    return compiled
 
 
 @cache
