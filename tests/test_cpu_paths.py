@@ -46,9 +46,7 @@ def python(*arguments, **environment):
 
 # Instruction sets
 
-PRINT_PATHS = (
-    "from coltile.kernels.cpu import search, squeeze; print(search.HAS_PERMUTE, squeeze.COMPRESS_BYTES)"
-)
+PRINT_PATHS = "from coltile.kernels.cpu import search, squeeze; print(search.HAS_PERMUTE, squeeze.COMPRESS_BYTES)"
 
 
 @pytest.mark.slow
@@ -138,9 +136,7 @@ def test_layouts_of_many_blocks(rng, order):
         np.testing.assert_array_equal(back.read(), matrix.ravel())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size"), [("uint8", 256), ("uint8", 300), ("uint16", 1024), ("uint32", 1025)]
-)
+@pytest.mark.parametrize(("dtype", "size"), [("uint8", 256), ("uint8", 300), ("uint16", 1024), ("uint32", 1025)])
 def test_histogram_of_many_blocks(rng, dtype, size):
     columns = list(rng.integers(0, size + 9, (5, 70_003)).astype(dtype))
     weights = list(rng.integers(-99, 99, (5, 70_003)) / 4)

@@ -1,0 +1,68 @@
+"""Bin tables larger than memory once, slice them any way, and train from them, on Dask."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from coltile.errors import ColtileError, ColtileWarning
+from coltile.version import __version__
+
+if TYPE_CHECKING:
+    from coltile.bins import Bins
+    from coltile.column import Column
+    from coltile.dataset import Dataset
+    from coltile.expr import Expr, col
+    from coltile.histogram import Histogram
+    from coltile.matrix import Matrix
+    from coltile.readers import from_arrow, from_dask, open_store, read_parquet
+    from coltile.store import ColumnStore
+
+__all__ = [
+    "Bins",
+    "ColtileError",
+    "ColtileWarning",
+    "Column",
+    "ColumnStore",
+    "Dataset",
+    "Expr",
+    "Histogram",
+    "Matrix",
+    "__version__",
+    "col",
+    "from_arrow",
+    "from_dask",
+    "open_store",
+    "read_parquet",
+]
+
+# Names are imported on first use, so that the command line can start without NumPy, pyarrow and Dask.
+_HOMES = {
+    "Bins": "bins",
+    "Column": "column",
+    "ColumnStore": "store",
+    "Dataset": "dataset",
+    "Expr": "expr",
+    "Histogram": "histogram",
+    "Matrix": "matrix",
+    "col": "expr",
+    "from_arrow": "readers",
+    "from_dask": "readers",
+    "open_store": "readers",
+    "read_parquet": "readers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'coltile' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"coltile.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if "distributed" in sys.modules:
+    # A worker can be handed a store by another before it has run any task of ours.
+    import_module("coltile.cluster.hooks").register_hooks()

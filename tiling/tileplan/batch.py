@@ -10,9 +10,7 @@ from tileplan.rounding import align_up, ceil_div
 _SCORED_LENGTHS = 16
 
 
-def choose_batch_rows(
-    lengths: Iterable[int], fit_rows: int, align: int, halo: int, overhead_rows: int
-) -> int:
+def choose_batch_rows(lengths: Iterable[int], fit_rows: int, align: int, halo: int, overhead_rows: int) -> int:
     """Return the best multiple of `align` that is at most `fit_rows`.
 
     It is at least half of `fit_rows`, unless a smaller one holds any partition. Each batch is charged as

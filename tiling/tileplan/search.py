@@ -109,9 +109,7 @@ def plan(
             return
         need = f"{rows:,} rows need at least {count:,} partitions, and a plan has at most {MAX_PARTITIONS:,}"
         if budget_binds:
-            raise BudgetError(
-                f"a budget of {budget:,} bytes holds {limit:,} rows, so {need}; raise the budget"
-            )
+            raise BudgetError(f"a budget of {budget:,} bytes holds {limit:,} rows, so {need}; raise the budget")
         raise TilingError(f"at {limit:,} rows each, {need}; allow longer partitions")
 
     wanted_rows = limit

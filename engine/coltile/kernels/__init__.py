@@ -6,7 +6,7 @@ from functools import cache
 from coltile.errors import ArgumentError, DeviceError
 from coltile.kernels.protocol import Array, Backend, BinJob, Reduction
 
-__all__ = ["Array", "Backend", "BinJob", "Reduction", "backend_for", "check_device", "has_gpu"]
+__all__ = ["Array", "Backend", "BinJob", "Reduction", "backend_for", "check_device", "gpu_bytes", "has_gpu"]
 
 
 def check_device(device: str) -> str:
@@ -41,3 +41,10 @@ def _open(device: str) -> Backend:
     from coltile.kernels import cuda
 
     return cuda.CudaBackend(cuda.open_runtime(int(device.removeprefix("cuda:"))))
+
+
+def gpu_bytes(device: str) -> int | None:
+    """The memory of the card that a device name stands for here, or None for the CPU."""
+    from coltile.kernels.cuda import CudaBackend
+
+    return backend.memory_bytes() if isinstance(backend := backend_for(device), CudaBackend) else None

@@ -48,6 +48,9 @@ class Backend(Protocol):
     def download(self, array: Array) -> NDArray[Any]:
         """A device array on the host. The CPU returns its argument."""
 
+    def synchronize(self) -> None:
+        """Wait until all earlier work on the device is over."""
+
     def prepare_search(self, edges: NDArray[Any]) -> Any:
         """Index non-decreasing host edges, free of NaN, for `bin`.
 

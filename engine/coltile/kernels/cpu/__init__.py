@@ -28,6 +28,9 @@ class CpuBackend:
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
+    def synchronize(self) -> None:
+        """Nothing on the CPU runs behind the caller."""
+
     def prepare_search(self, edges: NDArray[Any]) -> Any:
         from coltile.kernels.cpu.search import prepare_search
 

@@ -71,9 +71,7 @@ def _add_rows(
         for i, (column, limit) in enumerate(zip(codes, limits, strict=True)):
             place, addend = builder.add(row, INT64(i * step.literal_value)), cell(1.0)
             for lane, weight in enumerate(weights[:num_weights], 1):
-                addend = builder.insert_element(
-                    addend, emitter.load(cell.element, weight, place), INT32(lane)
-                )
+                addend = builder.insert_element(addend, emitter.load(cell.element, weight, place), INT32(lane))
             code = builder.zext(emitter.load(item, column, place), INT64)
             if item.width > 8:
                 code = builder.select(builder.icmp_unsigned("<", code, limit), code, limit)
@@ -135,9 +133,7 @@ def _table_kernel(item: Any, num_weights: int) -> Kernel:
 
                 for table in range(_TABLES):
                     cells = pointer(entries[table * apart + 1], np.float64)
-                    for code in range(
-                        least(entries[table * apart + 2], 256 if one_byte else _MAX_TABLE_CODES)
-                    ):
+                    for code in range(least(entries[table * apart + 2], 256 if one_byte else _MAX_TABLE_CODES)):
                         cell = table * gap + code * lanes
                         if not skipped:
                             cells[code * stride] += tables[cell]

@@ -136,9 +136,7 @@ def _exchange_columns(
         square_at = block_at + column * size
         if leaving:
             for row in range(0, height, lanes):
-                _transpose(
-                    item, square_at + row * line_bytes, line_bytes, strips_at + row * size, _STRIP_BYTES
-                )
+                _transpose(item, square_at + row * line_bytes, line_bytes, strips_at + row * size, _STRIP_BYTES)
         for lane in range(least(lanes, width - column)):
             outside = table[left + column + lane] + top * size
             for line in range(0, _STRIP_BYTES, 64):
@@ -146,15 +144,11 @@ def _exchange_columns(
             _exchange(leaving, strips_at + lane * _STRIP_BYTES, outside, height * size)
         if not leaving:
             for row in range(0, height, lanes):
-                _transpose(
-                    item, strips_at + row * size, _STRIP_BYTES, square_at + row * line_bytes, line_bytes
-                )
+                _transpose(item, strips_at + row * size, _STRIP_BYTES, square_at + row * line_bytes, line_bytes)
 
 
 @jit.subroutine
-def _exchange_rows(
-    leaving: bool, block_at: int, item: Any, first: int, end: int, stride: int, height: int
-) -> None:
+def _exchange_rows(leaving: bool, block_at: int, item: Any, first: int, end: int, stride: int, height: int) -> None:
     """Whole lines move even in a narrow group, as far as the matrix's `end`: a constant size is faster."""
     line_bytes = GROUP_COLUMNS * _size_of(item)
     for row in range(height):
@@ -166,9 +160,7 @@ def _exchange_rows(
 
 
 @jit.subroutine
-def _exchange_runs(
-    leaving: bool, block_at: int, item: Any, kind: int, table: Any, first: int, lines: int
-) -> None:
+def _exchange_runs(leaving: bool, block_at: int, item: Any, kind: int, table: Any, first: int, lines: int) -> None:
     line_bytes, run_bytes = GROUP_COLUMNS * _size_of(item), _SHORT_RUN * _size_of(item)
     runs = GROUP_COLUMNS // _SHORT_RUN
     for row in range(lines):

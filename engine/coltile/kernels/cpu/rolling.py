@@ -16,17 +16,13 @@ from coltile.kernels.protocol import Reduction
 _REDUCTIONS = ("sum", "min", "max")
 
 
-def rolling(
-    values: NDArray[Any], window: int, dilation: int, reduction: Reduction, out: NDArray[Any]
-) -> None:
+def rolling(values: NDArray[Any], window: int, dilation: int, reduction: Reduction, out: NDArray[Any]) -> None:
     rows = len(values)
     if rows:
         # Reaching further back than the first row changes nothing, and could overflow.
         dilation = min(dilation, rows)
         window = min(window, -(-rows // dilation))
-        _kernel(_REDUCTIONS.index(reduction))(
-            address(values), rows, window * dilation, dilation, address(out)
-        )
+        _kernel(_REDUCTIONS.index(reduction))(address(values), rows, window * dilation, dilation, address(out))
 
 
 @jit.intrinsic

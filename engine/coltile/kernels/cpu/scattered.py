@@ -98,9 +98,7 @@ def _fetch_staged(
 ) -> None:
     places, stage = np.empty(len(rows), np.uint32), np.empty(len(rows), np.uint8)
     counts = np.zeros((source_rows >> _BUCKET_BITS) + 1, np.uint32)
-    _bucket_kernel()(
-        address(rows), len(rows), address(counts), len(counts), address(bucketed), address(places)
-    )
+    _bucket_kernel()(address(rows), len(rows), address(counts), len(counts), address(bucketed), address(places))
     for source, out in pairs:
         fetch(
             np.array([[source, address(stage)]], np.int64),
@@ -114,9 +112,7 @@ def _fetch_staged(
 
 @jit.kernel
 def _bucket_kernel() -> Kernel:
-    def bucket(
-        rows_at: int, count: int, counts_at: int, buckets: int, bucketed_at: int, places_at: int
-    ) -> None:
+    def bucket(rows_at: int, count: int, counts_at: int, buckets: int, bucketed_at: int, places_at: int) -> None:
         """A counting sort by the rows' high bits, which also notes where each row went."""
         rows, counts = pointer(rows_at, np.int64), pointer(counts_at, np.uint32)
         bucketed, places = pointer(bucketed_at, np.uint32), pointer(places_at, np.uint32)

@@ -131,9 +131,7 @@ def _descend(emitter: Emitter, item: Any, values: Value, table: Value, depth: Va
 
 
 @jit.intrinsic
-def _search_vector(
-    _: Any, values: Any, row: Any, rows: Any, table: Any, edges: Any, depth: Any, out: Any
-) -> Any:
+def _search_vector(_: Any, values: Any, row: Any, rows: Any, table: Any, edges: Any, depth: Any, out: Any) -> Any:
     """Bin one vector of values from `row` on, stopping short at `rows`, and return the next row."""
     item = values.dtype
     bits = max(item.bitwidth, 32)
@@ -169,9 +167,7 @@ def search_vectors(values: Any, rows: int, table_at: int, edges: int, depth: int
 
 
 @jit.intrinsic
-def _search_several(
-    _: Any, values: Any, row: Any, count: Any, table: Any, edges: Any, depth: Any, out: Any
-) -> Any:
+def _search_several(_: Any, values: Any, row: Any, count: Any, table: Any, edges: Any, depth: Any, out: Any) -> Any:
     """Bin a constant number of values from `row` on."""
     item, lanes = values.dtype, count.literal_value
 

@@ -42,6 +42,9 @@ class CudaBackend:
     def download(self, array: Array) -> NDArray[Any]:
         return self._runtime.download(array)
 
+    def synchronize(self) -> None:
+        self._runtime.synchronize()
+
     def memory_bytes(self) -> int:
         """The card's total memory."""
         return self._runtime.memory_bytes()
@@ -99,8 +102,7 @@ class CudaBackend:
             return
         address = self._runtime.address
         records = [
-            (address(source), address(out), source.itemsize)
-            for source, out in zip(sources, outs, strict=True)
+            (address(source), address(out), source.itemsize) for source, out in zip(sources, outs, strict=True)
         ]
         chunks = ceil_div(len(rows), self._runtime.block_threads * catalog.RUN_ROWS)
         work = chunks * ceil_div(len(sources), catalog.GATHER_COLUMNS)

@@ -1,0 +1,79 @@
+"""A plan's partitions as Dask's own collections: delayed matrices, a frame and an array."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from coltile.batch import Batch
+from coltile.cluster.runner import Runner
+from coltile.cluster.settings import Settings
+from coltile.dtypes import kind_of
+from coltile.extras import optional_module
+from coltile.joining import empty_batch
+from coltile.kernels import Array, backend_for
+from coltile.layouts import Layout
+from coltile.matrix import Matrix
+from coltile.ops.layout import matrix_dtype
+from coltile.plan.plan import Plan
+from coltile.store import ColumnStore
+
+
+def _matrix(order: str, dtype: np.dtype[Any], batch: Batch) -> Matrix:
+    return ColumnStore(batch).to_layout(order, dtype=dtype)
+
+
+def _matrix_row_bytes(plan: Plan, order: str, dtype: np.dtype[Any]) -> int:
+    """A row of the matrix with its padding, and of the columns once they are cast."""
+    columns = len(plan.schema.types)
+    return (Layout(order, 32, columns).size // 32 + columns) * dtype.itemsize
+
+
+def matrices(plan: Plan, settings: Settings, order: str, dtype: Any) -> list[Delayed]:
+    dtype = matrix_dtype(plan.schema, dtype)
+    row_bytes = _matrix_row_bytes(plan, order, dtype)
+    return Runner(plan, settings).delayed("layout", partial(_matrix, order, dtype), row_bytes)[0]
+
+
+def _rows(dtype: np.dtype[Any], batch: Batch) -> Array:
+    # On the host, since distributed cannot move a bare CuPy array without RMM or Numba's CUDA target.
+    matrix = _matrix("row", dtype, batch)
+    return batch.backend.download(matrix.data).reshape(matrix.shape)
+
+
+def array(plan: Plan, settings: Settings) -> Any:
+    import dask.array
+
+    dtype, columns = matrix_dtype(plan.schema, None), len(plan.schema.types)
+    row_bytes = _matrix_row_bytes(plan, "row", dtype)
+    parts, spans = Runner(plan, settings).delayed("to-array", partial(_rows, dtype), row_bytes)
+    lengths = [len(span) if plan.exact else math.nan for span in spans]
+    return dask.array.concatenate(
+        [dask.array.from_delayed(part, (rows, columns), dtype) for part, rows in zip(parts, lengths, strict=True)]
+    )
+
+
+def _frame(batch: Batch) -> Any:
+    """Raw integers and booleans get pandas' nullable types, so that every partition has the same ones."""
+    pandas = optional_module("pandas", "dataframe")
+    table = batch.to_arrow()
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        nullable = None
+        if name not in batch.bins and not pa.types.is_dictionary(column.type):
+            spelling = str(column.type).replace("u", "U").replace("int", "Int")
+            nullable = {"bool": "boolean", "int": spelling}.get(kind_of(column.type))
+        mapper = None if nullable is None else {column.type: pandas.api.types.pandas_dtype(nullable)}.get
+        columns[name] = column.to_pandas(types_mapper=mapper, date_as_object=False)
+    return pandas.DataFrame(columns, index=pandas.RangeIndex(batch.rows), copy=False)
+
+
+def dataframe(plan: Plan, settings: Settings) -> Any:
+    frames = optional_module("dask.dataframe", "dataframe")
+    runner = Runner(plan, settings)
+    parts, _ = runner.delayed("to-frame", _frame, 18 * len(plan.schema.types))
+    meta = frames.utils.clear_known_categories(_frame(empty_batch(plan.schema, backend_for("cpu"))))
+    return frames.from_delayed(parts, meta=meta, verify_meta=False)

@@ -1,0 +1,100 @@
+"""Turn a sized job into a Dask graph: a plain dict of tasks."""
+
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from dask.delayed import Delayed
+from dask.task_spec import DataNode, List, Task, TaskRef
+
+from coltile.batch import Batch
+from coltile.cluster import tasks
+from coltile.plan.sinks import FAN_IN, Hold, Reduction, Sink
+from coltile.plan.sizing import Job
+
+Key = Any
+
+
+class Graph:
+    """The tasks of one job. Its keys are its own, so no result is ever taken from an earlier job."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.tasks: dict[Hashable, Any] = {}
+        self.rows: dict[Key, float] = {}
+        """How many source rows each reading task stands for, for the progress bar."""
+        self._token = uuid.uuid4().hex
+        self._merged: set[int] = set()
+
+    def _key(self, kind: str) -> Key:
+        return f"coltile-{kind}-{self._token}", len(self.tasks)
+
+    def add(self, kind: str, function: Callable[..., Any], *args: Any) -> Key:
+        key = self._key(kind)
+        self.tasks[key] = Task(key, function, *args)
+        return key
+
+    def share(self, value: Any) -> TaskRef:
+        key = self._key("plan")
+        self.tasks[key] = DataNode(key, value)
+        return TaskRef(key)
+
+    def refer(self, handle: Any) -> Any:
+        """An argument that becomes the value behind a handle: a Delayed, a Future or the value itself."""
+        if not isinstance(handle, Delayed):
+            return handle
+        if id(handle.dask) not in self._merged:
+            self._merged.add(id(handle.dask))
+            self.tasks.update(handle.dask)
+        return TaskRef(handle.key)
+
+    def feed(self, job: Job, sink: Sink) -> list[list[Key]]:
+        """For each block, the keys of its partitions' results, or the one key of a reduction's."""
+        blocks = []
+        for block, work in zip(job.blocks, works(job, sink), strict=True):
+            shared, keys = self.share(work), []
+            for span in job.partitions:
+                handles: list[Any] = []
+                piece = block.source.cut(span, handles)
+                keys.append(self.add(sink.name, tasks.consume, shared, piece, span, self._inputs(handles)))
+                self.rows[keys[-1]] = len(span) / len(job.blocks)
+            blocks.append([self._tree(f"{sink.name}-merge", shared, keys)] if isinstance(sink, Reduction) else keys)
+        return blocks
+
+    def _tree(self, kind: str, shared: TaskRef, keys: Sequence[Key]) -> Key:
+        while True:
+            last = len(keys) <= FAN_IN
+            groups = [List(*map(TaskRef, keys[start : start + FAN_IN])) for start in range(0, len(keys), FAN_IN)]
+            keys = [self.add(kind, tasks.merge, shared, group, last) for group in groups]
+            if last:
+                return keys[0]
+
+    def hold(self, job: Job, convert: Callable[[Batch], Any] | None = None) -> list[Key]:
+        """The key of each whole partition."""
+        shared, keys = self.share(works(job, Hold())), []
+        for span in job.partitions:
+            handles: list[Any] = []
+            pieces = [block.source.cut(span, handles) for block in job.blocks]
+            keys.append(self.add(self.label, tasks.hold, shared, pieces, span, self._inputs(handles), convert))
+            self.rows[keys[-1]] = len(span)
+        return keys
+
+    def _inputs(self, handles: Sequence[Any]) -> Any:
+        return List(*map(self.refer, handles)) if handles else ()
+
+    def only(self, key: Key) -> dict[Hashable, Any]:
+        """The tasks that one key depends on."""
+        needed, stack = {}, [key]
+        while stack:
+            if (key := stack.pop()) in self.tasks and key not in needed:
+                needed[key] = self.tasks[key]
+                stack.extend(needed[key].dependencies)
+        return needed
+
+    def delayed(self, key: Key) -> Delayed:
+        return Delayed(key, self.only(key))
+
+
+def works(job: Job, sink: Sink) -> tuple[tasks.Work, ...]:
+    device = job.resources.device
+    return tuple(tasks.Work(b.schema, b.steps, sink, device, job.batch_rows, job.kept_rows) for b in job.blocks)

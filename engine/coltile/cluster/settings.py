@@ -1,0 +1,45 @@
+"""The settings that a source is opened with, and the defaults for those that were left out."""
+
+from dataclasses import dataclass
+
+from dask.utils import parse_bytes
+
+from coltile.errors import ArgumentError
+from coltile.kernels import check_device
+from coltile.limits import whole_number
+from coltile.plan.sizing import Resources
+
+# More would buy little speed. The rest of a machine's memory is for results, and for the user.
+_DEFAULT_CPU_BYTES = 256 << 20
+_DEFAULT_GPU_BYTES = 2 << 30
+_IDLE_WORKER_BYTES = 320 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    memory: int | None
+    partition_rows: int | None
+
+    @classmethod
+    def of(cls, device: str, memory: int | str | None, partition_rows: int | None) -> "Settings":
+        try:
+            size = parse_bytes(memory) if isinstance(memory, str | float) else memory
+        except (ValueError, OverflowError) as error:
+            raise ArgumentError(f"memory must be bytes, or a size such as '256MiB', not {memory!r}") from error
+        return cls(
+            check_device(device),
+            None if size is None else whole_number("memory", size, 1),
+            None if partition_rows is None else whole_number("partition_rows", partition_rows, 1),
+        )
+
+    def resources(self, device: str, threads: int, share: int) -> Resources:
+        """`share` is the most memory that a task can have, from `task_share`."""
+        default = min(share, _DEFAULT_CPU_BYTES if device == "cpu" else _DEFAULT_GPU_BYTES)
+        return Resources(device, self.memory or default, threads, self.partition_rows)
+
+
+def task_share(host_bytes: int, gpu_bytes: int | None, threads: int) -> int:
+    """What each thread of a process can use and leave the process under 70% of its limit, where Dask spills."""
+    room = max(host_bytes * 7 // 10 - _IDLE_WORKER_BYTES, host_bytes // 10)
+    return min(room, host_bytes // 3, (gpu_bytes or 8 * host_bytes) // 5) // threads

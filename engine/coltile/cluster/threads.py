@@ -1,0 +1,57 @@
+"""Run graphs in this process, on Dask's threaded scheduler."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import dask
+import dask.threaded
+import psutil
+from dask.callbacks import Callback
+from dask.local import get_sync
+from dask.system import CPU_COUNT
+
+from coltile.cluster import tasks
+from coltile.cluster.graphs import Graph, Key
+from coltile.cluster.progress import progress_bar
+from coltile.cluster.settings import Settings, task_share
+from coltile.kernels import backend_for, gpu_bytes
+from coltile.plan.sizing import Resources
+
+
+class Threads:
+    """`get` is a local scheduler that the user has configured in place of the threaded one."""
+
+    def __init__(self, get: Callable[..., Any] | None) -> None:
+        self._get = None if get is dask.threaded.get else get
+        self._threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
+
+    def resources(self, settings: Settings) -> Resources:
+        device = backend_for(settings.device).device
+        share = task_share(psutil.virtual_memory().total, gpu_bytes(device), self._threads)
+        return settings.resources(device, self._threads, share)
+
+    def compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
+        """Returns or raises only when no task of the job is running any more."""
+        if self._get is not None:
+            return list(self._get(graph.tasks, list(keys)))
+        cancelled = threading.Event()
+        pool = ThreadPoolExecutor(self._threads, "coltile", setattr, (tasks.local_job, "cancelled", cancelled))
+        with progress_bar(graph) as bar, pool:
+            advance = (None, None, None, lambda key, *_: bar.update(int(graph.rows.get(key, 0))), None)
+            try:
+                return list(
+                    dask.threaded.get(graph.tasks, list(keys), pool=pool, callbacks=[advance, *Callback.active])
+                )
+            finally:
+                cancelled.set()
+
+    def persist(self, graph: Graph, keys: Sequence[Key]) -> tuple[list[Any], list[Any]]:
+        """Handles of the batches, and what `tasks.measure` says of each."""
+        batches = self.compute(graph, keys)
+        return batches, [tasks.measure(batch) for batch in batches]
+
+    def stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+        for key in keys:
+            yield get_sync(graph.only(key), key)

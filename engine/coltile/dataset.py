@@ -1,0 +1,233 @@
+"""The Dataset: an immutable plan over rows that it does not hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from dask.delayed import Delayed
+
+from coltile.batch import Batch
+from coltile.bins import Bins
+from coltile.cluster import collections
+from coltile.cluster.runner import Runner
+from coltile.cluster.settings import Settings
+from coltile.display import Displayed, Summary, printable
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.expr import Expr
+from coltile.histogram import Histogram, histogram_inputs
+from coltile.io.files import Location, Options, PathLike
+from coltile.io.manifest import Manifest
+from coltile.io.publishing import Save
+from coltile.joining import concat, rebatch
+from coltile.limits import MAX_BINS, whole_number
+from coltile.ops.hashing import salt
+from coltile.plan import building
+from coltile.plan.file_sources import StoreSource
+from coltile.plan.plan import Plan
+from coltile.plan.sinks import Fit, Tabulate
+from coltile.schema import as_names
+from coltile.store import ColumnStore
+
+
+class Dataset(Displayed):
+    """A source and a list of steps. Get one from `read_parquet`, `open_store` or another reader.
+
+    Jobs run on the cluster of the current `distributed.Client`, or else on Dask's threaded scheduler.
+    """
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._plan = plan
+        self._settings = settings
+
+    def _with(self, plan: Plan) -> "Dataset":
+        return Dataset(plan, self._settings)
+
+    def _runner(self, names: Iterable[str] | None = None) -> Runner:
+        return Runner(self._plan, self._settings, None if names is None else tuple(names))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns, in which a binned one has the type of its codes."""
+        return self._plan.schema.to_arrow()
+
+    @property
+    def bins(self) -> Bins | None:
+        """The bins of the columns that hold codes, or None if none does."""
+        return Bins(self._plan.schema.bins) or None
+
+    def _summary(self) -> Summary:
+        plan = self._plan
+        return plan.schema.summary("Dataset", plan.known_rows, f"from {printable(plan.origin.describe(), 200)}")
+
+    # These are lazy.
+
+    def select(self, *names: str) -> "Dataset":
+        """These columns, in this order."""
+        return self._with(building.select(self._plan, names))
+
+    def with_columns(self, /, **exprs: Any) -> "Dataset":
+        """Add or replace columns. Each expression sees the columns as they were before this call."""
+        return self._with(building.with_columns(self._plan, exprs))
+
+    def filter(self, predicate: Expr) -> "Dataset":
+        """The rows where the predicate is true. A null drops the row."""
+        return self._with(building.filter(self._plan, predicate))
+
+    def map_batches(
+        self, fn: Callable[..., Any], *, reads: str | Iterable[str], adds: Mapping[str, Any]
+    ) -> "Dataset":
+        """Add columns with a function from a dict of NumPy or CuPy arrays to another.
+
+        `adds` maps the new names to their dtypes. A row that is null in any input reaches `fn` as 0 and is null
+        in every output. `fn` must treat each row on its own, and give the same result each time it runs.
+        """
+        return self._with(building.map_batches(self._plan, fn, reads, adds))
+
+    def bin(self, bins: Bins) -> "Dataset":
+        """Replace each column that `bins` names by its codes."""
+        return self._with(building.bin(self._plan, bins))
+
+    def take(self, rows: Any) -> "Dataset":
+        """The rows that NumPy's integer or boolean indexing would pick."""
+        return self._with(building.take(self._plan, rows))
+
+    def slice(self, start: int | None, stop: int | None, step: int = 1) -> "Dataset":
+        """The rows that Python's ``[start:stop:step]`` would pick."""
+        return self._with(building.take_slice(self._plan, start, stop, step))
+
+    def sample(self, fraction: float, *, seed: int = 0, replace: bool = False, key: str | None = None) -> "Dataset":
+        """Each row with probability `fraction`, or with `replace` a Poisson number of times, in row order.
+
+        Rows with the same value in the column `key` share their fate.
+        """
+        return self._with(building.sample(self._plan, fraction, seed, replace, key))
+
+    def kfold(
+        self, k: int, *, seed: int = 0, key: str | None = None, stratify: str | None = None
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs of (train, test), whose tests share out the rows.
+
+        `key` keeps equal values in one fold. `stratify` deals each class to the folds within one row.
+        """
+        return [(self._with(a), self._with(b)) for a, b in building.kfold(self._plan, k, seed, key, stratify)]
+
+    def split(self, name: str, threshold: Any, *, missing: str = "left") -> tuple["Dataset", "Dataset"]:
+        """The rows below a threshold in raw units, or with one of a set of labels, and the others.
+
+        For a binned column, the threshold must be an edge.
+        """
+        left, right = building.split(self._plan, name, threshold, missing)
+        return self._with(left), self._with(right)
+
+    # These run a job.
+
+    def count(self) -> int:
+        return self._runner(()).count()
+
+    def fit_bins(
+        self,
+        columns: str | Iterable[str] | None = None,
+        *,
+        max_bins: int = 255,
+        categorical: str | Iterable[str] = (),
+        max_categories: int = 65_535,
+        zero_as_missing: bool = False,
+        sample_rows: int = 200_000,
+        seed: int = 0,
+    ) -> Bins:
+        """Bins for the named columns, or for all that are not binned yet, in one pass.
+
+        A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
+        sample of about `sample_rows`. Strings, binary and dictionaries are categorical, as are those named.
+        """
+        schema, categorical = self._plan.schema, as_names(categorical)
+        names = [n for n in schema.types if n not in schema.bins] if columns is None else as_names(columns)
+        for name in (*names, *categorical):
+            schema.type_of(name)
+            if name in schema.bins:
+                raise ColumnTypeError(f"column {name!r} holds codes already: fit bins on the raw data")
+        if strays := set(categorical).difference(names):
+            raise ArgumentError(f"{min(strays)!r} is in `categorical` but not among the columns to fit")
+        if not names:
+            raise ArgumentError("there is no column to fit bins for")
+        sink = partial(
+            Fit,
+            whole_number("max_bins", max_bins, 2, MAX_BINS),
+            frozenset(categorical),
+            whole_number("max_categories", max_categories, 1, MAX_BINS),
+            bool(zero_as_missing),
+            salt(whole_number("seed", seed), "fit", self._plan.draws),
+            whole_number("sample_rows", sample_rows, 1),
+        )
+        runner = self._runner(names)
+        return runner.fit(sink(runner.count()))
+
+    def histogram(
+        self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
+    ) -> Histogram:
+        """Rows and float64 sums of weight columns by code, for the named binned columns or for all of them."""
+        features, weights = histogram_inputs(self._plan.schema, columns, weights)
+        return Histogram(features, weights, np.concatenate(self._runner(features).reduce(Tabulate(weights))))
+
+    def collect(self) -> ColumnStore:
+        """All rows in this process: on the job's device, or on the host if this process has no GPU."""
+        batches = self._runner().collect()
+        with batches[0].backend.activate():
+            return ColumnStore(batches[0] if len(batches) == 1 else concat(batches))
+
+    def to_arrow(self) -> pa.Table:
+        """All rows as a table in this process. Codes are unsigned integers without nulls."""
+        if not self._plan.schema.types:
+            return self.collect().to_arrow()
+        return pa.concat_tables(self._runner().collect(Batch.to_arrow), promote_options="permissive")
+
+    def batches(self, rows: int) -> Iterator[ColumnStore]:
+        """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""
+        rows = whole_number("rows", rows, 1)
+        return map(ColumnStore, rebatch(self._runner().stream(), rows))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        schema = self.schema
+        tables = (batch.to_arrow().cast(schema) for batch in self._runner().stream())
+        records = (each for table in tables for each in table.to_batches())
+        return pa.RecordBatchReader.from_batches(schema, records).__arrow_c_stream__(requested_schema)
+
+    def persist(self) -> "Dataset":
+        """The same rows, computed now and kept on the workers, or in this process without a cluster."""
+        return self._with(self._runner().persist())
+
+    def save(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> "Dataset":
+        """Write a store and return it opened. `mode` is "create", "overwrite" or "append"; each is atomic."""
+        if not self._plan.schema.types:
+            raise ArgumentError("there is no column to save")
+        location = Location.of(path, storage_options)
+        save = Save(location, mode, self._plan.schema)
+        return opened_store(location, *self._runner(save.schema.names).save(save), self._settings)
+
+    # These describe the plan or hand it to Dask. Only a counting pass, where one is needed, runs at once.
+
+    def explain(self) -> str:
+        """The device, the columns read, the partitions, the batch size and the projected peak. Runs no job."""
+        return self._runner().explain()
+
+    def to_delayed(self) -> list[Delayed]:
+        """A delayed ColumnStore for each partition."""
+        return self._runner().delayed("load", ColumnStore)[0]
+
+    def to_layout(self, order: str, *, dtype: Any = None) -> list[Delayed]:
+        """A delayed Matrix for each partition, as `ColumnStore.to_layout` makes it."""
+        return collections.matrices(self._plan, self._settings, order, dtype)
+
+    def to_dask_dataframe(self) -> Any:
+        """A lazy Dask frame of pandas partitions. Integers and booleans with nulls keep their values."""
+        return collections.dataframe(self._plan, self._settings)
+
+    def to_dask_array(self) -> Any:
+        """A lazy Dask array of rows by columns, with the dtype that `to_layout` would choose."""
+        return collections.array(self._plan, self._settings)
+
+
+def opened_store(location: Location, generation: int, manifest: Manifest, settings: Settings) -> Dataset:
+    return Dataset(Plan(StoreSource.of(location, generation, manifest), manifest.schema), settings)

@@ -1,0 +1,90 @@
+"""Literals in expressions: the type that one takes, and exact comparisons with them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.arrow import from_arrow
+from coltile.batch import Batch
+from coltile.column import Column
+from coltile.dtypes import LABELS, TEMPORAL, kind_of, storage_dtype
+from coltile.errors import ColumnTypeError
+from coltile.expr.terms import Term
+from coltile.kernels import backend_for
+from coltile.ops import elementwise
+from coltile.scalars import Exact, as_scalar, ceiling, equal_value, exact_literal
+
+
+class Literal(NamedTuple):
+    value: Any
+
+    @property
+    def type(self) -> pa.DataType:
+        return as_scalar(self.value).type
+
+
+def repeated(batch: Batch, single: Column) -> Column:
+    """A host column of one row, as long as the batch and on its device."""
+    arrays = [batch.backend.xp.full(batch.rows, array[0], array.dtype) for array in single.arrays()]
+    return single.with_arrays(arrays, batch.backend)
+
+
+def single_column(scalar: pa.Scalar, type: pa.DataType) -> Column:
+    return from_arrow(pa.repeat(scalar, 1), type, backend_for("cpu"))
+
+
+def literal_term(value: Any, beside: pa.DataType | None) -> Term:
+    """A constant column. As in NumPy, a Python number takes the type of the column beside it where it fits."""
+    scalar = as_scalar(value)
+    kinds = kind_of(scalar.type), None if beside is None else kind_of(beside)
+    if kinds[0] == "nested":
+        raise ColumnTypeError(f"{value!r} is neither an expression nor a single value")
+    if beside is not None and not isinstance(value, np.number):
+        if kinds in (("int", "float"), ("float", "float")):
+            scalar = as_scalar(_narrowed(value, beside))
+        elif kinds == ("int", "int") or (kinds[0] in TEMPORAL and kinds[0] == kinds[1]):
+            stored = equal_value(exact_literal(value, beside), beside)
+            scalar = scalar if stored is None else pa.scalar(stored, beside)
+    return Term(scalar.type, repeated, (), (single_column(scalar, scalar.type),))
+
+
+def _narrowed(value: Any, type: pa.DataType) -> Any:
+    with np.errstate(over="ignore"):
+        return storage_dtype(type).type(value)
+
+
+def _number_for(value: Any, type: pa.DataType) -> Exact:
+    """A float is rounded to a float column's type, so that 0.1 finds the float32 that prints as 0.1."""
+    number = exact_literal(value, type)
+    if kind_of(type) == "float" and isinstance(value, float) and np.isfinite(near := _narrowed(value, type)):
+        return exact_literal(float(near), type)
+    return number
+
+
+def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
+    """Compare in the column's own type, whatever the literal's range, fraction or time unit."""
+    if ufunc == "equal" and kind_of(term.type) in LABELS:
+        return membership(term, [value])
+    number = _number_for(value, term.type)
+    stored = ceiling(number, term.type)
+    if stored is None:
+        return Term(pa.bool_(), elementwise.always, (term,), (number == number and "less" in ufunc,))
+    if equal_value(number, term.type) is None:
+        if ufunc == "equal":
+            return Term(pa.bool_(), elementwise.always, (term,), (False,))
+        ufunc = "less" if "less" in ufunc else "greater_equal"
+    return Term(pa.bool_(), elementwise.compare_to, (term,), (ufunc, stored))
+
+
+def membership(term: Term, values: Sequence[Any]) -> Term:
+    if kind_of(term.type) in LABELS:
+        for value in values:
+            if not isinstance(value, str | bytes):
+                raise ColumnTypeError(f"{value!r} cannot be compared with values of type {term.type}")
+        return Term(pa.bool_(), elementwise.in_labels, (term,), (pa.array(values, pa.large_binary()),))
+    stored = {equal_value(_number_for(value, term.type), term.type) for value in values} - {None}
+    if not stored:
+        return Term(pa.bool_(), elementwise.always, (term,), (False,))
+    return Term(pa.bool_(), elementwise.in_numbers, (term,), (np.array(sorted(stored), storage_dtype(term.type)),))

@@ -1,0 +1,1 @@
+"""Hand-offs to trainers. Each module needs the extra of its name."""

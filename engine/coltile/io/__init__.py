@@ -1,0 +1,1 @@
+"""Files: where they are, Parquet sources, and the saved format."""

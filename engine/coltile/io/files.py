@@ -1,0 +1,154 @@
+"""Resolve paths and URLs, list the files under them, and tell when one has changed."""
+
+import errno
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from coltile.errors import ArgumentError, ColtileError, DataError, SourceNotFoundError, StorageError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Options: TypeAlias = Mapping[str, Any] | None
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path on a file system. Local paths are absolute, since workers have other working folders."""
+
+    fs: AbstractFileSystem
+    path: str
+
+    @classmethod
+    def of(cls, path: PathLike, storage_options: Options = None) -> "Location":
+        if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+            raise ArgumentError(f"{path!r} is not a path or URL")
+        if "://" not in text:
+            fs = LocalFileSystem()
+            return cls(fs, fs._strip_protocol(os.path.abspath(os.path.expanduser(text))))
+        try:
+            # A cached listing would hide another writer's manifest, or a rewritten file.
+            return cls(*url_to_fs(text, **{"use_listings_cache": False, **(storage_options or {})}))
+        except (ImportError, ValueError) as error:
+            raise ArgumentError(f"cannot open {text}: {error}") from error
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.local else str(self.fs.unstrip_protocol(self.path))
+
+    def listing(self) -> dict[str, int]:
+        """The names in this folder, with their sizes. Empty if there is no such folder."""
+        try:
+            found = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {posixpath.basename(info["name"].rstrip("/")): info["size"] for info in found}
+
+
+@contextmanager
+def storage_errors(action: str, location: Location) -> Iterator[None]:
+    """Report a failure of the file system with the path."""
+    try:
+        yield
+    except ColtileError:
+        raise
+    except FileNotFoundError as error:
+        raise SourceNotFoundError(f"cannot {action} {location}: there is no such file or folder") from error
+    except OSError as error:
+        raise StorageError(
+            error.errno or errno.EIO, f"cannot {action} {location}: {error.strerror or error}"
+        ) from error
+
+
+def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -> list[R]:
+    """Map over files: on a remote file system with many requests in flight."""
+    if local:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(function, items))
+
+
+def _stamp(info: Mapping[str, Any]) -> str:
+    # A local file's "created" is its change time, which a copy that keeps the modification time cannot keep.
+    return repr([str(info.get(key)) for key in ("size", "mtime", "ETag", "etag", "created")])
+
+
+class SourceFile(NamedTuple):
+    """A file as it was when it was listed."""
+
+    location: Location
+    size: int
+    stamp: str
+    folders: tuple[str, ...]
+    """The folders between the path that the user gave and the file."""
+
+    def check_unchanged(self) -> None:
+        with storage_errors("read", self.location):
+            if _stamp(self.location.fs.info(self.location.path)) != self.stamp:
+                raise DataError(f"{self.location} has changed since it was opened: call read_parquet() again")
+
+
+def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = None) -> list[SourceFile]:
+    """The files that a file, folder, glob or list of them names, in sorted path order.
+
+    In a folder or a glob's matches, names that begin with "_" or "." are markers and checksums, not data.
+    """
+    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not given:
+        raise ArgumentError("the list of paths is empty")
+    locations = [Location.of(path, storage_options) for path in given]
+    matches = for_each_file(_matches, locations, locations[0].local)
+    shared = posixpath.commonpath([root.lstrip("/") for root, _ in matches])
+    depth = len(shared.split("/")) if shared else 0
+    files = {
+        path: SourceFile(
+            Location(location.fs, path), info["size"], _stamp(info), tuple(path.lstrip("/").split("/")[depth:-1])
+        )
+        for location, (_, found) in zip(locations, matches, strict=True)
+        for path, info in found.items()
+    }
+    return [files[path] for path in sorted(files)]
+
+
+def _matches(location: Location) -> tuple[str, dict[str, Mapping[str, Any]]]:
+    """The deepest folder that a path spells out, and the files that it names."""
+    fs, path = location.fs, location.path
+    with storage_errors("read", location):
+        # A name is taken literally first, so brackets in it stay text.
+        if fs.exists(path) or not (wildcard := re.search(r"[*?[]", path)):
+            if (info := fs.info(path))["type"] != "directory":
+                return posixpath.dirname(path), {path: info}
+            root, found = path, {path: info}
+        else:
+            root, found = posixpath.dirname(path[: wildcard.start()]), fs.glob(path, detail=True)
+        files: dict[str, Mapping[str, Any]] = {}
+        for name, info in found.items():
+            files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
+        files = {
+            name: fs.info(name) if info.get("islink") else info
+            for name, info in files.items()
+            if not any(_hidden(part) for part in name[len(root) :].split("/"))
+        }
+    if not files:
+        raise SourceNotFoundError(f"no data file is found at {location}")
+    return root, files
+
+
+def _hidden(name: str) -> bool:
+    return (name.startswith((".", "_")) and "=" not in name) or name.endswith("_$folder$")

@@ -1,0 +1,1 @@
+"""Functions over columns, each written once for both backends. Callers hold `backend.activate()`."""

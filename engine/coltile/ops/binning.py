@@ -1,0 +1,97 @@
+"""Turn values into codes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from coltile.arrow import decoded, host_values
+from coltile.bins import FeatureBins
+from coltile.column import Column
+from coltile.dtypes import kind_of, storage_dtype
+from coltile.kernels import Array, Backend, BinJob
+from coltile.scalars import ceiling, exact
+
+SEARCH_BYTES = 16 * 1024
+"""What a backend's search index takes for one feature, beside a multiple of its edges."""
+
+
+def searchable(values: Any) -> Any:
+    """The same numbers in a dtype that the kernels take."""
+    if values.dtype == np.float16:
+        return values.astype(np.float32)
+    return values.view(np.uint8) if values.dtype == np.bool_ else values
+
+
+def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """A feature's edges or categories, each rounded up into another type, and which of them stayed equal.
+
+    A value of that type reaches a point exactly when it reaches the rounded one. Points above all of its
+    values are left off the end.
+    """
+    if type == feature.type:
+        return feature.points, np.ones(len(feature.points), np.bool_)
+    numbers = [exact(point, feature.type) for point in feature.points.tolist()]
+    rounded = [point for number in numbers if (point := ceiling(number, type)) is not None]
+    same = [exact(point, type) == number for point, number in zip(rounded, numbers, strict=False)]
+    return np.array(rounded, storage_dtype(type)), np.array(same, np.bool_)
+
+
+class _Search(NamedTuple):
+    index: Any
+    values: Array = None
+    """For a categorical feature, the one value that each code stands for."""
+    reachable: Array = None
+
+
+class Binner:
+    """Bins batch after batch, building each feature's search index once."""
+
+    def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
+        self._bins = bins
+        self._backend = backend
+        self._searches: dict[str, _Search] = {}
+
+    def __call__(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        backend, xp = self._backend, self._backend.xp
+        codes: dict[str, Array] = {}
+        jobs: dict[str, BinJob] = {}
+        for name, feature in self._bins.items():
+            column = decoded(columns[name])
+            if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
+                codes[name] = xp.zeros(len(column), feature.dtype)
+            elif column.labels is not None:
+                codes[name] = column.look_up(label_codes(column.labels, feature), 0)
+            else:
+                if name not in self._searches:
+                    self._searches[name] = self._prepare(feature, column.type)
+                codes[name] = xp.empty(len(column), feature.dtype)
+                values, index = searchable(column.values), self._searches[name].index
+                jobs[name] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[name])
+        if jobs:
+            backend.bin(list(jobs.values()))
+        for name, job in jobs.items():
+            search = self._searches[name]
+            if search.values is not None:
+                codes[name] *= (search.values[job.out] == job.values) & search.reachable[job.out]
+        return {name: Column.of(backend, array) for name, array in codes.items()}
+
+    def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
+        points, same = points_as(feature, type)
+        points = searchable(points)
+        if not feature.categorical:
+            return _Search(self._backend.prepare_search(points))
+        # The search finds the last category at or below a value; a comparison then tells whether it is that one.
+        values, reachable = np.zeros(len(points) + 2, points.dtype), np.zeros(len(points) + 2, np.bool_)
+        values[1:-1], reachable[1:-1] = points, same
+        upload = self._backend.upload
+        return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(reachable))
+
+
+def label_codes(labels: pa.Array, feature: FeatureBins) -> NDArray[Any]:
+    """The code of each string or binary label."""
+    places = pc.index_in(labels.view(pa.large_binary()), feature.points.view(pa.large_binary()))
+    return np.where(host_values(places.is_valid()), host_values(places) + 1, 0).astype(feature.dtype)

@@ -1,0 +1,122 @@
+"""Row-by-row operations on columns of matching types. A null operand gives a null unless stated."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from coltile.arrow import concat_columns, host_values
+from coltile.column import Column, both_valid
+from coltile.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
+from coltile.errors import ArgumentError
+from coltile.kernels import Array
+from coltile.ops.binning import searchable
+
+
+def _result(values: Array, *operands: Column, type: pa.DataType | None = None) -> Column:
+    backend, valid = operands[0].backend, both_valid(operand.valid for operand in operands)
+    return Column.of(backend, values, valid) if type is None else Column(backend, type, values, valid)
+
+
+def unary(column: Column, ufunc: str) -> Column:
+    return _result(getattr(column.backend.xp, ufunc)(column.values), column, type=column.type)
+
+
+def binary(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column:
+    return _result(getattr(left.backend.xp, ufunc)(left.values, right.values), left, right, type=type)
+
+
+def whole_division(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column:
+    """Floor division or its remainder. An integer divided by zero is null."""
+    if kind_of(type) == "float":
+        return binary(left, right, ufunc, type)
+    divisor = Column(right.backend, right.type, right.values, both_valid([right.valid, right.values != 0]))
+    return binary(left, divisor, ufunc, type)
+
+
+def logic(left: Column, right: Column, deciding: bool) -> Column:
+    """ "Or" if True decides, else "and". As in SQL, a deciding operand settles the result even beside a null."""
+    decided = [both_valid([side.values == deciding, side.valid]) for side in (left, right)]
+    settled, valid = decided[0] | decided[1], both_valid([left.valid, right.valid])  # type: ignore[operator]
+    return Column.of(left.backend, settled == deciding, None if valid is None else valid | settled)
+
+
+def rounded(column: Column, decimals: int) -> Column:
+    xp, values = column.backend.xp, column.values
+    if not decimals:
+        return unary(column, "rint")
+    scaled = values.astype(np.float64) * 10.0**decimals
+    # From 2**52 on, a float64 has no fraction left to round.
+    result = xp.where(xp.abs(scaled) < 2.0**52, (xp.rint(scaled) / 10.0**decimals).astype(values.dtype), values)
+    return _result(result, column)
+
+
+def compare_to(column: Column, ufunc: str, stored: Any) -> Column:
+    """Compare with one stored value of the column's own type."""
+    return _result(getattr(column.backend.xp, ufunc)(column.values, column.values.dtype.type(stored)), column)
+
+
+def always(column: Column, answer: bool) -> Column:
+    return _result(column.backend.xp.full(len(column), answer, np.bool_), column)
+
+
+def is_null(column: Column) -> Column:
+    xp = column.backend.xp
+    return Column.of(column.backend, xp.zeros(len(column), np.bool_) if column.valid is None else ~column.valid)
+
+
+def in_numbers(column: Column, members: NDArray[Any]) -> Column:
+    """`members` is sorted, not empty, and in the column's dtype."""
+    xp, values = column.backend.xp, searchable(column.values)
+    table = column.backend.upload(searchable(members))
+    return _result(table[xp.searchsorted(table[:-1], values)] == values, column)
+
+
+def in_labels(column: Column, members: pa.Array) -> Column:
+    assert column.labels is not None
+    found = pc.is_in(column.labels.view(pa.large_binary()), members)
+    return _result(column.look_up(host_values(found), False), column)
+
+
+def labels_equal(left: Column, right: Column) -> Column:
+    assert left.labels is not None and right.labels is not None
+    labels = pa.concat_arrays([side.view(pa.large_binary()) for side in (left.labels, right.labels)])
+    numbers = host_values(pc.dictionary_encode(labels).indices)
+    split = len(left.labels)
+    return _result(left.look_up(numbers[:split], 0) == right.look_up(numbers[split:], 0), left, right)
+
+
+def fill_null(column: Column, filler: Column) -> Column:
+    if column.valid is None:
+        return column
+    rows, valid = len(column), None if filler.valid is None else column.valid | filler.valid
+    values, fills, labels = column.values, filler.values, None
+    if column.labels is not None:
+        both = concat_columns([column, filler])
+        values, fills, labels = both.values[:rows], both.values[rows:], both.labels
+    return Column(column.backend, column.type, column.backend.xp.where(column.valid, values, fills), valid, labels)
+
+
+def cast(column: Column, type: pa.DataType) -> Column:
+    """Convert among numbers, booleans and times. A value that an integer type cannot hold is an error."""
+    xp, dtype, values, valid = column.backend.xp, storage_dtype(type), column.values, column.valid
+    if kind_of(column.type) == "null":
+        return Column.nulls(column.backend, type, len(column))
+    if dtype.kind not in "iu":
+        return Column(column.backend, type, values.astype(dtype), valid)
+    scale = Fraction(1)
+    if kind_of(type) in TEMPORAL and kind_of(column.type) in TEMPORAL:
+        scale = Fraction(TICKS_PER_SECOND[time_unit(type)]) / TICKS_PER_SECOND[time_unit(column.type)]
+        values = values.astype(np.int64) // scale.denominator
+    if values.dtype.kind == "f":
+        values, valid = xp.trunc(values.astype(np.float64)), both_valid([valid, values == values])
+    if valid is not None:
+        values = xp.where(valid, values, values.dtype.type(0))
+    for extreme in (values.min().item(), values.max().item()) if len(values) else ():
+        if not np.iinfo(dtype).min <= extreme * scale.numerator <= np.iinfo(dtype).max:
+            raise ArgumentError(f"the {column.type} value {extreme} is out of range for {type}: clip() it first")
+    values = values.astype(dtype)
+    return Column(column.backend, type, values if scale.numerator == 1 else values * scale.numerator, valid)

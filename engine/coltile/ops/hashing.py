@@ -1,0 +1,68 @@
+"""Random choices as hashes, so that they do not depend on partitions, devices or retries.
+
+Users' samples and folds are defined by these numbers: they must never change.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from coltile.arrow import compacted, decoded
+from coltile.column import Column
+from coltile.kernels import Array
+
+_NULL_KEY = 0x6E756C6C_6E756C6C
+
+
+def salt(seed: int, purpose: str, earlier_draws: int) -> int:
+    """The 64 bits that make one random step independent of every other."""
+    return xxhash.xxh3_64_intdigest(f"{seed}/{purpose}/{earlier_draws}".encode())
+
+
+def mix(keys: Array, salt: int) -> Array:
+    """A uniform uint64 for each 64-bit key: output number `key` of SplitMix64 started at `salt`."""
+    state = keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state += np.uint64(salt)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state
+
+
+def keys_of(column: Column) -> Array:
+    """A uint64 for each row that depends on its value alone, not on its type's width or its dictionary."""
+    column, xp = decoded(column), column.backend.xp
+    if column.labels is not None:
+        column = compacted(column)
+        assert column.labels is not None
+        digests = map(xxhash.xxh3_64_intdigest, column.labels.cast("large_binary").to_pylist())
+        return column.look_up(np.fromiter(digests, np.uint64, len(column.labels)), _NULL_KEY)
+    values, valid = column.values, column.valid
+    if values.dtype.kind == "f":
+        values = values.astype(np.float64) + 0.0
+        valid = values == values if valid is None else valid & (values == values)
+        # A whole float hashes as its integer, since pandas turns integers with nulls into floats.
+        whole = (xp.floor(values) == values) & (xp.abs(values) < 2.0**63)
+        values = xp.where(whole, xp.where(whole, values, 0.0).astype(np.int64), values.view(np.int64))
+    keys = values.astype(np.int64, copy=False).view(np.uint64)
+    return keys if valid is None else xp.where(valid, keys, np.uint64(_NULL_KEY))
+
+
+def chosen(hashes: Array, fraction: float) -> Array:
+    """True for that share of uniform hashes."""
+    return (hashes >> np.uint64(1)) < np.uint64(int(fraction * 2**63))
+
+
+def poisson_limits(mean: float) -> NDArray[Any]:
+    """Rising hash values. The number of them that a uniform hash reaches is Poisson distributed."""
+    limits, term = [], math.exp(-mean)
+    total = term
+    while total < 1 - 2**-45:
+        limits.append(int(total * 2**64))
+        term *= mean / len(limits)
+        total += term
+    return np.array(limits, np.uint64)

@@ -1,0 +1,66 @@
+"""Count rows and sum weights by code, without expanding bundles."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.arrow import decoded
+from coltile.bins import FeatureBins
+from coltile.bundles import Member, by_bundle
+from coltile.column import Column
+from coltile.kernels import Array, Backend
+
+Cells = NDArray[np.float64]
+"""A row for each code of each feature: its count, then each weight's sum. Counts are exact below 2**53."""
+
+
+def spans_of(sizes: Sequence[int]) -> list[range]:
+    """Consecutive ranges of the given lengths."""
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+class Tally:
+    """Accumulates the cells of some features over batches."""
+
+    def __init__(self, bins: Mapping[str, FeatureBins], weights: Sequence[str], backend: Backend) -> None:
+        sizes = [feature.num_codes for feature in bins.values()]
+        self._spans = dict(zip(bins, spans_of(sizes), strict=True))
+        self._weights = weights
+        self._backend = backend
+        self._plain = backend.xp.zeros((sum(sizes), 1 + len(weights)), np.float64)
+        self._bundled = np.zeros((sum(sizes), 1 + len(weights)), np.float64)
+
+    def add(self, entries: Mapping[str, Column | Member]) -> None:
+        """Take in a batch. A null weight adds nothing."""
+        backend = self._backend
+        weights = [self._weight(column) for column in by_bundle(entries, self._weights)[0].values()]
+        plain, shared = by_bundle(entries, self._spans)
+        if plain:
+            spans = [self._spans[name] for name in plain]
+            backend.histogram([column.values for column in plain.values()], spans, weights, self._plain)
+        if shared:
+            spans = spans_of([member.bundle.num_values for member, _ in shared])
+            cells = backend.xp.zeros((spans[-1].stop, 1 + len(weights)), np.float64)
+            backend.histogram([member.column.values for member, _ in shared], spans, weights, cells)
+            cells = backend.download(cells)
+            for (member, names), span in zip(shared, spans, strict=True):
+                self._share_out(cells[span.start : span.stop], member, names)
+
+    def _weight(self, column: Column) -> Array:
+        values = decoded(column).values.astype(np.float64, copy=False)
+        return values if column.valid is None else self._backend.xp.where(column.valid, values, 0.0)
+
+    def _share_out(self, stored: Cells, member: Member, names: Sequence[str]) -> None:
+        # The commonest code gets the sums from both sides of the slot. The total less the slot would cancel.
+        before, after = np.cumsum(stored, axis=0), np.cumsum(stored[::-1], axis=0)[::-1]
+        for name in names:
+            low, high, offset, commonest = member.bundle.slots[name]
+            cells = self._bundled[self._spans[name].start : self._spans[name].stop]
+            cells[offset : offset + high + 1 - low] += stored[low : high + 1]
+            cells[commonest] += before[low - 1] + after[high + 1 : high + 2].sum(axis=0)
+
+    def cells(self) -> Cells:
+        total: Cells = self._backend.download(self._plain) + self._bundled
+        return total

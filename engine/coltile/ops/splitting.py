@@ -1,0 +1,91 @@
+"""Translate a threshold in raw units into the codes on its left, and find the rows that have them."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.bins import FeatureBins
+from coltile.bundles import Member
+from coltile.column import Column
+from coltile.dtypes import LABELS, kind_of
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.kernels import Array
+from coltile.ops.binning import label_codes
+from coltile.scalars import ceiling, equal_value, exact_literal
+
+
+def is_label_set(threshold: Any) -> bool:
+    return isinstance(threshold, Iterable) and not isinstance(threshold, str | bytes)
+
+
+def left_codes(name: str, feature: FeatureBins, threshold: Any, missing_left: bool) -> NDArray[np.bool_]:
+    """For each code, whether its rows go left."""
+    if is_label_set(threshold) != feature.categorical:
+        wanted = "categorical: split it by a set of labels" if feature.categorical else "numeric: give one value"
+        raise ColumnTypeError(f"column {name!r} is {wanted}, not {threshold!r}")
+    left = np.zeros(feature.num_codes, np.bool_)
+    if feature.categorical:
+        left[[_category_code(name, feature, label) for label in threshold]] = True
+    else:
+        left[: _first_right_code(name, feature, threshold)] = True
+    left[0] = missing_left
+    return left
+
+
+def _category_code(name: str, feature: FeatureBins, label: Any) -> int:
+    code = 0
+    if kind_of(feature.type) in LABELS:
+        if isinstance(label, str | bytes):
+            code = int(label_codes(pa.array([label], pa.large_binary()), feature)[0])
+    elif (stored := equal_value(exact_literal(label, feature.type), feature.type)) is not None:
+        code = int((np.flatnonzero(feature.points == stored) + 1).sum())
+    if not code:
+        raise ArgumentError(f"{label!r} is not among the categories of column {name!r}")
+    return code
+
+
+def _first_right_code(name: str, feature: FeatureBins, threshold: Any) -> int:
+    number, points = exact_literal(threshold, feature.type), feature.points
+    if number != number:
+        raise ArgumentError(f"the threshold for column {name!r} is NaN")
+    if (stored := ceiling(number, feature.type)) is None:
+        return feature.num_codes
+    if stored == ceiling(-math.inf, feature.type):
+        return 1
+    for candidates, value in _spellings(feature, stored, float(number)):
+        if len(matches := np.flatnonzero(candidates == value)):
+            return int(matches[0]) + 2
+    place = int(np.searchsorted(points, points.dtype.type(stored)))
+    nearest = feature.shown_edges()[max(min(place - 1, len(points) - 2), 0) :][:2]
+    remedy = f"the nearest edges are {' and '.join(map(str, nearest))}" if len(points) else "it has no edges"
+    raise ArgumentError(f"threshold {threshold} lies inside a bin of column {name!r}: {remedy}")
+
+
+def _spellings(feature: FeatureBins, stored: Any, number: float) -> Collection[tuple[NDArray[Any], Any]]:
+    """The ways in which a threshold can name an edge: exactly, as displayed, or as the float32 it rounds to."""
+    points = feature.points
+    spellings = [(points, stored)]
+    with np.errstate(over="ignore"):
+        if points.dtype.kind == "f":
+            spellings.append((feature.shown_edges(), points.dtype.type(number)))
+        if not np.can_cast(points.dtype, np.float32):
+            before = np.nextafter(points, -np.inf) if points.dtype.kind == "f" else points - 1
+            narrow = points.astype(np.float32)
+            on_boundary = before.astype(np.float32) < narrow
+            if float(stored) == stored:
+                spellings.append((np.where(on_boundary, narrow.astype(np.float64), np.nan), float(stored)))
+    return spellings
+
+
+def rows_with_codes(name: str, entry: Column | Member, wanted: NDArray[np.bool_]) -> Array:
+    """A mask of the rows whose code is wanted. A bundled feature is looked up by its stored values."""
+    if isinstance(entry, Column):
+        return entry.look_up(wanted, False)
+    low, high, offset, commonest = entry.bundle.slots[name]
+    table = np.full(entry.bundle.num_values, wanted[commonest])
+    table[low : high + 1] = wanted[offset : offset + high + 1 - low]
+    return entry.column.look_up(table, False)

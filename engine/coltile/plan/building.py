@@ -1,0 +1,148 @@
+"""Extend a plan by one of the Dataset's lazy operations, checking the arguments against its schema."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.bins import Bins
+from coltile.dtypes import LABELS, arrow_type, kind_of, storage_dtype
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.expr import Expr, bind, col
+from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
+from coltile.ops.hashing import salt
+from coltile.ops.rows import as_index, host_index
+from coltile.ops.splitting import is_label_set, left_codes
+from coltile.plan.draws import Fold, Resample, Sample, StratifiedFold
+from coltile.plan.plan import Plan
+from coltile.plan.positions import Counted, Taken
+from coltile.plan.source import ROW
+from coltile.plan.steps import Assign, Bin, Filter, MapBatches, WithCodes
+from coltile.plan.windows import Windowed
+from coltile.schema import Schema, as_names
+
+_PREDICATE = "\0predicate"
+
+
+def select(plan: Plan, names: Iterable[str]) -> Plan:
+    return replace(plan, schema=plan.schema.select(as_names(names)))
+
+
+def bin(plan: Plan, bins: Bins) -> Plan:
+    pending = plan.schema.unbinned(bins)
+    return plan.then(Bin(pending), plan.schema.binned(pending))
+
+
+def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
+    assign = Assign({name: bind(expr, plan.schema) for name, expr in exprs.items()})
+    schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()})
+    if not assign.halo:
+        return plan.then(assign, schema)
+    if plan.subset:
+        raise ArgumentError(
+            "a window cannot follow a step that drops or moves rows: add the window first, "
+            "or save() or persist() the subset and take the window over that"
+        )
+    return replace(plan, source=Windowed(plan, assign), steps=(), schema=schema)
+
+
+def filter(plan: Plan, predicate: Expr) -> Plan:
+    if not isinstance(predicate, Expr):
+        raise ColumnTypeError(f"filter() takes an expression such as col('x') > 0, not {predicate!r}")
+    term = bind(predicate, plan.schema)
+    if kind_of(term.type) != "bool":
+        raise ColumnTypeError(f"filter() needs a boolean expression, but {predicate!r} is {term.type}")
+    if not term.halo:
+        return plan.then(Filter(term))
+    return select(filter(with_columns(plan, {_PREDICATE: predicate}), col(_PREDICATE)), plan.schema.names)
+
+
+def map_batches(
+    plan: Plan, function: Callable[..., Any], reads: str | Iterable[str], adds: Mapping[str, Any]
+) -> Plan:
+    if not callable(function) or not isinstance(adds, Mapping) or not adds:
+        raise ArgumentError("map_batches() takes a function, and as `adds` a dict from new names to their dtypes")
+    for name in (reads := as_names(reads)):
+        if kind_of(plan.schema.type_of(name)) in LABELS:
+            raise ColumnTypeError(f"map_batches() passes arrays of numbers: bin column {name!r} first")
+    dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
+    schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
+    return plan.then(MapBatches(function, reads, dtypes), schema)
+
+
+def _number_dtype(name: str, given: Any) -> np.dtype[Any]:
+    try:
+        type = given if isinstance(given, pa.DataType) else arrow_type(np.dtype(given))
+    except (TypeError, pa.ArrowException):
+        type = pa.null()
+    if kind_of(type) not in ("bool", "int", "float") or pa.types.is_dictionary(type):
+        raise ColumnTypeError(f"map_batches() adds booleans, integers and floats, but {name!r} is {given!r}")
+    return storage_dtype(type)
+
+
+def take(plan: Plan, rows: Any) -> Plan:
+    # A copy, since the plan must not change with the caller's array.
+    return _positions(plan, host_index(as_index(rows)).copy())
+
+
+def take_slice(plan: Plan, start: int | None, stop: int | None, step: int) -> Plan:
+    bounds = [None if value is None else whole_number("a bound of a slice", value) for value in (start, stop)]
+    if not whole_number("step", step):
+        raise ArgumentError("the step of a slice cannot be 0")
+    return _positions(plan, slice(bounds[0], bounds[1], step))
+
+
+def _positions(plan: Plan, index: Any) -> Plan:
+    """Pick rows by position, ahead of the last steps that keep all rows, which then have fewer to work on."""
+    cut = max((place + 1 for place, step in enumerate(plan.steps) if step.changes_rows), default=0)
+    source = Counted(replace(plan, steps=plan.steps[:cut], schema=Schema({}))) if cut else plan.source
+    return replace(plan, source=Taken.of(source, index), steps=plan.steps[cut:], subset=True, renumbered=True)
+
+
+def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, int, str]:
+    """The plan with one more random step counted, that step's salt, and the column that it hashes."""
+    if key is not None:
+        plan.schema.type_of(as_names([key])[0])
+    bits = salt(whole_number("seed", seed), purpose, plan.draws)
+    return replace(plan, draws=plan.draws + 1), bits, ROW if key is None else key
+
+
+def sample(plan: Plan, fraction: float, seed: int, with_replacement: bool, key: str | None) -> Plan:
+    most = MAX_REPEATS if with_replacement else 1
+    if not isinstance(fraction, Real) or math.isnan(fraction) or not 0 <= fraction <= most:
+        raise ArgumentError(f"fraction must be a number from 0 to {most}, not {fraction!r}")
+    plan, bits, key = _draw(plan, seed, "sample", key)
+    return plan.then((Resample if with_replacement else Sample)(bits, key, float(fraction)))
+
+
+def kfold(plan: Plan, k: int, seed: int, key: str | None, stratify: str | None) -> list[tuple[Plan, Plan]]:
+    k = whole_number("k", k, 2, MAX_FOLDS)
+    if key is not None and stratify is not None:
+        raise ArgumentError("folds can keep groups together (key) or balance classes (stratify), but not both")
+    plan, bits, hashed = _draw(plan, seed, "kfold", key if stratify is None else stratify)
+    if stratify is not None:
+        plan = replace(plan, source=Counted(plan, stratify), steps=())
+    step = Fold if stratify is None else StratifiedFold
+    return [
+        (plan.then(step(bits, hashed, k, n, False)), plan.then(step(bits, hashed, k, n, True))) for n in range(k)
+    ]
+
+
+def split(plan: Plan, name: str, threshold: Any, missing: str) -> tuple[Plan, Plan]:
+    if missing not in ("left", "right"):
+        raise ArgumentError(f"missing must be 'left' or 'right', not {missing!r}")
+    plan.schema.type_of(as_names([name])[0])
+    if name in plan.schema.bins:
+        left = left_codes(name, plan.schema.bins[name], threshold, missing == "left")
+        return plan.then(WithCodes(name, left)), plan.then(WithCodes(name, ~left))
+    column = col(name)
+    below = column.is_in(threshold) if is_label_set(threshold) else column < threshold
+    absent = (
+        column.is_null() if kind_of(plan.schema.types[name]) != "float" else column.is_null() | (column != column)
+    )
+    goes_left = below | absent if missing == "left" else below & ~absent
+    return filter(plan, goes_left), filter(plan, ~goes_left)

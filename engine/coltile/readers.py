@@ -1,0 +1,104 @@
+"""The ways to get a Dataset.
+
+Each takes the same settings. `device` is "auto", "cpu", "cuda" or "cuda:N". `memory` is the working memory of
+one task, as bytes or as text such as "256MiB". `partition_rows` is an upper limit that overrides the planner.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from coltile.cluster.settings import Settings
+from coltile.dataset import Dataset, opened_store
+from coltile.dtypes import LABELS, kind_of
+from coltile.errors import ColumnTypeError
+from coltile.io.files import Location, Options, PathLike, find_files
+from coltile.io.manifest import read_manifest
+from coltile.io.parquet import UNNAMED_INDEX, flat_types, survey
+from coltile.plan.file_sources import ParquetSource
+from coltile.plan.memory_sources import ArrowSource, FrameSource, frame_to_arrow
+from coltile.plan.plan import Plan
+from coltile.schema import Schema, as_names
+
+_GUESSED_LABEL_BYTES = 64
+
+
+def _schema(types: Mapping[str, pa.DataType], columns: str | Iterable[str] | None = None) -> Schema:
+    names = [name for name in types if not UNNAMED_INDEX.fullmatch(name)] if columns is None else as_names(columns)
+    return Schema(types).select(names)
+
+
+def read_parquet(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    columns: str | Iterable[str] | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """The rows of a file, folder, glob, fsspec URL or list of them, in sorted path order.
+
+    Only the footers are read now. Files are matched by column name, and hive folders add their keys.
+    """
+    settings = Settings.of(device, memory, partition_rows)
+    found = survey(find_files(paths, storage_options))
+    return Dataset(Plan(ParquetSource.of(found), _schema(found.types, columns)), settings)
+
+
+def open_store(
+    path: PathLike,
+    *,
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """A store that `Dataset.save` wrote. Only its manifest is read now."""
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
+    return opened_store(location, *read_manifest(location), settings)
+
+
+def from_arrow(
+    data: Any, *, device: str = "auto", memory: int | str | None = None, partition_rows: int | None = None
+) -> Dataset:
+    """The rows of anything with `__arrow_c_stream__`, which is read to its end now and shared where it can be.
+
+    A ColumnStore or Dataset gives its codes as plain integers. A pandas frame's index is left out.
+    """
+    settings = Settings.of(device, memory, partition_rows)
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise ColumnTypeError(f"from_arrow() takes a table with __arrow_c_stream__, not {type(data).__name__}")
+    try:
+        if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
+            table = frame_to_arrow(data)
+        else:
+            table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    types = flat_types(table.schema, "the table")
+    return Dataset(Plan(ArrowSource.of(table, types), _schema(types)), settings)
+
+
+def from_dask(
+    frame: Any, *, device: str = "auto", memory: int | str | None = None, partition_rows: int | None = None
+) -> Dataset:
+    """The rows of a Dask frame, without its index. Each job first counts them, so persist a costly frame."""
+    settings = Settings.of(device, memory, partition_rows)
+    if not hasattr(frame, "_meta_nonempty") or not hasattr(frame, "columns"):
+        raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
+    # An object column tells nothing of its values, and is taken for text.
+    sample = frame._meta_nonempty.copy()
+    for name in sample.columns[sample.dtypes.astype(str) == "object"]:
+        sample[name] = "text"
+    types = {
+        name: pa.dictionary(pa.int32(), type.value_type, type.ordered) if pa.types.is_dictionary(type) else type
+        for name, type in flat_types(frame_to_arrow(sample).schema, "the frame").items()
+    }
+    label_bytes = {name: _GUESSED_LABEL_BYTES for name, type in types.items() if kind_of(type) in LABELS}
+    source = FrameSource(
+        names=tuple(types), chunks=frame.to_delayed(), starts=(), types=types, label_bytes=label_bytes
+    )
+    return Dataset(Plan(source, _schema(types)), settings)
