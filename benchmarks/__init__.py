@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers. Run them with `make bench`, on a machine that is otherwise idle."""
