@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from coltile.expr import Expr, col
     from coltile.histogram import Histogram
     from coltile.matrix import Matrix
-    from coltile.readers import from_arrow, from_dask, open_store, read_parquet
+    from coltile.readers import from_arrow, from_dask, import_csv, open_store, read_parquet
     from coltile.store import ColumnStore
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "col",
     "from_arrow",
     "from_dask",
+    "import_csv",
     "open_store",
     "read_parquet",
 ]
@@ -47,6 +48,7 @@ _HOMES = {
     "col": "expr",
     "from_arrow": "readers",
     "from_dask": "readers",
+    "import_csv": "readers",
     "open_store": "readers",
     "read_parquet": "readers",
 }

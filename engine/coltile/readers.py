@@ -5,18 +5,23 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 """
 
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import dask
 import pyarrow as pa
 
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store
 from coltile.dtypes import LABELS, kind_of
 from coltile.errors import ColumnTypeError
+from coltile.io.csv import CsvOptions, csv_to_parquet
 from coltile.io.files import Location, Options, PathLike, find_files
 from coltile.io.manifest import read_manifest
 from coltile.io.parquet import UNNAMED_INDEX, flat_types, survey
+from coltile.io.publishing import check_destination
 from coltile.plan.file_sources import ParquetSource
 from coltile.plan.memory_sources import ArrowSource, FrameSource, frame_to_arrow
 from coltile.plan.plan import Plan
@@ -58,6 +63,44 @@ def open_store(
 ) -> Dataset:
     """A store that `Dataset.save` wrote. Only its manifest is read now."""
     settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
+    return opened_store(location, *read_manifest(location), settings)
+
+
+def import_csv(
+    paths: PathLike | Iterable[PathLike],
+    dest: PathLike,
+    *,
+    separator: str | None = None,
+    decimal: str = ".",
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str = "utf-8",
+    null_values: str | Iterable[str] = ("NA", "N/A"),
+    types: Mapping[str, str | pa.DataType] | None = None,
+    mode: str = "create",
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
+
+    DuckDB finds the `separator`, the `header` and the `skip_rows` unless they are given, and types each column
+    on all its values. An empty field is null, as are the `null_values`. `types` maps a column's name to an Arrow
+    type, its name, or a date format such as "%d/%m/%Y". What may have been misread gives a ColtileWarning.
+    The work is done in this process, with a copy of the rows in the temporary folder. `mode` is as for `save`.
+    """
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
+    nulls = (null_values,) if isinstance(null_values, str) else tuple(null_values)
+    options = CsvOptions(separator, decimal, header, skip_rows, encoding, nulls, types or {})
+    sources = find_files(paths, storage_options)
+    check_destination(location, mode)
+    kept = read_manifest(location)[1].schema.types if mode == "append" else {}
+    # A cluster's workers may not see this machine's temporary folder, nor this machine their GPUs.
+    with tempfile.TemporaryDirectory(prefix="coltile-") as scratch, dask.config.set(scheduler="threads"):
+        found = survey(find_files(csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)))
+        rows = Dataset(Plan(ParquetSource.of(found), Schema(found.types)), replace(settings, device="cpu"))
+        rows.save(dest, mode=mode, storage_options=storage_options)
     return opened_store(location, *read_manifest(location), settings)
 
 

@@ -52,23 +52,29 @@ class Destination:
         return write_part(batch, self.store, path, self.durable)
 
 
+def check_destination(store: Location, mode: str) -> int:
+    """Refuse a path that a save in this mode must not write to. Returns the number of its newest manifest."""
+    if mode not in ("create", "overwrite", "append"):
+        raise ArgumentError(f"mode must be 'create', 'overwrite' or 'append', not {mode!r}")
+    with storage_errors("read", store):
+        names = store.listing()
+    generation = newest_generation(names)
+    if not generation and not all(SAVE_FOLDER.fullmatch(name) for name in names):
+        raise DestinationExistsError(f"{store} exists and is not a coltile store: choose another path")
+    if generation and mode == "create":
+        raise DestinationExistsError(
+            f"a store exists at {store}: overwrite it, append to it, or choose another path"
+        )
+    return generation
+
+
 class Save:
     """One `create`, `overwrite` or `append`. Making it checks the destination and changes nothing."""
 
     def __init__(self, store: Location, mode: str, schema: Schema) -> None:
-        if mode not in ("create", "overwrite", "append"):
-            raise ArgumentError(f"mode must be 'create', 'overwrite' or 'append', not {mode!r}")
+        self._generation = check_destination(store, mode)
         self._store, self._kept = store, Manifest(schema, {}, ())
-        with storage_errors("read", store):
-            self._existed = store.fs.exists(store.path)
-            names = store.listing()
-        self._generation = newest_generation(names)
-        if not self._generation and not all(SAVE_FOLDER.fullmatch(name) for name in names):
-            raise DestinationExistsError(f"{store} exists and is not a coltile store: choose another path")
-        if self._generation and mode == "create":
-            raise DestinationExistsError(
-                f"a store exists at {store}: overwrite it, append to it, or choose another path"
-            )
+        self._existed = store.fs.exists(store.path)
         if mode == "append":
             self._generation, self._kept = read_manifest(store)
             _check_appendable(self._kept.schema, schema, store)
