@@ -168,14 +168,15 @@ def _sniff(connection: Any, path: str, source: SourceFile, options: CsvOptions) 
         raise DataError(f"{shown} is empty")
     with _csv_errors(shown):
         try:
-            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchone()
+            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchall()[0]
         except optional_module("duckdb", "csv").InvalidInputException as error:
             if "unicode" in str(error):
                 raise
             # The sniffer does not say which line is at fault. The strict read that follows does.
             arguments["ignore_errors"] = True
-            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchone()
-    separator, quote, escape, skipped, header, columns, *formats = ("" if x == "(empty)" else x for x in found)
+            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchall()[0]
+    separator, quote, escape = ("" if text == "(empty)" else text for text in found[:3])
+    skipped, header, columns, *formats = found[3:]
     check_limit(f"columns in {shown}", len(columns), MAX_COLUMNS)
     _check_dialect(path, shown, options, separator, skipped, header, len(columns))
     dialect = {"delim": separator, "quote": quote, "escape": escape, "skip": skipped, "header": header}
@@ -235,7 +236,7 @@ def _choose(
         select = file.on((name, sql) for name, each in aggregates.items() for sql in each)
         with _csv_errors(file.shown):
             query = f"SELECT {select} FROM {_call('read_csv', file.arguments)}"
-            results = iter(connection.execute(query, file.arguments).fetchone())
+            results = iter(connection.execute(query, file.arguments).fetchall()[0])
         for name, audit in columns.items():
             audit.add(list(islice(results, len(aggregates[name]))), file.shown)
     readings = {}
