@@ -64,6 +64,21 @@ def test_kernels_with_fewer_instructions(name, features, paths, tests):
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen, **target)
 
 
+USE_EVERY_KERNEL = """
+import sys, numpy as np, pyarrow as pa, coltile as ct
+ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu").with_columns(y=ct.col("x").rolling(2).sum())
+store = ds.bin(ds.fit_bins(sample_rows=100)).collect()
+tiles = store.take(np.arange(0, 5000, 2)).take([5, 3]).to_layout("col32").to_layout("row")
+print(tiles.data.tolist(), store.histogram()["x"].counts.sum(), "numba.np.arraymath" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_cached_kernels_run_without_the_compiler(tmp_path):
+    runs = [python("-c", USE_EVERY_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert runs == ["[4, 3, 7, 7] 5000 True", "[4, 3, 7, 7] 5000 False"]
+
+
 # Kinds of data
 
 

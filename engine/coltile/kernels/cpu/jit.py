@@ -40,7 +40,7 @@ UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _TRIPLE, CPU_NAME, _FLAGS = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+"))
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _compiling = threading.Lock()
 
 
@@ -88,6 +88,10 @@ def _compile(loop: Kernel, key: tuple[Any, ...]) -> Kernel:
     signature = (types.int64,) * loop.__code__.co_argcount
     try:
         dispatcher = numba.njit(cache=True, **_OPTIONS)(loop)
+        # Numba sets up its whole compiler, and its allocator, before it looks in the cache: 0.4 s and 50 MiB
+        # that a cached kernel has no use for. A kernel that must be compiled still gets them.
+        found = dispatcher._cache
+        found.load_overload = getattr(found, "_load_overload", found.load_overload)
     except RuntimeError:
         # No folder for the cache is writable, as in a read-only container.
         dispatcher = numba.njit(**_OPTIONS)(loop)
