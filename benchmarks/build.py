@@ -1,0 +1,141 @@
+"""From Parquet to binned data: coltile to a saved store, each peer to its own container in memory."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.harness import (
+    CORES,
+    DATA,
+    Result,
+    in_fresh_process,
+    parquet_folder,
+    synthetic_folder,
+    synthetic_table,
+)
+
+OUR_IMPORTS = ["coltile.readers", "numba"]
+PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]
+
+
+def with_coltile(source, memory=None):
+    import coltile as ct
+
+    ds = ct.read_parquet(source, device="cpu", memory=memory)
+    return ds.bin(ds.fit_bins()).save(DATA / "built.coltile").count()
+
+
+def _table(source):
+    """The table with strings as dictionaries and times as integers, as all three peers want them."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema = pq.read_schema(next(Path(source).glob("*.parquet")))
+    text = [field.name for field in schema if field.type == pa.string()]
+    table = pq.read_table(source, read_dictionary=text)
+    for place, field in enumerate(schema):
+        if pa.types.is_timestamp(field.type):
+            table = table.set_column(place, field.name, table[place].cast(pa.int64()))
+    return table, text
+
+
+def _frame(table):
+    return table.to_pandas(split_blocks=True, self_destruct=True)
+
+
+def with_catboost(source):
+    import catboost
+
+    table, text = _table(source)
+    pool = catboost.Pool(_frame(table), cat_features=text, thread_count=CORES)
+    pool.quantize(border_count=254)
+    return pool.num_row()
+
+
+def lightgbm_dataset(source):
+    import lightgbm
+
+    table, text = _table(source)
+    # LightGBM reads Arrow without a copy, but aborts on its dictionaries.
+    params = {"max_bin": 255, "num_threads": CORES, "verbose": -1}
+    return lightgbm.Dataset(_frame(table) if text else table, params=params).construct()
+
+
+def with_lightgbm(source):
+    return lightgbm_dataset(source).num_data()
+
+
+def with_xgboost(source):
+    import xgboost
+
+    frame = _frame(_table(source)[0])
+    return xgboost.QuantileDMatrix(frame, max_bin=256, nthread=CORES, enable_categorical=True).num_row()
+
+
+def decode_once(source):
+    """The floor: decode every value once, a row group to a thread, and do nothing with it."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def decode(task):
+        path, group, text, columns = task
+        file = pq.ParquetFile(path, read_dictionary=text)
+        return sum(len(b) for b in file.iter_batches(1 << 16, [group], columns, use_threads=False))
+
+    tasks = []
+    for path in Path(source).glob("*.parquet"):
+        file = pq.ParquetFile(path)
+        names = file.schema_arrow.names
+        text = [field.name for field in file.schema_arrow if field.type == pa.string()]
+        runs = [names[start : start + 500] for start in range(0, len(names), 500)]
+        tasks += [(path, group, text, run) for group in range(file.num_row_groups) for run in runs]
+    with ThreadPoolExecutor(CORES) as pool:
+        return sum(pool.map(decode, tasks))
+
+
+PEERS = {"CatBoost": with_catboost, "LightGBM": with_lightgbm, "XGBoost": with_xgboost}
+
+
+def compare(work, source, peers, speed_target, memory_target, memory=None):
+    runs = []
+    # The first run fills the kernel cache and the page cache.
+    for _ in range(6):
+        shutil.rmtree(DATA / "built.coltile", ignore_errors=True)
+        runs.append(in_fresh_process(with_coltile, source, memory, imports=OUR_IMPORTS))
+    ours = sorted(runs[1:], key=lambda run: run.seconds)[2]
+    floor = in_fresh_process(decode_once, source, imports=["pyarrow.parquet"], repeats=3).seconds
+
+    def measure(name, repeats):
+        return in_fresh_process(PEERS[name], source, imports=[*PEER_IMPORTS, name.lower()], repeats=repeats)
+
+    theirs = {name: measure(name, 1) for name in peers}
+    fastest = min(theirs, key=lambda name: theirs[name].seconds)
+    theirs[fastest] = measure(fastest, 3)
+    assert {run.value for run in theirs.values()} == {ours.value}
+    results = []
+    for name, run in sorted(theirs.items(), key=lambda item: item[1].seconds):
+        speed, size = (speed_target, memory_target) if name == fastest else (None, None)
+        results.append(Result(work, ours.seconds, "s", name, run.seconds, speed, floor, "one decode"))
+        results.append(Result(f"{work}: peak memory", ours.peak_mib, "MiB", name, run.peak_mib, size))
+    return results
+
+
+def flights_folder():
+    """The flights' 15 features, repeated to 10M rows."""
+    import pyarrow as pa
+
+    from examples.flights import FEATURES, flights
+
+    return parquet_folder("flights", 10, lambda _: pa.concat_tables([flights().select(FEATURES)] * 3))
+
+
+def wide_folder():
+    return parquet_folder("wide", 1, lambda _: synthetic_table(20_000, 5_000, 0))
+
+
+def run():
+    return [
+        *compare("build 8M x 32 float32", synthetic_folder(), PEERS, 4, 4),
+        *compare("build 10M flights", flights_folder(), PEERS, 3, None),
+        *compare("build 20,000 x 5,000 float32", wide_folder(), ["LightGBM"], 2, 2, "256MiB"),
+    ]
