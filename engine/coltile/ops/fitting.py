@@ -65,6 +65,10 @@ class Summary:
 
     def _distinct_in(self, column: Column) -> Any:
         if column.labels is not None:
+            # A small dictionary soon has nothing new, and its rows then need no look.
+            known = self.distinct is not None and len(column.labels) <= len(self.distinct)
+            if known and host_values(pc.is_in(column.labels, self.distinct)).all():
+                return column.labels
             return used_labels(column)[1]
         backend, dtype = column.backend, column.values.dtype
         values = column.values if column.valid is None else column.values[column.valid]
