@@ -1,9 +1,9 @@
 """Bin tables larger than memory once, slice them any way, and train from them, on Dask."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from coltile.cluster.hooks import register_hooks
 from coltile.errors import ColtileError, ColtileWarning
 from coltile.version import __version__
 
@@ -65,6 +65,5 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-if "distributed" in sys.modules:
-    # A worker can be handed a store by another before it has run any task of ours.
-    import_module("coltile.cluster.hooks").register_hooks()
+# Not left to the first job: a worker can be handed a store before it has run any task of ours.
+register_hooks()

@@ -4,6 +4,10 @@
 class ColtileError(Exception):
     """Base of every error that coltile raises on purpose."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Otherwise tblib, which distributed installs, unpickles by a `__new__` that some mixed bases refuse.
+        return type(self), self.args, vars(self)
+
 
 class ArgumentError(ColtileError, ValueError):
     """An argument has a value that the call cannot use."""

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from coltile.cluster import tasks
 from coltile.cluster.graphs import Graph, Key
 from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings
-from coltile.cluster.workers import Watchdog, cluster_resources
+from coltile.cluster.workers import Watchdog, check_workers, cluster_resources
 from coltile.errors import ClusterError
 from coltile.plan.sizing import Resources
 
@@ -38,6 +38,7 @@ class Cluster:
 
     def stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
         """Results in order, computed only a little ahead of the consumer."""
+        graph.check_reachable(self._client)
         ahead: deque[Future[Any]] = deque()
         waiting, window = iter(keys), 1 + sum(self._client.nthreads().values())
         with self._cancelling(ahead):
@@ -50,6 +51,7 @@ class Cluster:
                 ahead.popleft()
 
     def _run(self, graph: Graph, fetched: Sequence[Key], kept: Sequence[Key]) -> tuple[list[Any], list[Any]]:
+        graph.check_reachable(self._client)
         with progress_bar(graph) as bar:
             watched = [] if bar.disable else list(graph.rows)
             futures = self._client.get(graph.tasks, [*fetched, *kept, *watched], sync=False)
@@ -65,14 +67,14 @@ class Cluster:
             with self._cancelling(futures), self._cancelling(pending):
                 return self.gather(futures[: len(fetched)], advance), futures[len(fetched) :]
 
-    def gather(self, futures: list[Any], advance: Any = lambda: None) -> list[Any]:
+    def gather(self, futures: list[Any], advance: Callable[[], None] = lambda: None) -> list[Any]:
         """The results of futures, or a prompt error when the cluster cannot deliver them."""
         watchdog, pool = Watchdog(self._client), concurrent.futures.ThreadPoolExecutor(1, "coltile-gather")
         outcome = pool.submit(self._client.gather, futures)
         pool.shutdown(wait=False)
         while not concurrent.futures.wait([outcome], _WATCH_SECONDS).done:
             advance()
-            watchdog.workers()
+            check_workers(self._client, watchdog.workers())
         try:
             return list(outcome.result())
         except KilledWorker as error:
@@ -80,6 +82,9 @@ class Cluster:
                 f"workers kept dying at task {error.task}: look in their logs, and if they ran out of memory, "
                 "raise their limit or lower `memory`"
             ) from error
+        except ImportError:
+            check_workers(self._client, watchdog.workers())
+            raise
         except concurrent.futures.CancelledError as error:
             raise ClusterError(
                 f"the job was cancelled, or data that it needs has left the cluster: {error}"

@@ -1,12 +1,14 @@
 """A plan's partitions as Dask's own collections: delayed matrices, a frame and an array."""
 
 import math
+import uuid
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
+from dask.task_spec import Alias
 
 from coltile.batch import Batch
 from coltile.cluster.runner import Runner
@@ -51,9 +53,10 @@ def array(plan: Plan, settings: Settings) -> Any:
     row_bytes = _matrix_row_bytes(plan, "row", dtype)
     parts, spans = Runner(plan, settings).delayed("to-array", partial(_rows, dtype), row_bytes)
     lengths = [len(span) if plan.exact else math.nan for span in spans]
-    return dask.array.concatenate(
-        [dask.array.from_delayed(part, (rows, columns), dtype) for part, rows in zip(parts, lengths, strict=True)]
-    )
+    name, graph = f"coltile-array-{uuid.uuid4().hex}", {}
+    for place, part in enumerate(parts):
+        graph |= {**part.dask, (name, place, 0): Alias((name, place, 0), part.key)}
+    return dask.array.Array(graph, name, (tuple(lengths), (columns,)), meta=np.empty((0, 0), dtype))
 
 
 def _frame(batch: Batch) -> Any:

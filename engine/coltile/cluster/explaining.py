@@ -46,9 +46,10 @@ def _shares(plan: Plan, job: Job) -> dict[str, str]:
     output = cost.output_bytes + rows * cost.output_row_bytes
     shares = {
         "decoding": (decoding, "host"),
-        "live columns": (job.peak_bytes - decoding - scratch - output, "device"),
+        "live columns": (job.peak_bytes - decoding - scratch - output - cost.slack_bytes, "device"),
         "scratch": (scratch, "device"),
         "output": (output, "host and device"),
+        "allocator": (cost.slack_bytes, "host"),
     }
     return {
         name: f"{format_bytes(size)} on the {place if gpu else 'host'}" for name, (size, place) in shares.items()

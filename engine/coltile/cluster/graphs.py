@@ -4,11 +4,15 @@ import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from coltile.batch import Batch
 from coltile.cluster import tasks
+from coltile.errors import ClusterError
+from coltile.plan.fetching import Fetch
+from coltile.plan.positions import Taken
 from coltile.plan.sinks import FAN_IN, Hold, Reduction, Sink
 from coltile.plan.sizing import Job
 
@@ -23,6 +27,8 @@ class Graph:
         self.tasks: dict[Hashable, Any] = {}
         self.rows: dict[Key, float] = {}
         """How many source rows each reading task stands for, for the progress bar."""
+        self.futures: list[Any] = []
+        """The persisted partitions that it reads from a cluster."""
         self._token = uuid.uuid4().hex
         self._merged: set[int] = set()
 
@@ -41,6 +47,8 @@ class Graph:
 
     def refer(self, handle: Any) -> Any:
         """An argument that becomes the value behind a handle: a Delayed, a Future or the value itself."""
+        if isinstance(handle, TaskRef):
+            self.futures.append(handle)
         if not isinstance(handle, Delayed):
             return handle
         if id(handle.dask) not in self._merged:
@@ -56,7 +64,7 @@ class Graph:
             for span in job.partitions:
                 handles: list[Any] = []
                 piece = block.source.cut(span, handles)
-                keys.append(self.add(sink.name, tasks.consume, shared, piece, span, self._inputs(handles)))
+                keys.append(self.add(sink.name, tasks.consume, shared, piece, span, self._inputs(handles, shared)))
                 self.rows[keys[-1]] = len(span) / len(job.blocks)
             blocks.append([self._tree(f"{sink.name}-merge", shared, keys)] if isinstance(sink, Reduction) else keys)
         return blocks
@@ -71,16 +79,36 @@ class Graph:
 
     def hold(self, job: Job, convert: Callable[[Batch], Any] | None = None) -> list[Key]:
         """The key of each whole partition."""
-        shared, keys = self.share(works(job, Hold())), []
+        blocks, keys = works(job, Hold()), []
+        shared = self.share(blocks)
+        # Any block's work will do for a fetch, which uses only its device and sizes.
+        fetching = self.share(blocks[0]) if job.blocks[0].origin.remote else shared
         for span in job.partitions:
             handles: list[Any] = []
             pieces = [block.source.cut(span, handles) for block in job.blocks]
-            keys.append(self.add(self.label, tasks.hold, shared, pieces, span, self._inputs(handles), convert))
+            inputs = self._inputs(handles, fetching)
+            keys.append(self.add(self.label, tasks.hold, shared, pieces, span, inputs, convert))
             self.rows[keys[-1]] = len(span)
         return keys
 
-    def _inputs(self, handles: Sequence[Any]) -> Any:
-        return List(*map(self.refer, handles)) if handles else ()
+    def _inputs(self, handles: Sequence[Any], work: TaskRef) -> Any:
+        inputs = [self._fetch(each, work) if isinstance(each, Fetch) else self.refer(each) for each in handles]
+        return List(*inputs) if inputs else ()
+
+    def _fetch(self, fetch: Fetch, work: TaskRef) -> TaskRef:
+        handles: list[Any] = []
+        span = range(len(fetch.rows))
+        piece = Taken(fetch.source, fetch.rows, rising=True).cut(span, handles)
+        return TaskRef(self.add("take", tasks.fetch, work, piece, span, self._inputs(handles, work)))
+
+    def check_reachable(self, client: Any) -> None:
+        """Refuse persisted data that is on another cluster than that of `client`, which may be None."""
+        for owner in {future.client for future in self.futures}:
+            if client is None or owner.status != "running" or owner.scheduler.address != client.scheduler.address:
+                raise ClusterError(
+                    "this Dataset was persisted on a cluster whose client is closed or is not the current one: "
+                    "persist() it again, or save() it to keep it"
+                )
 
     def only(self, key: Key) -> dict[Hashable, Any]:
         """The tasks that one key depends on."""
@@ -88,7 +116,7 @@ class Graph:
         while stack:
             if (key := stack.pop()) in self.tasks and key not in needed:
                 needed[key] = self.tasks[key]
-                stack.extend(needed[key].dependencies)
+                stack.extend(get_dependencies(self.tasks, key))
         return needed
 
     def delayed(self, key: Key) -> Delayed:
@@ -96,5 +124,5 @@ class Graph:
 
 
 def works(job: Job, sink: Sink) -> tuple[tasks.Work, ...]:
-    device = job.resources.device
-    return tuple(tasks.Work(b.schema, b.steps, sink, device, job.batch_rows, job.kept_rows) for b in job.blocks)
+    sizes = job.batch_rows, job.kept_rows, job.resources.slack_bytes
+    return tuple(tasks.Work(block.schema, block.steps, sink, job.resources.device, *sizes) for block in job.blocks)

@@ -1,49 +1,45 @@
-"""Teach Dask how large coltile's objects are, which are on a GPU, and how to move them."""
+"""Teach Dask how large coltile's objects are, which are on a GPU, and how to move them.
+
+Nothing heavy is imported until Dask first meets one of those objects, so `import coltile` can do this.
+"""
 
 import pickle
-import sys
-from functools import cache
 from typing import Any
 
-from coltile.batch import Batch
-from coltile.column import Column
-from coltile.matrix import Matrix
-from coltile.ops.fitting import Summary
-from coltile.store import ColumnStore
-
-_ON_DEVICE = (Batch, Column, ColumnStore, Matrix)
+from coltile.cluster.importing import after_import
 
 
 def register_hooks() -> None:
-    """Register with whichever of dask, distributed and dask-cuda have been imported. Cheap to repeat."""
-    for module, register in (("dask", _sizes), ("distributed", _serializers), ("dask_cuda", _devices)):
-        if module in sys.modules:
-            register()
+    """Register with dask, distributed and dask-cuda, each now or whenever it is imported."""
+    after_import("dask.sizeof", lambda module: _teach(module.sizeof, _size))
+    after_import("distributed.protocol.serialize", _teach_serializers)
+    after_import("dask_cuda.is_device_object", lambda module: _teach(module.is_device_object, _on_gpu))
 
 
-@cache
-def _sizes() -> None:
-    from dask.sizeof import sizeof
-
-    for kind in (*_ON_DEVICE, Summary):
-        sizeof.register(kind, lambda value: int(value.nbytes))
+def _teach_serializers(module: Any) -> None:
+    _teach(module.dask_serialize, _serialize)
+    _teach(module.dask_deserialize, _deserialize)
 
 
-@cache
-def _serializers() -> None:
-    from distributed.protocol.serialize import dask_deserialize, dask_serialize
+def _teach(dispatch: Any, function: Any) -> None:
+    def register() -> None:
+        from coltile.batch import Batch
+        from coltile.column import Column
+        from coltile.matrix import Matrix
+        from coltile.ops.fitting import Summary
+        from coltile.store import ColumnStore
 
-    for kind in _ON_DEVICE:
-        dask_serialize.register(kind, _serialize)
-        dask_deserialize.register(kind, _deserialize)
+        dispatch.register((Batch, Column, ColumnStore, Matrix, Summary), function)
+
+    dispatch.register_lazy("coltile", register)
 
 
-@cache
-def _devices() -> None:
-    from dask_cuda.is_device_object import is_device_object
+def _size(value: Any) -> int:
+    return int(value.nbytes)
 
-    for kind in _ON_DEVICE:
-        is_device_object.register(kind, lambda value: value.device != "cpu")
+
+def _on_gpu(value: Any) -> bool:
+    return getattr(value, "device", "cpu") != "cpu"
 
 
 def _serialize(value: object) -> tuple[dict[str, Any], list[Any]]:

@@ -1,11 +1,13 @@
 """Run one job: find where, count what must be counted, size the work, and bring back the result."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any
 
+import dask
 import pyarrow as pa
 from dask.base import get_scheduler
 from dask.delayed import Delayed
@@ -15,7 +17,6 @@ from coltile.bins import Bins
 from coltile.cluster import tasks
 from coltile.cluster.explaining import explain
 from coltile.cluster.graphs import Graph, works
-from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings
 from coltile.cluster.threads import Threads
 from coltile.errors import ColtileWarning
@@ -23,7 +24,7 @@ from coltile.io.manifest import Manifest, Part
 from coltile.io.publishing import Save
 from coltile.joining import check_same_rows
 from coltile.plan.cost import row_width
-from coltile.plan.memory_sources import FrameSource, PersistedSource
+from coltile.plan.memory_sources import PersistedSource
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import CountRows, Fit, Hold, Sink, Write
 from coltile.plan.sizing import Job, size_job
@@ -33,14 +34,19 @@ if TYPE_CHECKING:
     from coltile.cluster.client import Cluster
 
 
+def _scheduler() -> Any:
+    # Dask imports distributed to look for a client, which takes 0.3 s. There can be none before that import.
+    return get_scheduler() if "distributed" in sys.modules or dask.config.get("scheduler", None) else None
+
+
 def current_client() -> Any:
     """The `distributed.Client` that Dask would use now, or None."""
-    return getattr(get_scheduler(), "__self__", None)
+    return getattr(_scheduler(), "__self__", None)
 
 
 def _executor() -> "Threads | Cluster":
     if (client := current_client()) is None:
-        return Threads(get_scheduler())
+        return Threads(_scheduler())
     from coltile.cluster.client import Cluster
 
     return Cluster(client)
@@ -56,7 +62,6 @@ class Runner:
         self._given = plan
         self._resolved: Plan | None = None
         self._executor = _executor()
-        register_hooks()
         self.resources = self._executor.resources(settings)
 
     @property
@@ -133,7 +138,7 @@ class Runner:
 
     def stream(self) -> Iterator[Batch]:
         """All rows in order, read as they are asked for."""
-        if isinstance(self._executor, Threads) and not isinstance(self.plan.origin, FrameSource):
+        if isinstance(self._executor, Threads) and not self.plan.origin.remote:
             job = size_job(self.plan, self._names, Hold(), replace(self.resources, threads=1))
             if len(job.blocks) == 1:
                 return chain.from_iterable(map(lambda span: _scan(job, span), job.partitions))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from coltile.batch import Batch
-from coltile.cluster.hooks import register_hooks
-from coltile.joining import side_by_side
+from coltile.cluster.allocator import Trimmer, trim
+from coltile.joining import concat, side_by_side
 from coltile.kernels import backend_for
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import Reduction, Sink
@@ -31,16 +31,22 @@ class Work:
     device: str
     batch_rows: int
     kept_rows: int
+    slack_bytes: int
 
     def context(self, inputs: Sequence[Any]) -> Context:
-        register_hooks()
-        return Context(backend_for(self.device), self.batch_rows, self.kept_rows, inputs, _pulse)
+        trimmer = Trimmer(self.slack_bytes)
+
+        def pulse() -> None:
+            _stop_if_cancelled()
+            trimmer.check()
+
+        return Context(backend_for(self.device), self.batch_rows, self.kept_rows, inputs, pulse)
 
     def plan(self, piece: Source) -> Plan:
         return Plan(piece, self.schema, self.steps)
 
 
-def _pulse() -> None:
+def _stop_if_cancelled() -> None:
     """Stop a task whose job has ended. Dask itself lets a running task go on to its end."""
     if (cancelled := getattr(local_job, "cancelled", None)) is not None and cancelled.is_set():
         raise CancelledError
@@ -75,8 +81,16 @@ def hold(
         return side_by_side(blocks) if convert is None else convert(side_by_side(blocks))
 
 
+def fetch(work: Work, piece: Source, span: range, inputs: Sequence[Any]) -> Batch:
+    """Rows of a source as they are, before any step of the block."""
+    context = work.context(inputs)
+    with context.backend.activate():
+        return concat(list(piece.scan(span, context)))
+
+
 def merge(work: Work, results: Sequence[Any], last: bool) -> Any:
     assert isinstance(work.sink, Reduction)
+    trim()
     merged = work.sink.merge(results)
     return work.sink.finish(merged) if last else merged
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import dask
@@ -34,16 +35,14 @@ class Threads:
 
     def compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
         """Returns or raises only when no task of the job is running any more."""
-        if self._get is not None:
-            return list(self._get(graph.tasks, list(keys)))
+        graph.check_reachable(None)
         cancelled = threading.Event()
         pool = ThreadPoolExecutor(self._threads, "coltile", setattr, (tasks.local_job, "cancelled", cancelled))
+        get = self._get or partial(dask.threaded.get, pool=pool)
         with progress_bar(graph) as bar, pool:
             advance = (None, None, None, lambda key, *_: bar.update(int(graph.rows.get(key, 0))), None)
             try:
-                return list(
-                    dask.threaded.get(graph.tasks, list(keys), pool=pool, callbacks=[advance, *Callback.active])
-                )
+                return list(get(graph.tasks, list(keys), callbacks=[advance, *Callback.active]))
             finally:
                 cancelled.set()
 
@@ -53,5 +52,6 @@ class Threads:
         return batches, [tasks.measure(batch) for batch in batches]
 
     def stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+        graph.check_reachable(None)
         for key in keys:
             yield get_sync(graph.only(key), key)

@@ -1,8 +1,8 @@
 """Ask a cluster's processes what they have, and notice when none of them can work."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import dask
@@ -19,7 +19,7 @@ _UNLIMITED_BYTES = 16 << 30
 
 
 class Watchdog:
-    """Raises once a cluster has gone without a running worker for `coltile.worker-timeout`."""
+    """Raises once a cluster has been unable to run tasks for `coltile.worker-timeout`."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -30,28 +30,33 @@ class Watchdog:
         if self._client.status != "running":
             raise ClusterError(f"the connection to the scheduler is {self._client.status}")
         workers: Mapping[str, Any] = self._client.scheduler_info(n_workers=-1)["workers"]
-        # A paused worker that is still at a task may free its memory when that ends.
-        if any(
-            w.get("status") != "paused" or w["metrics"]["task_counts"].get("executing") for w in workers.values()
-        ):
+        if (problem := _standstill(workers)) is None:
             self._last_seen = time.monotonic()
         elif time.monotonic() - self._last_seen > self._timeout:
-            problem = (
-                "every worker has been paused for lack of memory: raise their memory limit or lower `memory`"
-                if workers
-                else "the cluster has had no worker: start some, or wait for them with client.wait_for_workers()"
-            )
             raise ClusterError(f"for {self._timeout:g} s, {problem}")
         return workers
 
 
-class _Facts(NamedTuple):
-    version: str
-    gpu_bytes: int | None
-    device_problem: str | None
+def _standstill(workers: Mapping[str, Any]) -> str | None:
+    """Why no task can go on, if that is so."""
+    if not workers:
+        return "the cluster has had no worker: start some, or wait for them with client.wait_for_workers()"
+    counts = {address: worker["metrics"].get("task_counts", {}) for address, worker in workers.items()}
+    # A worker that is still at a task, paused or not, may free memory when that ends.
+    if any(count.get("executing") or count.get("long-running") for count in counts.values()):
+        return None
+    paused = [address for address, worker in workers.items() if worker.get("status") == "paused"]
+    remedy = "for lack of memory: raise the workers' memory limit or lower `memory`"
+    if len(paused) == len(workers):
+        return f"every worker has been paused {remedy}"
+    # Dask does not take its last tasks away from a paused worker, however idle the others are.
+    stuck = [address for address in paused if counts[address].get("ready") or counts[address].get("waiting")]
+    return f"worker {stuck[0]} has kept tasks waiting while paused {remedy}" if stuck else None
 
 
 def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
+    """The probe gives a process's version of coltile, its GPU memory, and why it cannot use the device."""
+
     # A nested function is pickled whole, so it can run where coltile is missing.
     def probe(device: str) -> tuple[str, int | None, str | None]:
         import importlib.util
@@ -73,42 +78,44 @@ def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
     return probe
 
 
-_known: WeakKeyDictionary[Client, dict[tuple[str, str], _Facts]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Client, dict[tuple[str, str], int | None]] = WeakKeyDictionary()
+"""The GPU memory of the workers that have passed the check, by address and device."""
+
+
+def check_workers(client: Client, addresses: Collection[str], device: str = "cpu") -> dict[str, int | None]:
+    """Refuse workers that cannot run a job. Returns the GPU memory of the others, but for any that has just died."""
+    known = _known.setdefault(client, {})
+    new = [address for address in addresses if (address, device) not in known]
+    answers = client.run(_make_probe(), device, workers=new, on_error="return") if new else {}
+    for address, answer in answers.items():
+        if isinstance(answer, OSError):
+            continue
+        if isinstance(answer, BaseException):
+            raise ClusterError(f"worker {address} cannot load coltile: {answer!r}") from answer
+        version, gpu_bytes, device_problem = answer
+        _check_version(f"worker {address}", version)
+        if device_problem:
+            raise DeviceError(f"on worker {address}: {device_problem}")
+        known.update({(address, "cpu"): None, (address, device): gpu_bytes})
+    return {address: known[address, device] for address in addresses if (address, device) in known}
 
 
 def cluster_resources(client: Client, settings: Settings) -> Resources:
     """Check that every process can run the job, and size tasks by the smallest worker."""
-    watchdog, known, device = Watchdog(client), _known.setdefault(client, {}), settings.device
-    if not known:
+    watchdog, device = Watchdog(client), settings.device
+    if not _known.get(client):
         _check_version("the scheduler", client.run_on_scheduler(_make_probe(), "cpu")[0])
-    while True:
-        workers = watchdog.workers()
-        if new := [address for address in workers if (address, device) not in known]:
-            # A worker that has just died gives no answer, and is left out.
-            answers = client.run(_make_probe(), device, workers=new, on_error="return")
-            for address, answer in answers.items():
-                if isinstance(answer, ImportError):
-                    raise ClusterError(f"worker {address} cannot import coltile: {answer}")
-                if not isinstance(answer, BaseException):
-                    known[address, device] = _Facts(*answer)
-        if facts := {address: known[address, device] for address in workers if (address, device) in known}:
-            break
-        if new:
-            raise ClusterError(f"no worker could say what it has: {answers}")
+    while not (gpus := check_workers(client, workers := watchdog.workers(), device)):
+        if workers and workers.keys() == watchdog.workers().keys():
+            raise ClusterError(f"the scheduler cannot reach its workers: {', '.join(workers)}")
         time.sleep(_POLL_SECONDS)
-    for address, fact in facts.items():
-        _check_version(f"worker {address}", fact.version)
-        if fact.device_problem:
-            raise DeviceError(f"on worker {address}: {fact.device_problem}")
     if device == "auto":
-        device = "cuda" if all(fact.gpu_bytes for fact in facts.values()) else "cpu"
+        device = "cuda" if all(gpus.values()) else "cpu"
     share = min(
-        task_share(
-            workers[address]["memory_limit"] or _UNLIMITED_BYTES, fact.gpu_bytes, workers[address]["nthreads"]
-        )
-        for address, fact in facts.items()
+        task_share(workers[address]["memory_limit"] or _UNLIMITED_BYTES, gpu_bytes, workers[address]["nthreads"])
+        for address, gpu_bytes in gpus.items()
     )
-    return settings.resources(device, sum(workers[address]["nthreads"] for address in facts), share)
+    return settings.resources(device, sum(workers[address]["nthreads"] for address in gpus), share)
 
 
 def _check_version(process: str, version: str) -> None:

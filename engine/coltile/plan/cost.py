@@ -29,6 +29,8 @@ class Cost:
     """Edges, histograms and other tables."""
     output_bytes: int = 0
     """A sample, or the part that is being written."""
+    slack_bytes: int = 0
+    """Freed, but not yet returned by the allocator."""
     kept_row_bytes: int = 0
     """For each row of the whole partition."""
     halo: int = 0
@@ -51,7 +53,7 @@ class Cost:
 
     @property
     def fixed_bytes(self) -> int:
-        return self.open_bytes + self.table_bytes + self.output_bytes
+        return self.open_bytes + self.table_bytes + self.output_bytes + self.slack_bytes
 
 
 def width(type: pa.DataType) -> int:

@@ -96,6 +96,10 @@ class _Results(_InMemory):
     def longest_task(self) -> int | None:
         return max((stop - start for start, stop in pairwise(self.starts)), default=0) or None
 
+    @property
+    def remote(self) -> bool:
+        return not all(isinstance(chunk, Batch) for chunk in self.chunks[:1])
+
     def cut(self, span: range, inputs: list[Any]) -> Self:
         piece = super().cut(span, inputs)
         places = range(len(inputs), len(inputs) + len(piece.chunks))

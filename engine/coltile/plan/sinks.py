@@ -119,17 +119,17 @@ class Fit(Reduction):
         held = sampled + min(self.rows, max(rule.limit for rule in rules))
         label_bytes = block.cost().label_row_bytes
         values = sum((sampled + min(self.rows, rule.limit)) * width(rule.type) for rule in rules)
-        # The whole sample of the block, and the sorting of one column of it.
-        return Cost(scratch_row_bytes=32, output_bytes=values + held * (2 * label_bytes + 48))
+        hashing = 64 * held * any(rule.labelled for rule in rules)
+        # The whole sample of the block, and the sorting or hashing of one column of it.
+        return Cost(scratch_row_bytes=32, output_bytes=values + held * (2 * label_bytes + 48) + hashing)
 
     def consume(self, block: Plan, span: range, context: Context) -> dict[str, Summary]:
         summaries = {name: Summary(rule) for name, rule in self._rules(block).items()}
         for batch in block.scan(span, context):
             sampled = None
             if self.reads:
-                sampled = chosen(mix(batch.column(ROW).values, self.salt), self.sample_rows / self.rows).nonzero()[
-                    0
-                ]
+                hashes = mix(batch.column(ROW).values, self.salt)
+                (sampled,) = chosen(hashes, self.sample_rows / self.rows).nonzero()
             for name, column in batch.columns(summaries).items():
                 summaries[name].add(column, sampled)
             del batch

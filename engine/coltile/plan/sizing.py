@@ -30,6 +30,11 @@ class Resources:
     threads: int
     partition_rows: int | None
 
+    @property
+    def slack_bytes(self) -> int:
+        """The part of the budget that is set aside for memory that an allocator has not returned yet."""
+        return self.budget // 8
+
 
 @dataclass(frozen=True)
 class Job:
@@ -59,8 +64,9 @@ def size_job(
     `short_tasks` is for a counting pass, whose cuts are the only cheap ones that the next pass will have.
     """
     rows, budget = plan.length, resources.budget
+    slack = Cost(slack_bytes=resources.slack_bytes)
     read_rows = max(rows, plan.origin.length, 1)
-    blocks, costs = _blocks(plan, names, sink, budget, read_rows, kept_row_bytes)
+    blocks, costs = _blocks(plan, names, sink, slack, budget, read_rows, kept_row_bytes)
     kept = math.ceil(kept_row_bytes * plan.growth) + max(cost.kept_row_bytes for cost in costs)
     threads = (
         1
@@ -93,7 +99,10 @@ def size_job(
     except tileplan.BudgetError as error:
         worst = max(range(len(costs)), key=lambda place: _peak(costs[place], ALIGN, read_rows))
         columns = ", ".join(map(repr, blocks[worst].schema.names[:3])) or "this plan"
-        raise BudgetError(f"memory={budget:,} bytes cannot hold the work for {columns}: {error}") from None
+        # The slack and a save's part grow with the budget, and take up to five eighths of it.
+        enough = 3 * (_peak(costs[worst], ALIGN, read_rows) + ALIGN * kept)
+        advice = f"; try memory='{tileplan.ceil_div(enough, 1 << 20)}MiB'" * (enough > budget)
+        raise BudgetError(f"memory={budget:,} bytes cannot hold the work for {columns}: {error}{advice}") from None
     except tileplan.TilingError as error:
         raise LimitError(f"{error}: raise partition_rows") from None
     kept_rows = max((budget - peak) // kept, 1) if kept else batch_rows
@@ -119,14 +128,14 @@ def _batch_rows(cost: Cost, read_rows: int, resources: Resources, keeps: bool) -
 
 
 def _blocks(
-    plan: Plan, names: Sequence[str], sink: Sink, budget: int, read_rows: int, kept_row_bytes: int
+    plan: Plan, names: Sequence[str], sink: Sink, slack: Cost, budget: int, read_rows: int, kept_row_bytes: int
 ) -> tuple[tuple[Plan, ...], list[Cost]]:
     """Few equal runs of the columns, each of which fits with a batch of a good size. At worst, single columns."""
     count = 1
     while True:
         runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
         blocks = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
-        costs = [block.cost() + sink.cost(block) for block in blocks]
+        costs = [block.cost() + sink.cost(block) + slack for block in blocks]
         room = budget // 2 if kept_row_bytes or costs[0].kept_row_bytes else budget
         need = max(_peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo), read_rows) for cost in costs)
         if need <= room or count >= len(names):

@@ -119,6 +119,11 @@ class Origin(Source):
         return None
 
     @property
+    def remote(self) -> bool:
+        """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""
+        return False
+
+    @property
     def origin(self) -> Self:
         return self
 
