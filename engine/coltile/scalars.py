@@ -16,8 +16,15 @@ Exact: TypeAlias = Fraction | float
 """A number, or seconds for a temporal value. It is a float only when infinite or NaN."""
 
 
+def plain_value(value: Any) -> Any:
+    """An Arrow scalar, such as `pyarrow.compute.max` returns, as the Python value in it."""
+    return value.as_py() if isinstance(value, pa.Scalar) else value
+
+
 def as_scalar(value: Any) -> pa.Scalar:
     """A Python, NumPy or pandas value as an Arrow scalar."""
+    if isinstance(value, pa.Scalar):
+        return value
     if hasattr(value, "unit") and hasattr(value, "asm8"):
         # pyarrow would take a pandas value for its microsecond base class.
         scalar = as_scalar(value.asm8)
@@ -60,6 +67,22 @@ def exact_literal(value: Any, type: pa.DataType) -> Exact:
     if isinstance(value, datetime.datetime) and (value.tzinfo is None) != (getattr(type, "tz", None) is None):
         raise ColumnTypeError(f"of {value!r} and {type}, only one has a time zone: give both one, or neither")
     return exact(scalar.value if kind_of(scalar.type) in TEMPORAL else scalar.as_py(), scalar.type)
+
+
+def narrowed(value: Any, type: pa.DataType) -> Any:
+    """The NumPy scalar of a float type that is nearest to a number."""
+    if isinstance(value, int) and value.bit_length() > 1023:
+        value = math.inf if value > 0 else -math.inf
+    with np.errstate(over="ignore"):
+        return storage_dtype(type).type(value)
+
+
+def compared_as(value: Any, type: pa.DataType) -> Exact:
+    """Like `exact_literal`, but a float is rounded to a float type: 0.1 finds the float32 that prints as 0.1."""
+    number = exact_literal(value, type)
+    if kind_of(type) == "float" and isinstance(value, float) and np.isfinite(near := narrowed(value, type)):
+        return exact_literal(float(near), type)
+    return number
 
 
 def ceiling(number: Exact, type: pa.DataType) -> Any:

@@ -13,6 +13,7 @@ from coltile.errors import ColumnTypeError
 from coltile.expr.literals import Literal, comparison_with, literal_term, membership
 from coltile.expr.syntax import Expr, as_expr
 from coltile.expr.terms import Term
+from coltile.expr.walking import operands_first
 from coltile.ops import elementwise, rolling
 from coltile.schema import Schema
 from tileplan import input_rows
@@ -89,11 +90,15 @@ def _comparison(ufunc: str) -> Callable[..., Term]:
         terms = tuple(_terms(left, right))
         if all(kind_of(term.type) in LABELS for term in terms):
             return Term(pa.bool_(), elementwise.labels_equal, terms)
-        # The array libraries compare signed with unsigned integers exactly; a common type would round them.
-        terms = terms if all(kind_of(term.type) == "int" for term in terms) else _alike(terms)
-        return Term(pa.bool_(), elementwise.binary, terms, (ufunc, pa.bool_()))
+        if all(kind_of(term.type) == "int" for term in terms):
+            return Term(pa.bool_(), elementwise.compare_integers, terms, (ufunc,))
+        return Term(pa.bool_(), elementwise.binary, _alike(terms), (ufunc, pa.bool_()))
 
     return build
+
+
+def _different(left: Operand, right: Operand) -> Term:
+    return Term(pa.bool_(), elementwise.unary, (_comparison("equal")(left, right),), ("logical_not",))
 
 
 def _unary(ufunc: str, floats: bool = False, leaves_integers: bool = False) -> Callable[..., Term]:
@@ -130,7 +135,10 @@ def _fill_null(term: Term, filler: Operand) -> Term:
         if {kind_of(each.type) for each in terms} & set(LABELS):
             raise ColumnTypeError(f"cannot fill a column of {term.type} with {terms[1].type}")
         terms = _alike(terms)
-    return Term(terms[0].type, elementwise.fill_null, terms)
+    type = terms[0].type
+    if pa.types.is_fixed_size_binary(value_type(type)) and value_type(type) != value_type(terms[1].type):
+        type = pa.large_binary()
+    return Term(type, elementwise.fill_null, terms, (type,))
 
 
 def _rolling(term: Term, statistic: str, window: int, dilation: int, least: int) -> Term:
@@ -162,6 +170,7 @@ OPERATIONS = {
     "clip below": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("maximum")),
     "clip above": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("minimum")),
     "==": Operation(2, (*_ORDERED, *LABELS), _comparison("equal")),
+    "!=": Operation(2, (*_ORDERED, *LABELS), _different),
     "<": Operation(2, _ORDERED, _comparison("less")),
     "<=": Operation(2, _ORDERED, _comparison("less_equal")),
     ">": Operation(2, _ORDERED, _comparison("greater")),
@@ -181,20 +190,23 @@ OPERATIONS = {
 
 def bind(value: Any, schema: Schema) -> Term:
     """The term for an expression or a literal. A wrong type or operand count is refused here."""
-    return _terms(_bind(as_expr(value), schema))[0]
+    bound: list[Operand] = []
+    for expr, places in operands_first(as_expr(value)):
+        bound.append(_bind(expr, [bound[place] for place in places], schema))
+    return _terms(bound[-1])[0]
 
 
-def _bind(expr: Expr, schema: Schema) -> Operand:
+def _bind(expr: Expr, operands: Sequence[Operand], schema: Schema) -> Operand:
     if expr.op == "literal":
         return Literal(expr.options[0])
     if expr.op == "col":
         return Term(schema.type_of(expr.options[0]), Batch.column, (), expr.options)
-    if expr.op == "!=":
-        return _bind(~Expr("==", expr.args), schema)
     operation = OPERATIONS.get(expr.op)
     if operation is None or len(expr.args) != operation.operands:
         raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(expr.args)} operands")
-    operands = [_plain(_bind(arg, schema)) for arg in expr.args]
+    if expr.op != "shift":
+        # A shifted dictionary stays one, so that it is still binned as categories.
+        operands = [_plain(operand) for operand in operands]
     for arg, operand in zip(expr.args, operands, strict=True):
         if kind_of(operand.type) not in operation.accepts:
             remedy = "; test for nulls with is_null()" if kind_of(operand.type) == "null" else ""

@@ -14,7 +14,7 @@ from coltile.errors import ColumnTypeError
 from coltile.expr.terms import Term
 from coltile.kernels import backend_for
 from coltile.ops import elementwise
-from coltile.scalars import Exact, as_scalar, ceiling, equal_value, exact_literal
+from coltile.scalars import as_scalar, ceiling, compared_as, equal_value, exact_literal, narrowed
 
 
 class Literal(NamedTuple):
@@ -22,7 +22,8 @@ class Literal(NamedTuple):
 
     @property
     def type(self) -> pa.DataType:
-        return as_scalar(self.value).type
+        """A Python integer of any size can be compared with a column, or take a float column's type."""
+        return pa.int64() if type(self.value) is int else as_scalar(self.value).type
 
 
 def repeated(batch: Batch, single: Column) -> Column:
@@ -37,37 +38,24 @@ def single_column(scalar: pa.Scalar, type: pa.DataType) -> Column:
 
 def literal_term(value: Any, beside: pa.DataType | None) -> Term:
     """A constant column. As in NumPy, a Python number takes the type of the column beside it where it fits."""
-    scalar = as_scalar(value)
-    kinds = kind_of(scalar.type), None if beside is None else kind_of(beside)
+    kinds = kind_of(Literal(value).type), None if beside is None else kind_of(beside)
     if kinds[0] == "nested":
         raise ColumnTypeError(f"{value!r} is neither an expression nor a single value")
     if beside is not None and not isinstance(value, np.number):
         if kinds in (("int", "float"), ("float", "float")):
-            scalar = as_scalar(_narrowed(value, beside))
+            value = narrowed(value, beside)
         elif kinds == ("int", "int") or (kinds[0] in TEMPORAL and kinds[0] == kinds[1]):
             stored = equal_value(exact_literal(value, beside), beside)
-            scalar = scalar if stored is None else pa.scalar(stored, beside)
+            value = value if stored is None else pa.scalar(stored, beside)
+    scalar = as_scalar(value)
     return Term(scalar.type, repeated, (), (single_column(scalar, scalar.type),))
-
-
-def _narrowed(value: Any, type: pa.DataType) -> Any:
-    with np.errstate(over="ignore"):
-        return storage_dtype(type).type(value)
-
-
-def _number_for(value: Any, type: pa.DataType) -> Exact:
-    """A float is rounded to a float column's type, so that 0.1 finds the float32 that prints as 0.1."""
-    number = exact_literal(value, type)
-    if kind_of(type) == "float" and isinstance(value, float) and np.isfinite(near := _narrowed(value, type)):
-        return exact_literal(float(near), type)
-    return number
 
 
 def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
     """Compare in the column's own type, whatever the literal's range, fraction or time unit."""
     if ufunc == "equal" and kind_of(term.type) in LABELS:
         return membership(term, [value])
-    number = _number_for(value, term.type)
+    number = compared_as(value, term.type)
     stored = ceiling(number, term.type)
     if stored is None:
         return Term(pa.bool_(), elementwise.always, (term,), (number == number and "less" in ufunc,))
@@ -84,7 +72,7 @@ def membership(term: Term, values: Sequence[Any]) -> Term:
             if not isinstance(value, str | bytes):
                 raise ColumnTypeError(f"{value!r} cannot be compared with values of type {term.type}")
         return Term(pa.bool_(), elementwise.in_labels, (term,), (pa.array(values, pa.large_binary()),))
-    stored = {equal_value(_number_for(value, term.type), term.type) for value in values} - {None}
+    stored = {equal_value(compared_as(value, term.type), term.type) for value in values} - {None}
     if not stored:
         return Term(pa.bool_(), elementwise.always, (term,), (False,))
     return Term(pa.bool_(), elementwise.in_numbers, (term,), (np.array(sorted(stored), storage_dtype(term.type)),))

@@ -10,14 +10,17 @@ import pyarrow as pa
 from coltile.dtypes import arrow_type
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.limits import MAX_ROWS, whole_number
+from coltile.scalars import plain_value
 from coltile.schema import as_names
+
+_SHOWN_LEVELS = 8
 
 
 def as_expr(value: Any) -> "Expr":
     """An expression as it is, and anything else as a literal."""
     if isinstance(value, Rolling):
         raise ColumnTypeError("a rolling window needs a statistic: add .sum(), .mean(), .min() or .max()")
-    return value if isinstance(value, Expr) else Expr("literal", (), (value,))
+    return value if isinstance(value, Expr) else Expr("literal", (), (plain_value(value),))
 
 
 def _binary(op: str, reflected: bool = False) -> Any:
@@ -109,7 +112,7 @@ class Expr:
         """Whether each value is one of some literals. A null stays null."""
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise ColumnTypeError(f"is_in() takes a collection of values, not {values!r}")
-        return Expr("is_in", (self,), (tuple(values),))
+        return Expr("is_in", (self,), (tuple(map(plain_value, values)),))
 
     def shift(self, n: int = 1) -> "Expr":
         """The value `n` rows earlier, or null."""
@@ -127,7 +130,12 @@ class Expr:
         return Rolling(self, (window, whole_number("dilation", dilation, 1, MAX_ROWS), least))
 
     def __repr__(self) -> str:
-        parts = [*map(repr, self.args), *map(repr, self.options)]
+        return self._spelled(_SHOWN_LEVELS)
+
+    def _spelled(self, levels: int) -> str:
+        if self.args and not levels:
+            return "…"
+        parts = [*(arg._spelled(levels - 1) for arg in self.args), *map(repr, self.options)]
         if self.op == "literal":
             return parts[0]
         return f"{self.op}({', '.join(parts)})" if self.op[0].isalpha() else f"({f' {self.op} '.join(parts)})"

@@ -1,21 +1,36 @@
 """An expression that has been checked against a schema, ready to be computed on batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from coltile.batch import Batch
 from coltile.column import Column
+from coltile.expr.walking import operands_first
 
 # Per row: an operation's operands after promotion, its result, and their null masks.
 _OPERATION_BYTES = 32
 _WINDOW_BYTES = 64
+_RESULT_BYTES = 9
 
 
-@dataclass(frozen=True, eq=False)
+class _Instruction(NamedTuple):
+    """A term whose operands are the results of earlier instructions."""
+
+    type: pa.DataType
+    function: Callable[..., Column]
+    operands: tuple[int, ...]
+    options: tuple[Any, ...]
+    own_halo: int
+    spent: frozenset[int]
+    """The operands that no later instruction needs."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Term:
     """``function(*columns of args, *options)``, or for a leaf ``function(batch, *options)``."""
 
@@ -25,27 +40,57 @@ class Term:
     options: tuple[Any, ...] = ()
     own_halo: int = 0
 
+    @cached_property
+    def _program(self) -> list[_Instruction]:
+        order = operands_first(self)
+        last_use = {operand: place for place, (_, operands) in enumerate(order) for operand in operands}
+        program = []
+        for place, (term, operands) in enumerate(order):
+            spent = frozenset(operand for operand in operands if last_use[operand] == place)
+            program.append(_Instruction(term.type, term.function, operands, term.options, term.own_halo, spent))
+        return program
+
     @property
     def reads(self) -> dict[str, None]:
         """The names of the columns that it needs, in order."""
-        if self.function is Batch.column:
-            return {self.options[0]: None}
-        return {name: None for arg in self.args for name in arg.reads}
+        return {each.options[0]: None for each in self._program if each.function is Batch.column}
 
-    @property
+    @cached_property
     def halo(self) -> int:
         """How many earlier rows a row's value depends on."""
-        return self.own_halo + max((arg.halo for arg in self.args), default=0)
+        halos: list[int] = []
+        for each in self._program:
+            halos.append(each.own_halo + max((halos[operand] for operand in each.operands), default=0))
+        return halos[-1]
 
-    @property
+    @cached_property
     def scratch_bytes(self) -> int:
         """The most temporary bytes for each row while it is computed."""
-        own = _WINDOW_BYTES if self.own_halo else _OPERATION_BYTES if self.args else 0
-        return max([own + 9 * len(self.args), *(9 + arg.scratch_bytes for arg in self.args)])
+        held = most = 0
+        for each in self._program:
+            own = _WINDOW_BYTES if each.own_halo else _OPERATION_BYTES if each.operands else 0
+            most = max(most, own + _RESULT_BYTES * held)
+            held += 1 - len(each.spent)
+        return most
 
     def compute(self, batch: Batch) -> Column:
+        results: dict[int, Column] = {}
         # Rows under a null hold arbitrary numbers, and NaN and infinity are ordinary results.
         with np.errstate(all="ignore"):
-            if not self.args:
-                return self.function(batch, *self.options)
-            return self.function(*(arg.compute(batch) for arg in self.args), *self.options)
+            for place, each in enumerate(self._program):
+                operands: list[Any] = [results[operand] for operand in each.operands]
+                results[place] = each.function(*(operands or [batch]), *each.options)
+                for operand in each.spent:
+                    del results[operand]
+        return results[place]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Flat, because pickle recurses.
+        return _restore, (self._program,)
+
+
+def _restore(program: Sequence[_Instruction]) -> Term:
+    terms: list[Term] = []
+    for type, function, operands, options, own_halo, _ in program:
+        terms.append(Term(type, function, tuple(terms[operand] for operand in operands), options, own_halo))
+    return terms[-1]

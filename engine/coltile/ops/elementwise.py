@@ -1,5 +1,6 @@
 """Row-by-row operations on columns of matching types. A null operand gives a null unless stated."""
 
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -32,13 +33,39 @@ def binary(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column
 def whole_division(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column:
     """Floor division or its remainder. An integer divided by zero is null."""
     if kind_of(type) == "float":
-        return binary(left, right, ufunc, type)
+        quotient, remainder = _float_divmod(left.backend.xp, left.values, right.values)
+        return _result((remainder if ufunc == "remainder" else quotient).astype(left.values.dtype), left, right)
     divisor = Column(right.backend, right.type, right.values, both_valid([right.valid, right.values != 0]))
     return binary(left, divisor, ufunc, type)
 
 
+def _float_divmod(xp: Any, dividends: Array, divisors: Array) -> tuple[Array, Array]:
+    """NumPy's results on both devices. CuPy floors the rounded quotient, so that its 1 // 0.1 is 10, not 9."""
+    dividends, divisors = searchable(dividends), searchable(divisors)
+    rest = xp.fmod(dividends, divisors)
+    crossed = (rest != 0) & ((rest < 0) != (divisors < 0))
+    near = (dividends - rest) / divisors - crossed
+    whole = xp.floor(near)
+    whole += near - whole > 0.5
+    plain = dividends / divisors
+    quotient = xp.where(divisors == 0, plain, xp.copysign(whole, plain))
+    return quotient, xp.copysign(xp.where(crossed, rest + divisors, rest), divisors)
+
+
+def compare_integers(left: Column, right: Column, ufunc: str) -> Column:
+    """Exact for all widths and signs. CuPy would compare uint64 with a signed integer as float64."""
+    xp, a, b = left.backend.xp, left.values, right.values
+    compare = getattr(xp, ufunc)
+    if np.result_type(a.dtype, b.dtype).kind != "f":
+        return _result(compare(a, b), left, right)
+    # A negative value is below any unsigned one, so the signs decide where there is one.
+    signs = [side < 0 if side.dtype.kind == "i" else xp.zeros(len(side), np.bool_) for side in (a, b)]
+    by_size = compare(a.astype(np.uint64), b.astype(np.uint64))
+    return _result(xp.where(signs[0] | signs[1], compare(signs[1], signs[0]), by_size), left, right)
+
+
 def logic(left: Column, right: Column, deciding: bool) -> Column:
-    """ "Or" if True decides, else "and". As in SQL, a deciding operand settles the result even beside a null."""
+    """| if True decides, else &. As in SQL, a deciding operand settles the result even beside a null."""
     decided = [both_valid([side.values == deciding, side.valid]) for side in (left, right)]
     settled, valid = decided[0] | decided[1], both_valid([left.valid, right.valid])  # type: ignore[operator]
     return Column.of(left.backend, settled == deciding, None if valid is None else valid | settled)
@@ -89,15 +116,15 @@ def labels_equal(left: Column, right: Column) -> Column:
     return _result(left.look_up(numbers[:split], 0) == right.look_up(numbers[split:], 0), left, right)
 
 
-def fill_null(column: Column, filler: Column) -> Column:
+def fill_null(column: Column, filler: Column, type: pa.DataType) -> Column:
     if column.valid is None:
-        return column
+        return replace(column, type=type)
     rows, valid = len(column), None if filler.valid is None else column.valid | filler.valid
     values, fills, labels = column.values, filler.values, None
     if column.labels is not None:
         both = concat_columns([column, filler])
         values, fills, labels = both.values[:rows], both.values[rows:], both.labels
-    return Column(column.backend, column.type, column.backend.xp.where(column.valid, values, fills), valid, labels)
+    return Column(column.backend, type, column.backend.xp.where(column.valid, values, fills), valid, labels)
 
 
 def cast(column: Column, type: pa.DataType) -> Column:
@@ -107,16 +134,18 @@ def cast(column: Column, type: pa.DataType) -> Column:
         return Column.nulls(column.backend, type, len(column))
     if dtype.kind not in "iu":
         return Column(column.backend, type, values.astype(dtype), valid)
-    scale = Fraction(1)
+    scale = 1
     if kind_of(type) in TEMPORAL and kind_of(column.type) in TEMPORAL:
-        scale = Fraction(TICKS_PER_SECOND[time_unit(type)]) / TICKS_PER_SECOND[time_unit(column.type)]
-        values = values.astype(np.int64) // scale.denominator
+        ticks, target = (Fraction(TICKS_PER_SECOND[time_unit(each)]) for each in (column.type, type))
+        # date64 counts milliseconds, but holds whole days.
+        coarsest = min(ticks, TICKS_PER_SECOND["D"] if pa.types.is_date(type) else target)
+        values, scale = values.astype(np.int64) // int(ticks / coarsest), int(target / coarsest)
     if values.dtype.kind == "f":
         values, valid = xp.trunc(values.astype(np.float64)), both_valid([valid, values == values])
     if valid is not None:
         values = xp.where(valid, values, values.dtype.type(0))
     for extreme in (values.min().item(), values.max().item()) if len(values) else ():
-        if not np.iinfo(dtype).min <= extreme * scale.numerator <= np.iinfo(dtype).max:
+        if not np.iinfo(dtype).min <= extreme * scale <= np.iinfo(dtype).max:
             raise ArgumentError(f"the {column.type} value {extreme} is out of range for {type}: clip() it first")
     values = values.astype(dtype)
-    return Column(column.backend, type, values if scale.numerator == 1 else values * scale.numerator, valid)
+    return Column(column.backend, type, values if scale == 1 else values * scale, valid)

@@ -15,7 +15,7 @@ from coltile.dtypes import LABELS, kind_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import Array
 from coltile.ops.binning import label_codes
-from coltile.scalars import ceiling, equal_value, exact_literal
+from coltile.scalars import ceiling, compared_as, equal_value, plain_value
 
 
 def is_label_set(threshold: Any) -> bool:
@@ -29,9 +29,9 @@ def left_codes(name: str, feature: FeatureBins, threshold: Any, missing_left: bo
         raise ColumnTypeError(f"column {name!r} is {wanted}, not {threshold!r}")
     left = np.zeros(feature.num_codes, np.bool_)
     if feature.categorical:
-        left[[_category_code(name, feature, label) for label in threshold]] = True
+        left[[_category_code(name, feature, plain_value(label)) for label in threshold]] = True
     else:
-        left[: _first_right_code(name, feature, threshold)] = True
+        left[: _first_right_code(name, feature, plain_value(threshold))] = True
     left[0] = missing_left
     return left
 
@@ -41,7 +41,7 @@ def _category_code(name: str, feature: FeatureBins, label: Any) -> int:
     if kind_of(feature.type) in LABELS:
         if isinstance(label, str | bytes):
             code = int(label_codes(pa.array([label], pa.large_binary()), feature)[0])
-    elif (stored := equal_value(exact_literal(label, feature.type), feature.type)) is not None:
+    elif (stored := equal_value(compared_as(label, feature.type), feature.type)) is not None:
         code = int((np.flatnonzero(feature.points == stored) + 1).sum())
     if not code:
         raise ArgumentError(f"{label!r} is not among the categories of column {name!r}")
@@ -49,14 +49,14 @@ def _category_code(name: str, feature: FeatureBins, label: Any) -> int:
 
 
 def _first_right_code(name: str, feature: FeatureBins, threshold: Any) -> int:
-    number, points = exact_literal(threshold, feature.type), feature.points
+    number, points = compared_as(threshold, feature.type), feature.points
     if number != number:
         raise ArgumentError(f"the threshold for column {name!r} is NaN")
     if (stored := ceiling(number, feature.type)) is None:
         return feature.num_codes
     if stored == ceiling(-math.inf, feature.type):
         return 1
-    for candidates, value in _spellings(feature, stored, float(number)):
+    for candidates, value in _spellings(feature, stored):
         if len(matches := np.flatnonzero(candidates == value)):
             return int(matches[0]) + 2
     place = int(np.searchsorted(points, points.dtype.type(stored)))
@@ -65,13 +65,13 @@ def _first_right_code(name: str, feature: FeatureBins, threshold: Any) -> int:
     raise ArgumentError(f"threshold {threshold} lies inside a bin of column {name!r}: {remedy}")
 
 
-def _spellings(feature: FeatureBins, stored: Any, number: float) -> Collection[tuple[NDArray[Any], Any]]:
+def _spellings(feature: FeatureBins, stored: Any) -> Collection[tuple[NDArray[Any], Any]]:
     """The ways in which a threshold can name an edge: exactly, as displayed, or as the float32 it rounds to."""
     points = feature.points
     spellings = [(points, stored)]
     with np.errstate(over="ignore"):
         if points.dtype.kind == "f":
-            spellings.append((feature.shown_edges(), points.dtype.type(number)))
+            spellings.append((feature.shown_edges(), stored))
         if not np.can_cast(points.dtype, np.float32):
             before = np.nextafter(points, -np.inf) if points.dtype.kind == "f" else points - 1
             narrow = points.astype(np.float32)

@@ -139,6 +139,8 @@ def split(plan: Plan, name: str, threshold: Any, missing: str) -> tuple[Plan, Pl
     if name in plan.schema.bins:
         left = left_codes(name, plan.schema.bins[name], threshold, missing == "left")
         return plan.then(WithCodes(name, left)), plan.then(WithCodes(name, ~left))
+    if isinstance(threshold, Real) and threshold != threshold:
+        raise ArgumentError(f"the threshold for column {name!r} is NaN")
     column = col(name)
     below = column.is_in(threshold) if is_label_set(threshold) else column < threshold
     absent = (
