@@ -1,6 +1,6 @@
 """Columns to and from Arrow arrays, and the operations on labels that go through Arrow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,9 +94,29 @@ def to_arrow(column: Column) -> pa.Array:
     if not pa.types.is_dictionary(type):
         return column.labels.take(positions).cast(type)
     # Joined dictionaries can outgrow a narrow index.
-    fits = len(column.labels) <= int(np.iinfo(storage_dtype(type.index_type)).max) + 1
-    indices = positions.cast(type.index_type) if fits else positions
+    indices = positions.cast(type.index_type) if len(column.labels) <= _most_labels(type) else positions
     return pa.DictionaryArray.from_arrays(indices, column.labels.cast(type.value_type), ordered=type.ordered)
+
+
+def in_schema(records: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """The rows with the declared types, in pieces where `to_arrow` had to widen a dictionary's index."""
+    columns = records.columns
+    for place, type in enumerate(schema.types):
+        if (column := columns[place]).type != type:
+            used = pc.unique(column.indices).drop_null().sort()
+            if len(used) > _most_labels(type):
+                for half in (records.slice(0, len(records) // 2), records.slice(len(records) // 2)):
+                    yield from in_schema(half, schema)
+                return
+            indices = pc.index_in(column.indices, used).cast(type.index_type)
+            columns[place] = pa.DictionaryArray.from_arrays(
+                indices, column.dictionary.take(used), ordered=type.ordered
+            )
+    yield pa.RecordBatch.from_arrays(columns, schema=schema) if columns else records
+
+
+def _most_labels(type: pa.DictionaryType) -> int:
+    return int(np.iinfo(storage_dtype(type.index_type)).max) + 1
 
 
 def decoded(column: Column) -> Column:

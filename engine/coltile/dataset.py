@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
+from coltile.arrow import in_schema
 from coltile.batch import Batch
 from coltile.bins import Bins
 from coltile.cluster import collections
@@ -190,8 +191,8 @@ class Dataset(Displayed):
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         schema = self.schema
-        tables = (batch.to_arrow().cast(schema) for batch in self._runner().stream())
-        records = (each for table in tables for each in table.to_batches())
+        whole = (each for batch in self._runner().stream() for each in batch.to_arrow().to_batches())
+        records = (piece for each in whole for piece in in_schema(each, schema))
         return pa.RecordBatchReader.from_batches(schema, records).__arrow_c_stream__(requested_schema)
 
     def persist(self) -> "Dataset":

@@ -18,7 +18,7 @@ from coltile.matrix import Matrix
 from coltile.ops.binning import Binner
 from coltile.ops.histogram import Tally
 from coltile.ops.layout import matrix_dtype, to_matrix
-from coltile.ops.rows import as_index, device_rows
+from coltile.ops.rows import as_index, device_rows, lie_in
 from coltile.schema import as_names, require
 
 
@@ -103,8 +103,7 @@ class ColumnStore(Displayed):
         if not isinstance(out, ColumnStore) or out.device != self.device:
             raise ArgumentError(f"out must be a ColumnStore on {self.device}, such as an earlier take() returned")
         inputs = [numbers, *(array for column in self._batch.physical() for array in column.arrays())]
-        owners = {id(buffer) for buffer in out._buffers}
-        if out is self or any(id(array.base) in owners for array in inputs):
+        if out is self or lie_in(inputs, out._buffers):
             raise ArgumentError("out shares memory with the store that is being read: use another buffer")
 
     def bin(self, bins: Bins) -> "ColumnStore":

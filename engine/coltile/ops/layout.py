@@ -39,7 +39,7 @@ def matrix_dtype(schema: Schema, dtype: Any) -> np.dtype[Any]:
         if not shifted and not _holds(target, source):
             raise ColumnTypeError(
                 f"{target} cannot hold every value of column {name!r} ({source}): "
-                "ask for a wider dtype, or leave the column out with select()"
+                "ask for a wider dtype, cast() the column, or leave the column out with select()"
             )
     return target
 

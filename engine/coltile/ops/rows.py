@@ -1,5 +1,6 @@
 """Check row numbers as NumPy does, and gather rows into buffers that can be reused."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ def as_index(rows: Any) -> Array:
     if type(rows).__module__.partition(".")[0] != "cupy":
         try:
             rows = np.asarray(rows)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise RowIndexError(f"rows must be a flat list of integers or booleans: {error}") from error
     if rows.ndim == 1 and not len(rows) and rows.dtype.kind != "b":
         return rows.astype(np.int64)
@@ -56,6 +57,24 @@ def device_rows(index: Array, length: int, backend: Backend) -> Array:
     if not isinstance(index, np.ndarray) and backend.device == f"cuda:{index.device.id}":
         return row_numbers(index, length)
     return backend.upload(row_numbers(host_index(index), length))
+
+
+def lie_in(arrays: Sequence[Array], buffers: Sequence[Array]) -> bool:
+    """Whether one of the arrays is a view of one of the buffers, even one made by way of another library."""
+    views = [array for array in arrays if len(array) and not _owns_memory(array)]
+    if not views:
+        return False
+    fences = sorted(_address(buffer) + size for buffer in buffers for size in (0, len(buffer)))
+    return any(bisect_right(fences, _address(view)) % 2 for view in views)
+
+
+def _owns_memory(array: Array) -> bool:
+    # CuPy claims to own what it was handed through DLPack.
+    return isinstance(array, np.ndarray) and array.flags.owndata
+
+
+def _address(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def gather(backend: Backend, columns: Sequence[Column], rows: Array, buffers: list[Array]) -> list[Column]:

@@ -18,6 +18,7 @@ from coltile.ops.hashing import keys_of
 from coltile.ops.rows import row_numbers
 from coltile.plan.cost import Cost
 from coltile.plan.draws import RANK
+from coltile.plan.fetching import cut_for_index
 from coltile.plan.plan import Plan
 from coltile.plan.source import Context, Counter, Origin, Source, overlapping
 
@@ -160,10 +161,8 @@ class Taken(Source):
         return self.index[span.start - self.first : span.stop - self.first]
 
     def cut(self, span: range, inputs: list[Any]) -> Self:
-        index = self._within(span)
-        ends = [] if not span else [index[0], index[-1]] if isinstance(index, range) else [index.min(), index.max()]
-        reach = range(min(ends), max(ends) + 1) if ends else range(0)
-        return replace(self, source=self.source.cut(reach, inputs), index=index, first=span.start)
+        source, index = cut_for_index(self.source, self._within(span), inputs)
+        return replace(self, source=source, index=index, first=span.start)
 
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
         index = self._within(span)
@@ -206,4 +205,7 @@ class Taken(Source):
 
 
 def _as_array(index: Any) -> NDArray[np.int64]:
-    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+    if not isinstance(index, range):
+        return np.asarray(index)
+    # The step of a slice that picks one row can be too large for int64.
+    return index.start + np.arange(len(index)) * (index.step if len(index) > 1 else 0)
