@@ -55,8 +55,9 @@ def array_interface(backend: Backend, array: Array) -> dict[str, Any]:
 
 
 def columnar_json(backend: Backend, values: Array, valid: Array | None) -> tuple[str, object]:
-    """A column in XGBoost's dialect of the interface, and the bitmap that must outlive the text."""
+    """A column in XGBoost's dialect of the interface, and the arrays that must outlive the text."""
     with backend.activate():
+        values = backend.xp.ascontiguousarray(values)
         interface = array_interface(backend, values.view(np.int8) if values.dtype == np.bool_ else values)
         interface["typestr"] = interface["typestr"].replace("|", "<")
         interface = {key: interface[key] for key in interface if key not in ("descr", "strides")}
@@ -64,4 +65,4 @@ def columnar_json(backend: Backend, values: Array, valid: Array | None) -> tuple
         if valid is not None:
             bitmap = backend.upload(np.packbits(backend.download(valid), bitorder="little"))
             interface["mask"] = {**interface, "data": array_interface(backend, bitmap)["data"], "typestr": "<t1"}
-    return json.dumps(interface), bitmap
+    return json.dumps(interface), (values, bitmap)
