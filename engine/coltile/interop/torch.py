@@ -1,0 +1,190 @@
+"""Feed a binned Dataset to PyTorch: shuffled in bounded memory, and shared out over loader workers and ranks."""
+
+import pickle
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.batch import Batch
+from coltile.cluster import tasks
+from coltile.cluster.graphs import works
+from coltile.dataset import Dataset
+from coltile.dtypes import kind_of, label_type
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.extras import optional_module
+from coltile.limits import whole_number
+from coltile.plan import building
+from coltile.plan.cost import width
+from coltile.plan.plan import Plan
+from coltile.plan.sinks import Hold
+from coltile.plan.sizing import Resources, size_job
+from coltile.schema import as_names
+from coltile.store import ColumnStore
+from tileplan import ceil_div
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = optional_module("torch", "torch")
+
+# Not the machine's own default: ranks on unlike machines must cut the rows into the same chunks.
+_DEFAULT_BYTES = 256 << 20
+_CHUNKS_IN_A_BUFFER = 8
+_LEAST_CHUNKS = 64
+
+
+class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
+    """Host batches of `(codes, label, weight)`, without the last two unless they are named.
+
+    `codes` is int64, with a column for each of `features`: the binned columns other than the label and weight.
+    Give it to a `DataLoader` with `batch_size=None`. An epoch has every row once over all ranks, in batches of
+    at most `batch_rows` that differ by at most one row, so that each rank takes the same number of steps.
+
+    Making it runs a counting pass where the number of rows is unknown. Iterating reads the source in the
+    loader's own processes, never on a cluster. `rank` and `world_size` default to those of `torch.distributed`.
+    """
+
+    def __init__(
+        self,
+        ds: Dataset,
+        *,
+        label: str | None = None,
+        weight: str | None = None,
+        batch_rows: int = 1024,
+        shuffle: bool = True,
+        seed: int = 0,
+        buffer_rows: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if not isinstance(ds, Dataset):
+            raise ColumnTypeError(f"TorchDataset takes a coltile Dataset, not {type(ds).__name__}")
+        schema = ds._plan.schema
+        self._targets = as_names([name for name in (label, weight) if name is not None])
+        for name in self._targets:
+            if label_type(type_ := schema.type_of(name)) is not None or kind_of(type_) == "null":
+                raise ColumnTypeError(f"column {name!r} has type {type_}, which no tensor holds: bin it")
+        self.features = tuple(name for name in schema.types if name in schema.bins and name not in self._targets)
+        if not self.features:
+            raise ColumnTypeError("the features are the binned columns, and there is none: call bin() first")
+        self.num_codes = tuple(schema.bins[name].num_codes for name in self.features)
+        """For each feature, the rows that its embedding needs."""
+
+        batch_rows = whole_number("batch_rows", batch_rows, 1)
+        self._shuffle, self._seed = shuffle, whole_number("seed", seed) % 2**64
+        self._rank, self._world_size = _place(rank, world_size)
+        self._reader = _Reader(ds.select(*self.features, *self._targets))
+        if buffer_rows is None:
+            buffer_rows = self._reader.fitting_rows
+        self._buffer_batches = max(whole_number("buffer_rows", buffer_rows, 1) // batch_rows, 1)
+        self._rows = self._reader.plan.length
+        self._chunk_rows = max(min(buffer_rows // _CHUNKS_IN_A_BUFFER, self._rows // _LEAST_CHUNKS), 1)
+        self._steps = ceil_div(self._rows, batch_rows * self._world_size)
+        if self._rows < self._steps * self._world_size:
+            raise ArgumentError(
+                f"{self._rows:,} rows cannot give {self._world_size} ranks equally many batches of {batch_rows:,}"
+            )
+        # In shared memory, so that persistent loader workers see each new epoch.
+        self._epoch = torch.zeros((), dtype=torch.int64)
+        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in an epoch."""
+        return self._steps
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Call it on every rank, between passes."""
+        self._epoch.fill_(whole_number("epoch", epoch, 0))
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
+        info = torch.utils.data.get_worker_info()
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        first, stop = (self._rank * self._steps + self._steps * n // workers for n in (worker, worker + 1))
+        epoch = int(self._epoch)
+        self._reader.plan.origin.check_fresh()
+        # Every process puts the chunks in the same order, and takes its own run of the batches that they make.
+        starts = np.arange(0, self._rows, self._chunk_rows)
+        if self._shuffle:
+            np.random.default_rng([self._seed, epoch, 0]).shuffle(starts)
+        ends = np.cumsum(np.minimum(self._chunk_rows, self._rows - starts))
+        for start in range(first, stop, self._buffer_batches):
+            numbers = range(start, min(start + self._buffer_batches, stop) + 1)
+            cuts = [number * self._rows // (self._steps * self._world_size) for number in numbers]
+            random = np.random.default_rng([self._seed, epoch, 1 + start])
+            yield from self._buffer(_source_rows(starts, ends, cuts[0], cuts[-1]), cuts, random)
+
+    def _buffer(
+        self, rows: NDArray[np.int64], cuts: list[int], random: np.random.Generator
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        store = ColumnStore(self._reader.read(rows))
+        for name in self._targets:
+            if store[name].null_count:
+                raise ColumnTypeError(
+                    f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()"
+                )
+        codes = np.asarray(store.select(*self.features).to_layout("row"))
+        targets = [store[name].values for name in self._targets]
+        targets = [
+            values.astype(np.int64) if name in self._reader.plan.schema.bins else values
+            for name, values in zip(self._targets, targets, strict=True)
+        ]
+        order = random.permutation(len(rows)) if self._shuffle else np.arange(len(rows))
+        for start, stop in pairwise(cuts):
+            picked = order[start - cuts[0] : stop - cuts[0]]
+            arrays = codes[picked].astype(np.int64), *(values[picked] for values in targets)
+            yield tuple(map(torch.from_numpy, arrays))
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if grouped else (0, 1)
+    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
+    if rank >= world_size:
+        raise ArgumentError(f"rank must be below world_size={world_size}, not {rank}")
+    return rank, world_size
+
+
+def _source_rows(starts: NDArray[np.int64], ends: NDArray[np.int64], low: int, high: int) -> NDArray[np.int64]:
+    """The sorted rows at places `low` to `high` of the chunks laid end to end, each ending at its `ends`."""
+    pieces = []
+    for chunk in range(np.searchsorted(ends, low, "right"), np.searchsorted(ends, high) + 1):
+        begins = ends[chunk - 1] if chunk else 0
+        pieces.append(starts[chunk] - begins + np.arange(max(low, begins), min(high, ends[chunk])))
+    return np.concatenate(sorted(pieces, key=lambda piece: piece[0]))
+
+
+class _Reader:
+    """Reads rows by position in the calling thread, without Dask: a Client does not survive a fork."""
+
+    def __init__(self, ds: Dataset) -> None:
+        self.plan: Plan = ds.slice(None, None)._runner().plan
+        self.resources = Resources("cpu", ds._settings.memory or _DEFAULT_BYTES, 1, None)
+        held: list[Any] = []
+        self.plan.origin.cut(range(self.plan.origin.length), held)
+        if not all(isinstance(chunk, Batch) for chunk in held):
+            raise ArgumentError("loader workers cannot reach rows that Dask holds: save() the dataset first")
+
+    @property
+    def fitting_rows(self) -> int:
+        # A row is there in pieces, joined, cast and in the matrix, beside its position in several indexes.
+        return max(self.resources.budget // (4 * sum(map(width, self.plan.schema.types.values())) + 48), 1)
+
+    def read(self, rows: NDArray[np.int64]) -> Batch:
+        plan, span = building.take(self.plan, rows), range(len(rows))
+        job = size_job(plan, plan.schema.names, Hold(), self.resources)
+        inputs: list[Any] = []
+        pieces = [block.source.cut(span, inputs) for block in job.blocks]
+        batch: Batch = tasks.hold(works(job, Hold()), pieces, span, inputs, None)
+        return batch
+
+    def __getstate__(self) -> bytes:
+        # A spawned worker gets this through plain pickle, which cannot carry a lambda given to map_batches.
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
