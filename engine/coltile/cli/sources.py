@@ -1,0 +1,55 @@
+"""Open the files that `build` is given: Parquet as it is, and CSV by way of a temporary store."""
+
+import posixpath
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from coltile.dataset import Dataset
+from coltile.dtypes import kind_of, value_type
+from coltile.errors import ArgumentError
+from coltile.io.files import Location, SourceFile
+from coltile.readers import import_csv
+from coltile.schema import Schema
+
+_CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+
+
+def are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
+    """Names decide. A name that says nothing is Parquet's, unless a CSV flag was given."""
+    csv, parquet = (
+        [file.location for file in files if pattern.search(file.location.path)]
+        for pattern in (_CSV_NAME, _PARQUET_NAME)
+    )
+    if csv and parquet:
+        raise ArgumentError(f"the sources mix text and Parquet, as in {csv[0]} and {parquet[0]}: name one kind")
+    if csv_flags and parquet:
+        raise ArgumentError(f"{parquet[0]} is Parquet: leave out the CSV flags")
+    return bool(csv) or csv_flags
+
+
+def implied_types(expected: Schema) -> dict[str, Any]:
+    """The types that CSV columns must be read as to fit a store or its bins, whatever the new rows look like."""
+    kept = {name: value_type(type) for name, type in expected.types.items() if name not in expected.bins}
+    labels = {name: "string" for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
+    readable = ("text", "int", "float", "bool", "time", "instant")
+    return labels | {name: type for name, type in kept.items() if kind_of(type) in readable}
+
+
+@contextmanager
+def imported(sources: Sequence[str], dest: Location, options: Mapping[str, Any]) -> Iterator[Dataset]:
+    """The CSV files as a store that lies beside the destination, since the workers are known to see that place."""
+    parent, name = posixpath.split(dest.path.rstrip("/"))
+    # The dot hides it from a reader of the folder, which may hold the sources too.
+    scratch = Location(dest.fs, posixpath.join(parent or name, f".{name}-csv-{secrets.token_hex(4)}"))
+    try:
+        yield import_csv(sources, str(scratch), **options)
+    finally:
+        with suppress(FileNotFoundError):
+            # Outside a local folder, fsspec would take brackets in the path for a pattern.
+            for path in [] if scratch.local else scratch.fs.find(scratch.path):
+                scratch.fs.rm_file(path)
+            scratch.fs.rm(scratch.path, recursive=True)
