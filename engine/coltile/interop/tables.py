@@ -1,0 +1,65 @@
+"""Bin a table that is in this process, without a job."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.arrow import decoded
+from coltile.batch import Batch
+from coltile.bins import Bins
+from coltile.column import Column
+from coltile.dtypes import kind_of
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.io.parquet import flat_types
+from coltile.joining import batch_from_arrow
+from coltile.kernels import backend_for
+from coltile.ops.binning import Binner
+from coltile.plan.memory_sources import frame_to_arrow
+from coltile.schema import Schema, require
+
+_BATCH_ROWS = 1 << 16
+
+
+def table_codes(data: Any, bins: Bins, binned: bool) -> Iterator[Batch]:
+    """The codes of a table's features on the host. With `binned`, the table holds codes already."""
+    table, cpu = _features(data, bins), backend_for("cpu")
+    types = flat_types(table.schema, "the table")
+    if not binned:
+        Schema(types).unbinned(bins)
+    binner = Binner(bins, cpu)
+    for records in table.to_batches(_BATCH_ROWS):
+        columns = batch_from_arrow(records, types, cpu, "the table").columns(bins)
+        codes = {n: _as_codes(n, c, bins) for n, c in columns.items()} if binned else binner(columns)
+        yield Batch(cpu, records.num_rows, codes, bins)
+
+
+def _features(data: Any, bins: Bins) -> pa.Table:
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise ColumnTypeError(
+            f"predict() takes a Dataset, an Arrow table or a pandas frame, not {type(data).__name__}"
+        )
+    try:
+        if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
+            # Other columns may hold objects that Arrow cannot.
+            table = frame_to_arrow(data.loc[:, [str(name) in bins for name in data.columns]])
+        else:
+            table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    known = flat_types(table.schema, "the table")
+    for name in bins:
+        require(name, known)
+    # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
+    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in bins]
+    return pa.table(columns, names=list(bins))
+
+
+def _as_codes(name: str, column: Column, bins: Bins) -> Column:
+    column, feature = decoded(column), bins[name]
+    values = column.values
+    if kind_of(column.type) != "int" or column.null_count or np.any((values < 0) | (values >= feature.num_codes)):
+        raise ArgumentError(f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}")
+    return Column.of(column.backend, values.astype(feature.dtype))
