@@ -53,7 +53,8 @@ def array(plan: Plan, settings: Settings) -> Any:
     row_bytes = _matrix_row_bytes(plan, "row", dtype)
     parts, spans = Runner(plan, settings).delayed("to-array", partial(_rows, dtype), row_bytes)
     lengths = [len(span) if plan.exact else math.nan for span in spans]
-    name, graph = f"coltile-array-{uuid.uuid4().hex}", {}
+    name = f"coltile-array-{uuid.uuid4().hex}"
+    graph: dict[Any, Any] = {}
     for place, part in enumerate(parts):
         graph |= {**part.dask, (name, place, 0): Alias((name, place, 0), part.key)}
     return dask.array.Array(graph, name, (tuple(lengths), (columns,)), meta=np.empty((0, 0), dtype))

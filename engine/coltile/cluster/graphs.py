@@ -1,7 +1,7 @@
 """Turn a sized job into a Dask graph: a plain dict of tasks."""
 
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dask.core import get_dependencies
@@ -24,7 +24,7 @@ class Graph:
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self.tasks: dict[Hashable, Any] = {}
+        self.tasks: dict[Key, Any] = {}
         self.rows: dict[Key, float] = {}
         """How many source rows each reading task stands for, for the progress bar."""
         self.futures: list[Any] = []
@@ -110,7 +110,7 @@ class Graph:
                     "persist() it again, or save() it to keep it"
                 )
 
-    def only(self, key: Key) -> dict[Hashable, Any]:
+    def only(self, key: Key) -> dict[Key, Any]:
         """The tasks that one key depends on."""
         needed, stack = {}, [key]
         while stack:

@@ -83,7 +83,7 @@ _known: WeakKeyDictionary[Client, dict[tuple[str, str], int | None]] = WeakKeyDi
 
 
 def check_workers(client: Client, addresses: Collection[str], device: str = "cpu") -> dict[str, int | None]:
-    """Refuse workers that cannot run a job. Returns the GPU memory of the others, but for any that has just died."""
+    """Refuse workers that cannot run a job. Returns each one's GPU memory, leaving out any that has just died."""
     known = _known.setdefault(client, {})
     new = [address for address in addresses if (address, device) not in known]
     answers = client.run(_make_probe(), device, workers=new, on_error="return") if new else {}

@@ -1,0 +1,146 @@
+"""Dask frames in, and Dask frames and arrays out: lazily, and on the workers."""
+
+import os
+from functools import partial
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import coltile as ct
+from coltile import col
+from coltile.errors import ColumnTypeError, DataError
+
+pytestmark = pytest.mark.cluster
+
+ROWS = 600
+
+
+@pytest.fixture(params=["threads", "distributed"])
+def scheduler(request, client):
+    with dask.config.set(scheduler=request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def frame():
+    row = np.arange(ROWS)
+    return pd.DataFrame(
+        {
+            "row": row,
+            "x": np.where(row % 7 == 0, np.nan, row / 4),
+            # Only the last partitions have nulls, and float64 cannot hold the values.
+            "big": pd.array([None if n > 500 and n % 3 == 0 else 2**60 + n for n in range(ROWS)], "Int64"),
+            "flag": pd.array([None if n == 599 else n % 2 == 0 for n in range(ROWS)], "boolean"),
+            "text": pd.array([None if n < 200 else f"t{n % 5}" for n in range(ROWS)], "string"),
+            "tree": pd.Categorical(np.array(["oak", "elm", None, "ash"], object)[row // 150]),
+            "when": pd.to_datetime(np.where(row == 3, np.nan, row), unit="D", utc=True),
+        }
+    )
+
+
+def values(frame):
+    return pa.Table.from_pandas(frame, preserve_index=False).to_pydict()
+
+
+def note_process(folder, data):
+    (folder / str(os.getpid())).touch()
+    return data
+
+
+def assert_ran_in_the_right_place(folder, scheduler):
+    assert {path.name == str(os.getpid()) for path in folder.iterdir()} == {scheduler == "threads"}
+
+
+def test_from_dask_keeps_nulls_and_categories_across_empty_partitions(scheduler, frame):
+    source = dd.from_pandas(frame, npartitions=6)
+    ds = ct.from_dask(source[(source.row >= 100) & ((source.row < 300) | (source.row >= 400))])
+    expected = frame.iloc[np.r_[100:300, 400:600]]
+    assert ds.count() == 400
+    assert ds.to_arrow().to_pydict() == values(expected)
+    assert ds.take([399, 0, 200, 150, 0]).to_arrow().to_pydict() == values(expected.iloc[[399, 0, 200, 150, 0]])
+    assert [store.num_rows for store in ds.batches(150)] == [150, 150, 100]
+    assert ds.fit_bins().to_json() == ct.from_arrow(expected).fit_bins().to_json()
+
+
+def test_from_dask_joins_categories_that_differ_between_partitions(scheduler):
+    trees = pd.DataFrame({"tree": ["oak", "elm", "ash", None, "oak", "yew"]})
+    ds = ct.from_dask(dd.from_pandas(trees, npartitions=3).astype("category"))
+    assert ds.bin(ds.fit_bins()).to_arrow()["tree"].to_pylist() == [3, 2, 1, 0, 3, 4]
+
+
+def test_a_frame_without_rows_goes_both_ways(scheduler, frame):
+    source = dd.from_pandas(frame, npartitions=3)
+    ds = ct.from_dask(source[source.row < 0])
+    assert ds.to_arrow().shape == ds.to_dask_dataframe().compute().shape == (0, 7)
+    assert ds.select("x").to_dask_array().compute().shape == (0, 1)
+
+
+def test_from_dask_is_lazy_and_reads_on_the_workers(scheduler, frame, tmp_path):
+    source = dd.from_pandas(frame, npartitions=3)
+    ds = ct.from_dask(source.map_partitions(partial(note_process, tmp_path), meta=source._meta)).select("row")
+    assert "counting pass" in ds.explain()
+    assert not list(tmp_path.iterdir())
+    assert ds.to_arrow()["row"].to_pylist() == list(range(ROWS))
+    assert_ran_in_the_right_place(tmp_path, scheduler)
+
+
+def test_from_dask_reads_a_persisted_frame(scheduler, frame):
+    ds = ct.from_dask(dd.from_pandas(frame, npartitions=4).persist())
+    assert ds.slice(None, None, -1).to_arrow().to_pydict() == values(frame[::-1])
+    assert ds.to_dask_dataframe()["row"].sum().compute() == frame["row"].sum()
+    assert [store.num_rows for store in ds.batches(400)] == [400, 200]
+
+
+def test_from_dask_refuses_what_it_cannot_read(scheduler, frame):
+    with pytest.raises(ColumnTypeError, match="takes a Dask DataFrame"):
+        ct.from_dask(frame)
+    lying = dd.from_map(lambda _: pd.DataFrame({"n": [0.5]}), [0], meta={"n": "int64"}, enforce_metadata=False)
+    with pytest.raises(DataError, match="'n'"):
+        ct.from_dask(lying).to_arrow()
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_to_dask_dataframe_has_the_same_types_in_every_partition(persisted, scheduler, frame):
+    ds = ct.from_arrow(frame, partition_rows=100)
+    result = (
+        (ds.persist() if persisted else ds).filter((col("row") < 100) | (col("row") >= 300)).to_dask_dataframe()
+    )
+    parts = dask.compute(*result.to_delayed())
+    assert [len(part) for part in parts] == [100, 0, 0, 100, 100, 100]
+    assert all(list(map(str, part.dtypes)) == list(map(str, result.dtypes)) for part in parts)
+    assert values(result.compute()) == values(frame.iloc[np.r_[0:100, 300:600]])
+    assert ct.from_dask(result).to_arrow().to_pydict() == values(frame.iloc[np.r_[0:100, 300:600]])
+
+
+def test_codes_go_out_as_plain_unsigned_integers(scheduler, frame):
+    ds = ct.from_arrow(frame, partition_rows=250).select("tree", "flag")
+    binned = ds.bin(ds.fit_bins())
+    expected = np.c_[np.repeat([3, 2, 0, 1], 150), np.r_[np.tile([2, 1], 300)[:-1], 0]].astype(np.uint8)
+    np.testing.assert_array_equal(binned.to_dask_dataframe().compute().to_numpy(), expected, strict=True)
+    array = binned.to_dask_array()
+    assert (array.shape, array.numblocks) == ((ROWS, 2), (3, 1))
+    np.testing.assert_array_equal(array.compute(), expected, strict=True)
+    assert array[260:, 0].sum().compute() == expected[260:, 0].sum()
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_an_array_of_a_subset_has_unknown_lengths_and_nan_for_nulls(persisted, scheduler, frame):
+    ds = ct.from_arrow(frame, partition_rows=100)
+    array = (ds.persist() if persisted else ds).filter(col("row") >= 250).select("x").to_dask_array()
+    assert np.isnan(array.shape[0])
+    np.testing.assert_array_equal(array.compute(), frame[["x"]][250:].to_numpy())
+    assert array.compute_chunk_sizes().chunks[0] == (0, 0, 50, 100, 100, 100)
+
+
+@pytest.mark.parametrize("export", [ct.Dataset.to_dask_dataframe, ct.Dataset.to_dask_array])
+def test_exports_are_lazy_and_run_on_the_workers(export, scheduler, frame, tmp_path):
+    ds = ct.from_arrow(frame, partition_rows=200)
+    noted = ds.map_batches(partial(note_process, tmp_path), reads="row", adds={"row": np.int64})
+    collection = export(noted.select("row"))
+    assert not list(tmp_path.iterdir())
+    assert np.asarray(collection.compute()).ravel().tolist() == list(range(ROWS))
+    assert_ran_in_the_right_place(tmp_path, scheduler)
