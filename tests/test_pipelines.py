@@ -5,8 +5,10 @@ import operator
 import os
 import re
 import tempfile
+from contextlib import nullcontext
 from itertools import count, pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +21,7 @@ from hypothesis import strategies as st
 import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, BudgetError
+from coltile.plan import sizing
 from tests import reference
 
 EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "40"))
@@ -254,9 +257,11 @@ def test_a_random_pipeline_agrees_with_the_reference(device, seed, steps):
     setting = np.random.default_rng(seed)
     rows = int(setting.choice([301, 301, 301, 150, 150, 150, 64, 33, 5, 1, 0]))
     source, partition_rows = setting.choice(["arrow", "parquet", "store"]), setting.choice([None, None, 100, 19])
+    # Budgets narrow the blocks before they shorten the batches, so roomy runs get short batches of all columns.
+    short_batches = mock.patch.multiple(sizing, _CPU_BATCH_ROWS=32, _GPU_BATCH_ROWS=32)
     # A tight run gets the least of these budgets that is not refused, and so has short batches and narrow blocks.
     for memory in [2**power for power in range(12, 26)] if setting.random() < 0.5 else [None]:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, short_batches if memory is None else nullcontext():
             rng, options = np.random.default_rng(seed), {"memory": memory, "partition_rows": partition_rows}
             try:
                 pipeline = Pipeline(rng, rows, source, Path(folder), device=device, **options)
