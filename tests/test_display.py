@@ -96,3 +96,13 @@ def test_awkward_columns_can_be_shown_and_plotted(pyplot):
     figure = histogram.plot()
     figure.savefig(io.BytesIO(), format="png")
     assert len(figure.axes) == len(columns)
+
+
+@pytest.mark.filterwarnings("error")
+def test_plot_of_times_at_the_ends_of_their_range(tmp_path):
+    days = pa.array([-719_162, 0, 20_000, 2_932_896], pa.date32())
+    ticks = pa.array([-(2**63) + 1, 0, 10**18, 2**63 - 1], pa.timestamp("ns"))
+    ds = ct.from_arrow(pa.table({"day": days, "tick": ticks}), device="cpu")
+    figure = ds.bin(ds.fit_bins()).histogram().plot()
+    figure.savefig(tmp_path / "plot.png")
+    assert [axes.get_title() for axes in figure.axes] == ["day", "tick"]

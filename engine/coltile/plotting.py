@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from coltile.bins import FeatureBins
 from coltile.display import printable
-from coltile.dtypes import TEMPORAL, kind_of, time_unit
+from coltile.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 from coltile.errors import ArgumentError
 from coltile.extras import optional_module
 from tileplan import ceil_div
 
 _PANELS_ACROSS = 3
 _SHOWN_CATEGORIES = 20
+_DRAWABLE_SECONDS = np.array(["0002-01-01", "9999-01-01"], "M8[s]").astype(np.float64)
 
 
 def plot_histograms(panels: Mapping[str, tuple[FeatureBins, NDArray[Any]]], quantity: str) -> Any:
@@ -54,7 +55,10 @@ def _draw_numbers(axes: Any, bins: FeatureBins, totals: NDArray[Any]) -> str:
     )
     unit = time_unit(bins.type) if kind_of(bins.type) in TEMPORAL else "unit"
     if kind_of(bins.type) == "instant":
-        fences = fences.astype(np.int64).astype(f"M8[{unit}]")
+        seconds = np.clip(fences / float(TICKS_PER_SECOND[unit]), *_DRAWABLE_SECONDS)
+        fences = (1e6 * seconds).astype(np.int64).astype("M8[us]")
+        # A margin would reach past the years that Matplotlib can draw.
+        axes.margins(x=0)
         axes.tick_params(axis="x", labelrotation=30)
-    axes.fill_between(fences, np.append(heights, heights[-1]), step="post", linewidth=0)
+    axes.fill_between(fences, np.append(heights, heights[-1]), step="post", linewidth=0.5, color="C0")
     return f" per {unit}"
