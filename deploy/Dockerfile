@@ -1,0 +1,26 @@
+# One image for the scheduler, the workers and the client. From the root of a checkout:
+#   docker build -f deploy/Dockerfile --target cpu -t coltile:cpu .
+#   docker build -f deploy/Dockerfile --target cuda -t coltile:cuda .
+
+FROM python:3.11-slim-bookworm AS base
+# Numba cannot write its cache beside the code, which belongs to root.
+ENV NUMBA_CACHE_DIR=/home/coltile/.cache/numba \
+    PYTHONUNBUFFERED=1
+RUN useradd --create-home --uid 1000 coltile && install -d -o coltile -g coltile /data
+COPY deploy/dask.yaml /etc/dask/coltile.yaml
+COPY . /opt/coltile
+WORKDIR /data
+CMD ["coltile", "--help"]
+
+# CUDA's libraries and headers come as wheels, and the NVIDIA container runtime brings the driver.
+FROM base AS cuda
+ARG CUDA=cuda13
+ARG EXTRAS=csv,s3
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+RUN pip install --no-cache-dir "/opt/coltile[${CUDA},${EXTRAS}]"
+USER 1000
+
+FROM base AS cpu
+ARG EXTRAS=csv,s3
+RUN pip install --no-cache-dir "/opt/coltile[${EXTRAS}]"
+USER 1000
