@@ -151,7 +151,3 @@ def run() -> list[Result]:
         own, handed = in_fresh_process(flights_auc, trainer).value
         print(f"{trainer} on the flights, {FOLDS}-fold AUC: {own:.4f} with its own bins, {handed:.4f} with ours")
     return results
-
-
-if __name__ == "__main__":
-    print(*run(), sep="\n")

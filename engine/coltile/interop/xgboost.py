@@ -81,7 +81,7 @@ def dmatrix(
     ref: "xgboost.DMatrix | None" = None,
     external_memory: ExternalMemory = False,
 ) -> "xgboost.DMatrix":
-    """The binned columns as a `QuantileDMatrix` in this process that has exactly their bins. Runs a few passes.
+    """The binned columns as a `QuantileDMatrix` in this process that has exactly their bins. Runs a job.
 
     Its values are codes less one, so a booster that `xgboost.train` makes from it is in those units too. For
     an evaluation matrix, pass the training matrix as `ref`. With `external_memory`, which is True or a folder,

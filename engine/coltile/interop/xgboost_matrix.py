@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ REJECTED = r"[\[\]<]|\\(?=u)"
 
 Read = Callable[[], Iterable[Batch]]
 """Starts a new pass over the same rows."""
+Arrays = dict[str, Any]
+"""One batch, as the arguments of XGBoost's `input_data`."""
 
 
 def max_bin(bins: Bins) -> int:
@@ -63,12 +66,13 @@ class Recipe:
         if ref is None:
             ref = xgb.QuantileDMatrix(_every_code(bins), **_feature_info(bins), **options)
         options |= {"ref": ref, "missing": missing_position(bins)}
+        arrays = partial(_arrays, read, self.inputs, backend)
         with backend.activate():
             if self.cache is None:
-                return xgb.QuantileDMatrix(_Feed(read, self.inputs, backend, None), **options)
+                return self._in_memory(arrays, backend, options)
             folder = self._new_folder()
             try:
-                feed = _Feed(read, self.inputs, backend, os.path.join(folder, "pages"))
+                feed = _Feed(arrays, backend, os.path.join(folder, "pages"))
                 matrix = xgb.ExtMemQuantileDMatrix(feed, **options)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -77,6 +81,16 @@ class Recipe:
         matrix._coltile_folder = owner = _Owner()
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
         return matrix
+
+    def _in_memory(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, options: dict[str, Any]) -> Any:
+        if xgboost_device(backend) != "cpu":
+            return xgb.QuantileDMatrix(_Feed(arrays, backend, None), **options)
+        # XGBoost makes three passes. On the host, the codes are a fraction of its matrix: keep them until then.
+        kept = list(arrays())
+        try:
+            return xgb.QuantileDMatrix(_Feed(lambda: kept, backend, None), **options)
+        finally:
+            kept.clear()
 
     def _new_folder(self) -> str:
         try:
@@ -103,33 +117,31 @@ def _every_code(bins: Bins) -> Any:
     return sparse.csc_matrix((rows.astype(np.float32), rows, np.cumsum([0, *counts]))).tocsr()
 
 
+def _arrays(read: Read, inputs: Inputs, backend: Backend) -> Iterator[Arrays]:
+    info, empty = _feature_info(inputs.bins), True
+    for batch in filter(lambda batch: batch.rows, read()):
+        batch, empty = batch.to_backend(backend), False
+        yield {"data": positions(batch, inputs.bins), **inputs.targets(batch), **info}
+    if empty:
+        # XGBoost learns the number of features from the first batch.
+        data = backend.xp.empty((0, len(inputs.bins)), position_dtype(inputs.bins))
+        yield {"data": data, "label": backend.xp.empty(0, np.float32), **info}
+
+
 class _Feed(xgb.DataIter):  # type: ignore[misc,name-defined]
     """Gives XGBoost one batch at a time, in each of its passes."""
 
-    def __init__(self, read: Read, inputs: Inputs, backend: Backend, cache_prefix: str | None) -> None:
+    def __init__(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, cache_prefix: str | None) -> None:
         super().__init__(cache_prefix, on_host=xgboost_device(backend) != "cpu")
-        self._read, self._inputs, self._backend = read, inputs, backend
-        self._info = _feature_info(inputs.bins)
-        self._pass: Iterator[dict[str, Any]] | None = None
+        self._arrays = arrays
+        self._pass: Iterator[Arrays] | None = None
 
     def reset(self) -> None:
         self._pass = None
 
     def next(self, input_data: Callable[..., None]) -> bool:
         if self._pass is None:
-            self._pass = self._arrays()
+            self._pass = iter(self._arrays())
         if (arrays := next(self._pass, None)) is not None:
-            input_data(**arrays, **self._info)
+            input_data(**arrays)
         return arrays is not None
-
-    def _arrays(self) -> Iterator[dict[str, Any]]:
-        inputs, xp, empty = self._inputs, self._backend.xp, True
-        for batch in filter(lambda batch: batch.rows, self._read()):
-            batch, empty = batch.to_backend(self._backend), False
-            yield {"data": positions(batch, inputs.bins), **inputs.targets(batch)}
-        if empty:
-            # XGBoost learns the number of features from the first batch.
-            yield {
-                "data": xp.empty((0, len(inputs.bins)), position_dtype(inputs.bins)),
-                "label": xp.empty(0, np.float32),
-            }
