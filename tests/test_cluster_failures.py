@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from distributed import KilledWorker
 
 import coltile as ct
 from coltile.errors import ClusterError, StorageError
@@ -143,9 +144,10 @@ def test_a_task_that_kills_every_worker_is_reported(path):
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
         local_cluster(n_workers=1),
-        pytest.raises(ClusterError, match=r"workers kept dying at task .*coltile-collect"),
+        pytest.raises(ClusterError, match=r"workers kept dying at task .*coltile-collect") as caught,
     ):
         calling(die, path).to_arrow()
+    assert isinstance(caught.value.__cause__, KilledWorker)
 
 
 def test_a_retired_worker_changes_nothing_and_losing_the_last_is_an_error(path, tmp_path):
@@ -258,13 +260,10 @@ def test_a_destination_that_the_workers_do_not_share_is_reported(cluster, path, 
         ct.open_store(url)
 
 
-HIDE_COLTILE = "import sys; sys.modules['coltile'] = None"
-
-
 def test_a_worker_without_this_version_of_coltile_is_named(path):
     with local_cluster(n_workers=1) as client:
         (worker,) = workers_of(client)
-        client.run(exec, HIDE_COLTILE, {})
+        client.run(exec, "import sys; sys.modules['coltile'] = None", {})
         with pytest.raises(ClusterError, match=f"worker {worker} does not have coltile: install coltile"):
             fit(calling(nothing, path))
         client.run(
@@ -276,11 +275,13 @@ def test_a_worker_without_this_version_of_coltile_is_named(path):
 
 def test_a_worker_that_joins_in_mid_job_is_checked_too(path, tmp_path):
     with local_cluster(n_workers=1) as client, held_in_mid_job(fit, path, tmp_path) as outcome:
-        program = f"{HIDE_COLTILE}; from distributed.cli.dask_worker import main; main()"
+        program = (
+            "import coltile; coltile.__version__ = '0.0.0'; from distributed.cli.dask_worker import main; main()"
+        )
         options = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-nanny", "--nthreads=1"]
         with subprocess.Popen([sys.executable, "-c", program, client.scheduler.address, *options]) as newcomer:
             try:
-                with pytest.raises(ClusterError, match="does not have coltile"):
+                with pytest.raises(ClusterError, match=r"has coltile 0\.0\.0"):
                     outcome.result(100)
             finally:
                 newcomer.kill()

@@ -79,8 +79,8 @@ class Cluster:
             return list(outcome.result())
         except KilledWorker as error:
             raise ClusterError(
-                f"workers kept dying at task {error.task}: look in their logs, and if they ran out of memory, "
-                "raise their limit or lower `memory`"
+                f"workers kept dying at task {error.task}: look in their logs; if they ran out of memory, "
+                "raise their limit or lower `memory`, and if new ones lack coltile, install it there"
             ) from error
         except ImportError:
             check_workers(self._client, watchdog.workers())
