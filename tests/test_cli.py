@@ -280,9 +280,11 @@ def test_a_bug_has_a_traceback_only_on_request(run, monkeypatch):
 def test_a_scheduler_that_is_not_there(run):
     with socket.socket() as unanswered, dask.config.set({"distributed.comm.timeouts.connect": "300ms"}):
         unanswered.bind(("127.0.0.1", 0))
-        for address in (f"127.0.0.1:{unanswered.getsockname()[1]}", "nonsense://"):
+        for scheme in ("", "tls://", "nonsense://"):
+            address = f"{scheme}127.0.0.1:{unanswered.getsockname()[1]}"
             (line,) = run(f"build in.parquet store --scheduler {address}", 1).err.splitlines()
             assert f"cannot reach a scheduler at {address}" in line
+    assert current_client() is None
 
 
 @pytest.mark.cluster

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import Any
 
+import dask
+
 from coltile.cluster.settings import Settings
 from coltile.errors import ClusterError
 from coltile.extras import optional_module
@@ -40,10 +42,12 @@ class Site:
                 with _interrupts_blocked():
                     target = stack.enter_context(self._local_cluster())
             try:
-                stack.enter_context(Client(target))
-            except (OSError, ValueError) as error:
+                # A default Client that fails to start can stay the default.
+                client = stack.enter_context(Client(target, set_as_default=False))
+            except (OSError, TypeError, ValueError) as error:
                 raise ClusterError(f"cannot reach a scheduler at {target}: {error}") from error
-            yield
+            with dask.config.set(scheduler=client):
+                yield
 
     def _local_cluster(self) -> Any:
         from distributed import LocalCluster
