@@ -74,8 +74,10 @@ def size_job(
         else tileplan.ceil_div(resources.threads, 1 if kept_row_bytes else len(blocks))
     )
     max_rows = min(filter(None, [resources.partition_rows, plan.origin.longest_task]), default=None)
+    worst = max(range(len(costs)), key=lambda place: _peak(costs[place], ALIGN, read_rows))
     try:
-        batch_rows = min(_batch_rows(cost, read_rows, resources, bool(kept)) for cost in costs)
+        # The worst block goes first, so that a refusal has its numbers.
+        batch_rows = min(_batch_rows(cost, read_rows, resources, bool(kept)) for cost in (costs[worst], *costs))
         cost = max(costs, key=lambda cost: _peak(cost, batch_rows, read_rows))
         peak = _peak(cost, batch_rows, read_rows)
         if kept:
@@ -97,7 +99,6 @@ def size_job(
             max_rows=max_rows,
         )
     except tileplan.BudgetError as error:
-        worst = max(range(len(costs)), key=lambda place: _peak(costs[place], ALIGN, read_rows))
         columns = ", ".join(map(repr, blocks[worst].schema.names[:3])) or "this plan"
         # The slack and a save's part grow with the budget, and take up to five eighths of it.
         enough = 3 * (_peak(costs[worst], ALIGN, read_rows) + ALIGN * kept)
