@@ -91,14 +91,15 @@ def import_csv(
     The work is done in this process, with a copy of the rows in the temporary folder. `mode` is as for `save`.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
-    nulls = (null_values,) if isinstance(null_values, str) else tuple(null_values)
+    several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
+    nulls: tuple[Any, ...] = tuple(null_values) if several else (null_values,)
     options = CsvOptions(separator, decimal, header, skip_rows, encoding, nulls, types or {})
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
-    kept = read_manifest(location)[1].schema.types if mode == "append" else {}
+    kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
     # A cluster's workers may not see this machine's temporary folder, nor this machine their GPUs.
     with tempfile.TemporaryDirectory(prefix="coltile-") as scratch, dask.config.set(scheduler="threads"):
-        found = survey(find_files(csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)))
+        found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
         rows = Dataset(Plan(ParquetSource.of(found), Schema(found.types)), replace(settings, device="cpu"))
         rows.save(dest, mode=mode, storage_options=storage_options)
     return opened_store(location, *read_manifest(location), settings)

@@ -1,38 +1,37 @@
 """Convert CSV files to Parquet through DuckDB, in file order and in bounded memory."""
 
-import codecs
 import glob
-import io
 import logging
-import lzma
 import os
 import re
-import shutil
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from fsspec.utils import infer_compression
 
 from coltile.errors import ArgumentError, ColtileWarning, ColumnNotFoundError, DataError
 from coltile.extras import optional_module
-from coltile.io.csv_types import Reading, audits, proposed
-from coltile.io.files import Location, SourceFile, storage_errors
+from coltile.io.csv_types import Reading, audit_of, proposed
+from coltile.io.files import Location, SourceFile, find_files, storage_errors
+from coltile.io.parquet import Survey, survey
+from coltile.io.text import plain_text
 from coltile.limits import MAX_COLUMNS, check_limit, whole_number
-from coltile.schema import require
+from coltile.schema import Schema, require
 
 _LOG = logging.getLogger("coltile")
 _THREAD_BYTES = 128 << 20
 """What one of DuckDB's threads needs for its read buffers."""
 _COLUMN_BYTES = 1 << 18
 """What DuckDB needs for each column's vectors, whatever the budget."""
+_MOST_SNIFFER_BYTES = 2 << 30
+_AUDIT_COLUMNS = 250
+"""How many columns one query checks. DuckDB takes minutes to plan one over thousands."""
 _BATCH_CELLS = 1 << 20
 _TEXT = re.compile(r"'(?:[^']|'')*'|\bv\b")
 
@@ -87,11 +86,11 @@ def _of_column(sql: str, column: str) -> str:
 
 
 def csv_to_parquet(
-    sources: Sequence[SourceFile], options: CsvOptions, kept: Mapping[str, pa.DataType], scratch: str, budget: int
-) -> str:
-    """Write all rows to one file in the folder `scratch`, and return its path.
+    sources: Sequence[SourceFile], options: CsvOptions, kept: Schema, scratch: str, budget: int
+) -> Survey:
+    """Write all rows to one file in the folder `scratch`.
 
-    `kept` has the types of a store that the rows are to extend, which stand in for missing `options.types`.
+    `kept` is the schema of a store that the rows are to extend. Its types stand in for missing `options.types`.
     """
     duckdb = optional_module("duckdb", "csv")
     limit = max(budget, 2 * _THREAD_BYTES)
@@ -104,10 +103,10 @@ def csv_to_parquet(
     }
     with duckdb.connect(config=config) as connection:
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        files = [
-            _sniff(connection, _plain_text(source, options.encoding, f"{scratch}/{number}.csv"), source, options)
-            for number, source in enumerate([source for source in sources if source.size] or sources)
-        ]
+        files = []
+        for number, source in enumerate([source for source in sources if source.size] or sources):
+            text = plain_text(source.location, options.encoding, os.path.join(scratch, f"{number}.csv"))
+            files.append(_sniff(connection, text, str(source.location), options, limit))
         connection.execute(f"SET memory_limit = '{limit + _COLUMN_BYTES * len(files[0].readings)}B'")
         readings = _choose(connection, files, options, kept)
         _LOG.info("CSV types: %s", ", ".join(f"{name!r} {reading.type}" for name, reading in readings.items()))
@@ -116,26 +115,8 @@ def csv_to_parquet(
             _write(connection, files, readings, path)
     for source in sources:
         source.check_unchanged()
-    return path
-
-
-def _plain_text(source: SourceFile, encoding: str, copy: str) -> str:
-    """The path of the file as local, uncompressed UTF-8, which DuckDB reads without any extension."""
-    location = source.location
-    zstd = location.path.endswith(".zst")
-    compression = None if zstd else infer_compression(location.path)
-    if location.local and not (zstd or compression) and codecs.lookup(encoding).name == "utf-8":
-        return location.path
-    with storage_errors("read", location), open(copy, "w", encoding="utf-8", newline="") as target:
-        try:
-            with location.fs.open(location.path, "rb", compression=compression) as raw:
-                stream = pa.CompressedInputStream(raw, "zstd") if zstd else raw
-                shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), target)
-        except UnicodeError as error:
-            raise DataError(f"{location} is not {encoding} ({error}): pass the right encoding=") from error
-        except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-            raise DataError(f"{location} is damaged: {error}") from error
-    return copy
+    # Parquet has no unit of seconds, so the file does not have every type as it was asked for.
+    return replace(survey(find_files(path)), types={name: reading.type for name, reading in readings.items()})
 
 
 @contextmanager
@@ -144,37 +125,49 @@ def _csv_errors(shown: str) -> Iterator[None]:
     try:
         yield
     except (optional_module("duckdb", "csv").Error, pa.ArrowException) as error:
-        finding = " ".join(re.split("Possible|The search space|\n\n", str(error))[0].split())[:400]
-        remedy = "pass encoding=, such as 'cp1252' or 'utf-16'" if "unicode" in finding else None
-        raise DataError(
-            f"cannot read {shown} as CSV: {finding} To mend it, "
-            f"{remedy or 'correct the file or pass separator=, header=, skip_rows= or types='}"
-        ) from error
+        lines = re.split("Possible|The search space|\n\n", str(error))[0].splitlines()
+        finding = " ".join(line.strip()[: 100 if line.startswith("Original") else 300] for line in lines[:6])
+        if "unicode" in finding:
+            remedy = "Pass encoding=, such as 'cp1252' or 'utf-16'"
+        elif "Out of Memory" in finding:
+            remedy = "Pass a larger memory="
+        else:
+            remedy = "Check its quotes and that all lines end alike, or pass separator=, header= or skip_rows="
+        raise DataError(f"cannot read {shown} as CSV: {finding.rstrip('.')}. {remedy}") from error
 
 
 def _call(function: str, arguments: Mapping[str, Any]) -> str:
     return f"{function}($path, {', '.join(f'{key} = ${key}' for key in arguments if key != 'path')})"
 
 
-def _sniff(connection: Any, path: str, source: SourceFile, options: CsvOptions) -> _File:
-    shown = str(source.location)
+def _run_sniffer(connection: Any, arguments: dict[str, Any], limit: int) -> Any:
+    duckdb = optional_module("duckdb", "csv")
+    fields = "Delimiter, Quote, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat"
+    connection.execute(f"SET memory_limit = '{limit}B'")
+    try:
+        return connection.execute(f"SELECT {fields} FROM {_call('sniff_csv', arguments)}", arguments).fetchall()[0]
+    except duckdb.OutOfMemoryException:
+        # Each column needs its share, and how many there are is not known yet.
+        if limit >= _MOST_SNIFFER_BYTES:
+            raise
+        return _run_sniffer(connection, arguments, 2 * limit)
+    except duckdb.InvalidInputException as error:
+        if "unicode" in str(error) or "ignore_errors" in arguments:
+            raise
+        # The sniffer does not say which line is at fault. The strict read that follows does.
+        return _run_sniffer(connection, arguments | {"ignore_errors": True}, limit)
+
+
+def _sniff(connection: Any, path: str, shown: str, options: CsvOptions, limit: int) -> _File:
     # A row that begins with "#" is data: DuckDB could take it for a comment and drop it.
     fixed = {"path": glob.escape(path), "comment": "", "nullstr": list({"", *options.null_values})}
     given = {"delim": options.separator, "header": options.header, "skip": options.skip_rows}
     arguments = fixed | {key: value for key, value in given.items() if value is not None}
     arguments |= {"decimal_separator": options.decimal, "sample_size": -1, "hive_partitioning": False}
-    query = "SELECT Delimiter, Quote, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat FROM "
     if not os.path.getsize(path):
         raise DataError(f"{shown} is empty")
     with _csv_errors(shown):
-        try:
-            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchall()[0]
-        except optional_module("duckdb", "csv").InvalidInputException as error:
-            if "unicode" in str(error):
-                raise
-            # The sniffer does not say which line is at fault. The strict read that follows does.
-            arguments["ignore_errors"] = True
-            found = connection.execute(query + _call("sniff_csv", arguments), arguments).fetchall()[0]
+        found = _run_sniffer(connection, arguments, limit)
     separator, quote, escape = ("" if text == "(empty)" else text for text in found[:3])
     skipped, header, columns, *formats = found[3:]
     check_limit(f"columns in {shown}", len(columns), MAX_COLUMNS)
@@ -218,9 +211,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, ColtileWarning, stacklevel=2)
 
 
-def _choose(
-    connection: Any, files: Sequence[_File], options: CsvOptions, kept: Mapping[str, pa.DataType]
-) -> dict[str, Reading]:
+def _choose(connection: Any, files: Sequence[_File], options: CsvOptions, kept: Schema) -> dict[str, Reading]:
     names = files[0].readings.keys()
     for file in files:
         if odd := names ^ file.readings.keys():
@@ -228,17 +219,22 @@ def _choose(
             raise ColumnNotFoundError(f"{lacking.shown} lacks column {min(odd)!r}: import it on its own")
     for name in options.types:
         require(name, names)
-    types = {name: type for name, type in kept.items() if type != pa.null()} | dict(options.types)
-    found = {name: [reading for file in files for reading in file.readings[name]] for name in names}
-    columns = audits(found, types, options.decimal)
+    types = {name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins}
+    types |= options.types
+    columns = {
+        name: audit_of(name, [file.readings[name] for file in files], types.get(name), options.decimal)
+        for name in names
+    }
     aggregates = {name: audit.aggregates() for name, audit in columns.items()}
-    for file in files:
-        select = file.on((name, sql) for name, each in aggregates.items() for sql in each)
+    order = list(names)
+    for file, start in product(files, range(0, len(order), _AUDIT_COLUMNS)):
+        block = order[start : start + _AUDIT_COLUMNS]
+        select = file.on((name, sql) for name in block for sql in aggregates[name])
         with _csv_errors(file.shown):
             query = f"SELECT {select} FROM {_call('read_csv', file.arguments)}"
             results = iter(connection.execute(query, file.arguments).fetchall()[0])
-        for name, audit in columns.items():
-            audit.add(list(islice(results, len(aggregates[name]))), file.shown)
+        for name in block:
+            columns[name].add(list(islice(results, len(aggregates[name]))), file.shown)
     readings = {}
     for name, audit in columns.items():
         readings[name], doubt = audit.verdict(options.null_values)
@@ -263,6 +259,11 @@ def _write(connection: Any, files: Sequence[_File], readings: Mapping[str, Readi
 
 def _cast(array: pa.Array, field: pa.Field, shown: str) -> pa.Array:
     try:
-        return pa.nulls(len(array)) if field.type == pa.null() else array.cast(field.type)
+        cast = pa.nulls(len(array)) if field.type == pa.null() else array.cast(field.type)
+        if field.type in (pa.float16(), pa.float32()):
+            lost = array.filter(pc.not_equal(pc.is_inf(array), pc.is_inf(cast.cast(pa.float64()))))
+            if len(lost):
+                raise pa.ArrowInvalid(f"{lost[0].as_py():g} is too large")
     except pa.ArrowInvalid as error:
         raise DataError(f"column {field.name!r} of {shown} does not fit the type {field.type}: {error}") from error
+    return cast

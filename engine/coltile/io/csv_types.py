@@ -1,12 +1,13 @@
 """The types of CSV columns. DuckDB proposes them, and one is taken only if every value survives it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from coltile.dtypes import kind_of
+from coltile.dtypes import kind_of, value_type
 from coltile.errors import ArgumentError, DataError
 
 _WHOLE = r"'\s*[-+]?\d+\s*'"
@@ -41,7 +42,13 @@ _ISO = (
     _matching(rf"'{_DAY}([ T]{_CLOCK})?'", "TIMESTAMP", pa.timestamp("us")),
     _matching(rf"'{_DAY}([ T]{_FINE_CLOCK})?'", "TIMESTAMP_NS", pa.timestamp("ns")),
     _matching(rf"'{_DAY}[ T]{_CLOCK}{_ZONE}'", "TIMESTAMPTZ", pa.timestamp("us", "UTC")),
-    _matching(rf"'{_DAY}[ T]{_FINE_CLOCK}{_ZONE}'", "TIMESTAMP_NS", pa.timestamp("ns", "UTC")),
+    # A cast to TIMESTAMP_NS would ignore the offset, so the seconds and their fraction are read apart.
+    Reading(
+        rf"CASE WHEN regexp_full_match(v, '{_DAY}[ T]{_FINE_CLOCK}{_ZONE}') THEN TRY("
+        r"1000 * epoch_us(CAST(regexp_replace(v, '\.\d+', '') AS TIMESTAMPTZ)) + "
+        r"CAST(rpad(regexp_extract(v, '\.(\d+)', 1), 9, '0') AS BIGINT)) END",
+        pa.timestamp("ns", "UTC"),
+    ),
 )
 
 
@@ -121,7 +128,7 @@ def requested(name: str, spec: Any, found: Sequence[Reading], decimal: str) -> l
                 f"types gives {spec!r} for column {name!r}: use a type such as 'int64', 'float32', 'string', "
                 "'bool', 'date32' or 'timestamp[ms]', or a date format such as '%d/%m/%Y'"
             )
-    return [reading._replace(type=type) for reading in readings]
+    return [reading._replace(type=value_type(type)) for reading in readings]
 
 
 @dataclass
@@ -132,6 +139,8 @@ class Audit:
     readings: Sequence[Reading]
     forced: bool
     """Whether the user chose the type, so that a value that does not fit is an error."""
+    textual: bool
+    """Whether DuckDB took it for text in some file."""
     decimal: str
     values: int = 0
     numbers: int = 0
@@ -140,12 +149,14 @@ class Audit:
 
     def _tests(self) -> dict[Any, str]:
         tests: dict[Any, str] = {"any": "true"} | {r: f"({r.sql}) IS NULL" for r in self.readings}
-        if not self.readings:
+        if self.textual:
             number, other = (_float(mark, exact=False).sql for mark in (self.decimal, self._other_mark))
             tests |= {
                 "word": f"({number}) IS NULL",
                 "word either way": f"({other}) IS NULL",
-                "padded": r"regexp_matches(v, '^\s*(0\d|\+)')",
+                "padded": r"regexp_matches(v, '^\s*(-?0\d|\+\d)|_')",
+                "infinite": f"isinf({number})",
+                "rounded": f"({_float(self.decimal, exact=True).sql}) IS NULL",
             }
         return tests
 
@@ -156,7 +167,7 @@ class Audit:
     def aggregates(self) -> list[str]:
         """SQL over the column's text `v`, whose results for each file go to `add`."""
         like = f"regexp_full_match(v, {_NUMBER_LIKE}) OR TRY_CAST(v AS DOUBLE) IS NOT NULL"
-        numbers = "0" if self.readings else f"count(CASE WHEN {like} THEN 1 END)"
+        numbers = f"count(CASE WHEN {like} THEN 1 END)" if self.textual else "0"
         return ["count(v)", numbers, *(f"min(CASE WHEN {test} THEN v END)" for test in self._tests().values())]
 
     def add(self, results: Sequence[Any], file: str) -> None:
@@ -178,7 +189,10 @@ class Audit:
         fitting = [reading for reading in self.readings if reading not in self.examples]
         if not self.values:
             return fitting[0] if self.forced else Reading("NULL", pa.null()), None
-        if not self.readings:
+        if self.textual and not fitting:
+            # DuckDB takes "inf" for a date, and then the numbers beside it for text.
+            if "infinite" in self.examples and not {"padded", "rounded"} & self.examples.keys():
+                return _float(self.decimal, exact=True), None
             return TEXT, self._numbers_as_text(null_values)
         doubt = self._doubt(fitting)
         if doubt is None:
@@ -224,21 +238,21 @@ class Audit:
         opening = f"column {self.name!r} is mostly numbers but was read as text, because of"
         keep = f"or {self._option('string')} to keep the text"
         if "word" not in self.examples:
-            shown = self._shown("padded" if "padded" in self.examples else "any")
+            shown = self._shown(next(test for test in ("padded", "rounded", "any") if test in self.examples))
             return f"{opening} {shown}. Pass {self._option('float64')} for numbers, {keep}"
         if "word either way" not in self.examples:
             return f"{opening} {self._shown('word')}. If that is a decimal mark, pass decimal={self._other_mark!r}"
         spellings = [*null_values, self.examples["word"][0][:80]]
-        return f"{opening} {self._shown('word')}. If that means missing, pass null_values={spellings!r}, {keep}"
+        return (
+            f"{opening} {self._shown('word')}. Pass null_values={spellings!r} if that means missing, "
+            f"skip_rows= if it belongs to a header further down, {keep}"
+        )
 
 
-def audits(found: Mapping[str, Sequence[Reading]], types: Mapping[str, Any], decimal: str) -> dict[str, Audit]:
-    """An empty audit for each column, from the readings proposed for it in all files and the user's `types`."""
-    result = {}
-    for name, readings in found.items():
-        # Integers before floats, whichever file came first.
-        readings = sorted(dict.fromkeys(readings), key=lambda reading: kind_of(reading.type) == "float")
-        if name in types:
-            readings = requested(name, types[name], readings, decimal)
-        result[name] = Audit(name, readings, name in types, decimal)
-    return result
+def audit_of(name: str, found: Sequence[Sequence[Reading]], spec: Any, decimal: str) -> Audit:
+    """An empty audit, from the readings proposed in each file and the column's entry in `types`, or None."""
+    # Integers before floats, whichever file came first.
+    readings = sorted(dict.fromkeys(chain(*found)), key=lambda reading: kind_of(reading.type) == "float")
+    if spec is None:
+        return Audit(name, readings, forced=False, textual=not all(found), decimal=decimal)
+    return Audit(name, requested(name, spec, readings, decimal), forced=True, textual=False, decimal=decimal)

@@ -1,6 +1,7 @@
 """Resolve paths and URLs, list the files under them, and tell when one has changed."""
 
 import errno
+import glob
 import os
 import posixpath
 import re
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from fsspec import AbstractFileSystem
@@ -20,6 +22,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
 T = TypeVar("T")
 R = TypeVar("R")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,21 @@ class Location:
             found = self.fs.ls(self.path, detail=True)
         except FileNotFoundError:
             return {}
-        return {posixpath.basename(info["name"].rstrip("/")): info["size"] for info in found}
+        # An object store may list the marker of the folder itself.
+        return {
+            posixpath.basename(info["name"].rstrip("/")): info["size"]
+            for info in found
+            if info["name"] != f"{self.path}/"
+        }
+
+    def inside(self, name: str) -> "Location":
+        """A file under this folder, which no symbolic link may lead out of."""
+        location = self / name
+        if self.local:
+            folder, target = os.path.realpath(self.path), os.path.realpath(location.path)
+            if not target.startswith(os.path.join(folder, "")):
+                raise DataError(f"{location} is a link out of the store's folder: put the file itself there")
+        return location
 
 
 @contextmanager
@@ -74,6 +91,11 @@ def storage_errors(action: str, location: Location) -> Iterator[None]:
         raise StorageError(
             error.errno or errno.EIO, f"cannot {action} {location}: {error.strerror or error}"
         ) from error
+    except Exception as error:
+        # The clients of object stores have errors of their own, for a lost connection or missing credentials.
+        if location.local or isinstance(error, MemoryError):
+            raise
+        raise StorageError(errno.EIO, f"cannot {action} {location}: {error}") from error
 
 
 def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -> list[R]:
@@ -86,7 +108,9 @@ def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -
 
 def _stamp(info: Mapping[str, Any]) -> str:
     # A local file's "created" is its change time, which a copy that keeps the modification time cannot keep.
-    return repr([str(info.get(key)) for key in ("size", "mtime", "ETag", "etag", "created")])
+    values = (info.get(key) for key in ("size", "mtime", "ETag", "etag", "created", "ino"))
+    # Some file systems give a time as a number in a listing, and as a datetime for a single file.
+    return repr([str(value.timestamp() if isinstance(value, datetime) else value) for value in values])
 
 
 class SourceFile(NamedTuple):
@@ -101,7 +125,7 @@ class SourceFile(NamedTuple):
     def check_unchanged(self) -> None:
         with storage_errors("read", self.location):
             if _stamp(self.location.fs.info(self.location.path)) != self.stamp:
-                raise DataError(f"{self.location} has changed since it was opened: call read_parquet() again")
+                raise DataError(f"{self.location} has changed since it was opened: open it again")
 
 
 def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = None) -> list[SourceFile]:
@@ -117,13 +141,13 @@ def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = 
     shared = posixpath.commonpath([root.lstrip("/") for root, _ in matches])
     depth = len(shared.split("/")) if shared else 0
     files = {
-        path: SourceFile(
+        (path, str(location.fs.protocol)): SourceFile(
             Location(location.fs, path), info["size"], _stamp(info), tuple(path.lstrip("/").split("/")[depth:-1])
         )
         for location, (_, found) in zip(locations, matches, strict=True)
         for path, info in found.items()
     }
-    return [files[path] for path in sorted(files)]
+    return [files[key] for key in sorted(files)]
 
 
 def _matches(location: Location) -> tuple[str, dict[str, Mapping[str, Any]]]:
@@ -131,24 +155,40 @@ def _matches(location: Location) -> tuple[str, dict[str, Mapping[str, Any]]]:
     fs, path = location.fs, location.path
     with storage_errors("read", location):
         # A name is taken literally first, so brackets in it stay text.
-        if fs.exists(path) or not (wildcard := re.search(r"[*?[]", path)):
+        if not _WILDCARD.search(path) or fs.exists(path):
             if (info := fs.info(path))["type"] != "directory":
                 return posixpath.dirname(path), {path: info}
             root, found = path, {path: info}
         else:
-            root, found = posixpath.dirname(path[: wildcard.start()]), fs.glob(path, detail=True)
-        files: dict[str, Mapping[str, Any]] = {}
-        for name, info in found.items():
-            files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
-        files = {
-            name: fs.info(name) if info.get("islink") else info
-            for name, info in files.items()
-            if not any(_hidden(part) for part in name[len(root) :].split("/"))
-        }
+            root = posixpath.dirname(path)
+            while _WILDCARD.search(root) and not fs.exists(root):
+                root = posixpath.dirname(root)
+            found = fs.glob(glob.escape(root) + path[len(root) :], detail=True)
+        files = dict(_data_files(fs, root, found))
     if not files:
         raise SourceNotFoundError(f"no data file is found at {location}")
     return root, files
 
 
+def _data_files(
+    fs: AbstractFileSystem, root: str, found: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The files among and under some entries, through symbolic links too."""
+    for name, info in found.items():
+        if any(_hidden(part) for part in name[len(root) :].split("/")):
+            continue
+        if info.get("islink"):
+            with storage_errors("read", Location(fs, name)):
+                info = fs.info(name)
+        if info["type"] != "directory":
+            yield name, info
+        else:
+            below = fs.find(name, detail=True)
+            yield from _data_files(
+                fs, root, {key: entry for key, entry in below.items() if key.rstrip("/") != name}
+            )
+
+
 def _hidden(name: str) -> bool:
-    return (name.startswith((".", "_")) and "=" not in name) or name.endswith("_$folder$")
+    """Spark's rule, and the markers that Hadoop leaves on object stores."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")

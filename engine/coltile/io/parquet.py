@@ -98,6 +98,8 @@ def survey(sources: Sequence[SourceFile]) -> Survey:
                     f"column {name!r} has type {type} in {footer.file.source.location} but {types[name]} in "
                     f"{other}: rewrite one of them, or leave the column out with select()"
                 )
+                # A nested type would be refused first, by an error that names no file.
+                types[name] = type if kind_of(types[name]) == "nested" else types[name]
     sizes = dict.fromkeys(types, ColumnSize(0))
     for footer in distinct:
         for name in types.keys() - footer.types.keys() - footer.file.keys.keys() - problems.keys():

@@ -119,7 +119,7 @@ def read_part(
     store: Location, file: PartFile, rows: int, names: Collection[str], schema: Schema, backend: Backend
 ) -> dict[str, Entry]:
     """Some of a file's columns. Only their bytes are read, and nothing is used before its checksum has matched."""
-    location = store / file.path
+    location = store.inside(file.path)
     options = {} if store.local else {"cache_type": "none"}
     with storage_errors("read", location), store.fs.open(location.path, "rb", **options) as handle:
         try:
@@ -205,6 +205,8 @@ def _codes(
 ) -> Column:
     encoded = Encoded(record["encoding"], tuple(map(host_values, arrays)), record.get("fill", 0))
     dtype = code_dtype(num_codes)
+    if encoded.encoding not in ("plain", "nibbles", "sparse"):
+        raise ValueError(f"codes cannot have the encoding {encoded.encoding!r}")
     if encoded.arrays[-1].dtype != dtype or not 0 <= encoded.fill < num_codes:
         raise ValueError("a column of codes has the wrong width")
     if encoded.encoding == "sparse" and (encoded.arrays[0].dtype.kind != "u" or encoded.arrays[0].sum() >= rows):
@@ -222,4 +224,7 @@ def _values(
     held = label_type(type)
     if len(array) != rows or arrays[-1].type != (type if held is None else held):
         raise ValueError(f"column {record['name']!r} has the wrong length or type")
+    if pa.types.is_dictionary(type) and record["encoding"] == "plain":
+        # Plain strings were appended to a dictionary column, whose labels must not repeat.
+        array = array.dictionary_encode()
     return from_arrow(array, type, backend)

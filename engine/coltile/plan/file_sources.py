@@ -64,8 +64,9 @@ class ParquetSource(Origin):
         widths = [width(type) for type in self.types.values()]
         label_bytes = sum(size.label_bytes + 8 for size in self.sizes.values() if size.label_bytes)
         return Cost(
-            # Parquet decodes small integers as four bytes, beside two bytes of null levels.
-            decode_row_bytes=sum(max(bytes, 5) + 2 for bytes in widths) + 2 * label_bytes,
+            # Parquet decodes small integers as four bytes, beside two bytes of null levels. Strings go to a
+            # buffer that doubles, and the allocator keeps the sizes that it outgrew.
+            decode_row_bytes=sum(max(bytes, 5) + 2 for bytes in widths) + 4 * label_bytes,
             column_row_bytes=sum(widths) + 8 * self.numbered,
             label_row_bytes=label_bytes,
             open_bytes=self.footer_bytes + sum(size.open_bytes for size in self.sizes.values()),
@@ -108,20 +109,15 @@ class StoreSource(Origin):
 
     def check_fresh(self) -> None:
         with storage_errors("read", self.location):
-            generation = newest_generation(self.location.listing())
-        if generation != self.generation or not self._has_last_part():
-            # After an append, the rows that were opened are still there.
-            parts = read_manifest(self.location)[1].parts
-            if generation != self.generation and (not self.chunks or parts[: len(self.chunks)] == self.chunks):
+            if newest_generation(self.location.listing()) == self.generation and self._has_last_part():
                 return
-            if parts != self.chunks:
-                raise DataError(f"the store at {self.location} has been replaced: call open_store() again")
+        # After an append, the rows that were opened are still there. Where there were none, that proves nothing.
+        if read_manifest(self.location)[1].parts[: len(self.chunks) or None] != self.chunks:
+            raise DataError(f"the store at {self.location} has been replaced: call open_store() again")
 
     def _has_last_part(self) -> bool:
         """False for a store that was deleted and made again, whose manifest has the same number."""
-        return all(
-            self.location.fs.exists((self.location / f.path).path) for p in self.chunks[-1:] for f in p.files[:1]
-        )
+        return bool(self.chunks and self.location.fs.exists((self.location / self.chunks[-1].files[0].path).path))
 
     def narrow(self, names: Collection[str]) -> Self:
         source = super().narrow(names)

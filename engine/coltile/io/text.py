@@ -1,0 +1,50 @@
+"""Make a text file local, uncompressed UTF-8."""
+
+import codecs
+import io
+import lzma
+import shutil
+import zipfile
+import zlib
+from typing import Any
+
+import pyarrow as pa
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from coltile.errors import DataError
+from coltile.io.files import Location, storage_errors
+
+
+def plain_text(location: Location, encoding: str, copy: str) -> str:
+    """The path of the file as local, uncompressed UTF-8, which DuckDB reads without any extension.
+
+    A file that is not so already is written to the path `copy`.
+    """
+    compression = "zstd" if location.path.endswith(".zst") else infer_compression(location.path)
+    # DuckDB's patterns take a backslash for the end of a folder's name, and it cannot be escaped.
+    plain = not (compression or "\\" in location.path)
+    if location.local and plain and codecs.lookup(encoding).name == "utf-8":
+        return location.path
+    with storage_errors("read", location), open(copy, "w", encoding="utf-8", newline="") as target:
+        try:
+            with location.fs.open(location.path, "rb") as raw, _unpacked(raw, compression, location) as stream:
+                shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), target)
+        except UnicodeError as error:
+            raise DataError(f"{location} is not {encoding} ({error}): pass the right encoding=") from error
+        except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+            raise DataError(f"{location} is damaged: {error}") from error
+    return copy
+
+
+def _unpacked(raw: Any, compression: str | None, location: Location) -> Any:
+    if compression == "zstd":
+        # fsspec would need another package for it.
+        return pa.CompressedInputStream(raw, compression)
+    if compression != "zip":
+        return compr[compression](raw, mode="rb")
+    archive = zipfile.ZipFile(raw)
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise DataError(f"{location} holds {len(names)} files, not one: unpack it and import those that you want")
+    return archive.open(names[0])
