@@ -1,0 +1,426 @@
+"""Parquet as other programs write it, and folders of files that do not quite agree."""
+
+import datetime as dt
+import os
+import uuid
+from decimal import Decimal
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import coltile as ct
+from coltile.errors import ColumnNotFoundError, ColumnTypeError, DataError, SourceNotFoundError
+from tests.data import format1
+
+NOON = dt.datetime(2024, 2, 29, 12, 0, 0, 250_000)
+
+
+def write(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def write_each(folder, *arrays):
+    """A file with a column `x` for each array."""
+    for number, array in enumerate(arrays):
+        write(folder / f"{number}.parquet", {"x": array})
+    return folder
+
+
+def read(paths, **options):
+    return ct.read_parquet(paths, **options).to_arrow().to_pydict()
+
+
+def check(source, expected, tmp_path, device):
+    """The rows are as expected when read, and after a save, and every column can be binned."""
+    rows = ct.read_parquet(source, device=device)
+    for found in (rows.to_arrow(), rows.save(tmp_path / "_store").to_arrow()):
+        assert found.schema == rows.schema
+        assert found.to_pydict() == expected
+    codes = rows.bin(rows.fit_bins()).to_arrow().to_pydict()
+    for name, values in expected.items():
+        assert [code == 0 for code in codes[name]] == [value is None for value in values], name
+        assert len(set(codes[name])) == len(set(values)), name
+
+
+# Writers and types
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}, {"store_schema": False}],
+    ids=["defaults", "plain pages", "no Arrow schema"],
+)
+def test_every_flat_type_is_read_as_pyarrow_reads_it(tmp_path, device, options):
+    path = write(tmp_path / "all.parquet", format1.values(40), row_group_size=17, **options)
+    expected = pq.read_table(path)
+    assert ct.read_parquet(path).schema.types == expected.schema.types
+    check(path, expected.to_pydict(), tmp_path, device)
+
+
+def test_pandas(tmp_path, device):
+    frame = pd.DataFrame(
+        {
+            "int": pd.array([2**60 + 1, None, -1], "Int64"),
+            "float": [0.5, np.nan, 2.0],
+            "bool": pd.array([True, None, False], "boolean"),
+            "text": ["a", None, "ü"],
+            "category": pd.Categorical(["low", None, "high"], ["low", "high", "unused"], ordered=True),
+            "number category": pd.Categorical([10, None, 20]),
+            "zoned": pd.to_datetime([NOON, None, NOON]).tz_localize("Europe/Paris"),
+            "span": pd.to_timedelta([1, None, 3], "s"),
+            "month": pd.PeriodIndex(["1970-02", None, "1971-01"], freq="M"),
+            "nothing": [None, None, None],
+        },
+        index=[7, 3, 5],
+    )
+    frame.to_parquet(tmp_path / "frame.parquet")
+    expected = {name: [None if pd.isna(value) else value for value in frame[name]] for name in frame}
+    check(tmp_path / "frame.parquet", expected | {"month": [1, None, 12]}, tmp_path, device)
+
+
+def test_a_pandas_index_is_a_column_only_if_it_is_named_or_asked_for(tmp_path):
+    frame = pd.DataFrame({"x": [1, 2, 3]}, index=[7, 3, 5])
+    frame.to_parquet(tmp_path / "unnamed")
+    frame.rename_axis("id").to_parquet(tmp_path / "named")
+    assert read(tmp_path / "named") == {"x": [1, 2, 3], "id": [7, 3, 5]}
+    assert read(tmp_path / "unnamed", columns="__index_level_0__") == {"__index_level_0__": [7, 3, 5]}
+
+
+def test_polars(tmp_path, device):
+    columns = {
+        "uint": ([2**64 - 1, None, 0], pl.UInt64),
+        "float": ([0.5, None, 2.0], pl.Float32),
+        "text": (["a", None, "longer than twelve bytes"], pl.String),
+        "bytes": ([b"\xff", None, b""], pl.Binary),
+        "category": (["oak", None, "elm"], pl.Categorical),
+        "enum": (["oak", None, "elm"], pl.Enum(["oak", "elm", "ash"])),
+        "day": ([NOON.date(), None, dt.date.min], pl.Date),
+        "clock": ([NOON.time(), None, dt.time()], pl.Time),
+        "zoned": ([NOON.replace(tzinfo=dt.UTC), None, None], pl.Datetime("ms", "UTC")),
+        "span": ([dt.timedelta(1), None, dt.timedelta(-1)], pl.Duration("us")),
+        "money": ([Decimal("0.25"), None, Decimal("-7.50")], pl.Decimal(10, 2)),
+        "nothing": ([None, None, None], pl.Null),
+    }
+    pl.DataFrame([pl.Series(name, *column) for name, column in columns.items()]).write_parquet(tmp_path / "p")
+    check(tmp_path / "p", {name: values for name, (values, _) in columns.items()}, tmp_path, device)
+
+
+@pytest.mark.parametrize("version", ["V1", "V2"])
+def test_duckdb(tmp_path, device, version):
+    columns = {
+        "200::UTINYINT": 200,
+        "18446744073709551615::UBIGINT": 2**64 - 1,
+        "0.1::DECIMAL(4, 1)": 0.1,
+        "1234567.89::DECIMAL(18, 2)": 1234567.89,
+        "0.3::DECIMAL(38, 20)": 0.3,
+        "'oak'": "oak",
+        "'elm'::ENUM('oak', 'elm')": "elm",
+        "'[1]'::JSON": "[1]",
+        "'ab'::BLOB": b"ab",
+        f"'{uuid.UUID(int=5)}'::UUID": uuid.UUID(int=5).bytes,
+        f"'{NOON}'::TIMESTAMP_NS": NOON,
+        f"'{NOON}+00'::TIMESTAMPTZ": NOON.replace(tzinfo=dt.UTC),
+        f"'{NOON}'::DATE": NOON.date(),
+        "'12:00:00.25'::TIME": NOON.time(),
+    }
+    select = ", ".join(f"CASE WHEN i > 0 THEN {sql} END AS c{place}" for place, sql in enumerate(columns))
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        query = f"COPY (SELECT {select} FROM range(200) t(i)) TO ? (FORMAT parquet, PARQUET_VERSION {version})"
+        connection.execute(query, [str(tmp_path / "d")])
+    expected = {f"c{place}": [None, *[value] * 199] for place, value in enumerate(columns.values())}
+    check(tmp_path / "d", expected, tmp_path, device)
+
+
+def test_spark(tmp_path, device):
+    # These times do not fit nanoseconds, which is how pyarrow reads INT96 unless told otherwise.
+    columns = {"time": [dt.datetime(9999, 12, 31), None, dt.datetime(1600, 1, 1), NOON], "x": [1, 2, None, 4]}
+    folder = tmp_path / "table"
+    for number, rows in enumerate((slice(0, 2), slice(0, 0), slice(2, 4))):
+        name = f"part-0000{number}-c000.snappy.parquet"
+        write(folder / name, pa.table(columns)[rows], flavor="spark", store_schema=False)
+        (folder / f".{name}.crc").write_bytes(b"crc\0")
+    assert pq.ParquetFile(folder / name).schema.column(0).physical_type == "INT96"
+    write(folder / "_temporary" / "0" / "part-00009.parquet", columns)
+    for marker in ("_SUCCESS", "._SUCCESS.crc", "_committed_42", ".a=1.crc", "sub_$folder$"):
+        (folder / marker).write_text("{}")
+    check(folder, columns, tmp_path, device)
+    assert read(folder / "*") == columns
+
+
+@pytest.mark.parametrize(
+    "type", [pa.decimal32(9, 2), pa.decimal64(18, 2), pa.decimal128(38, 2), pa.decimal256(60, 2)]
+)
+def test_decimals_become_the_nearest_float64(tmp_path, device, type):
+    texts = ["0.10", "-1234567.89", "0.07", "8.41"]
+    write(tmp_path / "d", {"x": pa.array([*map(Decimal, texts), None], type)})
+    assert ct.read_parquet(tmp_path / "d").schema.types == [pa.float64()]
+    check(tmp_path / "d", {"x": [*map(float, texts), None]}, tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        pa.array([[1], []]),
+        pa.array([{"b": 1, "c": 2}] * 2),
+        pa.array([[(1, 2)], []], pa.map_(pa.int8(), pa.int8())),
+    ],
+    ids=["list", "struct", "map"],
+)
+def test_a_nested_column_fails_only_when_it_is_needed(tmp_path, device, nested):
+    rows = ct.read_parquet(write(tmp_path / "n", {"a": nested, "a.b": [5, 6], "z": ["p", "q"]}), device=device)
+    assert rows.count() == 2
+    assert rows.filter(ct.col("a.b") > 5).select("z", "a.b").to_arrow().to_pydict() == {"z": ["q"], "a.b": [6]}
+    for job in (rows.to_arrow, rows.fit_bins, lambda: rows.save(tmp_path / "store")):
+        with pytest.raises(ColumnTypeError, match=r"column 'a' has type .*select\(\)"):
+            job()
+    assert not (tmp_path / "store").exists()
+
+
+def test_column_names_are_taken_as_they_are(tmp_path, device):
+    names = ["a", "A", "a.b", "a.b.c", "", " x ", "größe", "layout", "0", 'say "hi"', "x\ny"]
+    columns = {name: [place] for place, name in enumerate(names)}
+    check(write(tmp_path / "n", columns), columns, tmp_path, device)
+    assert read(tmp_path / "n", columns=["a.b", "a"]) == {"a.b": [2], "a": [0]}
+
+
+def test_a_repeated_column_name_is_refused(tmp_path):
+    pq.write_table(pa.table([[1], [2]], ["x", "x"]), tmp_path / "twice")
+    with pytest.raises(DataError, match="twice has two columns named 'x'"):
+        ct.read_parquet(tmp_path)
+
+
+# Files that differ
+
+
+def test_schema_drift(tmp_path, device):
+    required = pa.schema([pa.field("n", pa.int32(), nullable=False), ("s", pa.string())])
+    write(tmp_path / "a", pa.table({"n": [1, 2], "s": ["a", "b"]}, required))
+    write(tmp_path / "b", {"s": ["c", None], "n": [None, 2**40]})
+    assert ct.read_parquet(tmp_path).schema == pa.schema({"n": pa.int64(), "s": pa.string()})
+    check(tmp_path, {"n": [1, 2, None, 2**40], "s": ["a", "b", "c", None]}, tmp_path, device)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("first", "second", "type"),
+    [
+        (pa.array([-1], pa.int8()), pa.array([255], pa.uint8()), pa.int16()),
+        (pa.array([-1], pa.int8()), pa.array([2**63 - 1], pa.uint64()), pa.int64()),
+        (pa.array([2**24 + 1], pa.int32()), pa.array([0.1], pa.float32()), pa.float64()),
+        (pa.array([2**53]), pa.array([0.5]), pa.float64()),
+        (pa.array(np.float16([0.5])), pa.array([0.1], pa.float32()), pa.float32()),
+        (pa.array([Decimal("0.25")]), pa.array([3]), pa.float64()),
+        (pa.nulls(2), pa.array(["a"]), pa.string()),
+        (pa.nulls(2), pa.array([NOON]), pa.timestamp("us")),
+        (pa.array(["a"]), pa.array(["b"], pa.string_view()), pa.large_string()),
+        (pa.array(["a"]).dictionary_encode(), pa.array(["b"]), pa.string()),
+        (pa.array([b"ab"], pa.binary(2)), pa.array([b"c"]), pa.large_binary()),
+        (pa.array([NOON], pa.timestamp("ms")), pa.array([1], pa.timestamp("ns")), pa.timestamp("ns")),
+        (
+            pa.array([1], pa.timestamp("ms", "+09:00")),
+            pa.array([1], pa.timestamp("us", "UTC")),
+            pa.timestamp("us", "UTC"),
+        ),
+        (pa.array([1], pa.time32("ms")), pa.array([1], pa.time64("us")), pa.time64("us")),
+        (pa.array([1], pa.duration("s")), pa.array([1], pa.duration("ms")), pa.duration("ms")),
+    ],
+)
+def test_types_and_units_are_widened_without_loss(tmp_path, device, first, second, type, order):
+    arrays = [first, second][::order]
+    found = ct.read_parquet(write_each(tmp_path, *arrays), device=device).to_arrow()["x"]
+    assert found.type == type
+    assert found.to_pylist() == [value for array in arrays for value in array.to_pylist()]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (pa.array([0.5]), pa.array([2**53 + 1])),
+        (pa.array([-1]), pa.array([2**63], pa.uint64())),
+        (pa.array([1], pa.timestamp("ns")), pa.array([dt.datetime(9999, 1, 1)])),
+        (pa.array([1], pa.timestamp("ns")), pa.array([dt.date(9999, 1, 1)])),
+        (pa.array([0.5]), pa.array([2**53 + 1]).dictionary_encode()),
+    ],
+)
+def test_a_value_that_widening_would_change_is_an_error(tmp_path, device, first, second):
+    with pytest.raises(DataError, match=r"column 'x' of .*1\.parquet does not fit"):
+        read(write_each(tmp_path, first, second), device=device)
+
+
+def test_differing_dictionaries_give_one_code_a_label(tmp_path, device):
+    def dictionary(*labels):
+        return pa.DictionaryArray.from_arrays(pa.array(range(len(labels)), pa.int8()), labels)
+
+    many = [[f"{letter}{number:03d}" for number in range(100)] for letter in "yz"]
+    files = [("oak", "elm"), ("elm", "oak"), ("ash",), *many]
+    rows = ct.read_parquet(write_each(tmp_path, *(dictionary(*labels) for labels in files)), device=device)
+    assert rows.to_arrow()["x"].to_pylist() == [label for labels in files for label in labels]
+    assert rows.bin(rows.fit_bins()).to_arrow()["x"].to_pylist() == [3, 2, 2, 3, 1, *range(4, 204)]
+
+
+@pytest.mark.parametrize("place", [0, 2, 4])
+@pytest.mark.parametrize(
+    ("odd", "error"),
+    [({}, ColumnNotFoundError), ({"x": ["one"]}, ColumnTypeError), ({"x": [[1]]}, ColumnTypeError)],
+    ids=["lacking", "text", "nested"],
+)
+def test_lost_column(tmp_path, device, odd, error, place):
+    for number in range(5):
+        write(tmp_path / f"{number}.parquet", {"y": [number]} | (odd if number == place else {"x": [1]}))
+    rows = ct.read_parquet(tmp_path, device=device)
+    for job in (rows.to_arrow, rows.fit_bins, rows.select("x").collect):
+        with pytest.raises(error) as caught:
+            job()
+        assert f"{place}.parquet" in str(caught.value) and "'x'" in str(caught.value)
+    assert rows.select("y").to_arrow()["y"].to_pylist() == [0, 1, 2, 3, 4]
+
+
+def test_times_with_and_without_a_zone_are_not_mixed(tmp_path):
+    with pytest.raises(ColumnTypeError, match=r"'x' has type timestamp\[us, tz=UTC\] in .*1\.parquet"):
+        read(write_each(tmp_path, pa.array([NOON]), pa.array([NOON], pa.timestamp("us", "UTC"))))
+
+
+def test_empty_files_have_no_say(tmp_path, device):
+    write(tmp_path / "0", {"x": pa.array([], pa.string()), "other": pa.array([], pa.int8())})
+    (tmp_path / "1").touch()
+    pq.ParquetWriter(tmp_path / "2", pa.schema({"y": pa.int8()})).close()
+    with pq.ParquetWriter(tmp_path / "3", pa.schema({"x": pa.int64()})) as writer:
+        for values in ([], [1, 2], [], [3], []):
+            writer.write_table(pa.table({"x": pa.array(values, pa.int64())}))
+    check(tmp_path, {"x": [1, 2, 3]}, tmp_path, device)
+    assert read(tmp_path, partition_rows=1, device=device) == {"x": [1, 2, 3]}
+    check([tmp_path / "0", tmp_path / "1"], {"x": [], "other": []}, tmp_path / "_second", device)
+
+
+# Hive folders
+
+
+def test_hive_folders(tmp_path, device):
+    for number, key in enumerate(["007", "7", "7b", "__HIVE_DEFAULT_PARTITION__"]):
+        write(tmp_path / f"key={key}" / "part-0.parquet", {"x": [number]})
+        (tmp_path / f"key={key}" / ".part-0.parquet.crc").write_bytes(b"crc\0")
+    (tmp_path / "_SUCCESS").touch()
+    check(tmp_path, {"x": [0, 1, 2, 3], "key": ["007", "7", "7b", None]}, tmp_path, device)
+    keys = ct.read_parquet(tmp_path, columns="key", device=device)
+    assert keys.bin(keys.fit_bins()).to_arrow()["key"].to_pylist() == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("writer", ["pandas", "polars", "duckdb"])
+def test_hive_folders_as_each_program_writes_them(tmp_path, device, writer):
+    table = pa.table({"x": [0, 1, 2, 3], "year": [2013, -1, None, 2013], "_city": ["a/b=c", "São 50%", "x", None]})
+    folder, keys = tmp_path / "table", ["year", "_city"]
+    if writer == "pandas":
+        table.to_pandas(types_mapper=pd.ArrowDtype).to_parquet(folder, partition_cols=keys)
+    elif writer == "polars":
+        pl.from_arrow(table).write_parquet(folder, partition_by=keys)
+    else:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+            connection.from_arrow(table).write_parquet(str(folder), partition_by=keys)
+    assert ct.read_parquet(folder, device=device).to_arrow().sort_by("x").to_pydict() == table.to_pydict()
+
+
+def test_only_folders_below_the_given_path_are_keys(tmp_path):
+    root = tmp_path / "run=5"
+    files = [write(root / f"year={year}" / "x=9" / "a.parquet", {"x": [1]}) for year in (2013, 2014)]
+    for paths in (root, root / "year=*" / "*" / "*.parquet", files):
+        assert read(paths) == {"x": [1, 1], "year": [2013, 2014]}
+    assert read(root / "year=2013") == {"x": [1]}
+    write(root / "stray.parquet", {"x": [1]})
+    with pytest.raises(ColumnNotFoundError, match=r"stray\.parquet lacks column 'year'"):
+        read(root)
+
+
+# Paths
+
+
+def test_files_come_in_sorted_order_and_once(tmp_path, monkeypatch):
+    files = [write(tmp_path / name, {"x": [name]}) for name in ("b.pq", "a9.pq", "a10.pq", "c/d.pq")]
+    monkeypatch.chdir(tmp_path)
+    for paths in (tmp_path, ".", "**/*.pq", files, iter(files), ["c", "*.pq", "b.pq"], f"file://{tmp_path}"):
+        assert read(paths) == {"x": ["a10.pq", "a9.pq", "b.pq", "c/d.pq"]}
+    assert read("[ab].pq") == {"x": ["b.pq"]}
+
+
+@pytest.mark.parametrize("name", ["my data", "data[1]", "data*", "größe 日本", "a::b", "50%20 #1", "_own", ".own"])
+def test_a_name_that_exists_is_not_a_pattern(tmp_path, name):
+    write(tmp_path / "data1" / "data1", {"x": [0]})
+    path = write(tmp_path / name / "sub" / "a.parquet", {"x": [1]})
+    for paths in (path, tmp_path / name, tmp_path / name / "*" / "*.parquet", tmp_path / name / "sub" / "?.*"):
+        assert read(paths) == {"x": [1]}
+    assert read(write(tmp_path / "data1" / name, {"x": [2]})) == {"x": [2]}
+
+
+def test_links_to_files_and_folders_are_followed(tmp_path):
+    first, second = (write(tmp_path / "real" / f"{number}.parquet", {"x": [number]}) for number in (1, 2))
+    (folder := tmp_path / "links").mkdir()
+    (folder / "a.parquet").symlink_to(second)
+    (folder / "b").symlink_to(first.parent)
+    assert read(folder) == read(folder / "*") == {"x": [2, 1, 2]}
+    assert read(folder / "b") == {"x": [1, 2]}
+    (folder / "broken.parquet").symlink_to(tmp_path / "gone")
+    with pytest.raises(SourceNotFoundError, match="broken"):
+        read(folder)
+
+
+@pytest.mark.parametrize("name", ["lost.parquet", "*.csv", "empty", "lost/*.parquet"])
+def test_a_path_that_names_nothing_is_an_error_even_in_a_list(tmp_path, name):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SourceNotFoundError) as caught:
+        ct.read_parquet([write(tmp_path / "a.parquet", {"x": [1]}), tmp_path / name])
+    assert str(tmp_path / name) in str(caught.value)
+
+
+def test_an_unknown_column_is_an_error_with_a_suggestion(tmp_path):
+    with pytest.raises(ColumnNotFoundError, match="no column 'distanse'; did you mean 'distance'"):
+        ct.read_parquet(write(tmp_path / "a", {"distance": [1]}), columns=["distanse"])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda data: b"x,y\n1,2\n", lambda data: data[:-9], lambda data: data[:400] + b"\xff" * 8 + data[408:]],
+    ids=["not Parquet", "truncated", "a page that fails its checksum"],
+)
+def test_a_bad_file_is_named(tmp_path, spoil):
+    for name in ("bad", "good"):
+        write(tmp_path / name, {"x": np.arange(1000)}, write_page_checksum=True, compression="none")
+    (tmp_path / "bad").write_bytes(spoil((tmp_path / "bad").read_bytes()))
+    with pytest.raises(DataError, match=r"cannot read .*/bad as Parquet"):
+        read(tmp_path)
+
+
+# Files that change
+
+
+def test_stale_results(tmp_path, device):
+    path = write(tmp_path / "a.parquet", {"x": [1, 2, 3]})
+    rows = ct.read_parquet(path, device=device)
+    (late,) = rows.to_delayed()
+    assert rows.to_arrow()["x"].to_pylist() == [1, 2, 3]
+    # The same size and modification time, as a copy that keeps times can leave.
+    before, other = path.stat(), write(tmp_path / "b.parquet", {"x": [4, 5, 6]})
+    os.utime(other, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert other.replace(path).stat().st_size == before.st_size
+    for job in (rows.count, rows.to_arrow, rows.fit_bins, late.compute):
+        with pytest.raises(DataError, match=r"a\.parquet has changed since it was opened"):
+            job()
+    assert read(path, device=device) == {"x": [4, 5, 6]}
+    path.unlink()
+    with pytest.raises(SourceNotFoundError, match=r"a\.parquet"):
+        rows.count()
+
+
+def test_a_file_rewritten_during_a_job_is_an_error(tmp_path):
+    def rewrite(columns):
+        write(tmp_path / "a", {"x": [4, 5, 6, 7]})
+        return columns
+
+    rows = ct.read_parquet(write(tmp_path / "a", {"x": [1]}))
+    with pytest.raises(DataError, match="has changed"):
+        rows.map_batches(rewrite, reads="x", adds={"x": "int64"}).to_arrow()
