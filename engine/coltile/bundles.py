@@ -110,13 +110,15 @@ def bundle_features(
     if len(features) < 2:
         return []
     # Bit b of a row is set when open bundle b uses it: one pass tests a feature against all of them.
-    taken = np.zeros(len(next(iter(features.values()))[0]), np.uint64)
+    word = np.min_scalar_type((1 << min(len(features), _OPEN_BUNDLES)) - 1).type
+    taken = np.zeros(len(next(iter(features.values()))[0]), word)
     drafts: list[_Draft] = []
     recent: dict[int, _Draft] = {}
     for name, (codes, dominant) in features.items():
         rows = np.flatnonzero(codes != dominant)
-        low, high = (int(codes[rows].min()), int(codes[rows].max())) if len(rows) else (1, 0)
-        width, collisions = high + 1 - low, int(np.bitwise_or.reduce(taken[rows]))
+        others, users = codes.take(rows), taken.take(rows)
+        low, high = (int(others.min()), int(others.max())) if len(rows) else (1, 0)
+        width, collisions = high + 1 - low, int(np.bitwise_or.reduce(users))
         fitting = (
             bit
             for bit, draft in reversed(recent.items())
@@ -128,11 +130,11 @@ def bundle_features(
             drafts.append(draft := _Draft())
             if (bit := len(recent)) == _OPEN_BUNDLES:
                 del recent[bit := next(iter(recent))]
-                taken &= ~np.uint64(1 << bit)
+                taken &= ~word(1 << bit)
         recent[bit] = draft
         draft.slots[name] = Slot(draft.next_value, draft.next_value + width - 1, low, dominant)
         draft.next_value += width
-        taken[rows] |= np.uint64(1 << bit)
+        taken[rows] = users | word(1 << bit)
     bundles = [Bundle(draft.slots) for draft in drafts if len(draft.slots) > 1]
     return [(bundle, _stored_values(bundle, features, len(taken))) for bundle in bundles]
 

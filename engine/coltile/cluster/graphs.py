@@ -10,6 +10,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from coltile.batch import Batch
 from coltile.cluster import tasks
+from coltile.cluster.allocator import Allowance
 from coltile.errors import ClusterError
 from coltile.plan.fetching import Fetch
 from coltile.plan.positions import Taken
@@ -124,5 +125,6 @@ class Graph:
 
 
 def works(job: Job, sink: Sink) -> tuple[tasks.Work, ...]:
-    sizes = job.batch_rows, job.kept_rows, job.resources.slack_bytes
-    return tuple(tasks.Work(block.schema, block.steps, sink, job.resources.device, *sizes) for block in job.blocks)
+    allowance = Allowance(uuid.uuid4().hex, job.peak_bytes, job.resources.slack_bytes)
+    common = job.resources.device, job.batch_rows, job.kept_rows, allowance
+    return tuple(tasks.Work(block.schema, block.steps, sink, *common) for block in job.blocks)

@@ -114,6 +114,8 @@ class Runner:
     def save(self, save: Save) -> tuple[int, Manifest]:
         job, sink = self._save_job(), Write(self.resources.budget, save.destination)
         rows = min(sink.longest_part(block) for block in job.blocks)
+        # A batch that is a part already need not be joined to another.
+        rows = job.batch_rows if rows // 2 < job.batch_rows < rows else rows
         with save.writing():
             blocks = self.feed(job, replace(sink, part_rows=rows))
             written = [list(chain.from_iterable(partitions)) for partitions in blocks]
@@ -121,7 +123,7 @@ class Runner:
             parts = [Part(files[0].rows, tuple(f.file for f in files)) for files in zip(*written, strict=True)]
             return save.publish(parts, _largest([file.label_bytes for block in written for file in block]))
 
-    def _holding_job(self, plan: Plan, names: Sequence[str], extra_row_bytes: int = 0) -> Job:
+    def holding_job(self, plan: Plan, names: Sequence[str], extra_row_bytes: int = 0) -> Job:
         # A partition is there twice while its batches are joined, or while it is turned into something else.
         narrowed = plan.narrow(names)
         kept = 2 * row_width(narrowed.schema, narrowed.cost()) + extra_row_bytes
@@ -132,7 +134,7 @@ class Runner:
         if isinstance(self._executor, Threads):
             job = size_job(self.plan, self._names, Hold(), self.resources)
         else:
-            job = self._holding_job(self.plan, self._names)
+            job = self.holding_job(self.plan, self._names)
         graph = Graph("collect")
         return self._executor.compute(graph, graph.hold(job, convert))
 
@@ -143,13 +145,13 @@ class Runner:
             if len(job.blocks) == 1:
                 return chain.from_iterable(map(lambda span: _scan(job, span), job.partitions))
         graph = Graph("load")
-        return self._executor.stream(graph, graph.hold(self._holding_job(self.plan, self._names)))
+        return self._executor.stream(graph, graph.hold(self.holding_job(self.plan, self._names)))
 
     def delayed(
         self, label: str, convert: Callable[[Batch], Any], extra_row_bytes: int = 0
     ) -> tuple[list[Delayed], tuple[range, ...]]:
         """What `convert` makes of each partition, with room for `extra_row_bytes`, and the partitions' spans."""
-        graph, job = Graph(label), self._holding_job(self.plan, self._names, extra_row_bytes)
+        graph, job = Graph(label), self.holding_job(self.plan, self._names, extra_row_bytes)
         return [graph.delayed(key) for key in graph.hold(job, convert)], job.partitions
 
     def persist(self) -> Plan:
@@ -157,7 +159,7 @@ class Runner:
         if plan.renumbered:
             plan = replace(plan, schema=plan.schema.adding({ROW: pa.int64()}))
         graph = Graph("persist")
-        handles, measures = self._executor.persist(graph, graph.hold(self._holding_job(plan, plan.schema.names)))
+        handles, measures = self._executor.persist(graph, graph.hold(self.holding_job(plan, plan.schema.names)))
         source = PersistedSource(
             names=plan.schema.names,
             chunks=handles,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coltile.batch import Batch
-from coltile.cluster.allocator import Trimmer, trim
+from coltile.cluster.allocator import Allowance, trim
 from coltile.joining import concat, side_by_side
 from coltile.kernels import backend_for
 from coltile.plan.plan import Plan
@@ -31,16 +31,15 @@ class Work:
     device: str
     batch_rows: int
     kept_rows: int
-    slack_bytes: int
+    allowance: Allowance
 
     def context(self, inputs: Sequence[Any]) -> Context:
-        trimmer = Trimmer(self.slack_bytes)
+        self._pulse()
+        return Context(backend_for(self.device), self.batch_rows, self.kept_rows, inputs, self._pulse)
 
-        def pulse() -> None:
-            _stop_if_cancelled()
-            trimmer.check()
-
-        return Context(backend_for(self.device), self.batch_rows, self.kept_rows, inputs, pulse)
+    def _pulse(self) -> None:
+        _stop_if_cancelled()
+        self.allowance.check()
 
     def plan(self, piece: Source) -> Plan:
         return Plan(piece, self.schema, self.steps)

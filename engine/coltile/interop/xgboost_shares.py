@@ -51,7 +51,7 @@ def deal(client: Client, ds: Dataset, workers: Sequence[str], what: str) -> Deal
         # Their raw rows would stay on the workers for as long as the training lasts. Codes are smaller.
         ds = ds.persist()
     runner = ds._runner()
-    job, plan = runner._holding_job(runner.plan, ds._plan.schema.names), runner.plan
+    job, plan = runner.holding_job(runner.plan, ds._plan.schema.names), runner.plan
     rows = [len(span) for span in job.partitions]
     if not plan.exact:
         counting = replace(job, blocks=(plan.narrow(()),))

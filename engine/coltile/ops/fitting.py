@@ -71,6 +71,8 @@ class Summary:
                 return column.labels
             return used_labels(column)[1]
         backend, dtype = column.backend, column.values.dtype
+        if column.valid is not None and self._adds_nothing(column):
+            return self.distinct
         values = column.values if column.valid is None else column.values[column.valid]
         # Both zeros may be missing, so two more patterns than the limit can still be within it.
         bits, limit = f"u{dtype.itemsize}", self.rule.limit + 2
@@ -81,6 +83,15 @@ class Summary:
                 if (found := backend.distinct(part[part == part].view(bits), limit)) is None:
                     break
         return None if found is None else self._present(found.view(dtype))
+
+    def _adds_nothing(self, column: Column) -> bool:
+        """Whether every value is known, as in most batches. This spares copying out the rows that are not null."""
+        bits = column.values.view(f"u{column.values.itemsize}")
+        if self.distinct is None or (found := column.backend.distinct(bits, len(self.distinct) + 1)) is None:
+            return False
+        # One stranger is to be expected: whatever the reader left under the nulls.
+        strangers = np.setdiff1d(found, self.distinct.view(bits.dtype), assume_unique=True)
+        return len(strangers) <= 1 and not any(((bits == each) & column.valid).any() for each in strangers)
 
     def _present(self, values: NDArray[Any]) -> NDArray[Any]:
         if values.dtype.kind == "f":
@@ -121,7 +132,16 @@ class Summary:
         if self.distinct is not None:
             return self.distinct, np.ones(len(self.distinct), np.int64)
         sample = np.concatenate([np.empty(0, storage_dtype(self.rule.type)), *self.samples])
-        return np.unique(self._present(sample), return_counts=True)
+        sample.sort()
+        if sample.dtype.kind == "f":
+            sample = sample[: np.searchsorted(sample, sample.dtype.type(np.nan))]
+        if self.rule.zero_as_missing:
+            sample = sample[sample != 0]
+        begins = np.ones(len(sample) + 1, np.bool_)
+        np.not_equal(sample[1:], sample[:-1], out=begins[1:-1])
+        starts = np.flatnonzero(begins)
+        values = sample if len(starts) > len(sample) else sample[starts[:-1]]
+        return values + values.dtype.type(0), np.diff(starts)
 
     def _counted_labels(self) -> tuple[Any, NDArray[np.int64]]:
         parts = self.samples if self.distinct is None else [self.distinct]

@@ -36,6 +36,10 @@ class Sink(ABC):
         """The columns that it needs beside those of each block."""
         return ()
 
+    def least_blocks(self, columns: int) -> int:
+        """How many blocks to make even when all columns would fit in one."""
+        return 1
+
     def cost(self, block: Plan) -> Cost:
         return Cost()
 
@@ -103,6 +107,10 @@ class Fit(Reduction):
     @property
     def reads(self) -> Collection[str]:
         return (ROW,) if self.rows > self.sample_rows else ()
+
+    def least_blocks(self, columns: int) -> int:
+        # One task turns a block's sample into edges. With a few blocks, it runs while the next is being read.
+        return max(min(columns // 16, 4), 1) if self.reads else 1
 
     def _rules(self, block: Plan) -> dict[str, Rule]:
         rules = {}

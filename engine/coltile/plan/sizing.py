@@ -14,9 +14,9 @@ ALIGN = 32
 """A whole number of layout tiles, nibble pairs and bitmap bytes."""
 
 # Below the first size, Python's cost for each column and batch shows, so blocks get narrower instead. Above
-# the second, a batch only falls out of the processor's cache. A GPU wants long launches.
+# the second, a batch takes memory and gains nothing. A GPU wants long launches.
 _LEAST_GOOD_BATCH_ROWS = 1 << 14
-_CPU_BATCH_ROWS = 1 << 16
+_CPU_BATCH_ROWS = 1 << 18
 _GPU_BATCH_ROWS = 1 << 22
 _SHORT_TASK_BATCH_ROWS = 1 << 15
 
@@ -132,7 +132,7 @@ def _blocks(
     plan: Plan, names: Sequence[str], sink: Sink, slack: Cost, budget: int, read_rows: int, kept_row_bytes: int
 ) -> tuple[tuple[Plan, ...], list[Cost]]:
     """Few equal runs of the columns, each of which fits with a batch of a good size. At worst, single columns."""
-    count = 1
+    count = sink.least_blocks(len(names))
     while True:
         runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
         blocks = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
