@@ -97,20 +97,21 @@ PEERS = {"CatBoost": with_catboost, "LightGBM": with_lightgbm, "XGBoost": with_x
 
 
 def compare(work, source, peers, speed_target, memory_target, memory=None):
-    runs = []
-    # The first run fills the kernel cache and the page cache.
-    for _ in range(6):
+    def measure_ours():
         shutil.rmtree(DATA / "built.coltile", ignore_errors=True)
-        runs.append(in_fresh_process(with_coltile, source, memory, imports=OUR_IMPORTS))
-    ours = sorted(runs[1:], key=lambda run: run.seconds)[2]
-    floor = in_fresh_process(decode_once, source, imports=["pyarrow.parquet"], repeats=3).seconds
+        return in_fresh_process(with_coltile, source, memory, imports=OUR_IMPORTS)
 
-    def measure(name, repeats):
-        return in_fresh_process(PEERS[name], source, imports=[*PEER_IMPORTS, name.lower()], repeats=repeats)
+    def measure(name):
+        return in_fresh_process(PEERS[name], source, imports=[*PEER_IMPORTS, name.lower()])
 
-    theirs = {name: measure(name, 1) for name in peers}
+    # This run fills the kernel cache and the page cache.
+    measure_ours()
+    theirs = {name: measure(name) for name in peers}
     fastest = min(theirs, key=lambda name: theirs[name].seconds)
-    theirs[fastest] = measure(fastest, 3)
+    # Taking turns, both meet the same noise.
+    turns = [(measure_ours(), measure(fastest)) for _ in range(5)]
+    ours, theirs[fastest] = (sorted(runs, key=lambda run: run.seconds)[2] for runs in zip(*turns, strict=True))
+    floor = in_fresh_process(decode_once, source, imports=["pyarrow.parquet"], repeats=3).seconds
     assert {run.value for run in theirs.values()} == {ours.value}
     results = []
     for name, run in sorted(theirs.items(), key=lambda item: item[1].seconds):
