@@ -66,7 +66,8 @@ def test_kernels_with_fewer_instructions(name, features, paths, tests):
 
 USE_EVERY_KERNEL = """
 import sys, numpy as np, pyarrow as pa, coltile as ct
-ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu").with_columns(y=ct.col("x").rolling(2).sum())
+ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu")
+ds = ds.with_columns(y=ct.col("x").rolling(2).sum())
 store = ds.bin(ds.fit_bins(sample_rows=100)).collect()
 tiles = store.take(np.arange(0, 5000, 2)).take([5, 3]).to_layout("col32").to_layout("row")
 print(tiles.data.tolist(), store.histogram()["x"].counts.sum(), "numba.np.arraymath" in sys.modules)

@@ -52,7 +52,7 @@ def releases(tmp_path_factory):
     work = tmp_path_factory.mktemp("releases")
     run(sys.executable, "-m", "build", "--outdir", work, ROOT)
     repository = work / "repository"
-    ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", ".hypothesis", "*.coltile")
+    ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", ".hypothesis", "build")
     shutil.copytree(ROOT, repository, ignore=ignored)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Release"]):
