@@ -119,7 +119,7 @@ def test_conflicting_parameters_are_refused_under_every_alias():
         for alias in lightgbm.basic._ConfigAliases.get(name):
             with pytest.raises(errors.ArgumentError, match=f"^{alias}="):
                 ctl.train({alias: value}, ds, label="y")
-    for name in ("init_model", "valid_sets"):
+    for name in ("init_model", "valid_sets", "early_stopping_rounds"):
         with pytest.raises(errors.ArgumentError, match=f"^{name}="):
             ctl.train(PARAMS, ds, label="y", **{name: "other"})
 
@@ -130,6 +130,13 @@ def test_a_label_outside_the_classes_is_refused_in_evals_too(stray):
     params = PARAMS | {"objective": "multiclass", "num_classes": 3}
     with pytest.raises(errors.ArgumentError, match="'y' must be from 0 to 2"):
         ctl.train(params, good.bin(good.fit_bins("x")), label="y", evals=[bad])
+
+
+def test_binary_labels_of_one_and_two_are_refused_under_every_alias():
+    ds = ct.from_arrow(pa.table({"x": [1, 2, 3], "y": [1, 2, 2]}), device="cpu")
+    for alias in lightgbm.basic._ConfigAliases.get("objective"):
+        with pytest.raises(errors.ArgumentError, match="'y' must be from 0 to 1"):
+            ctl.train(PARAMS | {alias: "binary"}, ds.bin(ds.fit_bins("x")), label="y")
 
 
 @pytest.mark.parametrize("counted", [ROWS - 5, ROWS + 5])

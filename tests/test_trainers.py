@@ -208,6 +208,21 @@ def test_all_kinds_of_input_give_one_answer(trainer, task, device):
         np.testing.assert_allclose(1 / (1 + np.exp(-model.predict(table, margin=True))), expected, rtol=1e-5)
 
 
+def test_codes_are_not_taken_for_values(trainer):
+    ds = binned(simple(200).drop_columns("tree"))
+    model, codes = trainer.train(ds), ds.to_arrow()
+    for data in (codes, codes.to_pandas(), ct.from_arrow(codes), ct.from_arrow(codes).collect()):
+        with pytest.raises(errors.ArgumentError, match="type of its codes"):
+            model.predict(data)
+    with pytest.raises(errors.ArgumentError, match="'x' of this Dataset is not binned"):
+        model.predict(ct.from_arrow(codes), binned=True)
+    np.testing.assert_array_equal(model.predict(ds, binned=True), model.predict(codes, binned=True))
+    values = pa.table({"x": codes["x"].cast("float64")})
+    np.testing.assert_array_equal(model.predict(codes, binned=False), model.predict(values))
+    # Bins that were fitted on bytes take bytes for values.
+    assert len(trainer.train(binned(codes)).predict(codes)) == 200
+
+
 def test_a_frame_of_missing_values_needs_no_types(trainer):
     model = trainer.train(binned(simple()))
     expected = trainer.raw(model.booster, np.full((1, 2), np.nan))
@@ -372,6 +387,9 @@ def test_bad_inputs_are_refused(trainer):
         (ds, {"evals": [ds.select("x", "y")]}, "no column 'tree'"),
         (ds, {"evals": [(ds, "a"), (ds, "a")]}, "a name of its own"),
         (ds, {"evals": ds}, "must be a list"),
+        (ds, {"evals": (ds, "a")}, "must be a list"),
+        (ds, {"evals": None}, "must be a list"),
+        (ds.collect(), {}, "collected from"),
         (ds, {"params": {"max_bin": 16}}, "max_bin=16.*fit_bins"),
     ]:
         with pytest.raises(ct.ColtileError, match=message):
@@ -412,6 +430,16 @@ def test_the_model_file_is_as_documented_and_refuses_damage(trainer, tmp_path):
             trainer.module.load(path)
     with pytest.raises(errors.SourceNotFoundError):
         trainer.module.load(tmp_path / "absent")
+
+
+def test_a_models_path_is_local_and_may_start_at_home(trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = trainer.train(binned(simple(200)))
+    model.save("~/model")
+    assert trainer.module.load("~/model").bins == trainer.module.load(tmp_path / "model").bins
+    for call in (model.save, trainer.module.load):
+        with pytest.raises(errors.ArgumentError, match="not a local path"):
+            call("memory://model")
 
 
 def test_a_failed_save_leaves_the_old_model(trainer, tmp_path, monkeypatch):

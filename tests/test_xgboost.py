@@ -139,6 +139,18 @@ def test_conflicting_parameters_are_refused(name, value):
         train(dataset(*sample()), {name: value})
 
 
+def test_ranking_is_refused():
+    with pytest.raises(errors.ArgumentError, match="without groups"):
+        train(dataset(*sample()), {"objective": "rank:pairwise"})
+
+
+@pytest.mark.parametrize("name", ["held out", "held-out", "fold:1", ""])
+def test_a_name_that_xgboost_would_misread_is_refused(name):
+    ds = dataset(*sample())
+    with pytest.raises(errors.ArgumentError, match="no space, colon or hyphen"):
+        train(ds, evals=[(ds, name)])
+
+
 @pytest.mark.gpu
 def test_a_gpu_hands_over_device_arrays_and_trains_there(monkeypatch):
     class Devices(xgboost.callback.TrainingCallback):

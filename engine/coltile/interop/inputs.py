@@ -17,6 +17,7 @@ from coltile.kernels import Array
 from coltile.layouts import Layout
 from coltile.ops.layout import to_matrix
 from coltile.schema import as_names
+from coltile.store import ColumnStore
 
 Evals = Iterable[Dataset | tuple[Dataset, str]]
 
@@ -65,7 +66,9 @@ def chunks(batch: Batch, columns: int) -> Iterator[Batch]:
 
 def require_dataset(ds: object, what: str) -> None:
     if not isinstance(ds, Dataset):
-        raise ColumnTypeError(f"{what} must be a coltile Dataset, not {type(ds).__name__}: see coltile.from_arrow")
+        # from_arrow() would take a ColumnStore's codes for raw values.
+        remedy = "pass the one that it was collected from" if isinstance(ds, ColumnStore) else "see from_arrow()"
+        raise ColumnTypeError(f"{what} must be a coltile Dataset, not {type(ds).__name__}: {remedy}")
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,6 @@ class Inputs:
     def of(cls, ds: Dataset, label: str, weight: str | None, bins: Bins | None = None) -> "Inputs":
         """The features are those of `bins`, or else all binned columns."""
         require_dataset(ds, "the data")
-        as_names([label])
         inputs = cls(Bins(ds._plan.schema.bins) if bins is None else bins, label, weight)
         inputs._check_targets(ds)
         if not inputs.bins:
@@ -101,7 +103,8 @@ class Inputs:
             type = schema.type_of(as_names([name])[0])
             if name in schema.bins or name in self.bins:
                 raise ColumnTypeError(
-                    f"the {role} {name!r} is binned, so its values are gone: name only the features in fit_bins()"
+                    f"the {role} {name!r} is binned, so its values are gone: "
+                    "name only the features in fit_bins(), or give coltile build --keep"
                 )
             if kind_of(type) not in ("bool", "int", "float"):
                 raise ColumnTypeError(
@@ -115,7 +118,8 @@ class Inputs:
 
     def select_evals(self, evals: Evals) -> dict[str, Dataset]:
         """Evaluation sets by name. One without a name is "valid_" and its place in the list."""
-        if isinstance(evals, Dataset | Mapping):
+        lone_pair = isinstance(evals, tuple) and len(evals) == 2 and isinstance(evals[1], str)
+        if lone_pair or isinstance(evals, Dataset | Mapping) or not isinstance(evals, Iterable):
             raise ArgumentError("evals must be a list of Datasets, or of (Dataset, name) pairs")
         named: dict[str, Dataset] = {}
         for place, entry in enumerate(evals):

@@ -90,13 +90,16 @@ def train(
 
 
 def _check_classes(params: Mapping[str, Any], labels: Any, name: str) -> None:
-    """LightGBM's multiclass metrics use a label as an index without checking it, and can crash the process."""
-    classes = int(params.get("num_class", params.get("num_classes", 1)))
+    """LightGBM does not check: "binary" takes 1 and 2 for one class, and a multiclass metric can crash."""
+    binary = any(params.get(name) == "binary" for name in _OBJECTIVE)
+    classes = 2 if binary else int(params.get("num_class", params.get("num_classes", 1)))
     if classes > 1 and np.any((labels < 0) | (labels >= classes) | (labels != np.floor(labels))):
         raise ArgumentError(f"with {classes} classes, the label {name!r} must be from 0 to {classes - 1}")
 
 
+_OBJECTIVE = ("objective", "objective_type", "app", "application", "loss")
 _RESERVED_ARGUMENTS = (
+    Reserved("early_stopping_rounds", "LightGBM takes it in params"),
     Reserved("valid_sets valid_names", "pass evals=[(ds, name)]"),
     Reserved("init_model", "LightGBM can continue a model only from raw values"),
 )

@@ -15,10 +15,11 @@ from coltile.bins import Bins
 from coltile.cluster.runner import current_client
 from coltile.dataset import Dataset
 from coltile.display import plural
+from coltile.errors import ArgumentError
 from coltile.interop.inputs import chunks
 from coltile.interop.model_file import Trained, read_model, write_model
 from coltile.interop.names import trainer_names
-from coltile.interop.tables import table_codes
+from coltile.interop.tables import refuse_unmarked_codes, table_codes
 from coltile.joining import empty_batch
 from coltile.kernels import backend_for
 from coltile.schema import Schema
@@ -56,18 +57,32 @@ class BaseModel(ABC):
         """The best round as the trainer counts it, or None without early stopping. Later rounds are dropped."""
         return self._trained.best_iteration
 
-    def predict(self, data: Any, *, margin: bool = False, binned: bool = False) -> NDArray[Any]:
+    def predict(self, data: Any, *, margin: bool = False, binned: bool | None = None) -> NDArray[Any]:
         """A prediction for each row, in row order. `margin` gives scores from before the link function.
 
         A Dataset is scored in a job. A ColumnStore, an Arrow table or a pandas frame is scored here. Features
         are found by name and categories by label. A Dataset or ColumnStore knows which columns hold codes;
-        a table is taken for raw values unless `binned` is true.
+        a table is taken for raw values unless `binned` is true. If every feature has the type of its codes,
+        `binned` must be given.
         """
+        if isinstance(data, Dataset | ColumnStore):
+            self._check_raw_columns(data, binned)
         if isinstance(data, Dataset):
             return self._predict_dataset(data.bin(self.bins).select(*self.bins), margin)
         if isinstance(data, ColumnStore):
             return self._score([data.bin(self.bins)._batch], margin, 0)
         return self._score(table_codes(data, self.bins, binned), margin, 0)
+
+    def _check_raw_columns(self, data: Dataset | ColumnStore, binned: bool | None) -> None:
+        coded = data.bins or ()
+        raw = {field.name: field.type for field in data.schema if field.name not in coded}
+        if binned is None:
+            refuse_unmarked_codes(raw, self.bins)
+        elif binned and (strays := [name for name in self.bins if name in raw]):
+            raise ArgumentError(
+                f"column {strays[0]!r} of this {type(data).__name__} is not binned: "
+                "leave out binned=True, or pass to_arrow() if it holds codes"
+            )
 
     def _predict_dataset(self, ds: Dataset, margin: bool) -> NDArray[Any]:
         # One key for the model, so that it is sent once and not with each partition.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coltile.bins import Bins
-from coltile.errors import DataError, SourceNotFoundError, StorageError
+from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
 
 VERSION = 1
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
@@ -26,6 +26,12 @@ class Trained:
     best_iteration: int | None
 
 
+def _local(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        raise ArgumentError(f"a model is one local file, and {path!r} is not a local path")
+    return Path(os.path.expanduser(path))
+
+
 def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
     """Replace the file at `path` in one step: a reader finds the old model or the new one."""
     document = {
@@ -34,7 +40,7 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "model": trained.text,
         "best_iteration": trained.best_iteration,
     }
-    body, target = json.dumps(document).encode(), Path(path)
+    body, target = json.dumps(document).encode(), _local(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
         file = draft.open("xb")
@@ -53,7 +59,7 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
 
 def read_model(path: str | os.PathLike[str], trainer: str) -> Trained:
     try:
-        with Path(path).open("rb") as file:
+        with _local(path).open("rb") as file:
             header = _HEADER.fullmatch(file.readline(256))
             body = file.read() if header else b""
     except FileNotFoundError as error:

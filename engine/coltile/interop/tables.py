@@ -1,7 +1,7 @@
 """Bin a table that is in this process, without a job."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,22 @@ from coltile.schema import Schema, require
 _BATCH_ROWS = 1 << 16
 
 
-def table_codes(data: Any, bins: Bins, binned: bool) -> Iterator[Batch]:
+def refuse_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> None:
+    """Codes that have left coltile are plain integers, and binning them again would give wrong predictions."""
+    codes = {name: pa.from_numpy_dtype(feature.dtype) for name, feature in bins.items()}
+    if all(types.get(name) == codes[name] for name in bins) and any(bins[n].type != codes[n] for n in bins):
+        raise ArgumentError(
+            "every feature has the type of its codes: pass a table with binned=True if they are codes, "
+            "or binned=False if they are raw values"
+        )
+
+
+def table_codes(data: Any, bins: Bins, binned: bool | None) -> Iterator[Batch]:
     """The codes of a table's features on the host. With `binned`, the table holds codes already."""
     table, cpu = _features(data, bins), backend_for("cpu")
     types = flat_types(table.schema, "the table")
+    if binned is None:
+        refuse_unmarked_codes(types, bins)
     if not binned:
         Schema(types).unbinned(bins)
     binner = Binner(bins, cpu)
@@ -38,9 +50,8 @@ def table_codes(data: Any, bins: Bins, binned: bool) -> Iterator[Batch]:
 
 def _features(data: Any, bins: Bins) -> pa.Table:
     if not hasattr(data, "__arrow_c_stream__"):
-        raise ColumnTypeError(
-            f"predict() takes a Dataset, an Arrow table or a pandas frame, not {type(data).__name__}"
-        )
+        kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
+        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table or a pandas frame, not {kind}")
     try:
         if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
             # Other columns may hold objects that Arrow cannot.

@@ -16,6 +16,7 @@ from coltile.dataset import Dataset
 from coltile.dtypes import kind_of, label_type
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.extras import optional_module
+from coltile.interop.inputs import require_dataset
 from coltile.limits import whole_number
 from coltile.plan import building
 from coltile.plan.cost import width
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     import torch
 else:
     torch = optional_module("torch", "torch")
+
+__all__ = ["TorchDataset"]
 
 # Not the machine's own default: ranks on unlike machines must cut the rows into the same chunks.
 _DEFAULT_BYTES = 256 << 20
@@ -61,8 +64,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not isinstance(ds, Dataset):
-            raise ColumnTypeError(f"TorchDataset takes a coltile Dataset, not {type(ds).__name__}")
+        require_dataset(ds, "the data")
         schema = ds._plan.schema
         self._targets = as_names([name for name in (label, weight) if name is not None])
         for name in self._targets:

@@ -1,7 +1,8 @@
 """Train XGBoost on a Dataset's codes, and get back a model in raw units."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -119,6 +120,7 @@ def train(
     inputs = Inputs.of(ds, label, weight)
     params = checked(params, _reserved(inputs.bins)) | {"tree_method": "hist", "max_bin": max_bin(inputs.bins)}
     ds, named, history = inputs.select(ds), inputs.select_evals(evals), kwargs.pop("evals_result", None)
+    _check_task(params, named)
     if (earlier := kwargs.get("xgb_model")) is not None:
         kwargs["xgb_model"] = _continued(earlier, inputs.bins)
     warn_where_inexact(inputs.bins)
@@ -134,6 +136,15 @@ def train(
     if history is not None:
         history.update(outcome.history)
     return Model(outcome.trained)
+
+
+def _check_task(params: Mapping[str, Any], evals: Iterable[str]) -> None:
+    if str(objective := params.get("objective")).startswith("rank:"):
+        raise ArgumentError(f"objective={objective!r} cannot be used: without groups, all rows would be one query")
+    for name in evals:
+        # XGBoost prints its scores as "name-metric:value" and parses that text.
+        if not re.fullmatch(r"[^\s:-]+", name):
+            raise ArgumentError(f"XGBoost cannot call an evaluation set {name!r}: use no space, colon or hyphen")
 
 
 def _reader(ds: Dataset) -> Read:
