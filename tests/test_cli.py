@@ -229,7 +229,11 @@ def test_verify_reads_every_column(run, name):
 @pytest.mark.parametrize(
     ("line", "status", "expected"),
     [
-        ("build in.parquet", 2, "Missing argument"),
+        ("build", 2, "Missing argument"),
+        ("build in.parquet", 2, "give SOURCE, and then DEST"),
+        ("build in.parquet out.parquet", 1, "named like a source"),
+        ("build store new", 1, "store, which is a coltile store"),
+        ("build . store --overwrite", 1, "store, which is a coltile store"),
         ("bild", 2, "No such command"),
         ("build in.parquet new --append --overwrite", 2, "--append and --overwrite"),
         ("build in.parquet new --bins store --max-bins 3", 2, "--bins and --max-bins"),

@@ -28,7 +28,9 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except typer.TyperException as error:
-        say("error", f"{error.format_message()} (see --help)")
+        # A lone path is taken for DEST, though DEST is what was forgotten.
+        text = error.format_message().replace("argument 'SOURCE'.", "argument: give SOURCE, and then DEST.")
+        say("error", f"{text} (see --help)")
         status = error.exit_code
     except Exception as error:
         if os.environ.get("COLTILE_TRACEBACK"):

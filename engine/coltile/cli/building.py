@@ -13,7 +13,7 @@ from coltile.bins import Bins, FeatureBins
 from coltile.cli.describing import stored_bytes
 from coltile.cli.messages import escaped
 from coltile.cli.sites import Site
-from coltile.cli.sources import are_csv, implied_types, imported
+from coltile.cli.sources import are_csv, check_no_store_among, check_store_name, implied_types, imported
 from coltile.cluster.runner import Runner
 from coltile.dataset import Dataset
 from coltile.display import plural, printable
@@ -55,8 +55,10 @@ class _Checked:
     def __init__(self, request: Request) -> None:
         self.request, self.dest = request, Location.of(request.dest)
         whole_number("max_bins", request.max_bins, 2, MAX_BINS)
-        check_destination(self.dest, request.mode)
+        if not check_destination(self.dest, request.mode):
+            check_store_name(self.dest)
         self.files = find_files(request.sources)
+        check_no_store_among(self.files)
         self.csv = are_csv(self.files, bool(request.csv))
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""

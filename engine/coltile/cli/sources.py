@@ -11,11 +11,29 @@ from coltile.dataset import Dataset
 from coltile.dtypes import kind_of, value_type
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, SourceFile
+from coltile.io.manifest import SAVE_FOLDER
 from coltile.readers import import_csv
 from coltile.schema import Schema
 
 _CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+
+
+def check_no_store_among(files: Sequence[SourceFile]) -> None:
+    """A build into a source's own folder leaves a store where the next build looks for data."""
+    for file in files:
+        folder = posixpath.dirname(file.location.path)
+        if SAVE_FOLDER.fullmatch(posixpath.basename(folder)):
+            store = Location(file.location.fs, posixpath.dirname(folder))
+            raise ArgumentError(
+                f"the sources take in {store}, which is a coltile store: name only Parquet or CSV files, "
+                "as with a glob, or keep the store in another folder"
+            )
+
+
+def check_store_name(dest: Location) -> None:
+    if _CSV_NAME.search(dest.path) or _PARQUET_NAME.search(dest.path):
+        raise ArgumentError(f"the last path is the store to write, a folder: {dest} is named like a source")
 
 
 def are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
