@@ -48,6 +48,8 @@ def main():
     parser.add_argument("--job-memory", default="8GiB", help="for each job")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the arguments of coltile")
     args = parser.parse_args()
+    if not args.command:
+        parser.error("name a coltile command, such as build SOURCE DEST")
 
     dask.config.update_defaults(dask.config.collect([SETTINGS], env={}))
     with slurm_cluster(args.interface, args.cores, args.job_memory) as cluster, Client(cluster) as client:

@@ -27,3 +27,12 @@ def test_example(name, tmp_path):
     assert done.returncode == 0, done.stderr
     assert [pattern for pattern in patterns if not re.search(pattern, done.stdout)] == [], done.stdout
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"), [([], "usage:"), (["--help"], "usage:"), (["."], ". exists already")]
+)
+def test_the_data_script_explains_a_mistake(args, expected, tmp_path):
+    command = [sys.executable, EXAMPLES / "flights.py", *args]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr[: len(expected)]) == (1, expected)
