@@ -128,3 +128,15 @@ def test_a_window_that_cannot_fit_is_refused():
     ds = ct.from_arrow(pa.table({"x": np.zeros(100_000)}), memory="1MiB").with_columns(y=X.rolling(50_000).sum())
     with pytest.raises(BudgetError, match="1,048,576"):
         ds.to_arrow()
+
+
+@pytest.mark.parametrize("settings", [{"partition_rows": 200}, {"memory": "32KiB"}], ids=["partitions", "batches"])
+def test_the_unfinished_values_of_a_halo_fail_no_cast(settings, device):
+    ds = ct.from_arrow(pa.table({"x": np.arange(1000)}), device=device, **settings)
+    step = (X - X.shift(1).fill_null(0)).cast("int8")
+    rise = (X.rolling(3, min_periods=1).sum() - 3 * X).cast("int8").shift(2)
+    found = ds.with_columns(step=step, rise=rise).to_arrow()
+    assert found["step"].to_pylist() == [0] + [1] * 999
+    assert found["rise"].to_pylist() == [None, None, 0, -2] + [-3] * 996
+    with pytest.raises(ArgumentError, match="out of range for int8"):
+        ds.with_columns(late=X.shift(1).cast("int8")).to_arrow()

@@ -26,6 +26,8 @@ class _Instruction(NamedTuple):
     operands: tuple[int, ...]
     options: tuple[Any, ...]
     own_halo: int
+    halo: int
+    """Its own, and that of its operands."""
     spent: frozenset[int]
     """The operands that no later instruction needs."""
 
@@ -44,10 +46,11 @@ class Term:
     def _program(self) -> list[_Instruction]:
         order = operands_first(self)
         last_use = {operand: place for place, (_, operands) in enumerate(order) for operand in operands}
-        program = []
+        program: list[_Instruction] = []
         for place, (term, operands) in enumerate(order):
             spent = frozenset(operand for operand in operands if last_use[operand] == place)
-            program.append(_Instruction(term.type, term.function, operands, term.options, term.own_halo, spent))
+            halos = term.own_halo, term.own_halo + max((program[operand].halo for operand in operands), default=0)
+            program.append(_Instruction(term.type, term.function, operands, term.options, *halos, spent))
         return program
 
     @property
@@ -55,13 +58,10 @@ class Term:
         """The names of the columns that it needs, in order."""
         return {each.options[0]: None for each in self._program if each.function is Batch.column}
 
-    @cached_property
+    @property
     def halo(self) -> int:
         """How many earlier rows a row's value depends on."""
-        halos: list[int] = []
-        for each in self._program:
-            halos.append(each.own_halo + max((halos[operand] for operand in each.operands), default=0))
-        return halos[-1]
+        return self._program[-1].halo
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -73,13 +73,17 @@ class Term:
             held += 1 - len(each.spent)
         return most
 
-    def compute(self, batch: Batch) -> Column:
+    def compute(self, batch: Batch, cut_off: bool = False) -> Column:
+        """With `cut_off`, rows came before the batch, so a value that depends on them is unknown and left null."""
         results: dict[int, Column] = {}
         # Rows under a null hold arbitrary numbers, and NaN and infinity are ordinary results.
         with np.errstate(all="ignore"):
             for place, each in enumerate(self._program):
                 operands: list[Any] = [results[operand] for operand in each.operands]
                 results[place] = each.function(*(operands or [batch]), *each.options)
+                if cut_off and each.halo:
+                    # A wrong value would be dropped with the halo, but could fail a cast before that.
+                    results[place] = _null_before(results[place], each.halo)
                 for operand in each.spent:
                     del results[operand]
         return results[place]
@@ -89,8 +93,14 @@ class Term:
         return _restore, (self._program,)
 
 
+def _null_before(column: Column, row: int) -> Column:
+    valid = column.backend.xp.ones(len(column), np.bool_) if column.valid is None else column.valid.copy()
+    valid[:row] = False
+    return column.with_arrays([column.values, valid])
+
+
 def _restore(program: Sequence[_Instruction]) -> Term:
     terms: list[Term] = []
-    for type, function, operands, options, own_halo, _ in program:
+    for type, function, operands, options, own_halo, *_ in program:
         terms.append(Term(type, function, tuple(terms[operand] for operand in operands), options, own_halo))
     return terms[-1]

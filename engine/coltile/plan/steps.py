@@ -122,9 +122,10 @@ class Assign(Step):
             scratch_row_bytes=max(term.scratch_bytes for term in self.terms.values()),
         )
 
-    def computed(self, batch: Batch) -> Batch:
-        """Just the new columns."""
-        return Batch(batch.backend, batch.rows, {name: term.compute(batch) for name, term in self.terms.items()})
+    def computed(self, batch: Batch, cut_off: bool = False) -> Batch:
+        """Just the new columns. `cut_off` is as for `Term.compute`."""
+        columns = {name: term.compute(batch, cut_off) for name, term in self.terms.items()}
+        return Batch(batch.backend, batch.rows, columns)
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         return map(lambda batch: batch.adding(self.computed(batch).entries), batches)

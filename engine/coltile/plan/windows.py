@@ -65,6 +65,7 @@ class Windowed(Source):
             earlier = [inputs.slice(inputs.rows - halo, inputs.rows)]
             if position > span.start:
                 rows = min(batch.rows, position - span.start)
-                added = self.assign.computed(inputs).slice(inputs.rows - rows, inputs.rows)
+                cut_off = position > inputs.rows
+                added = self.assign.computed(inputs, cut_off).slice(inputs.rows - rows, inputs.rows)
                 yield batch.slice(batch.rows - rows, batch.rows).adding(added.entries).only(self.names)
             del batch, inputs
