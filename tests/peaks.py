@@ -57,7 +57,10 @@ JOBS = {
 
 
 def measure(job, source, *, memory, threads=1):
-    """Run one of `JOBS` on a store or a Parquet folder. The baseline is taken after a run on `small_twin`."""
+    """Run one of `JOBS` on a store or a Parquet folder, or "import" on a folder of CSV files.
+
+    The baseline is taken after a run on `small_twin`.
+    """
     request = json.dumps([job, str(source), memory, threads])
     root = Path(__file__).parent.parent
     done = subprocess.run([sys.executable, "-m", "tests.peaks", request], cwd=root, capture_output=True, text=True)
@@ -79,7 +82,14 @@ def _status(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
+def _import_csv(source, memory):
+    with tempfile.TemporaryDirectory() as folder:
+        return ct.import_csv(source, folder, memory=memory, device="cpu").count()
+
+
 def _prepare(job, source, memory):
+    if job == "import":
+        return lambda: _import_csv(source, memory), None
     reader = ct.open_store if ".coltile" in Path(source).name else ct.read_parquet
     made = JOBS[job](reader(source, memory=memory, device="cpu"))
     if callable(made):

@@ -11,6 +11,7 @@ import tempfile
 import warnings
 import zipfile
 
+import dask
 import duckdb
 import pyarrow as pa
 import pytest
@@ -333,6 +334,26 @@ def test_duckdb_has_a_memory_limit_and_may_not_fetch_extensions(load, monkeypatc
     load(TEXT, memory="300MiB")
     assert (seen["autoinstall_known_extensions"], seen["autoload_known_extensions"]) == ("false", "false")
     assert seen["memory_limit"] == "300.0 MiB"
+
+
+def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path, monkeypatch):
+    connect, graphs, seen = duckdb.connect, [], []
+
+    def scheduler(graph, keys, **options):
+        graphs.append(graph)
+        return dask.get(graph, keys)
+
+    def spy(**options):
+        seen.append(dask.config.get("scheduler"))
+        return connect(**options)
+
+    monkeypatch.setattr(duckdb, "connect", spy)
+    (tmp_path / "rows.csv").write_bytes(TEXT.encode())
+    with dask.config.set(scheduler=scheduler):
+        imported = ct.import_csv(tmp_path / "rows.csv", tmp_path / "store")
+        assert (seen, graphs) == ([scheduler], [])
+        assert imported.to_arrow().to_pydict() == ROWS
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import dask
 import pyarrow as pa
 
 from coltile.cluster.settings import Settings
@@ -98,11 +97,12 @@ def import_csv(
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
     # A cluster's workers may not see this machine's temporary folder, nor this machine their GPUs.
-    with tempfile.TemporaryDirectory(prefix="coltile-") as scratch, dask.config.set(scheduler="threads"):
+    here = replace(settings, device="cpu", in_process=True)
+    with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
         found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
-        rows = Dataset(Plan(ParquetSource.of(found), Schema(found.types)), replace(settings, device="cpu"))
-        rows.save(dest, mode=mode, storage_options=storage_options)
-    return opened_store(location, *read_manifest(location), settings)
+        rows = Dataset(Plan(ParquetSource.of(found), Schema(found.types)), here)
+        saved = rows.save(dest, mode=mode, storage_options=storage_options)
+    return Dataset(saved._plan, settings)
 
 
 def from_arrow(

@@ -61,7 +61,7 @@ class Runner:
         plan.origin.check_fresh()
         self._given = plan
         self._resolved: Plan | None = None
-        self._executor = _executor()
+        self._executor = Threads(None) if settings.in_process else _executor()
         self.resources = self._executor.resources(settings)
 
     @property

@@ -20,6 +20,8 @@ class Settings:
     device: str
     memory: int | None
     partition_rows: int | None
+    in_process: bool = False
+    """Whether jobs run on this process's threads even when there is a cluster."""
 
     @classmethod
     def of(cls, device: str, memory: int | str | None, partition_rows: int | None) -> "Settings":
