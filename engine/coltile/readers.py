@@ -16,7 +16,8 @@ from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store
 from coltile.dtypes import LABELS, kind_of
 from coltile.errors import ColumnTypeError
-from coltile.io.csv import CsvOptions, csv_to_parquet
+from coltile.io.csv import csv_to_parquet
+from coltile.io.csv_dialect import CsvOptions
 from coltile.io.files import Location, Options, PathLike, find_files
 from coltile.io.manifest import read_manifest
 from coltile.io.parquet import UNNAMED_INDEX, flat_types, survey
