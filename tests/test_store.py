@@ -125,6 +125,16 @@ def test_dictionaries_that_together_outgrow_their_index(device, tmp_path):
     assert pa.table(ds.persist()).schema == ds.schema
 
 
+@pytest.mark.parametrize("partition_rows", [30, 100, 200])
+@pytest.mark.parametrize(("second", "index"), [(28, pa.int8()), (29, pa.int32())])
+def test_a_dictionarys_index_widens_alike_on_any_partitioning(second, index, partition_rows):
+    labels = [[f"label {n}" for n in range(first, first + 100)] for first in (0, second)]
+    chunks = [pa.DictionaryArray.from_arrays(pa.array(range(100), "int8"), each) for each in labels]
+    found = ct.from_arrow(pa.table({"x": pa.chunked_array(chunks)}), partition_rows=partition_rows).to_arrow()
+    assert found["x"].type == pa.dictionary(index, pa.string())
+    assert found["x"].to_pylist() == [*labels[0], *labels[1]]
+
+
 def test_decimals_become_the_nearest_float64(device):
     table = pa.table({"x": [Decimal("0.1"), None, Decimal("123456789.123456789")]})
     assert ct.from_arrow(table, device=device).to_arrow().to_pydict() == {"x": [0.1, None, 123456789.123456789]}

@@ -66,6 +66,11 @@ def from_arrow(array: pa.Array, type: pa.DataType, backend: Backend) -> Column:
     return Column(backend, type, backend.upload(values), None if valid is None else backend.upload(valid), labels)
 
 
+def single_column(scalar: pa.Scalar, type: pa.DataType) -> Column:
+    """A host column of one row."""
+    return from_arrow(pa.repeat(scalar, 1), type, backend_for("cpu"))
+
+
 def _split_labels(array: pa.Array, held: pa.DataType) -> tuple[pa.Array, pa.Array]:
     """int32 positions, null where the value is, and the labels without nulls that they point to."""
     if pa.types.is_dictionary(array.type):
@@ -113,6 +118,18 @@ def in_schema(records: pa.RecordBatch, schema: pa.Schema) -> Iterator[pa.RecordB
                 indices, column.dictionary.take(used), ordered=type.ordered
             )
     yield pa.RecordBatch.from_arrays(columns, schema=schema) if columns else records
+
+
+def concat_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """Tables end to end. As within one of them, a dictionary's index widens if all the labels outgrow it."""
+    table = pa.concat_tables(tables, promote_options="permissive")
+    for place, field in enumerate(table.schema):
+        if pa.types.is_dictionary(type := field.type) and type.index_type.bit_width < 32:
+            labels = pa.chunked_array([chunk.dictionary for chunk in table[place].chunks], type.value_type)
+            if len(labels) > _most_labels(type) and len(pc.unique(labels)) > _most_labels(type):
+                wider = pa.dictionary(pa.int32(), type.value_type, type.ordered)
+                table = table.set_column(place, field.name, table[place].cast(wider))
+    return table
 
 
 def _most_labels(type: pa.DictionaryType) -> int:

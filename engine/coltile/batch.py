@@ -67,6 +67,11 @@ class Batch:
             columns.update(zip(group, member.bundle.expand(member.column, group), strict=True))
         return {name: columns[name] for name in names}
 
+    def repeated(self, single: Column) -> Column:
+        """A host column of one row, as long as the batch and on its device."""
+        arrays = [self.backend.xp.full(self.rows, array[0], array.dtype) for array in single.arrays()]
+        return single.with_arrays(arrays, self.backend)
+
     def only(self, names: Collection[str]) -> "Batch":
         bins = {name: self.bins[name] for name in names if name in self.bins}
         return Batch(self.backend, self.rows, {name: self.entries[name] for name in names}, bins)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from coltile.arrow import in_schema
+from coltile.arrow import concat_tables, in_schema
 from coltile.batch import Batch
 from coltile.bins import Bins
 from coltile.cluster import collections
@@ -182,7 +182,7 @@ class Dataset(Displayed):
         """All rows as a table in this process. Codes are unsigned integers without nulls."""
         if not self._plan.schema.types:
             return self.collect().to_arrow()
-        return pa.concat_tables(self._runner().collect(Batch.to_arrow), promote_options="permissive")
+        return concat_tables(self._runner().collect(Batch.to_arrow))
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from coltile.arrow import from_arrow
+from coltile.arrow import single_column
 from coltile.batch import Batch
-from coltile.column import Column
 from coltile.dtypes import LABELS, TEMPORAL, kind_of, storage_dtype
 from coltile.errors import ColumnTypeError
 from coltile.expr.terms import Term
-from coltile.kernels import backend_for
 from coltile.ops import elementwise
 from coltile.scalars import as_scalar, ceiling, compared_as, equal_value, exact_literal, narrowed
 
@@ -24,16 +22,6 @@ class Literal(NamedTuple):
     def type(self) -> pa.DataType:
         """A Python integer of any size can be compared with a column, or take a float column's type."""
         return pa.int64() if type(self.value) is int else as_scalar(self.value).type
-
-
-def repeated(batch: Batch, single: Column) -> Column:
-    """A host column of one row, as long as the batch and on its device."""
-    arrays = [batch.backend.xp.full(batch.rows, array[0], array.dtype) for array in single.arrays()]
-    return single.with_arrays(arrays, batch.backend)
-
-
-def single_column(scalar: pa.Scalar, type: pa.DataType) -> Column:
-    return from_arrow(pa.repeat(scalar, 1), type, backend_for("cpu"))
 
 
 def literal_term(value: Any, beside: pa.DataType | None) -> Term:
@@ -48,7 +36,7 @@ def literal_term(value: Any, beside: pa.DataType | None) -> Term:
             stored = equal_value(exact_literal(value, beside), beside)
             value = value if stored is None else pa.scalar(stored, beside)
     scalar = as_scalar(value)
-    return Term(scalar.type, repeated, (), (single_column(scalar, scalar.type),))
+    return Term(scalar.type, Batch.repeated, (), (single_column(scalar, scalar.type),))
 
 
 def comparison_with(term: Term, ufunc: str, value: Any) -> Term:

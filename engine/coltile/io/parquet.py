@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from coltile.arrow import single_column
 from coltile.batch import Batch
 from coltile.dtypes import LABELS, admit, kind_of, widen
 from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
-from coltile.expr.literals import repeated, single_column
 from coltile.io.files import Location, SourceFile, for_each_file, storage_errors
 from coltile.io.hive import Keys, hive_keys, hive_types
 from coltile.joining import batch_from_arrow, clip
@@ -209,7 +209,7 @@ def read_file(
         if name in types
     }
     for batch in clip(_decode(file.source.location, groups, types, backend, batch_rows), starts[groups[0]], span):
-        yield batch.adding({name: repeated(batch, single) for name, single in constants.items()})
+        yield batch.adding({name: batch.repeated(single) for name, single in constants.items()})
         del batch
     file.source.check_unchanged()
 
