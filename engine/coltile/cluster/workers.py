@@ -23,7 +23,7 @@ class Watchdog:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._timeout = parse_timedelta(dask.config.get("coltile.worker-timeout", "15s"))
+        self.timeout = parse_timedelta(dask.config.get("coltile.worker-timeout", "15s"))
         self._last_seen = time.monotonic()
 
     def workers(self) -> Mapping[str, Any]:
@@ -32,8 +32,8 @@ class Watchdog:
         workers: Mapping[str, Any] = self._client.scheduler_info(n_workers=-1)["workers"]
         if (problem := _standstill(workers)) is None:
             self._last_seen = time.monotonic()
-        elif time.monotonic() - self._last_seen > self._timeout:
-            raise ClusterError(f"for {self._timeout:g} s, {problem}")
+        elif time.monotonic() - self._last_seen > self.timeout:
+            raise ClusterError(f"for {self.timeout:g} s, {problem}")
         return workers
 
 

@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask
-from dask.utils import parse_timedelta
 from distributed import Client, Future, Lock, get_worker, wait
 from distributed.comm.addressing import get_address_host
 
@@ -131,7 +129,7 @@ def _let_go(client: Client, keys: Mapping[str, Any]) -> bool:
 
 def _watch(client: Client, futures: Mapping[str, "Future[Any]"]) -> None:
     """Start the tasks together and wait for them. Raises as soon as one has failed or cannot finish."""
-    watchdog, timeout = Watchdog(client), parse_timedelta(dask.config.get("coltile.worker-timeout", "15s"))
+    watchdog = Watchdog(client)
     last_able, going = time.monotonic(), False
     while True:
         going = going or _let_go(client, {worker: future.key for worker, future in futures.items()})
@@ -155,7 +153,7 @@ def _watch(client: Client, futures: Mapping[str, "Future[Any]"]) -> None:
         ]
         if not stuck:
             last_able = time.monotonic()
-        elif time.monotonic() - last_able > timeout:
+        elif time.monotonic() - last_able > watchdog.timeout:
             raise ClusterError(f"worker {stuck[0]} is paused for lack of memory, so training cannot start")
 
 
