@@ -14,7 +14,8 @@ from benchmarks.harness import (
     synthetic_table,
 )
 
-OUR_IMPORTS = ["coltile.readers", "numba"]
+# coltile imports its kernel modules, and Numba with them, on first use. Loading their machine code is clocked.
+OUR_IMPORTS = ["coltile.readers", *(f"coltile.kernels.cpu.{name}" for name in ("binning", "distinct", "gather"))]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import coltile as ct
 import tileplan
+from coltile import errors
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,5 +69,7 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_names_the_whole_surface():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
     methods = {name for kind in (ct.Dataset, ct.ColumnStore, ct.Expr, ct.Matrix) for name in vars(kind)}
-    public = {name for name in (*ct.__all__, *tileplan.__all__, *methods) if not name.startswith("_")}
+    public = {
+        name for name in (*ct.__all__, *errors.__all__, *tileplan.__all__, *methods) if not name.startswith("_")
+    }
     assert public - words == set()

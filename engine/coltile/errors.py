@@ -1,5 +1,24 @@
 """The errors and the warning that coltile raises. Each error is also the fitting built-in."""
 
+__all__ = [
+    "ArgumentError",
+    "BudgetError",
+    "ClusterError",
+    "ColtileError",
+    "ColtileWarning",
+    "ColumnNotFoundError",
+    "ColumnTypeError",
+    "DataError",
+    "DependencyError",
+    "DestinationExistsError",
+    "DeviceError",
+    "ExportError",
+    "LimitError",
+    "RowIndexError",
+    "SourceNotFoundError",
+    "StorageError",
+]
+
 
 class ColtileError(Exception):
     """Base of every error that coltile raises on purpose."""
