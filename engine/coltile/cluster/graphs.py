@@ -41,7 +41,14 @@ class Graph:
         self.tasks[key] = Task(key, function, *args)
         return key
 
-    def share(self, value: Any) -> TaskRef:
+    def share(self, value: Any, job: Job) -> Any:
+        """An argument for each of a job's partitions, which goes into the graph once where they are many.
+
+        Dask deals tasks out evenly only when they are more than twice its threads. It sends fewer to whichever
+        worker holds what they depend on, so those get a copy each.
+        """
+        if len(job.partitions) <= 2 * job.resources.threads:
+            return value
         key = self._key("plan")
         self.tasks[key] = DataNode(key, value)
         return TaskRef(key)
@@ -61,7 +68,9 @@ class Graph:
         """For each block, the keys of its partitions' results, or the one key of a reduction's."""
         blocks = []
         for block, work in zip(job.blocks, works(job, sink), strict=True):
-            shared, keys = self.share(work), []
+            # Nor does Dask deal out a group of tasks that shares five values, so each block is its own group.
+            self._token = uuid.uuid4().hex
+            shared, keys = self.share(work, job), []
             for span in job.partitions:
                 handles: list[Any] = []
                 piece = block.source.cut(span, handles)
@@ -70,7 +79,7 @@ class Graph:
             blocks.append([self._tree(f"{sink.name}-merge", shared, keys)] if isinstance(sink, Reduction) else keys)
         return blocks
 
-    def _tree(self, kind: str, shared: TaskRef, keys: Sequence[Key]) -> Key:
+    def _tree(self, kind: str, shared: Any, keys: Sequence[Key]) -> Key:
         while True:
             last = len(keys) <= FAN_IN
             groups = [List(*map(TaskRef, keys[start : start + FAN_IN])) for start in range(0, len(keys), FAN_IN)]
@@ -81,9 +90,9 @@ class Graph:
     def hold(self, job: Job, convert: Callable[[Batch], Any] | None = None) -> list[Key]:
         """The key of each whole partition."""
         blocks, keys = works(job, Hold()), []
-        shared = self.share(blocks)
+        shared = self.share(blocks, job)
         # Any block's work will do for a fetch, which uses only its device and sizes.
-        fetching = self.share(blocks[0]) if job.blocks[0].origin.remote else shared
+        fetching = self.share(blocks[0], job) if job.blocks[0].origin.remote else shared
         for span in job.partitions:
             handles: list[Any] = []
             pieces = [block.source.cut(span, handles) for block in job.blocks]
@@ -92,11 +101,11 @@ class Graph:
             self.rows[keys[-1]] = len(span)
         return keys
 
-    def _inputs(self, handles: Sequence[Any], work: TaskRef) -> Any:
+    def _inputs(self, handles: Sequence[Any], work: Any) -> Any:
         inputs = [self._fetch(each, work) if isinstance(each, Fetch) else self.refer(each) for each in handles]
         return List(*inputs) if inputs else ()
 
-    def _fetch(self, fetch: Fetch, work: TaskRef) -> TaskRef:
+    def _fetch(self, fetch: Fetch, work: Any) -> TaskRef:
         handles: list[Any] = []
         span = range(len(fetch.rows))
         piece = Taken(fetch.source, fetch.rows, rising=True).cut(span, handles)
