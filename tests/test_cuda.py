@@ -33,7 +33,7 @@ def compile_to_ptx(kernel, architecture):
     from cuda.bindings import nvrtc
 
     def text(get_size, get):
-        buffer = b" " * get_size(program)[1]
+        buffer = bytearray(get_size(program)[1])
         get(program, buffer)
         return buffer.decode().rstrip("\0")
 
