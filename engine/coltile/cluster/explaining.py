@@ -43,7 +43,7 @@ def _shares(plan: Plan, job: Job) -> dict[str, str]:
     rows = min(job.batch_rows + cost.halo, max(plan.length, plan.origin.length, 1))
     decoding = cost.open_bytes + rows * cost.decode_row_bytes
     scratch = cost.table_bytes + rows * cost.temporary_row_bytes
-    output = cost.output_bytes + rows * cost.output_row_bytes
+    output = cost.output_bytes
     shares = {
         "decoding": (decoding, "host"),
         "live columns": (job.peak_bytes - decoding - scratch - output - cost.slack_bytes, "device"),

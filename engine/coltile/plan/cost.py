@@ -20,7 +20,6 @@ class Cost:
     label_row_bytes: int = 0
     """For each row of a batch, in the text of string columns. It is on the host."""
     scratch_row_bytes: int = 0
-    output_row_bytes: int = 0
     copies: int = 0
     """How many steps copy all live columns."""
     open_bytes: int = 0
@@ -49,7 +48,7 @@ class Cost:
 
     @property
     def row_bytes(self) -> int:
-        return self.decode_row_bytes + self.live_row_bytes + self.temporary_row_bytes + self.output_row_bytes
+        return self.decode_row_bytes + self.live_row_bytes + self.temporary_row_bytes
 
     @property
     def fixed_bytes(self) -> int:
