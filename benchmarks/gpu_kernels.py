@@ -11,7 +11,7 @@ import numpy as np
 
 from coltile.errors import DeviceError
 from coltile.kernels import Array, Backend, BinJob, backend_for
-from coltile.layouts import Layout
+from coltile.types.layouts import Layout
 
 COLUMNS = 32
 TARGET_SPEEDUP = 3.0

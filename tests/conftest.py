@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from coltile.errors import DeviceError
 from coltile.kernels import Backend, backend_for, has_gpu
-from tests import shim
+from tests.support import shim
 
-pytest_plugins = ["tests.fixtures"]
+pytest_plugins = ["tests.support.fixtures"]
 
 settings.register_profile(
     "seeded",

@@ -11,7 +11,7 @@ import pytest
 
 import coltile as ct
 from coltile import col, errors
-from tests import reference
+from tests.support import reference
 
 TABLE = pa.table({"n": np.arange(100), "x": np.arange(100) % 7 / 2, "label": ["a", "b", None, "c"] * 25})
 

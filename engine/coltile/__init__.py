@@ -8,14 +8,14 @@ from coltile.errors import ColtileError, ColtileWarning
 from coltile.version import __version__
 
 if TYPE_CHECKING:
-    from coltile.bins import Bins
-    from coltile.column import Column
+    from coltile.columns.column import Column
+    from coltile.columns.matrix import Matrix
     from coltile.dataset import Dataset
-    from coltile.expr import Expr, col
-    from coltile.histogram import Histogram
-    from coltile.matrix import Matrix
     from coltile.readers import from_arrow, from_dask, import_csv, open_store, read_parquet
-    from coltile.store import ColumnStore
+    from coltile.table.column_store import ColumnStore
+    from coltile.table.expr import Expr, col
+    from coltile.table.histogram import Histogram
+    from coltile.types.bins import Bins
 
 __all__ = [
     "Bins",
@@ -38,14 +38,14 @@ __all__ = [
 
 # Names are imported on first use, so that the command line can start without NumPy, pyarrow and Dask.
 _HOMES = {
-    "Bins": "bins",
-    "Column": "column",
-    "ColumnStore": "store",
+    "Bins": "types.bins",
+    "Column": "columns.column",
+    "ColumnStore": "table.column_store",
     "Dataset": "dataset",
-    "Expr": "expr",
-    "Histogram": "histogram",
-    "Matrix": "matrix",
-    "col": "expr",
+    "Expr": "table.expr",
+    "Histogram": "table.histogram",
+    "Matrix": "columns.matrix",
+    "col": "table.expr",
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_csv": "readers",

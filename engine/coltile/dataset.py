@@ -8,28 +8,30 @@ import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from coltile.arrow import concat_tables, in_schema
-from coltile.batch import Batch
-from coltile.bins import Bins
 from coltile.cluster import collections
 from coltile.cluster.runner import Runner
 from coltile.cluster.settings import Settings
-from coltile.display import Displayed, Summary, printable
+from coltile.columns.arrow import concat_tables, in_schema
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.expr import Expr
-from coltile.histogram import Histogram, histogram_inputs
 from coltile.io.files import Location, Options, PathLike
-from coltile.io.manifest import Manifest
-from coltile.io.publishing import Save
-from coltile.joining import concat, rebatch
-from coltile.limits import MAX_BINS, whole_number
+from coltile.io.store.manifest import Manifest
+from coltile.io.store.publishing import Save
 from coltile.ops.hashing import salt
 from coltile.plan import building
-from coltile.plan.file_sources import StoreSource
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import Fit, Tabulate
-from coltile.schema import as_names
-from coltile.store import ColumnStore
+from coltile.plan.sources.parquet import StoreSource
+from coltile.present.display import Displayed, Summary
+from coltile.present.text import printable
+from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore
+from coltile.table.concat import concat
+from coltile.table.expr import Expr
+from coltile.table.histogram import Histogram, histogram_inputs
+from coltile.table.streams import rebatch
+from coltile.types.bins import Bins
+from coltile.types.limits import MAX_BINS, whole_number
+from coltile.types.schema import as_names
 
 
 class Dataset(Displayed):

@@ -14,18 +14,18 @@ import pyarrow as pa
 
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store
-from coltile.dtypes import LABELS, kind_of
 from coltile.errors import ColumnTypeError
-from coltile.io.csv import csv_to_parquet
-from coltile.io.csv_dialect import CsvOptions
+from coltile.io.csv.converting import csv_to_parquet
+from coltile.io.csv.dialect import CsvOptions
 from coltile.io.files import Location, Options, PathLike, find_files
-from coltile.io.manifest import read_manifest
-from coltile.io.parquet import UNNAMED_INDEX, flat_types, survey
-from coltile.io.publishing import check_destination
-from coltile.plan.file_sources import ParquetSource
-from coltile.plan.memory_sources import ArrowSource, FrameSource, frame_to_arrow
+from coltile.io.parquet.survey import UNNAMED_INDEX, survey
+from coltile.io.store.manifest import read_manifest
+from coltile.io.store.publishing import check_destination
 from coltile.plan.plan import Plan
-from coltile.schema import Schema, as_names
+from coltile.plan.sources.memory import ArrowSource, FrameSource, frame_to_arrow
+from coltile.plan.sources.parquet import ParquetSource
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.schema import Schema, as_names, flat_types
 
 _GUESSED_LABEL_BYTES = 64
 

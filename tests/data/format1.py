@@ -11,8 +11,8 @@ import pyarrow as pa
 
 import coltile as ct
 from coltile.io.files import Location
-from coltile.io.manifest import Part
-from coltile.io.publishing import Save
+from coltile.io.store.manifest import Part
+from coltile.io.store.publishing import Save
 
 STORE = Path(__file__).with_name("format1-store")
 BINS = Path(__file__).with_name("format1-bins.json")

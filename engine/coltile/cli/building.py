@@ -9,23 +9,22 @@ import numpy as np
 import pyarrow as pa
 from dask.utils import format_bytes
 
-from coltile.bins import Bins, FeatureBins
 from coltile.cli.describing import stored_bytes
-from coltile.cli.messages import escaped
 from coltile.cli.sites import Site
 from coltile.cli.sources import are_csv, check_no_store_among, check_store_name, implied_types, imported
 from coltile.cluster.runner import Runner
 from coltile.dataset import Dataset
-from coltile.display import plural, printable
-from coltile.dtypes import label_type, storage_dtype, value_type
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, find_files, storage_errors
-from coltile.io.manifest import read_manifest
-from coltile.io.publishing import Save, check_destination
-from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
+from coltile.io.store.manifest import read_manifest
+from coltile.io.store.publishing import Save, check_destination
 from coltile.plan.sizing import Resources
+from coltile.present.text import escaped, plural, printable
 from coltile.readers import from_arrow, read_parquet
-from coltile.schema import Schema, require
+from coltile.types.bins import Bins, FeatureBins
+from coltile.types.dtypes import label_type, storage_dtype, value_type
+from coltile.types.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
+from coltile.types.schema import Schema, require
 
 
 @dataclass(frozen=True)

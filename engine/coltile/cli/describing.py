@@ -11,14 +11,14 @@ from dask.utils import format_bytes
 from rich.console import Console
 from rich.table import Column, Table
 
-from coltile.cli.messages import escaped
 from coltile.cli.sites import Site
 from coltile.dataset import opened_store
-from coltile.display import plural, printable, sparkline
-from coltile.dtypes import LABELS, kind_of, value_type
-from coltile.histogram import FeatureHistogram
 from coltile.io.files import Location
-from coltile.io.manifest import Manifest, read_manifest
+from coltile.io.store.manifest import Manifest, read_manifest
+from coltile.present.display import sparkline
+from coltile.present.text import escaped, plural, printable
+from coltile.table.histogram import FeatureHistogram
+from coltile.types.dtypes import LABELS, kind_of, value_type
 from tileplan import ceil_div
 
 _OFFSET_BYTES = 4

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from coltile.errors import ColtileError
+from coltile.present.text import escaped
 
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # The engine words its remedies for Python. The first pattern passes over a user's own names and values.
@@ -48,11 +49,6 @@ def in_flags(message: str) -> str:
         return text.rstrip() if message[match.end() : match.end() + 1] in ("", ",", " ") else text
 
     return _PYTHON_WORDS.sub(reworded, message)
-
-
-def escaped(text: object) -> str:
-    """Text that cannot drive a terminal. `display.printable` would import NumPy, and cut it short."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def say(kind: str, message: str) -> None:

@@ -12,7 +12,7 @@ import dask
 
 from coltile.cluster.settings import Settings
 from coltile.errors import ClusterError
-from coltile.extras import optional_module
+from coltile.errors.extras import optional_module
 from coltile.kernels import backend_for
 
 

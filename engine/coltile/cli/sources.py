@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from coltile.dataset import Dataset
-from coltile.dtypes import kind_of, value_type
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, SourceFile
-from coltile.io.manifest import SAVE_FOLDER
+from coltile.io.store.manifest import SAVE_FOLDER
 from coltile.readers import import_csv
-from coltile.schema import Schema
+from coltile.types.dtypes import kind_of, value_type
+from coltile.types.schema import Schema
 
 _CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 _PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from coltile.cli.messages import escaped
 from coltile.cli.sites import Site
-from coltile.display import plural
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import Reduction
-from coltile.plan.source import Context
+from coltile.plan.sources.source import Context
+from coltile.present.text import escaped, plural
 from coltile.readers import open_store
 
 

@@ -10,18 +10,18 @@ import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Alias
 
-from coltile.batch import Batch
 from coltile.cluster.runner import Runner
 from coltile.cluster.settings import Settings
-from coltile.dtypes import kind_of
-from coltile.extras import optional_module
-from coltile.joining import empty_batch
+from coltile.columns.matrix import Matrix
+from coltile.errors.extras import optional_module
 from coltile.kernels import Array, backend_for
-from coltile.layouts import Layout
-from coltile.matrix import Matrix
 from coltile.ops.layout import matrix_dtype
 from coltile.plan.plan import Plan
-from coltile.store import ColumnStore
+from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore
+from coltile.table.making import empty_batch
+from coltile.types.dtypes import kind_of
+from coltile.types.layouts import Layout
 
 
 def _matrix(order: str, dtype: np.dtype[Any], batch: Batch) -> Matrix:

@@ -8,14 +8,14 @@ from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from coltile.batch import Batch
 from coltile.cluster import tasks
-from coltile.cluster.allocator import Allowance
 from coltile.errors import ClusterError
-from coltile.plan.fetching import Fetch
-from coltile.plan.positions import Taken
+from coltile.plan.allocator import Allowance
 from coltile.plan.sinks import FAN_IN, Hold, Reduction, Sink
 from coltile.plan.sizing import Job
+from coltile.plan.sources.fetching import Fetch
+from coltile.plan.sources.taken import Taken
+from coltile.table.batch import Batch
 
 Key = Any
 

@@ -23,13 +23,13 @@ def _teach_serializers(module: Any) -> None:
 
 def _teach(dispatch: Any, function: Any) -> None:
     def register() -> None:
-        from coltile.batch import Batch
-        from coltile.column import Column
-        from coltile.matrix import Matrix
-        from coltile.ops.fitting import Summary
-        from coltile.store import ColumnStore
+        from coltile.columns.column import Column
+        from coltile.columns.matrix import Matrix
+        from coltile.ops.fitting import Sketch
+        from coltile.table.batch import Batch
+        from coltile.table.column_store import ColumnStore
 
-        dispatch.register((Batch, Column, ColumnStore, Matrix, Summary), function)
+        dispatch.register((Batch, Column, ColumnStore, Matrix, Sketch), function)
 
     dispatch.register_lazy("coltile", register)
 

@@ -12,23 +12,23 @@ import pyarrow as pa
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 
-from coltile.batch import Batch
-from coltile.bins import Bins
 from coltile.cluster import tasks
 from coltile.cluster.explaining import explain
 from coltile.cluster.graphs import Graph, works
 from coltile.cluster.settings import Settings
 from coltile.cluster.threads import Threads
 from coltile.errors import ColtileWarning
-from coltile.io.manifest import Manifest, Part
-from coltile.io.publishing import Save
-from coltile.joining import check_same_rows
+from coltile.io.store.manifest import Manifest, Part
+from coltile.io.store.publishing import Save
 from coltile.plan.cost import row_width
-from coltile.plan.memory_sources import PersistedSource
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import CountRows, Fit, Hold, Sink, Write
 from coltile.plan.sizing import Job, size_job
-from coltile.plan.source import ROW, Count
+from coltile.plan.sources.memory import PersistedSource
+from coltile.plan.sources.source import ROW, Count
+from coltile.table.batch import Batch
+from coltile.table.concat import check_same_rows
+from coltile.types.bins import Bins
 
 if TYPE_CHECKING:
     from coltile.cluster.client import Cluster

@@ -6,8 +6,8 @@ from dask.utils import parse_bytes
 
 from coltile.errors import ArgumentError
 from coltile.kernels import check_device
-from coltile.limits import whole_number
 from coltile.plan.sizing import Resources
+from coltile.types.limits import whole_number
 
 # More would buy little speed. The rest of a machine's memory is for results, and for the user.
 _DEFAULT_CPU_BYTES = 256 << 20

@@ -7,15 +7,15 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
-from coltile.batch import Batch
-from coltile.cluster.allocator import Allowance, trim
-from coltile.joining import concat, side_by_side
 from coltile.kernels import backend_for
+from coltile.plan.allocator import Allowance, trim
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import Reduction, Sink
-from coltile.plan.source import Context, Source
-from coltile.plan.steps import Step
-from coltile.schema import Schema
+from coltile.plan.sources.source import Context, Source
+from coltile.plan.steps.step import Step
+from coltile.table.batch import Batch
+from coltile.table.concat import concat, side_by_side
+from coltile.types.schema import Schema
 
 local_job = threading.local()
 """In the threads of a job without a cluster, `cancelled` is the event that tells them to stop."""

@@ -9,22 +9,22 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.batch import Batch
 from coltile.cluster import tasks
 from coltile.cluster.graphs import works
 from coltile.dataset import Dataset
-from coltile.dtypes import kind_of, label_type
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.extras import optional_module
-from coltile.interop.inputs import require_dataset
-from coltile.limits import whole_number
+from coltile.errors.extras import optional_module
+from coltile.interop.training.inputs import require_dataset
 from coltile.plan import building
 from coltile.plan.cost import width
 from coltile.plan.plan import Plan
 from coltile.plan.sinks import Hold
 from coltile.plan.sizing import Resources, size_job
-from coltile.schema import as_names
-from coltile.store import ColumnStore
+from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore
+from coltile.types.dtypes import kind_of, label_type
+from coltile.types.limits import whole_number
+from coltile.types.schema import as_names
 from tileplan import ceil_div
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.arrow import decoded, host_values
-from coltile.bins import FeatureBins
-from coltile.column import Column
-from coltile.dtypes import kind_of, storage_dtype
+from coltile.columns.arrow import decoded, host_values
+from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
-from coltile.scalars import ceiling, exact
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import kind_of, storage_dtype
+from coltile.types.scalars import ceiling, exact
 
 SEARCH_BYTES = 16 * 1024
 """What a backend's search index takes for one feature, beside a multiple of its edges."""

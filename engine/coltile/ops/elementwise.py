@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.arrow import concat_columns, host_values
-from coltile.column import Column, both_valid
-from coltile.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
+from coltile.columns.arrow import concat_columns, host_values
+from coltile.columns.column import Column, both_valid
 from coltile.errors import ArgumentError
 from coltile.kernels import Array
 from coltile.ops.binning import searchable
+from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
 
 
 def _result(values: Array, *operands: Column, type: pa.DataType | None = None) -> Column:

@@ -1,6 +1,6 @@
-"""Summarise columns batch by batch, merge the summaries, and make bins of them.
+"""Sketch columns batch by batch, merge the sketches, and make bins of them.
 
-A summary depends only on which rows it saw, so bins are the same on any partitioning.
+A sketch depends only on which rows it saw, so bins are the same on any partitioning.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.arrow import decoded, host_array, host_values, positions_of, used_labels
-from coltile.bins import FeatureBins
-from coltile.column import Column
-from coltile.dtypes import LABELS, kind_of, label_type, storage_dtype
+from coltile.columns.arrow import decoded, host_array, host_values, positions_of, used_labels
+from coltile.columns.column import Column
 from coltile.kernels import Array
 from coltile.ops.edges import bin_starts, edges_at
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Rule:
 
 
 @dataclass
-class Summary:
+class Sketch:
     """What has been seen of one feature: Arrow arrays for labels, NumPy arrays for the rest."""
 
     rule: Rule
@@ -106,12 +106,12 @@ class Summary:
         self.distinct = None if self.overflowed else found
 
     @classmethod
-    def merged(cls, summaries: Sequence["Summary"]) -> "Summary":
-        """A new summary of all their rows. The given ones are left as they are, as Dask may retry."""
-        total = cls(summaries[0].rule, [sample for summary in summaries for sample in summary.samples])
-        for summary in summaries:
-            if not total.overflowed and (summary.overflowed or summary.distinct is not None):
-                total._add_distinct(summary.distinct)
+    def merged(cls, sketches: Sequence["Sketch"]) -> "Sketch":
+        """A new sketch of all their rows. The given ones are left as they are, as Dask may retry."""
+        total = cls(sketches[0].rule, [sample for sketch in sketches for sample in sketch.samples])
+        for sketch in sketches:
+            if not total.overflowed and (sketch.overflowed or sketch.distinct is not None):
+                total._add_distinct(sketch.distinct)
         return total
 
     def to_bins(self) -> tuple[FeatureBins, bool]:

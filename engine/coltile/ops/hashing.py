@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from coltile.arrow import compacted, decoded
-from coltile.column import Column
+from coltile.columns.arrow import compacted, decoded
+from coltile.columns.column import Column
 from coltile.kernels import Array
 
 _HOST_PIECE_ROWS = 1 << 15

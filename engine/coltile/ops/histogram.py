@@ -6,11 +6,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.arrow import decoded
-from coltile.bins import FeatureBins
-from coltile.bundles import Member, by_bundle
-from coltile.column import Column
+from coltile.columns.arrow import decoded
+from coltile.columns.bundles import Member, by_bundle
+from coltile.columns.column import Column
 from coltile.kernels import Array, Backend
+from coltile.types.bins import FeatureBins
 
 Cells = NDArray[np.float64]
 """A row for each code of each feature: its count, then each weight's sum. Counts are exact below 2**53."""

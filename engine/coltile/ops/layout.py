@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from coltile.column import Column
-from coltile.dtypes import kind_of, label_type, storage_dtype
+from coltile.columns.column import Column
+from coltile.columns.matrix import Matrix
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import Backend
-from coltile.layouts import Layout
-from coltile.matrix import Matrix
-from coltile.schema import Schema
+from coltile.types.dtypes import kind_of, label_type, storage_dtype
+from coltile.types.layouts import Layout
+from coltile.types.schema import Schema
 
 
 def _holds(target: np.dtype[Any], source: np.dtype[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from coltile.column import Column, both_valid
+from coltile.columns.column import Column, both_valid
 from coltile.kernels import Array, Reduction
 
 _NEUTRAL = {"sum": 0.0, "min": np.inf, "max": -np.inf}

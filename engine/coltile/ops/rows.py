@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coltile.column import Column
+from coltile.columns.column import Column
 from coltile.errors import RowIndexError
 from coltile.kernels import Array, Backend
 

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.bins import FeatureBins
-from coltile.bundles import Member
-from coltile.column import Column
-from coltile.dtypes import LABELS, kind_of
+from coltile.columns.bundles import Member
+from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import Array
 from coltile.ops.binning import label_codes
-from coltile.scalars import ceiling, compared_as, equal_value, plain_value
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.scalars import ceiling, compared_as, equal_value, plain_value
 
 
 def is_label_set(threshold: Any) -> bool:

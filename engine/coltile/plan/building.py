@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from coltile.bins import Bins
-from coltile.dtypes import LABELS, arrow_type, kind_of, storage_dtype
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.expr import Expr, bind, col
-from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
 from coltile.ops.hashing import salt
 from coltile.ops.rows import as_index, host_index
 from coltile.ops.splitting import is_label_set, left_codes
-from coltile.plan.draws import Fold, Resample, Sample, StratifiedFold
 from coltile.plan.plan import Plan
-from coltile.plan.positions import Counted, Taken
-from coltile.plan.source import ROW
-from coltile.plan.steps import Assign, Bin, Filter, MapBatches, WithCodes
-from coltile.plan.windows import Windowed
-from coltile.schema import Schema, as_names
+from coltile.plan.sources.source import ROW
+from coltile.plan.sources.taken import Counted, Taken
+from coltile.plan.sources.windowed import Windowed
+from coltile.plan.steps.draws import Fold, Resample, Sample, StratifiedFold
+from coltile.plan.steps.step import Assign, Bin, Filter, MapBatches, WithCodes
+from coltile.table.expr import Expr, bind, col
+from coltile.types.bins import Bins
+from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
+from coltile.types.limits import MAX_FOLDS, MAX_REPEATS, whole_number
+from coltile.types.schema import Schema, as_names
 
 _PREDICATE = "\0predicate"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from coltile.dtypes import kind_of, storage_dtype
-from coltile.schema import Schema
+from coltile.types.dtypes import kind_of, storage_dtype
+from coltile.types.schema import Schema
 
 
 @dataclass(frozen=True)

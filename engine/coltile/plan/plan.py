@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from coltile.batch import Batch
 from coltile.plan.cost import Cost
-from coltile.plan.source import Context, Counter, Origin, Source
-from coltile.plan.steps import Keep, Step
-from coltile.schema import Schema, require_flat
+from coltile.plan.sources.source import Context, Counter, Origin, Source
+from coltile.plan.steps.step import Keep, Step
+from coltile.table.batch import Batch
+from coltile.types.schema import Schema, require_flat
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from coltile.batch import Batch
-from coltile.bins import FeatureBins
-from coltile.dtypes import LABELS, kind_of, label_type, value_type
-from coltile.io.part import PartFile
-from coltile.io.publishing import Destination
-from coltile.joining import concat, empty_batch, rebatch
-from coltile.limits import MAX_CLASSES, check_limit
-from coltile.ops.fitting import Rule, Summary
+from coltile.io.store.part import PartFile
+from coltile.io.store.publishing import Destination
+from coltile.ops.fitting import Rule, Sketch
 from coltile.ops.hashing import chosen, keys_of, mix
 from coltile.ops.histogram import Cells, Tally
 from coltile.plan.cost import Cost, row_width, width
 from coltile.plan.plan import Plan
-from coltile.plan.source import ROW, Context, Count
+from coltile.plan.sources.source import ROW, Context, Count
+from coltile.table.batch import Batch
+from coltile.table.concat import concat
+from coltile.table.making import empty_batch
+from coltile.table.streams import rebatch
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import LABELS, kind_of, label_type, value_type
+from coltile.types.limits import MAX_CLASSES, check_limit
 
 FAN_IN = 8
 """How many results one task merges."""
@@ -131,23 +133,23 @@ class Fit(Reduction):
         # The whole sample of the block, and the sorting or hashing of one column of it.
         return Cost(scratch_row_bytes=32, output_bytes=values + held * (2 * label_bytes + 48) + hashing)
 
-    def consume(self, block: Plan, span: range, context: Context) -> dict[str, Summary]:
-        summaries = {name: Summary(rule) for name, rule in self._rules(block).items()}
+    def consume(self, block: Plan, span: range, context: Context) -> dict[str, Sketch]:
+        sketches = {name: Sketch(rule) for name, rule in self._rules(block).items()}
         for batch in block.scan(span, context):
             sampled = None
             if self.reads:
                 hashes = mix(batch.column(ROW).values, self.salt)
                 (sampled,) = chosen(hashes, self.sample_rows / self.rows).nonzero()
-            for name, column in batch.columns(summaries).items():
-                summaries[name].add(column, sampled)
+            for name, column in batch.columns(sketches).items():
+                sketches[name].add(column, sampled)
             del batch
-        return summaries
+        return sketches
 
-    def merge(self, results: Sequence[dict[str, Summary]]) -> dict[str, Summary]:
-        return {name: Summary.merged([result[name] for result in results]) for name in results[0]}
+    def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
+        return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
 
-    def finish(self, result: dict[str, Summary]) -> dict[str, tuple[FeatureBins, bool]]:
-        return {name: summary.to_bins() for name, summary in result.items()}
+    def finish(self, result: dict[str, Sketch]) -> dict[str, tuple[FeatureBins, bool]]:
+        return {name: sketch.to_bins() for name, sketch in result.items()}
 
 
 @dataclass(frozen=True)

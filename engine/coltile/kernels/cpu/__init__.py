@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.protocol import Array, BinJob, Reduction
-from coltile.layouts import Layout
+from coltile.types.layouts import Layout
 
 __all__ = ["CpuBackend"]
 

@@ -13,7 +13,7 @@ from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import (
     INT64,
     Emitter,
-    Kernel,
+    Loop,
     Value,
     address,
     ir,
@@ -89,7 +89,7 @@ def _sift(bits: Any, rows: int, one: Any, other: Any, strays: Any, places: Any) 
 
 
 @jit.kernel
-def _kernel(item: Any, code: Any, vectorised: bool) -> Kernel:
+def _kernel(item: Any, code: Any, vectorised: bool) -> Loop:
     item_bytes, code_bytes = np.dtype(item).itemsize, np.dtype(code).itemsize
     unsigned, sign_bit = jit.UNSIGNED[item_bytes], 8 * item_bytes - 1
     cheap_depth = _CHEAP_DEPTH if vectorised else 0

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import Kernel, address, pointer
+from coltile.kernels.cpu.jit import Loop, address, pointer
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 # A collision is a mispredicted branch, so a table is mostly empty for as long as it fits the cache.
@@ -30,7 +30,7 @@ def distinct(values: NDArray[Any], limit: int) -> NDArray[Any] | None:
 
 
 @jit.kernel
-def _kernel(item: Any) -> Kernel:
+def _kernel(item: Any) -> Loop:
     def collect(values_at: int, rows: int, table_at: int, bits: int, found_at: int, limit: int) -> int:
         values, table, found = pointer(values_at, item), pointer(table_at, item), pointer(found_at, item)
         shift, last = np.uint64(64 - bits), (1 << bits) - 1

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Kernel, address, ir, pointer, prefetch, types
+from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Loop, address, ir, pointer, prefetch, types
 
 _STEP_ROWS = 8
 
@@ -58,7 +58,7 @@ def _fetch_step(_: Any, source: Any, rows: Any, out: Any, place: Any) -> Any:
 
 
 @jit.kernel
-def _kernel(item: Any, index: Any) -> Kernel:
+def _kernel(item: Any, index: Any) -> Loop:
     item_bytes = np.dtype(item).itemsize
 
     def fetch_rows(

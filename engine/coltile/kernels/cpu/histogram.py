@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Kernel, Value, address, ir, least, pointer, types
+from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Loop, Value, address, ir, least, pointer, types
 
 _TABLES = 4
 _WEIGHTS_PER_PASS = 3
@@ -85,7 +85,7 @@ def _add_rows(
 
 
 @jit.kernel
-def _table_kernel(item: Any, num_weights: int) -> Kernel:
+def _table_kernel(item: Any, num_weights: int) -> Loop:
     lanes = 1 << num_weights.bit_length()
     one_byte = item is np.uint8
 
@@ -145,7 +145,7 @@ def _table_kernel(item: Any, num_weights: int) -> Kernel:
 
 
 @jit.kernel
-def _direct_kernel(item: Any) -> Kernel:
+def _direct_kernel(item: Any) -> Loop:
     def add_directly(columns_at: int, count: int, rows: int, stride: int, weights_at: int) -> None:
         weights = pointer(weights_at, np.int64)
         for column in range(count):

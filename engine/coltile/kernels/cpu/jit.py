@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 __all__ = ["cgutils", "ir", "types"]
 
-Kernel: TypeAlias = Callable[..., Any]
+Loop: TypeAlias = Callable[..., Any]
 Value: TypeAlias = Any
 """An LLVM value."""
 
@@ -61,16 +61,16 @@ def aligned_empty(size_bytes: int) -> NDArray[np.uint8]:
     return spare[-address(spare) % 64 :][:size_bytes]
 
 
-def kernel(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
+def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
     """Decorate a function that returns one variant of a loop, to compile each variant when first asked for.
 
     A variant is named by integers and NumPy scalar types. The loop may close over nothing fancier, since
     Numba keys its cache on the closure's pickle.
     """
-    compiled: dict[tuple[Any, ...], Kernel] = {}
+    compiled: dict[tuple[Any, ...], Loop] = {}
 
     @wraps(factory)
-    def variant(*key: Any) -> Kernel:
+    def variant(*key: Any) -> Loop:
         if key not in compiled:
             with _compiling:
                 if key not in compiled:
@@ -80,7 +80,7 @@ def kernel(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
     return variant
 
 
-def _compile(loop: Kernel, key: tuple[Any, ...]) -> Kernel:
+def _compile(loop: Loop, key: tuple[Any, ...]) -> Loop:
     # Numba names its cache files and symbols after the function. Processes that compile different variants
     # under one name can overwrite each other's code, and a change to another file would go unnoticed.
     labels = [getattr(part, "__name__", str(part)) for part in key]
@@ -97,7 +97,7 @@ def _compile(loop: Kernel, key: tuple[Any, ...]) -> Kernel:
         dispatcher = numba.njit(**_OPTIONS)(loop)
     dispatcher.compile(signature)
     dispatcher.disable_compile()
-    compiled: Kernel = dispatcher
+    compiled: Loop = dispatcher
     return compiled
 
 
@@ -108,15 +108,15 @@ def _fingerprint() -> str:
     return hashlib.sha256(b"".join([*sources, f"{_TRIPLE} {CPU_NAME} {_FLAGS}".encode()])).hexdigest()[:12]
 
 
-def subroutine(loop: Kernel) -> Kernel:
+def subroutine(loop: Loop) -> Loop:
     """Decorate a loop that only kernels call. It is compiled, and cached, as a part of each of them."""
-    dispatcher: Kernel = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(loop)
+    dispatcher: Loop = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(loop)
     return dispatcher
 
 
-def intrinsic(definition: Callable[..., tuple[Any, Callable[..., Value]]]) -> Kernel:
+def intrinsic(definition: Callable[..., tuple[Any, Callable[..., Value]]]) -> Loop:
     """Numba's `intrinsic`: from argument types to a signature and a function that emits the LLVM."""
-    defined: Kernel = numba.extending.intrinsic(prefer_literal=True)(definition)
+    defined: Loop = numba.extending.intrinsic(prefer_literal=True)(definition)
     return defined
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import BYTE, INT64, Emitter, Kernel, address, ir, least, pointer, prefetch, types
-from coltile.layouts import GROUP_COLUMNS, Layout, tile_offsets
+from coltile.kernels.cpu.jit import BYTE, INT64, Emitter, Loop, address, ir, least, pointer, prefetch, types
+from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 
 _VECTOR_BYTES = 16
 # One column's share of a block. For every item size, it holds a whole number of tiles' rows.
@@ -174,7 +174,7 @@ def _exchange_runs(leaving: bool, block_at: int, item: Any, kind: int, table: An
 
 
 @jit.kernel
-def _kernel(item: Any) -> Kernel:
+def _kernel(item: Any) -> Loop:
     size = np.dtype(item).itemsize
     strip_rows = _STRIP_BYTES // size
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import Kernel, Value, address, least, pointer, types
+from coltile.kernels.cpu.jit import Loop, Value, address, least, pointer, types
 from coltile.kernels.protocol import Reduction
 
 _REDUCTIONS = ("sum", "min", "max")
@@ -39,7 +39,7 @@ def _combine(_: Any, reduction: Any, first: Any, second: Any) -> Any:
 
 
 @jit.kernel
-def _kernel(reduction: int) -> Kernel:
+def _kernel(reduction: int) -> Loop:
     def slide(values_at: int, rows: int, block_rows: int, dilation: int, out_at: int) -> None:
         values, out = pointer(values_at, np.float64), pointer(out_at, np.float64)
         reach = block_rows - dilation

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.fetch import fetch
-from coltile.kernels.cpu.jit import Kernel, address, least, pointer
+from coltile.kernels.cpu.jit import Loop, address, least, pointer
 
 # These two hold the scratch space to about 4 MiB.
 _CHUNK_ROWS = 1 << 19
@@ -63,7 +63,7 @@ def _fetch_woven(pairs: NDArray[np.int64], rows: NDArray[np.int64], source_rows:
 
 
 @jit.kernel
-def _woven_kernel() -> Kernel:
+def _woven_kernel() -> Loop:
     def fetch_woven(
         pairs_at: int, columns: int, source_rows: int, rows_at: int, count: int, woven_at: int, taken_at: int
     ) -> None:
@@ -111,7 +111,7 @@ def _fetch_staged(
 
 
 @jit.kernel
-def _bucket_kernel() -> Kernel:
+def _bucket_kernel() -> Loop:
     def bucket(rows_at: int, count: int, counts_at: int, buckets: int, bucketed_at: int, places_at: int) -> None:
         """A counting sort by the rows' high bits, which also notes where each row went."""
         rows, counts = pointer(rows_at, np.int64), pointer(counts_at, np.uint32)

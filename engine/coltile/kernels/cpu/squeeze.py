@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import BIT, INT64, Emitter, Kernel, Value, address, ir, least, pointer, types
+from coltile.kernels.cpu.jit import BIT, INT64, Emitter, Loop, Value, address, ir, least, pointer, types
 
 
 def _compress_bytes() -> int:
@@ -62,7 +62,7 @@ def _take_word(_: Any, flags: Any, start: Any) -> Any:
 
 
 @jit.kernel
-def _mark_kernel() -> Kernel:
+def _mark_kernel() -> Loop:
     def mark_rows(rows_at: int, count: int, flags_at: int, bitmap_at: int) -> bool:
         # A byte for each row of a window comes first, since storing one is cheaper than merging a bit.
         rows, flags, bitmap = (
@@ -126,7 +126,7 @@ def _squeeze(_: Any, source: Any, row: Any, word: Any, out: Any, done: Any) -> A
 
 
 @jit.kernel
-def _squeeze_kernel(item: Any) -> Kernel:
+def _squeeze_kernel(item: Any) -> Loop:
     def squeeze_columns(pairs_at: int, columns: int, first: int, bitmap_at: int, words: int) -> int:
         pairs, bitmap = pointer(pairs_at, np.int64), pointer(bitmap_at, np.int64)
         after = 0

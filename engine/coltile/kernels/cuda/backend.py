@@ -13,7 +13,7 @@ from coltile.kernels.cuda.panels import band_quads, panel_bytes, panel_rows
 from coltile.kernels.cuda.runtime import Kernel, Runtime
 from coltile.kernels.cuda.search import Search, search_tree
 from coltile.kernels.protocol import Array, BinJob, Reduction
-from coltile.layouts import GROUP_COLUMNS, Layout
+from coltile.types.layouts import GROUP_COLUMNS, Layout
 from tileplan import ceil_div
 
 # Both are well under the 48 KiB limit, so that several blocks fit on a multiprocessor.

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.layouts import GROUP_COLUMNS, tile_offsets
+from coltile.types.layouts import GROUP_COLUMNS, tile_offsets
 
 BAND_ROWS = 32
 """Every tile's height divides this, so a band of 32 x 32 cells is contiguous in each tiled order."""

@@ -1,0 +1,139 @@
+"""One array of values on one device, with its nulls."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.columns.exports import ArrayExports, columnar_json
+from coltile.errors import ExportError
+from coltile.kernels import Array, Backend, backend_for, has_gpu
+from coltile.types.dtypes import arrow_type, kind_of, label_type, storage_dtype
+
+
+def arrival_backend(device: str) -> Backend:
+    """Where data that left `device` lands in this process, which may have no GPU."""
+    return backend_for(device if has_gpu(device) else "cpu")
+
+
+def move(array: Array, source: Backend, target: Backend) -> Array:
+    if source is target:
+        return array
+    with source.activate():
+        host = source.download(array)
+    with target.activate():
+        return target.upload(host)
+
+
+def both_valid(masks: Iterable[Array | None]) -> Array | None:
+    """The rows that no mask marks as null."""
+    present = [mask for mask in masks if mask is not None]
+    return reduce(lambda first, second: first & second, present) if present else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Column(ArrayExports):
+    """A column. It may share its arrays with other columns, so nobody writes to them."""
+
+    backend: Backend
+    type: pa.DataType
+    values: Array
+    """Times are integers, and strings and dictionaries are positions in `labels`. Arbitrary where null."""
+    valid: Array | None = None
+    """One bool per row, or None when no row is null."""
+    labels: pa.Array | None = None
+    """On the host, without nulls, and not always distinct."""
+
+    @classmethod
+    def of(cls, backend: Backend, values: Array, valid: Array | None = None) -> "Column":
+        """A column of the plain numbers in `values`."""
+        return cls(backend, arrow_type(values.dtype), values, valid)
+
+    @classmethod
+    def nulls(cls, backend: Backend, type: pa.DataType, rows: int) -> "Column":
+        labels = None if (held := label_type(type)) is None else pa.nulls(0, held)
+        with backend.activate():
+            values, valid = backend.xp.zeros(rows, storage_dtype(type)), backend.xp.zeros(rows, np.bool_)
+        return cls(backend, type, values, valid, labels)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        return f"<Column of {len(self):,} {self.type} on {self.device}>"
+
+    @property
+    def device(self) -> str:
+        return self.backend.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.values, self.valid, self.labels) if array is not None)
+
+    @cached_property
+    def null_count(self) -> int:
+        if self.valid is None:
+            return 0
+        with self.backend.activate():
+            return len(self) - int(self.backend.xp.count_nonzero(self.valid))
+
+    def arrays(self) -> list[Array]:
+        """The arrays that have one item a row."""
+        return [self.values] if self.valid is None else [self.values, self.valid]
+
+    def with_arrays(self, arrays: Sequence[Array], backend: Backend | None = None) -> "Column":
+        """The same kind of column over other rows, given in the order of `arrays()`."""
+        valid = arrays[1] if len(arrays) > 1 else None
+        return Column(backend or self.backend, self.type, arrays[0], valid, self.labels)
+
+    def to_backend(self, backend: Backend) -> "Column":
+        if backend is self.backend:
+            return self
+        return self.with_arrays([move(array, self.backend, backend) for array in self.arrays()], backend)
+
+    def look_up(self, table: Any, null: Any) -> Array:
+        """For each row, the item of a host array that its value numbers, or `null`."""
+        backend, xp = self.backend, self.backend.xp
+        rows = self.values.astype(np.int64)
+        if self.valid is not None:
+            rows = xp.where(self.valid, rows, len(table))
+        out = xp.empty(len(self), table.dtype)
+        backend.gather([backend.upload(np.append(table, np.array(null, table.dtype)))], rows, [out])
+        return out
+
+    def interface_json(self) -> str:
+        """The JSON array interface that XGBoost's columnar C API takes, with nulls as a bitmap in `mask`.
+
+        It holds addresses, which stay good for as long as this Column lives.
+        """
+        return self._interface[0]
+
+    @cached_property
+    def _interface(self) -> tuple[str, object]:
+        self._require_numbers()
+        if self.values.dtype == np.float16:
+            raise ExportError("XGBoost's columnar interface has no float16: cast the column to float32")
+        return columnar_json(self.backend, self.values, self.valid if self.null_count else None)
+
+    def _require_numbers(self) -> None:
+        if self.labels is not None or kind_of(self.type) == "null":
+            raise ExportError(f"a column of type {self.type} is no array of numbers: bin it or use to_arrow()")
+
+    def _exported(self) -> Array:
+        self._require_numbers()
+        if self.null_count:
+            raise ExportError(
+                f"this column has {self.null_count:,} nulls, which an array would lose: use .values and .valid"
+            )
+        return self.values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        host = self.to_backend(backend_for("cpu"))
+        return _restore, (self.device, host.type, host.values, host.valid, host.labels)
+
+
+def _restore(device: str, *fields: Any) -> Column:
+    return Column(backend_for("cpu"), *fields).to_backend(arrival_backend(device))

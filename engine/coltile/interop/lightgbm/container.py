@@ -1,0 +1,166 @@
+"""Build a LightGBM Dataset that has exactly our bins."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.dataset import Dataset
+from coltile.errors import ColtileError, StorageError
+from coltile.errors.extras import optional_module
+from coltile.interop.lightgbm.binary_file import Codes, Template
+from coltile.interop.lightgbm.trees import pandas_categories
+from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions, require_rows
+from coltile.interop.training.names import trainer_names
+from coltile.table.batch import Batch
+from coltile.table.concat import check_same_rows
+from coltile.types.bins import Bins
+from coltile.types.limits import check_limit
+
+lgb = optional_module("lightgbm", "lightgbm")
+sparse = optional_module("scipy.sparse", "lightgbm")
+
+REJECTED = r'[ ",:=\[\]{}]'
+"""Its models are text, in which these are separators."""
+
+_MAX_ROWS = 2**31 - 1
+_REFERENCE_CELLS = 1 << 22
+
+
+def dataset_params(bins: Bins) -> dict[str, Any]:
+    """The parameters under which a reference gives each code a bin, and each feature a dense column."""
+    # LightGBM sets bins aside for zero and for NaN before it counts the others.
+    room = max(map(bin_count, bins.values())) + 3
+    return {
+        "max_bin": room,
+        "min_data_in_bin": 1,
+        "bin_construct_sample_cnt": max(room, 200_000),
+        "feature_pre_filter": False,
+        "enable_bundle": False,
+        "is_enable_sparse": False,
+    }
+
+
+class Reference(lgb.Dataset):  # type: ignore[misc,name-defined]
+    """A tiny Dataset that holds every code of every feature, so that LightGBM finds our bins in it."""
+
+    def __init__(self, bins: Bins) -> None:
+        counts = {name: bin_count(feature) + 1 for name, feature in bins.items()}
+        super().__init__(
+            _every_code(list(counts.values())),
+            feature_name=list(trainer_names(bins, REJECTED).values()),
+            categorical_feature=[place for place, feature in enumerate(bins.values()) if feature.categorical],
+            params={**dataset_params(bins), "verbosity": -1},
+        )
+        self.construct()
+        self.pandas_categorical = pandas_categories(bins)
+        self.template = self._confirmed_template(counts)
+
+    def _confirmed_template(self, counts: Mapping[str, int]) -> Template | None:
+        """None unless a file of ours equals, byte for byte, the one that LightGBM writes of the same rows."""
+        with _scratch() as folder:
+            self.save_binary(folder / "reference")
+            self.subset([0, 1, 2]).construct().save_binary(folder / "theirs")
+            try:
+                template = Template.of((folder / "reference").read_bytes(), counts)
+            except ValueError:
+                return None
+            template.write(folder / "ours", 3, [{name: np.arange(3) % count for name, count in counts.items()}])
+            return template if (folder / "ours").read_bytes() == (folder / "theirs").read_bytes() else None
+
+
+def _every_code(counts: list[int]) -> Any:
+    """A matrix of codes less one, in which each column runs through its codes from 0, over and over.
+
+    LightGBM would take a column padded with zeros for a sparse one and train more slowly, so they are padded
+    only where one feature's many categories would make the matrix large.
+    """
+    rows = max(*counts, 4)
+    lengths = np.maximum(counts, min(rows, max(_REFERENCE_CELLS // len(counts), 4)))
+    numbers = [np.arange(length, dtype=np.int32) for length in lengths]
+    codes = np.concatenate([column % count for column, count in zip(numbers, counts, strict=True)])
+    values = np.where(codes, codes - 1, np.nan).astype(np.float32)
+    return sparse.csc_matrix((values, np.concatenate(numbers), np.cumsum([0, *lengths])), (rows, len(counts)))
+
+
+# LightGBM evaluates only on a Dataset that shares a reference with the training set.
+_references: WeakValueDictionary[str, Reference] = WeakValueDictionary()
+
+
+def _reference_for(bins: Bins) -> Reference:
+    key = bins.to_json()
+    return found if (found := _references.get(key)) is not None else _references.setdefault(key, Reference(bins))
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="coltile-") as folder:
+            yield Path(folder)
+    except ColtileError:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot pass the codes to LightGBM through a file in TMPDIR: {error}") from error
+
+
+def build_dataset(ds: Dataset, inputs: Inputs, what: str) -> Any:
+    """A constructed Dataset of the rows of `ds`, which has the columns of `inputs`. `what` names it in errors."""
+    rows, reference = ds.count(), _reference_for(inputs.bins)
+    require_rows(rows, what)
+    check_limit("rows of a LightGBM Dataset", rows, _MAX_ROWS)
+    targets: dict[str, NDArray[np.float32]] = {}
+
+    def batches() -> Iterator[Batch]:
+        done = 0
+        for batch in filter(lambda batch: batch.rows, ds._runner().stream()):
+            check_same_rows([max(done + batch.rows, rows), rows])
+            for role, values in inputs.targets(batch).items():
+                if role not in targets:
+                    targets[role] = np.empty(rows, np.float32)
+                with batch.backend.activate():
+                    targets[role][done : done + batch.rows] = batch.backend.download(values)
+            done += batch.rows
+            yield batch
+        check_same_rows([done, rows])
+
+    options = {"reference": reference, "params": dict(reference.params), "feature_name": reference.feature_name}
+    if reference.template is None:
+        source = _Rows(batches(), rows, inputs.bins)
+        built = lgb.Dataset(source, **options).construct()
+    else:
+        with _scratch() as folder:
+            reference.template.write(folder / "codes", rows, map(lambda b: _host_codes(b, inputs.bins), batches()))
+            built = lgb.Dataset(folder / "codes", **options).construct()
+    return built.set_label(targets["label"]).set_weight(targets.get("weight"))
+
+
+def _host_codes(batch: Batch, bins: Bins) -> Codes:
+    with batch.backend.activate():
+        return {name: batch.backend.download(column.values) for name, column in batch.columns(bins).items()}
+
+
+class _Rows(lgb.Sequence):  # type: ignore[misc,name-defined]
+    """The slower way in, through the public API. Given a reference, LightGBM reads it once and in order."""
+
+    def __init__(self, batches: Iterable[Batch], rows: int, bins: Bins) -> None:
+        self._arrays = (float_positions(chunk, bins) for batch in batches for chunk in chunks(batch, len(bins)))
+        self._rows = rows
+        self._pending = np.empty((0, len(bins)), np.float32)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, span: slice) -> NDArray[np.float32]:
+        wanted = span.stop - span.start
+        while len(self._pending) < wanted:
+            self._pending = np.concatenate([self._pending, next(self._arrays)])
+        if span.stop == self._rows:
+            # Only at its end does the stream notice rows that were not counted.
+            next(self._arrays, None)
+        taken, self._pending = self._pending[:wanted], self._pending[wanted:]
+        return taken

@@ -1,0 +1,1 @@
+"""What the hand-offs to all trainers share."""

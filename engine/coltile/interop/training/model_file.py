@@ -1,0 +1,83 @@
+"""The file that holds a trained model with its bins. docs/training.md specifies it."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
+from coltile.types.bins import Bins
+
+VERSION = 1
+_HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    """All that there is to a model."""
+
+    trainer: str
+    bins: Bins
+    text: str
+    """The trainer's own form of the trees, which split on codes less one."""
+    best_iteration: int | None
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        raise ArgumentError(f"a model is one local file, and {path!r} is not a local path")
+    return Path(os.path.expanduser(path))
+
+
+def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
+    """Replace the file at `path` in one step: a reader finds the old model or the new one."""
+    document = {
+        "trainer": trained.trainer,
+        "bins": json.loads(trained.bins.to_json()),
+        "model": trained.text,
+        "best_iteration": trained.best_iteration,
+    }
+    body, target = json.dumps(document).encode(), _local(path)
+    draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
+    try:
+        file = draft.open("xb")
+        try:
+            with file:
+                file.write(f"coltile-model {VERSION} {hashlib.sha256(body).hexdigest()}\n".encode())
+                file.write(body)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot write the model to {target}: {error.strerror}") from error
+
+
+def read_model(path: str | os.PathLike[str], trainer: str) -> Trained:
+    try:
+        with _local(path).open("rb") as file:
+            header = _HEADER.fullmatch(file.readline(256))
+            body = file.read() if header else b""
+    except FileNotFoundError as error:
+        raise SourceNotFoundError(f"there is no model at {path}") from error
+    except OSError as error:
+        raise StorageError(f"cannot read the model at {path}: {error.strerror}") from error
+    if header is None:
+        raise DataError(f"{path} is not a file that Model.save() wrote")
+    if int(header[1]) != VERSION:
+        raise DataError(f"{path} has format version {int(header[1])}, which needs a newer coltile")
+    if hashlib.sha256(body).hexdigest().encode() != header[2]:
+        raise DataError(f"{path} is damaged: its checksum does not match")
+    try:
+        document = json.loads(body)
+        bins = Bins.from_json(json.dumps(document["bins"]))
+        trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"cannot read the model in {path}: {error!r}") from error
+    if trained.trainer != trainer:
+        raise DataError(f"{path} is a model of {trained.trainer}: open it with coltile.interop.{trained.trainer}")
+    return trained

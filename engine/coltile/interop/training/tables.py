@@ -1,0 +1,75 @@
+"""Bin a table that is in this process, without a job."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.columns.arrow import decoded
+from coltile.columns.column import Column
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.kernels import backend_for
+from coltile.ops.binning import Binner
+from coltile.plan.sources.memory import frame_to_arrow
+from coltile.table.batch import Batch
+from coltile.table.making import batch_from_arrow
+from coltile.types.bins import Bins
+from coltile.types.dtypes import kind_of
+from coltile.types.schema import Schema, flat_types, require
+
+_BATCH_ROWS = 1 << 16
+
+
+def refuse_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> None:
+    """Codes that have left coltile are plain integers, and binning them again would give wrong predictions."""
+    codes = {name: pa.from_numpy_dtype(feature.dtype) for name, feature in bins.items()}
+    if all(types.get(name) == codes[name] for name in bins) and any(bins[n].type != codes[n] for n in bins):
+        raise ArgumentError(
+            "every feature has the type of its codes: pass a table with binned=True if they are codes, "
+            "or binned=False if they are raw values"
+        )
+
+
+def table_codes(data: Any, bins: Bins, binned: bool | None) -> Iterator[Batch]:
+    """The codes of a table's features on the host. With `binned`, the table holds codes already."""
+    table, cpu = _features(data, bins), backend_for("cpu")
+    types = flat_types(table.schema, "the table")
+    if binned is None:
+        refuse_unmarked_codes(types, bins)
+    if not binned:
+        Schema(types).unbinned(bins)
+    binner = Binner(bins, cpu)
+    for records in table.to_batches(_BATCH_ROWS):
+        columns = batch_from_arrow(records, types, cpu, "the table").columns(bins)
+        codes = {n: _as_codes(n, c, bins) for n, c in columns.items()} if binned else binner(columns)
+        yield Batch(cpu, records.num_rows, codes, bins)
+
+
+def _features(data: Any, bins: Bins) -> pa.Table:
+    if not hasattr(data, "__arrow_c_stream__"):
+        kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
+        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table or a pandas frame, not {kind}")
+    try:
+        if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
+            # Other columns may hold objects that Arrow cannot.
+            table = frame_to_arrow(data.loc[:, [str(name) in bins for name in data.columns]])
+        else:
+            table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    known = flat_types(table.schema, "the table")
+    for name in bins:
+        require(name, known)
+    # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
+    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in bins]
+    return pa.table(columns, names=list(bins))
+
+
+def _as_codes(name: str, column: Column, bins: Bins) -> Column:
+    column, feature = decoded(column), bins[name]
+    values = column.values
+    if kind_of(column.type) != "int" or column.null_count or np.any((values < 0) | (values >= feature.num_codes)):
+        raise ArgumentError(f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}")
+    return Column.of(column.backend, values.astype(feature.dtype))

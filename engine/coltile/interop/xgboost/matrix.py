@@ -1,0 +1,147 @@
+"""Build an XGBoost matrix that has exactly our bins."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from coltile.errors import ArgumentError, StorageError
+from coltile.errors.extras import optional_module
+from coltile.interop.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
+from coltile.interop.training.names import trainer_names
+from coltile.kernels import Backend, backend_for
+from coltile.table.batch import Batch
+from coltile.types.bins import Bins
+
+xgb = optional_module("xgboost", "xgboost")
+sparse = optional_module("scipy.sparse", "xgboost")
+
+REJECTED = r"[\[\]<]|\\(?=u)"
+"""XGBoost refuses the first three, and its JSON writer leaves a backslash before "u" unescaped."""
+
+Read = Callable[[], Iterable[Batch]]
+"""Starts a new pass over the same rows."""
+Arrays = dict[str, Any]
+"""One batch, as the arguments of XGBoost's `input_data`."""
+
+
+def max_bin(bins: Bins) -> int:
+    """XGBoost's default wherever that is enough, since a matrix and its training must agree on it."""
+    return max([256, *(bin_count(feature) for feature in bins.values() if not feature.categorical)])
+
+
+def xgboost_device(backend: Backend) -> str:
+    """Where XGBoost finds a backend's arrays. It goes by their interface."""
+    return backend.device if hasattr(backend.xp.ndarray, "__cuda_array_interface__") else "cpu"
+
+
+def cache_folder(external_memory: bool | str | os.PathLike[str]) -> str | None:
+    """Where external memory goes: None for nowhere, and "" for each process's temporary folder."""
+    if isinstance(external_memory, bool):
+        return "" if external_memory else None
+    if not isinstance(external_memory, str | os.PathLike):
+        raise ArgumentError(f"external_memory must be True, False or a folder, not {external_memory!r}")
+    return os.fspath(external_memory)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the matrices of one training are built."""
+
+    inputs: Inputs
+    device: str
+    cache: str | None
+    threads: int | None
+
+    def build(self, read: Read, ref: Any = None) -> Any:
+        """A matrix of what `read` gives. An evaluation matrix needs the training matrix as `ref`."""
+        bins, backend = self.inputs.bins, backend_for(self.device)
+        options: dict[str, Any] = {"max_bin": max_bin(bins), "nthread": self.threads, "enable_categorical": True}
+        if ref is None:
+            ref = xgb.QuantileDMatrix(_every_code(bins), **_feature_info(bins), **options)
+        options |= {"ref": ref, "missing": missing_position(bins)}
+        arrays = partial(_arrays, read, self.inputs, backend)
+        with backend.activate():
+            if self.cache is None:
+                return self._in_memory(arrays, backend, options)
+            folder = self._new_folder()
+            try:
+                feed = _Feed(arrays, backend, os.path.join(folder, "pages"))
+                matrix = xgb.ExtMemQuantileDMatrix(feed, **options)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        # Attributes are dropped after the matrix is freed, when XGBoost has done with its files.
+        matrix._coltile_folder = owner = _Owner()
+        weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+        return matrix
+
+    def _in_memory(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, options: dict[str, Any]) -> Any:
+        if xgboost_device(backend) != "cpu":
+            return xgb.QuantileDMatrix(_Feed(arrays, backend, None), **options)
+        # XGBoost makes three passes. On the host, the codes are a fraction of its matrix: keep them until then.
+        kept = list(arrays())
+        try:
+            return xgb.QuantileDMatrix(_Feed(lambda: kept, backend, None), **options)
+        finally:
+            kept.clear()
+
+    def _new_folder(self) -> str:
+        try:
+            return tempfile.mkdtemp(prefix="coltile-", dir=self.cache or None)
+        except OSError as error:
+            raise StorageError(f"cannot use {self.cache!r} for external memory: {error.strerror}") from error
+
+
+class _Owner:
+    """An object whose end removes a folder."""
+
+
+def _feature_info(bins: Bins) -> dict[str, list[str]]:
+    return {
+        "feature_names": list(trainer_names(bins, REJECTED).values()),
+        "feature_types": ["c" if feature.categorical else "q" for feature in bins.values()],
+    }
+
+
+def _every_code(bins: Bins) -> Any:
+    """A sparse matrix that has each feature's codes less one, once each. XGBoost cuts at every one."""
+    counts = [bin_count(feature) for feature in bins.values()]
+    rows = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
+    return sparse.csc_matrix((rows.astype(np.float32), rows, np.cumsum([0, *counts]))).tocsr()
+
+
+def _arrays(read: Read, inputs: Inputs, backend: Backend) -> Iterator[Arrays]:
+    info, empty = _feature_info(inputs.bins), True
+    for batch in filter(lambda batch: batch.rows, read()):
+        batch, empty = batch.to_backend(backend), False
+        yield {"data": positions(batch, inputs.bins), **inputs.targets(batch), **info}
+    if empty:
+        # XGBoost learns the number of features from the first batch.
+        data = backend.xp.empty((0, len(inputs.bins)), position_dtype(inputs.bins))
+        yield {"data": data, "label": backend.xp.empty(0, np.float32), **info}
+
+
+class _Feed(xgb.DataIter):  # type: ignore[misc,name-defined]
+    """Gives XGBoost one batch at a time, in each of its passes."""
+
+    def __init__(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, cache_prefix: str | None) -> None:
+        super().__init__(cache_prefix, on_host=xgboost_device(backend) != "cpu")
+        self._arrays = arrays
+        self._pass: Iterator[Arrays] | None = None
+
+    def reset(self) -> None:
+        self._pass = None
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        if self._pass is None:
+            self._pass = iter(self._arrays())
+        if (arrays := next(self._pass, None)) is not None:
+            input_data(**arrays)
+        return arrays is not None

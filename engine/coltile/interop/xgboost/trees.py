@@ -1,0 +1,107 @@
+"""Rewrite an XGBoost model's JSON from codes to raw units."""
+
+import json
+import math
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
+from coltile.types.bins import Bins, FeatureBins
+from coltile.types.dtypes import kind_of
+
+Tree = dict[str, Any]
+
+_NODE_FIELDS = (
+    *("base_weights", "default_left", "left_children", "right_children", "loss_changes", "parents"),
+    *("split_conditions", "split_indices", "split_type", "sum_hessian"),
+)
+_INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
+"""XGBoost's numbers for the types of integer category that it can both save and load."""
+
+
+def warn_where_inexact(bins: Bins) -> None:
+    warn_inexact(
+        [name for name, feature in bins.items() if blurs_an_edge(feature, np.float32)],
+        "XGBoost cannot tell two bins apart, since it reads values as float32",
+    )
+    warn_inexact(
+        [name for name, feature in bins.items() if feature.zero_as_missing and not feature.categorical],
+        "zero is missing, which XGBoost's trees cannot say: give the booster zeros as NaN, or pass missing=0",
+    )
+
+
+def raw_json(text: str, bins: Bins) -> str:
+    """The model that gives on raw values what `text` gives on codes less one."""
+    document = json.loads(text)
+    booster = document["learner"]["gradient_booster"]
+    model = booster.get("gbtree", booster)["model"]
+    edges = [None if f.categorical else rounded_edges(f, np.float32).tolist() for f in bins.values()]
+    for tree in model["trees"]:
+        _rewrite(tree, edges)
+    if (categories := _categories(bins)) is not None:
+        model["cats"] = categories
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+
+
+def _rewrite(tree: Tree, edges: list[list[float] | None]) -> None:
+    mirrored = []
+    for node, place in enumerate(tree["split_indices"]):
+        if tree["left_children"][node] == -1 or (table := edges[place]) is None:
+            continue
+        bins_left = math.ceil(tree["split_conditions"][node])
+        tree["split_conditions"][node] = table[bins_left - 1] if 0 < bins_left <= len(table) else -math.inf
+        if bins_left > len(table):
+            mirrored.append(node)
+    if mirrored:
+        _mirror(tree, mirrored)
+
+
+def _mirror(tree: Tree, nodes: list[int]) -> None:
+    """Swap the sides of splits that send every present value left, as no threshold lies above infinity.
+
+    XGBoost counts on a right child following the left one, so the two children trade numbers.
+    """
+    count = len(tree["parents"])
+    other = list(range(count))
+    for node in nodes:
+        left, right = tree["left_children"][node], tree["right_children"][node]
+        other[left], other[right] = right, left
+        tree["default_left"][node] = int(not tree["default_left"][node])
+    for name in _NODE_FIELDS:
+        # A tree with vector leaves has several weights for each node.
+        values, width = tree[name], len(tree[name]) // count
+        tree[name] = [value for node in other for value in values[node * width : (node + 1) * width]]
+    tree["parents"][1:] = [other[parent] for parent in tree["parents"][1:]]
+    splits = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
+    moved = sorted((other[node], tree["categories"][start : start + size]) for node, start, size in splits)
+    tree["categories_nodes"] = [node for node, _ in moved]
+    tree["categories"] = [category for _, categories in moved for category in categories]
+    tree["categories_sizes"] = [len(categories) for _, categories in moved]
+    tree["categories_segments"] = list(accumulate(tree["categories_sizes"], initial=0))[:-1]
+
+
+def _categories(bins: Bins) -> dict[str, Any] | None:
+    """The labels by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
+    labels = [_labels(feature) for feature in bins.values()]
+    counts = [len(feature.points) if feature.categorical else 0 for feature in bins.values()]
+    if None in labels or not any(counts):
+        return None
+    return {
+        "enc": labels,
+        "feature_segments": list(accumulate(counts, initial=0)),
+        "sorted_idx": [place for count in counts for place in range(count)],
+    }
+
+
+def _labels(feature: FeatureBins) -> dict[str, Any] | None:
+    if not feature.categorical:
+        return {"offsets": [], "values": []}
+    labels = feature.categories.tolist()
+    if labels and str(feature.type) in _INTEGER_TYPES:
+        return {"type": _INTEGER_TYPES[str(feature.type)], "values": labels}
+    # XGBoost measures a frame's labels in characters and reads them in bytes, so it would match no others.
+    if labels and kind_of(feature.type) == "text" and (joined := "".join(labels)).isascii() and "\0" not in joined:
+        return {"offsets": list(accumulate(map(len, labels), initial=0)), "values": list(joined.encode())}
+    return None

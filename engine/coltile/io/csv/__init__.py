@@ -1,0 +1,1 @@
+"""CSV files, converted once through DuckDB."""

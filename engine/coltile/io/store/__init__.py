@@ -1,0 +1,1 @@
+"""The saved format: manifests, parts, and publishing them atomically."""

@@ -1,0 +1,146 @@
+"""A store's manifest: the schema, the bins and the parts, as JSON that carries its own checksum."""
+
+import json
+import operator
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import xxhash
+
+from coltile.errors import ColtileError, DataError, SourceNotFoundError
+from coltile.io.files import Location, storage_errors
+from coltile.io.store.part import PartFile
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import arrow_type, kind_of, type_from_json, type_to_json
+from coltile.types.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
+from coltile.types.schema import Schema
+
+VERSION = 1
+OPENING_BYTES = 100
+MANIFEST_NAME = re.compile(r"manifest-(\d{8,})\.json")
+SAVE_FOLDER = re.compile(r"data-(\d{8,})-[0-9a-f]{16}")
+"""The folder of one save's files. The number is that of the newest manifest when the save began."""
+_PART_PATH = re.compile(SAVE_FOLDER.pattern + r"/[0-9a-f-]+\.arrow")
+_OPENING = re.compile(rb'\s*\{\s*"format":\s*"coltile",\s*"version":\s*(\d{1,9})\s*,')
+_CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{16})"')
+_BLANK = "0" * 16
+
+
+@dataclass(frozen=True)
+class Part:
+    """A run of rows, in one file for each block of columns."""
+
+    rows: int
+    files: tuple[PartFile, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    schema: Schema
+    label_bytes: Mapping[str, int]
+    """For planning: the bytes of text that a row of each string column has, in its fullest part."""
+    parts: tuple[Part, ...]
+
+    def __post_init__(self) -> None:
+        check_limit("rows", sum(part.rows for part in self.parts), MAX_ROWS)
+
+    def to_bytes(self) -> bytes:
+        columns = [
+            {"name": name, "type": type_to_json(type)}
+            | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})
+            | ({"label_bytes": self.label_bytes[name]} if name in self.label_bytes else {})
+            for name, type in self.schema.types.items()
+        ]
+        parts = [{"rows": part.rows, "files": [asdict(file) for file in part.files]} for part in self.parts]
+        document = {"format": "coltile", "version": VERSION, "checksum": _BLANK, "columns": columns, "parts": parts}
+        text = json.dumps(document).encode()
+        check_limit("bytes of the manifest", len(text), MAX_MANIFEST_BYTES)
+        return text.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(text).encode(), 1)
+
+
+def manifest_name(generation: int) -> str:
+    return f"manifest-{generation:08d}.json"
+
+
+def newest_generation(names: Collection[str]) -> int:
+    """The highest manifest number among a folder's names, or 0."""
+    return max((int(match[1]) for name in names if (match := MANIFEST_NAME.fullmatch(name))), default=0)
+
+
+def read_manifest(store: Location) -> tuple[int, Manifest]:
+    """The number and contents of a store's newest manifest."""
+    with storage_errors("read", store):
+        listing = store.listing()
+        while generation := newest_generation(listing):
+            location = store.inside(manifest_name(generation))
+            check_limit(f"bytes of {location}", listing.get(manifest_name(generation), 0), MAX_MANIFEST_BYTES)
+            text = store.fs.cat_file(location.path)
+            # A writer empties the manifest that it has just replaced.
+            if text or newest_generation(listing := store.listing()) == generation:
+                return generation, _parse(text, location)
+    if not listing:
+        raise SourceNotFoundError(f"there is no store at {store}")
+    raise SourceNotFoundError(
+        f"{store} is not a coltile store, or its first save did not finish: it has no manifest"
+    )
+
+
+def begins_as_manifest(text: bytes, location: Location) -> bool:
+    """Whether the first `OPENING_BYTES` of a file are a manifest's. Those of a newer format are refused."""
+    opening = _OPENING.match(text)
+    if opening and int(opening[1]) > VERSION:
+        raise DataError(
+            f"{location} has format version {int(opening[1])}, and this coltile reads up to version {VERSION}: "
+            "upgrade coltile"
+        )
+    return bool(opening and int(opening[1]))
+
+
+def _parse(text: bytes, location: Location) -> Manifest:
+    begun, checksum = begins_as_manifest(text, location), _CHECKSUM.search(text, 0, OPENING_BYTES)
+    try:
+        if not begun or not checksum:
+            raise ValueError("it does not begin as a manifest does")
+        if xxhash.xxh3_64_hexdigest(text.replace(checksum[1], _BLANK.encode(), 1)) != checksum[1].decode():
+            raise ValueError("it does not match its checksum")
+        return _from_document(json.loads(text))
+    except (ColtileError, LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise DataError(f"{location} is damaged: {error}") from error
+
+
+def _part_file(record: Mapping[str, Any]) -> PartFile:
+    # Unknown keys are passed over, so that a later release can add one without a new version.
+    columns, size, head, tail = (operator.index(record[key]) for key in ("columns", "size", "head", "tail"))
+    if not _PART_PATH.fullmatch(record["path"]):
+        raise ValueError(f"{record['path']!r} is not the name of a part inside the store's folder")
+    if columns < 1 or not 0 < head <= tail < size:
+        raise ValueError(f"the record of {record['path']} is out of range")
+    return PartFile(record["path"], columns, size, head, tail, record["checksum"])
+
+
+def _from_document(document: Mapping[str, Any]) -> Manifest:
+    columns = document["columns"]
+    check_limit("columns", len(columns), MAX_COLUMNS)
+    types = {column["name"]: type_from_json(column["type"]) for column in columns}
+    bins = {column["name"]: FeatureBins.from_dict(column["bins"]) for column in columns if "bins" in column}
+    for name, type in types.items():
+        if (
+            not isinstance(name, str)
+            or kind_of(type) == "nested"
+            or (name in bins and type != arrow_type(bins[name].dtype))
+        ):
+            raise ValueError(f"column {name!r} cannot have type {type}")
+    if len(types) < len(columns):
+        raise ValueError("two columns have one name")
+    parts = tuple(Part(part["rows"], tuple(map(_part_file, part["files"]))) for part in document["parts"])
+    for part in parts:
+        if (
+            not isinstance(part.rows, int)
+            or part.rows < 1
+            or sum(file.columns for file in part.files) != len(types)
+        ):
+            raise ValueError("a part has no rows, or not all columns")
+    label_bytes = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
+    return Manifest(Schema(types, bins), label_bytes, parts)

@@ -1,0 +1,230 @@
+"""One file of a saved store: an Arrow IPC file that holds a block of columns for a run of rows.
+
+Its one record batch has one row, and each field is a list, since packed and sparse columns have lengths of
+their own. The last two fields say what the others mean and give their checksums.
+"""
+
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from coltile.columns.arrow import column_from_arrow, compacted, host_array, host_values, positions_of, to_arrow
+from coltile.columns.bundles import Bundle, Member, Slot, bundle_features
+from coltile.columns.column import Column
+from coltile.columns.encodings import Encoded, dominant_code, encode, widen
+from coltile.errors import ColtileError, DataError
+from coltile.io.files import Location, storage_errors
+from coltile.kernels import Backend, backend_for
+from coltile.table.batch import Batch, Entry
+from coltile.types.bins import code_dtype
+from coltile.types.dtypes import label_type
+from coltile.types.schema import Schema
+
+
+@dataclass(frozen=True)
+class PartFile:
+    """A file's record in the manifest."""
+
+    path: str
+    columns: int
+    """It holds the next that many columns of the schema."""
+    size: int
+    head: int
+    """Where the first field's bytes begin."""
+    tail: int
+    """Where the bytes of the last two fields begin."""
+    checksum: str
+    """Of the bytes before `head` and from `tail` on."""
+
+
+def write_part(batch: Batch, store: Location, path: str, durable: bool) -> PartFile:
+    """Write all of a batch's columns to `path` under the store's folder."""
+    records = []
+    arrays: list[pa.Array] = []
+    for record, fields in _stored_columns(batch.to_backend(backend_for("cpu"))):
+        records.append({**record, "fields": list(range(len(arrays), len(arrays) + len(fields)))})
+        arrays += fields
+    layout = np.frombuffer(json.dumps(records, separators=(",", ":")).encode(), np.uint8)
+    names = [*map(str, range(len(arrays))), "layout", "checksums"]
+    arrays += [host_array(layout), host_array(np.zeros(2 * len(arrays), np.uint64))]
+    lists = [pa.LargeListArray.from_arrays(host_array(np.array([0, len(array)])), array) for array in arrays]
+    whole = pa.RecordBatch.from_arrays(lists, names=names)
+    # A buffer of the right size from the start: one that grows would be copied at every doubling.
+    measure = pa.MockOutputStream()
+    _serialise(whole, measure)
+    buffer = pa.allocate_buffer(measure.size())
+    _serialise(whole, pa.FixedSizeBufferWriter(buffer))
+    data = np.frombuffer(buffer, np.uint8)
+
+    written = pa.ipc.open_file(buffer).get_batch(0).columns
+    starts = [field.buffers()[1].address - buffer.address for field in written[:-1]]
+    sums = [(stop, xxhash.xxh3_64_intdigest(data[start:stop].data)) for start, stop in pairwise(starts)]
+    if sums:
+        place = written[-1].values.buffers()[1].address - buffer.address
+        data[place : place + 16 * len(sums)] = np.array(sums, np.uint64).ravel().view(np.uint8)
+    head, tail = starts[0], starts[-1]
+    with storage_errors("write", store / path), store.fs.open((store / path).path, "wb") as file:
+        file.write(data.data)
+        if durable and store.local:
+            file.flush()
+            os.fsync(file.fileno())
+    return PartFile(path, len(batch.entries), len(data), head, tail, _frame_checksum(data, head, tail))
+
+
+def _serialise(records: pa.RecordBatch, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_file(sink, records.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
+        writer.write_batch(records)
+
+
+def _frame_checksum(data: NDArray[np.uint8], head: int, tail: int) -> str:
+    digest = xxhash.xxh3_64(data[:head].data)
+    digest.update(data[tail:].data)
+    return digest.hexdigest()
+
+
+def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Array]]]:
+    columns = batch.columns(batch.entries)
+    codes = {name: column.values for name, column in columns.items() if name in batch.bins}
+    dominants = {name: dominant_code(array) for name, array in codes.items()}
+
+    def stored_codes(record: dict[str, Any], encoded: Encoded) -> tuple[dict[str, Any], list[pa.Array]]:
+        fill = {"fill": encoded.fill} if encoded.encoding == "sparse" else {}
+        return {**record, "encoding": encoded.encoding, **fill}, [host_array(array) for array in encoded.arrays]
+
+    for bundle, stored in bundle_features(codes, dominants):
+        yield stored_codes({"features": bundle.slots}, encode(stored, bundle.num_values, dominant_code(stored)))
+        for name in bundle.slots:
+            del columns[name]
+    for name, column in columns.items():
+        if name in codes:
+            yield stored_codes({"name": name}, encode(codes[name], batch.bins[name].num_codes, dominants[name]))
+        elif (labels := (column := compacted(column)).labels) is None:
+            yield {"name": name, "encoding": "plain"}, [to_arrow(column)]
+        elif 2 * len(labels) > len(column) and not pa.types.is_dictionary(column.type):
+            yield {"name": name, "encoding": "plain"}, [labels.take(positions_of(column))]
+        else:
+            positions = host_array(column.values.astype(code_dtype(len(labels))), column.valid)
+            yield {"name": name, "encoding": "labels"}, [positions, labels]
+
+
+def read_part(
+    store: Location, file: PartFile, rows: int, names: Collection[str], schema: Schema, backend: Backend
+) -> dict[str, Entry]:
+    """Some of a file's columns. Only their bytes are read, and nothing is used before its checksum has matched."""
+    location = store.inside(file.path)
+    options = {} if store.local else {"cache_type": "none"}
+    with storage_errors("read", location), store.fs.open(location.path, "rb", **options) as handle:
+        try:
+            return _Reader(handle, file).entries(rows, names, schema, backend)
+        except ColtileError:
+            raise
+        except (LookupError, TypeError, ValueError, pa.ArrowException) as error:
+            raise DataError(f"{location} is damaged: {error}") from error
+
+
+class _Reader:
+    """Fills in just those ranges of an image of the file that are needed. Untouched pages take no memory."""
+
+    def __init__(self, handle: BinaryIO, file: PartFile) -> None:
+        if (size := handle.seek(0, os.SEEK_END)) != file.size:
+            raise ValueError(f"it has {size:,} bytes instead of {file.size:,}")
+        self._handle, self._data = handle, np.empty(size, np.uint8)
+        self._fill(0, file.head)
+        self._fill(file.tail, size)
+        if _frame_checksum(self._data, file.head, file.tail) != file.checksum:
+            raise ValueError("its header or footer does not match its checksum")
+        self._batch = pa.ipc.open_file(pa.py_buffer(self._data)).get_batch(0)
+        self._layout = json.loads(host_values(self._field(self._batch.num_columns - 2)).tobytes())
+        checksums = host_values(self._field(self._batch.num_columns - 1)).tolist()
+        self._starts, self._digests = [file.head, *checksums[::2]], checksums[1::2]
+
+    def _fill(self, start: int, stop: int) -> None:
+        self._handle.seek(start)
+        if self._handle.readinto(self._data[start:stop].data) != stop - start:  # type: ignore[attr-defined]
+            raise ValueError("it ends early")
+
+    def _field(self, number: int) -> pa.Array:
+        values = self._batch.column(number).values
+        values.validate(full=True)
+        return values
+
+    def _load(self, fields: list[int]) -> None:
+        for _, run in groupby(enumerate(fields), lambda pair: pair[1] - pair[0]):
+            neighbours = [field for _, field in run]
+            self._fill(self._starts[neighbours[0]], self._starts[neighbours[-1] + 1])
+        for field in fields:
+            data = self._data[self._starts[field] : self._starts[field + 1]]
+            if xxhash.xxh3_64_intdigest(data.data) != self._digests[field]:
+                raise ValueError(f"field {field} does not match its checksum")
+
+    def entries(self, rows: int, names: Collection[str], schema: Schema, backend: Backend) -> dict[str, Entry]:
+        held = [
+            (record, record["features"] if "features" in record else [record["name"]]) for record in self._layout
+        ]
+        wanted = [(record, found) for record, has in held if (found := [name for name in has if name in names])]
+        self._load([field for record, _ in wanted for field in record["fields"]])
+        entries: dict[str, Entry] = {}
+        for record, found in wanted:
+            arrays = [self._field(field) for field in record["fields"]]
+            if "features" in record:
+                bundle = _checked_bundle(record["features"], found, schema)
+                entry: Entry = Member(_codes(record, arrays, rows, bundle.num_values, backend), bundle)
+            elif found[0] in schema.bins:
+                entry = _codes(record, arrays, rows, schema.bins[found[0]].num_codes, backend)
+            else:
+                entry = _values(record, arrays, rows, schema.types[found[0]], backend)
+            entries |= dict.fromkeys(found, entry)
+        return {name: entries[name] for name in names}
+
+
+# A checksum shows that a file is as its writer left it, not that the writer was right. Kernels index memory by
+# codes and positions, so their lengths and ranges are checked as well.
+
+
+def _checked_bundle(features: Mapping[str, list[int]], used: Collection[str], schema: Schema) -> Bundle:
+    bundle = Bundle({name: Slot(*map(int, slot)) for name, slot in features.items()})
+    for name, (low, high, offset, commonest) in bundle.slots.items():
+        codes = min(schema.bins[name].num_codes, 256) if name in used else 256
+        if not (
+            0 < low <= high + 1 <= 1 << 16 and 0 <= offset <= codes - (high + 1 - low) and 0 <= commonest < codes
+        ):
+            raise ValueError(f"the slot of feature {name!r} is out of range")
+    return bundle
+
+
+def _codes(
+    record: Mapping[str, Any], arrays: list[pa.Array], rows: int, num_codes: int, backend: Backend
+) -> Column:
+    encoded = Encoded(record["encoding"], tuple(map(host_values, arrays)), record.get("fill", 0))
+    dtype = code_dtype(num_codes)
+    if encoded.encoding not in ("plain", "nibbles", "sparse"):
+        raise ValueError(f"codes cannot have the encoding {encoded.encoding!r}")
+    if encoded.arrays[-1].dtype != dtype or not 0 <= encoded.fill < num_codes:
+        raise ValueError("a column of codes has the wrong width")
+    if encoded.encoding == "sparse" and (encoded.arrays[0].dtype.kind != "u" or encoded.arrays[0].sum() >= rows):
+        raise ValueError("a sparse column reaches past the last row")
+    codes = widen(encoded, rows, backend)
+    if len(codes) != rows or (num_codes <= np.iinfo(dtype).max and int(codes.max()) >= num_codes):
+        raise ValueError("a column of codes has the wrong length or range")
+    return Column.of(backend, codes)
+
+
+def _values(
+    record: Mapping[str, Any], arrays: list[pa.Array], rows: int, type: pa.DataType, backend: Backend
+) -> Column:
+    array = pa.DictionaryArray.from_arrays(*arrays) if record["encoding"] == "labels" else arrays[0]
+    held = label_type(type)
+    if len(array) != rows or arrays[-1].type != (type if held is None else held):
+        raise ValueError(f"column {record['name']!r} has the wrong length or type")
+    if pa.types.is_dictionary(type) and record["encoding"] == "plain":
+        # Plain strings were appended to a dictionary column, whose labels must not repeat.
+        array = array.dictionary_encode()
+    return column_from_arrow(array, type, backend)

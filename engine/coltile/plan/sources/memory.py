@@ -1,0 +1,158 @@
+"""The sources whose data is in memory: an Arrow table, persisted partitions, and a Dask frame's partitions."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import pyarrow as pa
+
+from coltile.errors import DataError
+from coltile.plan.cost import Cost, width
+from coltile.plan.sources.source import ROW, Context, Counter, Origin
+from coltile.table.batch import Batch
+from coltile.table.making import batch_from_arrow
+from coltile.table.streams import slices
+from coltile.types.dtypes import LABELS, kind_of, label_type
+from coltile.types.schema import require_flat
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InMemory(Origin):
+    types: Mapping[str, pa.DataType]
+    label_bytes: Mapping[str, int]
+
+    def narrow(self, names: Collection[str]) -> Self:
+        source = super().narrow(names)
+        for name in source.names:
+            require_flat(name, self.types[name])
+        label_bytes = {name: self.label_bytes[name] for name in source.names if name in self.label_bytes}
+        return replace(source, types={name: self.types[name] for name in source.names}, label_bytes=label_bytes)
+
+    def cost(self) -> Cost:
+        columns = sum(map(width, self.types.values())) + 8 * self.numbered
+        return Cost(column_row_bytes=columns, label_row_bytes=sum(self.label_bytes.values()))
+
+    def _from_table(self, table: pa.Table, span: range, context: Context) -> Iterator[Batch]:
+        if not self.names:
+            yield from slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
+            return
+        for records in table.slice(span.start, len(span)).to_batches(context.batch_rows):
+            if records.num_rows:
+                yield batch_from_arrow(records, self.types, context.backend, self.describe())
+
+
+class _Rows:
+    """Rows of an Arrow table. A plain slice would be pickled with every buffer of the whole table."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Views point into buffers that no copy trims, so they travel as ordinary strings.
+        views = (pa.string_view(), pa.binary_view())
+        columns = [c.cast(label_type(c.type)) if c.type in views else c for c in self.table.columns]
+        copies = [pa.chunked_array([pa.concat_arrays([k]) for k in c.chunks], c.type) for c in columns]
+        return _Rows, (pa.Table.from_arrays(copies, names=self.table.column_names),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrowSource(_InMemory):
+    chunks: Sequence[_Rows]
+
+    @classmethod
+    def of(cls, table: pa.Table, types: Mapping[str, pa.DataType]) -> Self:
+        label_bytes = {
+            name: 8 + table.column(name).nbytes // max(table.num_rows, 1)
+            for name, type in types.items()
+            if kind_of(type) in LABELS
+        }
+        starts = (0, table.num_rows)
+        return cls(names=tuple(types), chunks=[_Rows(table)], starts=starts, types=types, label_bytes=label_bytes)
+
+    def describe(self) -> str:
+        return "an Arrow table"
+
+    def boundaries(self) -> None:
+        return None
+
+    def narrow(self, names: Collection[str]) -> Self:
+        source = super().narrow(names)
+        return replace(source, chunks=[_Rows(self.chunks[0].table.select(source.names))])
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        table = self.chunks[0].table.slice(max(span.start - self.starts[0], 0), len(span))
+        return replace(self, chunks=[_Rows(table)], starts=(span.start, span.stop))
+
+    def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
+        return self._from_table(self.chunks[0].table, span, context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Results(_InMemory):
+    """Chunks that other tasks make. The client holds their handles, and a task is given their values."""
+
+    @cached_property
+    def longest_task(self) -> int | None:
+        return max((stop - start for start, stop in pairwise(self.starts)), default=0) or None
+
+    @property
+    def remote(self) -> bool:
+        return not all(isinstance(chunk, Batch) for chunk in self.chunks[:1])
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        piece = super().cut(span, inputs)
+        places = range(len(inputs), len(inputs) + len(piece.chunks))
+        inputs.extend(piece.chunks)
+        return replace(piece, chunks=places)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PersistedSource(_Results):
+    """Batches. Those of a subset keep their source row numbers, so that persisting changes no sample."""
+
+    def describe(self) -> str:
+        return f"{len(self.chunks):,} persisted partition{'s' * (len(self.chunks) != 1)}"
+
+    def narrow(self, names: Collection[str]) -> Self:
+        if ROW in names and ROW in self.types:
+            source = super().narrow(names)
+            return replace(source, names=tuple(names), types={**source.types, ROW: self.types[ROW]}, numbered=False)
+        return super().narrow(names)
+
+    def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
+        held = context.inputs[self.chunks[index]].only(self.names)
+        return (batch.to_backend(context.backend) for batch in slices(held, span, context.batch_rows))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameSource(_Results):
+    """pandas or cuDF frames, whose lengths only a pass can tell."""
+
+    def describe(self) -> str:
+        return f"a Dask frame of {len(self.chunks):,} partition{'s' * (len(self.chunks) != 1)}"
+
+    def resolve(self, counter: Counter) -> Self:
+        return (
+            self
+            if self.starts
+            else replace(self, starts=tuple(accumulate(counter.lengths(self.chunks), initial=0)))
+        )
+
+    def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
+        frame = context.inputs[self.chunks[index]]
+        if len(frame) != self.starts[index + 1] - self.starts[index]:
+            raise DataError("a partition of the Dask frame changed its length between two passes: persist() it")
+        places = {str(label): place for place, label in enumerate(frame.columns)}
+        for start in range(span.start, span.stop, context.batch_rows):
+            rows = range(start, min(start + context.batch_rows, span.stop))
+            table = frame_to_arrow(frame.iloc[rows.start : rows.stop, [places[name] for name in self.names]])
+            yield from self._from_table(table, range(len(rows)), context)
+
+
+def frame_to_arrow(frame: Any) -> pa.Table:
+    """A pandas or cuDF frame's columns, without its index."""
+    if hasattr(type(frame), "to_arrow"):
+        return frame.to_arrow(preserve_index=False)
+    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)

@@ -1,0 +1,164 @@
+"""What every source of rows can do, and what a task gives it to work with."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.columns.column import Column
+from coltile.kernels import Backend
+from coltile.plan.cost import Cost
+from coltile.table.batch import Batch
+
+ROW = "\0row"
+"""A hidden column of source row numbers. Like any other, it exists only where a step needs it."""
+
+
+@dataclass(frozen=True)
+class Context:
+    backend: Backend
+    batch_rows: int
+    kept_rows: int
+    """How many rows may be held at once to put them in another order."""
+    inputs: Sequence[Any]
+    """The results of other tasks that `Source.cut` asked for."""
+    pulse: Callable[[], None]
+    """Called for each batch. It raises once the job has been cancelled."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """What a counting pass found in one span."""
+
+    span: range
+    rows: int
+    keys: NDArray[np.uint64]
+    """The sorted keys of the classes that are there, if the pass was by class."""
+    class_rows: NDArray[np.int64]
+
+
+class Counter(Protocol):
+    """Runs the passes that find positions nobody knows yet."""
+
+    def counts(self, plan: Any, by: str | None) -> list[Count]: ...
+
+    def lengths(self, handles: Sequence[Any]) -> list[int]: ...
+
+
+class Source(ABC):
+    """Numbered rows that can be read by span. A job resolves one, narrows it, and cuts it for each task."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> int | None:
+        """How many positions there are, or None until `resolve` has counted them."""
+
+    @abstractmethod
+    def boundaries(self) -> Sequence[int] | None:
+        """The rising positions where reading can begin cheaply, or None if it can anywhere."""
+
+    @abstractmethod
+    def narrow(self, names: Collection[str]) -> "Source":
+        """A source of just these columns. A column that cannot be read is an error now."""
+
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def cut(self, span: range, inputs: list[Any]) -> "Source":
+        """As little of this source as can scan `span`. Handles of the data that it needs go into `inputs`."""
+
+    @abstractmethod
+    def scan(self, span: range, context: Context) -> Iterator[Batch]:
+        """The rows in order, at most `context.batch_rows` at a time."""
+
+    @property
+    @abstractmethod
+    def origin(self) -> "Origin":
+        """The source at the bottom, which has the data."""
+
+    def resolve(self, counter: Counter) -> Self:
+        return self
+
+    @property
+    def length(self) -> int:
+        """`rows`, of a source that has been resolved."""
+        assert self.rows is not None
+        return self.rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin(Source):
+    """Data in consecutive chunks, such as files or parts."""
+
+    names: tuple[str, ...]
+    """The columns that are read, `ROW` aside."""
+    chunks: Sequence[Any]
+    starts: Sequence[int]
+    """The position of each chunk's first row, and of the end of the last. Empty until they are counted."""
+    numbered: bool = False
+    """Whether `ROW` is to be made from the positions."""
+
+    @abstractmethod
+    def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
+        """The rows of a chunk in `span`, which counts from the chunk's first row and lies inside it."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def check_fresh(self) -> None:
+        """Refuse to answer from data that has changed since it was opened."""
+
+    @property
+    def longest_task(self) -> int | None:
+        """A limit on the rows of a task, where its chunks would all have to be in memory at once."""
+        return None
+
+    @property
+    def remote(self) -> bool:
+        """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""
+        return False
+
+    @property
+    def origin(self) -> Self:
+        return self
+
+    @property
+    def rows(self) -> int | None:
+        return self.starts[-1] if self.starts else None
+
+    def boundaries(self) -> Sequence[int] | None:
+        return self.starts
+
+    def narrow(self, names: Collection[str]) -> Self:
+        return replace(self, names=tuple(name for name in names if name != ROW), numbered=ROW in names)
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        found = overlapping(self.starts, span)
+        return replace(
+            self, chunks=self.chunks[found.start : found.stop], starts=self.starts[found.start : found.stop + 1]
+        )
+
+    def scan(self, span: range, context: Context) -> Iterator[Batch]:
+        position = span.start
+        for index in overlapping(self.starts, span):
+            start, stop = self.starts[index : index + 2]
+            for batch in self.read(
+                index, range(max(span.start, start) - start, min(span.stop, stop) - start), context
+            ):
+                context.pulse()
+                position += batch.rows
+                if self.numbered:
+                    numbers = context.backend.xp.arange(position - batch.rows, position, dtype=np.int64)
+                    batch = batch.adding({ROW: Column.of(context.backend, numbers)})
+                yield batch
+                del batch
+
+
+def overlapping(starts: Sequence[int], span: range) -> range:
+    """Which of the chunks between `starts` lie from the first row of `span` to its last."""
+    return range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop)) if span else range(0)

@@ -1,0 +1,1 @@
+"""What a plan does to each batch that its source gives."""

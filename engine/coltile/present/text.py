@@ -1,0 +1,16 @@
+"""Single lines of text. It imports nothing, so the command line can use it before NumPy is loaded."""
+
+
+def escaped(value: object) -> str:
+    """Text with its control characters spelled out, so that they cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def printable(value: object, length: int = 60) -> str:
+    """One short line of `escaped` text."""
+    text = escaped(str(value)[: length + 1])
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Named columns: batches, the ColumnStore and expressions."""

@@ -1,0 +1,149 @@
+"""The table in memory that users hold: it checks arguments, then works on a `Batch`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from coltile.columns.column import Column
+from coltile.columns.matrix import Matrix
+from coltile.errors import ArgumentError
+from coltile.kernels import Array, backend_for
+from coltile.ops.binning import Binner
+from coltile.ops.histogram import Tally
+from coltile.ops.layout import matrix_dtype, to_matrix
+from coltile.ops.rows import as_index, device_rows, lie_in
+from coltile.present.display import Displayed, Summary
+from coltile.table.batch import Batch, held_column
+from coltile.table.features import Feature, describe_feature
+from coltile.table.histogram import Histogram, histogram_inputs
+from coltile.types.bins import Bins
+from coltile.types.layouts import Layout
+from coltile.types.schema import as_names, require
+
+
+class ColumnStore(Displayed):
+    """Named columns of equal length on one device. Its methods run at once and start no Dask job.
+
+    Stores come from `Dataset.collect`, `Dataset.batches` and `Dataset.to_delayed`.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._buffers: list[Array] = []
+        """The byte arrays that `take` wrote this store to, for a later `take(out=)`."""
+
+    @property
+    def num_rows(self) -> int:
+        return self._batch.rows
+
+    @property
+    def device(self) -> str:
+        return self._batch.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all values, null masks and labels. A shared column counts once."""
+        return self._batch.nbytes
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._batch.schema.to_arrow()
+
+    @property
+    def bins(self) -> Bins | None:
+        """The bins of the columns that hold codes, or None if none does."""
+        return Bins(self._batch.schema.bins) or None
+
+    def _summary(self) -> Summary:
+        return self._batch.schema.summary("ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}")
+
+    def __len__(self) -> int:
+        return self.num_rows
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._batch.entries
+
+    def __getitem__(self, name: str) -> Column:
+        """A column, without a copy unless the feature shares its column with others."""
+        require(name, self._batch.entries)
+        with self._batch.backend.activate():
+            return self._batch.column(name)
+
+    def feature(self, name: str) -> Feature:
+        """Where a binned column's codes are held, and which of them are special."""
+        batch = self._batch
+        bins, entry = batch.schema.bins_of(name), batch.entries[name]
+        with batch.backend.activate():
+            return describe_feature(name, bins, entry, batch.physical().index(held_column(entry)))
+
+    def select(self, *names: str) -> "ColumnStore":
+        """These columns in this order, sharing memory with this store."""
+        for name in as_names(names):
+            require(name, self._batch.entries)
+        return ColumnStore(self._batch.only(names))
+
+    def take(self, rows: Any, *, out: "ColumnStore | None" = None) -> "ColumnStore":
+        """The rows that NumPy's integer or boolean indexing would pick.
+
+        `out` is a store from an earlier `take`. It is overwritten and returned, and so is any array that
+        still looks at its memory. Its buffers grow when they must and never shrink.
+        """
+        batch = self._batch
+        with batch.backend.activate():
+            numbers = device_rows(as_index(rows), batch.rows, batch.backend)
+            if out is None:
+                out = ColumnStore(batch)
+            else:
+                self._check_reusable(out, numbers)
+            out._batch = batch.gather(numbers, out._buffers)
+        return out
+
+    def _check_reusable(self, out: "ColumnStore", numbers: Array) -> None:
+        if not isinstance(out, ColumnStore) or out.device != self.device:
+            raise ArgumentError(f"out must be a ColumnStore on {self.device}, such as an earlier take() returned")
+        inputs = [numbers, *(array for column in self._batch.physical() for array in column.arrays())]
+        if out is self or lie_in(inputs, out._buffers):
+            raise ArgumentError("out shares memory with the store that is being read: use another buffer")
+
+    def bin(self, bins: Bins) -> "ColumnStore":
+        """A store in which the columns that `bins` names hold codes. The others are shared."""
+        batch = self._batch
+        pending = batch.schema.unbinned(bins)
+        with batch.backend.activate():
+            return ColumnStore(batch.adding(Binner(pending, batch.backend)(batch.columns(pending)), pending))
+
+    def histogram(
+        self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
+    ) -> Histogram:
+        """Rows and sums of weight columns by code, for the named binned columns or for all of them."""
+        batch = self._batch
+        features, weights = histogram_inputs(batch.schema, columns, weights)
+        with batch.backend.activate():
+            tally = Tally(features, weights, batch.backend)
+            tally.add(batch.entries)
+            return Histogram(features, weights, tally.cells())
+
+    def to_layout(self, order: str, *, dtype: Any = None) -> Matrix:
+        """All columns as one matrix.
+
+        `dtype=int8` subtracts 128 from 8-bit codes. Any other cast that could lose a value is refused.
+        """
+        batch = self._batch
+        layout, dtype = Layout(order, batch.rows, len(batch.entries)), matrix_dtype(batch.schema, dtype)
+        with batch.backend.activate():
+            return to_matrix(batch.backend, batch.columns(batch.entries), layout, dtype)
+
+    def to_device(self, device: str) -> "ColumnStore":
+        """This store on a device, sharing its memory if it is there already."""
+        return ColumnStore(self._batch.to_backend(backend_for(device)))
+
+    def to_arrow(self) -> pa.Table:
+        """A host table, in which codes are unsigned integers without nulls."""
+        return self._batch.to_arrow()
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ColumnStore, (self._batch,)

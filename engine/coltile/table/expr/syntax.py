@@ -1,0 +1,166 @@
+"""The expression tree that users build. Nothing here knows a column's type."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.types.dtypes import arrow_type
+from coltile.types.limits import MAX_ROWS, whole_number
+from coltile.types.scalars import plain_value
+from coltile.types.schema import as_names
+
+_SHOWN_LEVELS = 8
+
+
+def as_expr(value: Any) -> "Expr":
+    """An expression as it is, and anything else as a literal."""
+    if isinstance(value, Rolling):
+        raise ColumnTypeError("a rolling window needs a statistic: add .sum(), .mean(), .min() or .max()")
+    return value if isinstance(value, Expr) else Expr("literal", (), (plain_value(value),))
+
+
+def _binary(op: str, reflected: bool = False) -> Any:
+    def method(self: "Expr", other: Any) -> "Expr":
+        return Expr(op, (as_expr(other), self) if reflected else (self, as_expr(other)))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """A column that is yet to be computed. Start from `col`, and combine with operators and methods."""
+
+    op: str
+    args: tuple["Expr", ...]
+    options: tuple[Any, ...] = ()
+
+    __array_ufunc__ = None
+    __add__, __radd__ = _binary("+"), _binary("+", True)
+    __sub__, __rsub__ = _binary("-"), _binary("-", True)
+    __mul__, __rmul__ = _binary("*"), _binary("*", True)
+    __truediv__, __rtruediv__ = _binary("/"), _binary("/", True)
+    __floordiv__, __rfloordiv__ = _binary("//"), _binary("//", True)
+    __mod__, __rmod__ = _binary("%"), _binary("%", True)
+    __pow__, __rpow__ = _binary("**"), _binary("**", True)
+    __and__, __rand__ = _binary("&"), _binary("&", True)
+    __or__, __ror__ = _binary("|"), _binary("|", True)
+    __xor__, __rxor__ = _binary("^"), _binary("^", True)
+    __eq__, __ne__ = _binary("=="), _binary("!=")
+    __lt__, __le__, __gt__, __ge__ = _binary("<"), _binary("<="), _binary(">"), _binary(">=")
+
+    def __neg__(self) -> "Expr":
+        return Expr("negate", (self,))
+
+    def __invert__(self) -> "Expr":
+        return Expr("not", (self,))
+
+    def __bool__(self) -> bool:
+        raise ColumnTypeError("an expression has no truth value: use &, | and ~, with each comparison in brackets")
+
+    def abs(self) -> "Expr":
+        return Expr("abs", (self,))
+
+    __abs__ = abs
+
+    def ceil(self) -> "Expr":
+        return Expr("ceil", (self,))
+
+    def floor(self) -> "Expr":
+        return Expr("floor", (self,))
+
+    def round(self, decimals: int = 0) -> "Expr":
+        """Halves go to the even neighbour."""
+        return Expr("round", (self,), (whole_number("decimals", decimals, 0, 300),))
+
+    def log(self) -> "Expr":
+        """The natural logarithm."""
+        return Expr("log", (self,))
+
+    def sqrt(self) -> "Expr":
+        return Expr("sqrt", (self,))
+
+    def clip(self, lower: Any = None, upper: Any = None) -> "Expr":
+        """Hold values between two numbers or expressions, of which one may be left out."""
+        if lower is None and upper is None:
+            raise ArgumentError("clip() needs a lower bound, an upper bound or both")
+        raised = self if lower is None else Expr("clip below", (self, as_expr(lower)))
+        return raised if upper is None else Expr("clip above", (raised, as_expr(upper)))
+
+    def cast(self, type: Any) -> "Expr":
+        """Convert to an Arrow type or NumPy dtype.
+
+        Floats become integers by dropping the fraction, and NaN becomes null. A value out of range is an error.
+        """
+        try:
+            target = type if isinstance(type, pa.DataType) else arrow_type(np.dtype(type))
+        except (TypeError, pa.ArrowException) as error:
+            raise ColumnTypeError(f"cast() takes an Arrow type or a NumPy dtype, not {type!r}") from error
+        return Expr("cast", (self,), (target,))
+
+    def is_null(self) -> "Expr":
+        """True for nulls. NaN is a value."""
+        return Expr("is_null", (self,))
+
+    def fill_null(self, value: Any) -> "Expr":
+        return Expr("fill_null", (self, as_expr(value)))
+
+    def is_in(self, values: Iterable[Any]) -> "Expr":
+        """Whether each value is one of some literals. A null stays null."""
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise ColumnTypeError(f"is_in() takes a collection of values, not {values!r}")
+        return Expr("is_in", (self,), (tuple(map(plain_value, values)),))
+
+    def shift(self, n: int = 1) -> "Expr":
+        """The value `n` rows earlier, or null."""
+        return Expr("shift", (self,), (whole_number("the rows of a trailing shift", n, 0, MAX_ROWS),))
+
+    def rolling(self, window: int, dilation: int = 1, min_periods: int | None = None) -> "Rolling":
+        """The row itself and the `window` - 1 before it, `dilation` rows apart.
+
+        The result is null unless `min_periods` of them, by default all, are neither null nor NaN.
+        """
+        window = whole_number("window", window, 1, MAX_ROWS)
+        least = window if min_periods is None else whole_number("min_periods", min_periods, 0)
+        if least > window:
+            raise ArgumentError(f"min_periods ({least}) cannot be more than window ({window})")
+        return Rolling(self, (window, whole_number("dilation", dilation, 1, MAX_ROWS), least))
+
+    def __repr__(self) -> str:
+        return self._spelled(_SHOWN_LEVELS)
+
+    def _spelled(self, levels: int) -> str:
+        if self.args and not levels:
+            return "…"
+        parts = [*(arg._spelled(levels - 1) for arg in self.args), *map(repr, self.options)]
+        if self.op == "literal":
+            return parts[0]
+        return f"{self.op}({', '.join(parts)})" if self.op[0].isalpha() else f"({f' {self.op} '.join(parts)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Rolling:
+    """A trailing window that awaits its statistic. Each gives float64."""
+
+    _input: Expr
+    _options: tuple[int, int, int]
+
+    def sum(self) -> Expr:
+        return Expr("rolling", (self._input,), ("sum", *self._options))
+
+    def mean(self) -> Expr:
+        return Expr("rolling", (self._input,), ("mean", *self._options))
+
+    def min(self) -> Expr:
+        return Expr("rolling", (self._input,), ("min", *self._options))
+
+    def max(self) -> Expr:
+        return Expr("rolling", (self._input,), ("max", *self._options))
+
+
+def col(name: str) -> Expr:
+    """The column of that name. A binned column stands for its codes."""
+    return Expr("col", (), as_names([name]))

@@ -1,0 +1,48 @@
+"""Cut streams of batches to a span or to a size."""
+
+from collections.abc import Iterable, Iterator
+
+from coltile.table.batch import Batch
+from coltile.table.concat import concat
+
+
+def slices(batch: Batch, span: range, batch_rows: int) -> Iterator[Batch]:
+    """Views of the batch's rows that lie in `span`, at most `batch_rows` at a time."""
+    stop = min(span.stop, batch.rows)
+    for start in range(max(span.start, 0), stop, batch_rows):
+        yield batch.slice(start, min(start + batch_rows, stop))
+
+
+def clip(batches: Iterable[Batch], first_row: int, span: range) -> Iterator[Batch]:
+    """The rows in `span` of a stream that begins at `first_row`. Reading stops at the end of the span."""
+    for batch in batches:
+        start, first_row = first_row, first_row + batch.rows
+        if batch.rows and first_row > span.start:
+            yield batch.slice(span.start - start, span.stop - start)
+        del batch
+        if first_row >= span.stop:
+            return
+
+
+def rebatch(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """The same rows in batches of exactly `rows`, but for the last."""
+    pending: list[Batch] = []
+    held = 0
+
+    def flush() -> Batch:
+        with pending[0].backend.activate():
+            joined = pending[0] if len(pending) == 1 else concat(pending)
+        pending.clear()
+        return joined
+
+    for batch in batches:
+        start = 0
+        while start < batch.rows:
+            pending.append(batch.slice(start, start + rows - held))
+            start, held = start + pending[-1].rows, held + pending[-1].rows
+            if held == rows:
+                held = 0
+                yield flush()
+        del batch
+    if pending:
+        yield flush()

@@ -1,0 +1,1 @@
+"""Plain data: column types, single values, schemas, bins, layouts and limits."""

@@ -1,0 +1,188 @@
+"""Fitted bins: for each feature, the rule that turns a value into a code."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.errors import ColumnNotFoundError, DataError
+from coltile.present.display import Displayed, Summary
+from coltile.present.text import plural
+from coltile.types.dtypes import (
+    LABELS,
+    TEMPORAL,
+    kind_of,
+    label_type,
+    storage_dtype,
+    time_unit,
+    type_from_json,
+    type_to_json,
+)
+from coltile.types.limits import MAX_BINS, MAX_COLUMNS, check_limit
+
+VERSION = 1
+
+
+def code_bits(num_codes: int) -> int:
+    """The least of 4, 8, 16 and 32 bits that tells `num_codes` codes apart."""
+    return next(bits for bits in (4, 8, 16, 32) if num_codes <= 1 << bits)
+
+
+def code_dtype(num_codes: int) -> np.dtype[Any]:
+    """The dtype of codes in memory, where 4-bit codes take a byte."""
+    return np.dtype(np.uint8 if num_codes <= 1 << 8 else np.uint16 if num_codes <= 1 << 16 else np.uint32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureBins:
+    """One feature's bins. Code 0 is missing.
+
+    A numeric value x has code i + 1 where ``edges[i - 1] <= x < edges[i]``. Category i has code i + 1.
+    """
+
+    type: pa.DataType
+    """The type of the values that the bins were fitted on."""
+    categorical: bool
+    points: Any
+    """The edges or categories as a column holds them: an Arrow array of labels, or else a NumPy array."""
+    zero_as_missing: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.points, np.ndarray):
+            self.points.flags.writeable = False
+
+    @property
+    def edges(self) -> Any:
+        """A strictly increasing NumPy array in the column's type, or None for a categorical feature."""
+        return None if self.categorical else self._as_numpy()
+
+    @property
+    def categories(self) -> Any:
+        """The sorted labels as a NumPy array, or None for a numeric feature."""
+        return self._as_numpy() if self.categorical else None
+
+    @property
+    def num_codes(self) -> int:
+        """How many codes there are, the missing code included."""
+        return len(self.points) + (1 if self.categorical else 2)
+
+    @property
+    def bits(self) -> int:
+        return code_bits(self.num_codes)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return code_dtype(self.num_codes)
+
+    def shown_edges(self) -> Any:
+        """The edges for display: one on a float32 rounding boundary stands as the float32 that it rounds to."""
+        if self.categorical or self.points.dtype != np.float64:
+            return self.edges
+        with np.errstate(over="ignore"):
+            narrow = self.points.astype(np.float32)
+            boundary = np.nextafter(self.points, -np.inf).astype(np.float32) < narrow
+        return np.where(boundary & np.isfinite(narrow), narrow.astype(str).astype(np.float64) + 0.0, self.points)
+
+    def _as_numpy(self) -> Any:
+        kind = kind_of(self.type)
+        if kind in LABELS:
+            return self.points.to_numpy(zero_copy_only=False)
+        if kind in TEMPORAL:
+            return self.points.astype(f"{'M' if kind == 'instant' else 'm'}8[{time_unit(self.type)}]")
+        return self.points
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, FeatureBins) and self.to_dict() == other.to_dict())
+
+    def __repr__(self) -> str:
+        what = "categories" if self.categorical else "bins"
+        return f"<{self.num_codes - 1:,} {what} of {self.type}, {self.bits} bits>"
+
+    def outline(self) -> str:
+        """The first few and the last of the edges or categories."""
+        count = len(self.points)
+        few = replace(
+            self, points=self.points.take(np.arange(count) if count <= 4 else np.array([0, 1, 2, count - 1]))
+        )
+        shown = [str(point) for point in (few.categories if self.categorical else few.shown_edges())]
+        if count > 4:
+            shown.insert(3, "…")
+        return ", ".join(shown)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form. Numbers go as bytes, since JSON has no infinities and no dependable 64-bit integers."""
+        kind = kind_of(self.type)
+        if kind == "text":
+            points = self.points.to_pylist()
+        elif kind == "binary":
+            points = [base64.b64encode(label).decode() for label in self.points.to_pylist()]
+        else:
+            points = base64.b64encode(self.points.tobytes()).decode()
+        key = "categories" if self.categorical else "edges"
+        return {"type": type_to_json(self.type), key: points, "zero_as_missing": self.zero_as_missing}
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "FeatureBins":
+        """The inverse of `to_dict`. Raises a built-in error on anything that `to_dict` cannot have written."""
+        type = type_from_json(record["type"])
+        kind, categorical = kind_of(type), "categories" in record
+        points = record["categories" if categorical or kind in LABELS else "edges"]
+        if kind in LABELS:
+            values = points if kind == "text" else [base64.b64decode(label, validate=True) for label in points]
+            points = pa.array(values, label_type(type))
+            ordered = points.null_count == 0 and values == sorted(set(values))
+        else:
+            points = np.frombuffer(base64.b64decode(points, validate=True), storage_dtype(type))
+            ordered = (points[1:] > points[:-1]).all() and (points[:1] == points[:1]).all()
+        if not ordered:
+            raise ValueError("edges or categories are not strictly increasing")
+        check_limit("bins of one feature", len(points), MAX_BINS)
+        return cls(type, categorical, points, bool(record["zero_as_missing"]))
+
+
+class Bins(Displayed, Mapping[str, FeatureBins]):
+    """The bins of several features, by column name."""
+
+    def __init__(self, features: Mapping[str, FeatureBins]) -> None:
+        self._features = dict(features)
+
+    def __getitem__(self, name: str) -> FeatureBins:
+        if name not in self._features:
+            raise ColumnNotFoundError(f"there are no bins for column {name!r}")
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def _summary(self) -> Summary:
+        rows = (
+            (name, f.type, "categorical" if f.categorical else "numeric", f.num_codes - 1, f.bits, f.outline())
+            for name, f in self._features.items()
+        )
+        header = ("column", "type", "kind", "bins", "bits", "edges or categories")
+        return Summary(f"Bins for {plural(len(self), 'column')}", header, rows, len(self))
+
+    def to_json(self) -> str:
+        """JSON text that `from_json` turns back into exactly these bins."""
+        features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
+        return json.dumps({"format": "coltile-bins", "version": VERSION, "features": features})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Bins":
+        try:
+            document = json.loads(text)
+            if document["format"] != "coltile-bins":
+                raise ValueError(f"its format is {document['format']!r}")
+            if document["version"] != VERSION:
+                raise ValueError(f"it has version {document['version']}, which needs a newer coltile")
+            check_limit("features", len(document["features"]), MAX_COLUMNS)
+            return cls({record["name"]: FeatureBins.from_dict(record) for record in document["features"]})
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise DataError(f"cannot read this text as bins from Bins.to_json(): {error!r}") from error

@@ -1,0 +1,123 @@
+"""The names, types and bins of a table's columns."""
+
+import difflib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.present.display import Summary
+from coltile.present.text import plural
+from coltile.types.bins import Bins, FeatureBins
+from coltile.types.dtypes import admit, arrow_type, kind_of
+from coltile.types.limits import MAX_COLUMNS, check_limit
+from coltile.types.scalars import comparable
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Column names as a tuple without repeats. A lone string is one name."""
+    found = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    for name in found:
+        if not isinstance(name, str):
+            raise ColumnTypeError(f"a column name must be a string, not {name!r}")
+    if len(set(found)) < len(found):
+        raise ArgumentError(f"column {Counter(found).most_common(1)[0][0]!r} is named more than once")
+    return found
+
+
+def require(name: str, known: Collection[str]) -> None:
+    """Refuse an unknown column, naming the ones that may have been meant."""
+    if name not in known:
+        close = difflib.get_close_matches(str(name), known)
+        hint = "did you mean" if close else "the columns include"
+        listed = ", ".join(map(repr, close or list(known)[:12]))
+        raise ColumnNotFoundError(f"no column {name!r}; {hint} {listed}{'?' if close else ''}")
+
+
+def require_flat(name: str, type: pa.DataType) -> None:
+    if kind_of(type) == "nested":
+        raise ColumnTypeError(
+            f"column {name!r} has type {type}, and coltile holds only flat types: leave it out with select()"
+        )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Columns in order. A binned column has the type of its codes."""
+
+    types: Mapping[str, pa.DataType]
+    bins: Mapping[str, FeatureBins] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_limit("columns", len(self.types), MAX_COLUMNS)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.types)
+
+    def type_of(self, name: str) -> pa.DataType:
+        """The type of a column that is about to be used."""
+        require(name, self.types)
+        require_flat(name, self.types[name])
+        return self.types[name]
+
+    def bins_of(self, name: str) -> FeatureBins:
+        require(name, self.types)
+        if name not in self.bins:
+            raise ColumnTypeError(f"column {name!r} is not binned: call bin() first")
+        return self.bins[name]
+
+    def select(self, names: Collection[str]) -> "Schema":
+        for name in names:
+            require(name, self.types)
+        return Schema({n: self.types[n] for n in names}, {n: self.bins[n] for n in names if n in self.bins})
+
+    def adding(self, types: Mapping[str, pa.DataType]) -> "Schema":
+        """With new plain columns at the end, or in the place of those of the same name."""
+        return Schema({**self.types, **types}, {n: bins for n, bins in self.bins.items() if n not in types})
+
+    def unbinned(self, bins: Bins) -> dict[str, FeatureBins]:
+        """Those of `bins` that are yet to be applied, after checking that all of them fit their columns."""
+        if not isinstance(bins, Bins):
+            raise ColumnTypeError(f"bin() takes the Bins that fit_bins() returned, not {type(bins).__name__}")
+        for name, feature in bins.items():
+            found = self.type_of(name)
+            if name in self.bins:
+                if self.bins[name] != feature:
+                    raise ColumnTypeError(f"column {name!r} already holds the codes of other bins")
+            elif "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
+                raise ColumnTypeError(
+                    f"column {name!r} has type {found}, but its bins were fitted on {feature.type}"
+                )
+        return {name: feature for name, feature in bins.items() if name not in self.bins}
+
+    def binned(self, bins: Mapping[str, FeatureBins]) -> "Schema":
+        types = {**self.types, **{name: arrow_type(feature.dtype) for name, feature in bins.items()}}
+        merged = {**self.bins, **bins}
+        return Schema(types, {name: merged[name] for name in types if name in merged})
+
+    def summary(self, what: str, rows: int | None, place: str) -> Summary:
+        """The display of a table that has this schema."""
+        size = "an unknown number of rows" if rows is None else plural(rows, "row")
+        lines = (
+            (name, type, repr(self.bins[name])[1:-1] if name in self.bins else "")
+            for name, type in self.types.items()
+        )
+        title = f"{what} of {size} and {plural(len(self.types), 'column')}, {place}"
+        return Summary(title, ("column", "type", "bins"), lines, len(self.types))
+
+    def to_arrow(self) -> pa.Schema:
+        return pa.schema(self.types.items())
+
+
+def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:
+    """The types that an outside table's columns have in coltile."""
+    check_limit(f"columns in {origin}", len(schema), MAX_COLUMNS)
+    types: dict[str, pa.DataType] = {}
+    for name, type in zip(schema.names, schema.types, strict=True):
+        if name in types:
+            raise DataError(f"{origin} has two columns named {name!r}: rename one")
+        types[name] = admit(type)
+    return types

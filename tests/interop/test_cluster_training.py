@@ -1,0 +1,214 @@
+"""XGBoost across the workers of a cluster, and scoring on them."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import dask
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xgboost
+
+import coltile as ct
+from coltile import errors
+from coltile.interop import xgboost as ctx
+from tests.support.fixtures import local_cluster
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(180)]
+
+ROWS = 4000
+PARAMS = {"nthread": 1, "max_depth": 4, "objective": "binary:logistic", "eval_metric": "logloss"}
+
+
+@pytest.fixture(scope="module")
+def table():
+    random = np.random.default_rng(0)
+    x, tree = random.normal(size=ROWS), random.choice(["ash", "elm", "oak", "yew", "fir"], ROWS)
+    y = x + 2 * np.isin(tree, ["ash", "oak"]) + random.normal(size=ROWS) > 1
+    x = np.where(random.random(ROWS) < 0.1, np.nan, x)
+    return pa.table({"x[0]": x, "tree": tree, "y": y, "w": random.random(ROWS), "row": np.arange(ROWS)})
+
+
+@pytest.fixture(scope="module")
+def ds(table, tmp_path_factory):
+    pq.write_table(table, path := tmp_path_factory.mktemp("rows") / "rows.parquet", row_group_size=500)
+    raw = ct.read_parquet(path, device="cpu", partition_rows=500)
+    with dask.config.set(scheduler="sync"):
+        return raw.bin(raw.fit_bins(["x[0]", "tree"]))
+
+
+def train(ds, params=(), rounds=5, **kwargs):
+    options = {"tracker_host": "127.0.0.1", "verbose_eval": False, "label": "y", **kwargs}
+    return ctx.train(PARAMS | dict(params), ds, num_boost_round=rounds, **options)
+
+
+def alone(ds, **kwargs):
+    """The model of one process."""
+    with dask.config.set(scheduler="sync"):
+        return train(ds, **kwargs)
+
+
+def each_round(action):
+    """A callback that runs `action(rank, round)` on the workers."""
+
+    class Callback(xgboost.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            action(xgboost.collective.get_rank(), epoch)
+
+    return [Callback()]
+
+
+def assert_idle(client):
+    """No thread is still waiting in the collective, and nothing of the training is left."""
+    deadline = time.monotonic() + 30
+    while any(client.run(lambda dask_worker: dask_worker.state.executing_count).values()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+    def trackers():
+        from coltile.interop.xgboost.cluster import _trackers
+
+        return len(_trackers)
+
+    assert client.run_on_scheduler(trackers) == 0
+
+
+def test_two_workers_give_the_model_of_one_process(client, ds, table, tmp_path):
+    def note(rank, epoch):
+        from distributed import get_worker
+
+        (tmp_path / f"{os.getpid()}-{len(get_worker().data)}").touch()
+
+    model = train(ds, weight="w", callbacks=each_round(note), tracker_host=None)
+    pids = client.run(os.getpid).values()
+    assert {file.name for file in tmp_path.iterdir()} == {f"{pid}-0" for pid in pids}, "both train, holding nothing"
+    np.testing.assert_allclose(model.predict(table), alone(ds, weight="w").predict(table), atol=1e-6)
+    np.testing.assert_array_equal(model.predict(ds), model.predict(table))
+    assert model.predict(ds.filter(ct.col("row") < 0)).shape == (0,)
+    assert_idle(client)
+
+
+@pytest.mark.parametrize("source", ["arrow", "persisted", "store", "frame", "external"])
+def test_every_source_trains(client, ds, table, source, tmp_path):
+    import dask.dataframe
+
+    data = {
+        "arrow": lambda: ct.from_arrow(table, device="cpu", partition_rows=700).bin(ds.bins),
+        "persisted": ds.persist,
+        "store": lambda: ds.save(tmp_path / "store"),
+        "frame": lambda: ct.from_dask(dask.dataframe.from_pandas(table.to_pandas(), 3), device="cpu").bin(ds.bins),
+        "external": lambda: ds,
+    }[source]()
+    model = train(data.sample(0.8), external_memory=source == "external")
+    np.testing.assert_allclose(model.predict(table), alone(ds.sample(0.8)).predict(table), atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [100, 600])
+def test_empty_partitions_and_idle_workers(client, ds, table, rows):
+    few = ds.filter(ct.col("row") < rows)
+    np.testing.assert_allclose(train(few).predict(table), alone(few).predict(table), atol=1e-6)
+    with pytest.raises(errors.ArgumentError, match="training set has no rows"):
+        train(ds.filter(ct.col("row") < 0))
+
+
+@pytest.mark.parametrize("external_memory", [False, True])
+@pytest.mark.parametrize(
+    "params",
+    [
+        {},
+        {"eval_metric": "auc"},
+        {"objective": "multi:softprob", "num_class": 2, "eval_metric": "mlogloss"},
+    ],
+)
+def test_early_stopping_with_an_evaluation_set_on_one_worker(client, ds, params, external_memory):
+    histories, first, last = ({}, {}), ds.filter(ct.col("row") < 1000), ds.filter(ct.col("row") >= 3600)
+    options = {"params": params, "rounds": 60, "evals": [(last, "last")], "early_stopping_rounds": 2}
+    model = train(first, evals_result=histories[0], external_memory=external_memory, **options)
+    assert model.best_iteration == alone(first, evals_result=histories[1], **options).best_iteration < 50
+    np.testing.assert_allclose(*(list(history["last"].values()) for history in histories), rtol=1e-5)
+
+
+def test_bad_rows_on_one_worker_stop_all_of_them(client, ds, table):
+    label = pa.array(table["w"].to_numpy(), mask=np.arange(ROWS) == 3999)
+    bad = ct.from_arrow(table.append_column("gappy", label), device="cpu", partition_rows=500).bin(ds.bins)
+    with pytest.raises(errors.ArgumentError, match="'gappy' has nulls"):
+        train(bad, label="gappy")
+    assert_idle(client)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_an_error_in_mid_training_comes_back(client, ds, failing):
+    def fail(rank, epoch):
+        if (rank, epoch) == (failing, 2):
+            raise ZeroDivisionError("in a callback")
+
+    with pytest.raises(ZeroDivisionError, match="in a callback"):
+        train(ds, callbacks=each_round(fail))
+    assert_idle(client)
+
+
+def test_a_worker_that_fails_before_joining_leaves_nobody_waiting(client, ds):
+    def break_once():
+        from coltile.cluster import tasks
+
+        def broken(device):
+            tasks.backend_for = working
+            raise errors.DeviceError("the card fell off the bus")
+
+        working, tasks.backend_for = tasks.backend_for, broken
+
+    client.run(break_once, workers=[min(client.nthreads())])
+    with pytest.raises(errors.DeviceError, match="fell off"):
+        train(ds)
+    assert_idle(client)
+
+
+def test_an_interrupt_stops_the_workers(client, ds, monkeypatch, tmp_path):
+    def interrupt(futures, seconds):
+        time.sleep(seconds)
+        if len(list(tmp_path.iterdir())) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("coltile.interop.xgboost.cluster._wait", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(ds, rounds=10**6, callbacks=each_round(lambda rank, epoch: (tmp_path / str(rank)).touch()))
+    assert_idle(client)
+
+
+def test_two_trainings_at_once_do_not_wait_for_each_other(client, ds, table):
+    with ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(lambda rounds: train(ds, rounds=rounds), [3, 4, 5]))
+    assert [model.booster.num_boosted_rounds() for model in models] == [3, 4, 5]
+
+
+@pytest.mark.skipif(find_spec("lightgbm") is None, reason="needs LightGBM")
+def test_lightgbm_reads_from_and_scores_on_the_workers(client, ds, table):
+    from coltile.interop import lightgbm as ctl
+
+    model = ctl.train({"num_threads": 1, "verbose": -1}, ds.sample(0.5), label="y", num_boost_round=3)
+    np.testing.assert_array_equal(model.predict(ds), model.predict(table))
+
+
+def test_dmatrix_brings_the_codes_to_the_client(client, ds, table):
+    np.testing.assert_array_equal(ctx.dmatrix(ds, label="w").get_label(), table["w"].to_numpy().astype(np.float32))
+
+
+def test_a_killed_worker_is_an_error_and_the_cluster_recovers(client, ds):
+    def die(rank, epoch):
+        if (rank, epoch) == (1, 2):
+            os._exit(1)
+
+    with pytest.raises(errors.ClusterError, match="left during training"):
+        train(ds, callbacks=each_round(die))
+    client.wait_for_workers(2)
+    assert_idle(client)
+    assert train(ds).booster.num_boosted_rounds() == 5
+
+
+def test_workers_that_are_threads_of_one_process(ds, table):
+    with local_cluster(processes=False, protocol="tcp://", memory_limit=None):
+        model = train(ds, tracker_host=None)
+    np.testing.assert_allclose(model.predict(table), alone(ds).predict(table), atol=1e-6)

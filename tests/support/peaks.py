@@ -1,0 +1,129 @@
+"""Measure the resident memory of a job in a fresh process. Linux only."""
+
+import ctypes
+import gc
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import dask
+import numpy as np
+import pyarrow as pa
+
+import coltile as ct
+from coltile import col
+
+
+class Peak(NamedTuple):
+    used: int
+    """The most resident bytes above what the process held just before the job."""
+    whole: int
+    """The most resident bytes of the whole process, from its start."""
+    projected: int | None
+    """What `explain()` said, if the job is a save."""
+    value: object
+
+
+def _binned(ds):
+    return ds.bin(ds.fit_bins())
+
+
+def _shuffled(ds):
+    return ds.take(np.random.default_rng(0).permutation(ds.count()))
+
+
+# Each gives a Dataset to be saved, or a function that runs another kind of job.
+JOBS = {
+    "copy": lambda ds: ds,
+    "bin": _binned,
+    "derive": lambda ds: ds.with_columns(
+        ratio=col("f0") / col("f1"), size=(col("f1") + col("f2") * 2).log()
+    ).filter(col("f0") > -1),
+    "window": lambda ds: ds.select("f0", "f1").with_columns(mean=col("f0").rolling(50_000).mean()),
+    "resample": lambda ds: ds.sample(2, replace=True),
+    "stratify": lambda ds: ds.kfold(5, stratify="f3")[0][0],
+    "shuffle": _shuffled,
+    "fit": lambda ds: lambda: len(ds.fit_bins()),
+    "histogram": lambda ds: lambda: int(ds.histogram()["f0"].counts.sum()),
+    "batches": lambda ds: lambda: sum(store.num_rows for store in ds.batches(10_000)),
+    "layout": lambda ds: lambda: sum(part.compute().shape[0] for part in ds.to_layout("col32")),
+    "build": lambda ds: lambda: _save(_binned(ds)),
+}
+
+
+def measure(job, source, *, memory, threads=1):
+    """Run one of `JOBS` on a store or a Parquet folder, or "import" on a folder of CSV files.
+
+    The baseline is taken after a run on `small_twin`.
+    """
+    request = json.dumps([job, str(source), memory, threads])
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.peaks", request], cwd=root, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return Peak(*json.loads(done.stdout))
+
+
+def small_twin(source):
+    """Where a few rows of the same columns are, for loading the code that a job needs."""
+    return Path(f"{source}-small")
+
+
+def _save(ds):
+    with tempfile.TemporaryDirectory() as folder:
+        return ds.save(folder).count()
+
+
+def _status(field):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def _import_csv(source, memory):
+    with tempfile.TemporaryDirectory() as folder:
+        return ct.import_csv(source, folder, memory=memory, device="cpu").count()
+
+
+def _prepare(job, source, memory):
+    if job == "import":
+        return lambda: _import_csv(source, memory), None
+    reader = ct.open_store if ".coltile" in Path(source).name else ct.read_parquet
+    made = JOBS[job](reader(source, memory=memory, device="cpu"))
+    if callable(made):
+        return made, None
+    projected = re.search(r"projected peak:.*\(([\d,]+) bytes\)", made.explain())
+    return lambda: _save(made), projected and int(projected[1].replace(",", ""))
+
+
+def _load_kernels():
+    """A few rows do not reach these, and Numba takes more memory than a small budget."""
+    table = pa.table({"x": np.arange(1000, dtype=np.float32), "label": ["a", "b"] * 500})
+    ds = ct.from_arrow(table, device="cpu")
+    ds.bin(ds.fit_bins(sample_rows=100)).sample(0.5).histogram()
+
+
+def _main(job, source, memory, threads):
+    warnings.simplefilter("ignore", ct.ColtileWarning)
+    dask.config.set(num_workers=threads)
+    _prepare(job, small_twin(source), memory)[0]()
+    _load_kernels()
+    run, projected = _prepare(job, source, memory)
+    earlier = _status("VmHWM")
+    # Memory that an allocator has kept would be used again unseen.
+    gc.collect()
+    pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    baseline = _status("VmRSS")
+    value = run()
+    peak = _status("VmHWM")
+    return Peak(peak - baseline, max(peak, earlier), projected, value)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_main(*json.loads(sys.argv[1]))))

@@ -1,0 +1,38 @@
+"""Every script in examples/ runs, and prints what it should."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPECTED = {
+    "cluster_job.py": [r"same bins without the cluster: True", r"same bag without the cluster: True"],
+    "cross_validation.py": [r"(?s)(AUC 0\.[6-9]\d+ .* over 5 folds.*){2}"],
+    "decision_tree.py": [r"rows +late +held out", r"sched_dep_time"],
+    "demo.py": [r"Bins for 15 columns", r"x 15 int8, col32_2r_4r4"],
+    "int8_tiles.py": [r"the \(1000, 100\) product of the tiles is exact: True"],
+    "quick_start.py": [r"336,776 rows and 16 columns", r"JFK: 111,279 flights, 25,050 late"],
+    "windows.py": [r"agrees with NumPy: True", r"up to 2013-07-17"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"flights.py"}))
+def test_example(name, tmp_path):
+    patterns = EXPECTED[name]
+    done = subprocess.run([sys.executable, EXAMPLES / name], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [pattern for pattern in patterns if not re.search(pattern, done.stdout)] == [], done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"), [([], "usage:"), (["--help"], "usage:"), (["."], ". exists already")]
+)
+def test_the_data_script_explains_a_mistake(args, expected, tmp_path):
+    command = [sys.executable, EXAMPLES / "flights.py", *args]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr[: len(expected)]) == (1, expected)

@@ -1,0 +1,99 @@
+"""The wheel, the sdist and a git URL each give an install that does the main job, far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import coltile as ct
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = [pytest.mark.slow, pytest.mark.cluster]
+
+JOB = """
+import sys
+from importlib.util import find_spec
+
+import dask
+from distributed import Client
+
+import coltile as ct
+import engine
+
+if __name__ == "__main__":
+    assert ct.__file__.startswith(sys.prefix), ct.__file__
+    extras = ["pandas", "cupy", "dask_cuda", "duckdb", "xgboost", "lightgbm", "torch", "matplotlib"]
+    assert not list(filter(find_spec, extras))
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"):
+        ds = ct.read_parquet(sys.argv[1]).select("distance", "time_hour", "temp", "carrier", "late")
+        ds.bin(ds.fit_bins(["distance", "time_hour", "temp", "carrier"])).save("store")
+        bag = ct.open_store("store").sample(0.5, seed=1).select("distance", "carrier")
+        matrices = dask.compute(*bag.to_layout("col32_2r_4r4", dtype="int8"))
+        print(engine.NAME, sum(matrix.shape[0] for matrix in matrices), bag.collect().take([7, 3, 3]).num_rows)
+"""
+
+
+def run(*args, cwd=None, **env):
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, args)), cwd=cwd, env=outside | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """What pip can be given. The repository holds the working tree, so uncommitted changes are tested too."""
+    work = tmp_path_factory.mktemp("releases")
+    run(sys.executable, "-m", "build", "--outdir", work, ROOT)
+    repository = work / "repository"
+    ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", ".hypothesis", "build")
+    shutil.copytree(ROOT, repository, ignore=ignored)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Release"]):
+        run("git", *command, cwd=repository)
+    return {
+        "wheel": next(work.glob("*.whl")),
+        "sdist": next(work.glob("*.tar.gz")),
+        "git": f"git+{repository.as_uri()}",
+    }
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory, releases):
+    """The `bin` of an environment with the base dependencies, none of which had to be compiled."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin" / "pip", "install", "--no-compile", "--only-binary", ":all:", releases["wheel"])
+    yield folder / "bin"
+    shutil.rmtree(folder)
+
+
+def test_what_ships(releases):
+    kernels = {str(path.relative_to(ROOT / "engine")) for path in (ROOT / "engine").rglob("*.cu")}
+    with zipfile.ZipFile(releases["wheel"]) as wheel, tarfile.open(releases["sdist"]) as sdist:
+        names, sources = set(wheel.namelist()), sdist.getnames()
+    assert "coltile/kernels/cuda/bin.cu" in kernels
+    assert names >= {*kernels, "coltile/py.typed", "tileplan/py.typed"}
+    assert {name.split("/")[0] for name in names} == {"coltile", "tileplan", f"coltile-{ct.__version__}.dist-info"}
+    assert releases["wheel"].name.endswith("-py3-none-any.whl")
+    assert not [name for name in sources if ".venv" in name or "__pycache__" in name]
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_main_job_beside_a_users_engine(kind, releases, venv, flights_folder, tmp_path):
+    run(venv / "pip", "uninstall", "--yes", "coltile")
+    run(venv / "pip", "install", "--no-deps", releases[kind])
+    (tmp_path / "engine.py").write_text("NAME = 'mine'")
+    (tmp_path / "job.py").write_text(JOB)
+    # No compiler is to be found on this PATH. The installs share the kernels that Numba compiles.
+    options = {"cwd": tmp_path, "PATH": str(venv), "NUMBA_CACHE_DIR": str(venv.parent / "kernels")}
+    rows = ct.read_parquet(flights_folder).sample(0.5, seed=1).count()
+    assert run(venv / "python", "job.py", flights_folder, **options).split() == ["mine", str(rows), "3"]
+    run(venv / "coltile", "build", flights_folder, "store", "--append", **options)
+    assert "673,552 rows" in run(venv / "coltile", "info", "store", **options)

@@ -1,0 +1,289 @@
+"""Any pipeline, on any partitioning, budget and backend, agrees with a reference that shares no code with it."""
+
+import math
+import operator
+import os
+import re
+import tempfile
+from contextlib import nullcontext
+from itertools import count, pairwise
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+import coltile as ct
+from coltile import col
+from coltile.errors import ArgumentError, BudgetError
+from coltile.plan import sizing
+from tests.support import reference
+
+EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "40"))
+LABELS = ["", "ash", "elm", "oak", "yew", "érable"]
+
+
+def random_table(rng, rows):
+    """Floats are multiples of a quarter, so that sums are exact in any order."""
+
+    def holed(values, type=None):
+        return pa.array(
+            values, type, mask=rng.random(rows) < rng.choice([0, 0, 0.1, 0.8, 1], p=[0.2, 0.2, 0.5, 0.07, 0.03])
+        )
+
+    hot = rng.integers(0, rng.choice([4, 12]), rows)
+    columns = {
+        "float": holed(np.where(rng.random(rows) < 0.1, np.nan, rng.integers(-40, 40, rows) / 4), pa.float32()),
+        "small": holed(rng.integers(-3, 4, rows), pa.int8()),
+        "rising": holed(np.arange(rows) * 3),
+        "flag": holed(rng.random(rows) < 0.3),
+        "text": holed(rng.choice(LABELS, rows), pa.string()),
+        "tree": holed(rng.choice(LABELS, rows), pa.string()).dictionary_encode(),
+        **{f"hot{n}": pa.array((hot == n) * rng.integers(1, 3, rows), pa.uint8()) for n in range(4)},
+    }
+    return pa.table(columns)
+
+
+class Pipeline:
+    """A Dataset beside the table that it should give. Each step draws its arguments from `rng`."""
+
+    def __init__(self, rng, rows, source, folder, **options):
+        self.table, self.rows, self.draws, self.subset, self.bins = (
+            random_table(rng, rows),
+            np.arange(rows),
+            0,
+            False,
+            {},
+        )
+        self.paths = (folder / f"{number}" for number in count())
+        cuts = [0, *np.sort(rng.integers(0, rows + 1, rng.integers(4))), rows]
+        pieces = [self.table.slice(start, stop - start) for start, stop in pairwise(cuts)]
+        if source == "parquet":
+            paths = [next(self.paths) for _ in pieces]
+            for piece, path in zip(pieces, paths, strict=True):
+                pq.write_table(piece, path, row_group_size=int(rng.integers(20, 200)))
+            self.ds = ct.read_parquet(paths, **options)
+        else:
+            self.ds = ct.from_arrow(pa.concat_tables(pieces), **options)
+        if source == "store":
+            self.bin(rng, [name for name in self.table.column_names if name.startswith("hot")])
+            self.save(rng)
+
+    def pick(self, rng, numeric=False):
+        fits = [f.name for f in self.table.schema if not numeric or pa.types.is_primitive(f.type)]
+        return str(rng.choice(fits))
+
+    def put(self, name, column):
+        self.table = pa.table({**dict(zip(self.table.column_names, self.table.columns, strict=True)), name: column})
+        self.bins.pop(name, None)
+
+    def target(self, rng):
+        return self.pick(rng) if rng.random() < 0.3 else f"new{rng.integers(3)}"
+
+    def keep(self, ds, positions):
+        positions = np.asarray(positions, np.int64)
+        self.ds, self.table, self.rows, self.subset = ds, self.table.take(positions), self.rows[positions], True
+
+    def values(self, name):
+        return self.table[name].to_pylist()
+
+    def with_columns(self, rng):
+        a, b, name = self.pick(rng, True), self.pick(rng, True), self.target(rng)
+        if rng.random() < 0.3:
+            a = self.pick(rng)
+            expr, column = col(a), self.table[a]
+        else:
+            expr = (col(a).cast("float64") - col(b).fill_null(True)).abs().clip(upper=50)
+            left, right = (self.table[each].cast(pa.float64()) for each in (a, b))
+            column = pc.abs(pc.subtract(left, right.fill_null(1)))
+            column = pc.if_else(pc.greater(column, 50), 50.0, column)
+        self.ds = self.ds.with_columns(**{name: expr})
+        self.put(name, column)
+
+    def window(self, rng):
+        name, lag = self.target(rng), int(rng.choice([1, 2, 45]))
+        if rng.random() < 0.3:
+            source = self.pick(rng)
+            expr, column = col(source).shift(lag), reference.shifted(self.table[source], lag)
+        else:
+            source, statistic = self.pick(rng, True), rng.choice(["sum", "min", "max"])
+            shape = int(rng.choice([2, 5, 30])), int(rng.integers(1, 4)), [None, 0, 2][rng.integers(3)]
+            expr = getattr(col(source).rolling(*shape), statistic)().shift(lag - 1)
+            column = reference.shifted(reference.rolling(self.table[source], statistic, *shape), lag - 1)
+        if self.subset:
+            with pytest.raises(ArgumentError, match="persist"):
+                self.ds.with_columns(**{name: expr})
+            self.persist(rng)
+        self.ds = self.ds.with_columns(**{name: expr})
+        self.put(name, column)
+
+    def filter(self, rng):
+        a, b, bound = self.pick(rng, True), self.pick(rng), rng.choice([0, 1, 1.5, 100]).item()
+        compare = [operator.le, operator.ne, operator.ge][rng.integers(3)]
+        labelled = not pa.types.is_primitive(self.table[b].type)
+        predicate = compare(col(a), bound) | (col(b).is_in(LABELS[:3]) if labelled else col(b).is_null())
+        kept = [
+            (x is not None and compare(x, bound)) or (y in LABELS[:3] if labelled else y is None)
+            for x, y in zip(self.values(a), self.values(b), strict=True)
+        ]
+        self.keep(self.ds.filter(predicate), np.flatnonzero(kept))
+
+    def map_batches(self, rng):
+        source, name = self.pick(rng, True), self.target(rng)
+        self.ds = self.ds.map_batches(lambda c: {name: c[source].astype("f8") + 1}, reads=source, adds={name: "f8"})
+        self.put(name, pc.add(self.table[source].cast(pa.float64()), 1))
+
+    def bin(self, rng, names=None):
+        names = names or [name for name in self.table.column_names if name not in self.bins and rng.random() < 0.7]
+        if not names:
+            return
+        max_bins = int(rng.choice([3, 15, 255, 300]))
+        bins = self.ds.fit_bins(names, max_bins=max_bins)
+        assert bins == ct.from_arrow(self.table, device="cpu").fit_bins(names, max_bins=max_bins)
+        raw, self.table = self.table, reference.binned(self.table, bins)
+        for name, feature in bins.items():
+            distinct = len({value for value in raw[name].to_pylist() if not reference.is_missing(value)})
+            used = len(set(self.values(name)) - {0})
+            assert used == (distinct if feature.categorical else min(distinct, max_bins))
+        self.ds, self.bins = self.ds.bin(bins), {**self.bins, **bins}
+
+    def select(self, rng):
+        names = list(dict.fromkeys([*(self.pick(rng) for _ in range(8)), self.pick(rng, True)]))
+        self.ds, self.table = self.ds.select(*names), self.table.select(names)
+        self.bins = {name: self.bins[name] for name in names if name in self.bins}
+
+    def take(self, rng):
+        rows = len(self.table)
+        index = rng.integers(-rows, rows, rng.integers(2 * rows)) if rows else np.empty(0, int)
+        index = [index, np.sort(np.abs(index + 0.5).astype(int)), rng.random(rows) < 0.7][rng.integers(3)]
+        self.keep(self.ds.take(index), np.arange(rows)[index])
+
+    def slice(self, rng):
+        rows, step = len(self.table), int(rng.choice([1, 1, 2, 7, -1, -3]))
+        ends = [rng.choice([None, rows // 5, -rows - 3]), rng.choice([None, -1 - rows // 5, rows + 3])]
+        start, stop = ends if step > 0 else ends[::-1]
+        self.keep(self.ds.slice(start, stop, step), np.arange(rows)[start:stop:step])
+
+    def keys(self, rng):
+        key = self.pick(rng) if rng.random() < 0.3 else None
+        return key, self.rows.tolist() if key is None else self.values(key)
+
+    def sample(self, rng):
+        (key, keys), seed, replace = self.keys(rng), int(rng.integers(9)), bool(rng.integers(2))
+        fraction = rng.choice([0.5, 0.9, 2.5 if replace else 1]).item()
+        positions = reference.sample(keys, fraction, seed, self.draws, replace)
+        self.keep(self.ds.sample(fraction, seed=seed, replace=replace, key=key), positions)
+        self.draws += 1
+
+    def kfold(self, rng):
+        k, seed, test = int(rng.integers(2, 5)), int(rng.integers(9)), int(rng.random() < 0.3)
+        if rng.random() < 0.5:
+            name = self.pick(rng)
+            pairs = self.ds.kfold(k, seed=seed, stratify=name)
+            folds = reference.stratified_folds(self.values(name), k, seed, self.draws)
+        else:
+            key, keys = self.keys(rng)
+            pairs, folds = self.ds.kfold(k, seed=seed, key=key), reference.folds(keys, k, seed, self.draws)
+        self.keep(pairs[1][test], np.flatnonzero((folds == 1) == test))
+        self.draws += 1
+
+    def split(self, rng):
+        name, missing, side = self.pick(rng), str(rng.choice(["left", "right"])), int(rng.integers(2))
+        values, feature = self.values(name), self.bins.get(name)
+        if feature is not None:
+            points = feature.categories if feature.categorical else feature.edges
+            place = int(rng.integers(len(points))) if len(points) else None
+            if feature.categorical:
+                threshold, last = set(points[:place]), place or 0
+            else:
+                threshold, last = (-math.inf, 0) if place is None else (points[place], place + 1)
+            left = [code <= last if code else missing == "left" for code in values]
+        elif pa.types.is_primitive(self.table[name].type):
+            threshold = 0.5
+            left = [missing == "left" if reference.is_missing(x) else x < threshold for x in values]
+        else:
+            threshold = set(LABELS[::2])
+            left = [missing == "left" if x is None else x in threshold for x in values]
+        self.keep(self.ds.split(name, threshold, missing=missing)[side], np.flatnonzero(np.array(left) != side))
+
+    def persist(self, rng):
+        self.ds, self.subset = self.ds.persist(), False
+
+    def save(self, rng):
+        self.ds = self.ds.save(next(self.paths))
+        self.rows, self.draws, self.subset = np.arange(len(self.table)), 0, False
+
+    def check(self, rng):
+        ds, table = self.ds, self.table
+        assert ds.schema == table.schema
+        assert dict(ds.bins or {}) == self.bins
+        reference.assert_same(ds.to_arrow(), table)
+        match rng.integers(4):
+            case 0:
+                assert ds.count() == len(table)
+            case 1:
+                reference.assert_same(ds.collect().to_arrow(), table)
+            case 2:
+                stores = list(ds.batches(50))
+                assert len(stores) == math.ceil(len(table) / 50)
+                for number, store in enumerate(stores):
+                    reference.assert_same(store.to_arrow(), table.slice(50 * number, 50))
+            case 3:
+                name = self.pick(rng)
+                reference.assert_same(ds.select(name).to_arrow(), table.select([name]))
+        if self.bins:
+            weights = [name for name in [self.pick(rng, True)] if name not in self.bins]
+            for name, found in ds.histogram(weights=weights).items():
+                size = self.bins[name].num_codes
+                np.testing.assert_array_equal(found.counts, reference.histogram(table[name], size))
+                for weight in weights:
+                    expected = reference.histogram(table[name], size, table[weight])
+                    np.testing.assert_array_equal(found.sums[weight], expected)
+
+
+STEPS = "with_columns window filter map_batches bin select take slice sample kfold split persist save".split()  # noqa: SIM905
+
+
+@settings(max_examples=EXAMPLES)
+@given(seed=st.integers(0, 2**32), steps=st.lists(st.sampled_from(STEPS), min_size=2, max_size=7))
+def test_a_random_pipeline_agrees_with_the_reference(device, seed, steps):
+    # Hypothesis varies one choice at a time, so the steps join the seed to give each example its own setting.
+    seed = [seed, *map(STEPS.index, steps)]
+    setting = np.random.default_rng(seed)
+    rows = int(setting.choice([301, 301, 301, 150, 150, 150, 64, 33, 5, 1, 0]))
+    source, partition_rows = setting.choice(["arrow", "parquet", "store"]), setting.choice([None, None, 100, 19])
+    # Budgets narrow the blocks before they shorten the batches, so roomy runs get short batches of all columns.
+    short_batches = mock.patch.multiple(sizing, _CPU_BATCH_ROWS=32, _GPU_BATCH_ROWS=32)
+    # A tight run gets the least of these budgets that is not refused, and so has short batches and narrow blocks.
+    for memory in [2**power for power in range(12, 26)] if setting.random() < 0.5 else [None]:
+        with tempfile.TemporaryDirectory() as folder, short_batches if memory is None else nullcontext():
+            rng, options = np.random.default_rng(seed), {"memory": memory, "partition_rows": partition_rows}
+            try:
+                pipeline = Pipeline(rng, rows, source, Path(folder), device=device, **options)
+                for step in steps:
+                    getattr(pipeline, step)(rng)
+                pipeline.check(rng)
+            except BudgetError:
+                continue
+            event(f"{source} in {memory} bytes")
+            return
+    pytest.fail("every budget was refused")
+
+
+def test_tight_budgets_give_several_batches_and_blocks():
+    sizes = []
+
+    def note(arrays):
+        sizes.append(len(arrays["small"]))
+        return {"copy": arrays["small"]}
+
+    ds = ct.from_arrow(random_table(np.random.default_rng(0), 301), device="cpu", memory=2**13)
+    ds = ds.map_batches(note, reads="small", adds={"copy": "int8"})
+    assert len(ds.to_arrow()) == sum(sizes) == 301
+    assert max(sizes) < 150
+    assert int(re.search(r"column blocks: +(\d+)", ds.explain())[1]) > 1
