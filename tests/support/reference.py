@@ -130,9 +130,9 @@ def _hashes(keys, salt):
     return [_splitmix(salt, _key(key)) for key in keys]
 
 
-def sample(keys, fraction, seed, draws=0, replace=False):
+def sample(keys, fraction, seed, draws=0, replace=False, purpose="sample"):
     """The positions that a sample picks, given each row's source row number or key."""
-    uniforms = [word / _WORD for word in _hashes(keys, _salt(seed, "sample", draws))]
+    uniforms = [word / _WORD for word in _hashes(keys, _salt(seed, purpose, draws))]
     if not replace:
         return np.flatnonzero(np.array(uniforms) < fraction)
     chances = np.cumsum([math.exp(-fraction) * fraction**n / math.factorial(n) for n in range(60)])

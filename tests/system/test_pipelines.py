@@ -1,4 +1,4 @@
-"""Any pipeline, on any partitioning, budget and backend, agrees with a reference that shares no code with it."""
+"""Any pipeline, on any partitioning, budget, backend and scheduler, agrees with an independent reference."""
 
 import math
 import operator
@@ -22,7 +22,10 @@ import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, BudgetError
 from coltile.plan import sizing
-from tests.support import reference
+from tests.support import fitting, reference
+from tests.support.fixtures import local_cluster
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*max_categories:coltile.ColtileWarning")
 
 EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "40"))
 LABELS = ["", "ash", "elm", "oak", "yew", "érable"]
@@ -142,14 +145,21 @@ class Pipeline:
         names = names or [name for name in self.table.column_names if name not in self.bins and rng.random() < 0.7]
         if not names:
             return
-        max_bins = int(rng.choice([3, 15, 255, 300]))
-        bins = self.ds.fit_bins(names, max_bins=max_bins)
-        assert bins == ct.from_arrow(self.table, device="cpu").fit_bins(names, max_bins=max_bins)
-        raw, self.table = self.table, reference.binned(self.table, bins)
+        limits = {"max_bins": int(rng.choice([3, 15, 255, 300])), "max_categories": int(rng.choice([4, 99, 99]))}
+        sample_rows, seed = int(rng.choice([20, 90, 200_000])), int(rng.integers(9))
+        bins = self.ds.fit_bins(names, sample_rows=sample_rows, seed=seed, **limits)
+        assert list(bins) == names
         for name, feature in bins.items():
-            distinct = len({value for value in raw[name].to_pylist() if not reference.is_missing(value)})
-            used = len(set(self.values(name)) - {0})
-            assert used == (distinct if feature.categorical else min(distinct, max_bins))
+            assert feature.categorical != pa.types.is_primitive(self.table[name].type)
+            values = self.values(name)
+            sample = fitting.fitting_sample(values, self.rows.tolist(), sample_rows, seed, self.draws)
+            fitting.assert_fitted(feature, values, sample, **limits)
+        if sample_rows < len(self.table):
+            event("a sampled fit")
+        else:
+            # The laws leave some choice, which must not depend on how the rows came.
+            assert bins == ct.from_arrow(self.table, device="cpu").fit_bins(names, **limits)
+        self.table = reference.binned(self.table, bins)
         self.ds, self.bins = self.ds.bin(bins), {**self.bins, **bins}
 
     def select(self, rng):
@@ -249,12 +259,12 @@ class Pipeline:
 STEPS = "with_columns window filter map_batches bin select take slice sample kfold split persist save".split()  # noqa: SIM905
 
 
-@settings(max_examples=EXAMPLES)
-@given(seed=st.integers(0, 2**32), steps=st.lists(st.sampled_from(STEPS), min_size=2, max_size=7))
-def test_a_random_pipeline_agrees_with_the_reference(device, seed, steps):
+def check_pipeline(device, seed, steps):
     # Hypothesis varies one choice at a time, so the steps join the seed to give each example its own setting.
     seed = [seed, *map(STEPS.index, steps)]
     setting = np.random.default_rng(seed)
+    if setting.random() < 0.4:
+        steps = [*steps[:-1], "bin", steps[-1]]
     rows = int(setting.choice([301, 301, 301, 150, 150, 150, 64, 33, 5, 1, 0]))
     source, partition_rows = setting.choice(["arrow", "parquet", "store"]), setting.choice([None, None, 100, 19])
     # Budgets narrow the blocks before they shorten the batches, so roomy runs get short batches of all columns.
@@ -273,6 +283,29 @@ def test_a_random_pipeline_agrees_with_the_reference(device, seed, steps):
             event(f"{source} in {memory} bytes")
             return
     pytest.fail("every budget was refused")
+
+
+pipelines = given(seed=st.integers(0, 2**32), steps=st.lists(st.sampled_from(STEPS), min_size=2, max_size=7))
+
+
+@settings(max_examples=EXAMPLES)
+@pipelines
+def test_a_random_pipeline_agrees_with_the_reference(device, seed, steps):
+    check_pipeline(device, seed, steps)
+
+
+@pytest.fixture
+def cluster():
+    with local_cluster():
+        yield
+
+
+@pytest.mark.cluster
+@pytest.mark.slow
+@settings(max_examples=max(EXAMPLES // 3, 1))
+@pipelines
+def test_a_random_pipeline_on_a_cluster_agrees_with_the_reference(cluster, seed, steps):
+    check_pipeline("cpu", seed, steps)
 
 
 def test_tight_budgets_give_several_batches_and_blocks():
