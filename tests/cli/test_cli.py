@@ -282,6 +282,9 @@ def test_a_bug_has_a_traceback_only_on_request(run, monkeypatch):
 
 
 def test_a_scheduler_that_is_not_there(run):
+    # If distributed were first imported inside the block, leaving it would remove all of distributed's defaults.
+    import distributed  # noqa: F401
+
     with socket.socket() as unanswered, dask.config.set({"distributed.comm.timeouts.connect": "300ms"}):
         unanswered.bind(("127.0.0.1", 0))
         for scheme in ("", "tls://", "nonsense://"):

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-import xxhash
 
 import coltile as ct
 from coltile.errors import DataError, DestinationExistsError, SourceNotFoundError, StorageError
@@ -25,6 +24,7 @@ from coltile.io.store.part import read_part
 from coltile.kernels import backend_for
 from tests.support import faults
 from tests.support.faults import NEW, OLD, numbers
+from tests.support.stores import forge, newest, snapshot
 
 MODES = {"create": (None, NEW), "overwrite": (OLD, NEW), "append": (OLD, OLD + NEW)}
 
@@ -37,14 +37,6 @@ def held(store):
         return None
 
 
-def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def newest(store):
-    return max(store.glob("manifest-*.json"))
-
-
 def assert_tidy(store):
     """Nothing is in the folder but the newest manifest, its parts, and empty manifests."""
     used = {
@@ -52,14 +44,6 @@ def assert_tidy(store):
     }
     old = {path for path in store.glob("manifest-*.json") if not path.stat().st_size}
     assert set(store.rglob("*")) - old == {newest(store), *used, *(path.parent for path in used)}
-
-
-def forge(store, change):
-    """Edit the manifest and give it the right checksum, as a faulty writer would."""
-    document = json.loads(newest(store).read_bytes()) | {"checksum": "0" * 16}
-    change(document)
-    document["checksum"] = xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
-    newest(store).write_text(json.dumps(document))
 
 
 @pytest.fixture

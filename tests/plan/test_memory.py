@@ -12,10 +12,10 @@ import pytest
 from dask.utils import parse_bytes
 
 import coltile as ct
-from benchmarks.harness import synthetic_table
 from coltile import col
 from coltile.errors import BudgetError
 from tests.support.peaks import measure, small_twin
+from tests.support.tables import synthetic_table
 
 MIB = 1 << 20
 ROWS = 2_000_000

@@ -12,8 +12,8 @@ import pytest
 import coltile as ct
 from coltile import limits
 from coltile.errors import ArgumentError, LimitError
-from tests.io.test_store_safety import forge, newest, snapshot
 from tests.support.faults import OLD, numbers
+from tests.support.stores import forge, newest, snapshot
 
 
 def test_the_docs_state_every_limit():
