@@ -15,7 +15,8 @@ from benchmarks.harness import (
 )
 
 # coltile imports its kernel modules, and Numba with them, on first use. Loading their machine code is clocked.
-OUR_IMPORTS = ["coltile.readers", *(f"coltile.kernels.cpu.{name}" for name in ("binning", "distinct", "gather"))]
+OUR_KERNELS = ["simd.binning", "plain.distinct", "simd.gather"]
+OUR_IMPORTS = ["coltile.readers", *(f"coltile.kernels.cpu.{name}" for name in OUR_KERNELS)]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]
 
 

@@ -1,20 +1,18 @@
-"""What only the CPU backend has: a path for each instruction set and kind of data, raw pointers, a cache."""
+"""What only the CPU backend has: a path for each instruction set and kind of data, and raw pointers."""
 
 import ctypes
 import mmap
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
-from coltile.kernels import BinJob, backend_for
-from coltile.kernels.cpu import jit, scattered
+from coltile.kernels import BinJob
+from coltile.kernels.cpu import CpuBackend
+from coltile.kernels.cpu.simd import scattered, vectors
 from coltile.types.layouts import Layout
-from tests.kernels.test_kernels import (
+from tests.support.kernels import (
     FLOATS,
     INTEGERS,
     ORDERS,
@@ -22,14 +20,19 @@ from tests.kernels.test_kernels import (
     Output,
     check_bin,
     extremes,
+    python,
     random_bits,
     reference_codes,
     reference_layout,
 )
 
-CPU = backend_for("cpu")
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("error::coltile.errors.ColtileWarning")
 needs_mmap = pytest.mark.skipif(os.name != "posix", reason="uses POSIX memory maps")
+
+
+@pytest.fixture(params=["plain", "simd"])
+def cpu(request):
+    return CpuBackend(vectors=request.param == "simd")
 
 
 @pytest.fixture
@@ -37,16 +40,12 @@ def rng():
     return np.random.default_rng(0)
 
 
-def python(*arguments, **environment):
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
-
-
 # Instruction sets
 
-PRINT_PATHS = "from coltile.kernels.cpu import search, squeeze; print(search.HAS_PERMUTE, squeeze.COMPRESS_BYTES)"
+PRINT_PATHS = """
+from coltile.kernels.cpu.simd import search, squeeze
+print(search.HAS_PERMUTE, squeeze.COMPRESS_BYTES)
+"""
 
 
 @pytest.mark.slow
@@ -56,13 +55,13 @@ PRINT_PATHS = "from coltile.kernels.cpu import search, squeeze; print(search.HAS
     ids=["portable", "pext"],
 )
 def test_kernels_with_fewer_instructions(name, features, paths, tests):
-    if not jit.FEATURES.issuperset(features):
+    if not vectors.FEATURES.issuperset(features):
         pytest.skip(f"this CPU lacks one of {features}")
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{flag}" for flag in features)}
     assert python("-c", PRINT_PATHS, **target) == paths
     chosen = [
         "-k",
-        f"cpu and {tests}",
+        f"{tests} and not (plain or shim or gpu)",
         "-m",
         "not slow",
         "tests/kernels/test_kernels.py",
@@ -71,27 +70,11 @@ def test_kernels_with_fewer_instructions(name, features, paths, tests):
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen, **target)
 
 
-USE_EVERY_KERNEL = """
-import sys, numpy as np, pyarrow as pa, coltile as ct
-ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu")
-ds = ds.with_columns(y=ct.col("x").rolling(2).sum())
-store = ds.bin(ds.fit_bins(sample_rows=100)).collect()
-tiles = store.take(np.arange(0, 5000, 2)).take([5, 3]).to_layout("col32").to_layout("row")
-print(tiles.data.tolist(), store.histogram()["x"].counts.sum(), "numba.np.arraymath" in sys.modules)
-"""
-
-
-@pytest.mark.slow
-def test_cached_kernels_run_without_the_compiler(tmp_path):
-    runs = [python("-c", USE_EVERY_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    assert runs == ["[4, 3, 7, 7] 5000 True", "[4, 3, 7, 7] 5000 False"]
-
-
 # Kinds of data
 
 
 @pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
-def test_bin_blocks_that_lie_mostly_in_one_bin(rng, dtype):
+def test_bin_blocks_that_lie_mostly_in_one_bin(cpu, rng, dtype):
     pool = np.concatenate([random_bits(rng, 5000, dtype), np.repeat(extremes(dtype), 50)])
     with np.errstate(invalid="ignore"):
         edges = np.sort(pool[pool == pool][:200])
@@ -100,25 +83,25 @@ def test_bin_blocks_that_lie_mostly_in_one_bin(rng, dtype):
         for share in 0.7, 0.8, 0.97, 1:
             values = rng.permutation(pool)
             values[rng.random(len(pool)) < share] = common
-            check_bin(CPU, values, edges)
-            check_bin(CPU, values, edges, valid=valid, zero_as_missing=True)
+            check_bin(cpu, values, edges)
+            check_bin(cpu, values, edges, valid=valid, zero_as_missing=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
 @pytest.mark.parametrize("num_edges", [40, 1000])
-def test_bin_sorted_values_with_strays(rng, dtype, num_edges):
+def test_bin_sorted_values_with_strays(cpu, rng, dtype, num_edges):
     # The wide middle bin holds both signs.
     edges = np.sort(rng.choice([-1, 1], num_edges) * rng.lognormal(11, 1, num_edges)).astype(dtype)
     values = np.arange(-100_000, 100_000).astype(dtype)
     strays = rng.random(len(values)) < 0.02
     values[strays] = random_bits(rng, strays.sum(), dtype)
-    check_bin(CPU, values, edges)
-    check_bin(CPU, values[::-1], edges)
+    check_bin(cpu, values, edges)
+    check_bin(cpu, values[::-1], edges)
 
 
-def check_gather(sources, rows):
-    outs = [Output(CPU, len(rows), source.dtype) for source in sources]
-    CPU.gather(sources, rows, [out.array for out in outs])
+def check_gather(cpu, sources, rows):
+    outs = [Output(cpu, len(rows), source.dtype) for source in sources]
+    cpu.gather(sources, rows, [out.array for out in outs])
     for source, out in zip(sources, outs, strict=True):
         np.testing.assert_array_equal(out.read(), source[rows])
 
@@ -131,40 +114,40 @@ def test_gather_scattered_rows(monkeypatch, rng, source_rows, count, method):
     calls, original = [], getattr(scattered, method)
     monkeypatch.setattr(scattered, method, lambda *args, **hints: calls.append(original(*args, **hints)))
     sources = [random_bits(rng, source_rows, dtype) for dtype in ["uint8"] * 9 + ["uint16"] * 4 + ["int64"]]
-    check_gather(sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
+    check_gather(CpuBackend(), sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
     assert calls
 
 
 @pytest.mark.parametrize("share", [0.04, 0.3, 1])
-def test_gather_rows_that_only_seem_to_increase(rng, share):
+def test_gather_rows_that_only_seem_to_increase(cpu, rng, share):
     sources = [random_bits(rng, 100_000, dtype) for dtype in ["uint8"] * 4 + UNSIGNED]
     rows = np.flatnonzero(rng.random(90_000) < share) + 5000
-    check_gather(sources, rows)
+    check_gather(cpu, sources, rows)
     for place in 1, len(rows) // 2 + 1, len(rows) - 70, len(rows) - 2:
         for row in 0, rows[place - 1], rows[-1], 99_999:
             spoiled = rows.copy()
             spoiled[place] = row
-            check_gather(sources, spoiled)
+            check_gather(cpu, sources, spoiled)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_layouts_of_many_blocks(rng, order):
+def test_layouts_of_many_blocks(cpu, rng, order):
     for shape in (2051, 3), (1301, 65):
         matrix = random_bits(rng, shape[0] * shape[1], "uint8").reshape(shape)
         layout, rows = Layout(order, *shape), Layout("row", *shape)
-        packed, back = Output(CPU, layout.size, "uint8"), Output(CPU, rows.size, "uint8")
-        CPU.pack(list(matrix.T.copy()), layout, packed.array)
+        packed, back = Output(cpu, layout.size, "uint8"), Output(cpu, rows.size, "uint8")
+        cpu.pack(list(matrix.T.copy()), layout, packed.array)
         np.testing.assert_array_equal(packed.read(), reference_layout(matrix, order))
-        CPU.relayout(packed.array, layout, rows, back.array)
+        cpu.relayout(packed.array, layout, rows, back.array)
         np.testing.assert_array_equal(back.read(), matrix.ravel())
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("uint8", 256), ("uint8", 300), ("uint16", 1024), ("uint32", 1025)])
-def test_histogram_of_many_blocks(rng, dtype, size):
+def test_histogram_of_many_blocks(cpu, rng, dtype, size):
     columns = list(rng.integers(0, size + 9, (5, 70_003)).astype(dtype))
     weights = list(rng.integers(-99, 99, (5, 70_003)) / 4)
     cells = np.zeros((5, size, 6))
-    CPU.histogram(columns, [range(i * size, (i + 1) * size) for i in range(5)], weights, cells.reshape(-1, 6))
+    cpu.histogram(columns, [range(i * size, (i + 1) * size) for i in range(5)], weights, cells.reshape(-1, 6))
     for codes, found in zip(columns, cells, strict=True):
         expected = [np.bincount(codes, weight, size)[:size] for weight in [None, *weights]]
         np.testing.assert_array_equal(found.T, expected)
@@ -187,35 +170,35 @@ def fenced(array):
 @needs_mmap
 @pytest.mark.parametrize("dtype", UNSIGNED)
 @pytest.mark.parametrize("length", [1, 7, 64, 129, 1100])
-def test_bin_gather_and_the_rest_stay_inside_their_arrays(rng, dtype, length):
+def test_bin_gather_and_the_rest_stay_inside_their_arrays(cpu, rng, dtype, length):
     values, codes = fenced(random_bits(rng, length, dtype)), fenced(np.zeros(length, np.uint8))
     edges = np.sort(values[:200])
-    CPU.bin([BinJob(values, fenced(np.ones(length, bool)), CPU.prepare_search(edges), False, codes)])
+    cpu.bin([BinJob(values, fenced(np.ones(length, bool)), cpu.prepare_search(edges), False, codes)])
     np.testing.assert_array_equal(codes, reference_codes(values, edges))
-    assert len(CPU.distinct(values, length)) == len(set(values.tolist()))
+    assert len(cpu.distinct(values, length)) == len(set(values.tolist()))
 
     for rows in np.arange(length), np.arange(length)[::-2][::-1], rng.permutation(length):
         out = fenced(np.zeros(len(rows), dtype))
-        CPU.gather([values] * 5, fenced(rows), [out] * 5)
+        cpu.gather([values] * 5, fenced(rows), [out] * 5)
         np.testing.assert_array_equal(out, values[rows])
 
     for order in ORDERS:
         layout = Layout(order, length, 3)
         data, back = fenced(np.zeros(layout.size, dtype)), fenced(np.zeros(3 * length, dtype))
-        CPU.pack([values] * 3, layout, data)
-        CPU.relayout(data, layout, Layout("col", length, 3), back)
+        cpu.pack([values] * 3, layout, data)
+        cpu.relayout(data, layout, Layout("col", length, 3), back)
         np.testing.assert_array_equal(back, np.tile(values, 3))
 
     ones, cells, sums = (fenced(np.ones(size)) for size in (length, 3, length))
-    CPU.histogram([fenced(np.zeros(length, np.uint8))], [range(1)], [ones, ones], cells.reshape(1, 3))
+    cpu.histogram([fenced(np.zeros(length, np.uint8))], [range(1)], [ones, ones], cells.reshape(1, 3))
     assert cells.tolist() == [1 + length] * 3
-    CPU.rolling(ones, 5, 3, "max", sums)
+    cpu.rolling(ones, 5, 3, "max", sums)
     assert (sums == 1).all()
 
 
-def test_a_strided_array_is_refused():
+def test_a_strided_array_is_refused(cpu):
     with pytest.raises(ValueError, match="contiguous"):
-        CPU.distinct(np.arange(10, dtype=np.uint8)[::2], 5)
+        cpu.distinct(np.arange(10, dtype=np.uint8)[::2], 5)
 
 
 def untouched_zeros(length, dtype):
@@ -227,33 +210,33 @@ def untouched_zeros(length, dtype):
 @needs_mmap
 @pytest.mark.slow
 @pytest.mark.parametrize("length", [2**32, 2**32 + 5000])
-def test_gather_past_32_bits(rng, length):
+def test_gather_past_32_bits(cpu, rng, length):
     source = untouched_zeros(length, "uint8")
     rows = np.flatnonzero(rng.random(9000) < 0.5) + (length - 9000)
     source[rows] = random_bits(rng, len(rows), "uint8")
     for chosen in rows, np.repeat(rows, 3), rng.permutation(rows):
-        check_gather([source] * 5, chosen)
-    check_gather([source.view(np.uint64)] * 5, np.unique(rows // 8))
+        check_gather(cpu, [source] * 5, chosen)
+    check_gather(cpu, [source.view(np.uint64)] * 5, np.unique(rows // 8))
 
 
 @needs_mmap
 @pytest.mark.slow
-def test_bin_distinct_and_histogram_past_32_bits():
+def test_bin_distinct_and_histogram_past_32_bits(cpu):
     values = untouched_zeros(2**29 + 100, "float64")
     values[-1] = 2.0
     codes = np.empty(len(values), np.uint8)
-    CPU.bin([BinJob(values, None, CPU.prepare_search(np.array([1.0])), False, codes)])
+    cpu.bin([BinJob(values, None, cpu.prepare_search(np.array([1.0])), False, codes)])
     assert (codes[-1], codes[:-1].min(), codes[:-1].max()) == (2, 1, 1)
 
     # 2.0 is seven zero bytes and 0x40.
     items, cells = values.view(np.uint8), np.zeros((256, 1))
-    assert sorted(CPU.distinct(items, 2)) == [0, 0x40]
-    CPU.histogram([items], [range(256)], [], cells)
+    assert sorted(cpu.distinct(items, 2)) == [0, 0x40]
+    cpu.histogram([items], [range(256)], [], cells)
     assert cells[[0, 0x40], 0].tolist() == [len(items) - 1, 1]
 
 
 @pytest.mark.slow
-def test_pack_past_31_bits():
+def test_pack_past_31_bits(cpu):
     if psutil.virtual_memory().available < 3 * 2**30:
         pytest.skip("needs 3 GiB of free memory")
     rows = 2**25 + 8
@@ -261,36 +244,6 @@ def test_pack_past_31_bits():
     column[-1] = 7
     layout = Layout("col4_4r2_8c_cann", rows, 33)
     out = np.empty(layout.size, np.uint8)
-    CPU.pack([column] * 33, layout, out)
+    cpu.pack([column] * 33, layout, out)
     assert out[64 * rows - 256 + 196] == 7
     assert np.count_nonzero(out) == 33
-
-
-# Start-up
-
-FIRST_JOB = """
-import numpy as np
-from coltile.kernels import BinJob, backend_for
-backend, out = backend_for("cpu"), np.zeros(3, np.uint8)
-backend.bin([BinJob(np.arange(3.0), None, backend.prepare_search(np.ones(1)), False, out)])
-assert out.tolist() == [1, 2, 2]
-"""
-
-
-def test_opening_the_backend_does_not_import_numba():
-    code = "import sys, coltile.kernels as k; k.backend_for('cpu'); print('numba' in sys.modules)"
-    assert python("-c", code) == "False"
-
-
-@pytest.mark.slow
-def test_a_job_compiles_only_its_kernel_and_only_once(tmp_path):
-    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    assert python("-c", FIRST_JOB, **settings).count("data saved") == 1
-    again = python("-c", FIRST_JOB, **settings)
-    assert (again.count("data saved"), again.count("data loaded")) == (0, 1)
-
-
-@pytest.mark.slow
-def test_kernels_run_with_nowhere_to_cache_them():
-    # With no NUMBA_CACHE_DIR, this locator finds no folder.
-    python("-c", FIRST_JOB, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", NUMBA_CACHE_DIR="")

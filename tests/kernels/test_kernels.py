@@ -1,24 +1,45 @@
 """Every backend's kernels against plain NumPy and literal values, through the protocol alone."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from coltile.kernels import BinJob
+from coltile.kernels import BinJob, backend_for
+from coltile.kernels.cpu import CpuBackend
 from coltile.types.layouts import Layout
+from tests.support import shim
+from tests.support.kernels import (
+    FLOATS,
+    INTEGERS,
+    ORDERS,
+    UNSIGNED,
+    Output,
+    around,
+    check_bin,
+    extremes,
+    put,
+    random_bits,
+    reference_codes,
+    reference_layout,
+    run_bin,
+)
 
-UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
-INTEGERS = ["int8", "int16", "int32", "int64", *UNSIGNED]
-FLOATS = ["float32", "float64"]
-ORDERS = ["row", "col", "col32", "col4_4r2_8c_cann", "col4_4r2_8c_cublas", "col32_2r_4r4"]
-GUARD_ITEMS = 67
+# A vector form that fell back on the plain one would pass unseen.
+pytestmark = pytest.mark.filterwarnings("error::coltile.errors.ColtileWarning")
 
 
-@pytest.fixture(autouse=True)
-def active(backend):
-    with backend.activate():
-        yield
+@pytest.fixture(params=["plain", "cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    """The backend of each device, and the CPU's with only its plain forms."""
+    with shim.installed() if request.param == "shim" else nullcontext():
+        if request.param in ("plain", "cpu"):
+            opened = CpuBackend(vectors=request.param == "cpu")
+        else:
+            opened = backend_for("cuda:0")
+        with opened.activate():
+            yield opened
 
 
 @pytest.fixture
@@ -26,72 +47,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-def put(backend, array):
-    """An input at its least convenient: read-only, and aligned to its item size only."""
-    padded = np.concatenate([np.zeros(1, array.dtype), array])
-    padded.flags.writeable = False
-    return backend.upload(padded)[1:]
-
-
-class Output:
-    """An unaligned output that starts dirty, between guards that no kernel may touch."""
-
-    def __init__(self, backend, length, dtype):
-        self.backend = backend
-        dirt = np.full((length + 2 * GUARD_ITEMS) * np.dtype(dtype).itemsize, 0xA5, np.uint8)
-        self.buffer = backend.upload(dirt.view(dtype))
-        self.array = self.buffer[GUARD_ITEMS : GUARD_ITEMS + length]
-
-    def read(self):
-        host = self.backend.download(self.buffer)
-        for guard in host[:GUARD_ITEMS], host[-GUARD_ITEMS:]:
-            assert (guard.view(np.uint8) == 0xA5).all()
-        return host[GUARD_ITEMS:-GUARD_ITEMS]
-
-
-def random_bits(rng, length, dtype):
-    return rng.integers(0, 256, length * np.dtype(dtype).itemsize, dtype=np.uint8).view(dtype)
-
-
-def extremes(dtype):
-    if dtype in FLOATS:
-        info = np.finfo(dtype)
-        sizes = [0, info.smallest_subnormal, info.smallest_normal, 1, 1 + info.eps, info.max, np.inf]
-        return np.array([-size for size in map(float, sizes[::-1])] + sizes, dtype)
-    info = np.iinfo(dtype)
-    middle = info.max // 2
-    return np.array(sorted({info.min, info.min + 1, 0, 1, middle, middle + 1, info.max - 1, info.max}), dtype)
-
-
-def around(edges):
-    """Each edge and the values next to it; integers wrap."""
-    if edges.dtype.kind != "f":
-        return np.concatenate([edges - 1, edges, edges + 1])
-    with np.errstate(over="ignore"):
-        return np.concatenate([np.nextafter(edges, -np.inf), edges, np.nextafter(edges, np.inf)])
-
-
 # Binning
-
-
-def run_bin(backend, values, edges, *, valid=None, zero_as_missing=False, code_dtype=None):
-    out = Output(backend, len(values), code_dtype or np.min_scalar_type(len(edges) + 1))
-    mask = None if valid is None else put(backend, valid)
-    search = backend.prepare_search(edges)
-    backend.bin([BinJob(put(backend, values), mask, search, zero_as_missing, out.array)])
-    return out.read()
-
-
-def reference_codes(values, edges, *, valid=None, zero_as_missing=False):
-    with np.errstate(invalid="ignore"):
-        missing = (values != values) | ((values == 0) & zero_as_missing)
-        codes = np.where(missing, 0, 1 + np.searchsorted(edges, values, side="right"))
-    return codes if valid is None else codes * valid
-
-
-def check_bin(backend, values, edges, *, code_dtype=None, **options):
-    codes = run_bin(backend, values, edges, code_dtype=code_dtype, **options)
-    np.testing.assert_array_equal(codes, reference_codes(values, edges, **options))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -283,24 +239,6 @@ def test_gather_literal(backend):
 
 
 # Layouts
-
-
-def reference_layout(matrix, order):
-    if order in ("row", "col"):
-        return matrix.ravel("C" if order == "row" else "F")
-    rows, columns = matrix.shape
-    r, c = np.indices(matrix.shape)
-    k = c % 32
-    height, inside = {
-        "col32": (1, 32 * r + k),
-        "col4_4r2_8c_cann": (8, 256 * (r // 8) + 64 * (r % 8 // 2) + 8 * (k // 4) + 4 * (r % 2) + k % 4),
-        "col4_4r2_8c_cublas": (8, 256 * (r // 8) + 128 * (r % 2) + 16 * (k // 4) + 4 * (r % 8 // 2) + k % 4),
-        "col32_2r_4r4": (32, 1024 * (r // 32) + 256 * (r % 8 // 2) + 64 * (r % 32 // 8) + 32 * (r % 2) + k),
-    }[order]
-    ld = 32 * -(-rows // height) * height
-    data = np.zeros(-(-columns // 32) * ld, matrix.dtype)
-    data[c // 32 * ld + inside] = matrix
-    return data
 
 
 def run_pack(backend, matrix, order):

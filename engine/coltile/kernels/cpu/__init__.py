@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.kernels.cpu.forms import Forms
 from coltile.kernels.protocol import Array, BinJob, Reduction
 from coltile.types.layouts import Layout
 
@@ -18,6 +19,10 @@ class CpuBackend:
 
     device = "cpu"
     xp: Any = np
+
+    def __init__(self, *, vectors: bool = True) -> None:
+        """Without `vectors`, only the plain forms run."""
+        self._forms = Forms(vectors=vectors)
 
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -32,43 +37,31 @@ class CpuBackend:
         """Nothing on the CPU runs behind the caller."""
 
     def prepare_search(self, edges: NDArray[Any]) -> Any:
-        from coltile.kernels.cpu.search import prepare_search
-
-        return prepare_search(edges)
+        return self._forms.run("binning", "prepare_search", edges)
 
     def bin(self, jobs: Sequence[BinJob]) -> None:
-        from coltile.kernels.cpu.binning import bin_columns
-
-        bin_columns(jobs)
+        self._forms.run("binning", "bin_columns", jobs)
 
     def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
-        from coltile.kernels.cpu.distinct import distinct
+        from coltile.kernels.cpu.plain.distinct import distinct
 
         return distinct(values, limit)
 
     def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
-        from coltile.kernels.cpu.gather import gather
-
-        gather(sources, rows, outs)
+        self._forms.run("gather", "gather", sources, rows, outs)
 
     def pack(self, columns: Sequence[Array], layout: Layout, out: Array) -> None:
-        from coltile.kernels.cpu.layout import pack
-
-        pack(columns, layout, out)
+        self._forms.run("layout", "pack", columns, layout, out)
 
     def relayout(self, data: Array, source: Layout, target: Layout, out: Array) -> None:
-        from coltile.kernels.cpu.layout import relayout
-
-        relayout(data, source, target, out)
+        self._forms.run("layout", "relayout", data, source, target, out)
 
     def histogram(
         self, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
     ) -> None:
-        from coltile.kernels.cpu.histogram import histogram
-
-        histogram(columns, spans, weights, cells)
+        self._forms.run("histogram", "histogram", columns, spans, weights, cells)
 
     def rolling(self, values: Array, window: int, dilation: int, reduction: Reduction, out: Array) -> None:
-        from coltile.kernels.cpu.rolling import rolling
+        from coltile.kernels.cpu.plain.rolling import rolling
 
         rolling(values, window, dilation, reduction, out)

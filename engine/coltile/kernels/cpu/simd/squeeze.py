@@ -6,15 +6,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import BIT, INT64, Emitter, Loop, Value, address, ir, least, pointer, types
+from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
+from coltile.kernels.cpu.simd.vectors import (
+    AHEAD_BYTES,
+    BIT,
+    BYTE,
+    CPU_NAME,
+    FEATURES,
+    INT64,
+    STREAMS,
+    Emitter,
+    Value,
+    suffix,
+)
 
 
 def _compress_bytes() -> int:
     """How many bytes one instruction can squeeze, or 0."""
-    if "avx512vbmi2" in jit.FEATURES:
+    if "avx512vbmi2" in FEATURES:
         return 64
     # AMD runs pext in microcode before Zen 3, far slower than the plain loop.
-    if "bmi2" in jit.FEATURES and jit.CPU_NAME not in ("bdver4", "znver1", "znver2"):
+    if "bmi2" in FEATURES and CPU_NAME not in ("bdver4", "znver1", "znver2"):
         return 8
     return 0
 
@@ -53,7 +65,7 @@ def _take_word(_: Any, flags: Any, start: Any) -> Any:
     """Turn 64 bytes into a bit each, and clear them."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        emitter, zeros = Emitter(builder), ir.VectorType(jit.BYTE, _WORD_ROWS)(None)
+        emitter, zeros = Emitter(builder), ir.VectorType(BYTE, _WORD_ROWS)(None)
         marked = builder.icmp_unsigned("!=", emitter.load(zeros.type, *arguments), zeros)
         emitter.store(zeros, *arguments)
         return builder.bitcast(marked, INT64)
@@ -102,8 +114,8 @@ def _squeeze(_: Any, source: Any, row: Any, word: Any, out: Any, done: Any) -> A
             wide = builder.zext(marks, INT64)
             place = builder.add(row, INT64(lane))
             if lane * bits % 512 == 0:
-                emitter.prefetch(builder.gep(source, [place]), jit.AHEAD_BYTES)
-                emitter.prefetch(builder.gep(out, [done]), jit.AHEAD_BYTES // 4)
+                emitter.prefetch(builder.gep(source, [place]), AHEAD_BYTES)
+                emitter.prefetch(builder.gep(out, [done]), AHEAD_BYTES // 4)
             if COMPRESS_BYTES == 8:
                 ones = (1 << bits) - 1
                 spread = emitter.call("llvm.x86.bmi.pdep.64", INT64, wide, INT64((2**64 - 1) // ones))
@@ -115,9 +127,7 @@ def _squeeze(_: Any, source: Any, row: Any, word: Any, out: Any, done: Any) -> A
                     emitter.load(vector, source, place),
                     builder.bitcast(marks, ir.VectorType(BIT, lanes)),
                 )
-                kept = emitter.call(
-                    f"llvm.x86.avx512.mask.compress.{jit.suffix(vector)}", vector, items, items, mask
-                )
+                kept = emitter.call(f"llvm.x86.avx512.mask.compress.{suffix(vector)}", vector, items, items, mask)
             emitter.store(kept, out, done)
             done = builder.add(done, builder.ctpop(wide))
         return done
@@ -130,11 +140,11 @@ def _squeeze_kernel(item: Any) -> Loop:
     def squeeze_columns(pairs_at: int, columns: int, first: int, bitmap_at: int, words: int) -> int:
         pairs, bitmap = pointer(pairs_at, np.int64), pointer(bitmap_at, np.int64)
         after = 0
-        for left in range(0, columns, jit.STREAMS):
+        for left in range(0, columns, STREAMS):
             after = 0
             for word in range(words):
                 done, marks = after, bitmap[word]
-                for column in range(left, least(left + jit.STREAMS, columns)):
+                for column in range(left, least(left + STREAMS, columns)):
                     source, out = pointer(pairs[2 * column], item), pointer(pairs[2 * column + 1], item)
                     after = _squeeze(source, first + word * _WORD_ROWS, marks, out, done)
         return after

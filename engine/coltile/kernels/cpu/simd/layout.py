@@ -12,7 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import BYTE, INT64, Emitter, Loop, address, ir, least, pointer, prefetch, types
+from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
+from coltile.kernels.cpu.simd.vectors import (
+    BIT,
+    BYTE,
+    INT64,
+    Emitter,
+    aligned_empty,
+    prefetch,
+)
 from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 
 _VECTOR_BYTES = 16
@@ -76,7 +84,7 @@ def _move(source: _Side, layout: Layout, out: NDArray[Any]) -> None:
         return
     target = _side(out, layout)
     sides = np.array([(*side[:3], address(side.table)) for side in (source, target)], np.int64)
-    scratch = jit.aligned_empty(_BLOCK_BYTES + _VECTOR_BYTES * _STRIP_BYTES)
+    scratch = aligned_empty(_BLOCK_BYTES + _VECTOR_BYTES * _STRIP_BYTES)
     # Long strips suit columns and tiles. Rows are best finished while their cache lines are at hand.
     panel_rows = 2 * _STRIP_BYTES if _ROWS in (source.kind, target.kind) else layout.rows
     move = _kernel(jit.UNSIGNED[out.itemsize])
@@ -120,7 +128,7 @@ def _exchange(_: Any, leaving: Any, inside: Any, outside: Any, count: Any) -> An
         inside, outside = (builder.inttoptr(end, BYTE.as_pointer()) for end in ends)
         target, source = builder.select(leaving, outside, inside), builder.select(leaving, inside, outside)
         # A constant count becomes plain moves.
-        jit.cgutils.raw_memcpy(builder, target, source, count, 1)
+        Emitter(builder).call("llvm.memcpy.p0.p0.i64", ir.VoidType(), target, source, count, BIT(0))
 
     return types.void(types.boolean, types.int64, types.int64, types.int64), emit
 

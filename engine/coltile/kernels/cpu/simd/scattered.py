@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.fetch import fetch
 from coltile.kernels.cpu.jit import Loop, address, least, pointer
+from coltile.kernels.cpu.simd.fetch import fetch
 
 # These two hold the scratch space to about 4 MiB.
 _CHUNK_ROWS = 1 << 19

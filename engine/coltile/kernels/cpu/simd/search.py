@@ -11,9 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import BIT, INT64, Emitter, Value, ir, types
+from coltile.kernels.cpu.jit import ir, types
+from coltile.kernels.cpu.simd.vectors import (
+    AHEAD_BYTES,
+    BIT,
+    FEATURES,
+    INT64,
+    Emitter,
+    Value,
+    aligned_empty,
+)
 
-HAS_PERMUTE = {"avx512f", "avx512bw", "avx512vl"} <= jit.FEATURES
+HAS_PERMUTE = {"avx512f", "avx512bw", "avx512vl"} <= FEATURES
 
 _VECTOR_BYTES = 64
 _MAX_VECTOR_DEPTH = 8
@@ -23,14 +32,15 @@ _SIDE_BY_SIDE = 8
 class Search(NamedTuple):
     """A full binary tree of edges, padded with the greatest value of their type."""
 
+    edges: NDArray[Any]
+    """As they were given, which is all that the plain form needs."""
     table: NDArray[Any]
-    num_edges: int
     depth: int
     vectorised: bool
 
     @property
     def nbytes(self) -> int:
-        return self.table.nbytes
+        return self.edges.nbytes + self.table.nbytes
 
 
 def prepare_search(edges: NDArray[Any]) -> Search:
@@ -39,15 +49,15 @@ def prepare_search(edges: NDArray[Any]) -> Search:
         padded = _padded(edges, depth, edges.dtype)
         # Node i has children 2i and 2i + 1, so entry 0 is unused.
         levels = [padded[(1 << height) - 1 :: 2 << height] for height in reversed(range(depth))]
-        return Search(np.concatenate([padded[:1], *levels]), len(edges), depth, vectorised=False)
+        return Search(edges, np.concatenate([padded[:1], *levels]), depth, vectorised=False)
     # Narrow integers are compared as 32-bit lanes.
     dtype = np.dtype(f"{edges.dtype.kind}{max(edges.itemsize, 4)}")
     lanes = _VECTOR_BYTES // dtype.itemsize
     depth = max(depth, lanes.bit_length())
     order = _vector_order(depth, lanes)
-    table = jit.aligned_empty(len(order) * dtype.itemsize).view(dtype)
+    table = aligned_empty(len(order) * dtype.itemsize).view(dtype)
     table[:] = _padded(edges, depth, dtype)[order]
-    return Search(table, len(edges), depth, vectorised=True)
+    return Search(edges, table, depth, vectorised=True)
 
 
 def _padded(edges: NDArray[Any], depth: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -146,7 +156,7 @@ def _search_vector(_: Any, values: Any, row: Any, rows: Any, table: Any, edges: 
         inside = builder.select(builder.icmp_signed("<", left, INT64(lanes)), inside, INT64(-1))
         inside = builder.bitcast(builder.trunc(inside, ir.IntType(lanes)), ir.VectorType(BIT, lanes))
 
-        emitter.prefetch(builder.gep(values, [row]), jit.AHEAD_BYTES)
+        emitter.prefetch(builder.gep(values, [row]), AHEAD_BYTES)
         x = emitter.load_where(inside, ir.VectorType(context.get_value_type(item), lanes), values, row)
         if item.bitwidth < bits:
             x = emitter.resize(x, integers, signed=item.signed)
@@ -177,14 +187,20 @@ def _search_several(_: Any, values: Any, row: Any, count: Any, table: Any, edges
         table = builder.inttoptr(table, kind.as_pointer())
         rows = [builder.add(row, INT64(lane)) for lane in range(lanes)]
         xs = [emitter.load(kind, values, row) for row in rows]
-        nodes = [jit.cgutils.alloca_once_value(builder, INT64(1)) for _ in rows]
-        with jit.cgutils.for_range(builder, depth):
-            for x, slot in zip(xs, nodes, strict=True):
-                node = builder.load(slot)
-                right = _at_least(builder, item, x, emitter.load(kind, table, node))
-                builder.store(builder.add(builder.add(node, node), builder.zext(right, INT64)), slot)
-        for row, x, slot in zip(rows, xs, nodes, strict=True):
-            passed = builder.sub(builder.load(slot), builder.shl(INT64(1), depth))
+        before, level, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(level)
+        builder.position_at_end(level)
+        nodes, children = [builder.phi(INT64) for _ in rows], []
+        for x, node in zip(xs, nodes, strict=True):
+            right = _at_least(builder, item, x, emitter.load(kind, table, node))
+            children.append(builder.add(builder.add(node, node), builder.zext(right, INT64)))
+            node.add_incoming(INT64(1), before)
+            node.add_incoming(children[-1], level)
+        first_leaf = builder.shl(INT64(1), depth)
+        builder.cbranch(builder.icmp_unsigned("<", children[0], first_leaf), level, after)
+        builder.position_at_end(after)
+        for row, x, leaf in zip(rows, xs, children, strict=True):
+            passed = builder.sub(leaf, first_leaf)
             code = _code(builder, item, x, passed, edges)
             emitter.store(builder.trunc(code, context.get_value_type(signature.args[-1].dtype)), out, row)
 

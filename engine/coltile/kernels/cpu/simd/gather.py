@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.kernels.cpu import jit, squeeze
-from coltile.kernels.cpu.fetch import fetch
+from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.scattered import fetch_scattered
+from coltile.kernels.cpu.plain import gather as plain
+from coltile.kernels.cpu.simd import squeeze
+from coltile.kernels.cpu.simd.fetch import fetch
+from coltile.kernels.cpu.simd.scattered import fetch_scattered
+from coltile.kernels.cpu.simd.vectors import (
+    STREAMS,
+)
 
 # Making the bitmap costs about as much as fetching two columns.
 _MIN_BITMAP_COLUMNS = 3
@@ -19,7 +24,9 @@ _ORDER_PROBES = 16
 
 
 def gather(sources: Sequence[NDArray[Any]], rows: NDArray[np.int64], outs: Sequence[NDArray[Any]]) -> None:
-    if len(rows) == 0:
+    # The gains below come from sharing work among columns.
+    if len(sources) < 2 or len(rows) == 0:
+        plain.gather(sources, rows, outs)
         return
     by_size: dict[int, list[tuple[int, int]]] = {}
     for source, out in zip(sources, outs, strict=True):
@@ -37,6 +44,6 @@ def gather(sources: Sequence[NDArray[Any]], rows: NDArray[np.int64], outs: Seque
         if ordered:
             done = squeeze.squeeze(pairs, item, rows, bitmap) if bitmap is not None and size in dense else 0
             for start in range(done, len(rows), _SORTED_CHUNK_ROWS):
-                fetch(pairs, item, rows[start : start + _SORTED_CHUNK_ROWS], start, together=jit.STREAMS)
+                fetch(pairs, item, rows[start : start + _SORTED_CHUNK_ROWS], start, together=STREAMS)
         else:
             fetch_scattered(pairs, item, rows, len(sources[0]))

@@ -6,7 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Loop, address, ir, pointer, prefetch, types
+from coltile.kernels.cpu.jit import Loop, address, ir, pointer, types
+from coltile.kernels.cpu.simd.vectors import (
+    INT32,
+    INT64,
+    Emitter,
+    prefetch,
+)
 
 _STEP_ROWS = 8
 
@@ -48,7 +54,7 @@ def _fetch_step(_: Any, source: Any, rows: Any, out: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         source, rows, out, place = arguments
         emitter, item = Emitter(builder), context.get_value_type(signature.args[0].dtype)
-        rows = [builder.zext(row, INT64) for row in jit.cgutils.unpack_tuple(builder, rows)]
+        rows = [builder.zext(row, INT64) for row in emitter.items(rows)]
         items = ir.VectorType(item, len(rows))(None)
         for lane, row in enumerate(rows):
             items = builder.insert_element(items, emitter.load(item, source, row), INT32(lane))

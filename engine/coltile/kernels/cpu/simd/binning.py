@@ -10,20 +10,18 @@ from typing import Any
 import numpy as np
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import (
+from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
+from coltile.kernels.cpu.simd.search import prepare_search, search_scalars, search_vectors
+from coltile.kernels.cpu.simd.vectors import (
+    AHEAD_BYTES,
     INT64,
     Emitter,
-    Loop,
     Value,
-    address,
-    ir,
-    least,
     lowest_bit,
-    pointer,
-    types,
 )
-from coltile.kernels.cpu.search import search_scalars, search_vectors
 from coltile.kernels.protocol import BinJob
+
+__all__ = ["bin_columns", "prepare_search"]
 
 _BLOCK_ROWS = 1024
 _WORD_ROWS = 64
@@ -44,7 +42,7 @@ def bin_columns(jobs: Sequence[BinJob]) -> None:
             0 if valid is None else address(valid),
             int(zero_as_missing),
             address(search.table),
-            search.num_edges,
+            len(search.edges),
             search.depth,
             address(out),
             scratch_at,
@@ -60,7 +58,7 @@ def _outside(_: Any, bits: Any, row: Any, one: Any, other: Any) -> Any:
         emitter, ascending = Emitter(builder), builder.icmp_unsigned("<", one, other)
         low, high = builder.select(ascending, one, other), builder.select(ascending, other, one)
         for line in range(one.type.width // 8):
-            emitter.prefetch(builder.gep(bits, [row]), jit.AHEAD_BYTES + 64 * line)
+            emitter.prefetch(builder.gep(bits, [row]), AHEAD_BYTES + 64 * line)
         items = emitter.load(ir.VectorType(one.type, _WORD_ROWS), bits, row)
         above = builder.sub(items, emitter.splat(low, _WORD_ROWS))
         width = emitter.splat(builder.sub(high, low), _WORD_ROWS)

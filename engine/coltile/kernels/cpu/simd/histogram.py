@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import INT32, INT64, Emitter, Loop, Value, address, ir, least, pointer, types
+from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
+from coltile.kernels.cpu.plain import histogram as plain
+from coltile.kernels.cpu.simd.vectors import (
+    INT32,
+    INT64,
+    Emitter,
+    Value,
+    aligned_empty,
+)
 
 _TABLES = 4
 _WEIGHTS_PER_PASS = 3
@@ -29,26 +37,28 @@ def histogram(
     weights: Sequence[NDArray[Any]],
     cells: NDArray[Any],
 ) -> None:
-    if not columns:
-        return
-    rows, stride, cells_at = len(columns[0]), cells.shape[1], address(cells)
-    groups: dict[tuple[int, bool], list[int]] = {}
+    stride, cells_at = cells.shape[1], address(cells)
+    by_size: dict[int, list[tuple[int, int, int]]] = {}
+    large_columns, large_spans = [], []
     for codes, span in zip(columns, spans, strict=True):
-        tabled = len(span) <= min(_MAX_TABLE_CODES, rows)
-        entry = address(codes), cells_at + 8 * stride * span.start, len(span)
-        groups.setdefault((codes.itemsize, tabled), []).extend(entry)
-    weight_table = jit.addresses(weights)
-    scratch = jit.aligned_empty(8 * _TABLES * (_MAX_TABLE_CODES * (1 + _WEIGHTS_PER_PASS) + _SPARE))
+        if len(span) <= min(_MAX_TABLE_CODES, len(codes)):
+            entry = address(codes), cells_at + 8 * stride * span.start, len(span)
+            by_size.setdefault(codes.itemsize, []).append(entry)
+        else:
+            large_columns.append(codes)
+            large_spans.append(span)
 
-    for (size, tabled), entries in groups.items():
-        table = np.array(entries, np.int64)
-        shared = address(table), len(table) // 3, rows, stride, address(weight_table)
-        if not tabled:
-            _direct_kernel(jit.UNSIGNED[size])(*shared)
-            continue
+    # All is compiled before any cell changes, so that the plain form can still take over.
+    passes = []
+    for size, entries in by_size.items():
         for first in range(0, max(len(weights), 1), _WEIGHTS_PER_PASS):
-            count = min(_WEIGHTS_PER_PASS, len(weights) - first)
-            _table_kernel(jit.UNSIGNED[size], count)(*shared, first, address(scratch))
+            add = _kernel(jit.UNSIGNED[size], min(_WEIGHTS_PER_PASS, len(weights) - first))
+            passes.append((add, np.array(entries, np.int64), first))
+    weight_table = jit.addresses(weights)
+    scratch = aligned_empty(8 * _TABLES * (_MAX_TABLE_CODES * (1 + _WEIGHTS_PER_PASS) + _SPARE))
+    for add, table, first in passes:
+        add(address(table), len(table), len(columns[0]), stride, address(weight_table), first, address(scratch))
+    plain.histogram(large_columns, large_spans, weights, cells)
 
 
 @jit.intrinsic
@@ -63,7 +73,7 @@ def _add_rows(
     cell = ir.VectorType(ir.DoubleType(), 1 << num_weights.bit_length())
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        codes, limits, weights = (jit.cgutils.unpack_tuple(builder, group) for group in arguments[:3])
+        codes, limits, weights = (Emitter(builder).items(group) for group in arguments[:3])
         row, _, table, gap = arguments[4:]
         emitter, item = Emitter(builder), context.get_value_type(signature.args[0].dtype.dtype)
         # All loads come first, since LLVM cannot merge or move them past a store that might alias.
@@ -85,7 +95,7 @@ def _add_rows(
 
 
 @jit.kernel
-def _table_kernel(item: Any, num_weights: int) -> Loop:
+def _kernel(item: Any, num_weights: int) -> Loop:
     lanes = 1 << num_weights.bit_length()
     one_byte = item is np.uint8
 
@@ -142,20 +152,3 @@ def _table_kernel(item: Any, num_weights: int) -> Loop:
                 column += _TABLES if apart else 1
 
     return add_by_tables
-
-
-@jit.kernel
-def _direct_kernel(item: Any) -> Loop:
-    def add_directly(columns_at: int, count: int, rows: int, stride: int, weights_at: int) -> None:
-        weights = pointer(weights_at, np.int64)
-        for column in range(count):
-            entry = pointer(columns_at + 24 * column, np.int64)
-            codes, cells, limit = pointer(entry[0], item), pointer(entry[1], np.float64), entry[2]
-            for row in range(rows):
-                code = np.int64(codes[row])
-                if code < limit:
-                    cells[code * stride] += 1
-                    for slot in range(1, stride):
-                        cells[code * stride + slot] += pointer(weights[slot - 1], np.float64)[row]
-
-    return add_directly

@@ -1,0 +1,28 @@
+"""All that coltile uses of Numba beyond its documented API. It only saves time.
+
+Any of it may fail on a later release. `jit` then compiles through the documented API alone, and without
+`target` the backend uses the plain forms.
+"""
+
+from typing import Any
+
+LEAN_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
+"""Leave out Numba's allocator and its C entry point. Numba refuses an option that it does not know."""
+
+
+def skip_compiler_set_up(dispatcher: Any) -> None:
+    """Let a function with `LEAN_OPTIONS` load straight from the cache.
+
+    Numba sets up its whole compiler, and its allocator, before it looks there: 0.4 s and 50 MiB that such a
+    function has no use for. One that must be compiled still gets them.
+    """
+    cache = dispatcher._cache
+    cache.load_overload = cache._load_overload
+
+
+def target() -> tuple[str, frozenset[str]]:
+    """The CPU that Numba compiles for, and its features, which Numba's settings can restrict."""
+    from numba.core.registry import cpu_target
+
+    _, name, flags = cpu_target.target_context.codegen().magic_tuple()
+    return name, frozenset(flag.removeprefix("+") for flag in flags.split(",") if flag.startswith("+"))

@@ -1,0 +1,189 @@
+"""How CPU kernels come to be: compiled once, and in spite of a broken cache or a changed Numba."""
+
+import os
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+
+from coltile.errors import ColtileWarning
+from coltile.kernels.cpu import CpuBackend, jit
+from coltile.kernels.cpu.simd import histogram
+from tests.support.kernels import python
+
+USE_EVERY_KERNEL = """
+import sys, numpy as np, pyarrow as pa, coltile as ct
+ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu")
+ds = ds.with_columns(y=ct.col("x").rolling(2).sum())
+store = ds.bin(ds.fit_bins(sample_rows=100)).collect()
+tiles = store.take(np.arange(0, 5000, 2)).take([5, 3]).to_layout("col32").to_layout("row")
+print(tiles.data.tolist(), store.histogram()["x"].counts.sum(), "numba.np.arraymath" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_cached_kernels_run_without_the_compiler(tmp_path):
+    runs = [python("-c", USE_EVERY_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert runs == ["[4, 3, 7, 7] 5000 True", "[4, 3, 7, 7] 5000 False"]
+
+
+FIRST_JOB = """
+import numpy as np
+from coltile.kernels import BinJob, backend_for
+backend, out = backend_for("cpu"), np.zeros(3, np.uint8)
+backend.bin([BinJob(np.arange(3.0), None, backend.prepare_search(np.ones(1)), False, out)])
+assert out.tolist() == [1, 2, 2]
+"""
+
+
+def test_opening_the_backend_does_not_import_numba():
+    code = "import sys, coltile.kernels as k; k.backend_for('cpu'); print('numba' in sys.modules)"
+    assert python("-c", code) == "False"
+
+
+@pytest.mark.slow
+def test_a_job_compiles_only_its_kernel_and_only_once(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    assert python("-c", FIRST_JOB, **settings).count("data saved") == 1
+    again = python("-c", FIRST_JOB, **settings)
+    assert (again.count("data saved"), again.count("data loaded")) == (0, 1)
+
+
+@pytest.mark.slow
+def test_kernels_run_with_nowhere_to_cache_them():
+    # With no NUMBA_CACHE_DIR, this locator finds no folder.
+    python("-c", FIRST_JOB, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", NUMBA_CACHE_DIR="")
+
+
+# A cache that is out of order
+
+SMALL_JOB = """
+import numpy as np
+from coltile.kernels import backend_for
+assert sorted(backend_for("cpu").distinct(np.array([5, 3, 5], np.uint8), 9)) == [3, 5]
+"""
+
+
+def cache_traffic(folder, code=SMALL_JOB):
+    """How many kernels a new process saves, and how many it loads."""
+    log = python("-c", code, NUMBA_CACHE_DIR=str(folder), NUMBA_DEBUG_CACHE="1")
+    return log.count("data saved"), log.count("data loaded")
+
+
+@pytest.fixture(scope="module")
+def filled_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    assert cache_traffic(folder) == (1, 0)
+    return folder
+
+
+@pytest.fixture
+def cache(filled_cache, tmp_path):
+    return shutil.copytree(filled_cache, tmp_path / "kernels")
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "truncated": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "damage"), [("nbi", "empty"), ("nbc", "truncated"), ("nb?", "zeroed")])
+def test_damaged_cache_files_are_replaced(cache, suffix, damage):
+    for file in cache.rglob(f"*.{suffix}"):
+        file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    assert [cache_traffic(cache), cache_traffic(cache)] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.slow
+def test_kernels_run_with_an_index_that_can_be_neither_read_nor_replaced(cache):
+    # Permissions would not stop root.
+    (index,) = cache.rglob("*.nbi")
+    index.unlink()
+    index.mkdir()
+    assert cache_traffic(cache)[1] == 0
+
+
+FULL_DISK = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="uses a POSIX limit")
+@pytest.mark.parametrize("damaged", [False, True])
+def test_kernels_run_when_nothing_can_be_written(cache, damaged):
+    (index,) = cache.rglob("*.nbi")
+    if damaged:
+        index.write_bytes(b"")
+    else:
+        index.unlink()
+    assert cache_traffic(cache, FULL_DISK + SMALL_JOB) == (0, 0)
+
+
+# A Numba whose internals have changed
+
+CHANGES = {
+    "options": """
+from coltile.kernels.cpu import internals
+internals.LEAN_OPTIONS = {"_renamed": False}
+""",
+    "cache": """
+from numba.core.caching import Cache
+load = Cache._load_overload
+del Cache._load_overload
+Cache.load_overload = lambda self, signature, context: context.refresh() or load(self, signature, context)
+""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
+    assert [cache_traffic(tmp_path, CHANGES[change] + SMALL_JOB) for _ in range(2)] == [(1, 0), (0, 1)]
+
+
+NO_TARGET = """
+import warnings
+from coltile.kernels.cpu import internals
+del internals.target
+warnings.showwarning = lambda message, *_: print(str(message).partition(",")[0])
+"""
+
+
+@pytest.mark.slow
+def test_plain_forms_take_over_when_all_internals_are_gone(tmp_path):
+    code = "".join([*CHANGES.values(), NO_TARGET, USE_EVERY_KERNEL])
+    *warned, answers = python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
+    families = ["binning", "gather", "layout", "histogram"]
+    assert set(warned) == {f"the {family} kernels run in their plain form" for family in families}
+    assert answers == "[4, 3, 7, 7] 5000 True"
+
+
+def test_a_vector_form_that_does_not_compile_counts_no_row_twice(monkeypatch):
+    working = histogram._kernel
+
+    @jit.kernel
+    def broken(item, count):
+        def add(columns_at):
+            return columns_at.no_such_attribute
+
+        return add
+
+    def only_for_bytes(item, count):
+        return working(item, count) if item is np.uint8 else broken(item, count)
+
+    monkeypatch.setattr(histogram, "_kernel", only_for_bytes)
+    backend, cells = CpuBackend(), np.zeros((2004, 1))
+    columns = [np.array([0, 1, 1], dtype) for dtype in ("uint32", "uint8", "uint16")]
+    spans = [range(4, 2004), range(2), range(2, 4)]
+    with pytest.warns(ColtileWarning, match="histogram kernels run in their plain form"):
+        backend.histogram(columns, spans, [], cells)
+    assert cells[:6, 0].tolist() == [1, 2] * 3
+    with warnings.catch_warnings(action="error"):
+        backend.histogram(columns, spans, [], cells)
+    assert cells[:6, 0].tolist() == [2, 4] * 3
