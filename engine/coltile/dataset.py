@@ -1,26 +1,29 @@
 """The Dataset: an immutable plan over rows that it does not hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 
 from coltile.cluster import collections
-from coltile.cluster.runner import Runner
+from coltile.cluster.explaining import explain
+from coltile.cluster.query import Query
 from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError
 from coltile.io.files import Location, Options, PathLike
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
+from coltile.jobs import hold
+from coltile.jobs.count import count
+from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
+from coltile.jobs.histogram import histogram
+from coltile.jobs.save import save
 from coltile.ops.hashing import salt
 from coltile.plan import building
 from coltile.plan.plan import Plan
-from coltile.plan.sinks import Fit, Tabulate
-from coltile.plan.sources.parquet import StoreSource
+from coltile.plan.sources.store import StoreSource
 from coltile.present.display import Displayed, Summary
 from coltile.present.text import printable
 from coltile.table.batch import Batch
@@ -40,15 +43,12 @@ class Dataset(Displayed):
     Jobs run on the cluster of the current `distributed.Client`, or else on Dask's threaded scheduler.
     """
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._plan = plan
-        self._settings = settings
+    def __init__(self, query: Query) -> None:
+        self._query = query
+        self._plan = query.plan
 
     def _with(self, plan: Plan) -> "Dataset":
-        return Dataset(plan, self._settings)
-
-    def _runner(self, names: Iterable[str] | None = None) -> Runner:
-        return Runner(self._plan, self._settings, None if names is None else tuple(names))
+        return Dataset(Query(plan, self._query.settings))
 
     @property
     def schema(self) -> pa.Schema:
@@ -61,8 +61,8 @@ class Dataset(Displayed):
         return Bins(self._plan.schema.bins) or None
 
     def _summary(self) -> Summary:
-        plan = self._plan
-        return plan.schema.summary("Dataset", plan.known_rows, f"from {printable(plan.origin.describe(), 200)}")
+        origins = "; ".join(origin.describe() for origin in self._plan.source.origins)
+        return self._plan.schema.summary("Dataset", self._plan.rows, f"from {printable(origins, 200)}")
 
     # These are lazy.
 
@@ -127,7 +127,7 @@ class Dataset(Displayed):
     # These run a job.
 
     def count(self) -> int:
-        return self._runner(()).count()
+        return count(self._query.runner(()))
 
     def fit_bins(
         self,
@@ -145,18 +145,9 @@ class Dataset(Displayed):
         A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
         sample of about `sample_rows`. Strings, binary and dictionaries are categorical, as are those named.
         """
-        schema, categorical = self._plan.schema, as_names(categorical)
-        names = [n for n in schema.types if n not in schema.bins] if columns is None else as_names(columns)
-        for name in (*names, *categorical):
-            schema.type_of(name)
-            if name in schema.bins:
-                raise ColumnTypeError(f"column {name!r} holds codes already: fit bins on the raw data")
-        if strays := set(categorical).difference(names):
-            raise ArgumentError(f"{min(strays)!r} is in `categorical` but not among the columns to fit")
-        if not names:
-            raise ArgumentError("there is no column to fit bins for")
-        sink = partial(
-            Fit,
+        categorical = as_names(categorical)
+        names = columns_to_fit(self._plan.schema, columns, categorical)
+        sink = Fit(
             whole_number("max_bins", max_bins, 2, MAX_BINS),
             frozenset(categorical),
             whole_number("max_categories", max_categories, 1, MAX_BINS),
@@ -164,19 +155,18 @@ class Dataset(Displayed):
             salt(whole_number("seed", seed), "fit", self._plan.draws),
             whole_number("sample_rows", sample_rows, 1),
         )
-        runner = self._runner(names)
-        return runner.fit(sink(runner.count()))
+        return fit_bins(self._query.runner(names), sink)
 
     def histogram(
         self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
     ) -> Histogram:
         """Rows and float64 sums of weight columns by code, for the named binned columns or for all of them."""
         features, weights = histogram_inputs(self._plan.schema, columns, weights)
-        return Histogram(features, weights, np.concatenate(self._runner(features).reduce(Tabulate(weights))))
+        return histogram(self._query.runner(features), weights)
 
     def collect(self) -> ColumnStore:
         """All rows in this process: on the job's device, or on the host if this process has no GPU."""
-        batches = self._runner().collect()
+        batches = hold.collect(self._query.runner())
         with batches[0].backend.activate():
             return ColumnStore(batches[0] if len(batches) == 1 else concat(batches))
 
@@ -184,53 +174,59 @@ class Dataset(Displayed):
         """All rows as a table in this process. Codes are unsigned integers without nulls."""
         if not self._plan.schema.types:
             return self.collect().to_arrow()
-        return concat_tables(self._runner().collect(Batch.to_arrow))
+        return concat_tables(hold.collect(self._query.runner(), Batch.to_arrow))
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""
         rows = whole_number("rows", rows, 1)
-        return map(ColumnStore, rebatch(self._runner().stream(), rows))
+        return map(ColumnStore, rebatch(hold.stream(self._query.runner()), rows))
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         schema = self.schema
-        whole = (each for batch in self._runner().stream() for each in batch.to_arrow().to_batches())
+        whole = (each for batch in hold.stream(self._query.runner()) for each in batch.to_arrow().to_batches())
         records = (piece for each in whole for piece in in_schema(each, schema))
         return pa.RecordBatchReader.from_batches(schema, records).__arrow_c_stream__(requested_schema)
 
     def persist(self) -> "Dataset":
         """The same rows, computed now and kept on the workers, or in this process without a cluster."""
-        return self._with(self._runner().persist())
+        return self._with(hold.persist(self._query.runner()))
 
     def save(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> "Dataset":
         """Write a store and return it opened. `mode` is "create", "overwrite" or "append"; each is atomic."""
         if not self._plan.schema.types:
             raise ArgumentError("there is no column to save")
         location = Location.of(path, storage_options)
-        save = Save(location, mode, self._plan.schema)
-        return opened_store(location, *self._runner(save.schema.names).save(save), self._settings)
+        change = Save(location, mode, self._plan.schema)
+        generation, manifest = save(self._query.runner(change.schema.names), change)
+        return opened_store(location, generation, manifest, self._query.settings)
 
     # These describe the plan or hand it to Dask. Only a counting pass, where one is needed, runs at once.
 
     def explain(self) -> str:
         """The device, the columns read, the partitions, the batch size and the projected peak. Runs no job."""
-        return self._runner().explain()
+        return explain(self._query.runner())
 
     def to_delayed(self) -> list[Delayed]:
         """A delayed ColumnStore for each partition."""
-        return self._runner().delayed("load", ColumnStore)[0]
+        return collections.stores(self._query)
 
     def to_layout(self, order: str, *, dtype: Any = None) -> list[Delayed]:
         """A delayed Matrix for each partition, as `ColumnStore.to_layout` makes it."""
-        return collections.matrices(self._plan, self._settings, order, dtype)
+        return collections.matrices(self._query, order, dtype)
 
     def to_dask_dataframe(self) -> Any:
         """A lazy Dask frame of pandas partitions. Integers and booleans with nulls keep their values."""
-        return collections.dataframe(self._plan, self._settings)
+        return collections.dataframe(self._query)
 
     def to_dask_array(self) -> Any:
         """A lazy Dask array of rows by columns, with the dtype that `to_layout` would choose."""
-        return collections.array(self._plan, self._settings)
+        return collections.array(self._query)
+
+
+def query_of(ds: Dataset) -> Query:
+    """The one way in for hand-offs and commands. It is no part of the public API."""
+    return ds._query
 
 
 def opened_store(location: Location, generation: int, manifest: Manifest, settings: Settings) -> Dataset:
-    return Dataset(Plan(StoreSource.of(location, generation, manifest), manifest.schema), settings)
+    return Dataset(Query(Plan(StoreSource.of(location, generation, manifest), manifest.schema), settings))

@@ -12,9 +12,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from coltile.cluster.query import Query
 from coltile.cluster.settings import Settings
-from coltile.dataset import Dataset, opened_store
+from coltile.dataset import Dataset, opened_store, query_of
 from coltile.errors import ColumnTypeError
+from coltile.errors.extras import optional_module
 from coltile.io.csv.converting import csv_to_parquet
 from coltile.io.csv.dialect import CsvOptions
 from coltile.io.files import Location, Options, PathLike, find_files
@@ -50,7 +52,7 @@ def read_parquet(
     """
     settings = Settings.of(device, memory, partition_rows)
     found = survey(find_files(paths, storage_options))
-    return Dataset(Plan(ParquetSource.of(found), _schema(found.types, columns)), settings)
+    return Dataset(Query(Plan(ParquetSource.of(found), _schema(found.types, columns)), settings))
 
 
 def open_store(
@@ -101,9 +103,9 @@ def import_csv(
     here = replace(settings, device="cpu", in_process=True)
     with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
         found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
-        rows = Dataset(Plan(ParquetSource.of(found), Schema(found.types)), here)
+        rows = Dataset(Query(Plan(ParquetSource.of(found), Schema(found.types)), here))
         saved = rows.save(dest, mode=mode, storage_options=storage_options)
-    return Dataset(saved._plan, settings)
+    return Dataset(Query(query_of(saved).plan, settings))
 
 
 def from_arrow(
@@ -124,7 +126,7 @@ def from_arrow(
     except (pa.ArrowException, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
     types = flat_types(table.schema, "the table")
-    return Dataset(Plan(ArrowSource.of(table, types), _schema(types)), settings)
+    return Dataset(Query(Plan(ArrowSource.of(table, types), _schema(types)), settings))
 
 
 def from_dask(
@@ -132,10 +134,11 @@ def from_dask(
 ) -> Dataset:
     """The rows of a Dask frame, without its index. Each job first counts them, so persist a costly frame."""
     settings = Settings.of(device, memory, partition_rows)
-    if not hasattr(frame, "_meta_nonempty") or not hasattr(frame, "columns"):
+    if not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
         raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
+    utils = optional_module("dask.dataframe.utils", "dataframe")
+    sample = utils.meta_nonempty(utils.make_meta(frame))
     # An object column tells nothing of its values, and is taken for text.
-    sample = frame._meta_nonempty.copy()
     for name in sample.columns[sample.dtypes.astype(str) == "object"]:
         sample[name] = "text"
     types = {
@@ -146,4 +149,4 @@ def from_dask(
     source = FrameSource(
         names=tuple(types), chunks=frame.to_delayed(), starts=(), types=types, label_bytes=label_bytes
     )
-    return Dataset(Plan(source, _schema(types)), settings)
+    return Dataset(Query(Plan(source, _schema(types)), settings))

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pickle
 import shlex
 import signal
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import dask
+import fsspec
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -22,8 +24,11 @@ import coltile as ct
 from coltile.cli import main
 from coltile.cli.messages import in_flags
 from coltile.cli.sites import Site
-from coltile.cluster.runner import Runner, current_client
+from coltile.cluster.executor import GraphExecutor
+from coltile.cluster.query import current_client
 from coltile.cluster.settings import Settings
+from coltile.errors import DataError
+from coltile.errors.remedies import Message, Remedy
 
 COMMAND = [sys.executable, "-m", "coltile"]
 TABLE = pa.table({"x": [3.0, None, 1.0, 3.0], "s": ["b", "a", "b", "cc"], "n": [7, 8, 9, 7], "y": [0, 1, 1, 0]})
@@ -57,7 +62,7 @@ def run(capsys):
 
 @pytest.fixture
 def no_jobs(monkeypatch):
-    monkeypatch.setattr(Runner, "feed", lambda *_: pytest.fail("a job ran"))
+    monkeypatch.setattr(GraphExecutor, "feed", lambda *_: pytest.fail("a job ran"))
 
 
 def saved(path="store"):
@@ -111,7 +116,7 @@ def test_csv_gives_the_store_that_parquet_does_and_leaves_nothing_else(run, dest
     assert notes.startswith("coltile: note: ")
     assert "'x' double" in notes
     assert saved(dest) == CODES
-    fs = ct.open_store(dest)._plan.origin.location.fs
+    fs = fsspec.url_to_fs(dest)[0]
     assert not [path for path in fs.find("/cli" if "://" in dest else ".", withdirs=True) if "-csv-" in path]
 
 
@@ -140,18 +145,24 @@ def test_a_warning_names_flags_that_work(run):
 
 
 @pytest.mark.parametrize(
-    ("python", "flags"),
+    ("remedy", "python", "flags"),
     [
-        ("pass separator=, header=, skip_rows= or types=", "pass --separator, --header, --skip-rows or --type"),
-        ("Pass skip_rows=2 if so, or header=False", "Pass --skip-rows 2 if so, or --no-header"),
-        ("pass decimal=','", "pass --decimal ','"),
-        ("pass null_values=['NA', \"it's]\"], or", "pass --null NA --null 'it'\"'\"'s]', or"),
-        ("no column 'memory=1' in /data/device=a/x", "no column 'memory=1' in /data/device=a/x"),
-        ("/data/device=1/x is damaged", "/data/device=1/x is damaged"),
+        (Remedy("separator"), "separator=", "--separator"),
+        (Remedy("skip_rows", 0), "skip_rows=0", "--skip-rows 0"),
+        (Remedy("skip_rows", 1), "skip_rows=1", "--skip-rows 1"),
+        (Remedy("header", False), "header=False", "--no-header"),
+        (Remedy("decimal", ","), "decimal=','", "--decimal ,"),
+        (Remedy("types", {"a b": "string"}), "types={'a b': 'string'}", "--type 'a b=string'"),
+        (Remedy("null_values", ["NA", "a;b"]), "null_values=['NA', 'a;b']", "--null NA --null 'a;b'"),
+        (Remedy("partition_rows", 5), "partition_rows=5", "partition_rows=5"),
     ],
 )
-def test_remedies_are_reworded_and_names_are_not(python, flags):
-    assert in_flags(python) == flags
+def test_remedies_are_reworded_and_names_are_not(remedy, python, flags):
+    found = "no column 'memory=1' in /data/device=a/x: pass "
+    # An error from a worker has been pickled.
+    error = pickle.loads(pickle.dumps(DataError(Message(found, remedy))))
+    assert str(error) == found + python
+    assert in_flags(error.args[0]) == found + flags
 
 
 def test_a_failed_csv_build_leaves_nothing(run):
@@ -241,8 +252,8 @@ def test_verify_reads_every_column(run, name):
         ("verify store --workers 0", 2, "at least 1"),
         ("verify store --workers 2 --device cuda:1", 2, "CUDA_VISIBLE_DEVICES"),
         ("build nowhere new", 1, "nowhere"),
-        ("build in.parquet store", 1, "add --overwrite or --append"),
-        ("build in.csv store", 1, "add --overwrite or --append"),
+        ("build in.parquet store", 1, "add --overwrite or add --append"),
+        ("build in.csv store", 1, "add --overwrite or add --append"),
         ("build in.parquet in.csv --overwrite", 1, "is not a coltile store"),
         ("build in.parquet new --append", 1, "there is no store"),
         ("build in.parquet in.csv new", 1, "mix text and Parquet"),
@@ -274,7 +285,7 @@ def test_an_error_is_one_line_and_comes_before_any_job(run, request, line, statu
 
 
 def test_a_bug_has_a_traceback_only_on_request(run, monkeypatch):
-    monkeypatch.setattr(Runner, "feed", lambda *_: 1 / 0)
+    monkeypatch.setattr(GraphExecutor, "feed", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in run("build in.parquet store", 1).err
     monkeypatch.setenv("COLTILE_TRACEBACK", "1")
     with pytest.raises(ZeroDivisionError):

@@ -12,6 +12,7 @@ from distributed.protocol import deserialize, serialize
 
 import coltile as ct
 from coltile import col
+from coltile.dataset import query_of
 from tests.support.fixtures import local_cluster
 
 ROWS = 40_000
@@ -40,9 +41,9 @@ def test_dask_knows_sizes(objects):
     assert sizeof(objects[0]) == objects[0].nbytes > 22 * ROWS
 
 
-def test_dask_cuda_knows_devices(objects, device):
+def test_dask_cuda_knows_devices(request, device):
     module = pytest.importorskip("dask_cuda.is_device_object")
-    assert [module.is_device_object(each) for each in objects] == [device != "cpu"] * 3
+    assert [module.is_device_object(each) for each in request.getfixturevalue("objects")] == [device != "cpu"] * 3
 
 
 def contents(value):
@@ -53,7 +54,7 @@ def contents(value):
 
 def test_objects_travel_as_host_frames(objects):
     for sent in objects:
-        header, frames = serialize(sent, serializers=["dask"], on_error="raise")
+        header, frames = serialize(sent, serializers=["dask", "pickle"], on_error="raise")
         assert len(frames[0]) < 2_000
         received = deserialize(header, [bytes(frame) for frame in frames])
         assert (type(received), received.device) == (type(sent), sent.device)
@@ -65,7 +66,7 @@ def test_persisted_partitions_spill_from_device_to_host_to_disk_and_back(table, 
     ds = ct.from_arrow(table, device=device, partition_rows=ROWS // 8)
     binned = ds.bin(ds.fit_bins("x"))
     held = binned.persist()
-    partitions = held._plan.origin.chunks
+    partitions = query_of(held).plan.source.chunks
     limit = 5 * partitions[0].nbytes // 2
     data = spilling.DeviceHostFile(str(tmp_path), device_memory_limit=limit, memory_limit=limit)
     for place, partition in enumerate(partitions):
@@ -99,7 +100,8 @@ assert not {"dask", "dask_cuda"} & set(sys.modules)
 %s
 assert sizeof(store) == 8000
 assert is_device_object(store)
-assert serialize(store)[0]["serializer"] == "dask"
+assert [len(frame.tobytes()) for frame in serialize(store)[1][1:]] == [8000]
+assert sys.meta_path == [finder for finder in sys.meta_path if "coltile" not in type(finder).__module__]
 """
 
 

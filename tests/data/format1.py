@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 import coltile as ct
+from coltile.dataset import query_of
 from coltile.io.files import Location
 from coltile.io.store.manifest import Part
 from coltile.io.store.publishing import Save
+from coltile.table.column_store import batch_of
 
 STORE = Path(__file__).with_name("format1-store")
 BINS = Path(__file__).with_name("format1-bins.json")
@@ -97,9 +99,9 @@ def write(folder):
     binned = whole.bin(bins)
     first = binned.slice(0, FIRST_ROWS)
     # The planner splits only far wider tables into blocks of columns.
-    save = Save(Location.of(folder), "create", first._plan.schema)
+    save = Save(Location.of(folder), "create", query_of(first).schema)
     with save.writing():
-        blocks = [first.select(*block.column_names).collect()._batch for block in (features(), values())]
+        blocks = [batch_of(first.select(*block.column_names).collect()) for block in (features(), values())]
         save.publish([Part(FIRST_ROWS, tuple(save.destination.write(block, 0) for block in blocks))], {})
     binned.slice(FIRST_ROWS, None).save(folder, mode="append")
     return bins

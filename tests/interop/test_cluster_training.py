@@ -152,13 +152,13 @@ def test_an_error_in_mid_training_comes_back(client, ds, failing):
 
 def test_a_worker_that_fails_before_joining_leaves_nobody_waiting(client, ds):
     def break_once():
-        from coltile.cluster import tasks
+        from coltile.interop.xgboost import cluster
 
         def broken(device):
-            tasks.backend_for = working
+            cluster.backend_for = working
             raise errors.DeviceError("the card fell off the bus")
 
-        working, tasks.backend_for = tasks.backend_for, broken
+        working, cluster.backend_for = cluster.backend_for, broken
 
     client.run(break_once, workers=[min(client.nthreads())])
     with pytest.raises(errors.DeviceError, match="fell off"):

@@ -155,18 +155,31 @@ def small(root):
     return write(root / "small", synthetic_table(50_000, 16, 0))
 
 
-def test_the_shares_of_a_projection_add_up(small, device):
-    ds = ct.read_parquet(small, memory="16MiB", device=device)
-    lines = explained(ds.bin(ds.fit_bins(sample_rows=1_000)).filter(col("f0") > 0))
-    shares = {
-        name: lines[name].split(" on the ")
-        for name in ("decoding", "live columns", "scratch", "output", "allocator")
+def test_a_projection_is_the_buffers_that_one_can_count_by_hand(device):
+    table = pa.table({"x": np.zeros(1024, np.float32)})
+    lines = explained(ct.from_arrow(table, memory="1MiB", device=device).sample(0.5))
+    there = "host" if device == "cpu" else "device"
+    # A row has a float32 and its mask. The sample needs row numbers too.
+    expected = {
+        "columns as read": (5, there),
+        "source row numbers": (8, there),
+        "the batch before": (13, there),
+        "keys, on their way from floats to words": (32, there),
+        "hashes": (8, there),
+        "a mask, and the numbers of the rows that it keeps": (10, there),
+        "copies of the live columns": (13, there),
+        "a part, in pieces and joined": (10, there),
+        "its encoded columns": (5, "host"),
+        "its file": (5, "host"),
+        "which bundles use each row, and one feature's rows": (16, "host"),
+        "freed but not yet returned": (128, "host"),
     }
-    sizes = [parse_bytes(size) for size, _ in shares.values()]
-    assert min(sizes) > 0
-    assert sum(sizes) == pytest.approx(parse_bytes(lines["projected peak"].split(" (")[0]), rel=0.01)
-    assert shares["decoding"][1] == "host"
-    assert shares["live columns"][1] == ("host" if device == "cpu" else "device")
+    for name, (kib, place) in expected.items():
+        assert lines[name] == f"{kib}.00 kiB on the {place}"
+    assert f"({1024 * sum(kib for kib, _ in expected.values()):,} bytes)" in lines["projected peak"]
+    assert lines["live columns"] == f"26.00 kiB on the {there}"
+    output = "36.00 kiB on the host" if device == "cpu" else "10.00 kiB on the device, 26.00 kiB on the host"
+    assert lines["output"] == output
 
 
 def test_a_smaller_budget_means_more_blocks_and_the_same_answer(small, tmp_path):

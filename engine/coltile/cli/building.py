@@ -12,15 +12,15 @@ from dask.utils import format_bytes
 from coltile.cli.describing import stored_bytes
 from coltile.cli.sites import Site
 from coltile.cli.sources import are_csv, check_no_store_among, check_store_name, implied_types, imported
-from coltile.cluster.runner import Runner
-from coltile.dataset import Dataset
+from coltile.cluster.query import open_executor
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, find_files, storage_errors
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
-from coltile.plan.sizing import Resources
+from coltile.plan.schedule import Resources
 from coltile.present.text import escaped, plural, printable
-from coltile.readers import from_arrow, read_parquet
+from coltile.readers import read_parquet
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype, value_type
 from coltile.types.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
@@ -112,7 +112,7 @@ def _read_bins(location: Location) -> Mapping[str, FeatureBins]:
 
 def _resources(site: Site) -> Resources:
     """Check the device and the workers before there is a Dataset to do it."""
-    return Runner(from_arrow(pa.table({}))._plan, site.settings).resources
+    return open_executor(site.settings).resources
 
 
 def build(request: Request, site: Site) -> str:
@@ -126,7 +126,7 @@ def build(request: Request, site: Site) -> str:
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         # A column that cannot be read should stop the command before the fit, even if it is only kept.
-        ds._plan.narrow(columns.saved)
+        query_of(ds).check()
         bins = checked.reused_bins(columns)
         if bins is None and columns.binned:
             bins = ds.fit_bins(columns.binned, max_bins=request.max_bins, categorical=columns.categorical)
@@ -157,8 +157,8 @@ def plan(request: Request, site: Site) -> str:
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))
-        Save(checked.dest, request.mode, ds._plan.schema)
-        kept = [name for name in columns.saved if name not in ds._plan.schema.bins]
+        Save(checked.dest, request.mode, query_of(ds).schema)
+        kept = [name for name in columns.saved if name not in query_of(ds).schema.bins]
         lines["columns"] = f"{len(columns.binned):,} binned; kept: {printable(', '.join(kept) or 'none', 200)}"
         return f"{_aligned(lines)}\n{ds.explain()}"
 
@@ -171,7 +171,7 @@ def _stand_in_bins(ds: Dataset, columns: _Columns) -> Bins:
     """Bins without edges or categories, which size a save of 8-bit codes before any bins are fitted."""
     bins = {}
     for name in columns.binned:
-        type = value_type(ds._plan.schema.type_of(name))
+        type = value_type(query_of(ds).schema.type_of(name))
         labels = label_type(type)
         points = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
         bins[name] = FeatureBins(type, labels is not None, points)

@@ -135,9 +135,9 @@ def _verify(
 ) -> None:
     site = _site(scheduler, workers, device, memory)
 
-    from coltile.cli.verifying import verify
+    from coltile.cli.describing import verify_store
 
-    typer.echo(verify(store, site))
+    typer.echo(verify_store(store, site))
 
 
 def _at_most_one(flags: dict[str, bool]) -> None:

@@ -1,4 +1,4 @@
-"""`coltile info`: what a store holds, as a table or as JSON."""
+"""`coltile info` and `coltile verify`: what a store holds, and whether it is intact."""
 
 import json
 import sys
@@ -12,11 +12,13 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from coltile.cli.sites import Site
-from coltile.dataset import opened_store
+from coltile.dataset import opened_store, query_of
 from coltile.io.files import Location
 from coltile.io.store.manifest import Manifest, read_manifest
+from coltile.jobs.verify import verify
 from coltile.present.display import sparkline
 from coltile.present.text import escaped, plural, printable
+from coltile.readers import open_store
 from coltile.table.histogram import FeatureHistogram
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from tileplan import ceil_div
@@ -27,6 +29,13 @@ _UNLIMITED_WIDTH = 1000
 
 def stored_bytes(manifest: Manifest) -> int:
     return sum(file.size for part in manifest.parts for file in part.files)
+
+
+def verify_store(path: str, site: Site) -> str:
+    ds = open_store(path, **site.options)
+    with site.connected():
+        rows = verify(query_of(ds).runner())
+    return f"{escaped(path)} is intact: {plural(rows, 'row')} of {plural(len(ds.schema), 'column')}"
 
 
 def show_store(path: str, site: Site, as_json: bool) -> None:

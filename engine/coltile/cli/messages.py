@@ -5,50 +5,63 @@ import re
 import shlex
 import sys
 import warnings
-from ast import literal_eval
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from coltile.errors import ColtileError
+from coltile.errors.remedies import Message, Remedy, pieces_of
 from coltile.present.text import escaped
 
-_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-# The engine words its remedies for Python. The first pattern passes over a user's own names and values.
-_IN_FLAGS: dict[str, str | Callable[[str], str]] = {
-    rf"(?<!\w){_STRING}": str,
-    r"with select\(\)": "with --drop",
-    r"`memory`|^memory(?= must)": "--memory",
-    r"^max_bins": "--max-bins",
-    r"max_categories=": "",
-    r"overwrite it, append to it,": "add --overwrite or --append,",
-    r"bin the new rows with open_store\(path\)\.bins": "leave it out of --keep",
-    r", or wait for them with client\.wait_for_workers\(\)": "",
-    r"call (?:read_parquet|open_store)\(\) again": "run the command again",
-    r"\bheader=True": "--header",
-    r"\bheader=False": "--no-header",
-    rf"\bnull_values=\[{_STRING}(?:, {_STRING})*\]": lambda text: " ".join(
-        f"--null {shlex.quote(value)}" for value in literal_eval(text.partition("=")[2])
-    ),
-    rf"\btypes=\{{{_STRING}: {_STRING}\}}": lambda text: (
-        "--type " + shlex.quote("=".join(literal_eval(text.partition("=")[2]).popitem()))
-    ),
-    r"(?<=value to )null_values": "--null",
-    r"\btypes=|(?<=type in )types|^types(?= gives)": "--type",
-    r"(?<!\S)(?:separator|decimal|header|skip_rows|encoding|memory|device)=(?![^\d'\"\s,])": lambda text: (
-        f"--{text[:-1].replace('_', '-')} "
-    ),
-    r"^(?:separator|decimal|skip_rows|encoding)(?= must)": lambda text: f"--{text.replace('_', '-')}",
+_FLAGS = {
+    "categorical": "--categorical",
+    "decimal": "--decimal",
+    "device": "--device",
+    "drop": "--drop",
+    "encoding": "--encoding",
+    "header": "--header",
+    "max_bins": "--max-bins",
+    "memory": "--memory",
+    "null_values": "--null",
+    "separator": "--separator",
+    "skip_rows": "--skip-rows",
+    "types": "--type",
 }
-_PYTHON_WORDS = re.compile("|".join(f"({pattern})" for pattern in _IN_FLAGS))
+_WITHOUT_A_FLAG = {
+    "max_categories": "the limit",
+    "reopen": "run the command again",
+    "store_bins": "leave it out of --keep",
+    "wait": "run the command again when they are there",
+}
 
 
 def in_flags(message: str) -> str:
-    def reworded(match: re.Match[str]) -> str:
-        words = list(_IN_FLAGS.values())[(match.lastindex or 1) - 1]
-        text = words if isinstance(words, str) else words(match[0])
-        return text.rstrip() if message[match.end() : match.end() + 1] in ("", ",", " ") else text
+    """A message with its remedies as the command line takes them. The rest, users' own text too, stays as it is."""
+    return "".join(_worded(piece) if isinstance(piece, Remedy) else piece for piece in pieces_of(message))
 
-    return _PYTHON_WORDS.sub(reworded, message)
+
+def _worded(remedy: Remedy) -> str:
+    if remedy.option == "mode":
+        return f"add --{remedy.value}"
+    if (flag := _FLAGS.get(remedy.option)) is None:
+        return _WITHOUT_A_FLAG.get(remedy.option, str(remedy))
+    match remedy.value:
+        case None | True:
+            return flag
+        case False:
+            return flag.replace("--", "--no-")
+        case dict():
+            values = [f"{key}={value}" for key, value in remedy.value.items()]
+        case list():
+            values = remedy.value
+        case _:
+            values = [str(remedy.value)]
+    return " ".join(f"{flag} {shlex.quote(value)}" for value in values)
+
+
+def _message_of(problem: BaseException | str) -> str:
+    """The text of an error or a warning, as the object that has its remedies."""
+    arguments = problem.args if isinstance(problem, BaseException) else [problem]
+    return next((each for each in arguments if isinstance(each, Message)), str(problem))
 
 
 def say(kind: str, message: str) -> None:
@@ -58,7 +71,7 @@ def say(kind: str, message: str) -> None:
 
 def describe(error: Exception) -> str:
     if isinstance(error, ColtileError):
-        return str(getattr(error, "strerror", None) or error)
+        return getattr(error, "strerror", None) or _message_of(error)
     if isinstance(error, OSError):
         return str(error)
     return f"{type(error).__name__}: {error} (set COLTILE_TRACEBACK=1 to see where)"
@@ -78,7 +91,7 @@ def one_line_messages() -> Iterator[None]:
     logger.addHandler(notes)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
+            warnings.showwarning = lambda message, *_, **__: say("warning", _message_of(message))
             yield
     finally:
         logger.removeHandler(notes)

@@ -1,1 +1,1 @@
-"""Running plans on Dask: task graphs, budgets from the workers, and the hooks for spilling."""
+"""Running jobs on Dask: task graphs, budgets from the workers, and the hooks for spilling."""

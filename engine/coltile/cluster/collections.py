@@ -10,34 +10,47 @@ import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Alias
 
-from coltile.cluster.runner import Runner
-from coltile.cluster.settings import Settings
+from coltile.cluster.graphs import Graph
+from coltile.cluster.query import Query
 from coltile.columns.matrix import Matrix
 from coltile.errors.extras import optional_module
+from coltile.jobs.hold import Hold
 from coltile.kernels import Array, backend_for
 from coltile.ops.layout import matrix_dtype
-from coltile.plan.plan import Plan
+from coltile.plan.cost import WORD_BYTES
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.table.making import empty_batch
 from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
+from coltile.types.schema import Schema
 
 
 def _matrix(order: str, dtype: np.dtype[Any], batch: Batch) -> Matrix:
     return ColumnStore(batch).to_layout(order, dtype=dtype)
 
 
-def _matrix_row_bytes(plan: Plan, order: str, dtype: np.dtype[Any]) -> int:
+def _matrix_row_bytes(schema: Schema, order: str, dtype: np.dtype[Any]) -> int:
     """A row of the matrix with its padding, and of the columns once they are cast."""
-    columns = len(plan.schema.types)
+    columns = len(schema.types)
     return (Layout(order, 32, columns).size // 32 + columns) * dtype.itemsize
 
 
-def matrices(plan: Plan, settings: Settings, order: str, dtype: Any) -> list[Delayed]:
-    dtype = matrix_dtype(plan.schema, dtype)
-    row_bytes = _matrix_row_bytes(plan, order, dtype)
-    return Runner(plan, settings).delayed("layout", partial(_matrix, order, dtype), row_bytes)[0]
+def delayed(query: Query, sink: Hold) -> tuple[list[Delayed], tuple[range, ...]]:
+    """What the sink makes of each partition, and the partitions' spans."""
+    runner = query.runner()
+    graph, schedule = Graph(sink.name, runner.resources.threads), sink.schedule(runner)
+    return [graph.delayed(key) for key in graph.feed(sink, schedule.partitions())], schedule.spans
+
+
+def stores(query: Query) -> list[Delayed]:
+    return delayed(query, Hold("load", ColumnStore))[0]
+
+
+def matrices(query: Query, order: str, dtype: Any) -> list[Delayed]:
+    dtype = matrix_dtype(query.schema, dtype)
+    row_bytes = _matrix_row_bytes(query.schema, order, dtype)
+    return delayed(query, Hold("layout", partial(_matrix, order, dtype), row_bytes))[0]
 
 
 def _rows(dtype: np.dtype[Any], batch: Batch) -> Array:
@@ -46,13 +59,13 @@ def _rows(dtype: np.dtype[Any], batch: Batch) -> Array:
     return batch.backend.download(matrix.data).reshape(matrix.shape)
 
 
-def array(plan: Plan, settings: Settings) -> Any:
+def array(query: Query) -> Any:
     import dask.array
 
-    dtype, columns = matrix_dtype(plan.schema, None), len(plan.schema.types)
-    row_bytes = _matrix_row_bytes(plan, "row", dtype)
-    parts, spans = Runner(plan, settings).delayed("to-array", partial(_rows, dtype), row_bytes)
-    lengths = [len(span) if plan.exact else math.nan for span in spans]
+    dtype, columns = matrix_dtype(query.schema, None), len(query.schema.types)
+    row_bytes = _matrix_row_bytes(query.schema, "row", dtype)
+    parts, spans = delayed(query, Hold("to-array", partial(_rows, dtype), row_bytes))
+    lengths = [len(span) if query.plan.exact else math.nan for span in spans]
     name = f"coltile-array-{uuid.uuid4().hex}"
     graph: dict[Any, Any] = {}
     for place, part in enumerate(parts):
@@ -75,9 +88,10 @@ def _frame(batch: Batch) -> Any:
     return pandas.DataFrame(columns, index=pandas.RangeIndex(batch.rows), copy=False)
 
 
-def dataframe(plan: Plan, settings: Settings) -> Any:
+def dataframe(query: Query) -> Any:
     frames = optional_module("dask.dataframe", "dataframe")
-    runner = Runner(plan, settings)
-    parts, _ = runner.delayed("to-frame", _frame, 18 * len(plan.schema.types))
-    meta = frames.utils.clear_known_categories(_frame(empty_batch(plan.schema, backend_for("cpu"))))
+    # Each value is there in Arrow and in pandas, as up to a word and a mask.
+    row_bytes = 2 * (WORD_BYTES + 1) * len(query.schema.types)
+    parts, _ = delayed(query, Hold("to-frame", _frame, row_bytes))
+    meta = frames.utils.clear_known_categories(_frame(empty_batch(query.schema, backend_for("cpu"))))
     return frames.from_delayed(parts, meta=meta, verify_meta=False)

@@ -1,56 +1,72 @@
-"""Say in words how a job would run."""
+"""Say in words how a save would run, without running anything."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from dask.utils import format_bytes
 
-from coltile.plan.plan import Plan
-from coltile.plan.sizing import Job, Resources
+from coltile.jobs.runner import Runner
+from coltile.jobs.save import save_schedule
+from coltile.plan.cost import Place, Share
+from coltile.plan.schedule import Schedule
+from coltile.present.text import plural
 
 _LISTED_COLUMNS = 40
+_LABEL_WIDTH = 17
 
 
-def explain(plan: Plan, resources: Resources, job: Job | None) -> str:
-    """`job` is None for a plan whose size only a counting pass can tell."""
-    rows = "known after a counting pass" if plan.rows is None else f"{plan.rows:,}"
-    lines = {
-        "source": plan.origin.describe(),
-        "device": f"{resources.device}, {resources.threads} task{'s' * (resources.threads != 1)} at a time",
-        "columns read": _listed(plan.narrow(plan.schema.names).origin.names),
-        "rows": rows if plan.exact or plan.rows is None else f"{rows} before the steps that choose among them",
-        "memory": f"{format_bytes(resources.budget)} for each task",
-    }
-    if job is None:
-        lines["partitions"] = "sized, with the batch size and the projected peak, after that pass"
+def explain(runner: Runner) -> str:
+    plan, resources = runner.unresolved, runner.resources
+    source, origins = plan.source, plan.narrow(plan.schema.names).source.origins
+    rows = "known after a counting pass" if source.rows is None else f"{source.rows:,}"
+    if source.rows is not None and not plan.exact:
+        rows += " before the steps that choose among them"
+    lines = [
+        _line("source", "; ".join(origin.describe() for origin in source.origins)),
+        _line("device", f"{resources.device}, {plural(resources.threads, 'task')} at a time"),
+        _line("columns read", _listed(list({name: None for origin in origins for name in origin.names}))),
+        _line("rows", rows),
+        _line("memory", f"{format_bytes(resources.budget)} for each task"),
+    ]
+    if source.rows is None:
+        lines.append(_line("partitions", "sized, with the batch size and the projected peak, after that pass"))
     else:
-        lines["partitions"] = f"{len(job.partitions):,}, of at most {max(map(len, job.partitions)):,} rows"
-        lines["column blocks"] = f"{len(job.blocks):,}"
-        lines["batch size"] = f"{job.batch_rows:,} rows" + f" and a halo of {job.cost.halo:,}" * bool(job.cost.halo)
-        lines["projected peak"] = (
-            f"{format_bytes(job.peak_bytes)} ({job.peak_bytes:,} bytes) for each task of a save"
-        )
-        lines |= {f"  {name}": text for name, text in _shares(plan, job).items()}
-    return "\n".join(f"{name + ':':<17}{text}" for name, text in lines.items())
+        lines += _schedule_lines(save_schedule(runner))
+    return "\n".join(lines)
+
+
+def _line(label: str, text: str) -> str:
+    return f"{label + ':':<{_LABEL_WIDTH - 1}} {text}"
 
 
 def _listed(names: Sequence[str]) -> str:
     shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:_LISTED_COLUMNS])
-    return shown + f" and {len(names) - _LISTED_COLUMNS:,} more" * (len(names) > _LISTED_COLUMNS) or "none"
+    if len(names) > _LISTED_COLUMNS:
+        return f"{shown} and {len(names) - _LISTED_COLUMNS:,} more"
+    return shown or "none"
 
 
-def _shares(plan: Plan, job: Job) -> dict[str, str]:
-    cost, gpu = job.cost, job.resources.device != "cpu"
-    rows = min(job.batch_rows + cost.halo, max(plan.length, plan.origin.length, 1))
-    decoding = cost.open_bytes + rows * cost.decode_row_bytes
-    scratch = cost.table_bytes + rows * cost.temporary_row_bytes
-    output = cost.output_bytes
-    shares = {
-        "decoding": (decoding, "host"),
-        "live columns": (job.peak_bytes - decoding - scratch - output - cost.slack_bytes, "device"),
-        "scratch": (scratch, "device"),
-        "output": (output, "host and device"),
-        "allocator": (cost.slack_bytes, "host"),
-    }
-    return {
-        name: f"{format_bytes(size)} on the {place if gpu else 'host'}" for name, (size, place) in shares.items()
-    }
+def _schedule_lines(schedule: Schedule) -> Iterator[str]:
+    halo, peak = schedule.cost.halo, schedule.peak_bytes
+    batch = f"{schedule.batch_rows:,} rows"
+    yield _line("partitions", f"{len(schedule.spans):,}, of at most {max(map(len, schedule.spans)):,} rows")
+    yield _line("column blocks", f"{len(schedule.blocks):,}")
+    yield _line("batch size", f"{batch} and a halo of {halo:,}" if halo else batch)
+    yield _line("projected peak", f"{format_bytes(peak)} ({peak:,} bytes) for each task of a save")
+    for share in get_args(Share):
+        yield from _share_lines(schedule, share)
+
+
+def _share_lines(schedule: Schedule, share: Share) -> Iterator[str]:
+    """A share's bytes in each place, and then its buffers."""
+    by_place, by_buffer = Counter[Place](), Counter[tuple[str, Place]]()
+    for buffer in schedule.cost.buffers:
+        if buffer.share == share and (size := buffer.size(*schedule.held_rows)):
+            place = "host" if schedule.resources.device == "cpu" else buffer.place
+            by_place[place] += size
+            by_buffer[buffer.name, place] += size
+    totals = [f"{format_bytes(size)} on the {place}" for place, size in by_place.items()]
+    yield _line(f"  {share}", ", ".join(totals) or "nothing")
+    for (name, place), size in by_buffer.items():
+        yield _line(f"    {name}", f"{format_bytes(size)} on the {place}")

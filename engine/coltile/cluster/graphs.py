@@ -1,4 +1,4 @@
-"""Turn a sized job into a Dask graph: a plain dict of tasks."""
+"""Turn partitions and their sink into a Dask graph: a plain dict of tasks."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,12 +10,9 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from coltile.cluster import tasks
 from coltile.errors import ClusterError
-from coltile.plan.allocator import Allowance
-from coltile.plan.sinks import FAN_IN, Hold, Reduction, Sink
-from coltile.plan.sizing import Job
+from coltile.plan.partition import Partition
+from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sources.fetching import Fetch
-from coltile.plan.sources.taken import Taken
-from coltile.table.batch import Batch
 
 Key = Any
 
@@ -23,13 +20,14 @@ Key = Any
 class Graph:
     """The tasks of one job. Its keys are its own, so no result is ever taken from an earlier job."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, threads: int) -> None:
         self.label = label
         self.tasks: dict[Key, Any] = {}
         self.rows: dict[Key, float] = {}
         """How many source rows each reading task stands for, for the progress bar."""
         self.futures: list[Any] = []
         """The persisted partitions that it reads from a cluster."""
+        self._threads = threads
         self._token = uuid.uuid4().hex
         self._merged: set[int] = set()
 
@@ -41,13 +39,13 @@ class Graph:
         self.tasks[key] = Task(key, function, *args)
         return key
 
-    def share(self, value: Any, job: Job) -> Any:
-        """An argument for each of a job's partitions, which goes into the graph once where they are many.
+    def _share(self, value: Any, users: int) -> Any:
+        """An argument for several tasks, which goes into the graph once where they are many.
 
         Dask deals tasks out evenly only when they are more than twice its threads. It sends fewer to whichever
         worker holds what they depend on, so those get a copy each.
         """
-        if len(job.partitions) <= 2 * job.resources.threads:
+        if users <= 2 * self._threads:
             return value
         key = self._key("plan")
         self.tasks[key] = DataNode(key, value)
@@ -64,52 +62,39 @@ class Graph:
             self.tasks.update(handle.dask)
         return TaskRef(handle.key)
 
-    def feed(self, job: Job, sink: Sink) -> list[list[Key]]:
-        """For each block, the keys of its partitions' results, or the one key of a reduction's."""
-        blocks = []
-        for block, work in zip(job.blocks, works(job, sink), strict=True):
-            # Nor does Dask deal out a group of tasks that shares five values, so each block is its own group.
-            self._token = uuid.uuid4().hex
-            shared, keys = self.share(work, job), []
-            for span in job.partitions:
-                handles: list[Any] = []
-                piece = block.source.cut(span, handles)
-                keys.append(self.add(sink.name, tasks.consume, shared, piece, span, self._inputs(handles, shared)))
-                self.rows[keys[-1]] = len(span) / len(job.blocks)
-            blocks.append([self._tree(f"{sink.name}-merge", shared, keys)] if isinstance(sink, Reduction) else keys)
-        return blocks
+    def feed(self, sink: Sink, partitions: Sequence[Partition], share: float = 1) -> list[Key]:
+        """The keys of the results of partitions that share their work, or the one key of a merged result.
 
-    def _tree(self, kind: str, shared: Any, keys: Sequence[Key]) -> Key:
+        `share` is how much of the job's columns they read.
+        """
+        # Nor does Dask deal out a group of tasks that shares five values, so these are a group of their own.
+        self._token = uuid.uuid4().hex
+        shared_sink, work = (self._share(value, len(partitions)) for value in (sink, partitions[0].work))
+        keys = []
+        for partition in partitions:
+            key = self.add(sink.name, tasks.consume, shared_sink, work, partition.piece, self._inputs(partition))
+            self.rows[key] = len(partition.span) * share
+            keys.append(key)
+        return [self._tree(f"{sink.name}-merge", shared_sink, keys)] if isinstance(sink, MergingSink) else keys
+
+    def _tree(self, kind: str, sink: Any, keys: Sequence[Key]) -> Key:
         while True:
             last = len(keys) <= FAN_IN
             groups = [List(*map(TaskRef, keys[start : start + FAN_IN])) for start in range(0, len(keys), FAN_IN)]
-            keys = [self.add(kind, tasks.merge, shared, group, last) for group in groups]
+            keys = [self.add(kind, tasks.merge, sink, group, last) for group in groups]
             if last:
                 return keys[0]
 
-    def hold(self, job: Job, convert: Callable[[Batch], Any] | None = None) -> list[Key]:
-        """The key of each whole partition."""
-        blocks, keys = works(job, Hold()), []
-        shared = self.share(blocks, job)
-        # Any block's work will do for a fetch, which uses only its device and sizes.
-        fetching = self.share(blocks[0], job) if job.blocks[0].origin.remote else shared
-        for span in job.partitions:
-            handles: list[Any] = []
-            pieces = [block.source.cut(span, handles) for block in job.blocks]
-            inputs = self._inputs(handles, fetching)
-            keys.append(self.add(self.label, tasks.hold, shared, pieces, span, inputs, convert))
-            self.rows[keys[-1]] = len(span)
-        return keys
-
-    def _inputs(self, handles: Sequence[Any], work: Any) -> Any:
-        inputs = [self._fetch(each, work) if isinstance(each, Fetch) else self.refer(each) for each in handles]
+    def _inputs(self, partition: Partition) -> Any:
+        inputs = [
+            self._fetch(partition.fetching(handle)) if isinstance(handle, Fetch) else self.refer(handle)
+            for handle in partition.inputs
+        ]
         return List(*inputs) if inputs else ()
 
-    def _fetch(self, fetch: Fetch, work: Any) -> TaskRef:
-        handles: list[Any] = []
-        span = range(len(fetch.rows))
-        piece = Taken(fetch.source, fetch.rows, rising=True).cut(span, handles)
-        return TaskRef(self.add("take", tasks.fetch, work, piece, span, self._inputs(handles, work)))
+    def _fetch(self, partition: Partition) -> TaskRef:
+        sink, inputs = tasks.Fetching(), self._inputs(partition)
+        return TaskRef(self.add(sink.name, tasks.consume, sink, partition.work, partition.piece, inputs))
 
     def check_reachable(self, client: Any) -> None:
         """Refuse persisted data that is on another cluster than that of `client`, which may be None."""
@@ -131,9 +116,3 @@ class Graph:
 
     def delayed(self, key: Key) -> Delayed:
         return Delayed(key, self.only(key))
-
-
-def works(job: Job, sink: Sink) -> tuple[tasks.Work, ...]:
-    allowance = Allowance(uuid.uuid4().hex, job.peak_bytes, job.resources.slack_bytes)
-    common = job.resources.device, job.batch_rows, job.kept_rows, allowance
-    return tuple(tasks.Work(block.schema, block.steps, sink, *common) for block in job.blocks)

@@ -1,24 +1,28 @@
-"""Teach Dask how large coltile's objects are, which are on a GPU, and how to move them.
+"""Teach Dask how large coltile's objects are, and dask-cuda which of them are on a GPU.
 
-Nothing heavy is imported until Dask first meets one of those objects, so `import coltile` can do this.
+They travel and spill by pickle, whose protocol 5 leaves each array in a frame of its own. Nothing heavy is
+imported until Dask first meets one of them, so `import coltile` and Dask's entry point can both come here.
 """
 
-import pickle
+import sys
 from typing import Any
 
-from coltile.cluster.importing import after_import
+_taught: set[str] = set()
 
 
 def register_hooks() -> None:
-    """Register with dask, distributed and dask-cuda, each now or whenever it is imported."""
-    after_import("dask.sizeof", lambda module: _teach(module.sizeof, _size))
-    after_import("distributed.protocol.serialize", _teach_serializers)
-    after_import("dask_cuda.is_device_object", lambda module: _teach(module.is_device_object, _on_gpu))
+    """Register with those of the two libraries that are loaded. Every job and task calls this again."""
+    for name, function in ("dask.sizeof", _size), ("dask_cuda.is_device_object", _on_gpu):
+        # Each module has a dispatcher of its own name, unless it is only half imported.
+        dispatch = getattr(sys.modules.get(name), name.rpartition(".")[2], None)
+        if dispatch is not None and name not in _taught:
+            _taught.add(name)
+            _teach(dispatch, function)
 
 
-def _teach_serializers(module: Any) -> None:
-    _teach(module.dask_serialize, _serialize)
-    _teach(module.dask_deserialize, _deserialize)
+def sizeof_plugin(sizeof: Any) -> None:
+    """The entry point that `dask.sizeof` calls as it is imported."""
+    register_hooks()
 
 
 def _teach(dispatch: Any, function: Any) -> None:
@@ -30,6 +34,8 @@ def _teach(dispatch: Any, function: Any) -> None:
         from coltile.table.column_store import ColumnStore
 
         dispatch.register((Batch, Column, ColumnStore, Matrix, Sketch), function)
+        # A worker sizes a result before it stores it, and dask-cuda may have been imported since coltile was.
+        register_hooks()
 
     dispatch.register_lazy("coltile", register)
 
@@ -40,14 +46,3 @@ def _size(value: Any) -> int:
 
 def _on_gpu(value: Any) -> bool:
     return getattr(value, "device", "cpu") != "cpu"
-
-
-def _serialize(value: object) -> tuple[dict[str, Any], list[Any]]:
-    """Host frames, with each array in one of its own so that it is not copied again."""
-    buffers: list[pickle.PickleBuffer] = []
-    skeleton = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return {}, [skeleton, *(buffer.raw() for buffer in buffers)]
-
-
-def _deserialize(header: dict[str, Any], frames: list[Any]) -> object:
-    return pickle.loads(frames[0], buffers=frames[1:])

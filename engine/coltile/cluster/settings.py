@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from dask.utils import parse_bytes
 
 from coltile.errors import ArgumentError
+from coltile.errors.remedies import must_be
 from coltile.kernels import check_device
-from coltile.plan.sizing import Resources
+from coltile.plan.schedule import Resources
 from coltile.types.limits import whole_number
 
 # More would buy little speed. The rest of a machine's memory is for results, and for the user.
@@ -28,7 +29,7 @@ class Settings:
         try:
             size = parse_bytes(memory) if isinstance(memory, str | float) else memory
         except (ValueError, OverflowError) as error:
-            raise ArgumentError(f"memory must be bytes, or a size such as '256MiB', not {memory!r}") from error
+            raise ArgumentError(must_be("memory", "bytes, or a size such as '256MiB'", memory)) from error
         return cls(
             check_device(device),
             None if size is None else whole_number("memory", size, 1),

@@ -14,30 +14,30 @@ from dask.local import get_sync
 from dask.system import CPU_COUNT
 
 from coltile.cluster import tasks
+from coltile.cluster.executor import GraphExecutor
 from coltile.cluster.graphs import Graph, Key
 from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings, task_share
 from coltile.kernels import backend_for, gpu_bytes
-from coltile.plan.sizing import Resources
 
 
-class Threads:
+class Threads(GraphExecutor):
     """`get` is a local scheduler that the user has configured in place of the threaded one."""
 
-    def __init__(self, get: Callable[..., Any] | None) -> None:
+    def __init__(self, get: Callable[..., Any] | None, settings: Settings) -> None:
         self._get = None if get is dask.threaded.get else get
-        self._threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
-
-    def resources(self, settings: Settings) -> Resources:
+        threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
         device = backend_for(settings.device).device
-        share = task_share(psutil.virtual_memory().total, gpu_bytes(device), self._threads)
-        return settings.resources(device, self._threads, share)
+        share = task_share(psutil.virtual_memory().total, gpu_bytes(device), threads)
+        super().__init__(settings.resources(device, threads, share))
 
-    def compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
+    def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
         """Returns or raises only when no task of the job is running any more."""
         graph.check_reachable(None)
         cancelled = threading.Event()
-        pool = ThreadPoolExecutor(self._threads, "coltile", setattr, (tasks.local_job, "cancelled", cancelled))
+        pool = ThreadPoolExecutor(
+            self.resources.threads, "coltile", setattr, (tasks.local_job, "cancelled", cancelled)
+        )
         get = self._get or partial(dask.threaded.get, pool=pool)
         with progress_bar(graph) as bar, pool:
             advance = (None, None, None, lambda key, *_: bar.update(int(graph.rows.get(key, 0))), None)
@@ -46,12 +46,13 @@ class Threads:
             finally:
                 cancelled.set()
 
-    def persist(self, graph: Graph, keys: Sequence[Key]) -> tuple[list[Any], list[Any]]:
-        """Handles of the batches, and what `tasks.measure` says of each."""
-        batches = self.compute(graph, keys)
-        return batches, [tasks.measure(batch) for batch in batches]
+    def _keep(
+        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
+    ) -> tuple[list[Any], list[Any]]:
+        results = self._compute(graph, keys)
+        return results, [measure(result) for result in results]
 
-    def stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
         graph.check_reachable(None)
         for key in keys:
             yield get_sync(graph.only(key), key)

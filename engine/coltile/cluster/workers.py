@@ -11,7 +11,8 @@ from distributed import Client
 
 from coltile.cluster.settings import Settings, task_share
 from coltile.errors import ClusterError, DeviceError
-from coltile.plan.sizing import Resources
+from coltile.errors.remedies import Message, Remedy, argument
+from coltile.plan.schedule import Resources
 from coltile.version import __version__
 
 _POLL_SECONDS = 0.2
@@ -33,25 +34,26 @@ class Watchdog:
         if (problem := _standstill(workers)) is None:
             self._last_seen = time.monotonic()
         elif time.monotonic() - self._last_seen > self.timeout:
-            raise ClusterError(f"for {self.timeout:g} s, {problem}")
+            raise ClusterError(Message(f"for {self.timeout:g} s, ", problem))
         return workers
 
 
 def _standstill(workers: Mapping[str, Any]) -> str | None:
     """Why no task can go on, if that is so."""
     if not workers:
-        return "the cluster has had no worker: start some, or wait for them with client.wait_for_workers()"
+        wait = Remedy("wait", wording="wait for them with client.wait_for_workers()")
+        return Message("the cluster has had no worker: start some, or ", wait)
     counts = {address: worker["metrics"].get("task_counts", {}) for address, worker in workers.items()}
     # A worker that is still at a task, paused or not, may free memory when that ends.
     if any(count.get("executing") or count.get("long-running") for count in counts.values()):
         return None
     paused = [address for address, worker in workers.items() if worker.get("status") == "paused"]
-    remedy = "for lack of memory: raise the workers' memory limit or lower `memory`"
+    remedy = Message("for lack of memory: raise the workers' memory limit or lower ", argument("memory"))
     if len(paused) == len(workers):
-        return f"every worker has been paused {remedy}"
+        return Message("every worker has been paused ", remedy)
     # Dask does not take its last tasks away from a paused worker, however idle the others are.
     stuck = [address for address in paused if counts[address].get("ready") or counts[address].get("waiting")]
-    return f"worker {stuck[0]} has kept tasks waiting while paused {remedy}" if stuck else None
+    return Message(f"worker {stuck[0]} has kept tasks waiting while paused ", remedy) if stuck else None
 
 
 def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
@@ -67,8 +69,10 @@ def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
 
         if coltile.__version__ != expected:
             return coltile.__version__, None, None
+        from coltile.cluster.hooks import register_hooks
         from coltile.kernels import gpu_bytes
 
+        register_hooks()
         try:
             return expected, gpu_bytes(device), None
         except coltile.ColtileError as error:

@@ -1,5 +1,8 @@
 """The errors and the warning that coltile raises. Each error is also the fitting built-in."""
 
+import inspect
+import warnings
+
 __all__ = [
     "ArgumentError",
     "BudgetError",
@@ -89,3 +92,11 @@ class DependencyError(ColtileError, ImportError):
 
 class ColtileWarning(UserWarning):
     """The job ran, but its result may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Give a ColtileWarning at the user's own line, however deep in coltile the cause was found."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "coltile":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ColtileWarning, stacklevel=level)

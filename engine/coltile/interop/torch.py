@@ -3,23 +3,21 @@
 import pickle
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.cluster import tasks
-from coltile.cluster.graphs import works
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.inputs import require_dataset
+from coltile.jobs.hold import read_here
 from coltile.plan import building
-from coltile.plan.cost import width
+from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
-from coltile.plan.sinks import Hold
-from coltile.plan.sizing import Resources, size_job
+from coltile.plan.schedule import Resources
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import kind_of, label_type
@@ -38,6 +36,10 @@ __all__ = ["TorchDataset"]
 _DEFAULT_BYTES = 256 << 20
 _CHUNKS_IN_A_BUFFER = 8
 _LEAST_CHUNKS = 64
+_ROW_COPIES = 4
+"""A buffered row is there in pieces, joined, cast and in the matrix."""
+_ROW_INDEXES = 6
+"""Its position is there in pieces, joined, in the plan's copy, within a batch, and shuffled from a count."""
 
 
 class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
@@ -65,7 +67,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         world_size: int | None = None,
     ) -> None:
         require_dataset(ds, "the data")
-        schema = ds._plan.schema
+        schema = query_of(ds).schema
         self._targets = as_names([name for name in (label, weight) if name is not None])
         for name in self._targets:
             if label_type(type_ := schema.type_of(name)) is not None or kind_of(type_) == "null":
@@ -83,7 +85,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         if buffer_rows is None:
             buffer_rows = self._reader.fitting_rows
         self._buffer_batches = max(whole_number("buffer_rows", buffer_rows, 1) // batch_rows, 1)
-        self._rows = self._reader.plan.length
+        self._rows = self._reader.plan.source.length
         self._chunk_rows = max(min(buffer_rows // _CHUNKS_IN_A_BUFFER, self._rows // _LEAST_CHUNKS), 1)
         self._steps = ceil_div(self._rows, batch_rows * self._world_size)
         if self._rows < self._steps * self._world_size:
@@ -107,7 +109,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         first, stop = (self._rank * self._steps + self._steps * n // workers for n in (worker, worker + 1))
         epoch = int(self._epoch)
-        self._reader.plan.origin.check_fresh()
+        self._reader.check_fresh()
         # Every process puts the chunks in the same order, and takes its own run of the batches that they make.
         starts = np.arange(0, self._rows, self._chunk_rows)
         if self._shuffle:
@@ -164,25 +166,24 @@ class _Reader:
     """Reads rows by position in the calling thread, without Dask: a Client does not survive a fork."""
 
     def __init__(self, ds: Dataset) -> None:
-        self.plan: Plan = ds.slice(None, None)._runner().plan
-        self.resources = Resources("cpu", ds._settings.memory or _DEFAULT_BYTES, 1, None)
-        held: list[Any] = []
-        self.plan.origin.cut(range(self.plan.origin.length), held)
-        if not all(isinstance(chunk, Batch) for chunk in held):
+        # A slice numbers the rows that come out, so that they can be taken by position.
+        query = query_of(ds.slice(None, None))
+        self.plan: Plan = query.runner().plan
+        self.resources = Resources("cpu", query.settings.memory or _DEFAULT_BYTES, 1, None)
+        if self.plan.source.remote:
             raise ArgumentError("loader workers cannot reach rows that Dask holds: save() the dataset first")
+
+    def check_fresh(self) -> None:
+        for origin in self.plan.source.origins:
+            origin.check_fresh()
 
     @property
     def fitting_rows(self) -> int:
-        # A row is there in pieces, joined, cast and in the matrix, beside its position in several indexes.
-        return max(self.resources.budget // (4 * sum(map(width, self.plan.schema.types.values())) + 48), 1)
+        row_bytes = _ROW_COPIES * sum(map(width, self.plan.schema.types.values())) + _ROW_INDEXES * WORD_BYTES
+        return max(self.resources.budget // row_bytes, 1)
 
     def read(self, rows: NDArray[np.int64]) -> Batch:
-        plan, span = building.take(self.plan, rows), range(len(rows))
-        job = size_job(plan, plan.schema.names, Hold(), self.resources)
-        inputs: list[Any] = []
-        pieces = [block.source.cut(span, inputs) for block in job.blocks]
-        batch: Batch = tasks.hold(works(job, Hold()), pieces, span, inputs, None)
-        return batch
+        return read_here(building.take(self.plan, rows), self.resources)
 
     def __getstate__(self) -> bytes:
         # A spawned worker gets this through plain pickle, which cannot carry a lambda given to map_batches.

@@ -126,7 +126,9 @@ class Sketch:
             points = values.take(host_array(kept)) if rule.labelled else values[kept]
         else:
             points = values
-        return FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing), rule.categorical and crowded
+        discrete = not rule.categorical and not crowded and len(values) > 0
+        bins = FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing, values if discrete else None)
+        return bins, rule.categorical and crowded
 
     def _counted_numbers(self) -> tuple[Any, NDArray[np.int64]]:
         if self.distinct is not None:

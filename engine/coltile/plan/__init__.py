@@ -1,1 +1,1 @@
-"""Plans: sources, steps and sinks, what they cost, and the loop that runs one partition. No Dask here."""
+"""Plans: sources and steps, what they cost, how they are sized, and the partitions that read them. No Dask here."""

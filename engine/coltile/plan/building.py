@@ -14,11 +14,14 @@ from coltile.ops.hashing import salt
 from coltile.ops.rows import as_index, host_index
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan.plan import Plan
+from coltile.plan.sources.counted import Counted
 from coltile.plan.sources.source import ROW
-from coltile.plan.sources.taken import Counted, Taken
+from coltile.plan.sources.taken import Taken
 from coltile.plan.sources.windowed import Windowed
+from coltile.plan.steps.columns import Assign, Bin
 from coltile.plan.steps.draws import Fold, Resample, Sample, StratifiedFold
-from coltile.plan.steps.step import Assign, Bin, Filter, MapBatches, WithCodes
+from coltile.plan.steps.mapping import MapBatches
+from coltile.plan.steps.subsets import Filter, WithCodes
 from coltile.table.expr import Expr, bind, col
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
@@ -47,7 +50,7 @@ def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
             "a window cannot follow a step that drops or moves rows: add the window first, "
             "or save() or persist() the subset and take the window over that"
         )
-    return replace(plan, source=Windowed(plan, assign), steps=(), schema=schema)
+    return replace(plan, source=Windowed.after(plan.then(assign, schema)), steps=(), schema=schema)
 
 
 def filter(plan: Plan, predicate: Expr) -> Plan:
@@ -99,7 +102,9 @@ def take_slice(plan: Plan, start: int | None, stop: int | None, step: int) -> Pl
 def _positions(plan: Plan, index: Any) -> Plan:
     """Pick rows by position, ahead of the last steps that keep all rows, which then have fewer to work on."""
     cut = max((place + 1 for place, step in enumerate(plan.steps) if step.changes_rows), default=0)
-    source = Counted(replace(plan, steps=plan.steps[:cut], schema=Schema({}))) if cut else plan.source
+    source = plan.source
+    if cut:
+        source = Counted(Plan(source, Schema({}), plan.steps[:cut]), counts=plan.counts)
     return replace(plan, source=Taken.of(source, index), steps=plan.steps[cut:], subset=True, renumbered=True)
 
 

@@ -1,58 +1,103 @@
-"""What a task holds in memory. Every source, step and sink declares its share."""
+"""What a task holds in memory: a list of named buffers. Every source, step and sink declares its own."""
 
-import operator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from coltile.types.dtypes import kind_of, storage_dtype
+from coltile.types.dtypes import LABELS, kind_of, storage_dtype
 from coltile.types.schema import Schema
+
+WORD_BYTES = 8
+"""A row number, a hash, a count or a float64."""
+
+Share = Literal["decoding", "live columns", "scratch", "output", "allocator"]
+Place = Literal["host", "device"]
+"""On a CPU the two are the same memory."""
+
+# A step that copies the live columns holds its input and its output, however many such steps there are.
+_MOST_COPIES = 2
+
+
+class Buffer(NamedTuple):
+    """Memory with one purpose. Its size is the sum of three parts, most of which are zero."""
+
+    share: Share
+    name: str
+    place: Place
+    fixed_bytes: int = 0
+    row_bytes: int = 0
+    """For each row of a batch and its halo."""
+    kept_row_bytes: int = 0
+    """For each row of the whole partition."""
+
+    def size(self, batch_rows: int, kept_rows: int) -> int:
+        return self.fixed_bytes + self.row_bytes * batch_rows + self.kept_row_bytes * kept_rows
+
+
+def live_columns(name: str, row_bytes: int) -> Buffer:
+    return Buffer("live columns", name, "device", row_bytes=row_bytes)
+
+
+def live_text(row_bytes: int) -> Buffer:
+    """The labels of string columns, which never leave the host."""
+    return Buffer("live columns", "the text of strings", "host", row_bytes=row_bytes)
+
+
+def scratch(name: str, row_bytes: int) -> Buffer:
+    return Buffer("scratch", name, "device", row_bytes=row_bytes)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes, on the host and the device together. Costs add up."""
+    """Costs add up. Host and device bytes count against one budget."""
 
-    decode_row_bytes: int = 0
-    """For each row of a batch, in the reader's buffers. They are on the host."""
-    column_row_bytes: int = 0
-    """For each row of a batch, in live columns."""
-    label_row_bytes: int = 0
-    """For each row of a batch, in the text of string columns. It is on the host."""
-    scratch_row_bytes: int = 0
+    declared: tuple[Buffer, ...] = ()
     copies: int = 0
     """How many steps copy all live columns."""
-    open_bytes: int = 0
-    """Held by the reader, on the host, whatever the batch size."""
-    table_bytes: int = 0
-    """Edges, histograms and other tables."""
-    output_bytes: int = 0
-    """A sample, or the part that is being written."""
-    slack_bytes: int = 0
-    """Freed, but not yet returned by the allocator."""
-    kept_row_bytes: int = 0
-    """For each row of the whole partition."""
     halo: int = 0
 
+    @classmethod
+    def of(cls, *buffers: Buffer, copies: int = 0, halo: int = 0) -> "Cost":
+        return cls(buffers, copies, halo)
+
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*map(operator.add, vars(self).values(), vars(other).values()))
+        return Cost(self.declared + other.declared, self.copies + other.copies, self.halo + other.halo)
 
-    @property
-    def live_row_bytes(self) -> int:
+    def _live_row_bytes(self, place: Place) -> int:
+        return sum(each.row_bytes for each in self.declared if each.share == "live columns" and each.place == place)
+
+    @cached_property
+    def column_row_bytes(self) -> int:
+        return self._live_row_bytes("device")
+
+    @cached_property
+    def label_row_bytes(self) -> int:
+        return self._live_row_bytes("host")
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The declared ones, and those that follow from how wide the live columns are in all."""
         # While a batch is made, its consumer can still hold the one before it.
-        return 2 * (self.column_row_bytes + self.label_row_bytes)
+        return (
+            *self.declared,
+            live_columns("the batch before", self.column_row_bytes),
+            Buffer("live columns", "the text of the batch before", "host", row_bytes=self.label_row_bytes),
+            scratch("copies of the live columns", min(self.copies, _MOST_COPIES) * self.column_row_bytes),
+        )
 
-    @property
-    def temporary_row_bytes(self) -> int:
-        return self.scratch_row_bytes + min(self.copies, 2) * self.column_row_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        return self.decode_row_bytes + self.live_row_bytes + self.temporary_row_bytes
-
-    @property
+    @cached_property
     def fixed_bytes(self) -> int:
-        return self.open_bytes + self.table_bytes + self.output_bytes + self.slack_bytes
+        return sum(buffer.fixed_bytes for buffer in self.buffers)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return sum(buffer.row_bytes for buffer in self.buffers)
+
+    @cached_property
+    def kept_row_bytes(self) -> int:
+        return sum(buffer.kept_row_bytes for buffer in self.buffers)
 
 
 def width(type: pa.DataType) -> int:
@@ -60,7 +105,12 @@ def width(type: pa.DataType) -> int:
     return storage_dtype(type).itemsize + 1
 
 
-def row_width(schema: Schema, cost: Cost) -> int:
-    """The bytes of one row of a result, whose strings are no longer than those that were read for it."""
-    text = any(kind_of(type) in ("text", "binary") for type in schema.types.values())
-    return sum(width(type) for type in schema.types.values()) - len(schema.bins) + text * cost.label_row_bytes
+def schema_width(schema: Schema) -> int:
+    """The bytes of one row, text aside. Codes have no null mask."""
+    return sum(map(width, schema.types.values())) - len(schema.bins)
+
+
+def text_width(schema: Schema, cost: Cost) -> int:
+    """The text in one row of a result, whose strings are no longer than those that were read for it."""
+    has_text = any(kind_of(type) in LABELS for type in schema.types.values())
+    return cost.label_row_bytes if has_text else 0

@@ -1,19 +1,20 @@
 """A source and the steps that follow it."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from coltile.plan.cost import Cost
-from coltile.plan.sources.source import Context, Counter, Origin, Source
+from coltile.plan.cost import Buffer, Cost
+from coltile.plan.side_inputs import Memo, Supply
+from coltile.plan.sources.source import Context, Source
 from coltile.plan.steps.step import Keep, Step
 from coltile.table.batch import Batch
 from coltile.types.schema import Schema, require_flat
 
 
 @dataclass(frozen=True)
-class Plan(Source):
+class Plan:
     """Spans number the rows of the source. Where the plan is `exact`, they number its own rows too."""
 
     source: Source
@@ -25,15 +26,17 @@ class Plan(Source):
     """Whether rows have been dropped or moved since the data was last read, saved or persisted."""
     renumbered: bool = False
     """Whether a row's position can differ from its source row number."""
+    counts: Memo = field(default_factory=Memo, compare=False)
+    """The rows that the steps leave in each span. Plans that differ only in their columns share it."""
 
     @property
     def exact(self) -> bool:
         return not any(step.changes_rows for step in self.steps)
 
     @property
-    def known_rows(self) -> int | None:
+    def rows(self) -> int | None:
         """How many rows come out, where that is known without a pass."""
-        return self.rows if self.exact else None
+        return self.source.rows if self.exact else None
 
     @property
     def growth(self) -> float:
@@ -41,21 +44,12 @@ class Plan(Source):
 
     def then(self, step: Step, schema: Schema | None = None) -> "Plan":
         plan = replace(self, steps=(*self.steps, step), schema=schema or self.schema)
-        return replace(plan, subset=True, renumbered=True) if step.changes_rows else plan
+        return replace(plan, subset=True, renumbered=True, counts=Memo()) if step.changes_rows else plan
 
-    @property
-    def rows(self) -> int | None:
-        return self.source.rows
-
-    @property
-    def origin(self) -> Origin:
-        return self.source.origin
-
-    def boundaries(self) -> Sequence[int] | None:
-        return self.source.boundaries()
-
-    def resolve(self, counter: Counter) -> Self:
-        return replace(self, source=self.source.resolve(counter))
+    def resolve(self, supply: Supply) -> "Plan":
+        """This plan with the side inputs of its source and steps."""
+        source = self.source.resolve(supply)
+        return replace(self, source=source, steps=tuple(step.resolve(supply) for step in self.steps))
 
     def narrow(self, names: Collection[str]) -> "Plan":
         """One backward pass finds what each step must leave behind, and so what must be read."""
@@ -72,10 +66,13 @@ class Plan(Source):
         return Plan(self.source.narrow(live), schema, tuple(reversed(steps)))
 
     def cost(self) -> Cost:
-        # Steps run one after another, so they share their scratch space.
+        """Steps run one after another, so only the dearest one's temporaries count."""
         costs = [step.cost() for step in self.steps]
-        scratch = Cost(scratch_row_bytes=max((cost.scratch_row_bytes for cost in costs), default=0))
-        return sum((replace(cost, scratch_row_bytes=0) for cost in costs), self.source.cost() + scratch)
+        temporaries = [[buffer for buffer in cost.declared if _is_temporary(buffer)] for cost in costs]
+        dearest = max(temporaries, key=lambda buffers: sum(each.row_bytes for each in buffers), default=[])
+        lasting = [buffer for cost in costs for buffer in cost.declared if not _is_temporary(buffer)]
+        copies, halo = sum(cost.copies for cost in costs), sum(cost.halo for cost in costs)
+        return self.source.cost() + Cost.of(*lasting, *dearest, copies=copies, halo=halo)
 
     def cut(self, span: range, inputs: list[Any]) -> "Plan":
         return replace(self, source=self.source.cut(span, inputs))
@@ -85,3 +82,7 @@ class Plan(Source):
         for step in self.steps:
             batches = step.run(batches, context)
         return batches
+
+
+def _is_temporary(buffer: Buffer) -> bool:
+    return buffer.share == "scratch" and not buffer.fixed_bytes

@@ -1,14 +1,17 @@
-"""Fit a job to its budget: blocks of columns, partitions of rows, and a batch size."""
+"""Fit a job to its budget: blocks of columns, a batch size, and spans of rows. Each mode has a function."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import tileplan
 from coltile.errors import BudgetError, LimitError
-from coltile.plan.cost import Cost
+from coltile.errors.remedies import Message, Remedy
+from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
-from coltile.plan.sinks import Sink
+from coltile.plan.schedule import Resources, Schedule
+from coltile.plan.sink import Sink
 
 ALIGN = 32
 """A whole number of layout tiles, nibble pairs and bitmap bytes."""
@@ -18,127 +21,162 @@ ALIGN = 32
 _LEAST_GOOD_BATCH_ROWS = 1 << 14
 _CPU_BATCH_ROWS = 1 << 18
 _GPU_BATCH_ROWS = 1 << 22
-_SHORT_TASK_BATCH_ROWS = 1 << 15
+_COUNTED_SPAN_ROWS = 1 << 15
+# The slack and a save's part grow with the budget, and take up to five eighths of it.
+_ADVISED_PEAKS = 3
+
+
+def size_streaming(plan: Plan, names: Sequence[str], sink: Sink, resources: Resources) -> Schedule:
+    """A task for each block and span, which holds one batch at a time. The plan is resolved."""
+    blocks = _Blocks.of(plan, names, sink, resources, Cost())
+    workers = tileplan.ceil_div(resources.threads, len(blocks.plans))
+    return _keeping(blocks, workers) if blocks.kept_row_bytes else _streaming(blocks, workers)
+
+
+def size_holding(plan: Plan, names: Sequence[str], sink: Sink, resources: Resources, *kept: Buffer) -> Schedule:
+    """A task for each span, which goes through all blocks. `kept` is what it holds for each row that comes out."""
+    grown = [buffer._replace(kept_row_bytes=math.ceil(buffer.kept_row_bytes * plan.growth)) for buffer in kept]
+    return _keeping(_Blocks.of(plan, names, sink, resources, Cost.of(*grown)), resources.threads)
+
+
+def size_counting(plan: Plan, sink: Sink, resources: Resources) -> Schedule:
+    """Short spans, since their cuts are the only cheap ones that later passes over the counted rows will have."""
+    blocks = _Blocks.of(plan, (), sink, resources, Cost())
+    if blocks.kept_row_bytes:
+        return _keeping(blocks, resources.threads)
+    with blocks.refusals():
+        batch_rows, cost = blocks.batch()
+        room = _COUNTED_SPAN_ROWS + cost.halo
+        tiling = blocks.tile(resources.threads, row_bytes=1, budget=room, halo=cost.halo)
+    return blocks.schedule(tiling, batch_rows, cost)
+
+
+def _streaming(blocks: "_Blocks", workers: int) -> Schedule:
+    with blocks.refusals():
+        batch_rows, cost = blocks.batch()
+        budget = blocks.resources.budget
+        tiling = blocks.tile(workers, cost.row_bytes, budget, fixed_bytes=cost.fixed_bytes, halo=cost.halo)
+    return blocks.schedule(tiling, batch_rows, cost)
+
+
+def _keeping(blocks: "_Blocks", workers: int) -> Schedule:
+    """Spans that fit whole in what a batch leaves of the budget."""
+    budget = blocks.resources.budget
+    with blocks.refusals():
+        batch_rows, cost = blocks.batch()
+        batch_bytes = blocks.peak(cost, batch_rows)
+        tiling = blocks.tile(workers, blocks.kept_row_bytes, budget, fixed_bytes=batch_bytes, whole=True)
+    # The block with the dearest batch need not be the one that keeps the most.
+    keeper = max(blocks.costs, key=lambda each: each.kept_row_bytes)
+    buffers = [buffer for buffer in cost.declared if not buffer.kept_row_bytes]
+    buffers += [buffer for buffer in keeper.declared if buffer.kept_row_bytes]
+    schedule = blocks.schedule(tiling, batch_rows, replace(cost, declared=tuple(buffers)))
+    kept_rows = max((budget - batch_bytes) // blocks.kept_row_bytes, 1)
+    longest_rows = max(map(len, schedule.spans))
+    return replace(schedule, kept_rows=kept_rows, held_rows=(schedule.held_rows[0], longest_rows))
 
 
 @dataclass(frozen=True)
-class Resources:
-    """What a job has to run on."""
+class _Blocks:
+    """A plan cut into runs of columns, with what each costs."""
 
-    device: str
-    budget: int
-    threads: int
-    partition_rows: int | None
+    plan: Plan
+    plans: tuple[Plan, ...]
+    costs: tuple[Cost, ...]
+    resources: Resources
+    read_rows: int
+    """Batches are sized by the rows that are read, which can be many more than come out."""
+
+    @classmethod
+    def of(cls, plan: Plan, names: Sequence[str], sink: Sink, resources: Resources, kept: Cost) -> "_Blocks":
+        """Few equal runs, each of which fits with a batch of a good size. At worst, single columns."""
+        shared = kept + Cost.of(Buffer("allocator", "freed but not yet returned", "host", resources.slack_bytes))
+        read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
+        count = sink.least_blocks(len(names))
+        while True:
+            runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
+            plans = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
+            costs = tuple(block.cost() + sink.cost(block) + shared for block in plans)
+            blocks = cls(plan, plans, costs, resources, read_rows)
+            room = resources.budget // 2 if blocks.kept_row_bytes else resources.budget
+            need = max(blocks.peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo)) for cost in costs)
+            if need <= room or count >= len(names):
+                return blocks
+            in_proportion, a_quarter_more = tileplan.ceil_div(count * need, max(room, 1)), count + 1 + count // 4
+            count = min(max(in_proportion, a_quarter_more), len(names))
 
     @property
-    def slack_bytes(self) -> int:
-        """The part of the budget that is set aside for memory that an allocator has not returned yet."""
-        return self.budget // 8
+    def kept_row_bytes(self) -> int:
+        return max(cost.kept_row_bytes for cost in self.costs)
 
+    def held_rows(self, cost: Cost, batch_rows: int) -> int:
+        return min(batch_rows + cost.halo, self.read_rows)
 
-@dataclass(frozen=True)
-class Job:
-    blocks: tuple[Plan, ...]
-    """The plan narrowed to each run of its columns. All blocks give the same rows."""
-    partitions: tuple[range, ...]
-    batch_rows: int
-    kept_rows: int
-    cost: Cost
-    """That of the dearest block."""
-    resources: Resources
-    peak_bytes: int
+    def peak(self, cost: Cost, batch_rows: int) -> int:
+        """Kept rows aside."""
+        return cost.fixed_bytes + cost.row_bytes * self.held_rows(cost, batch_rows)
 
+    def _worst(self) -> int:
+        """The block whose least batch needs the most."""
+        return max(range(len(self.costs)), key=lambda place: self.peak(self.costs[place], ALIGN))
 
-def size_job(
-    plan: Plan,
-    names: Sequence[str],
-    sink: Sink,
-    resources: Resources,
-    *,
-    kept_row_bytes: int = 0,
-    short_tasks: bool = False,
-) -> Job:
-    """Size the job that feeds `names` of a resolved plan to a sink.
-
-    With `kept_row_bytes`, a task goes through all blocks and holds that much for each row of its partition.
-    `short_tasks` is for a counting pass, whose cuts are the only cheap ones that the next pass will have.
-    """
-    rows, budget = plan.length, resources.budget
-    slack = Cost(slack_bytes=resources.slack_bytes)
-    read_rows = max(rows, plan.origin.length, 1)
-    blocks, costs = _blocks(plan, names, sink, slack, budget, read_rows, kept_row_bytes)
-    kept = math.ceil(kept_row_bytes * plan.growth) + max(cost.kept_row_bytes for cost in costs)
-    threads = (
-        1
-        if resources.partition_rows
-        else tileplan.ceil_div(resources.threads, 1 if kept_row_bytes else len(blocks))
-    )
-    max_rows = min(filter(None, [resources.partition_rows, plan.origin.longest_task]), default=None)
-    worst = max(range(len(costs)), key=lambda place: _peak(costs[place], ALIGN, read_rows))
-    try:
+    def batch(self) -> tuple[int, Cost]:
+        """The batch size that every block can afford, and the cost of the block that is dearest at that size."""
+        keeps = self.kept_row_bytes > 0
         # The worst block goes first, so that a refusal has its numbers.
-        batch_rows = min(_batch_rows(cost, read_rows, resources, bool(kept)) for cost in (costs[worst], *costs))
-        cost = max(costs, key=lambda cost: _peak(cost, batch_rows, read_rows))
-        peak = _peak(cost, batch_rows, read_rows)
-        if kept:
-            row_bytes, fixed_bytes, room = kept, peak, budget
-        elif short_tasks:
-            row_bytes, fixed_bytes, room = 1, 0, _SHORT_TASK_BATCH_ROWS + cost.halo
-        else:
-            row_bytes, fixed_bytes, room = cost.row_bytes, cost.fixed_bytes, budget
-        tiling = tileplan.plan(
-            rows,
+        rows = min(self._batch_rows(cost, keeps) for cost in (self.costs[self._worst()], *self.costs))
+        return rows, max(self.costs, key=lambda cost: self.peak(cost, rows))
+
+    def _batch_rows(self, cost: Cost, keeps: bool) -> int:
+        budget, least = self.resources.budget, self.peak(cost, ALIGN)
+        if keeps and least < budget:
+            # Three quarters of what can be spared go to the kept rows.
+            budget = least + (budget - least) // 4
+        useful = max(_CPU_BATCH_ROWS if self.resources.device == "cpu" else _GPU_BATCH_ROWS, 4 * cost.halo)
+        rows = self.held_rows(cost, useful)
+        return tileplan.plan(
+            rows, row_bytes=cost.row_bytes, budget=budget, align=ALIGN, halo=cost.halo, fixed_bytes=cost.fixed_bytes
+        ).batch_rows
+
+    def tile(
+        self, workers: int, row_bytes: int, budget: int, *, fixed_bytes: int = 0, halo: int = 0, whole: bool = False
+    ) -> tileplan.Tiling:
+        """Cut the source into spans. A user's `partition_rows` overrides the balance and the alignment."""
+        source, asked_rows = self.plan.source, self.resources.partition_rows
+        return tileplan.plan(
+            source.length,
             row_bytes=row_bytes,
-            budget=room,
-            workers=threads,
-            align=1 if resources.partition_rows else ALIGN,
-            halo=0 if kept else cost.halo,
+            budget=budget,
+            workers=1 if asked_rows else workers,
+            align=1 if asked_rows else ALIGN,
+            halo=halo,
             fixed_bytes=fixed_bytes,
-            boundaries=plan.boundaries(),
-            whole=bool(kept),
-            max_rows=max_rows,
+            boundaries=source.boundaries(),
+            whole=whole,
+            max_rows=min(filter(None, [asked_rows, source.longest_task]), default=None),
         )
-    except tileplan.BudgetError as error:
-        columns = ", ".join(map(repr, blocks[worst].schema.names[:3])) or "this plan"
-        # The slack and a save's part grow with the budget, and take up to five eighths of it.
-        enough = 3 * (_peak(costs[worst], ALIGN, read_rows) + ALIGN * kept)
-        advice = f"; try memory='{tileplan.ceil_div(enough, 1 << 20)}MiB'" * (enough > budget)
-        raise BudgetError(f"memory={budget:,} bytes cannot hold the work for {columns}: {error}{advice}") from None
-    except tileplan.TilingError as error:
-        raise LimitError(f"{error}: raise partition_rows") from None
-    kept_rows = max((budget - peak) // kept, 1) if kept else batch_rows
-    peak = tiling.peak_bytes if kept else peak
-    # An empty table still has a result, so it gets one partition.
-    return Job(blocks, tiling.partitions or (range(0),), batch_rows, kept_rows, cost, resources, peak)
 
+    def schedule(self, tiling: tileplan.Tiling, batch_rows: int, cost: Cost) -> Schedule:
+        # An empty table still has a result, so it gets one span.
+        spans, held_rows = tiling.partitions or (range(0),), (self.held_rows(cost, batch_rows), 0)
+        return Schedule(self.plans, spans, batch_rows, batch_rows, cost, self.resources, held_rows)
 
-def _peak(cost: Cost, batch_rows: int, read_rows: int) -> int:
-    return cost.fixed_bytes + cost.row_bytes * min(batch_rows + cost.halo, read_rows)
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        """Say in the user's terms why the planner found no way."""
+        try:
+            yield
+        except tileplan.BudgetError as error:
+            raise BudgetError(self._too_small(error)) from None
+        except tileplan.TilingError as error:
+            raise LimitError(f"{error}: raise partition_rows") from None
 
-
-def _batch_rows(cost: Cost, read_rows: int, resources: Resources, keeps: bool) -> int:
-    """Batches are sized by the rows that are read, which can be many more than come out."""
-    budget = resources.budget
-    if keeps and (least := _peak(cost, ALIGN, read_rows)) < budget:
-        budget = least + (budget - least) // 4
-    useful = max(_CPU_BATCH_ROWS if resources.device == "cpu" else _GPU_BATCH_ROWS, 4 * cost.halo)
-    rows = min(read_rows, useful + cost.halo)
-    return tileplan.plan(
-        rows, row_bytes=cost.row_bytes, budget=budget, align=ALIGN, halo=cost.halo, fixed_bytes=cost.fixed_bytes
-    ).batch_rows
-
-
-def _blocks(
-    plan: Plan, names: Sequence[str], sink: Sink, slack: Cost, budget: int, read_rows: int, kept_row_bytes: int
-) -> tuple[tuple[Plan, ...], list[Cost]]:
-    """Few equal runs of the columns, each of which fits with a batch of a good size. At worst, single columns."""
-    count = sink.least_blocks(len(names))
-    while True:
-        runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
-        blocks = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
-        costs = [block.cost() + sink.cost(block) + slack for block in blocks]
-        room = budget // 2 if kept_row_bytes or costs[0].kept_row_bytes else budget
-        need = max(_peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo), read_rows) for cost in costs)
-        if need <= room or count >= len(names):
-            return blocks, costs
-        count = min(max(tileplan.ceil_div(count * need, max(room, 1)), count + 1 + count // 4), len(names))
+    def _too_small(self, error: tileplan.BudgetError) -> Message:
+        worst, budget = self._worst(), self.resources.budget
+        columns = ", ".join(map(repr, self.plans[worst].schema.names[:3])) or "this plan"
+        given = Remedy("memory", f"{budget:,}", wording=f"memory={budget:,}")
+        message = Message(given, f" bytes cannot hold the work for {columns}: {error}")
+        enough = _ADVISED_PEAKS * (self.peak(self.costs[worst], ALIGN) + ALIGN * self.kept_row_bytes)
+        if enough <= budget:
+            return message
+        return Message(message, "; try ", Remedy("memory", f"{tileplan.ceil_div(enough, 1 << 20)}MiB"))

@@ -1,6 +1,6 @@
 """The engine's table in memory. Its callers have checked their arguments and activated the backend."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -126,6 +126,14 @@ class Batch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.device, self.rows, self.entries, self.bins)
+
+
+def largest_label_bytes(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """For each column, the greatest of several batches' `label_bytes`."""
+    largest: dict[str, int] = {}
+    for table in tables:
+        largest |= {name: max(size, largest.get(name, 0)) for name, size in table.items()}
+    return largest
 
 
 def _restore(device: str, *fields: Any) -> Batch:

@@ -147,3 +147,8 @@ class ColumnStore(Displayed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ColumnStore, (self._batch,)
+
+
+def batch_of(store: ColumnStore) -> Batch:
+    """The way in for hand-offs. It is no part of the public API."""
+    return store._batch

@@ -50,6 +50,11 @@ class FeatureBins:
     points: Any
     """The edges or categories as a column holds them: an Arrow array of labels, or else a NumPy array."""
     zero_as_missing: bool = False
+    values: Any = None
+    """For a discrete feature, which got a bin for each fitted value, those values as a column holds them.
+
+    They do not change any code, so bins that differ only in them are equal.
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.points, np.ndarray):
@@ -96,7 +101,7 @@ class FeatureBins:
         return self.points
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, FeatureBins) and self.to_dict() == other.to_dict())
+        return self is other or (isinstance(other, FeatureBins) and self._rule() == other._rule())
 
     def __repr__(self) -> str:
         what = "categories" if self.categorical else "bins"
@@ -115,6 +120,11 @@ class FeatureBins:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form. Numbers go as bytes, since JSON has no infinities and no dependable 64-bit integers."""
+        if self.values is None:
+            return self._rule()
+        return {**self._rule(), "values": base64.b64encode(self.values.tobytes()).decode()}
+
+    def _rule(self) -> dict[str, Any]:
         kind = kind_of(self.type)
         if kind == "text":
             points = self.points.to_pylist()
@@ -132,16 +142,24 @@ class FeatureBins:
         kind, categorical = kind_of(type), "categories" in record
         points = record["categories" if categorical or kind in LABELS else "edges"]
         if kind in LABELS:
-            values = points if kind == "text" else [base64.b64decode(label, validate=True) for label in points]
-            points = pa.array(values, label_type(type))
-            ordered = points.null_count == 0 and values == sorted(set(values))
+            labels = points if kind == "text" else [base64.b64decode(label, validate=True) for label in points]
+            points = pa.array(labels, label_type(type))
+            ordered = points.null_count == 0 and labels == sorted(set(labels))
         else:
             points = np.frombuffer(base64.b64decode(points, validate=True), storage_dtype(type))
             ordered = (points[1:] > points[:-1]).all() and (points[:1] == points[:1]).all()
         if not ordered:
             raise ValueError("edges or categories are not strictly increasing")
         check_limit("bins of one feature", len(points), MAX_BINS)
-        return cls(type, categorical, points, bool(record["zero_as_missing"]))
+        values = None if categorical or "values" not in record else _fitted_values(record["values"], points)
+        return cls(type, categorical, points, bool(record["zero_as_missing"]), values)
+
+
+def _fitted_values(text: str, edges: Any) -> Any:
+    values = np.frombuffer(base64.b64decode(text, validate=True), edges.dtype)
+    if len(values) != len(edges) + 1 or not ((values[:-1] < edges) & (edges <= values[1:])).all():
+        raise ValueError("the fitted values are not one for each bin")
+    return values
 
 
 class Bins(Displayed, Mapping[str, FeatureBins]):

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from coltile.errors import ArgumentError, LimitError
+from coltile.errors.remedies import Message, Remedy, argument, must_be
 
 MAX_ROWS = 10**12
 MAX_COLUMNS = 100_000
@@ -16,18 +17,18 @@ MAX_REPEATS = 100
 MAX_MANIFEST_BYTES = 2**30
 
 
-def check_limit(what: str, count: int, limit: int) -> None:
+def check_limit(what: str | Remedy, count: int, limit: int) -> None:
     if count > limit:
-        raise LimitError(f"{what}: {count:,} is past the limit of {limit:,}")
+        raise LimitError(Message(what, f": {count:,} is past the limit of {limit:,}"))
 
 
 def whole_number(name: str, value: Any, least: int | None = None, limit: int | None = None) -> int:
     """Return an argument as an int, or refuse it by name."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ArgumentError(f"{name} must be a whole number, not {value!r}")
+        raise ArgumentError(must_be(name, "a whole number", value))
     number = operator.index(value)
     if least is not None and number < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {number}")
+        raise ArgumentError(must_be(name, f"at least {least}", number))
     if limit is not None:
-        check_limit(name, number, limit)
+        check_limit(argument(name), number, limit)
     return number

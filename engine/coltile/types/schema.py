@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.present.display import Summary
 from coltile.present.text import plural
 from coltile.types.bins import Bins, FeatureBins
@@ -39,7 +40,9 @@ def require(name: str, known: Collection[str]) -> None:
 def require_flat(name: str, type: pa.DataType) -> None:
     if kind_of(type) == "nested":
         raise ColumnTypeError(
-            f"column {name!r} has type {type}, and coltile holds only flat types: leave it out with select()"
+            Message(
+                f"column {name!r} has type {type}, and coltile holds only flat types: leave it out with ", LEAVE_OUT
+            )
         )
 
 

@@ -10,13 +10,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.lightgbm.binary_file import Codes, Template
 from coltile.interop.lightgbm.trees import pandas_categories
 from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions, require_rows
 from coltile.interop.training.names import trainer_names
+from coltile.jobs.hold import stream
 from coltile.table.batch import Batch
 from coltile.table.concat import check_same_rows
 from coltile.types.bins import Bins
@@ -117,7 +118,7 @@ def build_dataset(ds: Dataset, inputs: Inputs, what: str) -> Any:
 
     def batches() -> Iterator[Batch]:
         done = 0
-        for batch in filter(lambda batch: batch.rows, ds._runner().stream()):
+        for batch in filter(lambda batch: batch.rows, stream(query_of(ds).runner())):
             check_same_rows([max(done + batch.rows, rows), rows])
             for role, values in inputs.targets(batch).items():
                 if role not in targets:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from coltile.columns.arrow import decoded
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import Array
 from coltile.ops.layout import to_matrix
@@ -83,7 +83,7 @@ class Inputs:
     def of(cls, ds: Dataset, label: str, weight: str | None, bins: Bins | None = None) -> "Inputs":
         """The features are those of `bins`, or else all binned columns."""
         require_dataset(ds, "the data")
-        inputs = cls(Bins(ds._plan.schema.bins) if bins is None else bins, label, weight)
+        inputs = cls(Bins(query_of(ds).schema.bins) if bins is None else bins, label, weight)
         inputs._check_targets(ds)
         if not inputs.bins:
             raise ArgumentError("no column is binned, so there is no feature: pass ds.bin(ds.fit_bins(features))")
@@ -98,7 +98,7 @@ class Inputs:
         return tuple(dict.fromkeys([*self.bins, *self._targets.values()]))
 
     def _check_targets(self, ds: Dataset) -> None:
-        schema = ds._plan.schema
+        schema = query_of(ds).schema
         for role, name in self._targets.items():
             type = schema.type_of(as_names([name])[0])
             if name in schema.bins or name in self.bins:

@@ -3,24 +3,23 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from dask.base import compute
-from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from coltile.cluster.runner import current_client
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.interop.training.inputs import chunks
 from coltile.interop.training.model_file import Trained, read_model, write_model
 from coltile.interop.training.names import trainer_names
 from coltile.interop.training.tables import refuse_unmarked_codes, table_codes
+from coltile.jobs.hold import Hold, converted
 from coltile.kernels import backend_for
 from coltile.present.text import plural
 from coltile.table.batch import Batch
-from coltile.table.column_store import ColumnStore
+from coltile.table.column_store import ColumnStore, batch_of
 from coltile.table.making import empty_batch
 from coltile.types.bins import Bins
 from coltile.types.schema import Schema
@@ -70,7 +69,7 @@ class BaseModel(ABC):
         if isinstance(data, Dataset):
             return self._predict_dataset(data.bin(self.bins).select(*self.bins), margin)
         if isinstance(data, ColumnStore):
-            return self._score([data.bin(self.bins)._batch], margin, 0)
+            return self._score([batch_of(data.bin(self.bins))], margin, 0)
         return self._score(table_codes(data, self.bins, binned), margin, 0)
 
     def _check_raw_columns(self, data: Dataset | ColumnStore, binned: bool | None) -> None:
@@ -85,14 +84,8 @@ class BaseModel(ABC):
             )
 
     def _predict_dataset(self, ds: Dataset, margin: bool) -> NDArray[Any]:
-        # One key for the model, so that it is sent once and not with each partition.
-        shared = delayed(self, traverse=False)
-        scores = [delayed(_predict)(shared, store, margin) for store in ds.to_delayed()]
-        if (client := current_client()) is None:
-            return np.concatenate(compute(*scores))
-        from coltile.cluster.client import Cluster
-
-        return np.concatenate(Cluster(client).gather(client.compute(scores)))
+        sink = Hold("predict", partial(_predict, self, margin))
+        return np.concatenate(converted(query_of(ds).runner(), sink))
 
     def _score(self, batches: Iterable[Batch], margin: bool, threads: int) -> NDArray[Any]:
         if (margin, threads) not in self._scorers:
@@ -123,6 +116,6 @@ class BaseModel(ABC):
         return f"<{self._TRAINER} Model of {plural(len(self.bins), 'feature')}>"
 
 
-def _predict(model: BaseModel, store: ColumnStore, margin: bool) -> NDArray[Any]:
+def _predict(model: BaseModel, margin: bool, batch: Batch) -> NDArray[Any]:
     # Dask supplies the threads.
-    return model._score([store._batch], margin, 1)
+    return model._score([batch], margin, 1)

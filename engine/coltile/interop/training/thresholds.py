@@ -1,13 +1,12 @@
 """Edges as the floats that a trainer compares with, and the warning for those that it cannot hold."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.errors import ColtileWarning
+from coltile.errors import warn
 from coltile.types.bins import FeatureBins
 
 
@@ -30,9 +29,7 @@ def blurs_an_edge(feature: FeatureBins, dtype: type[np.floating[Any]]) -> bool:
 def warn_inexact(names: Sequence[str], problem: str) -> None:
     """Warn the caller of `train` about some features, if there are any."""
     if names:
-        warnings.warn(
+        warn(
             f"in {', '.join(map(repr, names))}, {problem}. "
-            "Model.booster can send such raw values the wrong way; Model.predict is exact",
-            ColtileWarning,
-            stacklevel=4,
+            "Model.booster can send such raw values the wrong way; Model.predict is exact"
         )

@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
-from coltile.cluster.runner import current_client
-from coltile.dataset import Dataset
+from coltile.cluster.query import current_client
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.interop.training.inputs import Evals, Inputs, missing_position, positions, require_rows
 from coltile.interop.training.model import BaseModel, Scorer
@@ -18,6 +18,7 @@ from coltile.interop.training.parameters import Reserved, checked
 from coltile.interop.xgboost.matrix import REJECTED, Read, Recipe, cache_folder, max_bin, xgb, xgboost_device
 from coltile.interop.xgboost.training import Training
 from coltile.interop.xgboost.trees import raw_json, warn_where_inexact
+from coltile.jobs.hold import stream
 from coltile.kernels import has_gpu
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
@@ -92,7 +93,7 @@ def dmatrix(
         raise ArgumentError("ref must be a matrix that dmatrix() returned")
     inputs = Inputs.of(ds, label, weight, None if ref is None else _bins_of[ref])
     ds = inputs.select(ds)
-    device = ds._runner().resources.device
+    device = query_of(ds).runner().resources.device
     recipe = Recipe(inputs, device if has_gpu(device) else "cpu", cache_folder(external_memory), None)
     matrix: xgboost.DMatrix = recipe.build(_reader(ds), ref)
     require_rows(matrix.num_row(), "the Dataset")
@@ -124,7 +125,7 @@ def train(
     if (earlier := kwargs.get("xgb_model")) is not None:
         kwargs["xgb_model"] = _continued(earlier, inputs.bins)
     warn_where_inexact(inputs.bins)
-    device = "cpu" if params.get("device") == "cpu" else ds._runner().resources.device
+    device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner().resources.device
     recipe = Recipe(inputs, device, cache_folder(external_memory), params.get("nthread", params.get("n_jobs")))
     training = Training(recipe, params, kwargs)
     if (client := current_client()) is None:
@@ -149,7 +150,7 @@ def _check_task(params: Mapping[str, Any], evals: Iterable[str]) -> None:
 
 def _reader(ds: Dataset) -> Read:
     # One runner for all passes, so that a counting pass is not repeated.
-    return ds._runner().stream
+    return partial(stream, query_of(ds).runner())
 
 
 def _continued(model: object, bins: Bins) -> "xgboost.Booster":

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -14,13 +14,15 @@ from typing import Any
 from distributed import Client, Future, Lock, get_worker, wait
 from distributed.comm.addressing import get_address_host
 
-from coltile.cluster.client import Cluster
+from coltile.cluster.client import gather
+from coltile.cluster.tasks import stop_if_cancelled
 from coltile.cluster.workers import Watchdog
 from coltile.dataset import Dataset
 from coltile.errors import ClusterError, ColtileError
 from coltile.interop.xgboost.matrix import xgb
 from coltile.interop.xgboost.shares import Dealt, Share, deal
 from coltile.interop.xgboost.training import Outcome, Training
+from coltile.kernels import backend_for
 
 _WATCH_SECONDS = 0.25
 _GRACE_SECONDS = 2
@@ -40,7 +42,7 @@ def train_on_cluster(
     for what, each in sets.items():
         dealt.append(deal(client, each, workers, what))
         # A worker without training rows stays out, since the others would wait for it at every step.
-        workers = [worker for worker in workers if dealt[0][worker][0].partitions]
+        workers = [worker for worker in workers if dealt[0][worker][0].pieces]
     # Two trainings that each got some of the workers would wait for each other.
     with Lock(_LOCK), _tracker(client, tracker_host, len(workers)) as address, ExitStack() as stack:
         futures: dict[str, Future[Any]] = {}
@@ -53,7 +55,7 @@ def train_on_cluster(
             task = partial(_train, key, training, shares, list(evals), group, rank == 0)
             futures[worker] = client.submit(task, list(inputs), key=key, workers=[worker], priority=100)
         _watch(client, futures)
-        outcome: Outcome = Cluster(client).gather(list(futures.values()))[0]
+        outcome: Outcome = gather(client, list(futures.values()))[0]
         return outcome
 
 
@@ -73,12 +75,8 @@ def _running_workers(client: Client) -> list[str]:
 class _Pulse(xgb.callback.TrainingCallback):  # type: ignore[misc]
     """Ends the training of a task that has been cancelled."""
 
-    def __init__(self, pulse: Callable[[], None]) -> None:
-        super().__init__()
-        self._pulse = pulse
-
     def before_iteration(self, *_: object) -> bool:
-        self._pulse()
+        stop_if_cancelled()
         return False
 
 
@@ -91,15 +89,16 @@ def _train(
     reports: bool,
     inputs: Sequence[Sequence[Any]],
 ) -> Outcome | None:
-    pulse = shares[0].works[0].context(()).pulse
+    # A worker that cannot use its device fails now, before any other waits for it.
+    backend_for(shares[0].work.device)
     # Nothing can free a thread that waits in XGBoost for a peer that never comes, so the wait is here.
     _gates[key] = gate = threading.Event()
     try:
         while not gate.wait(_WATCH_SECONDS):
-            pulse()
+            stop_if_cancelled()
     finally:
         del _gates[key]
-    options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), _Pulse(pulse)]}
+    options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), _Pulse()]}
     # Joining comes before reading: from then on, a failure closes this worker's connections and stops the others.
     with nullcontext() if group is None else xgb.collective.CommunicatorContext(**group):
         recipe = replace(training.recipe, threads=training.recipe.threads or get_worker().state.nthreads)

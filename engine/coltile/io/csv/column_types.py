@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, DataError
+from coltile.errors.remedies import Message, Remedy, argument
 from coltile.types.dtypes import kind_of, value_type
 
 _WHOLE = r"'\s*[-+]?\d+\s*'"
@@ -125,8 +126,11 @@ def requested(name: str, spec: Any, found: Sequence[Reading], decimal: str) -> l
             ]
         case _:
             raise ArgumentError(
-                f"types gives {spec!r} for column {name!r}: use a type such as 'int64', 'float32', 'string', "
-                "'bool', 'date32' or 'timestamp[ms]', or a date format such as '%d/%m/%Y'"
+                Message(
+                    argument("types"),
+                    f" gives {spec!r} for column {name!r}: use a type such as 'int64', 'float32', 'string', "
+                    "'bool', 'date32' or 'timestamp[ms]', or a date format such as '%d/%m/%Y'",
+                )
             )
     return [reading._replace(type=value_type(type)) for reading in readings]
 
@@ -181,8 +185,8 @@ class Audit:
         value, file = self.examples[test]
         return f"{value[:80]!r} in {file}"
 
-    def _option(self, spec: str) -> str:
-        return f"types={{{self.name!r}: {spec!r}}}"
+    def _option(self, spec: str) -> Remedy:
+        return Remedy("types", {self.name: spec})
 
     def verdict(self, null_values: Sequence[str]) -> tuple[Reading, str | None]:
         """How to read the column, and what to warn of."""
@@ -198,55 +202,51 @@ class Audit:
         if doubt is None:
             return fitting[0], None
         if self.forced:
-            raise DataError(f"cannot read column {self.name!r}: {doubt}")
+            raise DataError(Message(f"cannot read column {self.name!r}: ", doubt))
         if self.readings[0].type == pa.bool_():
             return TEXT, None
-        return TEXT, f"column {self.name!r} was kept as text: {doubt}"
+        return TEXT, Message(f"column {self.name!r} was kept as text: ", doubt)
 
     def _doubt(self, fitting: Sequence[Reading]) -> str | None:
         if not fitting:
-            last = self.readings[-1]
-            if self.forced:
-                return (
-                    f"{self._shown(last)} is no {last.format or last.type}. Name another type in types, "
-                    "or add the value to null_values"
-                )
-            if kind_of(last.type) in ("int", "float"):
-                return (
-                    f"{self._shown(last)} fits no number type exactly beside the other values. "
-                    f"Pass {self._option('float64')} to round, or {self._option('string')}"
-                )
-            return (
-                f"its values, such as {self._shown('any')}, do not all have one form, or only some have a time "
-                f"zone. Pass their format, as in {self._option('%Y-%m-%d %H:%M:%S')}, or {self._option('string')}"
-            )
+            return self._misfit()
         format = fitting[0].format
         if not format or (self.forced and len(self.readings) == 1):
             return None
         if "%y" in format:
-            return f"{self._shown('any')} has a two-digit year. Pass its format, as in {self._option('%d/%m/%y')}"
+            found = f"{self._shown('any')} has a two-digit year"
+            return Message(found, ". Pass its format, as in ", self._option("%d/%m/%y"))
         if _swapped(format) != format and any(reading.format == _swapped(format) for reading in fitting):
-            return (
-                f"{self._shown('any')} may have the day or the month first. "
-                f"Pass {self._option(format)} or {self._option(_swapped(format))}"
-            )
+            found = f"{self._shown('any')} may have the day or the month first"
+            return Message(found, ". Pass ", self._option(format), " or ", self._option(_swapped(format)))
         return None
+
+    def _misfit(self) -> str:
+        last, as_text = self.readings[-1], self._option("string")
+        if self.forced:
+            found = f"{self._shown(last)} is no {last.format or last.type}"
+            types, nulls = argument("types"), argument("null_values")
+            return Message(found, ". Name another type in ", types, ", or add the value to ", nulls)
+        if kind_of(last.type) in ("int", "float"):
+            found = f"{self._shown(last)} fits no number type exactly beside the other values"
+            return Message(found, ". Pass ", self._option("float64"), " to round, or ", as_text)
+        found = f"its values, such as {self._shown('any')}, do not all have one form, or only some have a time zone"
+        return Message(found, ". Pass their format, as in ", self._option("%Y-%m-%d %H:%M:%S"), ", or ", as_text)
 
     def _numbers_as_text(self, null_values: Sequence[str]) -> str | None:
         if 2 * self.numbers <= self.values:
             return None
         opening = f"column {self.name!r} is mostly numbers but was read as text, because of"
-        keep = f"or {self._option('string')} to keep the text"
+        keep = Message("or ", self._option("string"), " to keep the text")
         if "word" not in self.examples:
             shown = self._shown(next(test for test in ("padded", "rounded", "any") if test in self.examples))
-            return f"{opening} {shown}. Pass {self._option('float64')} for numbers, {keep}"
+            return Message(f"{opening} {shown}. Pass ", self._option("float64"), " for numbers, ", keep)
+        found = f"{opening} {self._shown('word')}"
         if "word either way" not in self.examples:
-            return f"{opening} {self._shown('word')}. If that is a decimal mark, pass decimal={self._other_mark!r}"
-        spellings = [*null_values, self.examples["word"][0][:80]]
-        return (
-            f"{opening} {self._shown('word')}. Pass null_values={spellings!r} if that means missing, "
-            f"skip_rows= if it belongs to a header further down, {keep}"
-        )
+            return Message(found, ". If that is a decimal mark, pass ", Remedy("decimal", self._other_mark))
+        as_null = Remedy("null_values", [*null_values, self.examples["word"][0][:80]])
+        as_header = Message(Remedy("skip_rows"), " if it belongs to a header further down, ")
+        return Message(found, ". Pass ", as_null, " if that means missing, ", as_header, keep)
 
 
 def audit_of(name: str, found: Sequence[Sequence[Reading]], spec: Any, decimal: str) -> Audit:

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from coltile.errors import ColumnNotFoundError, DataError
+from coltile.errors import ColumnNotFoundError, DataError, warn
 from coltile.errors.extras import optional_module
 from coltile.io.csv.column_types import Reading, audit_of
-from coltile.io.csv.dialect import CsvFile, CsvOptions, csv_errors, sniff, warn
+from coltile.io.csv.dialect import CsvFile, CsvOptions, csv_errors, sniff
 from coltile.io.csv.text import plain_text
 from coltile.io.files import Location, SourceFile, find_files, storage_errors
 from coltile.io.parquet.survey import Survey, survey

@@ -4,7 +4,6 @@ import glob
 import logging
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from coltile.errors import ArgumentError, ColtileWarning, DataError
+from coltile.errors import ArgumentError, DataError, warn
 from coltile.errors.extras import optional_module
+from coltile.errors.remedies import Message, Remedy, must_be
 from coltile.io.csv.column_types import Reading, proposed
 from coltile.types.limits import MAX_COLUMNS, check_limit, whole_number
 
@@ -37,9 +37,9 @@ class CsvOptions:
 
     def __post_init__(self) -> None:
         if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
-            raise ArgumentError(f"separator must be text such as ';', not {self.separator!r}")
+            raise ArgumentError(must_be("separator", "text such as ';'", self.separator))
         if self.decimal not in (".", ","):
-            raise ArgumentError(f"decimal must be '.' or ',', not {self.decimal!r}")
+            raise ArgumentError(must_be("decimal", "'.' or ','", self.decimal))
         if self.header is not None and not isinstance(self.header, bool):
             raise ArgumentError(f"header must be True, False or None, not {self.header!r}")
         if self.skip_rows is not None:
@@ -51,7 +51,7 @@ class CsvOptions:
         try:
             "".encode(self.encoding)
         except (LookupError, TypeError) as error:
-            raise ArgumentError(f"encoding must be a name such as 'cp1252', not {self.encoding!r}") from error
+            raise ArgumentError(must_be("encoding", "a name such as 'cp1252'", self.encoding)) from error
 
 
 class CsvFile(NamedTuple):
@@ -82,12 +82,13 @@ def csv_errors(shown: str) -> Iterator[None]:
         lines = re.split("Possible|The search space|\n\n", str(error))[0].splitlines()
         finding = " ".join(line.strip()[: 100 if line.startswith("Original") else 300] for line in lines[:6])
         if "unicode" in finding:
-            remedy = "Pass encoding=, such as 'cp1252' or 'utf-16'"
+            remedy = Message("Pass ", Remedy("encoding"), ", such as 'cp1252' or 'utf-16'")
         elif "Out of Memory" in finding:
-            remedy = "Pass a larger memory="
+            remedy = Message("Pass a larger ", Remedy("memory"))
         else:
-            remedy = "Check its quotes and that all lines end alike, or pass separator=, header= or skip_rows="
-        raise DataError(f"cannot read {shown} as CSV: {finding.rstrip('.')}. {remedy}") from error
+            options = Message(Remedy("separator"), ", ", Remedy("header"), " or ", Remedy("skip_rows"))
+            remedy = Message("Check its quotes and that all lines end alike, or pass ", options)
+        raise DataError(Message(f"cannot read {shown} as CSV: {finding.rstrip('.')}. ", remedy)) from error
 
 
 def _call(function: str, arguments: Mapping[str, Any]) -> str:
@@ -145,21 +146,14 @@ def _check_dialect(
     if skipped and options.skip_rows is None:
         _LOG.info("Skipped the first %d lines of %s", skipped, shown)
         if notes:
-            warn(
-                f"the first {skipped:,} lines of {shown}, such as {min(notes)!r}, were skipped as notes. "
-                f"Pass skip_rows={skipped} if they are, or skip_rows=0 if they are data"
-            )
+            found = f"the first {skipped:,} lines of {shown}, such as {min(notes)!r}, were skipped as notes"
+            as_notes, as_data = Remedy("skip_rows", skipped), Remedy("skip_rows", 0)
+            warn(Message(found, ". Pass ", as_notes, " if they are, or ", as_data, " if they are data"))
     if columns == 1 and options.separator is None:
-        warn(
-            f"{shown} was read as one column, from {first!r} on. Pass separator=, such as ',' or ';': "
-            "a row with too few or too many fields is then reported"
-        )
+        found = f"{shown} was read as one column, from {first!r} on"
+        effect = "a row with too few or too many fields is then reported"
+        warn(Message(found, ". Pass ", Remedy("separator"), f", such as ',' or ';': {effect}"))
     if not header and options.header is None:
-        warn(
-            f"no header was found in {shown}, so {first!r} is its first row and the columns are numbered. "
-            "Pass header=True if that line has the names, or header=False"
-        )
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, ColtileWarning, stacklevel=2)
+        found = f"no header was found in {shown}, so {first!r} is its first row and the columns are numbered"
+        as_names, as_data = Remedy("header", True), Remedy("header", False)
+        warn(Message(found, ". Pass ", as_names, " if that line has the names, or ", as_data))

@@ -13,6 +13,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from coltile.errors import DataError
+from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location, storage_errors
 
 
@@ -31,7 +32,9 @@ def plain_text(location: Location, encoding: str, copy: str) -> str:
             with location.fs.open(location.path, "rb") as raw, _unpacked(raw, compression, location) as stream:
                 shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), target)
         except UnicodeError as error:
-            raise DataError(f"{location} is not {encoding} ({error}): pass the right encoding=") from error
+            raise DataError(
+                Message(f"{location} is not {encoding} ({error}): pass the right ", Remedy("encoding"))
+            ) from error
         except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(f"{location} is damaged: {error}") from error
     return copy

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError
+from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
 from coltile.io.parquet.opening import opened
@@ -58,8 +59,11 @@ def survey(sources: Sequence[SourceFile]) -> Survey:
             elif name not in problems:
                 other = next(f for f in distinct if name in f.types or name in f.file.keys).file.source.location
                 problems[name] = ColumnTypeError(
-                    f"column {name!r} has type {type} in {footer.file.source.location} but {types[name]} in "
-                    f"{other}: rewrite one of them, or leave the column out with select()"
+                    Message(
+                        f"column {name!r} has type {type} in {footer.file.source.location} but {types[name]} in "
+                        f"{other}: rewrite one of them, or leave the column out with ",
+                        LEAVE_OUT,
+                    )
                 )
                 # A nested type would be refused first, by an error that names no file.
                 types[name] = type if kind_of(types[name]) == "nested" else types[name]

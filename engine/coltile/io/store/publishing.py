@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError, DestinationExistsError, StorageError
+from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location, storage_errors
 from coltile.io.store.manifest import (
     MANIFEST_NAME,
@@ -75,7 +76,13 @@ def check_destination(store: Location, mode: str) -> int:
         raise DestinationExistsError(f"{store} exists and is not a coltile store: choose another path")
     if generation and mode == "create":
         raise DestinationExistsError(
-            f"a store exists at {store}: overwrite it, append to it, or choose another path"
+            Message(
+                f"a store exists at {store}: ",
+                Remedy("mode", "overwrite", "overwrite it"),
+                " or ",
+                Remedy("mode", "append", "append to it"),
+                ", or choose another path",
+            )
         )
     return generation
 
@@ -256,12 +263,13 @@ def _check_appendable(old: Schema, new: Schema, store: Location) -> None:
         if name not in old.types or name not in new.types:
             problem = f"only {'the store' if name in old.types else 'the new data'} has column {name!r}"
         elif old.bins.get(name) != new.bins.get(name):
-            problem = f"column {name!r} has other bins; bin the new rows with open_store(path).bins"
+            rebin = Remedy("store_bins", wording="bin the new rows with open_store(path).bins")
+            problem = Message(f"column {name!r} has other bins; ", rebin)
         elif old.types[name] != new.types[name] and not _same_values(old.types[name], new.types[name]):
             problem = f"column {name!r} is {old.types[name]} there and {new.types[name]} here"
         else:
             continue
-        raise ColumnTypeError(f"cannot append to {store}: {problem}")
+        raise ColumnTypeError(Message(f"cannot append to {store}: ", problem))
 
 
 def _same_values(old: pa.DataType, new: pa.DataType) -> bool:

@@ -43,7 +43,7 @@ def cut_for_index(source: Source, index: Any, inputs: list[Any]) -> tuple[Source
         return source.cut(range(0), inputs), index
     ends = [index[0], index[-1]] if isinstance(index, range) else [int(index.min()), int(index.max())]
     reach = range(min(ends), max(ends) + 1)
-    if not source.origin.remote or len(overlapping(cuts := _cuts(source), reach)) <= _DIRECT_CHUNKS:
+    if not source.remote or len(overlapping(cuts := _cuts(source), reach)) <= _DIRECT_CHUNKS:
         return source.cut(reach, inputs), index
     rows, places = np.unique(np.asarray(index), return_inverse=True)
     fences = np.unique(np.searchsorted(rows, cuts))
@@ -55,4 +55,4 @@ def cut_for_index(source: Source, index: Any, inputs: list[Any]) -> tuple[Source
 
 
 def _cuts(source: Source) -> Sequence[int]:
-    return source.boundaries() or [*range(0, source.length, source.origin.longest_task or 1), source.length]
+    return source.boundaries() or [*range(0, source.length, source.longest_task or 1), source.length]

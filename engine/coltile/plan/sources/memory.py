@@ -9,8 +9,10 @@ from typing import Any, Self
 import pyarrow as pa
 
 from coltile.errors import DataError
-from coltile.plan.cost import Cost, width
-from coltile.plan.sources.source import ROW, Context, Counter, Origin
+from coltile.plan.cost import Cost, live_columns, live_text, width
+from coltile.plan.side_inputs import ChunkLengths, Supply
+from coltile.plan.sources.source import ROW, Context, Origin
+from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.making import batch_from_arrow
 from coltile.table.streams import slices
@@ -31,8 +33,8 @@ class _InMemory(Origin):
         return replace(source, types={name: self.types[name] for name in source.names}, label_bytes=label_bytes)
 
     def cost(self) -> Cost:
-        columns = sum(map(width, self.types.values())) + 8 * self.numbered
-        return Cost(column_row_bytes=columns, label_row_bytes=sum(self.label_bytes.values()))
+        columns = live_columns("columns as read", sum(map(width, self.types.values())))
+        return self.numbering_cost() + Cost.of(columns, live_text(sum(self.label_bytes.values())))
 
     def _from_table(self, table: pa.Table, span: range, context: Context) -> Iterator[Batch]:
         if not self.names:
@@ -113,7 +115,7 @@ class PersistedSource(_Results):
     """Batches. Those of a subset keep their source row numbers, so that persisting changes no sample."""
 
     def describe(self) -> str:
-        return f"{len(self.chunks):,} persisted partition{'s' * (len(self.chunks) != 1)}"
+        return plural(len(self.chunks), "persisted partition")
 
     def narrow(self, names: Collection[str]) -> Self:
         if ROW in names and ROW in self.types:
@@ -130,15 +132,15 @@ class PersistedSource(_Results):
 class FrameSource(_Results):
     """pandas or cuDF frames, whose lengths only a pass can tell."""
 
-    def describe(self) -> str:
-        return f"a Dask frame of {len(self.chunks):,} partition{'s' * (len(self.chunks) != 1)}"
+    watched = False
 
-    def resolve(self, counter: Counter) -> Self:
-        return (
-            self
-            if self.starts
-            else replace(self, starts=tuple(accumulate(counter.lengths(self.chunks), initial=0)))
-        )
+    def describe(self) -> str:
+        return f"a Dask frame of {plural(len(self.chunks), 'partition')}"
+
+    def resolve(self, supply: Supply) -> Self:
+        if self.starts:
+            return self
+        return replace(self, starts=tuple(accumulate(supply(ChunkLengths(self.chunks)), initial=0)))
 
     def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
         frame = context.inputs[self.chunks[index]]

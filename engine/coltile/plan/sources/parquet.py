@@ -1,4 +1,4 @@
-"""The sources that read files: Parquet and saved stores."""
+"""The source that reads Parquet files."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,19 +7,24 @@ from typing import Self
 
 import pyarrow as pa
 
-from coltile.errors import ColtileError, DataError, SourceNotFoundError
-from coltile.io.files import Location, for_each_file, storage_errors
+from coltile.errors import ColtileError
+from coltile.io.files import for_each_file
 from coltile.io.parquet.reading import read_file
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import ParquetFile, Survey
-from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
-from coltile.io.store.part import read_part
-from coltile.plan.cost import Cost, width
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
-from coltile.table.batch import Batch, Entry
+from coltile.present.text import plural
+from coltile.table.batch import Batch
 from coltile.table.streams import slices
 from coltile.types.limits import MAX_ROWS, check_limit
-from coltile.types.schema import Schema, require_flat
+from coltile.types.schema import require_flat
+
+_LEAST_DECODED_BYTES = 5
+"""Parquet decodes small integers as four bytes, and a mask goes with them."""
+_LEVEL_BYTES = 2
+_TEXT_GROWTH = 4
+"""Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +50,7 @@ class ParquetSource(Origin):
         )
 
     def describe(self) -> str:
-        return f"{len(self.chunks):,} Parquet file{'s' * (len(self.chunks) != 1)}"
+        return plural(len(self.chunks), "Parquet file")
 
     def check_fresh(self) -> None:
         for_each_file(lambda file: file.source.check_unchanged(), self.chunks, self.chunks[0].source.location.local)
@@ -64,94 +69,18 @@ class ParquetSource(Origin):
 
     def cost(self) -> Cost:
         widths = [width(type) for type in self.types.values()]
-        label_bytes = sum(size.label_bytes + 8 for size in self.sizes.values() if size.label_bytes)
-        return Cost(
-            # Parquet decodes small integers as four bytes, beside two bytes of null levels. Strings go to a
-            # buffer that doubles, and the allocator keeps the sizes that it outgrew.
-            decode_row_bytes=sum(max(bytes, 5) + 2 for bytes in widths) + 4 * label_bytes,
-            column_row_bytes=sum(widths) + 8 * self.numbered,
-            label_row_bytes=label_bytes,
-            open_bytes=self.footer_bytes + sum(size.open_bytes for size in self.sizes.values()),
+        text_bytes = sum(size.label_bytes + WORD_BYTES for size in self.sizes.values() if size.label_bytes)
+        decoded_bytes = sum(max(bytes, _LEAST_DECODED_BYTES) + _LEVEL_BYTES for bytes in widths)
+        return self.numbering_cost() + Cost.of(
+            Buffer("decoding", "a footer", "host", self.footer_bytes),
+            Buffer("decoding", "pages and dictionaries", "host", sum(s.open_bytes for s in self.sizes.values())),
+            Buffer("decoding", "decoded values and null levels", "host", row_bytes=decoded_bytes),
+            Buffer("decoding", "the reader's text", "host", row_bytes=_TEXT_GROWTH * text_bytes),
+            live_columns("columns as read", sum(widths)),
+            live_text(text_bytes),
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         if not self.names:
             return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
         return read_file(self.chunks[index], span, self.types, context.backend, context.batch_rows)
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoreSource(Origin):
-    chunks: Sequence[Part]
-    location: Location
-    generation: int
-    schema: Schema
-    places: Mapping[str, int]
-    """Each column's number in the store's own schema, which tells the file of a part that has it."""
-    label_bytes: Mapping[str, int]
-    part_rows: int
-
-    @classmethod
-    def of(cls, location: Location, generation: int, manifest: Manifest) -> Self:
-        names = manifest.schema.names
-        return cls(
-            names=names,
-            chunks=manifest.parts,
-            starts=tuple(accumulate((part.rows for part in manifest.parts), initial=0)),
-            location=location,
-            generation=generation,
-            schema=manifest.schema,
-            places={name: place for place, name in enumerate(names)},
-            label_bytes=manifest.label_bytes,
-            part_rows=max((part.rows for part in manifest.parts), default=0),
-        )
-
-    def describe(self) -> str:
-        return f"the store at {self.location}, in {len(self.chunks):,} part{'s' * (len(self.chunks) != 1)}"
-
-    def check_fresh(self) -> None:
-        with storage_errors("read", self.location):
-            if newest_generation(self.location.listing()) == self.generation and self._has_last_part():
-                return
-        # After an append, the rows that were opened are still there. Where there were none, that proves nothing.
-        if read_manifest(self.location)[1].parts[: len(self.chunks) or None] != self.chunks:
-            raise DataError(f"the store at {self.location} has been replaced: call open_store() again")
-
-    def _has_last_part(self) -> bool:
-        """False for a store that was deleted and made again, whose manifest has the same number."""
-        return bool(self.chunks and self.location.fs.exists((self.location / self.chunks[-1].files[0].path).path))
-
-    def narrow(self, names: Collection[str]) -> Self:
-        source = super().narrow(names)
-        return replace(
-            source,
-            schema=self.schema.select(source.names),
-            places={name: self.places[name] for name in source.names},
-            label_bytes={name: self.label_bytes[name] for name in source.names if name in self.label_bytes},
-        )
-
-    def cost(self) -> Cost:
-        label_bytes = sum(self.label_bytes.values())
-        row_bytes = sum(map(width, self.schema.types.values())) - len(self.schema.bins)
-        return Cost(
-            column_row_bytes=row_bytes + 8 * self.numbered,
-            label_row_bytes=label_bytes,
-            # A column of a part is read whole. Beside it lie its widened form, or the part before.
-            open_bytes=self.part_rows * (5 * (row_bytes + label_bytes) // 2 + 4 * bool(self.names)),
-        )
-
-    def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
-        part, first = self.chunks[index], 0
-        entries: dict[str, Entry] = {}
-        for file in part.files:
-            names = {name: None for name, place in self.places.items() if first <= place < first + file.columns}
-            first += file.columns
-            try:
-                if names:
-                    entries |= read_part(self.location, file, part.rows, names, self.schema, context.backend)
-            except SourceNotFoundError as error:
-                raise DataError(
-                    f"{self.location / file.path} is missing: the store is damaged, was replaced while it was "
-                    "being read, or is not shared with this worker"
-                ) from error
-        return slices(Batch(context.backend, part.rows, entries, self.schema.bins), span, context.batch_rows)

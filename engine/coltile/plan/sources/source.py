@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.kernels import Backend
-from coltile.plan.cost import Cost
+from coltile.plan.cost import WORD_BYTES, Cost, live_columns
+from coltile.plan.side_inputs import Supply
 from coltile.table.batch import Batch
 
 ROW = "\0row"
@@ -30,32 +30,13 @@ class Context:
     """Called for each batch. It raises once the job has been cancelled."""
 
 
-@dataclass(frozen=True)
-class Count:
-    """What a counting pass found in one span."""
-
-    span: range
-    rows: int
-    keys: NDArray[np.uint64]
-    """The sorted keys of the classes that are there, if the pass was by class."""
-    class_rows: NDArray[np.int64]
-
-
-class Counter(Protocol):
-    """Runs the passes that find positions nobody knows yet."""
-
-    def counts(self, plan: Any, by: str | None) -> list[Count]: ...
-
-    def lengths(self, handles: Sequence[Any]) -> list[int]: ...
-
-
 class Source(ABC):
     """Numbered rows that can be read by span. A job resolves one, narrows it, and cuts it for each task."""
 
     @property
     @abstractmethod
     def rows(self) -> int | None:
-        """How many positions there are, or None until `resolve` has counted them."""
+        """How many rows there are, or None until `resolve` has counted them."""
 
     @abstractmethod
     def boundaries(self) -> Sequence[int] | None:
@@ -78,11 +59,22 @@ class Source(ABC):
 
     @property
     @abstractmethod
-    def origin(self) -> "Origin":
-        """The source at the bottom, which has the data."""
+    def origins(self) -> tuple["Origin", ...]:
+        """The sources at the bottom, which have the data."""
 
-    def resolve(self, counter: Counter) -> Self:
+    def resolve(self, supply: Supply) -> "Source":
+        """This source with its side inputs, and so with its rows known."""
         return self
+
+    @property
+    def remote(self) -> bool:
+        """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""
+        return any(origin.remote for origin in self.origins)
+
+    @property
+    def longest_task(self) -> int | None:
+        """A limit on the rows of a task, where its chunks would all have to be in memory at once."""
+        return min(filter(None, (origin.longest_task for origin in self.origins)), default=None)
 
     @property
     def length(self) -> int:
@@ -94,6 +86,9 @@ class Source(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Origin(Source):
     """Data in consecutive chunks, such as files or parts."""
+
+    watched: ClassVar[bool] = True
+    """Whether the data cannot change without `check_fresh` noticing, so that what was counted stays true."""
 
     names: tuple[str, ...]
     """The columns that are read, `ROW` aside."""
@@ -115,17 +110,18 @@ class Origin(Source):
 
     @property
     def longest_task(self) -> int | None:
-        """A limit on the rows of a task, where its chunks would all have to be in memory at once."""
         return None
 
     @property
     def remote(self) -> bool:
-        """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""
         return False
 
     @property
-    def origin(self) -> Self:
-        return self
+    def origins(self) -> tuple[Self]:
+        return (self,)
+
+    def numbering_cost(self) -> Cost:
+        return Cost.of(live_columns("source row numbers", WORD_BYTES)) if self.numbered else Cost()
 
     @property
     def rows(self) -> int | None:
@@ -147,9 +143,8 @@ class Origin(Source):
         position = span.start
         for index in overlapping(self.starts, span):
             start, stop = self.starts[index : index + 2]
-            for batch in self.read(
-                index, range(max(span.start, start) - start, min(span.stop, stop) - start), context
-            ):
+            within = range(max(span.start, start) - start, min(span.stop, stop) - start)
+            for batch in self.read(index, within, context):
                 context.pulse()
                 position += batch.rows
                 if self.numbered:

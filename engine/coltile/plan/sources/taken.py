@@ -1,111 +1,21 @@
-"""Sources that address another plan's rows by position: counted rows, and `take` and `slice`."""
+"""The source of `take` and `slice`: another source's rows by position."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.columns.column import Column
-from coltile.errors import DataError
-from coltile.ops.hashing import keys_of
 from coltile.ops.rows import row_numbers
-from coltile.plan.cost import Cost
-from coltile.plan.plan import Plan
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.fetching import cut_for_index
-from coltile.plan.sources.source import Context, Counter, Origin, Source, overlapping
-from coltile.plan.steps.draws import RANK
+from coltile.plan.sources.source import Context, Origin, Source
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
-from coltile.table.streams import clip
-from coltile.types.limits import MAX_CLASSES, check_limit
-
-
-@dataclass(frozen=True, eq=False)
-class Counted(Source):
-    """The rows that come out of a plan, numbered by a counting pass. With `by`, each also has its `RANK`."""
-
-    plan: Plan
-    by: str | None = None
-    spans: Sequence[range] = ()
-    starts: Sequence[int] = ()
-    keys: Any = None
-    """The sorted keys of all classes."""
-    ranks: Any = None
-    """For each span and class, the rows of that class before the span."""
-    names: tuple[str, ...] = ()
-
-    @property
-    def rows(self) -> int | None:
-        return self.starts[-1] if self.starts else None
-
-    @property
-    def origin(self) -> Origin:
-        return self.plan.origin
-
-    def boundaries(self) -> Sequence[int]:
-        return self.starts
-
-    def resolve(self, counter: Counter) -> Self:
-        if self.starts:
-            return self
-        plan = self.plan.resolve(counter)
-        counts = counter.counts(plan, self.by)
-        keys = np.unique(np.concatenate([count.keys for count in counts]))
-        check_limit(f"classes of column {self.by!r}", len(keys), MAX_CLASSES)
-        ranks = np.zeros((len(counts) + 1, len(keys)), np.int64)
-        for row, count in zip(ranks[1:], counts, strict=True):
-            row[np.searchsorted(keys, count.keys)] = count.class_rows
-        starts = tuple(accumulate((count.rows for count in counts), initial=0))
-        return replace(
-            self, plan=plan, spans=[c.span for c in counts], starts=starts, keys=keys, ranks=ranks.cumsum(0)
-        )
-
-    def narrow(self, names: Collection[str]) -> Self:
-        if self.by is None or RANK not in names:
-            return replace(self, plan=self.plan.narrow(names), by=None)
-        needed = {name: None for name in (*names, self.by) if name != RANK}
-        return replace(self, plan=self.plan.narrow(needed), names=tuple(names))
-
-    def cost(self) -> Cost:
-        return self.plan.cost() + (Cost() if self.by is None else Cost(column_row_bytes=8, scratch_row_bytes=48))
-
-    def cut(self, span: range, inputs: list[Any]) -> Self:
-        found = overlapping(self.starts, span)
-        spans, chunks = self.spans[found.start : found.stop], slice(found.start, found.stop + 1)
-        plan = self.plan.cut(range(spans[0].start, spans[-1].stop) if spans else range(0), inputs)
-        return replace(self, plan=plan, spans=spans, starts=self.starts[chunks], ranks=self.ranks[chunks])
-
-    def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        if found := overlapping(self.starts, span):
-            batches = self.plan.scan(range(self.spans[found[0]].start, self.spans[found[-1]].stop), context)
-            if self.by is not None:
-                seen = self.ranks[found[0]].copy()
-                batches = map(lambda batch: self._ranked(batch, seen), batches)
-            yield from _exactly(clip(batches, self.starts[found[0]], span), len(span))
-
-    def _ranked(self, batch: Batch, seen: NDArray[np.int64]) -> Batch:
-        assert self.by is not None
-        backend = batch.backend
-        classes = np.searchsorted(self.keys[:-1], backend.download(keys_of(batch.column(self.by))))
-        sizes = np.bincount(classes, minlength=len(seen))
-        ranks = np.empty(batch.rows, np.int64)
-        order = np.argsort(classes.astype(np.uint16), kind="stable")
-        ranks[order] = np.arange(batch.rows) + np.repeat(seen - (np.cumsum(sizes) - sizes), sizes)
-        seen += sizes
-        return batch.adding({RANK: Column.of(backend, backend.upload(ranks))}).only(self.names)
-
-
-def _exactly(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
-    for batch in batches:
-        rows -= batch.rows
-        yield batch
-        del batch
-    if rows:
-        raise DataError("a pass found fewer rows than were counted: is a user's function not deterministic?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,25 +48,33 @@ class Taken(Source):
         return None if self.rising is None else self.first + len(self.index)
 
     @property
-    def origin(self) -> Origin:
-        return self.source.origin
+    def origins(self) -> tuple[Origin, ...]:
+        return self.source.origins
 
     def boundaries(self) -> Sequence[int] | None:
         if not self.rising or (cuts := self.source.boundaries()) is None:
             return None
         return [self.first + bisect_left(self.index, cut) for cut in cuts]
 
-    def resolve(self, counter: Counter) -> Self:
-        return self.of(self.source.resolve(counter), self.index) if self.rising is None else self
+    def resolve(self, supply: Supply) -> Self:
+        return self.of(self.source.resolve(supply), self.index) if self.rising is None else self
 
     def narrow(self, names: Collection[str]) -> Self:
         return replace(self, source=self.source.narrow(names))
 
     def cost(self) -> Cost:
-        cost = self.source.cost()
-        # The rows as fetched and as joined, beside the index, its order, its sorted form and the inverse.
-        kept = 0 if self.rising else 2 * (cost.column_row_bytes + cost.label_row_bytes) + 40
-        return cost + Cost(scratch_row_bytes=16, copies=1, kept_row_bytes=kept)
+        cost = self.source.cost() + Cost.of(
+            scratch("row numbers, and their places in a batch", 2 * WORD_BYTES), copies=1
+        )
+        if self.rising:
+            return cost
+        reordered = "rows to reorder, as fetched and as joined"
+        return cost + Cost.of(
+            Buffer("live columns", reordered, "device", kept_row_bytes=2 * cost.column_row_bytes),
+            Buffer("live columns", "their text, twice", "host", kept_row_bytes=2 * cost.label_row_bytes),
+            Buffer("live columns", "their index, as given and sorted", "host", kept_row_bytes=2 * WORD_BYTES),
+            Buffer("live columns", "its order, a count and the inverse", "host", kept_row_bytes=3 * WORD_BYTES),
+        )
 
     def _within(self, span: range) -> Any:
         return self.index[span.start - self.first : span.stop - self.first]

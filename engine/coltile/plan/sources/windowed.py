@@ -1,13 +1,16 @@
 """The source that adds columns whose values depend on earlier rows."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from coltile.plan.cost import Cost
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import Context, Counter, Origin, Source
-from coltile.plan.steps.step import Assign
+from coltile.plan.side_inputs import Supply
+from coltile.plan.sources.source import Context, Origin, Source
+from coltile.plan.steps.columns import Assign
+from coltile.plan.steps.step import Step
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
 from coltile.table.streams import rebatch
@@ -17,56 +20,91 @@ _SHORT_HALO = 4096
 
 @dataclass(frozen=True)
 class Windowed(Source):
-    """Reads a halo of rows before each span, and carries it from batch to batch."""
+    """The rows of a plan whose steps keep all rows, and some of which are windows.
+
+    A span is read with the halos of all its windows before it, and each window drops its own.
+    """
 
     plan: Plan
-    assign: Assign
-    names: tuple[str, ...] = ()
+
+    @classmethod
+    def after(cls, plan: Plan) -> "Windowed":
+        """Of a plan whose last step is a window. Windows on windows become one source, however many they are."""
+        if not isinstance(plan.source, Windowed):
+            return cls(plan)
+        earlier = plan.source.plan
+        return cls(Plan(earlier.source, plan.schema, earlier.steps + plan.steps))
+
+    @cached_property
+    def halo(self) -> int:
+        return sum(map(_halo, self.plan.steps))
 
     @property
     def rows(self) -> int | None:
         return self.plan.rows
 
     @property
-    def origin(self) -> Origin:
-        return self.plan.origin
+    def origins(self) -> tuple[Origin, ...]:
+        return self.plan.source.origins
 
     def boundaries(self) -> Sequence[int] | None:
-        return self.plan.boundaries()
+        return self.plan.source.boundaries()
 
-    def resolve(self, counter: Counter) -> Self:
-        return replace(self, plan=self.plan.resolve(counter))
+    def resolve(self, supply: Supply) -> "Windowed":
+        return Windowed(self.plan.resolve(supply))
 
-    def narrow(self, names: Collection[str]) -> Source:
-        if (assign := self.assign.narrow(names)) is None:
-            return self.plan.narrow(names)
-        needed = {name: None for name in names if name not in assign.writes} | dict.fromkeys(assign.reads)
-        return Windowed(self.plan.narrow(needed), assign, tuple(names))
+    def narrow(self, names: Collection[str]) -> "Windowed":
+        return Windowed(self.plan.narrow(names))
 
     def cost(self) -> Cost:
-        return self.plan.cost() + self.assign.cost() + Cost(copies=2, halo=self.assign.halo)
+        # A window's inputs are copied behind its halo, and those of the batch before live on in that halo.
+        return self.plan.cost() + Cost(copies=2 if self.halo else 0)
 
     def _with_halo(self, span: range) -> range:
-        return range(max(span.start - self.assign.halo, 0), span.stop) if span else span
+        return range(max(span.start - self.halo, 0), span.stop) if span else span
 
-    def cut(self, span: range, inputs: list[Any]) -> Self:
-        return replace(self, plan=self.plan.cut(self._with_halo(span), inputs))
+    def cut(self, span: range, inputs: list[Any]) -> "Windowed":
+        return Windowed(self.plan.cut(self._with_halo(span), inputs))
 
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        halo, reach, reads = self.assign.halo, self._with_halo(span), self.assign.reads
-        batches = self.plan.scan(reach, context)
-        if halo > _SHORT_HALO:
+        reach = self._with_halo(span)
+        batches = self.plan.source.scan(reach, context)
+        if self.halo > _SHORT_HALO:
             # Each batch computes its halo again, so short ones would make the time grow with the window.
             batches = rebatch(batches, context.batch_rows)
-        position = reach.start
-        earlier: list[Batch] = []
-        for batch in batches:
-            position += batch.rows
-            inputs = concat([*earlier, batch.only(reads)])
-            earlier = [inputs.slice(inputs.rows - halo, inputs.rows)]
-            if position > span.start:
-                rows = min(batch.rows, position - span.start)
-                cut_off = position > inputs.rows
-                added = self.assign.computed(inputs, cut_off).slice(inputs.rows - rows, inputs.rows)
-                yield batch.slice(batch.rows - rows, batch.rows).adding(added.entries).only(self.names)
-            del batch, inputs
+        first_row, later_halos = reach.start, self.halo
+        for step in self.plan.steps:
+            if isinstance(step, Assign) and step.halo:
+                later_halos -= step.halo
+                first_wanted = max(span.start - later_halos, 0)
+                batches = filter(None, map(_Window(step, first_row, first_wanted).advance, batches))
+                first_row = first_wanted
+            else:
+                batches = step.run(batches, context)
+        return batches
+
+
+def _halo(step: Step) -> int:
+    return step.halo if isinstance(step, Assign) else 0
+
+
+class _Window:
+    """Carries one step's halo from batch to batch."""
+
+    def __init__(self, step: Assign, first_row: int, first_wanted: int) -> None:
+        self._step = step
+        self._position = first_row
+        self._first_wanted = first_wanted
+        self._earlier: list[Batch] = []
+
+    def advance(self, batch: Batch) -> Batch | None:
+        """The next batch with the step's columns, less the rows that are only there as its halo."""
+        self._position += batch.rows
+        inputs = concat([*self._earlier, batch.only(self._step.reads)])
+        self._earlier = [inputs.slice(inputs.rows - self._step.halo, inputs.rows)]
+        rows = min(batch.rows, self._position - self._first_wanted)
+        if rows <= 0:
+            return None
+        cut_off = self._position > inputs.rows
+        added = self._step.computed(inputs, cut_off).slice(inputs.rows - rows, inputs.rows)
+        return batch.slice(batch.rows - rows, batch.rows).adding(added.entries)

@@ -7,13 +7,15 @@ import numpy as np
 
 from coltile.kernels import Array
 from coltile.ops.hashing import chosen, keys_of, mix, poisson_limits
-from coltile.plan.cost import Cost
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.sources.source import Context
-from coltile.plan.steps.step import Step, Subset
+from coltile.plan.steps.step import Step
+from coltile.plan.steps.subsets import Subset
 from coltile.table.batch import Batch
 
 RANK = "\0rank"
 """A hidden column: how many earlier rows are of the same class."""
+HASHING = scratch("keys, on their way from floats to words", 4 * WORD_BYTES), scratch("hashes", WORD_BYTES)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class _Draw(Step):
     @property
     def reads(self) -> Collection[str]:
         return (self.key,)
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        return HASHING
 
     def hashes(self, batch: Batch) -> Array:
         return mix(keys_of(batch.column(self.key)), self.salt)
@@ -49,7 +54,9 @@ class Resample(_Draw):
         return max(1, 1.25 * self.mean)
 
     def cost(self) -> Cost:
-        return Cost(scratch_row_bytes=64, copies=1)
+        repeats = scratch("where each row's repeats end", WORD_BYTES)
+        places = scratch("places in the result, and their rows", 2 * WORD_BYTES)
+        return Cost.of(*HASHING, repeats, places, copies=1)
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         xp, limits = context.backend.xp, context.backend.upload(poisson_limits(self.mean))

@@ -1,0 +1,98 @@
+"""The jobs whose result is the rows themselves: collected, streamed, converted or persisted."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+from typing import Any
+
+import pyarrow as pa
+
+from coltile.jobs.runner import Runner
+from coltile.plan.cost import Buffer, schema_width, text_width
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.schedule import Resources, Schedule
+from coltile.plan.sink import Sink
+from coltile.plan.sizing import size_holding, size_streaming
+from coltile.plan.sources.memory import PersistedSource
+from coltile.plan.sources.source import ROW
+from coltile.table.batch import Batch, largest_label_bytes
+
+
+@dataclass(frozen=True)
+class Hold(Sink):
+    """Gives a whole partition, or what `convert` makes of it."""
+
+    name: str = "load"
+    convert: Callable[[Batch], Any] | None = None
+    converted_row_bytes: int = 0
+    """What `convert` takes for each row, beside a second copy of it."""
+
+    def consume(self, partition: Partition) -> Any:
+        return partition.whole() if self.convert is None else self.convert(partition.whole())
+
+    def schedule(self, runner: Runner) -> Schedule:
+        """Spans that fit the budget whole."""
+        block = runner.plan.narrow(runner.names)
+        column_bytes, text_bytes = schema_width(block.schema), text_width(block.schema, block.cost())
+        kept = (
+            Buffer(
+                "output", "the partition, in batches and joined", "device", kept_row_bytes=2 * column_bytes or 1
+            ),
+            Buffer("output", "its text, in batches and joined", "host", kept_row_bytes=2 * text_bytes),
+            Buffer("output", "what it is converted to", "device", kept_row_bytes=self.converted_row_bytes),
+        )
+        return size_holding(runner.plan, runner.names, self, runner.resources, *kept)
+
+
+def collect(runner: Runner, convert: Callable[[Batch], Any] | None = None) -> list[Any]:
+    """Every partition, brought to this process."""
+    sink = Hold("collect", convert)
+    if runner.resources.on_workers:
+        return converted(runner, sink)
+    # The rows are the caller's from the start, and so lie outside the budget.
+    schedule = size_streaming(runner.plan, runner.names, sink, runner.resources)
+    return runner.executor.feed(sink, [schedule.partitions()])[0]
+
+
+def converted(runner: Runner, sink: Hold) -> list[Any]:
+    """What the sink makes of each partition, none of which outgrows the budget."""
+    return runner.executor.feed(sink, [sink.schedule(runner).partitions()])[0]
+
+
+def stream(runner: Runner) -> Iterator[Batch]:
+    """All rows in order, read as they are asked for."""
+    sink = Hold()
+    if not runner.resources.on_workers and not runner.plan.source.remote:
+        schedule = size_streaming(runner.plan, runner.names, sink, replace(runner.resources, threads=1))
+        if len(schedule.blocks) == 1:
+            return chain.from_iterable(map(Partition.batches, schedule.partitions()))
+    return runner.executor.stream(sink, sink.schedule(runner).partitions())
+
+
+def read_here(plan: Plan, resources: Resources) -> Batch:
+    """All rows of a resolved plan whose data is not on workers, read in the calling thread and without Dask."""
+    schedule = size_streaming(plan, plan.schema.names, Hold(), resources)
+    (partition,) = schedule.partitions([range(plan.source.length)])
+    return partition.whole()
+
+
+def persist(runner: Runner) -> Plan:
+    """A plan over the same rows, which are computed now and stay where they were made."""
+    plan, sink = runner.plan, Hold("persist")
+    held = plan.schema.adding({ROW: pa.int64()}) if plan.renumbered else plan.schema
+    schedule = sink.schedule(Runner(replace(plan, schema=held), held.names, runner.executor))
+    handles, measures = runner.executor.keep(sink, schedule.partitions(), _measure)
+    source = PersistedSource(
+        names=held.names,
+        chunks=handles,
+        starts=tuple(accumulate((rows for rows, _ in measures), initial=0)),
+        types=held.types,
+        label_bytes=largest_label_bytes(label_bytes for _, label_bytes in measures),
+    )
+    return Plan(source, plan.schema, draws=plan.draws, renumbered=plan.renumbered)
+
+
+def _measure(batch: Batch) -> tuple[int, dict[str, int]]:
+    """What planning needs to know of a persisted partition."""
+    return batch.rows, batch.label_bytes

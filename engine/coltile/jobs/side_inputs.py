@@ -1,0 +1,73 @@
+"""Make the side inputs that a plan declares, or recall them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any, TypeVar
+
+import numpy as np
+
+from coltile.jobs.executor import Executor
+from coltile.ops.hashing import keys_of
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.side_inputs import ChunkLengths, Memo, SideInput
+from coltile.plan.sink import Sink
+from coltile.plan.sizing import size_counting
+from coltile.plan.sources.counted import Count, RowCounts
+from coltile.types.limits import MAX_CLASSES, check_limit
+
+T = TypeVar("T")
+
+
+def supply(executor: Executor, side_input: SideInput[T]) -> T:
+    """The caller has checked that the plan's origins are fresh, so what is remembered still holds."""
+    memo = side_input.memo or Memo()
+    if memo.value is None:
+        memo.value = _make(side_input, executor)
+    value: T = memo.value
+    return value
+
+
+@singledispatch
+def _make(side_input: SideInput[Any], executor: Executor) -> Any:
+    raise NotImplementedError(f"no pass makes {type(side_input).__name__}")
+
+
+@_make.register
+def _lengths(side_input: ChunkLengths, executor: Executor) -> list[int]:
+    return executor.apply("count", len, side_input.handles)
+
+
+@_make.register
+def _counts(side_input: RowCounts, executor: Executor) -> list[Count]:
+    sink = CountRows(side_input.by)
+    return executor.feed(sink, size_counting(side_input.plan, sink, executor.resources).by_block())[0]
+
+
+@dataclass(frozen=True)
+class CountRows(Sink):
+    name = "count"
+    by: str | None
+
+    @property
+    def reads(self) -> Collection[str]:
+        return () if self.by is None else (self.by,)
+
+    def cost(self, block: Plan) -> Cost:
+        if self.by is None:
+            return Cost()
+        keys = scratch("keys, on their way from floats to words", 4 * WORD_BYTES)
+        return Cost.of(keys, Buffer("scratch", "keys, as they come and sorted", "host", row_bytes=2 * WORD_BYTES))
+
+    def consume(self, partition: Partition) -> Count:
+        rows, keys, class_rows = 0, np.empty(0, np.uint64), np.empty(0, np.int64)
+        for batch in partition.scan():
+            rows += batch.rows
+            if self.by is not None:
+                found = np.unique(batch.backend.download(keys_of(batch.column(self.by))), return_counts=True)
+                keys, places = np.unique(np.concatenate([keys, found[0]]), return_inverse=True)
+                class_rows = np.bincount(places, np.concatenate([class_rows, found[1]])).astype(np.int64)
+                check_limit(f"classes of column {self.by!r}", len(keys), MAX_CLASSES)
+        return Count(partition.span, rows, keys, class_rows)

@@ -1,0 +1,119 @@
+"""Read these rows of this plan: the one way in which tasks, trainers and loaders get at data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from coltile.kernels import Backend, backend_for
+from coltile.plan.allocator import Allowance
+from coltile.plan.plan import Plan
+from coltile.plan.sources.fetching import Fetch
+from coltile.plan.sources.source import Context, Source
+from coltile.plan.sources.taken import Taken
+from coltile.plan.steps.step import Step
+from coltile.table.batch import Batch
+from coltile.table.concat import concat, side_by_side
+from coltile.table.making import empty_batch
+from coltile.types.schema import Schema
+
+
+class Block(NamedTuple):
+    """A plan for a run of columns, without its source."""
+
+    schema: Schema
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What all partitions of a job share. It is shipped once, since bins and side inputs can be large."""
+
+    blocks: tuple[Block, ...]
+    device: str
+    batch_rows: int
+    kept_rows: int
+    allowance: Allowance
+
+    def cut(self, sources: Sequence[Source], span: range) -> "Partition":
+        """The partition of a span, given each block's source."""
+        handles: list[Any] = []
+        piece = Piece(span, tuple(source.cut(span, handles) for source in sources))
+        return Partition(self, piece, handles)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is one partition's own: its span, and as little of each block's source as can read it."""
+
+    span: range
+    sources: tuple[Source, ...]
+
+
+def _never_cancelled() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Partition:
+    """It can be pickled, and reads in whichever thread asks."""
+
+    work: Work
+    piece: Piece
+    inputs: Sequence[Any] = ()
+    """Data that other tasks make. Whoever ships the partition puts the values in place of their handles."""
+    stop_if_cancelled: Callable[[], None] = _never_cancelled
+
+    @property
+    def span(self) -> range:
+        return self.piece.span
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.work.device)
+
+    @property
+    def schema(self) -> Schema:
+        """That of a partition of one block."""
+        (block,) = self.work.blocks
+        return block.schema
+
+    def scan(self, block: int = 0) -> Iterator[Batch]:
+        """The batches of one block, with any hidden columns. The caller has made the device current."""
+        self._pulse()
+        context = Context(self.backend, self.work.batch_rows, self.work.kept_rows, self.inputs, self._pulse)
+        plan = Plan(self.piece.sources[block], *self.work.blocks[block])
+        return plan.scan(self.span, context)
+
+    def _pulse(self) -> None:
+        self.stop_if_cancelled()
+        self.work.allowance.check()
+
+    def whole(self) -> Batch:
+        """All rows and columns, read a block at a time."""
+        with self.backend.activate():
+            return side_by_side([self._whole_block(block) for block in range(len(self.work.blocks))])
+
+    def _whole_block(self, block: int) -> Batch:
+        schema = self.work.blocks[block].schema
+        batches = list(map(Batch.compacted, self.scan(block)))
+        return concat(batches).only(schema.names) if batches else empty_batch(schema, self.backend)
+
+    def batches(self) -> Iterator[Batch]:
+        """All columns, streamed if they are one block. The device is current only while a batch is made."""
+        if len(self.work.blocks) > 1:
+            yield self.whole()
+            return
+        backend, names = self.backend, self.schema.names
+        with backend.activate():
+            batches = self.scan()
+        while True:
+            with backend.activate():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch.only(names)
+
+    def fetching(self, fetch: Fetch) -> "Partition":
+        """The partition whose `scan` gives the rows that one of the inputs stands for."""
+        work = replace(self.work, blocks=(Block(Schema({}), ()),))
+        return work.cut([Taken(fetch.source, fetch.rows, rising=True)], range(len(fetch.rows)))

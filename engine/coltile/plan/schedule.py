@@ -1,0 +1,60 @@
+"""What a job has to run on, and how it goes through its rows and columns there."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from coltile.plan.allocator import Allowance
+from coltile.plan.cost import Cost
+from coltile.plan.partition import Block, Partition, Work
+from coltile.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Resources:
+    device: str
+    budget: int
+    threads: int
+    partition_rows: int | None
+    on_workers: bool = False
+    """Whether tasks run in other processes, whose memory their results then take up."""
+
+    @property
+    def slack_bytes(self) -> int:
+        """The part of the budget that is set aside for memory that an allocator has not returned yet."""
+        return self.budget // 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    blocks: tuple[Plan, ...]
+    """The plan narrowed to each run of its columns. All blocks give the same rows."""
+    spans: tuple[range, ...]
+    batch_rows: int
+    kept_rows: int
+    """The most rows that fit beside a batch, for a task that keeps or reorders them."""
+    cost: Cost
+    """That of the dearest block."""
+    resources: Resources
+    held_rows: tuple[int, int]
+    """At the peak: the rows of a batch with its halo, and those that are kept."""
+    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(buffer.size(*self.held_rows) for buffer in self.cost.buffers)
+
+    def partitions(self, spans: Sequence[range] | None = None) -> list[Partition]:
+        """For each span, a partition of all blocks."""
+        return self._cut(self.blocks, self.spans if spans is None else spans)
+
+    def by_block(self) -> list[list[Partition]]:
+        """For each block, a partition for each span."""
+        return [self._cut([block], self.spans) for block in self.blocks]
+
+    def _cut(self, plans: Sequence[Plan], spans: Sequence[range]) -> list[Partition]:
+        allowance = Allowance(self._name, self.peak_bytes, self.resources.slack_bytes)
+        blocks = tuple(Block(plan.schema, plan.steps) for plan in plans)
+        work = Work(blocks, self.resources.device, self.batch_rows, self.kept_rows, allowance)
+        sources = [plan.source for plan in plans]
+        return [work.cut(sources, span) for span in spans]

@@ -1,0 +1,44 @@
+"""What a source or step must be told before it can read a span on its own, such as the rows before that span.
+
+A plan only declares these. A job has them made as it resolves the plan, and they then travel with the plan.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Memo:
+    """Where a side input is remembered. The plans that need the same one share this."""
+
+    value: Any = None
+
+
+class SideInput(ABC, Generic[T]):
+    """A request for a value of type T."""
+
+    @property
+    @abstractmethod
+    def memo(self) -> Memo | None:
+        """None if the value has to be made for each job, because nothing tells when its data has changed."""
+
+
+class Supply(Protocol):
+    """Gives the value of a side input, by running a pass if it is not remembered."""
+
+    def __call__(self, side_input: SideInput[T], /) -> T: ...
+
+
+@dataclass(frozen=True)
+class ChunkLengths(SideInput[list[int]]):
+    """The `len` of each of some results of Dask tasks."""
+
+    handles: Sequence[Any]
+
+    @property
+    def memo(self) -> None:
+        return None

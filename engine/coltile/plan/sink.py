@@ -1,0 +1,46 @@
+"""What a job does with each partition, as far as sizing and scheduling need to know."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from coltile.plan.cost import Cost
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+
+FAN_IN = 8
+"""How many results one task merges."""
+
+
+class Sink(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Names the tasks on the dashboard."""
+
+    @property
+    def reads(self) -> Collection[str]:
+        """The columns that it needs beside those of each block."""
+        return ()
+
+    def least_blocks(self, columns: int) -> int:
+        """How many blocks to make even when all columns would fit in one."""
+        return 1
+
+    def cost(self, block: Plan) -> Cost:
+        return Cost()
+
+    @abstractmethod
+    def consume(self, partition: Partition) -> Any:
+        """Runs in a task, with the partition's device current."""
+
+
+class MergingSink(Sink):
+    """A sink whose results are merged in a tree, on the workers."""
+
+    @abstractmethod
+    def merge(self, results: Sequence[Any]) -> Any:
+        """Leaves the results as they are, as Dask may retry."""
+
+    def finish(self, result: Any) -> Any:
+        return result

@@ -1,0 +1,91 @@
+"""The steps that add or replace columns: binning, and expressions."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pyarrow as pa
+
+from coltile.ops.binning import SEARCH_BYTES, Binner
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
+from coltile.plan.sources.source import Context
+from coltile.plan.steps.step import Step
+from coltile.table.batch import Batch
+from coltile.table.expr import Term
+from coltile.types.bins import FeatureBins
+
+_INDEX_BYTES_PER_CODE = 256
+_EDGE_COPIES = 6
+"""As given, in the column's type, as a category's values, and padded to a full tree in two orders."""
+
+
+@dataclass(frozen=True)
+class Bin(Step):
+    bins: Mapping[str, FeatureBins]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.bins
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.bins
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        bins = {name: self.bins[name] for name in live if name in self.bins}
+        return replace(self, bins=bins) if bins else None
+
+    def cost(self) -> Cost:
+        features = self.bins.values()
+        halves = sum(feature.type == pa.float16() for feature in features)
+        index_bytes = sum(min(SEARCH_BYTES, _INDEX_BYTES_PER_CODE * feature.num_codes) for feature in features)
+        edge_bytes = _EDGE_COPIES * sum(feature.points.nbytes for feature in features)
+        return Cost.of(
+            live_columns("codes", sum(feature.dtype.itemsize for feature in features)),
+            scratch("a dictionary's positions, as words and without nulls", 2 * WORD_BYTES),
+            scratch("the values that they or a category's codes stand for", WORD_BYTES),
+            scratch("float16 columns as float32", 4 * halves),
+            Buffer("scratch", "search indexes", "device", index_bytes),
+            Buffer("scratch", "edges and categories", "device", edge_bytes),
+        )
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        binner = Binner(self.bins, context.backend)
+        return map(lambda batch: batch.adding(binner(batch.columns(self.bins)), self.bins), batches)
+
+
+@dataclass(frozen=True)
+class Assign(Step):
+    terms: Mapping[str, Term]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return {name: None for term in self.terms.values() for name in term.reads}
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.terms
+
+    @property
+    def halo(self) -> int:
+        return max((term.halo for term in self.terms.values()), default=0)
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        terms = {name: self.terms[name] for name in live if name in self.terms}
+        return replace(self, terms=terms) if terms else None
+
+    def cost(self) -> Cost:
+        terms = self.terms.values()
+        return Cost.of(
+            live_columns("computed columns", sum(width(term.type) for term in terms)),
+            scratch("an expression's temporaries", max(term.scratch_bytes for term in terms)),
+            halo=self.halo,
+        )
+
+    def computed(self, batch: Batch, cut_off: bool = False) -> Batch:
+        """Just the new columns. `cut_off` is as for `Term.compute`."""
+        columns = {name: term.compute(batch, cut_off) for name, term in self.terms.items()}
+        return Batch(batch.backend, batch.rows, columns)
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return map(lambda batch: batch.adding(self.computed(batch).entries), batches)

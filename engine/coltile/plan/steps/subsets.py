@@ -1,0 +1,72 @@
+"""The steps that keep some rows and drop the others."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.columns.arrow import decoded
+from coltile.columns.column import both_valid
+from coltile.kernels import Array
+from coltile.ops.splitting import rows_with_codes
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.sources.source import Context
+from coltile.plan.steps.step import Step
+from coltile.table.batch import Batch
+from coltile.table.expr import Term
+
+
+class Subset(Step):
+    """A step that keeps the rows of a mask."""
+
+    changes_rows = True
+
+    @abstractmethod
+    def mask(self, batch: Batch) -> Array: ...
+
+    @abstractmethod
+    def mask_buffers(self) -> Iterable[Buffer]:
+        """What making the mask takes."""
+
+    def cost(self) -> Cost:
+        kept = scratch("a mask, and the numbers of the rows that it keeps", 2 + WORD_BYTES)
+        return Cost.of(*self.mask_buffers(), kept, copies=1)
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return filter(lambda batch: batch.rows, map(lambda batch: batch.where(self.mask(batch)), batches))
+
+
+@dataclass(frozen=True)
+class Filter(Subset):
+    predicate: Term
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.predicate.reads
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        return [scratch("a predicate's temporaries", self.predicate.scratch_bytes)]
+
+    def mask(self, batch: Batch) -> Array:
+        column = decoded(self.predicate.compute(batch))
+        return both_valid([column.values, column.valid])
+
+
+@dataclass(frozen=True, eq=False)
+class WithCodes(Subset):
+    """One side of a split of a binned column."""
+
+    name: str
+    wanted: NDArray[np.bool_]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (self.name,)
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        return [scratch("codes as words", WORD_BYTES)]
+
+    def mask(self, batch: Batch) -> Array:
+        return rows_with_codes(self.name, batch.entries[self.name], self.wanted)
