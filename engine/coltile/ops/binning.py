@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from coltile.columns.arrow import decoded, host_values
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
+from coltile.ops.meeting import points_as
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import kind_of, storage_dtype
-from coltile.types.scalars import ceiling, exact
+from coltile.types.dtypes import kind_of
 
 SEARCH_BYTES = 16 * 1024
 """What a backend's search index takes for one feature, beside a multiple of its edges."""
@@ -24,20 +24,6 @@ def searchable(values: Any) -> Any:
     if values.dtype == np.float16:
         return values.astype(np.float32)
     return values.view(np.uint8) if values.dtype == np.bool_ else values
-
-
-def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """A feature's edges or categories, each rounded up into another type, and which of them stayed equal.
-
-    A value of that type reaches a point exactly when it reaches the rounded one. Points above all of its
-    values are left off the end.
-    """
-    if type == feature.type:
-        return feature.points, np.ones(len(feature.points), np.bool_)
-    numbers = [exact(point, feature.type) for point in feature.points.tolist()]
-    rounded = [point for number in numbers if (point := ceiling(number, type)) is not None]
-    same = [exact(point, type) == number for point, number in zip(rounded, numbers, strict=False)]
-    return np.array(rounded, storage_dtype(type)), np.array(same, np.bool_)
 
 
 class _Search(NamedTuple):
