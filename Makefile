@@ -1,21 +1,37 @@
 PYTHON ?= python3
 CUDA ?= cuda13
+JOBS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-newest test-gpu lint bench bench-gpu
+# Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
+pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
+QUICK := -m "not slow and not shim"
+LOWEST := .venv-lowest
+LOWEST_EXTRAS := csv dataframe lightgbm plot s3 xgboost
+
+.PHONY: demo test test-quick test-lowest test-newest test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(call pytest,$(VENV)) $(ARGS)
+
+test-quick: $(VENV)/.has-test
+	$(call pytest,$(VENV)) $(QUICK) $(ARGS)
+
+# The quick tests on the lowest versions that pyproject.toml allows, without PyTorch and CUDA's packages.
+# Two releases of Numba would overwrite each other's cache.
+test-lowest: $(LOWEST)/.has-lowest
+	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) $(QUICK) \
+		--ignore tests/interop/test_torch.py $(ARGS)
 
 # The cluster tests on the newest Dask. The main environment has the release that dask-cuda pins.
 test-newest:
 	$(MAKE) VENV=.venv-newest .venv-newest/.has-cluster-test
 	.venv-newest/bin/python -m pip install --quiet --upgrade dask distributed
-	.venv-newest/bin/python -m pytest tests/test_cluster*.py $(ARGS)
+	$(call pytest,.venv-newest) tests/*/test_cluster*.py $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.with-$(CUDA)
 	$(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)
@@ -44,4 +60,12 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Each bound is pinned without regard to the others, so one that cannot be installed is an error here.
+$(LOWEST)/.has-lowest: pyproject.toml | $(VENV)/.has-test
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest --no-deps \
+		pyproject.toml $(addprefix --extra ,$(LOWEST_EXTRAS)) --output-file $(LOWEST)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --editable . --requirements $(LOWEST)/pins.txt --group quick-test
 	touch $@

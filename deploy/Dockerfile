@@ -2,7 +2,10 @@
 #   docker build -f deploy/Dockerfile --target cpu -t coltile:cpu .
 #   docker build -f deploy/Dockerfile --target cuda -t coltile:cuda .
 
-FROM python:3.11-slim-bookworm AS base
+# XGBoost has no wheel for CUDA 13 under its own name before Python 3.12.
+FROM python:3.12-slim-bookworm AS base
+# LightGBM's wheel uses the system's OpenMP.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 # Numba cannot write its cache beside the code, which belongs to root.
 ENV NUMBA_CACHE_DIR=/home/coltile/.cache/numba \
     PYTHONUNBUFFERED=1

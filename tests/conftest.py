@@ -41,7 +41,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
-@pytest.fixture(params=["cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["cpu", pytest.param("shim", marks=pytest.mark.shim), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 def device(request: pytest.FixtureRequest) -> Iterator[str]:
     """The device name to hand to the product. The shim stands in for "cuda:0" in this process only."""
     if request.param == "shim":

@@ -188,6 +188,7 @@ def test_the_feature_record(device, tmp_path, zero_as_missing):
         ct.from_arrow(table).collect().feature("dense")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group_size", [500, 100, 50, 20])
 def test_one_hot_features_take_no_more_disk_than_in_lightgbm(tmp_path, group_size):
     lightgbm = pytest.importorskip("lightgbm")

@@ -11,7 +11,6 @@ import numpy as np
 import polars
 import pyarrow as pa
 import pytest
-import torch
 import xgboost
 from xgboost.core import _LIB, _check_call
 
@@ -20,7 +19,7 @@ import coltile as ct
 CONSUMERS = {
     "array interface": np.asarray,
     "NumPy's DLPack": np.from_dlpack,
-    "PyTorch's DLPack": lambda exporter: torch.from_dlpack(exporter).numpy(),
+    "PyTorch's DLPack": lambda exporter: pytest.importorskip("torch").from_dlpack(exporter).numpy(),
 }
 consumers = pytest.mark.parametrize("consume", CONSUMERS.values(), ids=CONSUMERS)
 

@@ -100,6 +100,7 @@ def test_no_rows_give_no_batches(store):
     assert (len(data), list(data)) == (0, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_persistent_loader_workers_share_out_each_epoch(store, method):
     plan = store.map_batches(lambda batch: {"same": batch["id"]}, reads="id", adds={"same": "int64"})
@@ -123,6 +124,7 @@ def test_forked_workers_beside_a_client(store):
             TorchDataset(store.persist())
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     ds = ct.from_arrow(pa.table({"a": np.arange(4_000_000) % 7, "y": np.zeros(4_000_000)}), memory="8MiB")
     data = TorchDataset(

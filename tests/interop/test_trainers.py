@@ -454,6 +454,7 @@ def test_a_failed_save_leaves_the_old_model(trainer, tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_the_flights_are_exact_and_as_accurate_as_with_the_trainers_own_bins(trainer, flights_table):
     table = flights_table.filter(pc.is_valid(flights_table["late"]))[::4]
     table = table.select(FEATURES).append_column("y", table["late"])

@@ -158,6 +158,7 @@ def check_survivor(store, mode):
     return found == after
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_store(tmp_path):
     command = [sys.executable, "-m", "tests.support.faults", str(tmp_path)]

@@ -57,6 +57,7 @@ def test_the_catalog_covers_every_source():
     assert sources == {"common.cu", *(kernel.file for kernel in catalog.KERNELS)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("kernel", catalog.KERNELS, ids=name_of)
 def test_nvrtc_compiles(kernel, architecture):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -113,6 +114,12 @@ def parsed(command, args):
     options = command.make_context("dask", list(args)).params
     assert not options.get("preload_argv")
     return options
+
+
+def test_every_image_has_the_openmp_that_lightgbm_needs():
+    base, *images = re.split(r"(?m)^FROM ", (DEPLOY / "Dockerfile").read_text())[1:]
+    assert re.search(r"(?m)^RUN .*apt-get install [^&]*\blibgomp1\b", base)
+    assert [image.split()[0] for image in images] == ["base", "base"]
 
 
 def test_compose_opens_no_port():

@@ -40,12 +40,14 @@ def folder(tmp_path, flights_folder):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page, "python")], ids=lambda page: page.name)
 def test_python_blocks_run(page, folder):
     (folder / "page.py").write_text("\n".join(code(page, "python")))
     run(["page.py"], folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands_run(page, folder):
     for arguments in commands(page):
