@@ -16,6 +16,7 @@ from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of, label_type, value_type
+from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema, as_names
 
 _HASHED_LABEL_BYTES = 64
@@ -50,7 +51,15 @@ def fit_bins(runner: Runner, sink: "Fit") -> Bins:
                 ": all but the commonest in the sample count as missing",
             )
         )
-    return Bins({name: feature for name, (feature, _) in fitted.items()})
+    plan = runner.plan
+    return Bins(
+        {
+            name: feature
+            if crowded
+            else replace(feature, fitted=Fitted(plan.ancestry, plan.schema.version_of(name)))
+            for name, (feature, crowded) in fitted.items()
+        }
+    )
 
 
 @dataclass(frozen=True)

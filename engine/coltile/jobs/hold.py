@@ -90,7 +90,7 @@ def persist(runner: Runner) -> Plan:
         types=held.types,
         label_bytes=largest_label_bytes(label_bytes for _, label_bytes in measures),
     )
-    return Plan(source, plan.schema, draws=plan.draws, renumbered=plan.renumbered)
+    return Plan(source, plan.schema, draws=plan.draws, renumbered=plan.renumbered, ancestry=plan.ancestry)
 
 
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:

@@ -13,6 +13,7 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.ops.hashing import salt
 from coltile.ops.rows import as_index, host_index
 from coltile.ops.splitting import is_label_set, left_codes
+from coltile.plan import tracing
 from coltile.plan.plan import Plan
 from coltile.plan.sources.counted import Counted
 from coltile.plan.sources.source import ROW
@@ -37,12 +38,15 @@ def select(plan: Plan, names: Iterable[str]) -> Plan:
 
 def bin(plan: Plan, bins: Bins) -> Plan:
     pending = plan.schema.unbinned(bins)
-    return plan.then(Bin(pending), plan.schema.binned(pending))
+    return plan.then(Bin(pending), plan.schema.binned(pending).noting(tracing.binned(plan, pending)))
 
 
 def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
     assign = Assign({name: bind(expr, plan.schema) for name, expr in exprs.items()})
     schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()})
+    for name, term in assign.terms.items():
+        reads_codes = any(read in plan.schema.bins for read in term.reads)
+        schema = schema.noting({name: tracing.computed(plan.schema, term.reads, reads_codes)})
     if not assign.halo:
         return plan.then(assign, schema)
     if plan.subset:
@@ -74,7 +78,9 @@ def map_batches(
             raise ColumnTypeError(f"map_batches() passes arrays of numbers: bin column {name!r} first")
     dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
     schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
-    return plan.then(MapBatches(function, reads, dtypes), schema)
+    reads_codes = any(name in plan.schema.bins for name in reads)
+    lineage = {name: tracing.computed(plan.schema, reads, reads_codes) for name in dtypes}
+    return plan.then(MapBatches(function, reads, dtypes), schema.noting(lineage))
 
 
 def _number_dtype(name: str, given: Any) -> np.dtype[Any]:
@@ -105,15 +111,20 @@ def _positions(plan: Plan, index: Any) -> Plan:
     source = plan.source
     if cut:
         source = Counted(Plan(source, Schema({}), plan.steps[:cut]), counts=plan.counts)
-    return replace(plan, source=Taken.of(source, index), steps=plan.steps[cut:], subset=True, renumbered=True)
+    return replace(plan.as_subset(), source=Taken.of(source, index), steps=plan.steps[cut:])
 
 
 def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, int, str]:
     """The plan with one more random step counted, that step's salt, and the column that it hashes."""
-    if key is not None:
-        plan.schema.type_of(as_names([key])[0])
-    bits = salt(whole_number("seed", seed), purpose, plan.draws)
-    return replace(plan, draws=plan.draws + 1), bits, ROW if key is None else key
+    seed = whole_number("seed", seed)
+    bits = salt(seed, purpose, plan.draws)
+    if key is None:
+        return replace(plan, draws=plan.draws + 1), bits, ROW
+    plan.schema.type_of(as_names([key])[0])
+    # A store begins the count of draws anew, so the key may have met this salt on its way in.
+    while bits in plan.schema.lineage_of(key).draws:
+        bits = salt(bits, purpose, plan.draws)
+    return replace(plan, draws=plan.draws + 1, schema=tracing.drawn(plan, key, bits)), bits, key
 
 
 def sample(plan: Plan, fraction: float, seed: int, with_replacement: bool, key: str | None) -> Plan:
@@ -128,8 +139,9 @@ def kfold(plan: Plan, k: int, seed: int, key: str | None, stratify: str | None) 
     k = whole_number("k", k, 2, MAX_FOLDS)
     if key is not None and stratify is not None:
         raise ArgumentError("folds can keep groups together (key) or balance classes (stratify), but not both")
-    plan, bits, hashed = _draw(plan, seed, "kfold", key if stratify is None else stratify)
+    plan, bits, hashed = _draw(plan, seed, "kfold", key)
     if stratify is not None:
+        plan.schema.type_of(hashed := as_names([stratify])[0])
         plan = replace(plan, source=Counted(plan, stratify), steps=())
     step = Fold if stratify is None else StratifiedFold
     return [

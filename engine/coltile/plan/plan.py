@@ -1,6 +1,7 @@
 """A source and the steps that follow it."""
 
 import math
+import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,10 @@ from coltile.plan.sources.source import Context, Source
 from coltile.plan.steps.step import Keep, Step
 from coltile.table.batch import Batch
 from coltile.types.schema import Schema, require_flat
+
+
+def unique_name() -> str:
+    return uuid.uuid4().hex
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Plan:
     """Whether a row's position can differ from its source row number."""
     counts: Memo = field(default_factory=Memo, compare=False)
     """The rows that the steps leave in each span. Plans that differ only in their columns share it."""
+    ancestry: tuple[str, ...] = field(default_factory=lambda: (unique_name(),), compare=False)
+    """Names the rows. Each subset adds a name, so a plan's rows are among those of any plan with a prefix of it."""
 
     @property
     def exact(self) -> bool:
@@ -44,7 +51,11 @@ class Plan:
 
     def then(self, step: Step, schema: Schema | None = None) -> "Plan":
         plan = replace(self, steps=(*self.steps, step), schema=schema or self.schema)
-        return replace(plan, subset=True, renumbered=True, counts=Memo()) if step.changes_rows else plan
+        return replace(plan.as_subset(), counts=Memo()) if step.changes_rows else plan
+
+    def as_subset(self) -> "Plan":
+        """With a note that its rows have just been dropped, moved or repeated."""
+        return replace(self, subset=True, renumbered=True, ancestry=(*self.ancestry, unique_name()))
 
     def resolve(self, supply: Supply) -> "Plan":
         """This plan with the side inputs of its source and steps."""

@@ -23,6 +23,7 @@ from coltile.types.dtypes import (
     type_to_json,
 )
 from coltile.types.limits import MAX_BINS, MAX_COLUMNS, check_limit
+from coltile.types.lineage import Fitted
 
 VERSION = 1
 
@@ -55,6 +56,8 @@ class FeatureBins:
 
     They do not change any code, so bins that differ only in them are equal.
     """
+    fitted: Fitted | None = None
+    """None for bins that were read back, or that gave some labels no code."""
 
     def __post_init__(self) -> None:
         if isinstance(self.points, np.ndarray):

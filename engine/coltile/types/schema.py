@@ -3,7 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -14,7 +14,10 @@ from coltile.present.text import plural
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import admit, arrow_type, kind_of
 from coltile.types.limits import MAX_COLUMNS, check_limit
+from coltile.types.lineage import Lineage
 from coltile.types.scalars import comparable
+
+_UNKNOWN = Lineage()
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -52,6 +55,8 @@ class Schema:
 
     types: Mapping[str, pa.DataType]
     bins: Mapping[str, FeatureBins] = field(default_factory=dict)
+    lineage: Mapping[str, Lineage] = field(default_factory=dict, compare=False)
+    """For the columns of which anything is known."""
 
     def __post_init__(self) -> None:
         check_limit("columns", len(self.types), MAX_COLUMNS)
@@ -72,14 +77,33 @@ class Schema:
             raise ColumnTypeError(f"column {name!r} is not binned: call bin() first")
         return self.bins[name]
 
+    def lineage_of(self, name: str) -> Lineage:
+        return self.lineage.get(name, _UNKNOWN)
+
+    def version_of(self, name: str) -> str:
+        """A name for a column's values that changes when they do. A source's column has its own name."""
+        return self.lineage_of(name).version or name
+
+    @property
+    def from_codes(self) -> frozenset[str]:
+        """The columns that are not binned, but were computed from the codes of one that is."""
+        return frozenset(name for name, lineage in self.lineage.items() if lineage.from_codes)
+
+    def noting(self, lineage: Mapping[str, Lineage]) -> "Schema":
+        return replace(self, lineage={**self.lineage, **lineage})
+
     def select(self, names: Collection[str]) -> "Schema":
         for name in names:
             require(name, self.types)
-        return Schema({n: self.types[n] for n in names}, {n: self.bins[n] for n in names if n in self.bins})
+        bins = {name: self.bins[name] for name in names if name in self.bins}
+        lineage = {name: self.lineage[name] for name in names if name in self.lineage}
+        return Schema({name: self.types[name] for name in names}, bins, lineage)
 
     def adding(self, types: Mapping[str, pa.DataType]) -> "Schema":
         """With new plain columns at the end, or in the place of those of the same name."""
-        return Schema({**self.types, **types}, {n: bins for n, bins in self.bins.items() if n not in types})
+        bins = {name: feature for name, feature in self.bins.items() if name not in types}
+        lineage = {name: known for name, known in self.lineage.items() if name not in types}
+        return Schema({**self.types, **types}, bins, lineage)
 
     def unbinned(self, bins: Bins) -> dict[str, FeatureBins]:
         """Those of `bins` that are yet to be applied, after checking that all of them fit their columns."""
@@ -99,7 +123,7 @@ class Schema:
     def binned(self, bins: Mapping[str, FeatureBins]) -> "Schema":
         types = {**self.types, **{name: arrow_type(feature.dtype) for name, feature in bins.items()}}
         merged = {**self.bins, **bins}
-        return Schema(types, {name: merged[name] for name in types if name in merged})
+        return Schema(types, {name: merged[name] for name in types if name in merged}, self.lineage)
 
     def summary(self, what: str, rows: int | None, place: str) -> Summary:
         """The display of a table that has this schema."""

@@ -15,6 +15,7 @@ from coltile.io.store.part import PartFile
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of, type_from_json, type_to_json
 from coltile.types.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
+from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
 VERSION = 1
@@ -51,6 +52,7 @@ class Manifest:
             {"name": name, "type": type_to_json(type)}
             | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})
             | ({"label_bytes": self.label_bytes[name]} if name in self.label_bytes else {})
+            | self.schema.lineage_of(name).to_dict()
             for name, type in self.schema.types.items()
         ]
         parts = [{"rows": part.rows, "files": [asdict(file) for file in part.files]} for part in self.parts]
@@ -143,4 +145,5 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
         ):
             raise ValueError("a part has no rows, or not all columns")
     label_bytes = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
-    return Manifest(Schema(types, bins), label_bytes, parts)
+    lineage = {column["name"]: Lineage.from_dict(column) for column in columns}
+    return Manifest(Schema(types, bins, lineage), label_bytes, parts)

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -102,7 +102,10 @@ class Save:
         self._created = store.local and not os.path.exists(store.path)
         if mode == "append":
             self._generation, self._kept = read_manifest(store)
-            _check_appendable(self._kept.schema, schema, store)
+            old = self._kept.schema
+            _check_appendable(old, schema, store)
+            lineage = {name: old.lineage_of(name).beside(schema.lineage_of(name)) for name in old.types}
+            self._kept = replace(self._kept, schema=old.noting(lineage))
         folder = f"data-{self._generation:08d}-{secrets.token_hex(8)}"
         self.destination = Destination(store, folder, durable=self._generation > 0)
         self._folder = store / folder
