@@ -5,6 +5,7 @@ import glob
 import os
 import posixpath
 import re
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -48,6 +49,34 @@ class Location:
     @property
     def local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def concurrent(self) -> bool:
+        """Whether requests gain from being made side by side."""
+        return bool(self.fs.async_impl)
+
+    @property
+    def http(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    def fetch(self, wanted: range, size: int) -> bytes:
+        """Some bytes of a file of `size` bytes, in one request."""
+        with storage_errors("read", self):
+            if self.http:
+                # Where a server ignores the range, cat_file() would download the whole file.
+                with self.fs.open(self.path, size=size, cache_type="none") as file:
+                    file.seek(wanted.start)
+                    try:
+                        data: bytes = file.read(len(wanted))
+                    except ValueError as error:
+                        raise StorageError(
+                            f"the server of {self} does not answer requests for a range of bytes: download it first"
+                        ) from error
+            else:
+                data = self.fs.cat_file(self.path, start=wanted.start, end=wanted.stop)
+        if len(data) != len(wanted):
+            raise DataError(f"{self} is damaged or has changed: it does not have the bytes that it should")
+        return data
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, name))
@@ -121,6 +150,8 @@ class SourceFile(NamedTuple):
     stamp: str
     folders: tuple[str, ...]
     """The folders between the path that the user gave and the file."""
+    listing: str
+    """Random. Some file systems have stamps too coarse to tell a rewritten file from one that is remembered."""
 
     def check_unchanged(self) -> None:
         with storage_errors("read", self.location):
@@ -140,9 +171,14 @@ def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = 
     matches = for_each_file(_matches, locations, locations[0].local)
     shared = posixpath.commonpath([root.lstrip("/") for root, _ in matches])
     depth = len(shared.split("/")) if shared else 0
+    listing = secrets.token_hex(8)
     files = {
         (path, str(location.fs.protocol)): SourceFile(
-            Location(location.fs, path), info["size"], _stamp(info), tuple(path.lstrip("/").split("/")[depth:-1])
+            Location(location.fs, path),
+            info["size"],
+            _stamp(info),
+            tuple(path.lstrip("/").split("/")[depth:-1]),
+            listing,
         )
         for location, (_, found) in zip(locations, matches, strict=True)
         for path, info in found.items()

@@ -33,6 +33,7 @@ class Work:
     batch_rows: int
     kept_rows: int
     allowance: Allowance
+    ahead_bytes: int
 
     def cut(self, sources: Sequence[Source], span: range) -> "Partition":
         """The partition of a span, given each block's source."""
@@ -80,7 +81,9 @@ class Partition:
     def scan(self, block: int = 0) -> Iterator[Batch]:
         """The batches of one block, with any hidden columns. The caller has made the device current."""
         self._pulse()
-        context = Context(self.backend, self.work.batch_rows, self.work.kept_rows, self.inputs, self._pulse)
+        context = Context(
+            self.backend, self.work.batch_rows, self.work.kept_rows, self.inputs, self._pulse, self.work.ahead_bytes
+        )
         plan = Plan(self.piece.sources[block], *self.work.blocks[block])
         return plan.scan(self.span, context)
 

@@ -24,6 +24,11 @@ class Resources:
         """The part of the budget that is set aside for memory that an allocator has not returned yet."""
         return self.budget // 8
 
+    @property
+    def ahead_bytes(self) -> int:
+        """The part that is set aside for fetching ahead, where the source is on a remote file system."""
+        return self.budget // 8
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -55,6 +60,8 @@ class Schedule:
     def _cut(self, plans: Sequence[Plan], spans: Sequence[range]) -> list[Partition]:
         allowance = Allowance(self._name, self.peak_bytes, self.resources.slack_bytes)
         blocks = tuple(Block(plan.schema, plan.steps) for plan in plans)
-        work = Work(blocks, self.resources.device, self.batch_rows, self.kept_rows, allowance)
+        work = Work(
+            blocks, self.resources.device, self.batch_rows, self.kept_rows, allowance, self.resources.ahead_bytes
+        )
         sources = [plan.source for plan in plans]
         return [work.cut(sources, span) for span in spans]

@@ -22,8 +22,8 @@ _LEAST_GOOD_BATCH_ROWS = 1 << 14
 _CPU_BATCH_ROWS = 1 << 18
 _GPU_BATCH_ROWS = 1 << 22
 _COUNTED_SPAN_ROWS = 1 << 15
-# The slack and a save's part grow with the budget, and take up to five eighths of it.
-_ADVISED_PEAKS = 3
+# The slack, what is fetched ahead and a save's part grow with the budget, and take up to three quarters of it.
+_ADVISED_PEAKS = 4
 
 
 def size_streaming(plan: Plan, names: Sequence[str], sink: Sink, resources: Resources) -> Schedule:
@@ -91,6 +91,8 @@ class _Blocks:
     def of(cls, plan: Plan, names: Sequence[str], sink: Sink, resources: Resources, kept: Cost) -> "_Blocks":
         """Few equal runs, each of which fits with a batch of a good size. At worst, single columns."""
         shared = kept + Cost.of(Buffer("allocator", "freed but not yet returned", "host", resources.slack_bytes))
+        if any(origin.fetched for origin in plan.source.origins):
+            shared += Cost.of(Buffer("decoding", "bytes fetched ahead", "host", resources.ahead_bytes))
         read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
         count = sink.least_blocks(len(names))
         while True:

@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 
 from coltile.columns.arrow import single_column
 from coltile.io.files import Location
-from coltile.io.parquet.opening import PAGE_BYTES, leaves_of, opened
+from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened
 from coltile.io.parquet.survey import ParquetFile
+from coltile.io.ranges import Ranges, open_ranges
 from coltile.kernels import Backend
 from coltile.table.batch import Batch
 from coltile.table.making import batch_from_arrow
@@ -18,10 +19,14 @@ from coltile.types.dtypes import LABELS, kind_of
 
 
 def read_file(
-    file: ParquetFile, span: range, types: Mapping[str, pa.DataType], backend: Backend, batch_rows: int
+    file: ParquetFile,
+    span: range,
+    types: Mapping[str, pa.DataType],
+    backend: Backend,
+    batch_rows: int,
+    ahead_bytes: int,
 ) -> Iterator[Batch]:
     """The rows of the file in `span`, which may reach outside it, as batches of the columns in `types`."""
-    file.source.check_unchanged()
     starts = list(accumulate(file.group_rows, initial=0))
     groups = [
         g for g, rows in enumerate(file.group_rows) if max(starts[g], span.start) < min(starts[g] + rows, span.stop)
@@ -33,23 +38,25 @@ def read_file(
         for name, value in file.keys.items()
         if name in types
     }
-    for batch in clip(_decode(file.source.location, groups, types, backend, batch_rows), starts[groups[0]], span):
-        yield batch.adding({name: batch.repeated(single) for name, single in constants.items()})
-        del batch
-    file.source.check_unchanged()
+    with open_ranges(file.source, ahead_bytes) as ranges:
+        for batch in clip(_decode(ranges, groups, types, backend, batch_rows), starts[groups[0]], span):
+            yield batch.adding({name: batch.repeated(single) for name, single in constants.items()})
+            del batch
 
 
 def _decode(
-    location: Location, groups: Sequence[int], types: Mapping[str, pa.DataType], backend: Backend, batch_rows: int
+    ranges: Ranges, groups: Sequence[int], types: Mapping[str, pa.DataType], backend: Backend, batch_rows: int
 ) -> Iterator[Batch]:
-    with opened(location) as file:
+    location = ranges.source.location
+    with opened(ranges) as file:
         leaves = leaves_of(file, types)
+        batch_rows = announce(ranges, file.metadata, groups, leaves.values(), batch_rows)
         text = [leaf for name, leaf in leaves.items() if kind_of(types[name]) in LABELS]
         coded = [leaf for leaf in text if all(_few_labels(file.metadata.row_group(g).column(leaf)) for g in groups)]
         if not coded:
             yield from _read_groups(file, groups, leaves, types, backend, batch_rows, location)
             return
-    with opened(location, metadata=file.metadata, read_dictionary=coded) as file:
+    with opened(ranges, metadata=file.metadata, read_dictionary=coded) as file:
         yield from _read_groups(file, groups, leaves, types, backend, batch_rows, location)
 
 

@@ -13,6 +13,7 @@ from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
 from coltile.io.parquet.opening import opened
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
+from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import common_type, kind_of
 from coltile.types.schema import flat_types
 
@@ -99,7 +100,7 @@ class _Footers:
         self._known: list[tuple[pa.Schema, dict[str, pa.DataType]]] = []
 
     def read(self, source: SourceFile) -> _Footer:
-        with opened(source.location) as file:
+        with open_ranges(source, checked=False) as ranges, opened(ranges) as file:
             metadata, types = file.metadata, self._types(file.schema_arrow, source.location)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             sizes = column_sizes(file, groups, types) if metadata.num_rows else {}

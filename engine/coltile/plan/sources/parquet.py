@@ -52,6 +52,10 @@ class ParquetSource(Origin):
     def describe(self) -> str:
         return plural(len(self.chunks), "Parquet file")
 
+    @property
+    def fetched(self) -> bool:
+        return not all(file.source.location.local for file in self.chunks)
+
     def check_fresh(self) -> None:
         for_each_file(lambda file: file.source.check_unchanged(), self.chunks, self.chunks[0].source.location.local)
 
@@ -83,4 +87,6 @@ class ParquetSource(Origin):
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         if not self.names:
             return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
-        return read_file(self.chunks[index], span, self.types, context.backend, context.batch_rows)
+        return read_file(
+            self.chunks[index], span, self.types, context.backend, context.batch_rows, context.ahead_bytes
+        )

@@ -28,6 +28,8 @@ class Context:
     """The results of other tasks that `Source.cut` asked for."""
     pulse: Callable[[], None]
     """Called for each batch. It raises once the job has been cancelled."""
+    ahead_bytes: int = 0
+    """What an origin that is `fetched` may hold of bytes that it has not decoded yet."""
 
 
 class Source(ABC):
@@ -104,6 +106,11 @@ class Origin(Source):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    @property
+    def fetched(self) -> bool:
+        """Whether its bytes come by requests to a remote file system."""
+        return False
 
     def check_fresh(self) -> None:
         """Refuse to answer from data that has changed since it was opened."""

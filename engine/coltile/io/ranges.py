@@ -1,0 +1,188 @@
+"""Read byte ranges of one file, local or remote. Every read of a Parquet file comes through here."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.errors import DataError
+from coltile.io.ahead import Ahead
+from coltile.io.files import SourceFile, storage_errors
+
+_TAIL_BYTES = 1 << 16
+"""What pyarrow reads in the hope that it holds the whole footer."""
+_KEPT_TAILS = 64
+
+
+class Ranges(ABC):
+    """An open file, for one thread."""
+
+    def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
+        self.source, self.ahead_bytes = source, ahead_bytes
+
+    @abstractmethod
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """Announce all that will be read next: for each group of rows, a range for each column.
+
+        It is a hint, which replaces the one before. It pays if each column is read from front to back.
+        """
+
+    def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
+        """The bytes of some ranges, end to end, in a new array."""
+        if any(each and not 0 <= each.start < each.stop <= self.source.size for each in ranges):
+            raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
+        data = np.empty(sum(map(len, ranges)), np.uint8)
+        rest = data.data
+        with storage_errors("read", self.source.location):
+            for run in _runs(ranges):
+                self._fill(run, rest[: len(run)])
+                rest = rest[len(run) :]
+        return data
+
+    @abstractmethod
+    def handle(self) -> Any:
+        """The file as pyarrow takes it. It is closed with this object."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Refuse what has been read so far, unless it is of the file that was listed."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _fill(self, wanted: range, out: memoryview) -> None: ...
+
+
+@contextmanager
+def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = True) -> Iterator[Ranges]:
+    """`ahead_bytes` is what may be held of a remote file beside the results of `read`.
+
+    If `checked`, a file that has changed since it was listed is an error, at the latest when the block ends.
+    """
+    local = source.location.local
+    with closing(_Local(source) if local else _Remote(source, ahead_bytes, checked)) as ranges:
+        if checked and local:
+            ranges.check_unchanged()
+        try:
+            yield ranges
+        except DataError:
+            # A file that has been rewritten looks damaged.
+            source.check_unchanged()
+            raise
+        if checked:
+            ranges.check_unchanged()
+
+
+def _runs(ranges: Sequence[range]) -> list[range]:
+    runs: list[range] = []
+    for each in filter(None, ranges):
+        if runs and runs[-1].stop == each.start:
+            runs[-1] = range(runs[-1].start, each.stop)
+        else:
+            runs.append(each)
+    return runs
+
+
+class _Local(Ranges):
+    def __init__(self, source: SourceFile) -> None:
+        super().__init__(source)
+        with storage_errors("read", source.location):
+            self._file = pa.OSFile(source.location.path)
+
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """The operating system reads ahead."""
+
+    def handle(self) -> Any:
+        return self._file
+
+    def check_unchanged(self) -> None:
+        self.source.check_unchanged()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        self._file.seek(wanted.start)
+        if self._file.readinto(out) != len(wanted):
+            raise DataError(f"{self.source.location} ends early")
+
+
+@lru_cache(maxsize=_KEPT_TAILS)
+def _tail(source: SourceFile) -> bytes:
+    """Spares each task a request for the footer. Every listing of a file has an entry of its own."""
+    return source.location.fetch(range(max(source.size - _TAIL_BYTES, 0), source.size), source.size)
+
+
+class _Remote(Ranges):
+    def __init__(self, source: SourceFile, ahead_bytes: int, checked: bool) -> None:
+        super().__init__(source, ahead_bytes)
+        self._ahead = Ahead(self._fetch, (), 0, threaded=False)
+        self._tail_start = max(source.size - _TAIL_BYTES, 0)
+        self._check_first_read = checked
+        self._doubtful = True
+        """Whether bytes have arrived since the file was last found unchanged."""
+
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        self._ahead.close()
+        stop = self._tail_start
+        inside = ([range(max(each.start, 0), min(each.stop, stop)) for each in chunks] for chunks in groups)
+        self._ahead = Ahead(self._fetch, inside, self.ahead_bytes, self.source.location.concurrent)
+
+    def handle(self) -> Any:
+        return _Handle(self)
+
+    def check_unchanged(self) -> None:
+        if self._doubtful:
+            self._doubtful = False
+            self.source.check_unchanged()
+
+    def close(self) -> None:
+        self._ahead.close()
+
+    def _fetch(self, wanted: range) -> bytes:
+        data = self.source.location.fetch(wanted, self.source.size)
+        self._doubtful = True
+        return data
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        front = range(wanted.start, min(wanted.stop, self._tail_start))
+        rest = out
+        for run in self._ahead.read(front) if front else ():
+            rest[: len(run)] = run
+            rest = rest[len(run) :]
+        if rest:
+            stop = wanted.stop - self._tail_start
+            rest[:] = memoryview(_tail(self.source))[stop - len(rest) : stop]
+        if front and self._check_first_read:
+            # After the first bytes and not before them, so that one check can serve a task of one request.
+            self._check_first_read = False
+            self.check_unchanged()
+
+
+class _Handle(io.RawIOBase):
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges, self._position = ranges, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._ranges.source.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        end = self._ranges.source.size
+        wanted = range(self._position, end if size < 0 else min(self._position + size, end))
+        self._position += len(wanted)
+        return self._ranges.read([wanted]).data
