@@ -13,6 +13,7 @@ from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, Options, PathLike
+from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs import hold
@@ -20,6 +21,7 @@ from coltile.jobs.count import count
 from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
 from coltile.jobs.histogram import histogram
 from coltile.jobs.save import save
+from coltile.jobs.write_parquet import check_writable, write_parquet
 from coltile.ops.hashing import salt
 from coltile.plan import building
 from coltile.plan.plan import Plan
@@ -199,6 +201,15 @@ class Dataset(Displayed):
         change = Save(location, mode, self._plan.schema)
         generation, manifest = save(self._query.runner(change.schema.names), change)
         return opened_store(location, generation, manifest, self._query.settings)
+
+    def write_parquet(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> None:
+        """Write a folder of Parquet files, whose names sort in row order. `mode` is "create" or "overwrite".
+
+        A binned column is refused, since its codes would pass for values.
+        """
+        check_writable(self._plan.schema)
+        folder = ParquetFolder(Location.of(path, storage_options), mode)
+        write_parquet(self._query.runner(), folder)
 
     # These describe the plan or hand it to Dask. Only a counting pass, where one is needed, runs at once.
 

@@ -161,6 +161,16 @@ def test_damage_is_named(remote):
             remote.held()
 
 
+def test_a_parquet_folder_is_written_and_replaced(remote):
+    url = f"{remote.url}/deep/scores [1]"
+    for mode, values in (("create", NEW), ("overwrite", OLD)):
+        numbers(values).write_parquet(url, mode=mode, storage_options=remote.options)
+        assert remote.read("deep/scores [1]").to_arrow()["x"].to_pylist() == values
+        assert len(remote.files()) == len(values) // 8 + 1
+    with pytest.raises(DestinationExistsError, match="has Parquet files"):
+        numbers(NEW).write_parquet(url, storage_options=remote.options)
+
+
 def test_csv_in_and_store_out(remote):
     remote.put("a.csv.gz", gzip.compress(b"x,y\n1,a\n2,b\n"))
     ct.import_csv(f"{remote.url}/*.csv.gz", f"{remote.url}/store", storage_options=remote.options)
@@ -197,6 +207,8 @@ def test_the_folder_markers_of_an_object_store_are_not_files(s3):
 def test_a_misspelt_bucket_is_not_created(s3):
     with pytest.raises(SourceNotFoundError, match="misspelt"):
         numbers(OLD).save("s3://misspelt/store", storage_options=s3.options)
+    with pytest.raises(SourceNotFoundError, match="misspelt"):
+        numbers(OLD).write_parquet("s3://misspelt/scores", storage_options=s3.options)
     assert not s3.fs.exists("misspelt")
 
 

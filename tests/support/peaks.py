@@ -52,6 +52,7 @@ JOBS = {
     "histogram": lambda ds: lambda: int(ds.histogram()["f0"].counts.sum()),
     "batches": lambda ds: lambda: sum(store.num_rows for store in ds.batches(10_000)),
     "layout": lambda ds: lambda: sum(part.compute().shape[0] for part in ds.to_layout("col32")),
+    "write": lambda ds: lambda: _write_parquet(ds),
     "build": lambda ds: lambda: _save(_binned(ds)),
 }
 
@@ -78,6 +79,12 @@ def small_twin(source):
 def _save(ds):
     with tempfile.TemporaryDirectory() as folder:
         return ds.save(folder).count()
+
+
+def _write_parquet(ds):
+    with tempfile.TemporaryDirectory() as folder:
+        ds.write_parquet(folder)
+        return ct.read_parquet(folder).count()
 
 
 def _status(field):

@@ -6,9 +6,10 @@ import os
 import posixpath
 import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -96,6 +97,42 @@ class Location:
             for info in found
             if info["name"] != f"{self.path}/"
         }
+
+    def put(self, data: bytes) -> None:
+        """Write a small file, and the folders above it if they are missing."""
+        try:
+            self.fs.pipe_file(self.path, data)
+        except FileNotFoundError:
+            # An object store has no folders, so there it is the bucket that is misspelt.
+            if self.concurrent:
+                raise
+            self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
+            self.fs.pipe_file(self.path, data)
+
+    def move(self, target: "Location") -> None:
+        """Move a file. On an object store, fsspec's own mv() would take brackets in the path for a pattern."""
+        try:
+            if self.local:
+                return os.replace(self.path, target.path)
+            self.fs.cp_file(self.path, target.path)
+        except NotImplementedError:
+            self.fs.mv(self.path, target.path)
+        else:
+            self.fs.rm_file(self.path)
+
+    def remove_folder(self) -> None:
+        """Remove a folder of files. fsspec's recursive removal would take brackets in the path for a pattern."""
+        if self.local:
+            if os.path.islink(self.path):
+                os.unlink(self.path)
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        for name in self.listing():
+            with suppress(FileNotFoundError):
+                self.fs.rm_file((self / name).path)
+        # Object stores have no folders, and say so in either way.
+        with suppress(OSError, ValueError):
+            self.fs.rmdir(self.path)
 
     def inside(self, name: str) -> "Location":
         """A file under this folder, which no symbolic link may lead out of."""

@@ -1,0 +1,137 @@
+"""Publish a folder of Parquet files, so that no reader takes an unfinished one for a result.
+
+Tasks write to a hidden folder inside it. No file system moves many files at once, and other programs look for no
+marker, so for as long as the folder is not whole it has a file that is named like Parquet and that none can read.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from coltile.errors import ArgumentError, DestinationExistsError, StorageError
+from coltile.errors.remedies import Message, Remedy, must_be
+from coltile.io.files import Location, for_each_file, storage_errors
+
+_PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")
+_STAGING = re.compile(r"_writing-[0-9a-f]{16}")
+UNFINISHED = re.compile(r"0-unfinished-[0-9a-f]{16}\.parquet")
+"""It sorts first, since some readers take the columns from the first file and open the others late."""
+_UNFINISHED_TEXT = b"coltile has not finished writing this folder. If its job has ended, run it again.\n"
+_SUCCESS = "_SUCCESS"
+_MARKER = "begun"
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Where the tasks of one job put their files."""
+
+    folder: Location
+    durable: bool
+    """Whether files are flushed to the disk, as they must be before they replace older ones."""
+
+    def check_shared(self) -> None:
+        with storage_errors("write", self.folder):
+            if not self.folder.fs.exists((self.folder / _MARKER).path):
+                raise self.unshared()
+
+    def unshared(self) -> StorageError:
+        return StorageError(
+            f"the files at {self.folder} are not all there, so nothing was published: write to a file system that "
+            "the client and the workers share, and from one job at a time"
+        )
+
+    def write(self, data: pa.Buffer) -> str:
+        """Returns the file's name, which keeps a retry apart from a first attempt that is still running."""
+        target = self.folder / (name := f"{secrets.token_hex(8)}.tmp")
+        with storage_errors("write", target), target.fs.open(target.path, "wb") as file:
+            file.write(memoryview(data))
+            if self.durable and target.local:
+                file.flush()
+                os.fsync(file.fileno())
+        return name
+
+
+class ParquetFolder:
+    """One `create` or `overwrite`. Making it checks the destination and changes nothing."""
+
+    def __init__(self, location: Location, mode: str) -> None:
+        if mode not in ("create", "overwrite"):
+            raise ArgumentError(must_be("mode", "'create' or 'overwrite'", mode))
+        self._location, self._mode, self._run = location, mode, secrets.token_hex(8)
+        self._unfinished = location / f"0-unfinished-{self._run}.parquet"
+        self._created = location.local and not os.path.exists(location.path)
+        self._replaces = bool(self._older_names())
+        self.staging = Staging(location / f"_writing-{self._run}", durable=self._replaces)
+
+    def _older_names(self) -> list[str]:
+        """What other jobs have left here, if this one may remove it."""
+        location = self._location
+        with storage_errors("read", location):
+            is_file = location.fs.isfile(location.path)
+            names = [name for name in location.listing() if self._run not in name and not name.startswith(".")]
+        ours = (name == _SUCCESS or any(p.fullmatch(name) for p in (_PART, _STAGING, UNFINISHED)) for name in names)
+        if is_file or not all(ours):
+            raise DestinationExistsError(
+                f"{location} is not a folder that write_parquet() made: remove it, or choose another path"
+            )
+        if names and self._mode == "create":
+            what = "an unfinished job's files" if any(map(UNFINISHED.fullmatch, names)) else "Parquet files"
+            overwrite = Remedy("mode", "overwrite")
+            raise DestinationExistsError(Message(f"{location} has {what}: ", overwrite, ", or choose another path"))
+        return names
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make the hidden folder. If the block fails, the destination is left as it was."""
+        try:
+            with storage_errors("write", self._location):
+                if not self._replaces:
+                    self._unfinished.put(_UNFINISHED_TEXT)
+                (self.staging.folder / _MARKER).put(b"")
+            yield
+        except BaseException:
+            with suppress(OSError), storage_errors("clear", self._location):
+                self.staging.folder.remove_folder()
+                with suppress(FileNotFoundError):
+                    self._location.fs.rm_file(self._unfinished.path)
+                if self._created:
+                    os.rmdir(self._location.path)
+            raise
+
+    def check(self, sizes: Mapping[str, int]) -> list[str]:
+        """The last step of `writing`: the files must all be there. Returns the names that they replace."""
+        with storage_errors("write", self._location):
+            if not sizes.items() <= self.staging.folder.listing().items():
+                raise self.staging.unshared()
+        return self._older_names()
+
+    def publish(self, staged: list[str], older: list[str]) -> None:
+        """Put the files in place, in this order. If that fails, the folder stays unreadable."""
+        location, digits = self._location, max(len(str(len(staged))), 5)
+        moves = [(name, f"part-{number:0{digits}d}-{self._run}.parquet") for number, name in enumerate(staged)]
+        with storage_errors("write", location):
+            self._unfinished.put(_UNFINISHED_TEXT)
+            if _SUCCESS in older:
+                self._remove(_SUCCESS)
+            for_each_file(
+                lambda move: (self.staging.folder / move[0]).move(location / move[1]), moves, location.local
+            )
+            self.staging.folder.remove_folder()
+            for_each_file(self._remove, older, location.local)
+            if set(filter(_PART.fullmatch, location.listing())) != {name for _, name in moves}:
+                self._unfinished.put(_UNFINISHED_TEXT)
+                raise DestinationExistsError(f"another job wrote to {location} at the same time: try again")
+            self._remove(f"0-unfinished-{self._run}.parquet")
+            (location / _SUCCESS).put(b"")
+
+    def _remove(self, name: str) -> None:
+        if _STAGING.fullmatch(name):
+            (self._location / name).remove_folder()
+            return
+        with suppress(FileNotFoundError):
+            self._location.fs.rm_file((self._location / name).path)

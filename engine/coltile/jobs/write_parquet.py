@@ -1,0 +1,108 @@
+"""Write the rows as a folder of Parquet files, for other programs to read."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
+from coltile.errors.remedies import LEAVE_OUT, Message
+from coltile.io.parquet.encoding import encode
+from coltile.io.parquet.folder import ParquetFolder, Staging
+from coltile.jobs.runner import Runner
+from coltile.kernels import backend_for
+from coltile.plan.cost import Buffer, Cost, schema_width, text_width
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.schedule import Schedule
+from coltile.plan.sink import Sink
+from coltile.plan.sizing import size_holding, size_streaming
+from coltile.present.text import plural
+from coltile.table.batch import Batch
+from coltile.table.making import empty_batch
+from coltile.table.streams import rebatch
+from coltile.types.schema import Schema
+
+_FILE_ROWS = 1 << 20
+_FOOTER_COLUMN_BYTES = 1 << 12
+_ENCODER_ROW_BYTES = 48
+"""A dictionary's hash table at its emptiest, and the indices and null levels that wait for it."""
+
+
+def check_writable(schema: Schema) -> None:
+    if not schema.types:
+        raise ArgumentError("there is no column to write")
+    if schema.bins:
+        name = next(iter(schema.bins))
+        others = f" and {plural(len(schema.bins) - 1, 'other')}" if len(schema.bins) > 1 else ""
+        raise ColumnTypeError(
+            Message(
+                f"a reader of Parquet would take the codes of binned column {name!r}{others} for values: leave "
+                "them out with ",
+                LEAVE_OUT,
+                f", or replace them by col({name!r}).raw() or col({name!r}).codes() in with_columns()",
+            )
+        )
+
+
+def write_parquet(runner: Runner, folder: ParquetFolder) -> None:
+    sink, schedule = _sized(runner, folder.staging)
+    with folder.writing():
+        (spans,) = runner.executor.feed(sink, [schedule.partitions()])
+        # A folder without rows still tells its columns.
+        files = list(chain(*spans)) or [sink.write(empty_batch(runner.plan.schema, backend_for("cpu")))]
+        older = folder.check(dict(files))
+    folder.publish([file.name for file in files], older)
+
+
+def _sized(runner: Runner, staging: Staging) -> tuple["_Write", Schedule]:
+    """Streams if all columns fit one block. If not, a file is a partition that is read a block at a time."""
+    plan, resources = runner.plan, runner.resources
+    whole = plan.narrow(runner.names)
+    row_buffers = _row_buffers(whole)
+    fitting_rows = resources.budget // 2 // sum(buffer.kept_row_bytes for buffer in row_buffers)
+    file_rows = max(min(_FILE_ROWS, fitting_rows, int(plan.source.length * plan.growth)), 1)
+    held = tuple(each._replace(fixed_bytes=each.size(0, file_rows), kept_row_bytes=0) for each in row_buffers)
+    footer = Buffer("output", "its footer", "host", _FOOTER_COLUMN_BYTES * len(runner.names))
+    sink = _Write(staging, file_rows, (*held, footer))
+    with suppress(BudgetError):
+        if len((schedule := size_streaming(plan, runner.names, sink, resources)).blocks) == 1:
+            return sink, schedule
+    sink = _Write(staging, _FILE_ROWS, ())
+    return sink, size_holding(plan, runner.names, sink, resources, *row_buffers, footer)
+
+
+def _row_buffers(whole: Plan) -> tuple[Buffer, ...]:
+    """What each row of a file takes while it is written."""
+    column_bytes, text_bytes = schema_width(whole.schema), text_width(whole.schema, whole.cost())
+    return (
+        Buffer("output", "a file's rows, in pieces and joined", "device", kept_row_bytes=2 * column_bytes),
+        Buffer("output", "their text, in pieces and joined", "host", kept_row_bytes=2 * text_bytes),
+        Buffer("output", "those rows in Arrow", "host", kept_row_bytes=column_bytes + text_bytes),
+        Buffer("output", "the encoder of one column", "host", kept_row_bytes=_ENCODER_ROW_BYTES + text_bytes),
+        Buffer("output", "the file, as it grows", "host", kept_row_bytes=2 * (column_bytes + text_bytes)),
+    )
+
+
+class _File(NamedTuple):
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class _Write(Sink):
+    name = "write-parquet"
+    staging: Staging
+    file_rows: int
+    buffers: tuple[Buffer, ...]
+
+    def cost(self, block: Plan) -> Cost:
+        return Cost.of(*self.buffers)
+
+    def consume(self, partition: Partition) -> list[_File]:
+        self.staging.check_shared()
+        return list(map(self.write, rebatch(map(Batch.compacted, partition.batches()), self.file_rows)))
+
+    def write(self, batch: Batch) -> _File:
+        data = encode(batch.compacted())
+        return _File(self.staging.write(data), data.size)
