@@ -17,6 +17,8 @@ Array: TypeAlias = Any
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 
+Function: TypeAlias = Literal["exp", "log", "log1p"]
+
 
 class BinJob(NamedTuple):
     """One column to bin."""
@@ -29,6 +31,30 @@ class BinJob(NamedTuple):
     zero_as_missing: bool
     out: Array
     """uint8, uint16 or uint32, wide enough for `len(edges) + 1`."""
+
+
+FEATURE, FIRST, COUNT, CHILD = range(4)
+"""The fields of a node."""
+
+
+class Trees(NamedTuple):
+    """One or more decision trees over codes, as host arrays.
+
+    A row goes from a node to ``CHILD + 1`` if its code of `FEATURE` is inside the node's set, and else to `CHILD`.
+    The set is the `COUNT` codes from `FIRST` on. Where `FIRST` is negative, it is those codes below `COUNT` whose
+    bit is 1 in the bytes that start at ``sets[~FIRST]``. A leaf has an empty set and is its own child.
+    """
+
+    nodes: NDArray[Any]
+    """int32, nodes by fields. Each tree's nodes lie together, level by level."""
+    sets: NDArray[Any]
+    """uint8, least significant bit first."""
+    values: NDArray[Any]
+    """float32 or float64, nodes by the outputs that one tree adds to."""
+    roots: NDArray[Any]
+    """int32: each tree's first node, and then the number of nodes."""
+    outputs: NDArray[Any]
+    """int32: each tree's first output."""
 
 
 class Backend(Protocol):
@@ -98,3 +124,16 @@ class Backend(Protocol):
         nothing is ever subtracted, so a value outside the window has no effect, and the scratch space is at
         most the size of `values`.
         """
+
+    def prepare_trees(self, trees: Trees) -> Any:
+        """Lay trees out for `add_leaves`. The result is reused for many batches, and by several threads."""
+
+    def add_leaves(self, prepared: Any, columns: Sequence[Array], totals: Array) -> None:
+        """Add to each row's totals the values of the leaf that it reaches, tree after tree.
+
+        `totals` is a C-ordered matrix of outputs by rows, with the dtype of the values. There is a column for each
+        feature, and at least one: uint8, uint16 or uint32, in any mix. The rows of a matrix serve as well.
+        """
+
+    def apply(self, function: Function, values: Array) -> Array:
+        """A function of each float of a C-ordered array. The CPU uses the C library's, as the trainers do."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu.forms import Forms
-from coltile.kernels.protocol import Array, BinJob, Reduction
+from coltile.kernels.protocol import Array, BinJob, Function, Reduction, Trees
 from coltile.types.layouts import Layout
 
 __all__ = ["CpuBackend"]
@@ -65,3 +65,18 @@ class CpuBackend:
         from coltile.kernels.cpu.plain.rolling import rolling
 
         rolling(values, window, dilation, reduction, out)
+
+    def prepare_trees(self, trees: Trees) -> Any:
+        from coltile.kernels.cpu.plain.crowns import Prepared
+
+        return Prepared(trees)
+
+    def add_leaves(self, prepared: Any, columns: Sequence[Array], totals: Array) -> None:
+        from coltile.kernels.cpu.plain.forest import add_leaves
+
+        add_leaves(prepared, columns, totals)
+
+    def apply(self, function: Function, values: Array) -> Array:
+        from coltile.kernels.cpu.plain.functions import apply
+
+        return apply(function, values)

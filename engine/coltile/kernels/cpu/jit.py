@@ -110,6 +110,12 @@ def subroutine(function: Loop) -> Loop:
     return registered
 
 
+def inlined(function: Loop) -> Loop:
+    """Like `subroutine`, for one that an inner loop calls."""
+    registered: Loop = extending.register_jitable(forceinline=True, **_OPTIONS)(function)
+    return registered
+
+
 def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -> Loop:
     """Try the quickest way first. Neither a cache that is out of order nor a change inside Numba stops a job."""
     # Numba names its cache files and symbols after the function. Processes that compile different variants

@@ -12,7 +12,7 @@ from coltile.kernels.cuda import catalog
 from coltile.kernels.cuda.panels import band_quads, panel_bytes, panel_rows
 from coltile.kernels.cuda.runtime import Kernel, Runtime
 from coltile.kernels.cuda.search import Search, search_tree
-from coltile.kernels.protocol import Array, BinJob, Reduction
+from coltile.kernels.protocol import Array, BinJob, Function, Reduction, Trees
 from coltile.types.layouts import GROUP_COLUMNS, Layout
 from tileplan import ceil_div
 
@@ -169,6 +169,26 @@ class CudaBackend:
                 self.rolling(pieces, middle_pieces, dilation, reduction, middles)
         args = (values, rows, window, dilation, middles, middle_pieces, out)
         self._launch(catalog.WINDOWS[reduction], ceil_div(rows, threads), 0, *args)
+
+    def prepare_trees(self, trees: Trees) -> Trees:
+        uploaded = Trees(*map(self.upload, trees))
+        # The result is kept and shared, perhaps with threads on other streams.
+        self._runtime.synchronize()
+        return uploaded
+
+    def add_leaves(self, prepared: Trees, columns: Sequence[Array], totals: Array) -> None:
+        if not totals.size:
+            return
+        nodes, sets, values, roots, outputs = prepared
+        table = self._table([(self._runtime.address(column), column.itemsize) for column in columns])
+        width, rows = values.shape[1], totals.shape[1]
+        work = ceil_div(rows, self._runtime.block_threads)
+        args = (nodes, sets, values, width, roots, outputs, len(outputs), table, totals, rows)
+        self._launch(catalog.FOREST[values.itemsize], work, 0, *args)
+
+    def apply(self, function: Function, values: Array) -> Array:
+        with np.errstate(over="ignore", divide="ignore"):
+            return getattr(self.xp, function)(values)
 
     def _table(self, records: Sequence[int] | Sequence[tuple[int, ...]]) -> Array:
         """An array of structs whose fields are all 64 bits wide."""

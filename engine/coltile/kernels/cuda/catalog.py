@@ -60,5 +60,14 @@ WINDOWS = {
     name: _kernel("rolling.cu", "reduce_windows", COMBINE=f"{name}_of", PIECE_STEPS=PIECE_STEPS)
     for name in _REDUCTIONS
 }
+FOREST = {size: _kernel("forest.cu", "add_leaves", VALUE=name) for size, name in {4: "float", 8: "double"}.items()}
 
-KERNELS = (*BIN.values(), GATHER, *LAYOUT.values(), HISTOGRAM, *PIECES.values(), *WINDOWS.values())
+KERNELS = (
+    *BIN.values(),
+    GATHER,
+    *LAYOUT.values(),
+    HISTOGRAM,
+    *PIECES.values(),
+    *WINDOWS.values(),
+    *FOREST.values(),
+)

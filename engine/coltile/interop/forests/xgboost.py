@@ -1,0 +1,75 @@
+"""XGBoost's JSON model as a forest. XGBoost sums leaves in float32."""
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.kernels import backend_for
+from coltile.trees.building import LEAF, Inexpressible, Tree
+from coltile.trees.forest import Forest
+from coltile.trees.links import Link, Shape
+from coltile.types.bins import Bins
+
+_OBJECTIVES: dict[Shape, str] = {
+    "identity": "reg:squarederror reg:squaredlogerror reg:pseudohubererror reg:absoluteerror reg:quantileerror "
+    "binary:logitraw rank:ndcg rank:map rank:pairwise",
+    "sigmoid": "binary:logistic reg:logistic",
+    "exp": "count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
+    "softmax": "multi:softprob",
+    "argmax": "multi:softmax",
+    "step": "binary:hinge",
+}
+_SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names.split()}
+
+
+def read(text: str, bins: Bins) -> Forest:
+    learner = json.loads(text, object_hook=_tree_or_dict)["learner"]
+    if (shape := _SHAPES.get(learner["objective"]["name"])) is None:
+        raise Inexpressible("its objective is unknown")
+    booster = learner["gradient_booster"]
+    model = booster.get("gbtree", booster)["model"]
+    trees = [tree._replace(output=output) for tree, output in zip(model["trees"], model["tree_info"], strict=True)]
+    if weights := booster.get("weight_drop", model.get("weight_drop")):
+        trees = [t._replace(values=t.values * np.float32(w)) for t, w in zip(trees, weights, strict=True)]
+    return Forest.of(trees, bins, _base(learner["learner_model_param"], shape), Link(shape))
+
+
+def _base(parameters: dict[str, str], shape: Shape) -> NDArray[np.float32]:
+    """The model has the base score from after the link."""
+    outputs = max(int(parameters["num_class"]), int(parameters["num_target"]))
+    score, cpu = np.full(outputs, json.loads(parameters["base_score"]), np.float32), backend_for("cpu")
+    if shape == "sigmoid":
+        score = -cpu.apply("log", 1 / np.clip(score, 1e-6, 1 - 1e-6) - 1)
+    elif shape == "exp":
+        score = cpu.apply("log", score)
+    return score
+
+
+def _tree_or_dict(record: dict[str, Any]) -> Any:
+    """Each tree becomes arrays as soon as it is parsed, which takes a fraction of the memory of lists."""
+    if "split_conditions" not in record:
+        return record
+    left, right = np.array(record["left_children"], np.int32), np.array(record["right_children"], np.int32)
+    conditions = np.array(record["split_conditions"], np.float32)
+    width = int(record["tree_param"]["size_leaf_vector"])
+    if width <= 1:
+        values = conditions[:, None]
+    else:
+        # A leaf's right child is its place among the leaves.
+        values = np.array(record["leaf_weights"], np.float32).reshape(-1, width)[np.where(left == LEAF, right, 0)]
+    right_codes = np.array(record["categories"], np.int64) + 1
+    segments = zip(
+        record["categories_nodes"], record["categories_segments"], record["categories_sizes"], strict=True
+    )
+    return Tree(
+        left=left,
+        right=right,
+        feature=np.array(record["split_indices"], np.int32),
+        # A row goes left if its code less one is below the condition.
+        last_left=np.ceil(conditions),
+        missing_left=np.array(record["default_left"], np.bool_),
+        values=values,
+        subsets={node: (right_codes[start : start + size], False) for node, start, size in segments},
+    )
