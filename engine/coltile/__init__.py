@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from coltile.columns.column import Column
     from coltile.columns.matrix import Matrix
     from coltile.dataset import Dataset
-    from coltile.readers import from_arrow, from_dask, import_csv, open_store, read_parquet
+    from coltile.readers import compact_store, from_arrow, from_dask, import_csv, open_store, read_parquet
     from coltile.table.column_store import ColumnStore
     from coltile.table.expr import Expr, col
     from coltile.table.histogram import Histogram
@@ -29,6 +29,7 @@ __all__ = [
     "Matrix",
     "__version__",
     "col",
+    "compact_store",
     "from_arrow",
     "from_dask",
     "import_csv",
@@ -46,6 +47,7 @@ _HOMES = {
     "Histogram": "table.histogram",
     "Matrix": "columns.matrix",
     "col": "table.expr",
+    "compact_store": "readers",
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_csv": "readers",

@@ -17,10 +17,12 @@ from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs import hold
+from coltile.jobs.append import append
 from coltile.jobs.count import count
 from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
 from coltile.jobs.histogram import histogram
-from coltile.jobs.save import save
+from coltile.jobs.save import only_with_mode, save
+from coltile.jobs.update import update
 from coltile.jobs.write_parquet import check_writable, write_parquet
 from coltile.ops.hashing import salt
 from coltile.plan import building
@@ -193,14 +195,31 @@ class Dataset(Displayed):
         """The same rows, computed now and kept on the workers, or in this process without a cluster."""
         return self._with(hold.persist(self._query.runner()))
 
-    def save(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> "Dataset":
-        """Write a store and return it opened. `mode` is "create", "overwrite" or "append"; each is atomic."""
-        if not self._plan.schema.types:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        mode: str = "create",
+        match: str | None = None,
+        drop: str | Iterable[str] = (),
+        storage_options: Options = None,
+    ) -> "Dataset":
+        """Write a store atomically and return it opened. `mode` is "create", "overwrite", "append" or "update".
+
+        An update adds or replaces these columns in a store that has the same rows in the same order, and removes
+        those in `drop`. `match` names a column of both, which must agree row by row.
+        """
+        location, drop = Location.of(path, storage_options), as_names(drop)
+        only_with_mode("update", mode, match=match is not None, drop=bool(drop))
+        if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
-        location = Location.of(path, storage_options)
-        change = Save(location, mode, self._plan.schema)
-        generation, manifest = save(self._query.runner(change.schema.names), change)
-        return opened_store(location, generation, manifest, self._query.settings)
+        change = Save(location, mode)
+        runner = self._query.runner()
+        if mode == "update":
+            manifest = update(runner, change, match, drop)
+        else:
+            manifest = append(runner, change) if mode == "append" else save(runner, change)
+        return opened_store(location, change.generation, manifest, self._query.settings)
 
     def write_parquet(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> None:
         """Write a folder of Parquet files, whose names sort in row order. `mode` is "create" or "overwrite".

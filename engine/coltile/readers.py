@@ -22,7 +22,8 @@ from coltile.io.csv.dialect import CsvOptions
 from coltile.io.files import Location, Options, PathLike, find_files
 from coltile.io.parquet.survey import UNNAMED_INDEX, survey
 from coltile.io.store.manifest import read_manifest
-from coltile.io.store.publishing import check_destination
+from coltile.io.store.publishing import Save, check_destination
+from coltile.jobs.compact import compact
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource, FrameSource, frame_to_arrow
 from coltile.plan.sources.parquet import ParquetSource
@@ -66,6 +67,25 @@ def open_store(
     """A store that `Dataset.save` wrote. Only its manifest is read now."""
     settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
     return opened_store(location, *read_manifest(location), settings)
+
+
+def compact_store(
+    path: PathLike,
+    *,
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Merge a store's small parts, clear the columns that updates have left dead, and return it opened.
+
+    It is atomic, and the rows stay as they are. Parts that need neither are not rewritten.
+    """
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
+    change = Save(location, "update")
+    stored = opened_store(location, change.generation, change.base, settings)
+    manifest = compact(query_of(stored).runner(), change)
+    return opened_store(location, change.generation, manifest, settings)
 
 
 def import_csv(

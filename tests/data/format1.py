@@ -1,9 +1,10 @@
 """What the frozen store beside this file holds. Later releases must read it, so neither may ever change.
 
-`python -m tests.data.format1 FOLDER` shows how it was made.
+`python -m tests.data.format1 FOLDER` makes it again, in the newest format.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import coltile as ct
 from coltile.dataset import query_of
 from coltile.io.files import Location
-from coltile.io.store.manifest import Part
+from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.table.column_store import batch_of
 
@@ -99,10 +100,11 @@ def write(folder):
     binned = whole.bin(bins)
     first = binned.slice(0, FIRST_ROWS)
     # The planner splits only far wider tables into blocks of columns.
-    save = Save(Location.of(folder), "create", query_of(first).schema)
+    save, empty = Save(Location.of(folder), "create"), Manifest.empty(query_of(first).schema)
     with save.writing():
         blocks = [batch_of(first.select(*block.column_names).collect()) for block in (features(), values())]
-        save.publish([Part(FIRST_ROWS, tuple(save.destination.write(block, 0) for block in blocks))], {})
+        files = tuple(save.destination.write(block, empty.ids, 0) for block in blocks)
+        save.publish(replace(empty, parts=(Part(FIRST_ROWS, files),)))
     binned.slice(FIRST_ROWS, None).save(folder, mode="append")
     return bins
 

@@ -14,6 +14,7 @@ import xxhash
 
 import coltile as ct
 from tests.data import format1
+from tests.support.stores import data_files
 
 DOC = Path(__file__).parents[2] / "docs" / "format.md"
 
@@ -149,3 +150,25 @@ def test_the_frozen_store_can_be_moved_and_appended_to(tmp_path):
     longer = ct.from_arrow(format1.table()).bin(ct.open_store(moved).bins).save(moved, mode="append").to_arrow()
     assert_holds_the_table(longer.slice(0, format1.ROWS))
     assert_holds_the_table(longer.slice(format1.ROWS))
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_the_frozen_store_can_be_updated_and_compacted(tmp_path, doc, compacted):
+    moved = shutil.copytree(format1.STORE, tmp_path / "moved")
+    assert doc.read_manifest(moved)["version"] == 1
+    old, row = data_files(moved), np.arange(format1.ROWS)
+    # The replaced and the dropped feature stay in their bundle, beside two that live on.
+    new = pa.table({"code:one-hot 0": row * 0.5, "added": row, "int32": format1.table()["int32"]})
+    with pytest.warns(ct.ColtileWarning, match="raw values in place of the codes of 'code:one-hot 0'"):
+        ct.from_arrow(new).save(moved, mode="update", match="int32", drop=["code:one-hot 1", "string"])
+    assert old.items() < data_files(moved).items()
+    if compacted:
+        ct.compact_store(moved)
+        assert len(data_files(moved)) == 1
+    assert doc.read_manifest(moved)["version"] == 2
+    expected = doc.read_store(format1.STORE).drop_columns(["code:one-hot 1", "string"])
+    expected = expected.set_column(expected.column_names.index("code:one-hot 0"), "code:one-hot 0", new[0])
+    expected = expected.append_column("added", new["added"])
+    assert doc.read_store(moved).equals(expected)
+    found = ct.open_store(moved).to_arrow()
+    assert pa.table(list(map(plain, found.columns)), found.column_names).equals(expected)

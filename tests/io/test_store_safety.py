@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -18,15 +19,16 @@ import pytest
 import coltile as ct
 from coltile.errors import DataError, DestinationExistsError, SourceNotFoundError, StorageError
 from coltile.io.files import Location
-from coltile.io.store import publishing
+from coltile.io.store import clearing
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.part import read_part
+from coltile.io.store.publishing import Destination, Save
 from coltile.kernels import backend_for
 from tests.support import faults
-from tests.support.faults import NEW, OLD, numbers
-from tests.support.stores import forge, newest, snapshot
+from tests.support.faults import MODES, NEW, OLD, UPDATED, numbers
+from tests.support.stores import assert_tidy, forge, newest, part_rows, snapshot
 
-MODES = {"create": (None, NEW), "overwrite": (OLD, NEW), "append": (OLD, OLD + NEW)}
+SAVES = [mode for mode in MODES if mode != "compact"]
 
 
 def held(store):
@@ -35,15 +37,6 @@ def held(store):
         return ct.open_store(store).to_arrow()["x"].to_pylist()
     except SourceNotFoundError:
         return None
-
-
-def assert_tidy(store):
-    """Nothing is in the folder but the newest manifest, its parts, and empty manifests."""
-    used = {
-        store / file["path"] for part in json.loads(newest(store).read_bytes())["parts"] for file in part["files"]
-    }
-    old = {path for path in store.glob("manifest-*.json") if not path.stat().st_size}
-    assert set(store.rglob("*")) - old == {newest(store), *used, *(path.parent for path in used)}
 
 
 @pytest.fixture
@@ -152,10 +145,11 @@ def check_survivor(store, mode):
     before, after = MODES[mode]
     found = held(store)
     assert found in (before, after)
+    is_new = part_rows(store) == [8, 9] if mode == "compact" else found == after
     numbers([7]).save(store, mode="create" if found is None else "append")
     assert held(store) == [*(found or []), 7]
     assert_tidy(store)
-    return found == after
+    return is_new
 
 
 @pytest.mark.slow
@@ -180,47 +174,48 @@ def test_a_full_disk_at_any_step_leaves_the_old_or_the_new_store(tmp_path, mode,
     outcomes = []
     while True:
         store = tmp_path / str(len(outcomes))
-        if mode != "create":
-            numbers(OLD).save(store)
+        faults.prepare(store, mode)
         before, failure = snapshot(tmp_path), None
         with faults.failing(store, len(outcomes), full, lasting) as steps:
             try:
-                numbers(NEW).save(store, mode=mode)
+                faults.change(store, mode)
             except StorageError as error:
                 failure = error
         if len(steps) <= len(outcomes):
             break
-        if failure is None:
-            assert held(store) == MODES[mode][1]
-        else:
+        if failure is not None:
             assert failure.errno == errno.ENOSPC and str(store) in str(failure)
-            assert lasting or held(store) == MODES[mode][1] or snapshot(tmp_path) == before
+        untouched = snapshot(tmp_path) == before
         outcomes.append(check_survivor(store, mode))
+        assert outcomes[-1] or (failure is not None and (lasting or untouched))
         shutil.rmtree(store)
     assert outcomes.count(False) > 10 and outcomes.count(True) > 1
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAVES)
 def test_a_job_that_fails_part_way_changes_nothing(store, tmp_path, mode, error):
     def fail_late(columns):
-        if NEW[-1] in columns["x"]:
+        if UPDATED[-1] in columns["x"]:
             raise error
         return {"x": columns["x"]}
 
     before = snapshot(tmp_path)
     with pytest.raises(error):
-        rows = numbers(NEW).map_batches(fail_late, reads="x", adds={"x": "int64"})
+        rows = numbers(UPDATED).map_batches(fail_late, reads="x", adds={"x": "int64"})
         rows.save(tmp_path / "new" if mode == "create" else store, mode=mode)
     assert snapshot(tmp_path) == before
 
 
-def test_files_reach_the_disk_before_the_manifest_that_replaces_older_rows(store):
+@pytest.mark.parametrize("mode", ["overwrite", "update", "compact"])
+def test_files_reach_the_disk_before_the_manifest_that_replaces_older_rows(tmp_path, mode):
+    faults.prepare(store := tmp_path / "store", mode)
+    old = set(store.glob("*/*.arrow"))
     with faults.failing(store, -1, None, False) as steps:
-        numbers(NEW).save(store, mode="overwrite")
+        faults.change(store, mode)
     early = [name for name, _ in steps[: [name for name, _ in steps].index("link")]]
     # Each part, the manifest, and the folder that has them.
-    assert early.count("fsync") == len(list(store.glob("*/*.arrow"))) + 2
+    assert early.count("fsync") == len(set(store.glob("*/*.arrow")) - old) + 2
 
 
 # Several writers
@@ -238,15 +233,55 @@ def pausing(values, pause):
     return numbers(values).map_batches(wait, reads="x", adds={"x": "int64"})
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", SAVES)
 def test_of_several_writers_one_wins_and_the_others_are_told(store, tmp_path, mode):
     store, barrier = tmp_path / "new" if mode == "create" else store, threading.Barrier(3, timeout=120)
     with ThreadPoolExecutor(3) as pool:
-        saves = [pool.submit(pausing([n] * 5, barrier.wait).save, store, mode=mode) for n in range(3)]
+        saves = [pool.submit(pausing([n] * 16, barrier.wait).save, store, mode=mode) for n in range(3)]
     (winner,) = (n for n, save in enumerate(saves) if save.exception() is None)
     for error in filter(None, (save.exception() for save in saves)):
         assert isinstance(error, DestinationExistsError) and "another writer" in str(error)
-    assert held(store) == (OLD if mode == "append" else []) + [winner] * 5
+    assert held(store) == (OLD if mode == "append" else []) + [winner] * 16
+    assert_tidy(store)
+
+
+@pytest.mark.parametrize("rival", ["append", "update", "overwrite", "compact"])
+@pytest.mark.parametrize("slow", ["append", "update", "drop", "compact"])
+def test_a_change_that_another_overtakes_loses_and_leaves_nothing(tmp_path, monkeypatch, slow, rival):
+    store, rows = tmp_path / "store", numbers(OLD).with_columns(y=1)
+    changes = {
+        "append": lambda: rows.save(store, mode="append"),
+        "update": lambda: numbers(UPDATED).save(store, mode="update"),
+        "drop": lambda: rows.select().save(store, mode="update", drop="y"),
+        "overwrite": lambda: numbers(NEW).save(store, mode="overwrite"),
+        "compact": lambda: ct.compact_store(store),
+    }
+    won = []
+
+    def overtaken(save, manifest):
+        monkeypatch.undo()
+        won.append(changes[rival]().to_arrow())
+        save.publish(manifest)
+
+    rows.save(store)
+    monkeypatch.setattr(Save, "publish", overtaken)
+    with pytest.raises(DestinationExistsError, match="another writer"):
+        changes[slow]()
+    assert ct.open_store(store).to_arrow().equals(won[0])
+    assert_tidy(store)
+
+
+@pytest.mark.parametrize("mode", ["update", "compact"])
+def test_a_change_whose_input_is_overwritten_under_it_is_told_of_the_rival(store, monkeypatch, mode):
+    def overtake(destination):
+        monkeypatch.undo()
+        numbers(NEW).save(store, mode="overwrite")
+
+    opened = ct.open_store(store)
+    monkeypatch.setattr(Destination, "check_shared", overtake)
+    with dask.config.set(scheduler="sync"), pytest.raises(DestinationExistsError, match="another writer"):
+        ct.compact_store(store) if mode == "compact" else opened.with_columns(y=ct.col("x")).save(store, mode=mode)
+    assert held(store) == NEW
     assert_tidy(store)
 
 
@@ -277,21 +312,21 @@ def test_a_folder_that_cannot_be_cleared_does_not_stop_the_clearing(store, monke
 
     tried = []
     numbers(NEW).save(store, mode="append")
-    monkeypatch.setattr(publishing, "_remove", refuse)
+    monkeypatch.setattr(clearing, "remove", refuse)
     numbers([7]).save(store, mode="overwrite")
     assert held(store) == [7] and len(tried) == 2
     assert not (store / "manifest-00000002.json").stat().st_size
 
 
 def test_a_writer_that_is_slow_to_clear_spares_a_later_save(store, monkeypatch):
-    clear = publishing.Save._clear_older
+    clear = clearing.clear
 
-    def late(save, manifest):
+    def late(*arguments):
         monkeypatch.undo()
         numbers([7]).save(store, mode="append")
-        clear(save, manifest)
+        clear(*arguments)
 
-    monkeypatch.setattr(publishing.Save, "_clear_older", late)
+    monkeypatch.setattr(clearing, "clear", late)
     numbers(NEW).save(store, mode="overwrite")
     assert held(store) == [*NEW, 7]
     assert_tidy(store)
@@ -393,7 +428,7 @@ def test_no_mode_touches_what_is_not_a_store(tmp_path, name, mode):
     (tmp_path / name).write_text('{"format": "other"}')
     before = snapshot(tmp_path)
     with pytest.raises(DestinationExistsError, match="dest exists and is not a coltile store"):
-        numbers(NEW).save(tmp_path / "dest", mode=mode)
+        faults.change(tmp_path / "dest", mode)
     assert snapshot(tmp_path) == before
 
 
@@ -436,6 +471,13 @@ def test_the_store_itself_may_be_behind_a_link(store, tmp_path):
         lambda document: document["columns"][0].update(type="double"),
         lambda document: document["columns"][0].update(name="y"),
         lambda document: document["columns"].append(document["columns"][0]),
+        lambda document: document["columns"][0].update(type="int32"),
+        lambda document: document["columns"][0].update(id=1),
+        lambda document: document["columns"].append({**document["columns"][0], "name": "y"}),
+        lambda document: document["parts"][0]["files"].append(document["parts"][1]["files"][0]),
+        lambda document: document["parts"][0]["files"][0].update(ids=[]),
+        lambda document: document["parts"][0]["files"][0].update(ids=[[0, 10**30]]),
+        lambda document: document["parts"][0]["files"][0].update(ids=[[0.0, 1]]),
         lambda document: document["parts"][0].update(rows=1),
         lambda document: document["parts"][0].update(rows=1000),
         lambda document: document["parts"][0]["files"][0].update(tail=-1),
@@ -458,11 +500,11 @@ def test_unknown_keys_in_a_manifest_are_passed_over(store):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(store):
-    newest(store).write_text('{"format": "coltile", "version": 2, "all else": "has changed"}')
+    newest(store).write_text('{"format": "coltile", "version": 3, "all else": "has changed"}')
     before = snapshot(store)
-    for mode in (None, "append", "overwrite"):
-        with pytest.raises(DataError, match=r"format version 2.*up to version 1: upgrade coltile"):
-            ct.open_store(store) if mode is None else numbers(NEW).save(store, mode=mode)
+    for mode in (None, "append", "overwrite", "update", "compact"):
+        with pytest.raises(DataError, match=r"format version 3.*up to version 2: upgrade coltile"):
+            ct.open_store(store) if mode is None else faults.change(store, mode)
     assert snapshot(store) == before
 
 
@@ -481,6 +523,8 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(store):
         (lambda store: numbers(NEW).take([99]).save(store, mode="overwrite"), IndexError, "99"),
         (lambda store: numbers(NEW).filter(ct.col("x") < 0).take([0]).save(store / "new"), IndexError, "0"),
         (lambda store: ct.read_parquet(store / "lost.parquet"), FileNotFoundError, "lost.parquet"),
+        (lambda store: ct.compact_store(store / "lost"), FileNotFoundError, "no store at .*lost"),
+        (lambda store: numbers(OLD).save(store / "new", mode="update"), FileNotFoundError, "no store at .*new"),
         (lambda store: ct.open_store(store / "lost"), FileNotFoundError, "no store at .*lost"),
         (lambda store: ct.open_store(store.parent), FileNotFoundError, "is not a coltile store"),
     ],
@@ -496,8 +540,10 @@ def test_a_mistake_is_a_clear_error_and_changes_nothing(store, tmp_path, mistake
 @pytest.mark.parametrize("name", ["my store", "store[e]", "stor*", "stor?", "größe 日本", "a::b", "50%20 #1 it's"])
 def test_any_name_is_taken_as_it_is(store, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    for mode in MODES:
+    for mode in ("create", "overwrite", "append"):
         numbers(NEW).save(name, mode=mode)
+    numbers(NEW + NEW).save(name, mode="update")
+    ct.compact_store(name)
     assert held(tmp_path / name) == NEW + NEW and held(store) == OLD
     assert {path.name for path in tmp_path.iterdir()} == {"store", name}
     assert_tidy(tmp_path / name)

@@ -18,12 +18,35 @@ import pyarrow as pa
 import coltile as ct
 
 OLD, NEW = list(range(16)), list(range(100, 124))
+UPDATED = NEW[: len(OLD)]
+MODES = {
+    "create": (None, NEW),
+    "overwrite": (OLD, NEW),
+    "append": (OLD, OLD + NEW),
+    "update": (OLD, UPDATED),
+    "compact": ([*OLD, 0], [*OLD, 0]),
+}
+"""The numbers in a store before and after each kind of change."""
 _CALLS = ("mkdir", "link", "rename", "replace", "unlink", "remove", "rmdir", "fsync")
 
 
 def numbers(values):
     """A column `x` that is saved in several parts."""
     return ct.from_arrow(pa.table({"x": pa.array(values, pa.int64())}), device="cpu", partition_rows=8)
+
+
+def prepare(store, mode):
+    if mode != "create":
+        numbers(OLD).save(store)
+    if mode == "compact":
+        numbers([0]).save(store, mode="append")
+
+
+def change(store, mode):
+    if mode == "compact":
+        # The first part stays, so its folder does too, and loses one file.
+        return ct.compact_store(store, device="cpu", partition_rows=9)
+    return numbers(UPDATED if mode == "update" else NEW).save(store, mode=mode)
 
 
 class _HalvedWrites:
@@ -87,18 +110,17 @@ def _killed_save(store, mode, number):
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     with failing(store, number, lambda: os.kill(os.getpid(), signal.SIGKILL), False):
-        numbers(NEW).save(store, mode=mode)
+        change(store, mode)
     os._exit(0)
 
 
 def _kill_everywhere(folder):
-    endings = {"create": [], "overwrite": [], "append": []}
+    endings = {mode: [] for mode in MODES}
     numbers(OLD).save(folder / "warm-up")
     for mode, codes in endings.items():
         while not codes or codes[-1] == -signal.SIGKILL:
             store = folder / f"{mode}-{len(codes)}"
-            if mode != "create":
-                numbers(OLD).save(store)
+            prepare(store, mode)
             codes.append(_killed_save(store, mode, len(codes)))
     return endings
 

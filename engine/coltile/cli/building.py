@@ -16,8 +16,9 @@ from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, find_files, storage_errors
+from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import read_manifest
-from coltile.io.store.publishing import Save, check_destination
+from coltile.io.store.publishing import check_destination
 from coltile.plan.schedule import Resources
 from coltile.present.text import escaped, plural, printable
 from coltile.readers import read_parquet
@@ -157,7 +158,8 @@ def plan(request: Request, site: Site) -> str:
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))
-        Save(checked.dest, request.mode, query_of(ds).schema)
+        if checked.expected and request.mode == "append":
+            appended_schema(checked.expected, query_of(ds).schema, checked.dest)
         kept = [name for name in columns.saved if name not in query_of(ds).schema.bins]
         lines["columns"] = f"{len(columns.binned):,} binned; kept: {printable(', '.join(kept) or 'none', 200)}"
         return f"{_aligned(lines)}\n{ds.explain()}"

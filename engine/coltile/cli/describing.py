@@ -28,7 +28,7 @@ _UNLIMITED_WIDTH = 1000
 
 
 def stored_bytes(manifest: Manifest) -> int:
-    return sum(file.size for part in manifest.parts for file in part.files)
+    return sum(file.size for file in manifest.files)
 
 
 def verify_store(path: str, site: Site) -> str:

@@ -1,6 +1,7 @@
 """Cut streams of batches to a span or to a size."""
 
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
@@ -26,8 +27,13 @@ def clip(batches: Iterable[Batch], first_row: int, span: range) -> Iterator[Batc
 
 def rebatch(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
     """The same rows in batches of exactly `rows`, but for the last."""
+    return recut(batches, repeat(rows))
+
+
+def recut(batches: Iterable[Batch], sizes: Iterator[int]) -> Iterator[Batch]:
+    """The same rows in batches of the given sizes, of which there must be enough. The last may fall short."""
     pending: list[Batch] = []
-    held = 0
+    wanted = 0
 
     def flush() -> Batch:
         with pending[0].backend.activate():
@@ -38,10 +44,10 @@ def rebatch(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
     for batch in batches:
         start = 0
         while start < batch.rows:
-            pending.append(batch.slice(start, start + rows - held))
-            start, held = start + pending[-1].rows, held + pending[-1].rows
-            if held == rows:
-                held = 0
+            wanted = wanted or next(sizes)
+            pending.append(batch.slice(start, start + wanted))
+            start, wanted = start + pending[-1].rows, wanted - pending[-1].rows
+            if not wanted:
                 yield flush()
         del batch
     if pending:

@@ -117,6 +117,14 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None if None in zones else pa.timestamp(finer.unit, "UTC")
 
 
+def widens(narrow: pa.DataType, wide: pa.DataType) -> bool:
+    """Whether `narrow` is the null type, or a type of plain numbers each of which `wide` holds exactly."""
+    if _is.is_null(narrow):
+        return True
+    numbers = all(_is.is_integer(type) or _is.is_floating(type) for type in (narrow, wide))
+    return numbers and narrow.bit_width < wide.bit_width and common_type(narrow, wide) == wide
+
+
 def type_to_json(type: pa.DataType) -> Any:
     """pyarrow's alias for a type, or an object for the three types that have none."""
     if _is.is_dictionary(type):

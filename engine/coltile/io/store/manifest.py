@@ -3,8 +3,10 @@
 import json
 import operator
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, pairwise
 from typing import Any
 
 import xxhash
@@ -18,7 +20,7 @@ from coltile.types.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, chec
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
-VERSION = 1
+VERSION = 2
 OPENING_BYTES = 100
 MANIFEST_NAME = re.compile(r"manifest-(\d{8,})\.json")
 SAVE_FOLDER = re.compile(r"data-(\d{8,})-[0-9a-f]{16}")
@@ -31,7 +33,7 @@ _BLANK = "0" * 16
 
 @dataclass(frozen=True)
 class Part:
-    """A run of rows, in one file for each block of columns."""
+    """A run of rows, and the files that hold its columns."""
 
     rows: int
     files: tuple[PartFile, ...]
@@ -40,26 +42,50 @@ class Part:
 @dataclass(frozen=True)
 class Manifest:
     schema: Schema
+    ids: Mapping[str, int]
+    """A column that replaces another has a new id, which tells its files from those that still hold the old."""
     label_bytes: Mapping[str, int]
     """For planning: the bytes of text that a row of each string column has, in its fullest part."""
     parts: tuple[Part, ...]
 
     def __post_init__(self) -> None:
-        check_limit("rows", sum(part.rows for part in self.parts), MAX_ROWS)
+        check_limit("rows", self.rows, MAX_ROWS)
+
+    @classmethod
+    def empty(cls, schema: Schema) -> "Manifest":
+        return cls(schema, {name: id for id, name in enumerate(schema.types)}, {}, ())
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def files(self) -> Iterator[PartFile]:
+        return (file for part in self.parts for file in part.files)
+
+    def new_ids(self, names: Sequence[str]) -> dict[str, int]:
+        """Ids that no column and no file has."""
+        ends = [*(id + 1 for id in self.ids.values()), *(run.stop for file in self.files for run in file.ids)]
+        return dict(zip(names, count(max(ends, default=0))))
 
     def to_bytes(self) -> bytes:
         columns = [
-            {"name": name, "type": type_to_json(type)}
+            {"name": name, "id": self.ids[name], "type": type_to_json(type)}
             | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})
             | ({"label_bytes": self.label_bytes[name]} if name in self.label_bytes else {})
             | self.schema.lineage_of(name).to_dict()
             for name, type in self.schema.types.items()
         ]
-        parts = [{"rows": part.rows, "files": [asdict(file) for file in part.files]} for part in self.parts]
+        parts = [{"rows": part.rows, "files": list(map(_file_record, part.files))} for part in self.parts]
         document = {"format": "coltile", "version": VERSION, "checksum": _BLANK, "columns": columns, "parts": parts}
         text = json.dumps(document).encode()
         check_limit("bytes of the manifest", len(text), MAX_MANIFEST_BYTES)
         return text.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(text).encode(), 1)
+
+
+def live_columns(file: PartFile, sorted_ids: Sequence[int]) -> int:
+    """How many of a manifest's columns a file holds."""
+    return sum(bisect_left(sorted_ids, run.stop) - bisect_left(sorted_ids, run.start) for run in file.ids)
 
 
 def manifest_name(generation: int) -> str:
@@ -112,14 +138,36 @@ def _parse(text: bytes, location: Location) -> Manifest:
         raise DataError(f"{location} is damaged: {error}") from error
 
 
-def _part_file(record: Mapping[str, Any]) -> PartFile:
+def _file_record(file: PartFile) -> dict[str, Any]:
+    return {**vars(file), "ids": [[run.start, run.stop] for run in file.ids]}
+
+
+def _part_file(record: Mapping[str, Any], ids: tuple[range, ...]) -> PartFile:
     # Unknown keys are passed over, so that a later release can add one without a new version.
-    columns, size, head, tail = (operator.index(record[key]) for key in ("columns", "size", "head", "tail"))
+    size, head, tail = (operator.index(record[key]) for key in ("size", "head", "tail"))
     if not _PART_PATH.fullmatch(record["path"]):
         raise ValueError(f"{record['path']!r} is not the name of a part inside the store's folder")
-    if columns < 1 or not 0 < head <= tail < size:
+    if not ids or not all(0 < len(run) <= MAX_COLUMNS for run in ids) or not 0 < head <= tail < size:
         raise ValueError(f"the record of {record['path']} is out of range")
-    return PartFile(record["path"], columns, size, head, tail, record["checksum"])
+    return PartFile(record["path"], ids, size, head, tail, record["checksum"])
+
+
+def _part(record: Mapping[str, Any], version: int, sorted_ids: Sequence[int]) -> Part:
+    files: list[PartFile] = []
+    for file in record["files"]:
+        if version == 1:
+            first = files[-1].ids[0].stop if files else 0
+            runs = [(first, first + file["columns"])]
+        else:
+            runs = file["ids"]
+        files.append(_part_file(file, tuple(range(start, stop) for start, stop in runs)))
+    held = sorted((run.start, run.stop) for file in files for run in file.ids)
+    if any(stop > start for (_, stop), (start, _) in pairwise(held)):
+        raise ValueError("a part has a column twice")
+    rows = record["rows"]
+    if not isinstance(rows, int) or rows < 1 or sum(live_columns(f, sorted_ids) for f in files) != len(sorted_ids):
+        raise ValueError("a part has no rows, or not all columns")
+    return Part(rows, tuple(files))
 
 
 def _from_document(document: Mapping[str, Any]) -> Manifest:
@@ -134,16 +182,15 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
             or (name in bins and type != arrow_type(bins[name].dtype))
         ):
             raise ValueError(f"column {name!r} cannot have type {type}")
-    if len(types) < len(columns):
-        raise ValueError("two columns have one name")
-    parts = tuple(Part(part["rows"], tuple(map(_part_file, part["files"]))) for part in document["parts"])
-    for part in parts:
-        if (
-            not isinstance(part.rows, int)
-            or part.rows < 1
-            or sum(file.columns for file in part.files) != len(types)
-        ):
-            raise ValueError("a part has no rows, or not all columns")
+    version = document["version"]
+    ids = {
+        column["name"]: place if version == 1 else operator.index(column["id"])
+        for place, column in enumerate(columns)
+    }
+    sorted_ids = sorted(set(ids.values()))
+    if len(sorted_ids) < len(columns):
+        raise ValueError("two columns have one name or one id")
+    parts = tuple(_part(part, version, sorted_ids) for part in document["parts"])
     label_bytes = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
     lineage = {column["name"]: Lineage.from_dict(column) for column in columns}
-    return Manifest(Schema(types, bins, lineage), label_bytes, parts)
+    return Manifest(Schema(types, bins, lineage), ids, label_bytes, parts)

@@ -6,7 +6,7 @@ their own. The last two fields say what the others mean and give their checksums
 
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, BinaryIO
@@ -25,7 +25,7 @@ from coltile.io.files import Location, storage_errors
 from coltile.kernels import Backend, backend_for
 from coltile.table.batch import Batch, Entry
 from coltile.types.bins import code_dtype
-from coltile.types.dtypes import label_type
+from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema
 
 
@@ -34,8 +34,8 @@ class PartFile:
     """A file's record in the manifest."""
 
     path: str
-    columns: int
-    """It holds the next that many columns of the schema."""
+    ids: tuple[range, ...]
+    """The ids of the columns that it was written with, some of which may since have been replaced or dropped."""
     size: int
     head: int
     """Where the first field's bytes begin."""
@@ -44,9 +44,18 @@ class PartFile:
     checksum: str
     """Of the bytes before `head` and from `tail` on."""
 
+    def holds(self, id: int) -> bool:
+        return any(id in run for run in self.ids)
 
-def write_part(batch: Batch, store: Location, path: str, durable: bool) -> PartFile:
-    """Write all of a batch's columns to `path` under the store's folder."""
+
+def _runs(numbers: Iterable[int]) -> tuple[range, ...]:
+    """Distinct numbers as the fewest ranges."""
+    groups = (list(group) for _, group in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
+    return tuple(range(group[0][1], group[-1][1] + 1) for group in groups)
+
+
+def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str, durable: bool) -> PartFile:
+    """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
     records = []
     arrays: list[pa.Array] = []
     for record, fields in _stored_columns(batch.to_backend(backend_for("cpu"))):
@@ -76,7 +85,7 @@ def write_part(batch: Batch, store: Location, path: str, durable: bool) -> PartF
         if durable and store.local:
             file.flush()
             os.fsync(file.fileno())
-    return PartFile(path, len(batch.entries), len(data), head, tail, _frame_checksum(data, head, tail))
+    return PartFile(path, _runs(ids), len(data), head, tail, _frame_checksum(data, head, tail))
 
 
 def _serialise(records: pa.RecordBatch, sink: pa.NativeFile) -> None:
@@ -157,9 +166,8 @@ class _Reader:
         return values
 
     def _load(self, fields: list[int]) -> None:
-        for _, run in groupby(enumerate(fields), lambda pair: pair[1] - pair[0]):
-            neighbours = [field for _, field in run]
-            self._fill(self._starts[neighbours[0]], self._starts[neighbours[-1] + 1])
+        for run in _runs(fields):
+            self._fill(self._starts[run.start], self._starts[run.stop])
         for field in fields:
             data = self._data[self._starts[field] : self._starts[field + 1]]
             if xxhash.xxh3_64_intdigest(data.data) != self._digests[field]:
@@ -176,13 +184,22 @@ class _Reader:
             arrays = [self._field(field) for field in record["fields"]]
             if "features" in record:
                 bundle = _checked_bundle(record["features"], found, schema)
-                entry: Entry = Member(_codes(record, arrays, rows, bundle.num_values, backend), bundle)
+                member = Member(_codes(record, arrays, rows, bundle.num_values, backend), bundle)
+                entries |= _members(member, found, schema)
             elif found[0] in schema.bins:
-                entry = _codes(record, arrays, rows, schema.bins[found[0]].num_codes, backend)
+                entries[found[0]] = _codes(record, arrays, rows, schema.bins[found[0]].num_codes, backend)
             else:
-                entry = _values(record, arrays, rows, schema.types[found[0]], backend)
-            entries |= dict.fromkeys(found, entry)
+                entries[found[0]] = _values(record, arrays, rows, schema.types[found[0]], backend)
         return {name: entries[name] for name in names}
+
+
+def _members(member: Member, names: Sequence[str], schema: Schema) -> dict[str, Entry]:
+    """A feature whose codes have outgrown a byte since the file was written leaves its bundle."""
+    entries: dict[str, Entry] = dict.fromkeys(names, member)
+    if grown := [name for name in names if schema.bins[name].dtype.itemsize > 1]:
+        for name, column in zip(grown, member.bundle.expand(member.column, grown), strict=True):
+            entries[name] = Column.of(column.backend, column.values.astype(schema.bins[name].dtype))
+    return entries
 
 
 # A checksum shows that a file is as its writer left it, not that the writer was right. Kernels index memory by
@@ -204,17 +221,22 @@ def _codes(
     record: Mapping[str, Any], arrays: list[pa.Array], rows: int, num_codes: int, backend: Backend
 ) -> Column:
     encoded = Encoded(record["encoding"], tuple(map(host_values, arrays)), record.get("fill", 0))
-    dtype = code_dtype(num_codes)
+    dtype, stored = code_dtype(num_codes), encoded.arrays[-1].dtype
     if encoded.encoding not in ("plain", "nibbles", "sparse"):
         raise ValueError(f"codes cannot have the encoding {encoded.encoding!r}")
-    if encoded.arrays[-1].dtype != dtype or not 0 <= encoded.fill < num_codes:
+    widest = 1 if encoded.encoding == "nibbles" else dtype.itemsize
+    if (
+        stored.kind != "u"
+        or stored.itemsize > widest
+        or not 0 <= encoded.fill < min(num_codes, 256**stored.itemsize)
+    ):
         raise ValueError("a column of codes has the wrong width")
     if encoded.encoding == "sparse" and (encoded.arrays[0].dtype.kind != "u" or encoded.arrays[0].sum() >= rows):
         raise ValueError("a sparse column reaches past the last row")
     codes = widen(encoded, rows, backend)
-    if len(codes) != rows or (num_codes <= np.iinfo(dtype).max and int(codes.max()) >= num_codes):
+    if len(codes) != rows or (num_codes <= np.iinfo(stored).max and int(codes.max()) >= num_codes):
         raise ValueError("a column of codes has the wrong length or range")
-    return Column.of(backend, codes)
+    return Column.of(backend, codes.astype(dtype, copy=False))
 
 
 def _values(
@@ -222,9 +244,9 @@ def _values(
 ) -> Column:
     array = pa.DictionaryArray.from_arrays(*arrays) if record["encoding"] == "labels" else arrays[0]
     held = label_type(type)
-    if len(array) != rows or arrays[-1].type != (type if held is None else held):
+    if len(array) != rows or not (arrays[-1].type == (type if held is None else held) or widens(array.type, type)):
         raise ValueError(f"column {record['name']!r} has the wrong length or type")
-    if pa.types.is_dictionary(type) and record["encoding"] == "plain":
+    if pa.types.is_dictionary(type) and record["encoding"] == "plain" and array.type != pa.null():
         # Plain strings were appended to a dictionary column, whose labels must not repeat.
         array = array.dictionary_encode()
     return column_from_arrow(array, type, backend)

@@ -10,6 +10,7 @@ from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location, storage_errors
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
 from coltile.io.store.part import read_part
+from coltile.kernels import Backend
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
@@ -26,8 +27,7 @@ class StoreSource(Origin):
     location: Location
     generation: int
     schema: Schema
-    places: Mapping[str, int]
-    """Each column's number in the store's own schema, which tells the file of a part that has it."""
+    ids: Mapping[str, int]
     label_bytes: Mapping[str, int]
     part_rows: int
 
@@ -41,7 +41,7 @@ class StoreSource(Origin):
             location=location,
             generation=generation,
             schema=manifest.schema,
-            places={name: place for place, name in enumerate(names)},
+            ids=manifest.ids,
             label_bytes=manifest.label_bytes,
             part_rows=max((part.rows for part in manifest.parts), default=0),
         )
@@ -53,21 +53,42 @@ class StoreSource(Origin):
         with storage_errors("read", self.location):
             if newest_generation(self.location.listing()) == self.generation and self._has_last_part():
                 return
-        # After an append, the rows that were opened are still there. Where there were none, that proves nothing.
-        if read_manifest(self.location)[1].parts[: len(self.chunks) or None] != self.chunks:
+        if not self.lies_in(read_manifest(self.location)[1]):
             reopen = Remedy("reopen", wording="call open_store() again")
-            raise DataError(Message(f"the store at {self.location} has been replaced: ", reopen))
+            what = "has been replaced or compacted, or an update has replaced or dropped a column"
+            raise DataError(Message(f"the store at {self.location} {what}: ", reopen))
+
+    def lies_in(self, manifest: Manifest) -> bool:
+        """Whether a later manifest still has these rows and columns, as it has after any were added."""
+        # A store that had no rows has no files to be known by.
+        parts = manifest.parts[: len(self.chunks) or None]
+        return (
+            self.ids.items() <= manifest.ids.items()
+            and len(parts) == len(self.chunks)
+            and all(set(old.files) <= set(new.files) for old, new in zip(self.chunks, parts, strict=True))
+        )
+
+    def same_column(self, name: str, other: "StoreSource") -> bool:
+        """Whether both read a column from the same files. Their random names tell that, wherever they lie."""
+        if name not in self.ids or self.ids[name] != other.ids.get(name) or self.starts != other.starts:
+            return False
+        # Any change that keeps the rows and a column's id keeps its values too, so one part settles it.
+        ours, theirs = (
+            [file for part in each.chunks[-1:] for file in part.files if file.holds(self.ids[name])]
+            for each in (self, other)
+        )
+        return ours == theirs if ours else (self.location, self.generation) == (other.location, other.generation)
 
     def _has_last_part(self) -> bool:
         """False for a store that was deleted and made again, whose manifest has the same number."""
-        return bool(self.chunks and self.location.fs.exists((self.location / self.chunks[-1].files[0].path).path))
+        return bool(self.chunks and self.location.fs.exists((self.location / self.chunks[-1].files[-1].path).path))
 
     def narrow(self, names: Collection[str]) -> Self:
         source = super().narrow(names)
         return replace(
             source,
             schema=self.schema.select(source.names),
-            places={name: self.places[name] for name in source.names},
+            ids={name: self.ids[name] for name in source.names},
             label_bytes={name: self.label_bytes[name] for name in source.names if name in self.label_bytes},
         )
 
@@ -86,17 +107,19 @@ class StoreSource(Origin):
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
-        part, first = self.chunks[index], 0
+        return slices(self.part(index, context.backend), span, context.batch_rows)
+
+    def part(self, index: int, backend: Backend) -> Batch:
+        part = self.chunks[index]
         entries: dict[str, Entry] = {}
         for file in part.files:
-            names = {name: None for name, place in self.places.items() if first <= place < first + file.columns}
-            first += file.columns
+            names = {name: None for name, id in self.ids.items() if file.holds(id)}
             try:
                 if names:
-                    entries |= read_part(self.location, file, part.rows, names, self.schema, context.backend)
+                    entries |= read_part(self.location, file, part.rows, names, self.schema, backend)
             except SourceNotFoundError as error:
                 raise DataError(
                     f"{self.location / file.path} is missing: the store is damaged, was replaced while it was "
                     "being read, or is not shared with this worker"
                 ) from error
-        return slices(Batch(context.backend, part.rows, entries, self.schema.bins), span, context.batch_rows)
+        return Batch(backend, part.rows, entries, self.schema.bins)

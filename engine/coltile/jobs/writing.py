@@ -1,0 +1,117 @@
+"""The sink that all kinds of save share: it cuts rows into parts, and writes a file of each block for each."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
+from typing import NamedTuple, Self
+
+from coltile.io.store.manifest import Part
+from coltile.io.store.part import PartFile
+from coltile.io.store.publishing import Destination
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, schema_width, text_width
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.schedule import Schedule
+from coltile.plan.sink import Sink
+from coltile.table.batch import Batch, largest_label_bytes
+from coltile.table.concat import check_same_rows
+from coltile.table.streams import rebatch, recut
+from coltile.types.schema import Schema
+
+_PART_ROWS = 1 << 18
+_PART_BYTES = 1 << 25
+_PARTS_IN_A_BUDGET = 16
+_LEAST_ROW_BYTES = 4
+
+
+class Written(NamedTuple):
+    rows: int
+    file: PartFile
+    label_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Write(Sink):
+    """Makes parts as long as the budget allows, cut at the same places for every block."""
+
+    name = "save"
+    budget: int
+    destination: Destination | None = None
+    ids: Mapping[str, int] = field(default_factory=dict)
+    part_rows: int = _PART_ROWS
+
+    def stored(self, schema: Schema) -> Schema:
+        """A block's columns as they are written."""
+        return schema
+
+    def longest_part(self, block: Plan) -> int:
+        """The most rows of a block that a part may have."""
+        part_bytes = min(_PART_BYTES, self.budget // _PARTS_IN_A_BUDGET)
+        schema = self.stored(block.schema)
+        row_bytes = schema_width(schema) + text_width(schema, block.cost())
+        fitting_rows = part_bytes // max(row_bytes, _LEAST_ROW_BYTES)
+        return max(min(self.part_rows, fitting_rows, int(block.source.length * block.growth)), 1)
+
+    def fitted(self, schedule: Schedule) -> Self:
+        """With the length of part that suits all blocks."""
+        part_rows = min(self.longest_part(block) for block in schedule.blocks)
+        # A batch that is a part already need not be joined to another.
+        is_a_batch = part_rows // 2 < schedule.batch_rows < part_rows
+        return replace(self, part_rows=schedule.batch_rows if is_a_batch else part_rows)
+
+    def cost(self, block: Plan) -> Cost:
+        rows, schema = self.longest_part(block), self.stored(block.schema)
+        column_bytes = rows * schema_width(schema)
+        text_bytes = rows * text_width(schema, block.cost())
+        return Cost.of(
+            Buffer("output", "a part, in pieces and joined", "device", 2 * column_bytes),
+            Buffer("output", "its text, in pieces and joined", "host", 2 * text_bytes),
+            Buffer("output", "its encoded columns", "host", column_bytes + text_bytes),
+            Buffer("output", "its file", "host", column_bytes + text_bytes),
+            Buffer("output", "which bundles use each row, and one feature's rows", "host", 2 * rows * WORD_BYTES),
+        )
+
+    def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
+        return rebatch(batches, self.part_rows)
+
+    def write(self, batches: Iterable[Batch], partition: Partition) -> list[Written]:
+        assert self.destination is not None
+        self.destination.check_shared()
+        names, written = [name for name in partition.schema.names if name in self.ids], []
+        for part in self.parts(map(Batch.compacted, batches), partition):
+            if names:
+                part = part.only(names).compacted()
+                file = self.destination.write(part, self.ids, partition.span.start)
+                written.append(Written(part.rows, file, part.label_bytes))
+            del part
+        return written
+
+    def consume(self, partition: Partition) -> object:
+        return self.write(partition.scan(), partition)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteAt(Write):
+    """Makes given parts. Spans number the plan's own rows and end where parts do; the longest has `part_rows`."""
+
+    cuts: Sequence[int]
+
+    def longest_part(self, block: Plan) -> int:
+        return self.part_rows
+
+    def cuts_in(self, span: range) -> range:
+        """The numbers of the parts that make up a span."""
+        return range(bisect_left(self.cuts, span.start), bisect_left(self.cuts, span.stop))
+
+    def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
+        found = self.cuts_in(partition.span)
+        return recut(batches, (stop - start for start, stop in pairwise(self.cuts[found.start : found.stop + 1])))
+
+
+def gathered(blocks: Iterable[Iterable[Iterable[Written]]]) -> tuple[list[Part], dict[str, int]]:
+    """The parts that the tasks of each block wrote, and their `Manifest.label_bytes`."""
+    written = [list(chain.from_iterable(spans)) for spans in blocks]
+    check_same_rows(tuple(each.rows for each in block) for block in written)
+    parts = [Part(run[0].rows, tuple(each.file for each in run)) for run in zip(*written, strict=True)]
+    return parts, largest_label_bytes(each.label_bytes for each in chain(*written))
