@@ -139,11 +139,31 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     assert peak < 16 << 20
 
 
+def test_floats_and_several_labels_stay_with_their_rows(store):
+    ds = store.with_columns(before=ct.col("id").shift(), odd=ct.col("id") % 2 == 1)
+    data = TorchDataset(ds, floats=["before", "odd"], label=["id", "odd"], weight="w", buffer_rows=3000)
+    codes, floats, labels, weights = (torch.cat(tensors).numpy() for tensors in zip(*data, strict=True))
+    ids = labels[:, 0]
+    assert sorted(ids) == list(range(ROWS)) != ids.tolist()
+    assert (floats.dtype, labels.dtype) == (np.float32, np.int64)
+    np.testing.assert_array_equal(codes, expected_codes(ids))
+    np.testing.assert_array_equal(floats, np.stack([np.where(ids, ids - 1, np.nan), ids % 2], axis=1))
+    np.testing.assert_array_equal([labels[:, 1], weights], [ids % 2, ids / 2])
+
+
+def test_floats_need_no_binned_column_and_a_list_of_one_label_is_a_column(raw):
+    codes, floats, labels = next(iter(TorchDataset(raw.slice(2, 4), floats="w", label=["id"], shuffle=False)))
+    assert (codes.shape, floats.tolist(), labels.tolist()) == ((2, 0), [[1.0], [1.5]], [[2], [3]])
+
+
 def test_refusals(raw, store):
     frame = ct.from_dask(dask.dataframe.from_pandas(raw.to_arrow().to_pandas(), 2)).bin(store.bins)
     for ds, options, message in [
         (raw, {}, r"call bin\(\)"),
         (raw, {"label": "b"}, "'b' has type"),
+        (raw, {"floats": "b"}, "'b' has type"),
+        (store, {"floats": "a"}, "'a' is binned"),
+        (store, {"label": []}, "must name a column"),
         (store, {"label": "di"}, "no column 'di'"),
         (store, {"rank": 2, "world_size": 2}, "below world_size"),
         (store, {"rank": 0}, "world_size"),

@@ -1,14 +1,15 @@
 """Feed a binned Dataset to PyTorch: shuffled in bounded memory, and shared out over loader workers and ranks."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.arrow import decoded
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
@@ -22,7 +23,7 @@ from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import kind_of, label_type
 from coltile.types.limits import whole_number
-from coltile.types.schema import as_names
+from coltile.types.schema import Schema, as_names
 from tileplan import ceil_div
 
 if TYPE_CHECKING:
@@ -43,9 +44,12 @@ _ROW_INDEXES = 6
 
 
 class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
-    """Host batches of `(codes, label, weight)`, without the last two unless they are named.
+    """Host batches of `(codes, floats, label, weight)`, without the last three unless they are named.
 
     `codes` is int64, with a column for each of `features`: the binned columns other than the label and weight.
+    `floats` is float32, with a column for each of the unbinned numbers named, and NaN for a null. A list of
+    labels gives a column for each.
+
     Give it to a `DataLoader` with `batch_size=None`. An epoch has every row once over all ranks, in batches of
     at most `batch_rows` that differ by at most one row, so that each rank takes the same number of steps.
 
@@ -57,8 +61,9 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         self,
         ds: Dataset,
         *,
-        label: str | None = None,
+        label: str | Iterable[str] | None = None,
         weight: str | None = None,
+        floats: str | Iterable[str] = (),
         batch_rows: int = 1024,
         shuffle: bool = True,
         seed: int = 0,
@@ -68,12 +73,18 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
     ) -> None:
         require_dataset(ds, "the data")
         schema = query_of(ds).schema
-        self._targets = as_names([name for name in (label, weight) if name is not None])
-        for name in self._targets:
+        self._labels, self._one_label = () if label is None else as_names(label), isinstance(label, str)
+        self._weights, self.floats = () if weight is None else as_names([weight]), as_names(floats)
+        if label is not None and not self._labels:
+            raise ArgumentError("label must name a column, or be None")
+        targets = as_names([*self._labels, *self._weights])
+        for name in targets:
             if label_type(type_ := schema.type_of(name)) is not None or kind_of(type_) == "null":
                 raise ColumnTypeError(f"column {name!r} has type {type_}, which no tensor holds: bin it")
-        self.features = tuple(name for name in schema.types if name in schema.bins and name not in self._targets)
-        if not self.features:
+        for name in self.floats:
+            _check_floats(schema, name)
+        self.features = tuple(name for name in schema.types if name in schema.bins and name not in targets)
+        if not self.features and not self.floats:
             raise ColumnTypeError("the features are the binned columns, and there is none: call bin() first")
         self.num_codes = tuple(schema.bins[name].num_codes for name in self.features)
         """For each feature, the rows that its embedding needs."""
@@ -81,7 +92,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         batch_rows = whole_number("batch_rows", batch_rows, 1)
         self._shuffle, self._seed = shuffle, whole_number("seed", seed) % 2**64
         self._rank, self._world_size = _place(rank, world_size)
-        self._reader = _Reader(ds.select(*self.features, *self._targets))
+        self._reader = _Reader(ds.select(*dict.fromkeys([*self.features, *self.floats, *targets])))
         if buffer_rows is None:
             buffer_rows = self._reader.fitting_rows
         self._buffer_batches = max(whole_number("buffer_rows", buffer_rows, 1) // batch_rows, 1)
@@ -124,23 +135,46 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
     def _buffer(
         self, rows: NDArray[np.int64], cuts: list[int], random: np.random.Generator
     ) -> Iterator[tuple[torch.Tensor, ...]]:
-        store = ColumnStore(self._reader.read(rows))
-        for name in self._targets:
-            if store[name].null_count:
-                raise ColumnTypeError(
-                    f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()"
-                )
-        codes = np.asarray(store.select(*self.features).to_layout("row"))
-        targets = [store[name].values for name in self._targets]
-        targets = [
-            values.astype(np.int64) if name in self._reader.plan.schema.bins else values
-            for name, values in zip(self._targets, targets, strict=True)
-        ]
+        arrays = self._arrays(self._reader.read(rows))
         order = random.permutation(len(rows)) if self._shuffle else np.arange(len(rows))
         for start, stop in pairwise(cuts):
             picked = order[start - cuts[0] : stop - cuts[0]]
-            arrays = codes[picked].astype(np.int64), *(values[picked] for values in targets)
-            yield tuple(map(torch.from_numpy, arrays))
+            codes, *others = (array[picked] for array in arrays)
+            yield tuple(map(torch.from_numpy, (codes.astype(np.int64), *others)))
+
+    def _arrays(self, batch: Batch) -> list[NDArray[Any]]:
+        """What the tensors of a buffer are cut from. The codes are still narrow."""
+        store = ColumnStore(batch).select(*self.features)
+        arrays = [np.asarray(store.to_layout("row")) if self.features else np.empty((batch.rows, 0), np.uint8)]
+        if self.floats:
+            arrays.append(np.stack([_floats(batch, name) for name in self.floats], axis=1))
+        if labels := [_target(batch, name) for name in self._labels]:
+            arrays.append(labels[0] if self._one_label else np.stack(labels, axis=1))
+        return arrays + [_target(batch, name) for name in self._weights]
+
+
+def _check_floats(schema: Schema, name: str) -> None:
+    if kind_of(type_ := schema.type_of(name)) not in ("bool", "int", "float"):
+        raise ColumnTypeError(f"column {name!r} has type {type_}, and floats takes numbers: bin it")
+    if name in schema.bins:
+        raise ColumnTypeError(
+            f"column {name!r} is binned, so its values are gone: for both, copy it with with_columns() first"
+        )
+
+
+def _floats(batch: Batch, name: str) -> NDArray[np.float32]:
+    column = decoded(batch.column(name))
+    values: NDArray[np.float32] = column.values.astype(np.float32)
+    if column.valid is not None:
+        values[~column.valid] = np.nan
+    return values
+
+
+def _target(batch: Batch, name: str) -> NDArray[Any]:
+    if (column := batch.column(name)).null_count:
+        raise ColumnTypeError(f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()")
+    values: NDArray[Any] = column.values.astype(np.int64) if name in batch.bins else column.values
+    return values
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
