@@ -172,7 +172,7 @@ def test_an_interrupt_stops_the_workers(client, ds, monkeypatch, tmp_path):
         if len(list(tmp_path.iterdir())) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("coltile.interop.xgboost.cluster._wait", interrupt)
+    monkeypatch.setattr("coltile.cluster.gangs._wait", interrupt)
     with pytest.raises(KeyboardInterrupt):
         train(ds, rounds=10**6, callbacks=each_round(lambda rank, epoch: (tmp_path / str(rank)).touch()))
     assert_idle(client)

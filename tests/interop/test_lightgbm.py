@@ -119,7 +119,7 @@ def test_conflicting_parameters_are_refused_under_every_alias():
         for alias in lightgbm.basic._ConfigAliases.get(name):
             with pytest.raises(errors.ArgumentError, match=f"^{alias}="):
                 ctl.train({alias: value}, ds, label="y")
-    for name in ("init_model", "valid_sets", "early_stopping_rounds"):
+    for name in ("valid_sets", "early_stopping_rounds"):
         with pytest.raises(errors.ArgumentError, match=f"^{name}="):
             ctl.train(PARAMS, ds, label="y", **{name: "other"})
 
@@ -128,23 +128,24 @@ def test_conflicting_parameters_are_refused_under_every_alias():
 def test_a_label_outside_the_classes_is_refused_in_evals_too(stray):
     good, bad = (ct.from_arrow(pa.table({"x": [1, 2, 3], "y": [0, 1, last]}), device="cpu") for last in (2, stray))
     params = PARAMS | {"objective": "multiclass", "num_classes": 3}
-    with pytest.raises(errors.ArgumentError, match="'y' must be from 0 to 2"):
+    with pytest.raises(errors.ArgumentError, match=r"'y' is .* not among the classes \(0, 1, 2\)"):
         ctl.train(params, good.bin(good.fit_bins("x")), label="y", evals=[bad])
 
 
-def test_binary_labels_of_one_and_two_are_refused_under_every_alias():
-    ds = ct.from_arrow(pa.table({"x": [1, 2, 3], "y": [1, 2, 2]}), device="cpu")
+def test_binary_labels_of_one_and_two_are_two_classes_under_every_alias():
+    ds = ct.from_arrow(pa.table({"x": [1, 2, 3, 4], "y": [1, 2, 2, 2]}), device="cpu")
     for alias in lightgbm.basic._ConfigAliases.get("objective"):
-        with pytest.raises(errors.ArgumentError, match="'y' must be from 0 to 1"):
-            ctl.train(PARAMS | {alias: "binary"}, ds.bin(ds.fit_bins("x")), label="y")
+        model = ctl.train(PARAMS | {alias: "binary"}, ds.bin(ds.fit_bins("x")), label="y", num_boost_round=1)
+        assert (model.classes.tolist(), model.predict(ds)[0]) == ([1, 2], pytest.approx(0.75))
 
 
-@pytest.mark.parametrize("counted", [ROWS - 5, ROWS + 5])
-def test_rows_that_differ_from_their_count_are_an_error(way_in, counted, monkeypatch):
-    ds = widths()
-    monkeypatch.setattr(ct.Dataset, "count", lambda self: counted)
+@pytest.mark.parametrize("change", [-5, 5])
+def test_rows_that_differ_from_their_count_are_an_error(way_in, change):
+    limits = iter([50, 50 + change])
+    ds = widths().slice(0, 100).persist()
+    ds = ds.map_batches(lambda _: {"kept": np.arange(100) < next(limits)}, reads="y", adds={"kept": bool})
     with pytest.raises(errors.DataError, match="two passes"):
-        ctl.dataset(ds, label="y")
+        ctl.dataset(ds.filter(ct.col("kept")), label="y")
 
 
 def test_one_row_trains_and_no_file_is_left(tmp_path, monkeypatch):

@@ -414,14 +414,22 @@ def test_the_model_file_is_as_documented_and_refuses_damage(trainer, tmp_path):
     good = path.read_bytes()
     header, body = good.split(b"\n", 1)
     assert header.decode() == f"coltile-model 1 {hashlib.sha256(body).hexdigest()}"
-    assert list(json.loads(body)) == ["trainer", "bins", "model", "best_iteration"]
+    assert list(json.loads(body)) == [
+        "trainer",
+        "bins",
+        "model",
+        "best_iteration",
+        "best_score",
+        "classes",
+        "offsets",
+    ]
     other = Trainer("xgboost" if trainer.name == "lightgbm" else "lightgbm")
     with pytest.raises(errors.DataError, match=f"open it with coltile.interop.{trainer.name}"):
         other.module.load(path)
     for content, message in [
         (good[:-9], "checksum"),
         (good.replace(b"ash", b"asp"), "checksum"),
-        (good.replace(b"model 1", b"model 2", 1), "newer coltile"),
+        (good.replace(b"model 1", b"model 3", 1), "newer coltile"),
         (b"", "not a file that Model.save"),
         (pickle.dumps(model), "not a file that Model.save"),
     ]:

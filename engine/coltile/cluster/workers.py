@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,12 +31,19 @@ class Watchdog:
     def workers(self) -> Mapping[str, Any]:
         if self._client.status != "running":
             raise ClusterError(f"the connection to the scheduler is {self._client.status}")
-        workers: Mapping[str, Any] = self._client.scheduler_info(n_workers=-1)["workers"]
+        workers = self._ask_scheduler()
         if (problem := _standstill(workers)) is None:
             self._last_seen = time.monotonic()
         elif time.monotonic() - self._last_seen > self.timeout:
             raise ClusterError(Message(f"for {self.timeout:g} s, ", problem))
         return workers
+
+    def _ask_scheduler(self) -> Mapping[str, Any]:
+        # `scheduler_info` answers from a cache, which a timer overwrites with a list of no workers.
+        if (scheduler := self._client.scheduler) is not None:
+            with suppress(OSError):
+                return dict(self._client.sync(scheduler.identity, n_workers=-1)["workers"])
+        raise ClusterError("the connection to the scheduler is lost")
 
 
 def _standstill(workers: Mapping[str, Any]) -> str | None:

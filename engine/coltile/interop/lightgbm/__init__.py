@@ -1,26 +1,52 @@
 """Train LightGBM on a Dataset's codes, and get back a model in raw units."""
 
 import os
-from collections.abc import Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
+from coltile.cluster.query import current_client
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.lightgbm.container import REJECTED, build_dataset, dataset_params, lgb
-from coltile.interop.lightgbm.trees import raw_text, warn_where_inexact, without_sizes
-from coltile.interop.training.inputs import Evals, Inputs, float_positions
+from coltile.interop.lightgbm.container import REJECTED, build_dataset, lgb
+from coltile.interop.lightgbm.parameters import (
+    RESERVED_ARGUMENTS,
+    averages,
+    checked_params,
+    objective_of,
+    on_workers,
+)
+from coltile.interop.lightgbm.training import Training, trained_of
+from coltile.interop.lightgbm.trees import (
+    check_splits_on_codes,
+    is_averaged,
+    linked,
+    raw_text,
+    warn_where_inexact,
+    without_sizes,
+)
+from coltile.interop.training.classes import as_classes
+from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
+from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals
 from coltile.interop.training.model import BaseModel, Scorer
 from coltile.interop.training.model_file import Trained
-from coltile.interop.training.parameters import Reserved, checked
+from coltile.interop.training.names import booster_bins
+from coltile.interop.training.parameters import checked, refuse_unknown_arguments
+from coltile.interop.training.survey import Rows
+from coltile.interop.training.targets import offset_values
+from coltile.interop.training.task import check_continues, prepare
+from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins
+from coltile.types.schema import as_names
 
 if TYPE_CHECKING:
     import lightgbm
 
-__all__ = ["Model", "dataset", "load", "train"]
+__all__ = ["Model", "dataset", "from_booster", "load", "train"]
 
 
 class Model(BaseModel):
@@ -39,7 +65,34 @@ class Model(BaseModel):
 
     def _scorer(self, margin: bool, threads: int) -> Scorer:
         booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
-        return lambda batch: booster.predict(float_positions(batch, bins), raw_score=margin, num_threads=threads)
+        if not self._trained.offsets:
+            return lambda batch: booster.predict(
+                float_positions(batch, bins), raw_score=margin, num_threads=threads
+            )
+
+        def score(batch: Batch) -> Any:
+            margins = booster.predict(float_positions(batch, bins), raw_score=True, num_threads=threads)
+            margins += self._host_offsets(batch)
+            return margins if margin else linked(self._trained.text, margins)
+
+        return score
+
+    def _explainer(self, threads: int) -> Scorer:
+        booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
+        outputs = booster.num_model_per_iteration()
+
+        def explain(batch: Batch) -> Any:
+            parts = booster.predict(float_positions(batch, bins), pred_contrib=True, num_threads=threads)
+            parts = parts if outputs == 1 else parts.reshape(batch.rows, outputs, len(bins) + 1)
+            if self._trained.offsets:
+                parts[..., -1] += self._host_offsets(batch)
+            return parts
+
+        return explain
+
+    def _host_offsets(self, batch: Batch) -> Any:
+        with batch.backend.activate():
+            return batch.backend.download(offset_values(batch, self._trained.offsets))
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -47,83 +100,115 @@ def load(path: str | os.PathLike[str]) -> Model:
     return Model.load(path)
 
 
-def dataset(ds: Dataset, *, label: str, weight: str | None = None) -> "lightgbm.Dataset":
-    """The binned columns as a constructed `lightgbm.Dataset` that has exactly their bins. Runs two passes.
+def dataset(
+    ds: Dataset,
+    *,
+    label: str,
+    features: Names | None = None,
+    weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
+    classes: Iterable[Any] | None = None,
+    ref: "lightgbm.Dataset | None" = None,
+) -> "lightgbm.Dataset":
+    """The features as a constructed `lightgbm.Dataset` that has exactly their bins. Runs two passes.
 
-    Its values are codes less one, and NaN where missing, so a booster that `lightgbm.train` makes from it is in
-    those units too. Datasets with equal bins can be each other's validation sets.
+    Its values are codes less one, and NaN where missing, so a booster that `lightgbm.train` makes from it needs
+    `from_booster`. A text label, or one with `classes`, becomes its position among the sorted classes. Datasets
+    with equal bins can be each other's validation sets; `ref` is one whose features and classes to take.
     """
-    inputs = Inputs.of(ds, label, weight)
-    built: lightgbm.Dataset = build_dataset(inputs.select(ds), inputs, "the Dataset")
+    if (like := inputs_of(ref)) is None and ref is not None:
+        raise ArgumentError("ref must be a lightgbm.Dataset that dataset() returned")
+    _check_one_label(label)
+
+    def build(rows: Rows, inputs: Inputs) -> Any:
+        return build_dataset(rows.reading(), inputs)
+
+    built: lightgbm.Dataset = build_container(build, ds, label, weight, features, group, offset, classes, like)
     return built
+
+
+def from_booster(
+    booster: "lightgbm.Booster", bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
+) -> Model:
+    """The Model of a booster that was trained on `dataset()`. Pass the `classes` and `offset` that it had."""
+    if not isinstance(booster, lgb.Booster):
+        raise ArgumentError(f"from_booster() takes a lightgbm.Booster, not {type(booster).__name__}")
+    bins, offsets = booster_bins(booster.feature_name(), bins, REJECTED), as_names(offset or ())
+    trained = trained_of(
+        booster, Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes))
+    )
+    check_splits_on_codes(trained.text, bins)
+    warn_where_inexact(bins)
+    return Model(trained)
 
 
 def train(
     params: Mapping[str, Any],
-    ds: Dataset,
+    ds: "Dataset | lightgbm.Dataset",
     *,
     label: str,
+    features: Names | None = None,
     weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
     evals: Evals = (),
+    evals_result: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Model:
-    """Train in this process on the binned columns. `params` and `kwargs` are those of `lightgbm.train`.
+    """Train on `features`, by default all binned columns. `params` and `kwargs` are those of `lightgbm.train`.
 
-    `evals` is a list of Datasets, or of (Dataset, name), that are raw or have the same bins.
+    `evals` is a list of Datasets, or of (Dataset, name), that are raw or have the same bins. Containers from
+    `dataset()` can take the place of all Datasets. It trains in this process, unless there is a Client and
+    `tree_learner` is "data" or "voting": then the workers train together.
     """
-    inputs = Inputs.of(ds, label, weight)
-    params, named = checked(params, _reserved(inputs.bins)), inputs.select_evals(evals)
-    checked(kwargs, _RESERVED_ARGUMENTS)
-    # No rows are drawn to find bins, and LightGBM refuses a new seed for a constructed Dataset.
-    params = {name: value for name, value in params.items() if name not in ("data_random_seed", "data_seed")}
-    if "verbose" not in params:
-        # The Dataset is built quietly, and LightGBM keeps the last level that it was given.
-        params.setdefault("verbosity", 1)
+    checked(kwargs, RESERVED_ARGUMENTS)
+    refuse_unknown_arguments(kwargs, lgb.train, train)
+    _check_one_label(label)
+    named, built, model = named_evals(evals), inputs_of(ds), kwargs.pop("init_model", None)
+    inputs = built or Inputs.of(cast(Dataset, ds), label, weight, features=features, group=group, offset=offset)
+    params = checked_params(params, inputs.bins)
+    earlier = None if model is None else _continued(model, inputs, built is not None)
+    if averages(params) and (inputs.offsets or earlier):
+        raise ArgumentError(
+            "a random forest averages its trees, so it can have neither an offset nor an init_model"
+        )
     warn_where_inexact(inputs.bins)
-    train_set = build_dataset(inputs.select(ds), inputs, "the training set")
-    valid_sets = [build_dataset(each, inputs, f"evaluation set {name!r}") for name, each in named.items()]
-    for built in (train_set, *valid_sets):
-        _check_classes(params, built.get_label(), label)
-    booster = lgb.train(params, train_set, **{**kwargs, "valid_sets": valid_sets, "valid_names": list(named)})
-    best = booster.best_iteration if booster.best_iteration > 0 else None
-    return Model(Trained("lightgbm", inputs.bins, without_sizes(booster.model_to_string()), best))
+    if not isinstance(ds, Dataset):
+        given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
+        inputs = shared_inputs(ds, named, objective_of(params), given, None)
+        outcome = Training(inputs, params, kwargs).boost(ds, named)
+    else:
+        task = prepare(inputs, objective_of(params), ds, named, earlier)
+        training = Training(
+            task.inputs, params, kwargs, earlier, None if model is None else partial(_margins, model)
+        )
+        if on_workers(params) and (client := current_client()) is not None:
+            from coltile.interop.lightgbm.cluster import train_on_cluster
+
+            outcome = train_on_cluster(client, training, task)
+        else:
+            outcome = training.boost(
+                *training.build(task.train.reading(), {n: r.reading() for n, r in task.evals.items()})
+            )
+    if evals_result is not None:
+        evals_result.update(outcome.history)
+    return Model(outcome.trained)
 
 
-def _check_classes(params: Mapping[str, Any], labels: Any, name: str) -> None:
-    """LightGBM does not check: "binary" takes 1 and 2 for one class, and a multiclass metric can crash."""
-    binary = any(params.get(name) == "binary" for name in _OBJECTIVE)
-    classes = 2 if binary else int(params.get("num_class", params.get("num_classes", 1)))
-    if classes > 1 and np.any((labels < 0) | (labels >= classes) | (labels != np.floor(labels))):
-        raise ArgumentError(f"with {classes} classes, the label {name!r} must be from 0 to {classes - 1}")
+def _check_one_label(label: Names) -> None:
+    if len(as_names(label)) > 1:
+        raise ArgumentError("LightGBM takes one label: train a model for each, or use XGBoost")
 
 
-_OBJECTIVE = ("objective", "objective_type", "app", "application", "loss")
-_RESERVED_ARGUMENTS = (
-    Reserved("early_stopping_rounds", "LightGBM takes it in params"),
-    Reserved("valid_sets valid_names", "pass evals=[(ds, name)]"),
-    Reserved("init_model", "LightGBM can continue a model only from raw values"),
-)
+def _continued(model: object, inputs: Inputs, on_container: bool) -> Trained:
+    earlier = check_continues("init_model", model._trained if isinstance(model, Model) else None, inputs)
+    if on_container:
+        raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
+    if is_averaged(earlier.text):
+        raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
+    return earlier
 
 
-def _reserved(bins: Bins) -> list[Reserved]:
-    ours, fitted = dataset_params(bins), "the bins are those of fit_bins(), so choose them there"
-    dense, columns = "each feature is handed over as a dense column", "name columns with select(), label and weight"
-    return [
-        Reserved("max_bin max_bins", fitted, (ours["max_bin"],)),
-        Reserved("bin_construct_sample_cnt subsample_for_bin", fitted, (ours["bin_construct_sample_cnt"],)),
-        Reserved("min_data_in_bin", fitted, (1,)),
-        Reserved("use_missing", fitted, (True,)),
-        Reserved("zero_as_missing feature_pre_filter", fitted, (False,)),
-        Reserved("max_bin_by_feature forcedbins_filename", fitted),
-        Reserved("categorical_feature categorical_features cat_feature categorical_column cat_column", fitted),
-        Reserved("enable_bundle is_enable_bundle bundle", dense, (False,)),
-        Reserved("is_enable_sparse is_sparse enable_sparse sparse", dense, (False,)),
-        Reserved("linear_tree linear_trees", "linear leaves need raw values", (False,)),
-        Reserved(
-            "forcedsplits_filename forced_splits_filename forced_splits_file forced_splits fs",
-            "its thresholds would be taken for codes",
-        ),
-        Reserved("label_column label weight_column weight ignore_column ignore_feature blacklist", columns),
-        Reserved("num_machines num_machine", "LightGBM trains in one process here", (1,)),
-        Reserved("machines workers nodes", "LightGBM trains in one process here"),
-    ]
+def _margins(model: Model, batch: Batch) -> NDArray[Any]:
+    return np.asarray(model.predict(ColumnStore(batch), margin=True), np.float64)

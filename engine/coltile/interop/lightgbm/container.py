@@ -1,7 +1,7 @@
 """Build a LightGBM Dataset that has exactly our bins."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.dataset import Dataset, query_of
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.lightgbm.binary_file import Codes, Template
 from coltile.interop.lightgbm.trees import pandas_categories
-from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions, require_rows
+from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions
 from coltile.interop.training.names import trainer_names
-from coltile.jobs.hold import stream
+from coltile.interop.training.survey import Reading
 from coltile.table.batch import Batch
 from coltile.table.concat import check_same_rows
 from coltile.types.bins import Bins
@@ -25,9 +24,14 @@ from coltile.types.limits import check_limit
 
 lgb = optional_module("lightgbm", "lightgbm")
 sparse = optional_module("scipy.sparse", "lightgbm")
+LIBRARY = lgb.basic._LIB
+"""LightGBM's C API is public, but its Python package wraps only a part and has no public handle of the rest."""
 
 REJECTED = r'[ ",:=\[\]{}]'
 """Its models are text, in which these are separators."""
+
+Start = Callable[[Batch], NDArray[Any]]
+"""Gives the margins that boosting starts from."""
 
 _MAX_ROWS = 2**31 - 1
 _REFERENCE_CELLS = 1 << 22
@@ -109,22 +113,20 @@ def _scratch() -> Iterator[Path]:
         raise StorageError(f"cannot pass the codes to LightGBM through a file in TMPDIR: {error}") from error
 
 
-def build_dataset(ds: Dataset, inputs: Inputs, what: str) -> Any:
-    """A constructed Dataset of the rows of `ds`, which has the columns of `inputs`. `what` names it in errors."""
-    rows, reference = ds.count(), _reference_for(inputs.bins)
-    require_rows(rows, what)
+def build_dataset(reading: Reading, inputs: Inputs, start: Start | None = None) -> Any:
+    """A constructed Dataset. `start` takes the place of the offsets."""
+    rows, reference = reading.rows, _reference_for(inputs.bins)
     check_limit("rows of a LightGBM Dataset", rows, _MAX_ROWS)
-    targets: dict[str, NDArray[np.float32]] = {}
+    targets: dict[str, NDArray[Any]] = {}
 
     def batches() -> Iterator[Batch]:
         done = 0
-        for batch in filter(lambda batch: batch.rows, stream(query_of(ds).runner())):
+        for batch in filter(lambda batch: batch.rows, reading.batches()):
             check_same_rows([max(done + batch.rows, rows), rows])
-            for role, values in inputs.targets(batch).items():
+            for role, values in _host_targets(batch, inputs, start).items():
                 if role not in targets:
-                    targets[role] = np.empty(rows, np.float32)
-                with batch.backend.activate():
-                    targets[role][done : done + batch.rows] = batch.backend.download(values)
+                    targets[role] = np.empty((rows, *values.shape[1:]), values.dtype)
+                targets[role][done : done + batch.rows] = values
             done += batch.rows
             yield batch
         check_same_rows([done, rows])
@@ -137,7 +139,14 @@ def build_dataset(ds: Dataset, inputs: Inputs, what: str) -> Any:
         with _scratch() as folder:
             reference.template.write(folder / "codes", rows, map(lambda b: _host_codes(b, inputs.bins), batches()))
             built = lgb.Dataset(folder / "codes", **options).construct()
-    return built.set_label(targets["label"]).set_weight(targets.get("weight"))
+    built.set_label(targets["label"]).set_weight(targets.get("weight"))
+    return built.set_init_score(targets.get("offset")).set_group(reading.queries)
+
+
+def _host_targets(batch: Batch, inputs: Inputs, start: Start | None) -> dict[str, NDArray[Any]]:
+    with batch.backend.activate():
+        targets = {role: batch.backend.download(values) for role, values in inputs.targets(batch).items()}
+    return targets if start is None else targets | {"offset": start(batch)}
 
 
 def _host_codes(batch: Batch, bins: Bins) -> Codes:

@@ -1,4 +1,4 @@
-"""Rewrite a LightGBM model's text from codes to raw units."""
+"""Read, join and check the text of LightGBM's models, and rewrite it from codes to raw units."""
 
 import json
 import re
@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.interop.training.inputs import bin_count
+from coltile.interop.training.names import not_on_codes
 from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
 _ZERO = float(np.float32(1e-35))
 """LightGBM reads anything of at most this size as 0."""
+
+_TREE = re.compile(r"^Tree=\d+\n(?:.+\n)+", re.MULTILINE)
+_BLANK, _END = "\n\n", "\nend of trees\n"
 
 # The bits of a split's `decision_type`.
 _CATEGORICAL, _MISSING, _MISSING_IS_ZERO = 0b0001, 0b1100, 0b0100
@@ -21,6 +26,62 @@ _CATEGORICAL, _MISSING, _MISSING_IS_ZERO = 0b0001, 0b1100, 0b0100
 def without_sizes(text: str) -> str:
     """With this line LightGBM parses trees in threads, where any error, as from a stale size, ends the process."""
     return re.sub(r"^tree_sizes=.*\n", "", text, count=1, flags=re.MULTILINE)
+
+
+def _fields(lines: str) -> dict[str, str]:
+    return {key: value for key, _, value in (line.partition("=") for line in lines.splitlines())}
+
+
+def _header(text: str) -> dict[str, str]:
+    return _fields(text[: text.index(_BLANK)])
+
+
+def is_averaged(text: str) -> bool:
+    return "average_output" in _header(text)
+
+
+def linked(text: str, margins: Any) -> Any:
+    """What a model predicts for these margins. LightGBM has no way to be given any."""
+    name, *words = _header(text).get("objective", "custom").split()
+    options = {key: value for key, _, value in (word.partition(":") for word in words)}
+    with np.errstate(over="ignore"):
+        if name in ("binary", "multiclassova", "cross_entropy"):
+            return 1 / (1 + np.exp(-float(options.get("sigmoid", 1)) * margins))
+        if name == "multiclass":
+            powers = np.exp(margins - margins.max(axis=1, keepdims=True))
+            return powers / powers.sum(axis=1, keepdims=True)
+        if name in ("poisson", "gamma", "tweedie"):
+            return np.exp(margins)
+    if name == "cross_entropy_lambda":
+        return np.logaddexp(0, margins)
+    return margins * np.abs(margins) if "sqrt" in options else margins
+
+
+def joined_text(earlier: str, later: str) -> str:
+    """The later model, with the earlier one's trees before its own."""
+    trees, end, rest = later.partition(_END)
+    bodies = [
+        tree.partition("\n")[2] for text in (earlier.partition(_END)[0], trees) for tree in _TREE.findall(text)
+    ]
+    numbered = "\n\n".join(f"Tree={number}\n{body}" for number, body in enumerate(bodies))
+    return f"{trees[: trees.index(_BLANK)]}{_BLANK}{numbered}\n{end}{rest}"
+
+
+def check_splits_on_codes(text: str, bins: Bins) -> None:
+    """Refuse a model that cannot have come from a Dataset of these bins."""
+    features, trees = list(bins.items()), [_fields(tree) for tree in _TREE.findall(text.partition(_END)[0])]
+    if any(tree["is_linear"] == "1" for tree in trees):
+        raise not_on_codes("its leaves are linear")
+    for (name, feature), found in zip(features, _header(text)["feature_infos"].split(), strict=True):
+        count = bin_count(feature)
+        wanted = set(map(str, range(-1, count))) if feature.categorical else {"[0", f"{count - 1}]"}
+        if set(found.split(":")) != wanted:
+            raise not_on_codes(f"{name!r} had other values there than its {count:,} bins")
+    for tree in trees:
+        for place, cut in zip(tree["split_feature"].split(), map(float, tree["threshold"].split()), strict=True):
+            name, feature = features[int(place)]
+            if not (feature.categorical or cut == _ZERO or cut >= 1e300 or abs(cut % 1 - 0.5) < 1e-6):
+                raise not_on_codes(f"it splits {name!r} at {cut}")
 
 
 def pandas_categories(bins: Bins) -> list[list[Any]] | None:
@@ -61,7 +122,7 @@ def raw_text(text: str, bins: Bins) -> str:
     thresholds = [None if feature.categorical else _thresholds(feature) for feature in features]
 
     def rewrite(tree: re.Match[str]) -> str:
-        fields = dict(line.split("=", 1) for line in tree.group().splitlines())
+        fields = _fields(tree.group())
         cuts, kinds = fields["threshold"].split(), [int(kind) for kind in fields["decision_type"].split()]
         for node, place in enumerate(map(int, fields["split_feature"].split())):
             if (table := thresholds[place]) is not None and not kinds[node] & _CATEGORICAL:
@@ -76,8 +137,8 @@ def raw_text(text: str, bins: Bins) -> str:
         infos = zip(features, line[1].split(), strict=True)
         return "feature_infos=" + " ".join(info if f.categorical else _edge_range(f) for f, info in infos)
 
-    trees, end, rest = without_sizes(text).partition("\nend of trees\n")
-    trees = re.sub(r"^Tree=\d+\n(?:.+\n)+", rewrite, trees, flags=re.MULTILINE)
+    trees, end, rest = without_sizes(text).partition(_END)
+    trees = _TREE.sub(rewrite, trees)
     trees = re.sub(r"^feature_infos=(.*)", ranges, trees, count=1, flags=re.MULTILINE)
     rest = rest.rpartition("\npandas_categorical:")[0]
     return f"{trees}{end}{rest}\npandas_categorical:{json.dumps(pandas_categories(bins))}\n"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import uuid
@@ -9,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
-from coltile.types.bins import Bins
+from coltile.types.bins import Bins, FeatureBins
 
-VERSION = 1
+VERSION = 2
+"""Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
 
 
@@ -24,6 +26,15 @@ class Trained:
     text: str
     """The trainer's own form of the trees, which split on codes less one."""
     best_iteration: int | None
+    # Pickles of the first release lack the rest, and so get these defaults.
+    best_score: float | None = None
+    classes: FeatureBins | None = None
+    """A classifier's classes, as categories."""
+    offsets: tuple[str, ...] = ()
+    """The columns that are added to the margin: one, or one for each output.
+
+    In XGBoost they take the place of `base_score`, which is then no part of the margin.
+    """
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
@@ -39,14 +50,18 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "bins": json.loads(trained.bins.to_json()),
         "model": trained.text,
         "best_iteration": trained.best_iteration,
+        "best_score": trained.best_score if math.isfinite(trained.best_score or 0) else None,
+        "classes": None if trained.classes is None else trained.classes.to_dict(),
+        "offsets": trained.offsets,
     }
+    version = VERSION if trained.offsets else 1
     body, target = json.dumps(document).encode(), _local(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
         file = draft.open("xb")
         try:
             with file:
-                file.write(f"coltile-model {VERSION} {hashlib.sha256(body).hexdigest()}\n".encode())
+                file.write(f"coltile-model {version} {hashlib.sha256(body).hexdigest()}\n".encode())
                 file.write(body)
                 file.flush()
                 os.fsync(file.fileno())
@@ -68,14 +83,16 @@ def read_model(path: str | os.PathLike[str], trainer: str) -> Trained:
         raise StorageError(f"cannot read the model at {path}: {error.strerror}") from error
     if header is None:
         raise DataError(f"{path} is not a file that Model.save() wrote")
-    if int(header[1]) != VERSION:
+    if not 1 <= int(header[1]) <= VERSION:
         raise DataError(f"{path} has format version {int(header[1])}, which needs a newer coltile")
     if hashlib.sha256(body).hexdigest().encode() != header[2]:
         raise DataError(f"{path} is damaged: its checksum does not match")
     try:
         document = json.loads(body)
         bins = Bins.from_json(json.dumps(document["bins"]))
-        trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"])
+        classes = FeatureBins.from_dict(document["classes"]) if document.get("classes") else None
+        additions = document.get("best_score"), classes, tuple(document.get("offsets", ()))
+        trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"], *additions)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"cannot read the model in {path}: {error!r}") from error
     if trained.trainer != trainer:

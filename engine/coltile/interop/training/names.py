@@ -1,7 +1,10 @@
 """Spell column names so that a trainer accepts them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.types.bins import Bins
 
 _EMPTY = "%FF"
 """Not UTF-8, so no other name is spelled this way."""
@@ -15,6 +18,21 @@ def trainer_names(names: Iterable[str], rejected: str) -> dict[str, str]:
     """
     pattern = re.compile(rf"{rejected}|[\x00-\x1f\x7f]|%(?=[0-9A-Fa-f]{{2}})")
     return {name: pattern.sub(_escape, name) or _EMPTY for name in names}
+
+
+def booster_bins(spelled: Sequence[str], bins: Bins, rejected: str) -> Bins:
+    """The bins of a booster's features, in its order."""
+    if not isinstance(bins, Bins):
+        raise ColumnTypeError(f"from_booster() takes the Bins of the booster's features, not {type(bins).__name__}")
+    columns = {spelling: name for name, spelling in trainer_names(bins, rejected).items()}
+    if not spelled or (strays := [name for name in spelled if name not in columns]):
+        cause = f"there are no bins for its feature {strays[0]!r}" if spelled else "its features have no names"
+        raise not_on_codes(cause)
+    return Bins({columns[name]: bins[columns[name]] for name in spelled})
+
+
+def not_on_codes(cause: str) -> ArgumentError:
+    return ArgumentError(f"this booster was not trained on a container of these bins' codes: {cause}")
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -1,10 +1,14 @@
-"""Refuse trainer parameters that would undo the bins."""
+"""Refuse trainer parameters that would undo the bins or do nothing, and spell out those that name features."""
 
-from collections.abc import Iterable, Mapping
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from coltile.errors import ArgumentError
+from coltile.interop.training.names import trainer_names
+from coltile.types.bins import Bins
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,68 @@ def checked(params: Mapping[str, Any], reserved: Iterable[Reserved]) -> dict[str
             if name in given and str(given[name]).lower() not in allowed:
                 raise ArgumentError(f"{name}={given[name]!r} cannot be used: {rule.reason}")
     return given
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
+    """A trainer only warns of a name that it lacks, and then trains another model than the one that was meant."""
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), sorted(known), 1)
+            raise ArgumentError(
+                f"{name!r} is no {what}: " + (f"did you mean {close[0]!r}?" if close else "remove it")
+            )
+
+
+def refuse_unknown_arguments(given: Iterable[str], function: Callable[..., Any], own: Callable[..., Any]) -> None:
+    """Of keyword arguments that `own` is to pass on to a trainer's `function`."""
+    known = {*inspect.signature(function).parameters, *inspect.signature(own).parameters}
+    refuse_unknown(given, known, f"argument of {function.__module__.partition('.')[0]}.{function.__name__}")
+
+
+class FeatureOptions:
+    """Turns options that name features into the positions that every trainer takes."""
+
+    def __init__(self, bins: Bins, rejected: str) -> None:
+        self._bins = bins
+        spelled = trainer_names(bins, rejected).values()
+        # A feature also goes by its name in the booster, unless that is another's column.
+        self._places = {name: place for names in (spelled, bins) for place, name in enumerate(names)}
+
+    def place(self, option: str, feature: Any) -> int:
+        """The position of a feature that is given by name or by position."""
+        if isinstance(feature, str):
+            refuse_unknown([feature], self._places, f"feature of the model, but {option} names it")
+            return self._places[feature]
+        if feature not in range(len(self._bins)):
+            raise ArgumentError(f"{option} names feature {feature!r}, but there are {len(self._bins)}")
+        return int(feature)
+
+    def for_each(self, option: str, given: Any, default: Any) -> Any:
+        """A tuple with a value for each feature, from a dict by name or from a list. Text is left as it is."""
+        if isinstance(given, str):
+            return given
+        if not isinstance(given, Mapping):
+            if len(given) > len(self._bins):
+                raise ArgumentError(f"{option} has {len(given)} values for {len(self._bins)} features")
+            given = dict(enumerate(given))
+        values = {self.place(option, feature): value for feature, value in given.items()}
+        return tuple(values.get(place, default) for place in range(len(self._bins)))
+
+    def monotone(self, option: str, given: Any) -> Any:
+        """Like `for_each`, for directions of -1, 0 and 1."""
+        if isinstance(directions := self.for_each(option, given, 0), str):
+            return directions
+        for (name, feature), direction in zip(self._bins.items(), directions, strict=True):
+            if direction not in (-1, 0, 1):
+                raise ArgumentError(f"{option} for {name!r} must be -1, 0 or 1, not {direction!r}")
+            if direction and feature.categorical:
+                raise ArgumentError(f"{option} cannot hold for {name!r}, whose categories have no order")
+        return tuple(map(int, directions))
+
+    def sets(self, option: str, given: Any) -> Any:
+        """Lists of features as lists of positions. Text is left as it is."""
+        if isinstance(given, str):
+            return given
+        if any(isinstance(each, str) or not isinstance(each, Iterable) for each in given):
+            raise ArgumentError(f"{option} must be a list of lists of features, not {given!r}")
+        return [[self.place(option, feature) for feature in each] for each in given]

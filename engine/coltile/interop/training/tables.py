@@ -1,7 +1,7 @@
 """Bin a table that is in this process, without a job."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,19 +22,32 @@ from coltile.types.schema import Schema, flat_types, require
 _BATCH_ROWS = 1 << 16
 
 
-def refuse_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> None:
+def holds_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> bool:
     """Codes that have left coltile are plain integers, and binning them again would give wrong predictions."""
     codes = {name: pa.from_numpy_dtype(feature.dtype) for name, feature in bins.items()}
-    if all(types.get(name) == codes[name] for name in bins) and any(bins[n].type != codes[n] for n in bins):
+    return all(types.get(name) == codes[name] for name in bins) and any(bins[n].type != codes[n] for n in bins)
+
+
+def refuse_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> None:
+    if holds_unmarked_codes(types, bins):
         raise ArgumentError(
             "every feature has the type of its codes: pass a table with binned=True if they are codes, "
             "or binned=False if they are raw values"
         )
 
 
-def table_codes(data: Any, bins: Bins, binned: bool | None) -> Iterator[Batch]:
-    """The codes of a table's features on the host. With `binned`, the table holds codes already."""
-    table, cpu = _features(data, bins), backend_for("cpu")
+def refuse_computed_codes(schema: Schema, bins: Bins) -> None:
+    """A feature that was computed from codes is in neither raw units nor codes."""
+    if found := [name for name in bins if name in schema.from_codes]:
+        raise ColumnTypeError(
+            f"column {found[0]!r} was computed from codes, which would be taken for raw values: "
+            "compute it from the raw column, before bin()"
+        )
+
+
+def table_codes(data: Any, bins: Bins, binned: bool | None, offsets: Sequence[str] = ()) -> Iterator[Batch]:
+    """The codes of a table's features on the host, and its offsets. With `binned`, it holds codes already."""
+    table, cpu = table_columns(data, [*bins, *offsets]), backend_for("cpu")
     types = flat_types(table.schema, "the table")
     if binned is None:
         refuse_unmarked_codes(types, bins)
@@ -42,29 +55,31 @@ def table_codes(data: Any, bins: Bins, binned: bool | None) -> Iterator[Batch]:
         Schema(types).unbinned(bins)
     binner = Binner(bins, cpu)
     for records in table.to_batches(_BATCH_ROWS):
-        columns = batch_from_arrow(records, types, cpu, "the table").columns(bins)
+        batch = batch_from_arrow(records, types, cpu, "the table")
+        columns = batch.columns(bins)
         codes = {n: _as_codes(n, c, bins) for n, c in columns.items()} if binned else binner(columns)
-        yield Batch(cpu, records.num_rows, codes, bins)
+        yield batch.adding(codes, bins)
 
 
-def _features(data: Any, bins: Bins) -> pa.Table:
+def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
+    """Some columns of anything that Arrow can read, in this order."""
     if not hasattr(data, "__arrow_c_stream__"):
         kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
         raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table or a pandas frame, not {kind}")
     try:
         if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
             # Other columns may hold objects that Arrow cannot.
-            table = frame_to_arrow(data.loc[:, [str(name) in bins for name in data.columns]])
+            table = frame_to_arrow(data.loc[:, data.columns.map(str).isin(names)])
         else:
             table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
     except (pa.ArrowException, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
     known = flat_types(table.schema, "the table")
-    for name in bins:
+    for name in names:
         require(name, known)
     # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
-    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in bins]
-    return pa.table(columns, names=list(bins))
+    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in names]
+    return pa.table(columns, names=list(names))
 
 
 def _as_codes(name: str, column: Column, bins: Bins) -> Column:

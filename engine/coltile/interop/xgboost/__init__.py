@@ -1,32 +1,45 @@
 """Train XGBoost on a Dataset's codes, and get back a model in raw units."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import NDArray
 
 from coltile.cluster.query import current_client
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.interop.training.inputs import Evals, Inputs, missing_position, positions, require_rows
+from coltile.interop.training.classes import as_classes
+from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
+from coltile.interop.training.inputs import (
+    Evals,
+    Inputs,
+    Names,
+    float_positions,
+    missing_position,
+    named_evals,
+    positions,
+)
 from coltile.interop.training.model import BaseModel, Scorer
-from coltile.interop.training.parameters import Reserved, checked
-from coltile.interop.xgboost.matrix import REJECTED, Read, Recipe, cache_folder, max_bin, xgb, xgboost_device
-from coltile.interop.xgboost.training import Training
-from coltile.interop.xgboost.trees import raw_json, warn_where_inexact
-from coltile.jobs.hold import stream
-from coltile.kernels import has_gpu
+from coltile.interop.training.names import booster_bins
+from coltile.interop.training.parameters import refuse_unknown_arguments
+from coltile.interop.training.survey import Rows
+from coltile.interop.training.targets import offset_values
+from coltile.interop.training.task import check_continues, prepare
+from coltile.interop.xgboost.matrix import REJECTED, Recipe, cache_folder, feature_info, xgb, xgboost_device
+from coltile.interop.xgboost.parameters import check_eval_names, checked_params, objective_of
+from coltile.interop.xgboost.training import Training, trained_of
+from coltile.interop.xgboost.trees import check_splits_on_codes, raw_json, warn_where_inexact
+from coltile.kernels import backend_for, has_gpu
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
+from coltile.types.schema import as_names
 
 if TYPE_CHECKING:
     import xgboost
 
-__all__ = ["Model", "dmatrix", "load", "train"]
+__all__ = ["Model", "dmatrix", "from_booster", "load", "train"]
 
 ExternalMemory = bool | str | os.PathLike[str]
 
@@ -48,7 +61,7 @@ class Model(BaseModel):
         return _booster(raw_json(self._trained.text, self.bins))
 
     def _scorer(self, margin: bool, threads: int) -> Scorer:
-        text, bins, boosters = self._trained.text, self.bins, dict[str, Any]()
+        text, bins, offsets, boosters = self._trained.text, self.bins, self._trained.offsets, dict[str, Any]()
         options = {"missing": missing_position(bins), "predict_type": "margin" if margin else "value"}
 
         def score(batch: Batch) -> NDArray[Any]:
@@ -59,12 +72,26 @@ class Model(BaseModel):
                 booster.save_config()
                 boosters[device] = booster
             with batch.backend.activate():
+                base = offset_values(batch, offsets) if offsets else None
                 scores = boosters[device].inplace_predict(
-                    positions(batch, bins), validate_features=False, **options
+                    positions(batch, bins), base_margin=base, validate_features=False, **options
                 )
                 return batch.backend.download(scores)
 
         return score
+
+    def _explainer(self, threads: int) -> Scorer:
+        booster, bins, offsets = _booster(self._trained.text), self.bins, self._trained.offsets
+        booster.set_param({"nthread": threads})
+        options = {"nthread": threads, "enable_categorical": True, **feature_info(bins)}
+
+        def explain(batch: Batch) -> NDArray[Any]:
+            batch = batch.to_backend(backend_for("cpu"))
+            base = offset_values(batch, offsets) if offsets else None
+            rows = xgb.DMatrix(float_positions(batch, bins), base_margin=base, **options)
+            return booster.predict(rows, pred_contribs=True)
+
+        return explain
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -72,101 +99,97 @@ def load(path: str | os.PathLike[str]) -> Model:
     return Model.load(path)
 
 
-_bins_of: WeakKeyDictionary[Any, Bins] = WeakKeyDictionary()
-
-
 def dmatrix(
     ds: Dataset,
     *,
-    label: str,
+    label: Names,
+    features: Names | None = None,
     weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
+    classes: Iterable[Any] | None = None,
     ref: "xgboost.DMatrix | None" = None,
     external_memory: ExternalMemory = False,
 ) -> "xgboost.DMatrix":
-    """The binned columns as a `QuantileDMatrix` in this process that has exactly their bins. Runs a job.
+    """The features as a `QuantileDMatrix` in this process that has exactly their bins. Runs two passes.
 
-    Its values are codes less one, so a booster that `xgboost.train` makes from it is in those units too. For
-    an evaluation matrix, pass the training matrix as `ref`. With `external_memory`, which is True or a folder,
-    it is an `ExtMemQuantileDMatrix`.
+    Its values are codes less one, so a booster that `xgboost.train` makes from it needs `from_booster`. A text
+    label, or one with `classes`, becomes its position among the sorted classes. For an evaluation matrix, pass
+    the training matrix as `ref`. With `external_memory`, True or a folder, it is an `ExtMemQuantileDMatrix`.
     """
-    if ref is not None and (not isinstance(ref, xgb.DMatrix) or ref not in _bins_of):
+    if (like := inputs_of(ref)) is None and ref is not None:
         raise ArgumentError("ref must be a matrix that dmatrix() returned")
-    inputs = Inputs.of(ds, label, weight, None if ref is None else _bins_of[ref])
-    ds = inputs.select(ds)
-    device = query_of(ds).runner().resources.device
-    recipe = Recipe(inputs, device if has_gpu(device) else "cpu", cache_folder(external_memory), None)
-    matrix: xgboost.DMatrix = recipe.build(_reader(ds), ref)
-    require_rows(matrix.num_row(), "the Dataset")
-    _bins_of[matrix] = inputs.bins
+    cache = cache_folder(external_memory)
+
+    def build(rows: Rows, inputs: Inputs) -> Any:
+        device = query_of(ds).runner(()).resources.device
+        return Recipe(inputs, device if has_gpu(device) else "cpu", cache, None).build(rows.reading(), ref)
+
+    matrix: xgboost.DMatrix = build_container(build, ds, label, weight, features, group, offset, classes, like)
     return matrix
+
+
+def from_booster(
+    booster: "xgboost.Booster", bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
+) -> Model:
+    """The Model of a booster that was trained on `dmatrix()`. Pass the `classes` and `offset` that it had."""
+    if not isinstance(booster, xgb.Booster):
+        raise ArgumentError(f"from_booster() takes an xgboost.Booster, not {type(booster).__name__}")
+    bins, offsets = booster_bins(booster.feature_names or [], bins, REJECTED), as_names(offset or ())
+    trained = trained_of(
+        booster, Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes)), {}
+    )
+    check_splits_on_codes(trained.text, bins)
+    warn_where_inexact(bins)
+    return Model(trained)
 
 
 def train(
     params: Mapping[str, Any],
-    ds: Dataset,
+    ds: "Dataset | xgboost.DMatrix",
     *,
-    label: str,
+    label: Names,
+    features: Names | None = None,
     weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
     evals: Evals = (),
     external_memory: ExternalMemory = False,
     tracker_host: str | None = None,
     **kwargs: Any,
 ) -> Model:
-    """Train on the binned columns. `params` and `kwargs` are those of `xgboost.train`.
+    """Train on `features`, by default all binned columns. `params` and `kwargs` are those of `xgboost.train`.
 
     `evals` is a list of Datasets, or of (Dataset, name), that are raw or have the same bins. With a Client, the
     workers train together, and meet at `tracker_host`: an address of the scheduler's host, by default the one
-    that the scheduler announces.
+    that the scheduler announces. Given matrices from `dmatrix()` in place of Datasets, it trains in this process.
     """
-    inputs = Inputs.of(ds, label, weight)
-    params = checked(params, _reserved(inputs.bins)) | {"tree_method": "hist", "max_bin": max_bin(inputs.bins)}
-    ds, named, history = inputs.select(ds), inputs.select_evals(evals), kwargs.pop("evals_result", None)
-    _check_task(params, named)
-    if (earlier := kwargs.get("xgb_model")) is not None:
-        kwargs["xgb_model"] = _continued(earlier, inputs.bins)
+    refuse_unknown_arguments(kwargs, xgb.train, train)
+    named, history, built = named_evals(evals), kwargs.pop("evals_result", None), inputs_of(ds)
+    inputs = built or Inputs.of(cast(Dataset, ds), label, weight, features=features, group=group, offset=offset)
+    params = checked_params(params, inputs.bins)
+    check_eval_names(named)
+    earlier = None
+    if (model := kwargs.get("xgb_model")) is not None:
+        earlier = check_continues("xgb_model", model._trained if isinstance(model, Model) else None, inputs)
+        kwargs["xgb_model"] = _booster(earlier.text)
+        kwargs["xgb_model"].set_attr(best_iteration=None, best_score=None)
     warn_where_inexact(inputs.bins)
-    device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner().resources.device
-    recipe = Recipe(inputs, device, cache_folder(external_memory), params.get("nthread", params.get("n_jobs")))
-    training = Training(recipe, params, kwargs)
-    if (client := current_client()) is None:
-        outcome = training.run(_reader(ds), {name: _reader(each) for name, each in named.items()})
+    threads, cache = params.get("nthread", params.get("n_jobs")), cache_folder(external_memory)
+    if not isinstance(ds, Dataset):
+        given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
+        inputs = shared_inputs(ds, named, objective_of(params), given, earlier)
+        outcome = Training(Recipe(inputs, "cpu", None, threads), params, kwargs).boost(ds, named)
     else:
-        from coltile.interop.xgboost.cluster import train_on_cluster
+        task = prepare(inputs, objective_of(params), ds, named, earlier)
+        device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner(()).resources.device
+        training = Training(Recipe(task.inputs, device, cache, threads), params, kwargs)
+        if (client := current_client()) is None:
+            outcome = training.run(task.train.reading(), {n: rows.reading() for n, rows in task.evals.items()})
+        else:
+            from coltile.interop.xgboost.cluster import train_on_cluster
 
-        outcome = train_on_cluster(client, training, ds, named, tracker_host)
+            outcome = train_on_cluster(client, training, task, tracker_host)
     if history is not None:
         history.update(outcome.history)
     return Model(outcome.trained)
-
-
-def _check_task(params: Mapping[str, Any], evals: Iterable[str]) -> None:
-    if str(objective := params.get("objective")).startswith("rank:"):
-        raise ArgumentError(f"objective={objective!r} cannot be used: without groups, all rows would be one query")
-    for name in evals:
-        # XGBoost prints its scores as "name-metric:value" and parses that text.
-        if not re.fullmatch(r"[^\s:-]+", name):
-            raise ArgumentError(f"XGBoost cannot call an evaluation set {name!r}: use no space, colon or hyphen")
-
-
-def _reader(ds: Dataset) -> Read:
-    # One runner for all passes, so that a counting pass is not repeated.
-    return partial(stream, query_of(ds).runner())
-
-
-def _continued(model: object, bins: Bins) -> "xgboost.Booster":
-    if not isinstance(model, Model) or list(model.bins.items()) != list(bins.items()):
-        raise ArgumentError("xgb_model must be a Model with the same features and bins: a booster is in raw units")
-    booster = _booster(model._trained.text)
-    booster.set_attr(best_iteration=None, best_score=None)
-    return booster
-
-
-def _reserved(bins: Bins) -> list[Reserved]:
-    histograms = "only XGBoost's hist method trains on given bins"
-    return [
-        Reserved("max_bin", "the bins are those of fit_bins(), so choose them there", (max_bin(bins),)),
-        Reserved("tree_method", histograms, ("hist", "auto")),
-        Reserved("updater", histograms),
-        Reserved("process_type", histograms, ("default",)),
-        Reserved("booster", "a linear model needs raw values", ("gbtree", "dart")),
-    ]

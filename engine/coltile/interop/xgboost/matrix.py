@@ -10,13 +10,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
 from coltile.interop.training.names import trainer_names
+from coltile.interop.training.survey import Reading
 from coltile.kernels import Backend, backend_for
-from coltile.table.batch import Batch
+from coltile.table.concat import check_same_rows
 from coltile.types.bins import Bins
 
 xgb = optional_module("xgboost", "xgboost")
@@ -25,10 +27,10 @@ sparse = optional_module("scipy.sparse", "xgboost")
 REJECTED = r"[\[\]<]|\\(?=u)"
 """XGBoost refuses the first three, and its JSON writer leaves a backslash before "u" unescaped."""
 
-Read = Callable[[], Iterable[Batch]]
-"""Starts a new pass over the same rows."""
 Arrays = dict[str, Any]
 """One batch, as the arguments of XGBoost's `input_data`."""
+
+_FIELDS = {"label": "label", "weight": "weight", "offset": "base_margin"}
 
 
 def max_bin(bins: Bins) -> int:
@@ -59,14 +61,32 @@ class Recipe:
     cache: str | None
     threads: int | None
 
-    def build(self, read: Read, ref: Any = None) -> Any:
-        """A matrix of what `read` gives. An evaluation matrix needs the training matrix as `ref`."""
+    def build(self, reading: Reading, ref: Any = None) -> Any:
+        """An evaluation matrix needs the training matrix as `ref`."""
+        matrix = self._of_rows(reading, ref)
+        if reading.queries is not None and reading.rows:
+            check_same_rows([matrix.num_row(), reading.rows])
+            weights = None if self.inputs.weight is None else self._query_weights(matrix, reading.queries)
+            matrix.set_info(group=reading.queries, weight=weights)
+        return matrix
+
+    def _query_weights(self, matrix: Any, sizes: NDArray[np.int64]) -> Any:
+        by_row = matrix.get_weight()
+        by_query = by_row[np.cumsum(sizes) - 1]
+        if (np.repeat(by_query, sizes) != by_row).any():
+            raise ArgumentError(
+                f"XGBoost weighs whole queries: give all rows of one {self.inputs.group!r} "
+                f"the same {self.inputs.weight!r}"
+            )
+        return by_query
+
+    def _of_rows(self, reading: Reading, ref: Any) -> Any:
         bins, backend = self.inputs.bins, backend_for(self.device)
         options: dict[str, Any] = {"max_bin": max_bin(bins), "nthread": self.threads, "enable_categorical": True}
         if ref is None:
-            ref = xgb.QuantileDMatrix(_every_code(bins), **_feature_info(bins), **options)
+            ref = xgb.QuantileDMatrix(_every_code(bins), **feature_info(bins), **options)
         options |= {"ref": ref, "missing": missing_position(bins)}
-        arrays = partial(_arrays, read, self.inputs, backend)
+        arrays = partial(_arrays, reading, self.inputs, backend)
         with backend.activate():
             if self.cache is None:
                 return self._in_memory(arrays, backend, options)
@@ -103,7 +123,7 @@ class _Owner:
     """An object whose end removes a folder."""
 
 
-def _feature_info(bins: Bins) -> dict[str, list[str]]:
+def feature_info(bins: Bins) -> dict[str, list[str]]:
     return {
         "feature_names": list(trainer_names(bins, REJECTED).values()),
         "feature_types": ["c" if feature.categorical else "q" for feature in bins.values()],
@@ -117,15 +137,16 @@ def _every_code(bins: Bins) -> Any:
     return sparse.csc_matrix((rows.astype(np.float32), rows, np.cumsum([0, *counts]))).tocsr()
 
 
-def _arrays(read: Read, inputs: Inputs, backend: Backend) -> Iterator[Arrays]:
-    info, empty = _feature_info(inputs.bins), True
-    for batch in filter(lambda batch: batch.rows, read()):
+def _arrays(reading: Reading, inputs: Inputs, backend: Backend) -> Iterator[Arrays]:
+    info, empty = feature_info(inputs.bins), True
+    for batch in filter(lambda batch: batch.rows, reading.batches()):
         batch, empty = batch.to_backend(backend), False
-        yield {"data": positions(batch, inputs.bins), **inputs.targets(batch), **info}
+        targets = {_FIELDS[role]: values for role, values in inputs.targets(batch).items()}
+        yield {"data": positions(batch, inputs.bins), **targets, **info}
     if empty:
         # XGBoost learns the number of features from the first batch.
         data = backend.xp.empty((0, len(inputs.bins)), position_dtype(inputs.bins))
-        yield {"data": data, "label": backend.xp.empty(0, np.float32), **info}
+        yield {"data": data, "label": backend.xp.empty((0, len(inputs.labels)), np.float32), **info}
 
 
 class _Feed(xgb.DataIter):  # type: ignore[misc,name-defined]

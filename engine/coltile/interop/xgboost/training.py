@@ -1,19 +1,18 @@
 """One process's part in an XGBoost training: build its matrices and boost."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from coltile.interop.training.inputs import require_rows
+from coltile.errors import warn
+from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
-from coltile.interop.xgboost.matrix import Read, Recipe, xgb, xgboost_device
+from coltile.interop.training.survey import Reading
+from coltile.interop.training.task import Outcome
+from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
+from coltile.interop.xgboost.parameters import objective_of
 from coltile.kernels import backend_for
-
-
-class Outcome(NamedTuple):
-    trained: Trained
-    history: dict[str, Any]
-    """What XGBoost calls `evals_result`."""
 
 
 @dataclass(frozen=True)
@@ -23,22 +22,52 @@ class Training:
     options: Mapping[str, Any]
     """Keyword arguments of `xgboost.train`."""
 
-    def run(self, read: Read, evals: Mapping[str, Read]) -> Outcome:
+    def run(self, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
+        matrix = self.recipe.build(train)
+        return self.boost(matrix, {name: self.recipe.build(each, matrix) for name, each in evals.items()})
+
+    def boost(self, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
         recipe, history = self.recipe, dict[str, Any]()
-        matrix = recipe.build(read)
-        named = [(recipe.build(each, matrix), name) for name, each in evals.items()]
-        if not xgb.collective.is_distributed():
-            require_rows(matrix.num_row(), "the training set")
-            for each, name in named:
-                require_rows(each.num_row(), f"evaluation set {name!r}")
         params = {"device": xgboost_device(backend_for(recipe.device)), **self.params}
         if recipe.threads is not None:
             params.setdefault("nthread", recipe.threads)
-        booster = xgb.train(params, matrix, evals=named, evals_result=history, **self.options)
-        attributes = booster.attributes()
-        best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
-        if best is not None:
-            # A booster predicts with all its rounds unless told otherwise.
-            booster = booster[: best + 1]
-            booster.set_attr(**attributes)
-        return Outcome(Trained("xgboost", recipe.inputs.bins, booster.save_raw("json").decode(), best), history)
+        if recipe.inputs.classes is not None and objective_of(params).kind == "multiclass":
+            params["num_class"] = len(recipe.inputs.classes.points)
+        options, keeper = dict(self.options), _BestKeeper()
+        if params.get("booster") == "dart":
+            options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
+        named = [(each, name) for name, each in evals.items()]
+        booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
+        return Outcome(trained_of(keeper.best_of(booster), recipe.inputs, history), history)
+
+
+class _BestKeeper(xgb.callback.TrainingCallback):  # type: ignore[misc]
+    """Each round of DART reweighs earlier trees, so the best round's model has to be copied while it exists."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._best: Any = None
+
+    def before_iteration(self, model: Any, *_: object) -> bool:
+        if model.attr("best_iteration") == str(model.num_boosted_rounds() - 1):
+            self._best = model.copy()
+        return False
+
+    def best_of(self, last: Any) -> Any:
+        kept = self._best is not None and self._best.attr("best_iteration") == last.attr("best_iteration")
+        return self._best if kept else last
+
+
+def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trained:
+    """Without the rounds after the best, with all of which a booster predicts unless told otherwise."""
+    attributes = booster.attributes()
+    best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
+    if best is not None and best + 1 < booster.num_boosted_rounds():
+        if json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "dart":
+            warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
+        booster = booster[: best + 1]
+        booster.set_attr(**attributes)
+    scores = [values[-1] for metrics in history.values() for values in metrics.values()]
+    score = float(attributes["best_score"]) if "best_score" in attributes else scores[-1] if scores else None
+    text = booster.save_raw("json").decode()
+    return Trained("xgboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from coltile.interop.training.inputs import bin_count
+from coltile.interop.training.names import not_on_codes
 from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
@@ -17,6 +19,8 @@ _NODE_FIELDS = (
     *("base_weights", "default_left", "left_children", "right_children", "loss_changes", "parents"),
     *("split_conditions", "split_indices", "split_type", "sum_hessian"),
 )
+_RAW = "coltile_raw_units"
+"""The attribute that marks a booster as rewritten."""
 _INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
 """XGBoost's numbers for the types of integer category that it can both save and load."""
 
@@ -42,7 +46,37 @@ def raw_json(text: str, bins: Bins) -> str:
         _rewrite(tree, edges)
     if (categories := _categories(bins)) is not None:
         model["cats"] = categories
+    document["learner"]["attributes"][_RAW] = "1"
     return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+
+
+def check_splits_on_codes(text: str, bins: Bins) -> None:
+    """Refuse a model whose splits cannot have come from a matrix of these bins."""
+    learner, features = json.loads(text)["learner"], list(bins.items())
+    booster = learner["gradient_booster"]
+    if booster["name"] == "gblinear" or _RAW in learner["attributes"]:
+        raise not_on_codes("it is linear" if booster["name"] == "gblinear" else "it is in raw units already")
+    if learner["feature_types"] != ["c" if feature.categorical else "q" for feature in bins.values()]:
+        raise not_on_codes("its features are of other kinds")
+    for tree in booster.get("gbtree", booster)["model"]["trees"]:
+        for left, place, cut in zip(
+            tree["left_children"], tree["split_indices"], tree["split_conditions"], strict=True
+        ):
+            if (
+                left != -1
+                and not (feature := features[place][1]).categorical
+                and not _is_cut(cut, bin_count(feature))
+            ):
+                raise not_on_codes(f"it splits {features[place][0]!r} at {cut}")
+
+
+def _is_cut(cut: float, count: int) -> bool:
+    """XGBoost cuts at each value but the least, just below that one, and at twice the greatest."""
+    return (
+        (cut % 1 == 0 and 0 < cut < count)
+        or math.isclose(cut, -1e-5, rel_tol=0.01)
+        or 0 <= cut - 2 * (count - 1) < 0.01
+    )
 
 
 def _rewrite(tree: Tree, edges: list[list[float] | None]) -> None:

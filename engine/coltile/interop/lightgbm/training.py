@@ -1,0 +1,52 @@
+"""One process's part in a LightGBM training: build its Datasets and boost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coltile.interop.lightgbm.container import Start, build_dataset, lgb
+from coltile.interop.lightgbm.parameters import objective_of, setting
+from coltile.interop.lightgbm.trees import joined_text, without_sizes
+from coltile.interop.training.inputs import Inputs
+from coltile.interop.training.model_file import Trained
+from coltile.interop.training.survey import Reading
+from coltile.interop.training.task import Outcome
+
+
+@dataclass(frozen=True)
+class Training:
+    inputs: Inputs
+    params: Mapping[str, Any]
+    options: Mapping[str, Any]
+    """Keyword arguments of `lightgbm.train`."""
+    earlier: Trained | None = None
+    """The model to continue. LightGBM would need raw rows for that, so it is given `start` instead."""
+    start: Start | None = None
+
+    def build(self, train: Reading, evals: Mapping[str, Reading]) -> tuple[Any, dict[str, Any]]:
+        built = build_dataset(train, self.inputs, self.start)
+        return built, {name: build_dataset(each, self.inputs, self.start) for name, each in evals.items()}
+
+    def boost(self, train_set: Any, evals: Mapping[str, Any]) -> Outcome:
+        params, history, classes = dict(self.params), dict[str, Any](), self.inputs.classes
+        if classes is not None and objective_of(params).kind == "multiclass" and not setting(params, "num_class"):
+            params["num_class"] = len(classes.points)
+        options = {**self.options, "valid_sets": list(evals.values()), "valid_names": list(evals)}
+        options["callbacks"] = [*(options.get("callbacks") or ()), lgb.record_evaluation(history)]
+        trained = trained_of(lgb.train(params, train_set, **options), self.inputs)
+        return Outcome(trained if self.earlier is None else _after(self.earlier, trained), history)
+
+
+def trained_of(booster: Any, inputs: Inputs) -> Trained:
+    """The text ends with the best round."""
+    best = booster.best_iteration if booster.best_iteration > 0 else None
+    scores = [float(next(iter(metrics.values()))) for metrics in booster.best_score.values() if metrics]
+    text, score = without_sizes(booster.model_to_string()), scores[-1] if scores else None
+    return Trained("lightgbm", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
+
+
+def _after(earlier: Trained, later: Trained) -> Trained:
+    # LightGBM counts the features' importances again as it writes the model.
+    booster = lgb.Booster(model_str=joined_text(earlier.text, later.text))
+    best = None if later.best_iteration is None else booster.current_iteration()
+    return replace(later, text=without_sizes(booster.model_to_string()), best_iteration=best)
