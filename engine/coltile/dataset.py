@@ -147,7 +147,8 @@ class Dataset(Displayed):
         """Bins for the named columns, or for all that are not binned yet, in one pass.
 
         A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
-        sample of about `sample_rows`. Strings, binary and dictionaries are categorical, as are those named.
+        sample of about `sample_rows` that are neither missing nor zero. Strings, binary and dictionaries are
+        categorical, as are those named.
         """
         categorical = as_names(categorical)
         names = columns_to_fit(self._plan.schema, columns, categorical)

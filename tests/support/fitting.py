@@ -10,9 +10,15 @@ from tests.support import reference
 
 def fitting_sample(values, source_rows, sample_rows, seed, draws):
     """The values that stand for a column which has too many distinct ones. None of them is missing."""
-    fraction = sample_rows / max(len(values), 1)
-    positions = reference.sample(source_rows, fraction, seed, draws, purpose="fit")
-    return [values[position] for position in positions if not reference.is_missing(values[position])]
+    present = [
+        (row, value) for row, value in zip(source_rows, values, strict=True) if not reference.is_missing(value)
+    ]
+    zeros = [value for _, value in present if value == 0]
+    others = [(row, value) for row, value in present if value != 0]
+    fraction = sample_rows / max(len(others), 1)
+    positions = reference.sample([row for row, _ in others], fraction, seed, draws, purpose="fit")
+    zeros_in_proportion = max(len(zeros) * len(positions) // max(len(others), 1), 1)
+    return [others[position][1] for position in positions] + zeros[:1] * zeros_in_proportion
 
 
 def assert_fitted(feature, values, sample, max_bins, max_categories):

@@ -194,7 +194,7 @@ def test_numbers_are_categorical_when_named_or_in_a_dictionary(device):
 
 @pytest.mark.parametrize("labels", [list("abcd"), [1, 2, 3, 4], [b"\0", b"\1", b"\xfe", b"\xff"]])
 def test_past_max_categories_the_commonest_are_kept(device, labels):
-    with pytest.warns(ct.ColtileWarning, match="'x' has more than max_categories=2"):
+    with pytest.warns(ct.ColtileWarning, match="'x' has more than 2 labels, which is max_categories"):
         feature, codes = fit(
             [labels[n] for n in (3, 3, 3, 2, 2, 1, 1, 0)], device, 3, max_categories=2, categorical="x"
         )

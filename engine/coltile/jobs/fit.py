@@ -2,22 +2,26 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.remedies import Message, Remedy
-from coltile.jobs.count import count
+from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
-from coltile.ops.fitting import Rule, Sketch
-from coltile.ops.hashing import chosen, mix
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch, width
+from coltile.ops.fitting import Rule, Sketch, table_slots
+from coltile.ops.sample import HASH_BYTES, HELD_SAMPLES, SPARE_TEXT_BYTES
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, label_type, value_type
+from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype, value_type
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema, as_names
+
+if TYPE_CHECKING:
+    from coltile.ops.sketching import Sketcher
 
 _HASHED_LABEL_BYTES = 64
 """What Arrow's hash table takes for each label while it grows."""
@@ -40,7 +44,7 @@ def columns_to_fit(
 
 
 def fit_bins(runner: Runner, sink: "Fit") -> Bins:
-    blocks = runner.merged(replace(sink, rows=count(runner)))
+    blocks = runner.merged(sink)
     fitted = {name: result for block in blocks for name, result in block.items()}
     for name in (name for name, (_, crowded) in fitted.items() if crowded):
         limit = Remedy("max_categories", wording="max_categories")
@@ -71,57 +75,77 @@ class Fit(MergingSink):
     zero_as_missing: bool
     salt: int
     sample_rows: int
-    rows: int = 0
 
     @property
     def reads(self) -> Collection[str]:
-        return (ROW,) if self.rows > self.sample_rows else ()
+        return (ROW,)
 
     def least_blocks(self, columns: int) -> int:
         # One task turns a block's sample into edges. With a few blocks, it runs while the next is being read.
-        return max(min(columns // 16, 4), 1) if self.reads else 1
+        return max(min(columns // 16, 4), 1)
 
     def _rules(self, schema: Schema) -> dict[str, Rule]:
         rules = {}
         for name, type in schema.types.items():
             categorical = name in self.categorical or label_type(type) is not None
             limit = self.max_categories if categorical else self.max_bins
-            rules[name] = Rule(
-                value_type(type), categorical, limit, self.zero_as_missing and kind_of(type) not in LABELS
-            )
+            zero_as_missing = self.zero_as_missing and kind_of(type) not in LABELS
+            rules[name] = Rule(value_type(type), categorical, limit, zero_as_missing, self.sample_rows)
         return rules
 
     def cost(self, block: Plan) -> Cost:
-        sampled, rules = min(self.rows, self.sample_rows), self._rules(block.schema).values()
-        sample_bytes = sum((sampled + min(self.rows, rule.limit)) * width(rule.type) for rule in rules)
-        held = sampled + min(self.rows, max(rule.limit for rule in rules))
-        text_bytes = held * block.cost().label_row_bytes
-        table_bytes = held * _HASHED_LABEL_BYTES if any(rule.labelled for rule in rules) else 0
+        rows, rules = int(block.source.length * block.growth), self._rules(block.schema).values()
+        gathered = int(min(rows, HELD_SAMPLES * self.sample_rows))
+        sizes = [storage_dtype(rule.type).itemsize for rule in rules]
+        tables = (
+            table_slots(min(rows, rule.limit)) * storage_dtype(rule.type).itemsize
+            for rule in rules
+            if not rule.labelled
+        )
+        held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
+        labelled = sum(rule.labelled for rule in rules)
+        text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
         return Cost.of(
-            scratch("hashes, and the numbers of the sampled rows", 2 * WORD_BYTES),
-            scratch("one column without its nulls, and without NaN", 2 * WORD_BYTES),
-            Buffer("output", "the sample and the distinct values", "host", sample_bytes),
-            Buffer("output", "their text, in pieces and joined", "host", 2 * text_bytes),
+            scratch("hashes, as made and halved", WORD_BYTES + HASH_BYTES),
+            scratch("the places and hashes of rows that may be sampled", 2 * (WORD_BYTES + HASH_BYTES)),
+            scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
+            Buffer(
+                "output", "the sample and its hashes", "host", gathered * sum(HASH_BYTES + size for size in sizes)
+            ),
+            Buffer("output", "hash tables of distinct numbers", "host", sum(tables)),
+            Buffer("output", "the text of both, in pieces and joined", "host", 2 * text_bytes),
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
             Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", table_bytes),
+            Buffer("output", "a hash table of labels", "host", held * _HASHED_LABEL_BYTES if labelled else 0),
+            copies=1,
         )
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:
-        sketches = {name: Sketch(rule) for name, rule in self._rules(partition.schema).items()}
+        sketcher = self._sketcher(partition)
         for batch in partition.scan():
-            sampled = None
-            if self.reads:
-                hashes = mix(batch.column(ROW).values, self.salt)
-                (sampled,) = chosen(hashes, self.sample_rows / self.rows).nonzero()
-            for name, column in batch.columns(sketches).items():
-                sketches[name].add(column, sampled)
+            sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
-        return sketches
+        return sketcher.finish()
+
+    def _sketcher(self, partition: Partition) -> "Sketcher":
+        # It imports Numba.
+        from coltile.ops.sketching import Sketcher
+
+        pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
+        return Sketcher(self._rules(partition.schema), self.salt, len(partition.span), pooled)
 
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
 
     def finish(self, result: dict[str, Sketch]) -> dict[str, tuple[FeatureBins, bool]]:
         return {name: sketch.to_bins() for name, sketch in result.items()}
+
+
+def _text_bytes(block: Plan, rows: int) -> int:
+    """The labels of some rows, each held once, are no more than all the text that their origins have."""
+    text_bytes = rows * block.cost().label_row_bytes
+    for origin in block.source.origins:
+        if origin.text_bytes is not None:
+            text_bytes -= max(rows * origin.cost().label_row_bytes - origin.text_bytes, 0)
+    return text_bytes

@@ -127,6 +127,11 @@ class Origin(Source):
     def origins(self) -> tuple[Self]:
         return (self,)
 
+    @property
+    def text_bytes(self) -> int | None:
+        """A bound on the bytes of all distinct labels in its columns, where one is known."""
+        return None
+
     def numbering_cost(self) -> Cost:
         return Cost.of(live_columns("source row numbers", WORD_BYTES)) if self.numbered else Cost()
 

@@ -1,0 +1,129 @@
+"""Gather the fitting samples of a block's columns, all in one kernel call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.columns.arrow import used_labels
+from coltile.columns.column import Column
+from coltile.kernels import Array, Backend
+from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.sampling import PRUNE, SAMPLE, offer_rows
+from coltile.ops.fitting import Rule
+from coltile.ops.sample import HELD_SAMPLES, LAST_HASH, SPARE_TEXT_BYTES, Sample
+from coltile.ops.tallies import bit_patterns
+from coltile.types.dtypes import label_type, storage_dtype
+
+_NO_HASHES = np.empty(0, np.uint32)
+
+
+class Candidates:
+    """The rows of a batch whose hashes are within one threshold or another."""
+
+    def __init__(self, hashes: Array, backend: Backend) -> None:
+        self._hashes, self._backend = hashes, backend
+        self._found: dict[int, tuple[int, Array, NDArray[np.uint32]]] = {}
+
+    def groups(self, thresholds: Mapping[str, int]) -> Iterator[tuple[list[str], Array, NDArray[np.uint32]]]:
+        """Columns with like thresholds, the rising places of the rows that they may want, and their host hashes."""
+        groups: dict[int, list[str]] = {}
+        for name, threshold in thresholds.items():
+            groups.setdefault(threshold.bit_length(), []).append(name)
+        for bits, names in groups.items():
+            threshold = max(thresholds[name] for name in names)
+            if bits not in self._found or self._found[bits][0] < threshold:
+                (places,) = (self._hashes <= np.uint32(threshold)).nonzero()
+                self._found[bits] = threshold, places, self._backend.download(self._hashes.take(places))
+            _, places, hashes = self._found[bits]
+            if len(hashes):
+                yield names, places, hashes
+
+
+class _Text:
+    """The labels that a sample refers to. Their numbers begin at 1, since a sample holds no zero."""
+
+    def __init__(self, labels: pa.Array) -> None:
+        self.parts, self.count, self.nbytes = [labels], len(labels), labels.nbytes
+        self.most_bytes = int(HELD_SAMPLES * self.nbytes) + SPARE_TEXT_BYTES
+
+    def numbers(self, column: Column) -> NDArray[np.int32]:
+        """Take in the labels of a host column, and number its rows."""
+        assert column.labels is not None
+        labels, positions = column.labels, column.values
+        if len(labels) > len(column):
+            used, labels = used_labels(column)
+            positions = column.look_up(np.cumsum(used, dtype=np.int32) - 1, 0)
+        if labels is not self.parts[-1]:
+            self.parts.append(labels)
+            self.count, self.nbytes = self.count + len(labels), self.nbytes + labels.nbytes
+        numbers: NDArray[np.int32] = positions + np.int32(self.count - len(labels) + 1)
+        return numbers
+
+
+class Samplers:
+    def __init__(self, rules: Sequence[Rule], rows: int) -> None:
+        """`rows` is about how many may come."""
+        dtypes = [storage_dtype(rule.type) for rule in rules]
+        self._records = np.array([(*bit_patterns(dtype), LAST_HASH, 0, 0, 0, 0, 0) for dtype in dtypes], SAMPLE)
+        self.thresholds = self._records["threshold"]
+        """To be lowered by the caller."""
+        self._arrays: dict[int, tuple[NDArray[np.uint32], NDArray[Any]]] = {}
+        self._texts = {
+            n: _Text(pa.nulls(0, label_type(rule.type))) for n, rule in enumerate(rules) if rule.labelled
+        }
+        for column, (rule, dtype) in enumerate(zip(rules, dtypes, strict=True)):
+            self._place(column, int(min(HELD_SAMPLES * rule.sample_rows, rows)) + 1, dtype)
+
+    def offer(self, columns: Mapping[int, Column], hashes: NDArray[np.uint32]) -> None:
+        """Keep the rows of some host columns that belong to their samples."""
+        arrays = {n: c.values if c.labels is None else self._texts[n].numbers(c) for n, c in columns.items()}
+        offers = np.array(
+            [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
+            np.int64,
+        )
+        offer_rows(self._records, offers, hashes)
+        if len(refused := offers[self._records["wanted"][offers[:, 0]] > 0]):
+            for column in refused[:, 0].tolist():
+                self._grow(column)
+            offer_rows(self._records, refused, hashes)
+        for column in self._texts.keys() & columns.keys():
+            if self._texts[column].nbytes > self._texts[column].most_bytes:
+                self._tidy(column)
+
+    def finish(self, column: int) -> Sample:
+        """A column's sample. It takes no more offers."""
+        sample = self._pruned(column)
+        capacity = len(self._arrays.pop(column)[0])
+        self._texts.pop(column, None)
+        if len(sample.hashes) + 1 == capacity:
+            return sample
+        return Sample(sample.hashes.copy(), sample.values.copy(), sample.labels)
+
+    def _pruned(self, column: int) -> Sample:
+        if self.thresholds[column] < LAST_HASH:
+            offer_rows(self._records, np.array([(column, PRUNE, 0)], np.int64), _NO_HASHES)
+        hashes, values = (array[: self._records["held"][column]] for array in self._arrays[column])
+        if column not in self._texts:
+            return Sample(hashes, values)
+        return Sample(hashes, values - 1, pa.concat_arrays(self._texts[column].parts)).compacted()
+
+    def _tidy(self, column: int) -> None:
+        """Let go of the labels that repeat, and of those that the sample has lost."""
+        sample = self._pruned(column)
+        self._arrays[column][1][: len(sample.values)] = sample.values + 1
+        self._texts[column] = _Text(sample.labels)
+
+    def _place(self, column: int, capacity: int, dtype: np.dtype[Any]) -> None:
+        hashes, values = self._arrays[column] = np.empty(capacity, np.uint32), np.empty(capacity, dtype)
+        record = self._records[column]
+        record["hashes_address"], record["values_address"] = address(hashes), address(values)
+        record["capacity"] = capacity
+
+    def _grow(self, column: int) -> None:
+        before, record = self._arrays[column], self._records[column]
+        self._place(column, int(HELD_SAMPLES * record["wanted"]), before[1].dtype)
+        for new, old in zip(self._arrays[column], before, strict=True):
+            new[: len(old)] = old

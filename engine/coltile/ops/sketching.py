@@ -1,0 +1,139 @@
+"""Sketch a block's columns, batch by batch."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from coltile.columns.arrow import decoded, host_array, host_values, used_labels
+from coltile.columns.column import Column
+from coltile.kernels import Array, Backend, backend_for
+from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.sampling import hash_rows
+from coltile.kernels.cpu.plain.tally import COUNTED, EACH, TRIAL
+from coltile.ops.entries import Entries, Pages, Usage
+from coltile.ops.fitting import Rule, Sketch, united
+from coltile.ops.hashing import mix
+from coltile.ops.rows import gather
+from coltile.ops.sample import thresholds
+from coltile.ops.samplers import Candidates, Samplers
+from coltile.ops.tallies import Piece, Tallies
+from coltile.types.dtypes import label_type, storage_dtype
+
+Counts = NDArray[np.int64]
+
+
+class Sketcher:
+    """One task's sketches."""
+
+    def __init__(self, rules: Mapping[str, Rule], salt: int, rows: int, pooled: Callable[[Counts], Counts]) -> None:
+        """`rows` is about how many may come.
+
+        `pooled` is told the ordinary rows that each column has had here so far. It returns how many the whole
+        job has at least, which spares sampling rows that a merge would drop.
+        """
+        self._rules, self._salt, self._pooled = rules, salt, pooled
+        self._numbers = {name: number for number, name in enumerate(rules)}
+        listed = list(rules.values())
+        self._sample_rows = listed[0].sample_rows
+        self._tallies = Tallies([storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed])
+        self._samplers = Samplers(listed, rows)
+        self._labels: dict[str, pa.Array | None] = {
+            name: pa.nulls(0, label_type(rule.type)) for name, rule in rules.items() if rule.labelled
+        }
+        """The distinct ones, until they are more than the limit."""
+
+    def add(self, columns: Mapping[str, Column], source_rows: Array, backend: Backend) -> None:
+        """Take in a batch."""
+        hashes = (mix(source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
+        self._add_columns(columns, Candidates(hashes, backend), backend)
+
+    def add_pages(self, bands: Sequence[Pages], rows: range, others: Mapping[str, Column], first_row: int) -> None:
+        """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
+        host = backend_for("cpu")
+        candidates = Candidates(hash_rows(range(first_row, first_row + len(rows)), self._salt), host)
+        for band in bands:
+            self._settle([each for each in band.entries(rows) if each.is_dictionary and not each.settled])
+            self._add_usages(band.usage(rows))
+            for names, places, hashes in candidates.groups(self._thresholds(band.names)):
+                self._offer(band.picked(rows, names, places), hashes)
+            band.release(rows.stop)
+        if others:
+            self._add_columns(others, candidates, host)
+
+    def finish(self) -> dict[str, Sketch]:
+        self._thresholds(())
+        tallies, sketches = self._tallies, {}
+        counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
+        for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
+            distinct = self._labels[name] if name in self._labels else tallies.distinct(number)
+            sketches[name] = Sketch(
+                self._rules[name], ordinary_rows, zero_rows, distinct, [self._samplers.finish(number)]
+            )
+        return sketches
+
+    def _thresholds(self, names: Collection[str]) -> dict[str, int]:
+        """Lower them for the rows that have been counted, and return some."""
+        lowered = self._samplers.thresholds
+        lowered[:] = thresholds(self._sample_rows, self._pooled(self._tallies.ordinary_rows))
+        return dict(zip(names, lowered[[self._numbers[name] for name in names]].tolist(), strict=True))
+
+    def _offer(self, columns: Mapping[str, Column], hashes: NDArray[np.uint32]) -> None:
+        self._samplers.offer({self._numbers[name]: column for name, column in columns.items()}, hashes)
+
+    def _add_columns(self, given: Mapping[str, Column], candidates: Candidates, backend: Backend) -> None:
+        columns = {name: decoded(column) for name, column in given.items()}
+        self._tallies.add_columns(
+            {self._numbers[n]: column for n, column in columns.items() if n not in self._labels}
+        )
+        for name in self._labels.keys() & columns.keys():
+            column = columns[name]
+            self._tallies.ordinary_rows[self._numbers[name]] += len(column) - column.null_count
+            if not self._adds_no_label(name, column.labels):
+                self._add_labels(name, used_labels(column)[1])
+        host = backend_for("cpu")
+        for names, places, hashes in candidates.groups(self._thresholds(columns)):
+            picked = [columns[name] for name in names]
+            if len(hashes) < len(picked[0]):
+                picked = gather(backend, picked, places, [])
+            self._offer({name: column.to_backend(host) for name, column in zip(names, picked, strict=True)}, hashes)
+
+    def _adds_no_label(self, name: str, labels: Any) -> bool:
+        """A small dictionary soon has nothing new, and its rows then need no look."""
+        known = self._labels[name]
+        return known is None or (len(labels) <= len(known) and bool(host_values(pc.is_in(labels, known)).all()))
+
+    def _add_labels(self, name: str, labels: pa.Array) -> None:
+        self._labels[name] = united(self._labels[name], labels, self._rules[name].limit)
+
+    def _settle(self, dictionaries: Sequence[Entries]) -> None:
+        numeric = []
+        for each in dictionaries:
+            if each.name in self._labels:
+                each.settled = self._adds_no_label(each.name, each.values)
+            else:
+                numeric.append(each)
+        trials = [Piece(self._numbers[each.name], each.address, len(each.values), TRIAL) for each in numeric]
+        for each, passed in zip(numeric, self._tallies.add(trials), strict=True):
+            each.settled = bool(passed)
+
+    def _add_usages(self, usages: Sequence[Usage]) -> None:
+        pieces = []
+        for entries, rows, first, counts in usages:
+            number, values = self._numbers[entries.name], entries.values
+            if entries.settled:
+                self._tallies.ordinary_rows[number] += rows
+            elif entries.name in self._labels:
+                self._tallies.ordinary_rows[number] += rows
+                self._add_labels(
+                    entries.name,
+                    values.slice(first, rows) if counts is None else values.filter(host_array(counts > 0)),
+                )
+            elif counts is None:
+                pieces.append(Piece(number, entries.address + first * values.itemsize, rows, EACH))
+            else:
+                pieces.append(Piece(number, entries.address, len(values), COUNTED, address(counts)))
+        self._tallies.add(pieces)
