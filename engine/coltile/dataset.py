@@ -25,7 +25,7 @@ from coltile.jobs.save import only_with_mode, save
 from coltile.jobs.update import update
 from coltile.jobs.write_parquet import check_writable, write_parquet
 from coltile.ops.hashing import salt
-from coltile.plan import building
+from coltile.plan import building, choosing
 from coltile.plan.plan import Plan
 from coltile.plan.sources.store import StoreSource
 from coltile.present.display import Displayed, Summary
@@ -98,27 +98,29 @@ class Dataset(Displayed):
 
     def take(self, rows: Any) -> "Dataset":
         """The rows that NumPy's integer or boolean indexing would pick."""
-        return self._with(building.take(self._plan, rows))
+        return self._with(choosing.take(self._plan, rows))
 
     def slice(self, start: int | None, stop: int | None, step: int = 1) -> "Dataset":
         """The rows that Python's ``[start:stop:step]`` would pick."""
-        return self._with(building.take_slice(self._plan, start, stop, step))
+        return self._with(choosing.take_slice(self._plan, start, stop, step))
 
     def sample(self, fraction: float, *, seed: int = 0, replace: bool = False, key: str | None = None) -> "Dataset":
         """Each row with probability `fraction`, or with `replace` a Poisson number of times, in row order.
 
         Rows with the same value in the column `key` share their fate.
         """
-        return self._with(building.sample(self._plan, fraction, seed, replace, key))
+        return self._with(choosing.sample(self._plan, fraction, seed, replace, key))
 
     def kfold(
-        self, k: int, *, seed: int = 0, key: str | None = None, stratify: str | None = None
+        self, k: int, *, seed: int = 0, key: str | None = None, stratify: str | None = None, balanced: bool = False
     ) -> list[tuple["Dataset", "Dataset"]]:
         """`k` pairs of (train, test), whose tests share out the rows.
 
-        `key` keeps equal values in one fold. `stratify` deals each class to the folds within one row.
+        `key` keeps equal values in one fold, as copies of a row always are. `stratify` spreads each class evenly.
+        `balanced` makes the folds near equal in size, for one counting pass.
         """
-        return [(self._with(a), self._with(b)) for a, b in building.kfold(self._plan, k, seed, key, stratify)]
+        pairs = choosing.kfold(self._plan, k, seed, key, stratify, bool(balanced))
+        return [(self._with(train), self._with(test)) for train, test in pairs]
 
     def split(self, name: str, threshold: Any, *, missing: str = "left") -> tuple["Dataset", "Dataset"]:
         """The rows below a threshold in raw units, or with one of a set of labels, and the others.

@@ -6,8 +6,20 @@ from coltile.types.limits import (
     MAX_COLUMNS,
     MAX_FOLDS,
     MAX_MANIFEST_BYTES,
+    MAX_NESTING,
     MAX_REPEATS,
     MAX_ROWS,
+    MAX_STEPS,
 )
 
-__all__ = ["MAX_BINS", "MAX_CLASSES", "MAX_COLUMNS", "MAX_FOLDS", "MAX_MANIFEST_BYTES", "MAX_REPEATS", "MAX_ROWS"]
+__all__ = [
+    "MAX_BINS",
+    "MAX_CLASSES",
+    "MAX_COLUMNS",
+    "MAX_FOLDS",
+    "MAX_MANIFEST_BYTES",
+    "MAX_NESTING",
+    "MAX_REPEATS",
+    "MAX_ROWS",
+    "MAX_STEPS",
+]

@@ -201,7 +201,7 @@ def test_stratified_folds_of_a_stratified_fold(device):
         (lambda ds: ds.sample(101, replace=True), "from 0 to 100"),
         (lambda ds: ds.sample(0.5, seed=0.5), "seed"),
         (lambda ds: ds.kfold(1), "at least 2"),
-        (lambda ds: ds.kfold(2, key="n", stratify="n"), "not both"),
+        (lambda ds: ds.kfold(2, key="n", seed=0.5), "seed"),
         (lambda ds: ds.slice(0, 1, 0), "cannot be 0"),
         (lambda ds: ds.slice(0.5, 1), "whole number"),
     ],

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
@@ -213,7 +214,7 @@ def test_times(compute):
         (lambda: X.is_in(["a"]), "cannot be compared"),
         (lambda: X.is_in("ab"), "a collection"),
         (lambda: X.cast(pa.string()), "cannot cast int64 to string"),
-        (lambda: X.cast("thing"), "Arrow type or a NumPy dtype"),
+        (lambda: X.cast("thing"), "Arrow type, a NumPy dtype"),
         (lambda: X.rolling(2), "needs a statistic"),
         (lambda: 0 < X < 2, "no truth value"),
         (lambda: Expr("ceil", (X, X)), "'ceil' of 2 operands"),
@@ -242,7 +243,7 @@ def test_deep_and_shared_expressions(device):
 def test_with_columns_sees_the_columns_as_they_were_and_codes_where_binned(device):
     ds = ct.from_arrow(pa.table({"x": [10, 20], "y": [3, 4]}), device=device)
     assert ds.with_columns(y=X, self=1, x=Y).to_arrow().to_pydict() == {"x": [3, 4], "y": [10, 20], "self": [1, 1]}
-    replaced = ds.bin(ds.fit_bins()).with_columns(x=X + 1)
+    replaced = ds.bin(ds.fit_bins()).with_columns(x=X.codes() + 1)
     assert (replaced.to_arrow()["x"].to_pylist(), list(replaced.bins)) == ([2, 3], ["y"])
 
 
@@ -281,3 +282,52 @@ def test_map_batches_checks_what_comes_back(device, function, error, message):
     with pytest.raises(error, match=message):
         ds.to_arrow()
     assert ds.select("x").count() == 2
+
+
+@pytest.mark.parametrize(
+    ("texts", "type", "expected"),
+    [
+        (
+            ["2024-01-03", None, "1969-12-31"],
+            "date",
+            [date(2024, 1, 3), None, date(1969, 12, 31)],
+        ),
+        (
+            ["2024-01-03", "2024-01-03 10:30:00"],
+            "timestamp[s]",
+            [datetime(2024, 1, 3, *t) for t in [(), (10, 30)]],
+        ),
+        (
+            ["2024-01-03T01:00+01:00"],
+            pa.timestamp("ms", "UTC"),
+            [datetime(2024, 1, 3, tzinfo=UTC)],
+        ),
+        (["007", " -3 ", "9007199254740993"], "int64", [7, -3, 2**53 + 1]),
+        (["0.1", "1e3", "inf"], "float", [0.1, 1000.0, float("inf")]),
+        (["true", "False"], bool, [True, False]),
+        ([None, None], "date32", [None, None]),
+    ],
+)
+@pytest.mark.parametrize("encoded", [False, True])
+def test_cast_reads_text(device, texts, type, expected, encoded):
+    column = pa.array(texts, pa.string())
+    ds = ct.from_arrow(pa.table({"s": column.dictionary_encode() if encoded else column}), device=device)
+    assert ds.with_columns(s=col("s").cast(type)).to_arrow()["s"].to_pylist() == expected
+
+
+def test_cast_names_text_that_it_cannot_read_and_passes_over_rows_that_were_dropped():
+    ds = ct.from_arrow(pa.table({"s": ["1", "n/a", "300"]}))
+    with pytest.raises(ArgumentError, match="n/a"):
+        ds.with_columns(s=col("s").cast("int64")).to_arrow()
+    numbers = ds.filter(col("s") != "n/a")
+    assert numbers.with_columns(s=col("s").cast("int64")).to_arrow()["s"].to_pylist() == [1, 300]
+    with pytest.raises(ArgumentError, match="300"):
+        numbers.with_columns(s=col("s").cast("int8")).to_arrow()
+
+
+def test_folders_of_days_are_compared_as_dates(tmp_path):
+    for day in range(1, 6):
+        (tmp_path / f"day=2024-01-0{day}").mkdir()
+        pq.write_table(pa.table({"x": [day]}), tmp_path / f"day=2024-01-0{day}" / "part.parquet")
+    kept = ct.read_parquet(tmp_path).filter(col("day").cast("date") >= date(2024, 1, 3))
+    assert kept.to_arrow()["x"].to_pylist() == [3, 4, 5]

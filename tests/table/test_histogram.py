@@ -126,7 +126,7 @@ def test_thresholds_in_raw_units(device, values):
 )
 def test_a_threshold_inside_a_bin_names_the_nearest_edges(threshold, nearest):
     with pytest.raises(ArgumentError, match=f"inside a bin of column 'x': the nearest edges are {nearest}$"):
-        binned("cpu", [0.1, 0.2, 0.3, 0.4]).split("x", threshold)
+        binned("cpu", [0.1, 0.1, 0.2, 0.2, 0.3, 0.3, 0.4, 0.41], max_bins=4).split("x", threshold)
 
 
 @pytest.mark.parametrize("labels", [["a", "b", "c"], [10, 20, 30]])

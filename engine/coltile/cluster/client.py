@@ -3,18 +3,19 @@
 import concurrent.futures
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from dask.task_spec import TaskRef
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, worker_client
 
 from coltile.cluster.executor import GraphExecutor
 from coltile.cluster.graphs import Graph, Key
 from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings
+from coltile.cluster.surroundings import enclosing_worker
 from coltile.cluster.workers import Watchdog, check_workers, cluster_resources
 from coltile.errors import ClusterError
 from coltile.errors.remedies import Message, argument
@@ -84,9 +85,11 @@ def gather(client: Client, futures: list[Any], advance: Callable[[], None] = lam
     watchdog, pool = Watchdog(client), concurrent.futures.ThreadPoolExecutor(1, "coltile-gather")
     outcome = pool.submit(client.gather, futures)
     pool.shutdown(wait=False)
-    while not concurrent.futures.wait([outcome], _WATCH_SECONDS).done:
-        advance()
-        check_workers(client, watchdog.workers())
+    # A task that waits gives up its place among the worker's threads meanwhile.
+    with worker_client() if enclosing_worker() else nullcontext():
+        while not concurrent.futures.wait([outcome], _WATCH_SECONDS).done:
+            advance()
+            check_workers(client, watchdog.workers())
     try:
         return list(outcome.result())
     except KilledWorker as error:

@@ -31,6 +31,10 @@ def explain(runner: Runner) -> str:
     ]
     if source.rows is None:
         lines.append(_line("partitions", "sized, with the batch size and the projected peak, after that pass"))
+    elif any(step.pending for step in plan.steps):
+        lines.append(
+            _line("partitions", "sized, with the batch size and the projected peak, after a counting pass")
+        )
     else:
         lines += _schedule_lines(save_schedule(runner))
     return "\n".join(lines)

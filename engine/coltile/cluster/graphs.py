@@ -99,6 +99,8 @@ class Graph:
     def check_reachable(self, client: Any) -> None:
         """Refuse persisted data that is on another cluster than that of `client`, which may be None."""
         for owner in {future.client for future in self.futures}:
+            # A future that was pickled, as into a task, has no owner. The scheduler tells if it does not know it.
+            owner = owner or client
             if client is None or owner.status != "running" or owner.scheduler.address != client.scheduler.address:
                 raise ClusterError(
                     "this Dataset was persisted on a cluster whose client is closed or is not the current one: "

@@ -1,6 +1,11 @@
 """All that coltile takes from Dask beyond its public API. No result depends on it."""
 
+import runpy
 import sys
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 
 def task_was_cancelled() -> bool:
@@ -13,3 +18,18 @@ def task_was_cancelled() -> bool:
         return bool(thread.execution_state["worker"].state.tasks[thread.key].state == "cancelled")
     except (AttributeError, LookupError, TypeError):
         return False
+
+
+@cache
+def process_memory_limit() -> int:
+    """What `distributed.system` says that this process may use, in a container or batch job too.
+
+    That module needs nothing else of its package, whose import would add 0.3 s to a first job without a cluster.
+    """
+    if "distributed" not in sys.modules:
+        with suppress(ImportError, LookupError, OSError):
+            folder = Path(str(getattr(find_spec("distributed"), "origin", ""))).parent
+            return int(runpy.run_path(str(folder / "system.py"))["MEMORY_LIMIT"])
+    from distributed.system import memory_limit
+
+    return int(memory_limit())

@@ -1,15 +1,13 @@
 """A plan with the settings to run it: all that a Dataset is, and all that hand-offs and commands see of one."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-import dask
-from dask.base import get_scheduler
+from dask.local import get_sync
 
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings
+from coltile.cluster.surroundings import enclosing_worker, scheduler
 from coltile.cluster.threads import Threads
 from coltile.jobs.executor import Executor
 from coltile.jobs.runner import Runner
@@ -36,26 +34,20 @@ class Query:
 
     def runner(self, names: Iterable[str] | None = None) -> Runner:
         """Begin a job on some columns, where Dask would run one now."""
-        return Runner(self.plan, self.check(names), open_executor(self.settings))
+        return Runner(self.plan, self.check(names), open_executor(self.settings, self.plan.source.remote))
 
 
-def open_executor(settings: Settings) -> Executor:
-    """Checks the device, and on a cluster the workers."""
+def open_executor(settings: Settings, remote: bool = False) -> Executor:
+    """Checks the device, and on a cluster the workers. `remote` is as in `Source`."""
     register_hooks()
     if settings.in_process:
         return Threads(None, settings)
-    if (client := current_client()) is None:
-        return Threads(_scheduler(), settings)
+    if (worker := enclosing_worker()) and not remote:
+        # Tasks that all waited for further tasks would leave no thread to run those.
+        return Threads(get_sync, settings, worker)
+    get = scheduler()
+    if (client := getattr(get, "__self__", None)) is None:
+        return Threads(get, settings)
     from coltile.cluster.client import Cluster
 
     return Cluster(client, settings)
-
-
-def _scheduler() -> Any:
-    # Dask imports distributed to look for a client, which takes 0.3 s. There can be none before that import.
-    return get_scheduler() if "distributed" in sys.modules or dask.config.get("scheduler", None) else None
-
-
-def current_client() -> Any:
-    """The `distributed.Client` that Dask would use now, or None. Its scheduler is that client's `get` method."""
-    return getattr(_scheduler(), "__self__", None)

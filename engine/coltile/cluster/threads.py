@@ -8,7 +8,6 @@ from typing import Any
 
 import dask
 import dask.threaded
-import psutil
 from dask.callbacks import Callback
 from dask.local import get_sync
 from dask.system import CPU_COUNT
@@ -16,19 +15,26 @@ from dask.system import CPU_COUNT
 from coltile.cluster import tasks
 from coltile.cluster.executor import GraphExecutor
 from coltile.cluster.graphs import Graph, Key
+from coltile.cluster.internals import process_memory_limit
 from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings, task_share
 from coltile.kernels import backend_for, gpu_bytes
 
 
 class Threads(GraphExecutor):
-    """`get` is a local scheduler that the user has configured in place of the threaded one."""
+    """`get` is a local scheduler that the user has configured in place of the threaded one.
 
-    def __init__(self, get: Callable[..., Any] | None, settings: Settings) -> None:
+    `worker` is the Dask worker whose task has begun the job, which then has that task's share of the memory.
+    """
+
+    def __init__(self, get: Callable[..., Any] | None, settings: Settings, worker: Any = None) -> None:
         self._get = None if get is dask.threaded.get else get
         threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
         device = backend_for(settings.device).device
-        share = task_share(psutil.virtual_memory().total, gpu_bytes(device), threads)
+        host_bytes, sharers = process_memory_limit(), threads
+        if worker is not None:
+            host_bytes, sharers = worker.memory_manager.memory_limit or host_bytes, worker.state.nthreads
+        share = task_share(host_bytes, gpu_bytes(device), sharers)
         super().__init__(settings.resources(device, threads, share))
 
     def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Ask a cluster's processes what they have, and notice when none of them can work."""
 
 import time
+import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,7 @@ from coltile.plan.schedule import Resources
 from coltile.version import __version__
 
 _POLL_SECONDS = 0.2
+_SLOW_START = "; if it adapts slowly, raise coltile.worker-timeout in Dask's configuration"
 _UNLIMITED_BYTES = 16 << 30
 
 
@@ -50,7 +52,7 @@ def _standstill(workers: Mapping[str, Any]) -> str | None:
     """Why no task can go on, if that is so."""
     if not workers:
         wait = Remedy("wait", wording="wait for them with client.wait_for_workers()")
-        return Message("the cluster has had no worker: start some, or ", wait)
+        return Message("the cluster has had no worker: start some, or ", wait, _SLOW_START)
     counts = {address: worker["metrics"].get("task_counts", {}) for address, worker in workers.items()}
     # A worker that is still at a task, paused or not, may free memory when that ends.
     if any(count.get("executing") or count.get("long-running") for count in counts.values()):
@@ -117,9 +119,12 @@ def cluster_resources(client: Client, settings: Settings) -> Resources:
     watchdog, device = Watchdog(client), settings.device
     if not _known.get(client):
         _check_version("the scheduler", client.run_on_scheduler(_make_probe(), "cpu")[0])
+    demand = None
     while not (gpus := check_workers(client, workers := watchdog.workers(), device)):
         if workers and workers.keys() == watchdog.workers().keys():
             raise ClusterError(f"the scheduler cannot reach its workers: {', '.join(workers)}")
+        # An adaptive cluster starts a worker only for a task that waits, and tasks cannot be sized without one.
+        demand = demand or client.submit(int, key=f"coltile-wait-{uuid.uuid4().hex}")
         time.sleep(_POLL_SECONDS)
     if device == "auto":
         device = "cuda" if all(gpus.values()) else "cpu"

@@ -15,7 +15,7 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.inputs import require_dataset
 from coltile.jobs.hold import read_here
-from coltile.plan import building
+from coltile.plan import choosing
 from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources
@@ -217,7 +217,7 @@ class _Reader:
         return max(self.resources.budget // row_bytes, 1)
 
     def read(self, rows: NDArray[np.int64]) -> Batch:
-        return read_here(building.take(self.plan, rows), self.resources)
+        return read_here(choosing.take(self.plan, rows), self.resources)
 
     def __getstate__(self) -> bytes:
         # A spawned worker gets this through plain pickle, which cannot carry a lambda given to map_batches.

@@ -12,6 +12,7 @@ from coltile.plan.cost import Buffer, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
+from coltile.plan.side_inputs import Memo
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.sources.memory import PersistedSource
@@ -81,6 +82,8 @@ def persist(runner: Runner) -> Plan:
     """A plan over the same rows, which are computed now and stay where they were made."""
     plan, sink = runner.plan, Hold("persist")
     held = plan.schema.adding({ROW: pa.int64()}) if plan.renumbered else plan.schema
+    if plan.identity != ROW:
+        held = held.adding({plan.identity: pa.int64()})
     schedule = sink.schedule(Runner(replace(plan, schema=held), held.names, runner.executor))
     handles, measures = runner.executor.keep(sink, schedule.partitions(), _measure)
     source = PersistedSource(
@@ -90,7 +93,7 @@ def persist(runner: Runner) -> Plan:
         types=held.types,
         label_bytes=largest_label_bytes(label_bytes for _, label_bytes in measures),
     )
-    return Plan(source, plan.schema, draws=plan.draws, renumbered=plan.renumbered, ancestry=plan.ancestry)
+    return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
 
 
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:

@@ -1,24 +1,28 @@
 """Make the side inputs that a plan declares, or recall them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import partial, reduce, singledispatch
 from typing import Any, TypeVar
 
 import numpy as np
 
 from coltile.jobs.executor import Executor
-from coltile.ops.hashing import keys_of
+from coltile.ops.dealing import MAX_CELLS, Cells, Deal, deal
+from coltile.ops.hashing import keys_of, mix
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import ChunkLengths, Memo, SideInput
-from coltile.plan.sink import Sink
-from coltile.plan.sizing import size_counting
+from coltile.plan.sink import FAN_IN, MergingSink, Sink
+from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
+from coltile.plan.steps.draws import HASHING
+from coltile.plan.steps.groups import GroupFolds
 from coltile.types.limits import MAX_CLASSES, check_limit
 
 T = TypeVar("T")
+_CELL_BYTES = 3 * WORD_BYTES
 
 
 def supply(executor: Executor, side_input: SideInput[T]) -> T:
@@ -46,6 +50,14 @@ def _counts(side_input: RowCounts, executor: Executor) -> list[Count]:
     return executor.feed(sink, size_counting(side_input.plan, sink, executor.resources).by_block())[0]
 
 
+@_make.register
+def _group_folds(side_input: GroupFolds, executor: Executor) -> Deal:
+    sink = CountGroups(side_input.salt, side_input.key, side_input.by)
+    schedule = size_streaming(side_input.plan.resolve(partial(supply, executor)), (), sink, executor.resources)
+    ((cells,),) = executor.feed(sink, schedule.by_block())
+    return deal(cells, side_input.folds)
+
+
 @dataclass(frozen=True)
 class CountRows(Sink):
     name = "count"
@@ -71,3 +83,40 @@ class CountRows(Sink):
                 class_rows = np.bincount(places, np.concatenate([class_rows, found[1]])).astype(np.int64)
                 check_limit(f"classes of column {self.by!r}", len(keys), MAX_CLASSES)
         return Count(partition.span, rows, keys, class_rows)
+
+
+@dataclass(frozen=True)
+class CountGroups(MergingSink):
+    name = "count"
+    salt: int
+    key: str
+    by: str | None
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (self.key,) if self.by is None else (self.key, self.by)
+
+    def cost(self, block: Plan) -> Cost:
+        # A cell is held as it came, joined, sorted and summed.
+        cell_bytes = 4 * _CELL_BYTES
+        rows = int(block.source.length * block.growth)
+        return Cost.of(
+            *HASHING,
+            Buffer("scratch", "each row's group and class", "host", row_bytes=cell_bytes),
+            Buffer("scratch", "two lists of groups as they merge", "host", min(2 * MAX_CELLS, rows) * cell_bytes),
+            Buffer("output", "the lists that a merge takes", "host", min(FAN_IN * MAX_CELLS, rows) * _CELL_BYTES),
+        )
+
+    def consume(self, partition: Partition) -> Cells:
+        nothing = np.empty(0, np.uint64)
+        cells = Cells(nothing, nothing, np.empty(0, np.int64))
+        for batch in partition.scan():
+            download = batch.backend.download
+            groups = download(mix(keys_of(batch.column(self.key)), self.salt))
+            classes = np.zeros_like(groups) if self.by is None else download(keys_of(batch.column(self.by)))
+            cells = Cells.merged([cells, Cells(groups, classes, np.ones(batch.rows, np.int64))])
+            del batch
+        return cells
+
+    def merge(self, results: Sequence[Cells]) -> Cells:
+        return reduce(lambda first, second: Cells.merged([first, second]), results)

@@ -12,7 +12,7 @@ from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
 from coltile.jobs.writing import WriteAt, gathered
 from coltile.ops.comparing import first_difference, shown
-from coltile.plan import building
+from coltile.plan import building, choosing
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -35,7 +35,7 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     if match is not None:
         plan = _with_key(plan, old.schema, as_names([match])[0])
     # Spans must number the rows that come out, as the store's parts do.
-    runner = Runner(plan if plan.exact else building.take_slice(plan, None, None, 1), names, runner.executor)
+    runner = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
     if (rows := runner.plan.source.length) != old.rows:
         raise ArgumentError(
             f"cannot update {stored.location}: it has {plural(old.rows, 'row')} and the new columns have {rows:,}, "

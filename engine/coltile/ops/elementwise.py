@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import concat_columns, host_values
+from coltile.columns.arrow import concat_columns, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.errors import ArgumentError
 from coltile.kernels import Array
@@ -149,3 +149,35 @@ def cast(column: Column, type: pa.DataType) -> Column:
             raise ArgumentError(f"the {column.type} value {extreme} is out of range for {type}: clip() it first")
     values = values.astype(dtype)
     return Column(column.backend, type, values if scale == 1 else values * scale, valid)
+
+
+def parsed(column: Column, type: pa.DataType) -> Column:
+    """Read text as numbers, booleans or ISO 8601 times."""
+    used, labels = used_labels(column)
+    try:
+        values = host_values(pc.utf8_trim_whitespace(labels).cast(type))
+    except pa.ArrowInvalid as error:
+        raise ArgumentError(f"cannot cast text to {type}: {error}") from error
+    table = np.zeros(len(used) or 1, values.dtype)
+    table[used.nonzero()] = values
+    return Column(column.backend, type, column.look_up(table, 0), column.valid)
+
+
+def is_missing_code(codes: Column) -> Column:
+    return Column.of(codes.backend, codes.values == 0)
+
+
+def by_code(codes: Column, answers: NDArray[np.bool_]) -> Column:
+    """The answer for each row's code, and null for the missing code."""
+    return Column.of(codes.backend, codes.look_up(answers, False), codes.values != 0)
+
+
+def uncoded(codes: Column, points: Any, type: pa.DataType) -> Column:
+    """The category or fitted value that each code stands for, and null for the missing code."""
+    backend, present = codes.backend, codes.values != 0
+    if not len(points):
+        return Column.nulls(backend, type, len(codes))
+    if isinstance(points, pa.Array):
+        positions = backend.xp.maximum(codes.values.astype(np.int32) - 1, 0)
+        return Column(backend, type, positions, present, points)
+    return Column(backend, type, codes.look_up(np.concatenate([points[:1], points]), 0), present)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from coltile.columns.bundles import Member
 from coltile.columns.column import Column
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.kernels import Array
 from coltile.ops.binning import label_codes
+from coltile.ops.deciding import inside_a_bin, value_codes_below
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import ceiling, compared_as, equal_value, plain_value
@@ -22,34 +23,55 @@ def is_label_set(threshold: Any) -> bool:
     return isinstance(threshold, Iterable) and not isinstance(threshold, str | bytes)
 
 
-def left_codes(name: str, feature: FeatureBins, threshold: Any, missing_left: bool) -> NDArray[np.bool_]:
-    """For each code, whether its rows go left."""
+def left_codes(
+    name: str, feature: FeatureBins, threshold: Any, missing_left: bool, covered: bool
+) -> NDArray[np.bool_]:
+    """For each code, whether its rows go left. `covered` is as in `Lineage`."""
     if is_label_set(threshold) != feature.categorical:
         wanted = "categorical: split it by a set of labels" if feature.categorical else "numeric: give one value"
         raise ColumnTypeError(f"column {name!r} is {wanted}, not {threshold!r}")
     left = np.zeros(feature.num_codes, np.bool_)
     if feature.categorical:
-        left[[_category_code(name, feature, plain_value(label)) for label in threshold]] = True
+        codes = {label: category_code(feature, label) for label in map(plain_value, threshold)}
+        if unknown := [label for label, code in codes.items() if not code]:
+            raise ArgumentError(f"{unknown[0]!r} is not among the categories of column {name!r}")
+        left[list(codes.values())] = True
     else:
-        left[: _first_right_code(name, feature, plain_value(threshold))] = True
+        left[: _first_right_code(name, feature, plain_value(threshold), covered)] = True
     left[0] = missing_left
+    _tell_of_hidden_values(name, feature, threshold, missing_left, covered)
     return left
 
 
-def _category_code(name: str, feature: FeatureBins, label: Any) -> int:
+def _tell_of_hidden_values(
+    name: str, feature: FeatureBins, threshold: Any, missing_left: bool, covered: bool
+) -> None:
+    """Warn where code 0 takes values to the side on which they do not belong."""
+    if feature.zero_as_missing:
+        zeros_belong_left = not feature.categorical and compared_as(plain_value(threshold), feature.type) > 0
+        if zeros_belong_left != missing_left:
+            side = "left" if missing_left else "right"
+            warn(f"column {name!r} was binned with zero_as_missing, so its zeros go {side} with its nulls")
+    if feature.categorical and missing_left and not covered:
+        warn(
+            f"column {name!r} may have had labels that its bins lack, and those go left with its nulls: "
+            "pass missing='right', or split before bin()"
+        )
+
+
+def category_code(feature: FeatureBins, label: Any) -> int:
+    """0 for a label that the bins lack."""
     code = 0
     if kind_of(feature.type) in LABELS:
         if isinstance(label, str | bytes):
             code = int(label_codes(pa.array([label], pa.large_binary()), feature)[0])
     elif (stored := equal_value(compared_as(label, feature.type), feature.type)) is not None:
         code = int((np.flatnonzero(feature.points == stored) + 1).sum())
-    if not code:
-        raise ArgumentError(f"{label!r} is not among the categories of column {name!r}")
     return code
 
 
-def _first_right_code(name: str, feature: FeatureBins, threshold: Any) -> int:
-    number, points = compared_as(threshold, feature.type), feature.points
+def _first_right_code(name: str, feature: FeatureBins, threshold: Any, covered: bool) -> int:
+    number = compared_as(threshold, feature.type)
     if number != number:
         raise ArgumentError(f"the threshold for column {name!r} is NaN")
     if (stored := ceiling(number, feature.type)) is None:
@@ -59,10 +81,18 @@ def _first_right_code(name: str, feature: FeatureBins, threshold: Any) -> int:
     for candidates, value in _spellings(feature, stored):
         if len(matches := np.flatnonzero(candidates == value)):
             return int(matches[0]) + 2
-    place = int(np.searchsorted(points, points.dtype.type(stored)))
-    nearest = feature.shown_edges()[max(min(place - 1, len(points) - 2), 0) :][:2]
-    remedy = f"the nearest edges are {' and '.join(map(str, nearest))}" if len(points) else "it has no edges"
-    raise ArgumentError(f"threshold {threshold} lies inside a bin of column {name!r}: {remedy}")
+    if feature.values is None:
+        raise inside_a_bin(name, feature, threshold, feature.shown_edges())
+    if not covered:
+        warn_of_other_values(name)
+    return 1 + value_codes_below(feature, threshold)
+
+
+def warn_of_other_values(name: str) -> None:
+    warn(
+        f"the bins of column {name!r} are not known to have been fitted on these rows, so a value that they have "
+        "not seen is taken for the fitted one in its bin: do this before bin(), or compare with an edge"
+    )
 
 
 def _spellings(feature: FeatureBins, stored: Any) -> Collection[tuple[NDArray[Any], Any]]:

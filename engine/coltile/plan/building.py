@@ -1,6 +1,5 @@
 """Extend a plan by one of the Dataset's lazy operations, checking the arguments against its schema."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
@@ -10,24 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.ops.hashing import salt
-from coltile.ops.rows import as_index, host_index
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
 from coltile.plan.plan import Plan
-from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import ROW
-from coltile.plan.sources.taken import Taken
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.columns import Assign, Bin
-from coltile.plan.steps.draws import Fold, Resample, Sample, StratifiedFold
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter, WithCodes
 from coltile.table.expr import Expr, bind, col
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
-from coltile.types.limits import MAX_FOLDS, MAX_REPEATS, whole_number
-from coltile.types.schema import Schema, as_names
+from coltile.types.schema import as_names
 
 _PREDICATE = "\0predicate"
 
@@ -45,7 +37,7 @@ def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
     assign = Assign({name: bind(expr, plan.schema) for name, expr in exprs.items()})
     schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()})
     for name, term in assign.terms.items():
-        reads_codes = any(read in plan.schema.bins for read in term.reads)
+        reads_codes = any(read in plan.schema.bins for read in term.plain_reads)
         schema = schema.noting({name: tracing.computed(plan.schema, term.reads, reads_codes)})
     if not assign.halo:
         return plan.then(assign, schema)
@@ -60,7 +52,7 @@ def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
 def filter(plan: Plan, predicate: Expr) -> Plan:
     if not isinstance(predicate, Expr):
         raise ColumnTypeError(f"filter() takes an expression such as col('x') > 0, not {predicate!r}")
-    term = bind(predicate, plan.schema)
+    term = bind(predicate, plan.schema, as_filter=True)
     if kind_of(term.type) != "bool":
         raise ColumnTypeError(f"filter() needs a boolean expression, but {predicate!r} is {term.type}")
     if not term.halo:
@@ -93,68 +85,13 @@ def _number_dtype(name: str, given: Any) -> np.dtype[Any]:
     return storage_dtype(type)
 
 
-def take(plan: Plan, rows: Any) -> Plan:
-    # A copy, since the plan must not change with the caller's array.
-    return _positions(plan, host_index(as_index(rows)).copy())
-
-
-def take_slice(plan: Plan, start: int | None, stop: int | None, step: int) -> Plan:
-    bounds = [None if value is None else whole_number("a bound of a slice", value) for value in (start, stop)]
-    if not whole_number("step", step):
-        raise ArgumentError("the step of a slice cannot be 0")
-    return _positions(plan, slice(bounds[0], bounds[1], step))
-
-
-def _positions(plan: Plan, index: Any) -> Plan:
-    """Pick rows by position, ahead of the last steps that keep all rows, which then have fewer to work on."""
-    cut = max((place + 1 for place, step in enumerate(plan.steps) if step.changes_rows), default=0)
-    source = plan.source
-    if cut:
-        source = Counted(Plan(source, Schema({}), plan.steps[:cut]), counts=plan.counts)
-    return replace(plan.as_subset(), source=Taken.of(source, index), steps=plan.steps[cut:])
-
-
-def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, int, str]:
-    """The plan with one more random step counted, that step's salt, and the column that it hashes."""
-    seed = whole_number("seed", seed)
-    bits = salt(seed, purpose, plan.draws)
-    if key is None:
-        return replace(plan, draws=plan.draws + 1), bits, ROW
-    plan.schema.type_of(as_names([key])[0])
-    # A store begins the count of draws anew, so the key may have met this salt on its way in.
-    while bits in plan.schema.lineage_of(key).draws:
-        bits = salt(bits, purpose, plan.draws)
-    return replace(plan, draws=plan.draws + 1, schema=tracing.drawn(plan, key, bits)), bits, key
-
-
-def sample(plan: Plan, fraction: float, seed: int, with_replacement: bool, key: str | None) -> Plan:
-    most = MAX_REPEATS if with_replacement else 1
-    if not isinstance(fraction, Real) or math.isnan(fraction) or not 0 <= fraction <= most:
-        raise ArgumentError(f"fraction must be a number from 0 to {most}, not {fraction!r}")
-    plan, bits, key = _draw(plan, seed, "sample", key)
-    return plan.then((Resample if with_replacement else Sample)(bits, key, float(fraction)))
-
-
-def kfold(plan: Plan, k: int, seed: int, key: str | None, stratify: str | None) -> list[tuple[Plan, Plan]]:
-    k = whole_number("k", k, 2, MAX_FOLDS)
-    if key is not None and stratify is not None:
-        raise ArgumentError("folds can keep groups together (key) or balance classes (stratify), but not both")
-    plan, bits, hashed = _draw(plan, seed, "kfold", key)
-    if stratify is not None:
-        plan.schema.type_of(hashed := as_names([stratify])[0])
-        plan = replace(plan, source=Counted(plan, stratify), steps=())
-    step = Fold if stratify is None else StratifiedFold
-    return [
-        (plan.then(step(bits, hashed, k, n, False)), plan.then(step(bits, hashed, k, n, True))) for n in range(k)
-    ]
-
-
 def split(plan: Plan, name: str, threshold: Any, missing: str) -> tuple[Plan, Plan]:
     if missing not in ("left", "right"):
         raise ArgumentError(f"missing must be 'left' or 'right', not {missing!r}")
     plan.schema.type_of(as_names([name])[0])
     if name in plan.schema.bins:
-        left = left_codes(name, plan.schema.bins[name], threshold, missing == "left")
+        covered = plan.schema.lineage_of(name).covered
+        left = left_codes(name, plan.schema.bins[name], threshold, missing == "left", covered)
         return plan.then(WithCodes(name, left)), plan.then(WithCodes(name, ~left))
     if isinstance(threshold, Real) and threshold != threshold:
         raise ArgumentError(f"the threshold for column {name!r} is NaN")

@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from coltile.errors import LimitError
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.side_inputs import Memo, Supply
-from coltile.plan.sources.source import Context, Source
+from coltile.plan.sources.source import ROW, Context, Source
 from coltile.plan.steps.step import Keep, Step
 from coltile.table.batch import Batch
+from coltile.types.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.types.schema import Schema, require_flat
 
 
@@ -31,10 +33,23 @@ class Plan:
     """Whether rows have been dropped or moved since the data was last read, saved or persisted."""
     renumbered: bool = False
     """Whether a row's position can differ from its source row number."""
+    repeats: bool = False
+    """Whether some rows may be copies of one another."""
+    identity: str = ROW
+    """The hidden column in which copies of a row are equal."""
+    nesting: int = 0
+    """How many sources and steps are still running while the first reads, which Python's stack bounds."""
     counts: Memo = field(default_factory=Memo, compare=False)
     """The rows that the steps leave in each span. Plans that differ only in their columns share it."""
     ancestry: tuple[str, ...] = field(default_factory=lambda: (unique_name(),), compare=False)
     """Names the rows. Each subset adds a name, so a plan's rows are among those of any plan with a prefix of it."""
+
+    def __post_init__(self) -> None:
+        if self.nesting > MAX_NESTING:
+            raise LimitError(
+                f"a chain of more than {MAX_NESTING} takes, counted folds and samples with replacement is past the "
+                "limit: save() or persist() along the way"
+            )
 
     @property
     def exact(self) -> bool:
@@ -50,6 +65,7 @@ class Plan:
         return math.prod(step.growth for step in self.steps)
 
     def then(self, step: Step, schema: Schema | None = None) -> "Plan":
+        check_limit("steps since the last save() or persist()", len(self.steps) + 1, MAX_STEPS)
         plan = replace(self, steps=(*self.steps, step), schema=schema or self.schema)
         return replace(plan.as_subset(), counts=Memo()) if step.changes_rows else plan
 

@@ -14,6 +14,9 @@ MAX_CLASSES = 65_536
 MAX_FOLDS = 10_000
 MAX_REPEATS = 100
 """The largest `fraction` of a sample with replacement."""
+MAX_NESTING = 200
+"""Counting passes, takes and samples with replacement between a source, or a `persist()`, and a job."""
+MAX_STEPS = 10_000
 MAX_MANIFEST_BYTES = 2**30
 
 

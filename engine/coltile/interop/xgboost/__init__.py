@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from numpy.typing import NDArray
 
-from coltile.cluster.query import current_client
+from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.interop.training.classes import as_classes

@@ -28,20 +28,25 @@ class Taken(Source):
 
     source: Source
     index: Any
-    """A range or int64 row numbers. Until the source's length is known, the user's slice or array."""
+    """A range or int64 row numbers. Until the source's length is known, a tuple of users' slices and arrays."""
     rising: bool | None = None
     """None until then."""
     first: int = 0
     """The position that `index[0]` is for."""
 
     @classmethod
-    def of(cls, source: Source, index: Any) -> Self:
+    def of(cls, source: Source, *picks: Any) -> Self:
+        """The rows that slices or arrays leave, one after another. Takes of takes become one source."""
+        if isinstance(source, Taken) and source.rising is None:
+            return cls(source.source, (*source.index, *picks))
         if source.rows is None:
-            return cls(source, index)
-        if isinstance(index, slice):
-            return cls(source, rows := range(source.rows)[index], rows.step > 0)
-        numbers = row_numbers(index, source.rows)
-        return cls(source, numbers, bool((numbers[1:] >= numbers[:-1]).all()))
+            return cls(source, picks)
+        source, index = (source.source, source.index) if isinstance(source, Taken) else (source, range(source.rows))
+        for pick in picks:
+            index = index[pick] if isinstance(pick, slice) else _at(index, row_numbers(pick, len(index)))
+        if isinstance(index, range):
+            return cls(source, index, index.step > 0)
+        return cls(source, np.ascontiguousarray(index), bool((index[1:] >= index[:-1]).all()))
 
     @property
     def rows(self) -> int | None:
@@ -57,7 +62,7 @@ class Taken(Source):
         return [self.first + bisect_left(self.index, cut) for cut in cuts]
 
     def resolve(self, supply: Supply) -> Self:
-        return self.of(self.source.resolve(supply), self.index) if self.rising is None else self
+        return self.of(self.source.resolve(supply), *self.index) if self.rising is None else self
 
     def narrow(self, names: Collection[str]) -> Self:
         return replace(self, source=self.source.narrow(names))
@@ -124,7 +129,11 @@ class Taken(Source):
 
 
 def _as_array(index: Any) -> NDArray[np.int64]:
+    return _at(index, np.arange(len(index))) if isinstance(index, range) else np.asarray(index)
+
+
+def _at(index: Any, places: NDArray[np.int64]) -> NDArray[np.int64]:
     if not isinstance(index, range):
-        return np.asarray(index)
+        return np.asarray(index[places])
     # The step of a slice that picks one row can be too large for int64.
-    return index.start + np.arange(len(index)) * (index.step if len(index) > 1 else 0)
+    return index.start + places * (index.step if len(index) > 1 else 0)

@@ -27,6 +27,11 @@ class Step(ABC):
         """An upper estimate of the rows that come out for each that goes in."""
         return 1
 
+    @property
+    def pending(self) -> bool:
+        """Whether `resolve` has a pass over the data to make."""
+        return False
+
     def resolve(self, supply: Supply) -> Self:
         """This step with the side inputs that it asks `supply` for."""
         return self

@@ -1,232 +1,123 @@
-"""Check an expression against a schema. `OPERATIONS` is the one table of what each operation accepts."""
+"""Check an expression against a schema, and settle whether each binned column in it means codes or raw units."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from coltile.columns.arrow import decoded
 from coltile.errors import ColumnTypeError
-from coltile.ops import elementwise, rolling
+from coltile.ops import elementwise
 from coltile.table.batch import Batch
-from coltile.table.expr.literals import Literal, comparison_with, literal_term, membership
+from coltile.table.expr.literals import Literal
+from coltile.table.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
+from coltile.table.expr.raw import Binned
 from coltile.table.expr.syntax import Expr, as_expr
 from coltile.table.expr.terms import Term
 from coltile.table.expr.walking import operands_first
-from coltile.types.dtypes import (
-    LABELS,
-    NUMBERS,
-    TEMPORAL,
-    Kind,
-    arrow_type,
-    common_type,
-    kind_of,
-    storage_dtype,
-    value_type,
-)
+from coltile.types.dtypes import LABELS, TEMPORAL, kind_of, value_type
 from coltile.types.schema import Schema
-from tileplan import input_rows
 
-Operand = Term | Literal
-_PLAIN: tuple[Kind, ...] = ("bool", *NUMBERS)
-_ORDERED: tuple[Kind, ...] = (*_PLAIN, *TEMPORAL)
-_ANY: tuple[Kind, ...] = (*_ORDERED, *LABELS, "null")
-_MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
-
-
-def _terms(*operands: Operand) -> list[Term]:
-    """The operands, with each literal in the type that suits the other one."""
-    other = next((operand.type for operand in operands if isinstance(operand, Term)), None)
-    return [each if isinstance(each, Term) else literal_term(each.value, other) for each in operands]
-
-
-def _as(term: Term, type: pa.DataType) -> Term:
-    return term if term.type == type else Term(type, elementwise.cast, (term,), (type,))
-
-
-def _alike(operands: Sequence[Operand], floats: bool = False) -> tuple[Term, ...]:
-    """The operands in one type, by NumPy's promotion. With `floats`, integers become float64."""
-    terms = _terms(*operands)
-    if all(kind_of(term.type) in _PLAIN for term in terms):
-        common = arrow_type(np.result_type(*(storage_dtype(term.type) for term in terms)))
-        common = pa.float64() if floats and kind_of(common) != "float" else common
-    elif (common := common_type(terms[0].type, terms[-1].type)) is None:
-        raise ColumnTypeError(f"{terms[0].type} and {terms[-1].type} have no common type")
-    return tuple(_as(term, common) for term in terms)
-
-
-def _arithmetic(ufunc: str, floats: bool = False, function: Any = elementwise.binary) -> Callable[..., Term]:
-    def build(left: Operand, right: Operand) -> Term:
-        terms = _alike((left, right), floats)
-        return Term(terms[0].type, function, terms, (ufunc, terms[0].type))
-
-    return build
-
-
-def _sum(ufunc: str) -> Callable[..., Term]:
-    """Addition or subtraction, which instants and durations have too."""
-
-    def build(*operands: Operand) -> Term:
-        left, right = _terms(*operands)
-        kinds = kind_of(left.type), kind_of(right.type)
-        if (set(kinds) <= set(_PLAIN) and kinds != ("bool", "bool")) or kinds == ("duration", "duration"):
-            return _arithmetic(ufunc)(left, right)
-        if kinds == ("duration", "instant") and ufunc == "add":
-            return build(right, left)
-        if kinds == ("instant", "duration"):
-            zone = getattr(left.type, "tz", None)
-            result = common_type(left.type, pa.timestamp(right.type.unit, zone))
-            assert result is not None
-            result = result if pa.types.is_timestamp(result) else pa.timestamp("ms")
-            terms = _as(left, result), _as(right, pa.duration(result.unit))
-        elif kinds == ("instant", "instant") and ufunc == "subtract":
-            common = _alike((left, right))[0].type
-            common = common if pa.types.is_timestamp(common) else pa.timestamp("s")
-            terms, result = (_as(left, common), _as(right, common)), pa.duration(common.unit)
-        else:
-            raise ColumnTypeError(f"cannot {ufunc} {left.type} and {right.type}")
-        return Term(result, elementwise.binary, terms, (ufunc, result))
-
-    return build
-
-
-def _comparison(ufunc: str) -> Callable[..., Term]:
-    def build(left: Operand, right: Operand) -> Term:
-        if isinstance(left, Term) and isinstance(right, Literal):
-            return comparison_with(left, ufunc, right.value)
-        if isinstance(right, Term) and isinstance(left, Literal):
-            return comparison_with(right, _MIRRORED.get(ufunc, ufunc), left.value)
-        terms = tuple(_terms(left, right))
-        if all(kind_of(term.type) in LABELS for term in terms):
-            return Term(pa.bool_(), elementwise.labels_equal, terms)
-        if all(kind_of(term.type) == "int" for term in terms):
-            return Term(pa.bool_(), elementwise.compare_integers, terms, (ufunc,))
-        return Term(pa.bool_(), elementwise.binary, _alike(terms), (ufunc, pa.bool_()))
-
-    return build
-
-
-def _different(left: Operand, right: Operand) -> Term:
-    return Term(pa.bool_(), elementwise.unary, (_comparison("equal")(left, right),), ("logical_not",))
-
-
-def _unary(ufunc: str, floats: bool = False, leaves_integers: bool = False) -> Callable[..., Term]:
-    def build(operand: Operand) -> Term:
-        (term,) = _alike([operand], floats)
-        if leaves_integers and kind_of(term.type) == "int":
-            return term
-        return Term(term.type, elementwise.unary, (term,), (ufunc,))
-
-    return build
-
-
-def _logic(deciding: bool) -> Callable[..., Term]:
-    return lambda *operands: Term(pa.bool_(), elementwise.logic, tuple(_terms(*operands)), (deciding,))
-
-
-def _round(term: Term, decimals: int) -> Term:
-    return term if kind_of(term.type) == "int" else Term(term.type, elementwise.rounded, (term,), (decimals,))
-
-
-def _cast(term: Term, type: pa.DataType) -> Term:
-    kinds = {kind_of(term.type), kind_of(type)} - {"null"}
-    allowed = kinds <= set(_PLAIN) or (kinds <= set(_ORDERED) and len(kinds - {"int"}) == 1)
-    if not allowed or pa.types.is_dictionary(type) or pa.types.is_null(type):
-        raise ColumnTypeError(f"cannot cast {term.type} to {type}")
-    return _as(term, type)
-
-
-def _fill_null(term: Term, filler: Operand) -> Term:
-    terms = tuple(_terms(term, filler))
-    if kind_of(term.type) == "null":
-        return terms[1]
-    if kind_of(term.type) not in LABELS or kind_of(term.type) != kind_of(terms[1].type):
-        if {kind_of(each.type) for each in terms} & set(LABELS):
-            raise ColumnTypeError(f"cannot fill a column of {term.type} with {terms[1].type}")
-        terms = _alike(terms)
-    type = terms[0].type
-    if pa.types.is_fixed_size_binary(value_type(type)) and value_type(type) != value_type(terms[1].type):
-        type = pa.large_binary()
-    return Term(type, elementwise.fill_null, terms, (type,))
-
-
-def _rolling(term: Term, statistic: str, window: int, dilation: int, least: int) -> Term:
-    halo = input_rows(1, window, dilation=dilation) - 1
-    return Term(pa.float64(), rolling.rolling, (term,), (statistic, window, dilation, least), halo)
-
-
-class Operation(NamedTuple):
-    operands: int
-    accepts: tuple[Kind, ...]
-    build: Callable[..., Term]
-
-
-OPERATIONS = {
-    "+": Operation(2, (*_PLAIN, "instant", "duration"), _sum("add")),
-    "-": Operation(2, (*_PLAIN, "instant", "duration"), _sum("subtract")),
-    "*": Operation(2, _PLAIN, _arithmetic("multiply")),
-    "/": Operation(2, NUMBERS, _arithmetic("true_divide", floats=True)),
-    "//": Operation(2, NUMBERS, _arithmetic("floor_divide", function=elementwise.whole_division)),
-    "%": Operation(2, NUMBERS, _arithmetic("remainder", function=elementwise.whole_division)),
-    "**": Operation(2, NUMBERS, _arithmetic("power", floats=True)),
-    "negate": Operation(1, (*NUMBERS, "duration"), _unary("negative")),
-    "abs": Operation(1, (*NUMBERS, "duration"), _unary("absolute")),
-    "ceil": Operation(1, NUMBERS, _unary("ceil", leaves_integers=True)),
-    "floor": Operation(1, NUMBERS, _unary("floor", leaves_integers=True)),
-    "round": Operation(1, NUMBERS, _round),
-    "log": Operation(1, NUMBERS, _unary("log", floats=True)),
-    "sqrt": Operation(1, NUMBERS, _unary("sqrt", floats=True)),
-    "clip below": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("maximum")),
-    "clip above": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("minimum")),
-    "==": Operation(2, (*_ORDERED, *LABELS), _comparison("equal")),
-    "!=": Operation(2, (*_ORDERED, *LABELS), _different),
-    "<": Operation(2, _ORDERED, _comparison("less")),
-    "<=": Operation(2, _ORDERED, _comparison("less_equal")),
-    ">": Operation(2, _ORDERED, _comparison("greater")),
-    ">=": Operation(2, _ORDERED, _comparison("greater_equal")),
-    "is_in": Operation(1, (*_ORDERED, *LABELS), membership),
-    "&": Operation(2, ("bool",), _logic(False)),
-    "|": Operation(2, ("bool",), _logic(True)),
-    "^": Operation(2, ("bool",), _arithmetic("logical_xor")),
-    "not": Operation(1, ("bool",), _unary("logical_not")),
-    "cast": Operation(1, (*_ORDERED, "null"), _cast),
-    "is_null": Operation(1, _ANY, lambda term: Term(pa.bool_(), elementwise.is_null, (term,))),
-    "fill_null": Operation(2, _ANY, _fill_null),
-    "shift": Operation(1, _ANY, lambda term, rows: Term(term.type, rolling.shift, (term,), (rows,), rows)),
-    "rolling": Operation(1, _PLAIN, _rolling),
+_COMPARISONS = {
+    "==": "equal",
+    "!=": "equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
 }
 
 
-def bind(value: Any, schema: Schema) -> Term:
+def bind(value: Any, schema: Schema, *, as_filter: bool = False) -> Term:
     """The term for an expression or a literal. A wrong type or operand count is refused here."""
-    bound: list[Operand] = []
-    for expr, places in operands_first(as_expr(value)):
-        bound.append(_bind(expr, [bound[place] for place in places], schema))
-    return _terms(bound[-1])[0]
+    order = operands_first(as_expr(value))
+    null_is_false = _where_null_is_false(order, as_filter)
+    bound: list[Operand | Binned] = []
+    for place, (expr, places) in enumerate(order):
+        operands = [bound[each] for each in places]
+        bound.append(_operation(expr, operands, null_is_false[place]) if places else _leaf(expr, schema))
+    result = bound[-1]
+    if isinstance(result, Binned):
+        if as_filter and kind_of(result.type) == "bool":
+            return result.is_in([True], null_is_false=True)
+        return result.codes() if result.bare else result.values()
+    return terms_of(result)[0]
 
 
-def _bind(expr: Expr, operands: Sequence[Operand], schema: Schema) -> Operand:
+def _where_null_is_false(order: Sequence[tuple[Expr, Sequence[int]]], as_filter: bool) -> list[bool]:
+    """For each node, whether a null from it has the effect of False: in a filter, under nothing but & and |."""
+    alike = [as_filter] * len(order)
+    for place in reversed(range(len(order))):
+        expr, operands = order[place]
+        for operand in operands:
+            alike[operand] &= alike[place] and expr.op in ("&", "|")
+    return alike
+
+
+def _leaf(expr: Expr, schema: Schema) -> Operand | Binned:
     if expr.op == "literal":
         return Literal(expr.options[0])
-    if expr.op == "col":
-        return Term(schema.type_of(expr.options[0]), Batch.column, (), expr.options)
+    if expr.op not in ("col", "raw", "codes"):
+        raise ColumnTypeError(f"there is no operation {expr.op!r} of 0 operands")
+    (name,) = expr.options
+    type = schema.type_of(name)
+    if expr.op != "codes" and name not in schema.bins:
+        return Term(type, Batch.column, (), (name,))
+    binned = Binned(name, schema.bins_of(name), schema.lineage_of(name), bare=expr.op == "col")
+    return binned.codes() if expr.op == "codes" else binned
+
+
+def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool) -> Term:
     operation = OPERATIONS.get(expr.op)
-    if operation is None or len(expr.args) != operation.operands:
-        raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(expr.args)} operands")
-    if expr.op != "shift":
-        # A shifted dictionary stays one, so that it is still binned as categories.
-        operands = [_plain(operand) for operand in operands]
-    for arg, operand in zip(expr.args, operands, strict=True):
+    if operation is None or len(given) != operation.operands:
+        raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")
+    if not _would_be_senseless_on_codes(expr, given):
+        given = [each.codes() if isinstance(each, Binned) and each.bare else each for each in given]
+    for arg, operand in zip(expr.args, given, strict=True):
         if kind_of(operand.type) not in operation.accepts:
             remedy = "; test for nulls with is_null()" if kind_of(operand.type) == "null" else ""
             raise ColumnTypeError(
                 f"{expr.op!r} accepts {', '.join(operation.accepts)}, but {arg!r} is {operand.type}{remedy}"
             )
     try:
+        if (test := _test_of_binned(expr, given, null_is_false)) is not None:
+            return test
+        operands = [each.values() if isinstance(each, Binned) else each for each in given]
+        if expr.op != "shift":
+            # A shifted dictionary stays one, so that it is still binned as categories.
+            operands = [_plain(operand) for operand in operands]
         return operation.build(*operands, *expr.options)
     except ColumnTypeError as error:
         raise ColumnTypeError(f"in {expr!r}: {error}") from None
+
+
+def _would_be_senseless_on_codes(expr: Expr, operands: Sequence[Operand | Binned]) -> bool:
+    """Whether the operation would be an error or a constant, so that a bare binned column must mean raw units."""
+    if expr.op == "is_null" or "int" not in OPERATIONS[expr.op].accepts:
+        return True
+    others = [each for each in operands if not (isinstance(each, Binned) and each.bare)]
+    if expr.op == "is_in":
+        others = [Literal(value) for value in expr.options[0]]
+    return any(kind_of(each.type) in (*LABELS, *TEMPORAL) for each in others)
+
+
+def _test_of_binned(expr: Expr, operands: Sequence[Operand | Binned], null_is_false: bool) -> Term | None:
+    """The term for a test of one binned column against literals, which may not need its values."""
+    match expr.op, operands:
+        case "is_null", [Binned() as column]:
+            return column.is_null()
+        case "is_in", [Binned() as column]:
+            return column.is_in(expr.options[0], null_is_false)
+        case op, [Binned() as column, Literal() as literal] if op in _COMPARISONS:
+            ufunc = _COMPARISONS[op]
+        case op, [Literal() as literal, Binned() as column] if op in _COMPARISONS:
+            ufunc = MIRRORED.get(_COMPARISONS[op], "equal")
+        case _:
+            return None
+    if expr.op != "!=":
+        return column.compared(ufunc, literal.value, null_is_false)
+    equal = column.compared(ufunc, literal.value, null_is_false=False)
+    return Term(pa.bool_(), elementwise.unary, (equal,), ("logical_not",))
 
 
 def _plain(operand: Operand) -> Operand:

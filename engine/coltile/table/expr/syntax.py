@@ -1,6 +1,7 @@
 """The expression tree that users build. Nothing here knows a column's type."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from coltile.types.scalars import plain_value
 from coltile.types.schema import as_names
 
 _SHOWN_LEVELS = 8
+_TIME_NAMES = {"date": "date32", "datetime": "timestamp[us]", "timestamp": "timestamp[us]"}
 
 
 def as_expr(value: Any) -> "Expr":
@@ -21,6 +23,17 @@ def as_expr(value: Any) -> "Expr":
     if isinstance(value, Rolling):
         raise ColumnTypeError("a rolling window needs a statistic: add .sum(), .mean(), .min() or .max()")
     return value if isinstance(value, Expr) else Expr("literal", (), (plain_value(value),))
+
+
+def _as_type(given: Any) -> pa.DataType:
+    if isinstance(given, pa.DataType):
+        return given
+    # NumPy's names come first: its "float" has 64 bits, and Arrow's has 32.
+    with suppress(TypeError, ValueError, SyntaxError, pa.ArrowException):
+        return arrow_type(np.dtype(given))
+    with suppress(TypeError, ValueError, AttributeError):
+        return pa.type_for_alias(_TIME_NAMES.get(given, given))
+    raise ColumnTypeError(f"cast() takes an Arrow type, a NumPy dtype or the name of one, not {given!r}")
 
 
 def _binary(op: str, reflected: bool = False) -> Any:
@@ -91,15 +104,25 @@ class Expr:
         return raised if upper is None else Expr("clip above", (raised, as_expr(upper)))
 
     def cast(self, type: Any) -> "Expr":
-        """Convert to an Arrow type or NumPy dtype.
+        """Convert to an Arrow type or NumPy dtype, or to one by its name, such as "int32" or "date".
 
-        Floats become integers by dropping the fraction, and NaN becomes null. A value out of range is an error.
+        Floats become integers by dropping the fraction, and NaN becomes null. Text is read as numbers or as
+        ISO 8601 times. A value out of range, or text that is no such value, is an error.
         """
-        try:
-            target = type if isinstance(type, pa.DataType) else arrow_type(np.dtype(type))
-        except (TypeError, pa.ArrowException) as error:
-            raise ColumnTypeError(f"cast() takes an Arrow type or a NumPy dtype, not {type!r}") from error
-        return Expr("cast", (self,), (target,))
+        return Expr("cast", (self,), (_as_type(type),))
+
+    def codes(self) -> "Expr":
+        """The codes of a binned column."""
+        return Expr("codes", (), self._column_name("codes"))
+
+    def raw(self) -> "Expr":
+        """A column in raw units, whether or not it is binned. What the bins cannot tell is refused."""
+        return Expr("raw", (), self._column_name("raw"))
+
+    def _column_name(self, method: str) -> tuple[Any, ...]:
+        if self.op != "col":
+            raise ColumnTypeError(f"{method}() must follow col(name) directly, not {self!r}")
+        return self.options
 
     def is_null(self) -> "Expr":
         """True for nulls. NaN is a value."""
@@ -138,6 +161,8 @@ class Expr:
         parts = [*(arg._spelled(levels - 1) for arg in self.args), *map(repr, self.options)]
         if self.op == "literal":
             return parts[0]
+        if self.op in ("codes", "raw"):
+            return f"col({parts[0]}).{self.op}()"
         return f"{self.op}({', '.join(parts)})" if self.op[0].isalpha() else f"({f' {self.op} '.join(parts)})"
 
 
@@ -162,5 +187,5 @@ class Rolling:
 
 
 def col(name: str) -> Expr:
-    """The column of that name. A binned column stands for its codes."""
+    """The column of that name. Follow a binned one with `.raw()` or `.codes()`."""
     return Expr("col", (), as_names([name]))

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.columns.column import Column
+from coltile.ops import elementwise
 from coltile.table.batch import Batch
 from coltile.table.expr.walking import operands_first
 
@@ -16,6 +17,7 @@ from coltile.table.expr.walking import operands_first
 _OPERATION_BYTES = 32
 _WINDOW_BYTES = 64
 _RESULT_BYTES = 9
+_OF_CODES = (elementwise.by_code, elementwise.uncoded, elementwise.is_missing_code)
 
 
 class _Instruction(NamedTuple):
@@ -57,6 +59,13 @@ class Term:
     def reads(self) -> dict[str, None]:
         """The names of the columns that it needs, in order."""
         return {each.options[0]: None for each in self._program if each.function is Batch.column}
+
+    @property
+    def plain_reads(self) -> set[str]:
+        """Those that it uses as they are held, and not only through a look-up of what their codes stand for."""
+        used = {len(self._program) - 1}
+        used.update(place for each in self._program if each.function not in _OF_CODES for place in each.operands)
+        return {self._program[place].options[0] for place in used if self._program[place].function is Batch.column}
 
     @property
     def halo(self) -> int:

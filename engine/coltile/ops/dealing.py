@@ -1,0 +1,113 @@
+"""Deal whole groups of rows to folds, so that the folds and their classes come out near equal.
+
+A group is known by its hash. Where groups are too many to list, those whose hashes begin alike count as one,
+so the memory is bounded. Users' folds are defined by these steps: they must never change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.errors import ArgumentError, LimitError
+
+MAX_CELLS = 1 << 15
+"""The most pairs of a group and a class that are told apart."""
+_LEAST_JOINED_GROUPS_IN_A_FOLD = 4
+Words = NDArray[np.uint64]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The rows of each pair of a group and a class, sorted by both."""
+
+    groups: Words
+    classes: Words
+    rows: NDArray[np.int64]
+    dropped_bits: int = 0
+    """How many of the low bits of each group's hash have been shifted out."""
+
+    @classmethod
+    def merged(cls, pieces: Sequence["Cells"]) -> "Cells":
+        """With the fewest dropped bits that keep the limit, which does not depend on how the rows were cut."""
+        dropped_bits = max(piece.dropped_bits for piece in pieces)
+        groups = np.concatenate([piece.groups >> np.uint64(dropped_bits - piece.dropped_bits) for piece in pieces])
+        classes = np.concatenate([piece.classes for piece in pieces])
+        cells = cls(groups, classes, np.concatenate([piece.rows for piece in pieces]), dropped_bits)._summed()
+        return cells if len(cells.rows) <= MAX_CELLS else cells._coarser()
+
+    def _summed(self) -> "Cells":
+        order = np.lexsort((self.classes, self.groups))
+        groups, classes = self.groups[order], self.classes[order]
+        (starts,) = (_begins_run(groups) | _begins_run(classes)).nonzero()
+        rows = np.add.reduceat(self.rows[order], starts) if len(starts) else self.rows
+        return Cells(groups[starts], classes[starts], rows, self.dropped_bits)
+
+    def _coarser(self) -> "Cells":
+        # Within a class, two neighbouring cells stay apart until the highest bit in which they differ is dropped.
+        order = np.argsort(self.classes, kind="stable")
+        groups, first_of_class = self.groups[order], _begins_run(self.classes[order])
+        differences = np.sort((groups[1:] ^ groups[:-1])[~first_of_class[1:]])
+        spare_cells = MAX_CELLS - int(first_of_class.sum())
+        if spare_cells < MAX_CELLS // 2:
+            raise too_many_classes()
+        bits = int(differences[-spare_cells - 1]).bit_length()
+        return Cells(self.groups >> np.uint64(bits), self.classes, self.rows, self.dropped_bits + bits)._summed()
+
+
+def _begins_run(values: NDArray[Any]) -> NDArray[np.bool_]:
+    begins = np.ones(len(values), np.bool_)
+    begins[1:] = values[1:] != values[:-1]
+    return begins
+
+
+def too_many_classes() -> LimitError:
+    return LimitError(
+        "there are too many classes and folds to balance while groups or copies of rows stay together: "
+        "stratify by a coarser column, or take fewer folds"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Deal:
+    groups: Words
+    """Sorted, and without their dropped bits."""
+    folds: NDArray[np.uint16]
+    dropped_bits: int
+
+
+def deal(cells: Cells, folds: int) -> Deal:
+    """The weightiest group first, each to the fold that leaves its classes most even, or else the smallest."""
+    (starts,) = _begins_run(cells.groups).nonzero()
+    if cells.dropped_bits and len(starts) < _LEAST_JOINED_GROUPS_IN_A_FOLD * folds:
+        raise too_many_classes()
+    if 0 < len(starts) < folds:
+        raise ArgumentError(f"{len(starts):,} groups cannot fill {folds:,} folds: take fewer folds")
+    _, classes = np.unique(cells.classes, return_inverse=True)
+    class_rows = np.bincount(classes, cells.rows)
+    shares = cells.rows / class_rows[classes]
+    spans = [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(shares)])]
+    weights = np.maximum.reduceat(shares, starts) if spans else shares
+    dealt_rows, fold_rows = np.zeros((len(class_rows), folds)), np.zeros(folds, np.int64)
+    dealt = np.empty(len(spans), np.uint16)
+    for group in np.argsort(-weights, kind="stable"):
+        own, rows = classes[spans[group]], cells.rows[spans[group], None]
+        crowding = _spread_after(dealt_rows[own], rows) / class_rows[own, None]
+        # A running sum rounds alike on every processor.
+        crowding = np.cumsum(crowding, axis=0)[-1]
+        dealt[group] = fold = np.lexsort((fold_rows, crowding))[0]
+        dealt_rows[own, fold] += rows[:, 0]
+        fold_rows[fold] += rows.sum()
+    return Deal(cells.groups[starts], dealt, cells.dropped_bits)
+
+
+def _spread_after(dealt_rows: NDArray[np.float64], rows: NDArray[np.int64]) -> NDArray[np.float64]:
+    """For each class and fold, how unevenly the class lies if that fold gets its `rows` more."""
+    excess = dealt_rows - dealt_rows.min(axis=1, keepdims=True)
+    total, squares = (np.cumsum(each, axis=1)[:, -1:] for each in (excess, excess * excess))
+    total, squares = total + rows, squares + rows * (2 * excess + rows)
+    spread: NDArray[np.float64] = np.sqrt(np.maximum(squares - total * total / dealt_rows.shape[1], 0))
+    return spread

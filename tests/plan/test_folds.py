@@ -1,0 +1,176 @@
+"""Folds neither leak nor come out empty, and draws stay independent, whatever came before them."""
+
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import coltile as ct
+from coltile import col
+from coltile.errors import ArgumentError, LimitError
+from coltile.limits import MAX_NESTING
+from coltile.ops import dealing
+
+
+def numbered(rows, device="cpu", partition_rows=None, **columns):
+    return ct.from_arrow(pa.table({"id": np.arange(rows), **columns}), device=device, partition_rows=partition_rows)
+
+
+def column(ds, name="id"):
+    return ds.select(name).to_arrow()[name].to_pylist()
+
+
+def assert_no_leak(ds, pairs, key="id"):
+    for train, test in pairs:
+        assert set(column(train, key)).isdisjoint(column(test, key))
+        assert sorted(column(train) + column(test)) == sorted(column(ds))
+    assert sorted(row for _, test in pairs for row in column(test)) == sorted(column(ds))
+
+
+@pytest.mark.parametrize("second_key", ["id", "before", "after"])
+def test_a_keyed_sample_of_a_saved_one_is_independent(tmp_path, second_key):
+    ds = numbered(8_000).with_columns(before=col("id")).sample(0.5, key="id").with_columns(after=col("id"))
+    for number, share in enumerate([0.25, 0.125]):
+        ds.save(tmp_path / str(number))
+        ds = ct.open_store(tmp_path / str(number)).sample(0.5, key=second_key)
+        assert ds.count() == pytest.approx(8_000 * share, rel=0.1)
+
+
+def test_keyed_folds_of_a_saved_or_appended_fold_are_not_empty(tmp_path):
+    train = numbered(3_000).kfold(3, key="id")[0][0]
+    numbered(0).save(tmp_path / "appended")
+    for stored in (train.persist().save(tmp_path / "saved"), train.save(tmp_path / "appended", mode="append")):
+        assert min(test.count() for _, test in stored.kfold(3, key="id")) > 550
+
+
+def test_a_store_does_not_change_the_draws_that_were_right(tmp_path):
+    stored = numbered(500, other=np.arange(500) * 7 + 1_000).sample(0.5, key="id").save(tmp_path / "store")
+    fresh = ct.from_arrow(stored.to_arrow())
+    for options in ({}, {"key": "other"}, {"key": "id", "seed": 1}):
+        assert column(stored.sample(0.5, **options)) == column(fresh.sample(0.5, **options))
+
+
+COPYING = {
+    "bootstrap": lambda ds: ds.sample(1.0, replace=True),
+    "keyed bootstrap": lambda ds: ds.sample(2.0, replace=True, key="id"),
+    "take": lambda ds: ds.take(np.random.default_rng(0).integers(0, 600, 600)),
+    "take from both ends": lambda ds: ds.filter(col("id") >= 0).take(np.arange(-600, 600)),
+}
+
+
+@pytest.mark.parametrize("copying", COPYING.values(), ids=COPYING)
+@pytest.mark.parametrize("then", ["nothing", "persist", "slice"])
+def test_copies_of_a_row_stay_in_one_stratified_fold(copying, then):
+    ds = copying(numbered(600, y=np.arange(600) % 10 == 0))
+    ds = {"nothing": lambda: ds, "persist": ds.persist, "slice": lambda: ds.slice(None, None, -1)}[then]()
+    pairs = ds.kfold(5, stratify="y")
+    assert_no_leak(ds, pairs)
+    positives = [sum(column(test, "y")) for _, test in pairs]
+    assert max(positives) - min(positives) <= 2
+
+
+def test_balanced_folds_of_ten_groups(device):
+    ds = numbered(200, device, g=np.arange(200) % 10)
+    pairs = ds.kfold(5, key="g", balanced=True)
+    assert [test.count() for _, test in pairs] == [40] * 5
+    assert_no_leak(ds, pairs, "g")
+    assert column(ds.kfold(5, key="g", balanced=True, seed=1)[0][1]) != column(pairs[0][1])
+    assert [test.count() for _, test in ds.kfold(4, balanced=True)] == [50] * 4
+    with pytest.raises(ArgumentError, match="10 groups cannot fill 11 folds"):
+        ds.kfold(11, key="g", balanced=True)[0][1].count()
+    assert numbered(0, device).kfold(2, balanced=True)[0][0].count() == 0
+
+
+def test_groups_and_classes_together(device):
+    groups = np.arange(1_000) % 100
+    ds = numbered(1_000, device, g=[f"user {group}" for group in groups], y=groups < 10)
+    pairs = ds.kfold(5, key="g", stratify="y")
+    assert [Counter(column(test, "y")) for _, test in pairs] == [{True: 20, False: 180}] * 5
+    assert_no_leak(ds, pairs, "g")
+
+
+def test_uneven_groups_are_as_well_balanced_as_by_scikit_learn():
+    model_selection = pytest.importorskip("sklearn.model_selection")
+    rng = np.random.default_rng(0)
+    groups = rng.zipf(1.3, 5_000) % 300 + 300 * rng.integers(0, 2, 5_000)
+    classes = (rng.random(5_000) < (groups % 7) / 20) + (rng.random(5_000) < 0.05).astype(int)
+
+    def imbalance(tests):
+        return np.ptp(
+            [np.bincount(classes[test], minlength=3) / np.bincount(classes) for test in tests], axis=0
+        ).max()
+
+    ours = [column(test) for _, test in numbered(5_000, g=groups, y=classes).kfold(4, key="g", stratify="y")]
+    theirs = [test for _, test in model_selection.StratifiedGroupKFold(4).split(groups, classes, groups)]
+    assert imbalance(ours) <= imbalance(theirs) + 0.01
+
+
+def test_more_groups_than_can_be_listed_give_the_same_folds_on_any_partitions():
+    rng = np.random.default_rng(0)
+    columns = {"g": rng.integers(0, 3_000, 9_000), "y": rng.random(9_000) < 0.01}
+    with mock.patch.object(dealing, "MAX_CELLS", 256):
+        found = []
+        for partition_rows in (None, 700, 90):
+            ds = numbered(9_000, partition_rows=partition_rows, **columns)
+            found.append([column(test) for _, test in ds.kfold(3, key="g", stratify="y")])
+        with pytest.raises(LimitError, match="too many classes"):
+            ds.kfold(3, key="g", stratify="id")[0][0].count()
+    assert found[0] == found[1] == found[2]
+    assert np.ptp([len(test) for test in found[0]]) < 100
+    assert np.ptp([columns["y"][test].sum() for test in found[0]]) <= 1
+    assert sum(len(set(columns["g"][test])) for test in found[0]) == len(set(columns["g"]))
+
+
+def test_one_pass_deals_all_folds_and_explain_makes_none():
+    seen = []
+
+    def group(arrays):
+        seen.append(len(arrays["id"]))
+        return {"g": arrays["id"] % 10}
+
+    pairs = numbered(100).map_batches(group, reads="id", adds={"g": "int64"}).kfold(5, key="g", balanced=True)
+    assert "after a counting pass" in pairs[0][0].explain()
+    assert not seen
+    assert sum(test.count() for _, test in pairs) == 100
+    assert sum(seen) == 100 * (1 + 5)
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_thousand_slices_and_takes(counted):
+    ds, expected = numbered(3_000), np.arange(3_000)
+    ds = ds.filter(col("id") >= 0) if counted else ds
+    for step in range(1_000):
+        if step % 100 == 99:
+            ds, expected = ds.take(np.arange(len(expected))[::-1]), expected[::-1]
+        else:
+            ds, expected = ds.slice(1, None), expected[1:]
+    assert column(ds) == expected.tolist()
+
+
+@pytest.mark.slow
+def test_a_thousand_windows():
+    ds = numbered(1_500)
+    for _ in range(1_000):
+        ds = ds.with_columns(id=col("id").shift(1))
+    assert column(ds) == [None] * 1_000 + list(range(500))
+
+
+CHAINS = {
+    "filters and slices": lambda ds: ds.filter(col("id") >= 0).slice(None, None),
+    "bootstraps": lambda ds: ds.sample(0.8, replace=True),
+    "stratified folds": lambda ds: ds.kfold(50, stratify="id")[0][0],
+    "balanced folds": lambda ds: ds.kfold(2, balanced=True)[0][0],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", CHAINS.values(), ids=CHAINS)
+def test_the_longest_chain_runs_and_a_longer_one_is_refused(link):
+    ds = numbered(0 if link is CHAINS["balanced folds"] else 20)
+    with pytest.raises(LimitError, match="persist"):
+        for _ in range(MAX_NESTING + 1):
+            ds = link(ds)
+    assert set(column(ds)) <= set(range(20))
+    assert set(column(link(ds.persist()))) <= set(column(ds))
