@@ -203,16 +203,21 @@ class Dataset(Displayed):
         path: PathLike,
         *,
         mode: str = "create",
+        new_categories: str = "missing",
         match: str | None = None,
         drop: str | Iterable[str] = (),
         storage_options: Options = None,
     ) -> "Dataset":
         """Write a store atomically and return it opened. `mode` is "create", "overwrite", "append" or "update".
 
+        An append bins raw columns with the store's bins, and warns of what those lose. Labels that they lack are
+        missing, or with `new_categories="extend"` get codes after the old ones.
+
         An update adds or replaces these columns in a store that has the same rows in the same order, and removes
         those in `drop`. `match` names a column of both, which must agree row by row.
         """
         location, drop = Location.of(path, storage_options), as_names(drop)
+        only_with_mode("append", mode, new_categories=new_categories != "missing")
         only_with_mode("update", mode, match=match is not None, drop=bool(drop))
         if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
@@ -221,7 +226,7 @@ class Dataset(Displayed):
         if mode == "update":
             manifest = update(runner, change, match, drop)
         else:
-            manifest = append(runner, change) if mode == "append" else save(runner, change)
+            manifest = append(runner, change, new_categories) if mode == "append" else save(runner, change)
         return opened_store(location, change.generation, manifest, self._query.settings)
 
     def write_parquet(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> None:

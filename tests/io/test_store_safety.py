@@ -399,7 +399,8 @@ def test_an_append_matches_columns_by_name_and_takes_any_kind_of_string(tmp_path
     [
         (lambda rows, bins: rows.bin(bins).select("x"), "only the store has column"),
         (lambda rows, bins: rows.bin(bins).with_columns(z=1), "only the new data has column 'z'"),
-        (lambda rows, bins: rows, "'x' has other bins"),
+        (lambda rows, bins: rows.bin(rows.fit_bins(["x", "blob"])), "'blob' is binned here and not there"),
+        (lambda rows, bins: rows.with_columns(x=ct.col("blob")), "its bins were fitted on int64"),
         (lambda rows, bins: rows.bin(rows.fit_bins("x", max_bins=2)), "'x' has other bins"),
         (lambda rows, bins: rows.bin(bins).with_columns(id=1.5), "'id' is fixed_size_binary"),
         (lambda rows, bins: rows.bin(bins).with_columns(id=ct.col("blob")), "'id' is fixed_size_binary"),

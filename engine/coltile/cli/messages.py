@@ -27,6 +27,7 @@ _FLAGS = {
     "types": "--type",
 }
 _WITHOUT_A_FLAG = {
+    "leave_missing": "leave out --extend",
     "max_categories": "the limit",
     "reopen": "run the command again",
     "store_bins": "leave it out of --keep",
@@ -42,6 +43,8 @@ def in_flags(message: str) -> str:
 def _worded(remedy: Remedy) -> str:
     if remedy.option == "mode":
         return f"add --{remedy.value}"
+    if remedy.option == "new_categories":
+        return "--extend"
     if (flag := _FLAGS.get(remedy.option)) is None:
         return _WITHOUT_A_FLAG.get(remedy.option, str(remedy))
     match remedy.value:

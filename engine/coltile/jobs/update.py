@@ -41,6 +41,9 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
             f"cannot update {stored.location}: it has {plural(old.rows, 'row')} and the new columns have {rows:,}, "
             "but an update needs the same rows in the same order"
         )
+    if raw := [name for name in names if name in old.schema.bins and name not in schema.bins]:
+        listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
+        warn(f"the update puts raw values in place of the codes of {listed}: bin them to keep them as features")
     new_ids = old.new_ids(names)
     key = None if match is None else stored.narrow([match])
     sink = _Update(
@@ -55,11 +58,6 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
         label_bytes |= {name: size for name, size in old.label_bytes.items() if name in ids and name not in new_ids}
         manifest = Manifest(schema, ids, label_bytes, _joined(old.parts, added, sorted(ids.values())))
         change.publish(manifest)
-    if raw := [name for name in names if name in old.schema.bins and name not in schema.bins]:
-        listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
-        warn(
-            f"the update put raw values in place of the codes of {listed}: bin them, or they are no longer features"
-        )
     return manifest
 
 

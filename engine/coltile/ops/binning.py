@@ -1,6 +1,7 @@
 """Turn values into codes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,9 @@ def searchable(values: Any) -> Any:
 class _Search(NamedTuple):
     index: Any
     values: Array = None
-    """For a categorical feature, the one value that each code stands for."""
-    reachable: Array = None
+    """For a categorical feature, the one value that each result of the search stands for."""
+    codes: Array = None
+    """And its code."""
 
 
 class Binner:
@@ -62,19 +64,20 @@ class Binner:
         for name, job in jobs.items():
             search = self._searches[name]
             if search.values is not None:
-                codes[name] *= (search.values[job.out] == job.values) & search.reachable[job.out]
+                codes[name] = search.codes[job.out] * (search.values[job.out] == job.values)
         return {name: Column.of(backend, array) for name, array in codes.items()}
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
-        points, same = points_as(feature, type)
-        points = searchable(points)
         if not feature.categorical:
-            return _Search(self._backend.prepare_search(points))
+            return _Search(self._backend.prepare_search(searchable(points_as(feature, type)[0])))
         # The search finds the last category at or below a value; a comparison then tells whether it is that one.
-        values, reachable = np.zeros(len(points) + 2, points.dtype), np.zeros(len(points) + 2, np.bool_)
-        values[1:-1], reachable[1:-1] = points, same
+        order = np.argsort(feature.points)
+        points, same = points_as(replace(feature, points=feature.points[order]), type)
+        points = searchable(points)
+        values, codes = np.zeros(len(points) + 2, points.dtype), np.zeros(len(points) + 2, feature.dtype)
+        values[1:-1], codes[1:-1] = points, (order[: len(points)] + 1) * same
         upload = self._backend.upload
-        return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(reachable))
+        return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(codes))
 
 
 def label_codes(labels: pa.Array, feature: FeatureBins) -> NDArray[Any]:

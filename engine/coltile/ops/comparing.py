@@ -1,15 +1,18 @@
-"""Compare two columns by value, on the host."""
+"""Compare columns of different types by value, and convert one without changing any. It is done on the host."""
+
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import decoded, host_values, positions_of, to_arrow
+from coltile.columns.arrow import column_from_arrow, decoded, host_values, positions_of, to_arrow
 from coltile.columns.column import Column
+from coltile.errors import DataError
 from coltile.kernels import backend_for
 from coltile.present.text import printable
-from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
+from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit, value_type
 
 
 def first_difference(first: Column, second: Column) -> int | None:
@@ -23,12 +26,31 @@ def first_difference(first: Column, second: Column) -> int | None:
     return None if same.all() else int(same.argmin())
 
 
+def converted(name: str, column: Column, type: pa.DataType) -> Column:
+    """A column of numbers or times in a type that has a `common_type` with its own. NaN is null as an integer."""
+    cpu = backend_for("cpu")
+    host = decoded(column.to_backend(cpu))
+    if kind_of(type) == "int":
+        host = replace(host, valid=~_missing(host))
+    array = to_arrow(host).cast(value_type(type), safe=False)
+    if (row := first_difference(host, column_from_arrow(array, array.type, cpu))) is not None:
+        raise DataError(
+            f"column {name!r} has the value {shown(host, row)}, which its type in the store, {type}, cannot hold: "
+            "round it, or give the store's column a type that can, with an update"
+        )
+    return column_from_arrow(
+        array.dictionary_encode() if pa.types.is_dictionary(type) else array, type, column.backend
+    )
+
+
 def shown(column: Column, row: int) -> str:
     """One value, for a message."""
-    value = to_arrow(column.with_arrays([array[row : row + 1] for array in column.arrays()]))
-    if not value.null_count and kind_of(column.type) in TEMPORAL:
-        return printable(value.to_string(skip_new_lines=True, indent=0).strip("[ ]"))
-    return "null" if value.null_count else printable(repr(value[0].as_py()))
+    value = to_arrow(decoded(column.with_arrays([array[row : row + 1] for array in column.arrays()])))
+    if value.null_count:
+        return "null"
+    if kind_of(column.type) in TEMPORAL:
+        return printable(value.cast(pa.string())[0].as_py())
+    return printable(host_values(value)[0] if kind_of(column.type) == "float" else repr(value[0].as_py()))
 
 
 def _missing(column: Column) -> NDArray[np.bool_]:

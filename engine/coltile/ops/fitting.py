@@ -4,7 +4,7 @@ A merged sketch depends only on which rows were seen, so bins are the same on an
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,8 @@ class Sketch:
             points = values
         discrete = not rule.categorical and not crowded and len(values) > 0
         bins = FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing, values if discrete else None)
+        if not rule.categorical and len(values):
+            bins = replace(bins, extent=values[[0, -1]])
         return bins, rule.categorical and crowded
 
     def _counted_numbers(self) -> tuple[Any, NDArray[np.int64]]:

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.ops.recoding import code_table
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
 from coltile.plan.plan import Plan
 from coltile.plan.sources.windowed import Windowed
-from coltile.plan.steps.columns import Assign, Bin
+from coltile.plan.steps.columns import Assign, Bin, Recode
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter, WithCodes
 from coltile.table.expr import Expr, bind, col
@@ -30,6 +31,10 @@ def select(plan: Plan, names: Iterable[str]) -> Plan:
 
 def bin(plan: Plan, bins: Bins) -> Plan:
     pending = plan.schema.unbinned(bins)
+    if coarser := plan.schema.recoded(bins):
+        tables = {name: code_table(plan.schema.bins[name], feature) for name, feature in coarser.items()}
+        lineage = {name: replace(plan.schema.lineage_of(name), covered=False) for name in coarser}
+        plan = plan.then(Recode(tables, coarser), plan.schema.binned(coarser).noting(lineage))
     return plan.then(Bin(pending), plan.schema.binned(pending).noting(tracing.binned(plan, pending)))
 
 

@@ -58,6 +58,10 @@ class FeatureBins:
     """
     fitted: Fitted | None = None
     """None for bins that were read back, or that gave some labels no code."""
+    extent: Any = None
+    """The least and the greatest value that a numeric feature's edges were made from. They change no code."""
+    extended: bool = False
+    """Whether an append has added categories after the fitted ones, so that they need not be sorted."""
 
     def __post_init__(self) -> None:
         if isinstance(self.points, np.ndarray):
@@ -70,7 +74,7 @@ class FeatureBins:
 
     @property
     def categories(self) -> Any:
-        """The sorted labels as a NumPy array, or None for a numeric feature."""
+        """The labels as a NumPy array, sorted unless `extended`, or None for a numeric feature."""
         return self._as_numpy() if self.categorical else None
 
     @property
@@ -85,6 +89,20 @@ class FeatureBins:
     @property
     def dtype(self) -> np.dtype[Any]:
         return code_dtype(self.num_codes)
+
+    def extending(self, labels: Any) -> "FeatureBins":
+        """With new categories, held as `points` are, whose codes follow all the old ones."""
+        if not len(labels):
+            return self
+        check_limit("bins of one feature", len(self.points) + len(labels), MAX_BINS)
+        join = pa.concat_arrays if isinstance(labels, pa.Array) else np.concatenate
+        return replace(self, points=join([self.points, labels]), fitted=None, extended=True)
+
+    def extends(self, older: "FeatureBins") -> bool:
+        """Whether these are the same bins, or the same with more categories."""
+        if not (self.categorical and older.categorical):
+            return self == older
+        return replace(self, points=self.points[: len(older.points)]) == older
 
     def shown_edges(self) -> Any:
         """The edges for display: one on a float32 rounding boundary stands as the float32 that it rounds to."""
@@ -123,9 +141,9 @@ class FeatureBins:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form. Numbers go as bytes, since JSON has no infinities and no dependable 64-bit integers."""
-        if self.values is None:
-            return self._rule()
-        return {**self._rule(), "values": base64.b64encode(self.values.tobytes()).decode()}
+        arrays = {"values": self.values, "range": self.extent}
+        known = {key: base64.b64encode(each.tobytes()).decode() for key, each in arrays.items() if each is not None}
+        return self._rule() | known | ({"extended": True} if self.extended else {})
 
     def _rule(self) -> dict[str, Any]:
         kind = kind_of(self.type)
@@ -144,18 +162,30 @@ class FeatureBins:
         type = type_from_json(record["type"])
         kind, categorical = kind_of(type), "categories" in record
         points = record["categories" if categorical or kind in LABELS else "edges"]
+        extended = categorical and record.get("extended") is True
         if kind in LABELS:
             labels = points if kind == "text" else [base64.b64decode(label, validate=True) for label in points]
             points = pa.array(labels, label_type(type))
-            ordered = points.null_count == 0 and labels == sorted(set(labels))
+            ordered = points.null_count == 0 and (sorted(labels) if extended else labels) == sorted(set(labels))
         else:
             points = np.frombuffer(base64.b64decode(points, validate=True), storage_dtype(type))
-            ordered = (points[1:] > points[:-1]).all() and (points[:1] == points[:1]).all()
+            rising = np.sort(points) if extended else points
+            ordered = (rising[1:] > rising[:-1]).all() and (rising[:1] == rising[:1]).all()
         if not ordered:
             raise ValueError("edges or categories are not strictly increasing")
         check_limit("bins of one feature", len(points), MAX_BINS)
         values = None if categorical or "values" not in record else _fitted_values(record["values"], points)
-        return cls(type, categorical, points, bool(record["zero_as_missing"]), values)
+        extent = None if categorical or "range" not in record else _extent(record["range"], points.dtype)
+        return cls(
+            type, categorical, points, bool(record["zero_as_missing"]), values, extent=extent, extended=extended
+        )
+
+
+def _extent(text: str, dtype: np.dtype[Any]) -> Any:
+    extent = np.frombuffer(base64.b64decode(text, validate=True), dtype)
+    if len(extent) != 2 or not extent[0] <= extent[1]:
+        raise ValueError("the fitted range is not two values in order")
+    return extent
 
 
 def _fitted_values(text: str, edges: Any) -> Any:

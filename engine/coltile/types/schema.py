@@ -112,13 +112,17 @@ class Schema:
         for name, feature in bins.items():
             found = self.type_of(name)
             if name in self.bins:
-                if self.bins[name] != feature:
+                if not self.bins[name].extends(feature):
                     raise ColumnTypeError(f"column {name!r} already holds the codes of other bins")
             elif "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}"
                 )
         return {name: feature for name, feature in bins.items() if name not in self.bins}
+
+    def recoded(self, bins: Bins) -> dict[str, FeatureBins]:
+        """Those of `bins`, which `unbinned` has checked, whose columns hold the codes of finer ones."""
+        return {name: feature for name, feature in bins.items() if self.bins.get(name, feature) != feature}
 
     def binned(self, bins: Mapping[str, FeatureBins]) -> "Schema":
         types = {**self.types, **{name: arrow_type(feature.dtype) for name, feature in bins.items()}}

@@ -125,7 +125,9 @@ def _categories(bins: Bins) -> dict[str, Any] | None:
     return {
         "enc": labels,
         "feature_segments": list(accumulate(counts, initial=0)),
-        "sorted_idx": [place for count in counts for place in range(count)],
+        "sorted_idx": [
+            place for f in bins.values() if f.categorical for place in np.argsort(f.categories).tolist()
+        ],
     }
 
 

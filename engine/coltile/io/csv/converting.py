@@ -18,6 +18,7 @@ from coltile.io.csv.dialect import CsvFile, CsvOptions, csv_errors, sniff
 from coltile.io.csv.text import plain_text
 from coltile.io.files import Location, SourceFile, find_files, storage_errors
 from coltile.io.parquet.survey import Survey, survey
+from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, require
 
 _LOG = logging.getLogger("coltile")
@@ -73,6 +74,7 @@ def _choose(connection: Any, files: Sequence[CsvFile], options: CsvOptions, kept
     for name in options.types:
         require(name, names)
     types = {name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins}
+    types |= {name: bins.type for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
     types |= options.types
     columns = {
         name: audit_of(name, [file.readings[name] for file in files], types.get(name), options.decimal)

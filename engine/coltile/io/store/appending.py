@@ -1,36 +1,54 @@
-"""Which columns can go under a store's."""
+"""Which columns can go under a store's, and the types that hold both."""
+
+from dataclasses import replace
 
 import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
 from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location
-from coltile.types.dtypes import label_type, value_type
+from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, label_type, value_type, widens
 from coltile.types.schema import Schema
 
 
 def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
-    """The schema of a store with the rows of both."""
-    _check_appendable(old, new, store)
-    return old.noting({name: old.lineage_of(name).beside(new.lineage_of(name)) for name in old.types})
-
-
-def _check_appendable(old: Schema, new: Schema, store: Location) -> None:
+    """The store's schema, with wider types where the new rows have them. They may be raw where it has codes."""
+    types = dict(old.types)
     for name in {**old.types, **new.types}:
         if name not in old.types or name not in new.types:
             problem = f"only {'the store' if name in old.types else 'the new data'} has column {name!r}"
-        elif old.bins.get(name) != new.bins.get(name):
-            rebin = Remedy("store_bins", wording="bin the new rows with open_store(path).bins")
-            problem = Message(f"column {name!r} has other bins; ", rebin)
-        elif old.types[name] != new.types[name] and not _same_values(old.types[name], new.types[name]):
+        elif name in new.bins and name not in old.bins:
+            problem = f"column {name!r} is binned here and not there"
+        elif name in new.bins and not old.bins[name].extends(new.bins[name]):
+            problem = Message(
+                f"column {name!r} has other bins; ", Remedy("store_bins", wording="leave it unbinned")
+            )
+        elif name in old.bins:
+            continue
+        elif (type := _joint_type(old.types[name], new.types[name])) is None:
             problem = f"column {name!r} is {old.types[name]} there and {new.types[name]} here"
         else:
+            types[name] = type
             continue
         raise ColumnTypeError(Message(f"cannot append to {store}: ", problem))
+    return replace(old, types=types)
 
 
-def _same_values(old: pa.DataType, new: pa.DataType) -> bool:
-    """Whether the new type is stored like the old and fits it, as do all strings, in a dictionary or not."""
-    if pa.types.is_fixed_size_binary(value_type(old)) and value_type(old) != value_type(new):
+def _joint_type(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
+    """The old type, unless a wider one holds all that it can. New values must then fit, each on its own."""
+    if is_read_as(new, old):
+        return old
+    if (common := common_type(old, new)) is None or kind_of(old) in LABELS:
+        return None
+    if kind_of(old) in NUMBERS:
+        common = value_type(common)
+    return common if widens(old, common) else old
+
+
+def is_read_as(written: pa.DataType, declared: pa.DataType) -> bool:
+    """Whether a file's column of one type is read as the other, as are all strings, in a dictionary or not."""
+    if written == declared or widens(written, declared):
+        return True
+    if pa.types.is_fixed_size_binary(value_type(declared)) and value_type(declared) != value_type(written):
         return False
-    return label_type(old) is not None and label_type(old) == label_type(new)
+    return label_type(declared) is not None and label_type(declared) == label_type(written)

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from coltile.ops.binning import SEARCH_BYTES, Binner
+from coltile.ops.recoding import recode
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
@@ -52,6 +54,35 @@ class Bin(Step):
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         binner = Binner(self.bins, context.backend)
         return map(lambda batch: batch.adding(binner(batch.columns(self.bins)), self.bins), batches)
+
+
+@dataclass(frozen=True)
+class Recode(Step):
+    tables: Mapping[str, NDArray[Any]]
+    """For each column, the new code of each old one."""
+    bins: Mapping[str, FeatureBins]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.bins
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.bins
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        bins = {name: self.bins[name] for name in live if name in self.bins}
+        return replace(self, tables={name: self.tables[name] for name in bins}, bins=bins) if bins else None
+
+    def cost(self) -> Cost:
+        return Cost.of(
+            live_columns("new codes", sum(feature.dtype.itemsize for feature in self.bins.values())),
+            scratch("one column's codes, as words", WORD_BYTES),
+            Buffer("scratch", "tables of new codes", "device", 2 * sum(t.nbytes for t in self.tables.values())),
+        )
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return map(lambda batch: batch.adding(recode(batch.columns(self.bins), self.tables), self.bins), batches)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,90 @@
+"""Extend categorical bins by the labels that they lack."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.columns.arrow import host_values
+from coltile.errors import DataError, LimitError
+from coltile.errors.remedies import Message, Remedy
+from coltile.jobs.runner import Runner
+from coltile.ops.binning import Binner
+from coltile.ops.losses import distinct, unseen_labels
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.sink import MergingSink
+from coltile.plan.steps.columns import Bin
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.scalars import equal_value, exact
+
+_NEW_LABELS = 65_535
+"""How many one append may add to a column, or as many as it has if those are more."""
+_HASHED_LABEL_BYTES = 64
+
+
+def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
+    """For the runner's columns, which are raw. New labels are sorted, so they get the same codes on any cluster."""
+    found = {name: labels for block in runner.merged(_NewLabels(bins)) for name, labels in block.items()}
+    return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
+
+
+def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
+    """The labels in the type of the bins. A number that it cannot hold is left out, and stays missing."""
+    if kind_of(feature.type) in LABELS:
+        try:
+            return labels.cast(feature.points.type)
+        except pa.ArrowInvalid as error:
+            raise DataError(f"column {name!r} has text for categories, and its new labels are not text") from error
+    values, dtype = host_values(labels), feature.points.dtype
+    if dtype.kind == "f" and values.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.setdiff1d(values.astype(dtype), feature.points)
+    stored = (equal_value(exact(value, labels.type), feature.type) for value in values.tolist())
+    return np.array([value for value in stored if value is not None], dtype)
+
+
+@dataclass(frozen=True)
+class _NewLabels(MergingSink):
+    name = "new-labels"
+    bins: Mapping[str, FeatureBins]
+
+    def _limit(self, name: str) -> int:
+        return max(_NEW_LABELS, len(self.bins[name].points))
+
+    def cost(self, block: Plan) -> Cost:
+        names, label_bytes = block.schema.names, block.cost().label_row_bytes + WORD_BYTES
+        held = min(max(map(self._limit, names)), block.source.length)
+        return Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
+            scratch("the rows with new labels, and those labels", 3 * WORD_BYTES),
+            Buffer("output", "new labels, in pieces and joined", "host", 2 * held * label_bytes),
+            Buffer("output", "a hash table of labels", "host", held * _HASHED_LABEL_BYTES, _HASHED_LABEL_BYTES),
+        )
+
+    def consume(self, partition: Partition) -> dict[str, pa.Array]:
+        bins = {name: self.bins[name] for name in partition.schema.names}
+        binner = Binner(bins, partition.backend)
+        found: dict[str, pa.Array] = {}
+        for batch in partition.scan():
+            columns = batch.columns(bins)
+            codes = binner(columns)
+            new = {name: unseen_labels(columns[name], codes[name].values, bins[name])[1] for name in bins}
+            found = self.merge([found, {name: labels for name, labels in new.items() if labels is not None}])
+            del batch, columns, codes
+        return found
+
+    def merge(self, results: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
+        merged = dict(results[0])
+        for name, labels in (pair for result in results[1:] for pair in result.items()):
+            merged[name] = distinct(pa.concat_arrays([merged.get(name, labels[:0]), labels]))
+            if len(merged[name]) > self._limit(name):
+                what = f"column {name!r} has more than {self._limit(name):,} new labels, the limit for one append: "
+                raise LimitError(Message(what, "append fewer rows at a time, or ", _LEAVE_MISSING))
+        return merged
+
+
+_LEAVE_MISSING = Remedy("leave_missing", wording="leave them missing with new_categories='missing'")

@@ -1,0 +1,332 @@
+"""Appends bin raw rows, widen types, extend categories, and say what they lose."""
+
+import datetime
+import importlib
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import coltile as ct
+from coltile import col
+from coltile.errors import ColumnTypeError, DataError, LimitError
+from coltile.jobs import new_labels
+from tests.support import reference
+from tests.support.stores import data_files, forge, manifest, snapshot
+
+pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
+
+
+def rows(device="cpu", **columns):
+    return ct.from_arrow(pa.table(columns), device=device, partition_rows=97)
+
+
+def built(path, categorical=(), **columns):
+    first = rows(**columns)
+    return first.bin(first.fit_bins(categorical=categorical)).save(path)
+
+
+def told(ds, path, **options):
+    """The store after an append, and the warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return ds.save(path, mode="append", **options), [str(each.message) for each in caught]
+
+
+def codes(store, name):
+    return store.select(name).to_arrow()[name].to_pylist()
+
+
+def noted(path, key):
+    return [column["name"] for column in manifest(path)["columns"] if column.get(key)]
+
+
+# Types
+
+
+def times(values, unit, zone=None):
+    return pa.array(values, pa.timestamp(unit, zone))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (pa.array([2**40]), pa.array([7, None], pa.int32()), pa.array([2**40, 7, None])),
+        (pa.array([1]), pa.nulls(2), pa.array([1, None, None])),
+        (pa.array(["a"]), pa.nulls(1), pa.array(["a", None])),
+        (pa.array(["a"]).dictionary_encode(), pa.nulls(1), pa.array(["a", None]).dictionary_encode()),
+        (pa.nulls(1), pa.array(["a"]).dictionary_encode(), pa.array([None, "a"]).dictionary_encode()),
+        (pa.nulls(1), times([5], "s"), times([None, 5], "s")),
+        (pa.array([-1], pa.int8()), pa.array([2**40]), pa.array([-1, 2**40])),
+        (pa.array([-1], pa.int8()), pa.array([255], pa.uint8()), pa.array([-1, 255], pa.int16())),
+        (pa.array([0.5], pa.float32()), pa.array([0.1]), pa.array([0.5, 0.1])),
+        (pa.array([3], pa.int8()), pa.array(np.float16([0.5])), pa.array(np.float16([3, 0.5]))),
+        (pa.array([2**31 - 1], pa.int32()), pa.array([0.5], pa.float32()), pa.array([2**31 - 1, 0.5])),
+        (pa.array([2**60 + 1]), pa.array([3.0, np.nan, None]), pa.array([2**60 + 1, 3, None, None])),
+        (pa.array([-1]), pa.array([2**62], pa.uint64()), pa.array([-1, 2**62])),
+        (pa.array([0.5]), pa.array([2**60]), pa.array([0.5, 2.0**60])),
+        (pa.array([1], pa.int8()), pa.array([500, 500]).dictionary_encode(), pa.array([1, 500, 500])),
+        (pa.array([1]).dictionary_encode(), pa.array([2, 2, 1]), pa.array([1, 2, 2, 1]).dictionary_encode()),
+        (times([1], "ms"), times([-2 * 10**6, None], "ns"), times([1, -2, None], "ms")),
+        (times([1], "ms", "Asia/Tokyo"), times([2], "s", "UTC"), times([1, 2000], "ms", "Asia/Tokyo")),
+        (pa.array([1], pa.date32()), times([-86_400], "s"), pa.array([1, -1], pa.date32())),
+    ],
+)
+def test_other_types_are_taken_without_loss(tmp_path, device, old, new, expected):
+    rows(x=old).save(tmp_path)
+    before = data_files(tmp_path)
+    rows(device, x=new).save(tmp_path, mode="append")
+    assert before.items() < data_files(tmp_path).items()
+    for store in (ct.open_store, ct.compact_store):
+        reference.assert_same(store(tmp_path, device=device).to_arrow(), pa.table({"x": expected}))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error", "message"),
+    [
+        ([1], [2.0, 2.5], DataError, "value 2.5, which its type in the store, int64, cannot hold"),
+        ([1], [np.inf], DataError, "value inf"),
+        ([1], pa.array([2**63], pa.uint64()), DataError, str(2**63)),
+        (pa.array([1], pa.uint64()), [-1], DataError, "value -1"),
+        ([0.5], [2**53 + 1], DataError, str(2**53 + 1)),
+        (pa.array([0.5], pa.float32()).dictionary_encode(), [0.1], DataError, "value 0.1"),
+        (times([1], "s"), times([1500], "ms"), DataError, "00:00:01.500"),
+        (times([1], "ns"), times([2**40], "s"), DataError, "cannot hold"),
+        ([datetime.date(2024, 1, 1)], times([1], "s"), DataError, "00:00:01"),
+        (times([1], "s"), times([1], "s", "UTC"), ColumnTypeError, r"timestamp\[s\] there"),
+        ([1], ["1"], ColumnTypeError, "int64 there and string here"),
+        (["a"], [b"\xff"], ColumnTypeError, "string there and binary here"),
+        ([True], [1], ColumnTypeError, "bool there and int64 here"),
+    ],
+)
+def test_a_value_that_the_store_cannot_hold_is_refused(tmp_path, device, old, new, error, message):
+    rows(x=old).save(tmp_path)
+    before = snapshot(tmp_path)
+    with pytest.raises(error, match=message):
+        rows(device, x=new).save(tmp_path, mode="append")
+    assert snapshot(tmp_path) == before
+
+
+def test_codes_that_have_lost_their_bins_are_not_binned_again(tmp_path):
+    store = built(tmp_path, x=[10, 20, 30])
+    for ds in (ct.from_arrow(store.to_arrow()), store.with_columns(x=col("x").codes().cast("int64"))):
+        with pytest.raises(ColumnTypeError, match="seems to hold codes"):
+            ds.save(tmp_path, mode="append")
+    assert codes(rows(x=np.uint8([20])).bin(store.bins).save(tmp_path, mode="append"), "x") == [1, 2, 3, 2]
+
+
+# Losses
+
+WAYS = {
+    "raw": lambda ds, bins: ds,
+    "binned": lambda ds, bins: ds.bin(bins),
+    "then chosen": lambda ds, bins: ds.bin(bins).filter(col("temp").codes() >= 0).slice(None, None, -1),
+    "then windowed": lambda ds, bins: ds.bin(bins).with_columns(y=col("temp").codes().shift()).select(*bins),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_losses_are_counted_wherever_the_rows_were_binned(tmp_path, device, way):
+    row = np.arange(1000)
+    bins = built(tmp_path, temp=row / 10, plane=[f"N{n % 10}" for n in row], gate=row % 3, calm=row / 10).bins
+    july = pa.table(
+        {
+            "temp": pa.array(np.where(row < 5, np.nan, row / 4 - 10), mask=row == 999),
+            "plane": pa.array([f"N{n % 20}" for n in row], mask=row < 20),
+            "gate": np.where(row == 500, 3, row % 3).astype(np.int8),
+            "calm": np.where(row == 7, 1e9, row / 10),
+        }
+    )
+    store, (labels, values) = told(
+        WAYS[way](ct.from_arrow(july, device=device, partition_rows=300), bins), tmp_path
+    )
+    assert "of 1,000 new rows" in labels and "new_categories='extend'" in labels
+    assert "490 in 'plane' (such as 'N10', 'N11', 'N12');" in labels
+    # 35 rows lie below 0, and 559 above 99.9.
+    assert "594 in 'temp' (fitted from 0.0 to 99.9), 1 in 'gate' (fitted from 0 to 2);" in values
+    expected = reference.binned(july, bins)
+    reference.assert_same(store.slice(1000, None).to_arrow(), expected[::-1] if way == "then chosen" else expected)
+    assert store.bins == bins and noted(tmp_path, "covered") == [] and noted(tmp_path, "had_nan") == ["temp"]
+
+
+def test_an_append_that_loses_nothing_says_nothing_and_leaves_the_store_covered(tmp_path, device):
+    first = {
+        "word": ["a", "b", None],
+        "step": [0, 5, 10],
+        "flag": [True, False, True],
+        "top": np.uint8([0, 9, 255]),
+    }
+    built(tmp_path, **first)
+    rows(device, word=pa.nulls(2), step=[10.0, None], flag=[False, True], top=[255, 0]).save(
+        tmp_path, mode="append"
+    )
+    assert noted(tmp_path, "covered") == list(first)
+    # Between the fitted values, a row gets a fair code, but the code no longer tells its value.
+    rows(device, word=["b"], step=[7], flag=[True], top=[9]).save(tmp_path, mode="append")
+    assert noted(tmp_path, "covered") == ["word", "flag", "top"]
+
+
+def test_zeros_that_count_as_missing_are_no_loss(tmp_path, device):
+    first = rows(n=[0, 3, 4], x=[0.0, 3.0, 4.0])
+    first.bin(first.fit_bins(categorical="n", zero_as_missing=True)).save(tmp_path)
+    assert codes(rows(device, n=[0], x=[-0.0]).save(tmp_path, mode="append", new_categories="extend"), "n")[-1] == 0
+
+
+def test_a_column_that_had_only_nulls_tells_of_its_first_values(tmp_path):
+    built(tmp_path, x=pa.nulls(3))
+    _, (message,) = told(rows(x=["b", "a", None]), tmp_path, new_categories="extend")
+    assert "2 in 'x' (such as 'a', 'b'); build the store again" in message
+
+
+def test_a_warning_that_is_an_error_leaves_the_store_as_it_was(tmp_path):
+    built(tmp_path, word=["a"])
+    before = snapshot(tmp_path)
+    with pytest.raises(ct.ColtileWarning, match="1 in 'word'"):
+        rows(word=["b"]).save(tmp_path, mode="append")
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("lacking", ["the range", "the values"])
+def test_a_crowded_end_bin_is_told_where_the_loss_cannot_be_counted(tmp_path, lacking):
+    row = np.arange(97)
+    bins = built(tmp_path, temp=row, rain=np.maximum(row - 80, 0)).bins
+    july = rows(temp=row + 66, rain=row * 0)
+    if lacking == "the range":
+        forge(tmp_path, lambda document: [column["bins"].pop("range") for column in document["columns"]])
+    else:
+        july = july.bin(bins).persist()
+    _, (message,) = told(july, tmp_path)
+    assert ": up to 67 in the last bin of 'temp';" in message
+
+
+# Extending
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "categories", "expected"),
+    [
+        (["m", "z"], ["q", "z", None, "a", "q"], ["m", "z", "a", "q"], [4, 2, 0, 3, 4]),
+        ([b"m"], pa.array(["a", "m"]).dictionary_encode(), [b"m", b"a"], [2, 1]),
+        ([5, 9], pa.array([7, -1, 9], pa.int8()), [5, 9, -1, 7], [4, 3, 2]),
+        (np.int8([5, 9]), [1.0, np.nan, 5.0], [5, 9, 1], [3, 0, 1]),
+        ([0.5], [-0.0, 0.0, np.inf], [0.5, 0.0, np.inf], [2, 2, 3]),
+        (np.float16([2]), np.float16([1, 2]), [2, 1], [2, 1]),
+        ([True], [False], [True, False], [2]),
+        (pa.array([1], pa.date32()), times([0], "s"), [datetime.date(1970, 1, d) for d in (2, 1)], [2]),
+    ],
+)
+def test_new_labels_get_codes_after_the_old_ones(tmp_path, device, old, new, categories, expected):
+    before = codes(built(tmp_path, categorical="x", x=old), "x")
+    rows(device, x=new).save(tmp_path, mode="append", new_categories="extend")
+    store = ct.open_store(tmp_path)
+    assert store.bins["x"].categories.tolist() == categories
+    assert codes(store, "x") == before + expected and noted(tmp_path, "covered") == ["x"]
+    assert codes(rows(device, x=new).bin(ct.Bins.from_json(store.bins.to_json())), "x") == expected
+    assert store.split("x", {categories[-1]}, missing="right")[0].count() == expected.count(len(categories))
+
+
+def test_a_number_that_the_categories_cannot_hold_is_told(tmp_path):
+    built(tmp_path, categorical="x", x=np.int8([5]))
+    store, (message,) = told(rows(x=[1000, 6]), tmp_path, new_categories="extend")
+    assert "1 in 'x' (such as 1000)" in message and codes(store, "x") == [1, 0, 2]
+
+
+def test_codes_outgrow_their_width_and_no_file_is_rewritten(tmp_path, device):
+    row = np.arange(90)
+    # The first files have a bundle, a sparse column and nibbles.
+    labels = {"a": (row == 1) * 1, "b": (row == 2) * 1, "sparse": (row < 3) * 1, "dense": row % 5, "kept": row == 4}
+    built(tmp_path, categorical=list(labels), **labels)
+    expected = {name: list(column + 1) for name, column in labels.items()}
+    for count, bits in ((20, 8), (300, 16), (65_535, 32)):
+        before, start = data_files(tmp_path), len(expected["a"])
+        new = {name: np.arange(start, start + count) for name in labels} | {"kept": np.zeros(count, bool)}
+        ct.from_arrow(pa.table(new)).save(tmp_path, mode="append", new_categories="extend")
+        for name, found in expected.items():
+            found += [1] * count if name == "kept" else range(max(found) + 1, max(found) + 1 + count)
+        store = ct.open_store(tmp_path, device=device)
+        assert store.bins["a"].bits == bits and before.items() < data_files(tmp_path).items()
+        assert store.schema == store.collect().schema and store.to_arrow().to_pydict() == expected
+        assert store.histogram()["a"].counts[:4].tolist() == [0, 89, 1, 1]
+    assert ct.compact_store(tmp_path, device=device).to_arrow().to_pydict() == expected
+
+
+def test_rows_with_older_or_longer_bins_can_be_appended(tmp_path):
+    path, copy = tmp_path / "store", tmp_path / "copy"
+    january = built(path, x=["m"]).save(copy)
+    longer = rows(x=list(map(str, range(300)))).save(path, mode="append", new_categories="extend")
+    assert codes(rows(x=["0"]).bin(january.bins).save(path, mode="append"), "x")[-1] == 2
+    assert codes(january.save(path, mode="append"), "x")[-1] == 1
+    with pytest.raises(ColumnTypeError, match="other bins"):
+        longer.save(copy, mode="append")
+    joined = longer.save(copy, mode="append", new_categories="extend")
+    assert joined.bins == longer.bins and codes(joined, "x") == [1, *codes(longer, "x")]
+
+
+def test_extending_tells_of_labels_that_earlier_rows_may_have_lost(tmp_path):
+    built(tmp_path, x=["a"])
+    told(rows(x=["b"]), tmp_path)
+    store, (message,) = told(rows(x=["b"]), tmp_path, new_categories="extend")
+    assert "earlier rows may have had the labels that now get codes in 'x'" in message
+    assert codes(store, "x") == [1, 0, 2]
+
+
+def test_too_many_new_labels_and_mistaken_options_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(new_labels, "_NEW_LABELS", 100)
+    built(tmp_path, x=["a"])
+    before, many = snapshot(tmp_path), rows(x=list(map(str, range(101))))
+    with pytest.raises(LimitError, match="'x' has more than 100 new labels"):
+        many.save(tmp_path, mode="append", new_categories="extend")
+    with pytest.raises(ValueError, match="new_categories must be 'missing' or 'extend', not 'add'"):
+        many.save(tmp_path, mode="append", new_categories="add")
+    with pytest.raises(ValueError, match="new_categories has no meaning without mode='append'"):
+        many.save(tmp_path, mode="overwrite", new_categories="extend")
+    assert snapshot(tmp_path) == before
+
+
+def test_a_csv_is_read_as_text_where_the_store_has_labels(tmp_path):
+    pytest.importorskip("duckdb")
+    built(tmp_path / "store", zip=["10001", "x"], n=[1, 2])
+    (tmp_path / "more.csv").write_text("zip,n\n10001,2\n")
+    assert codes(ct.import_csv(tmp_path / "more.csv", tmp_path / "store", mode="append"), "zip") == [1, 2, 1]
+
+
+# Models
+
+
+@pytest.mark.parametrize("trainer", ["xgboost", "lightgbm"])
+def test_models_from_before_and_after_an_extension_score_the_store_as_they_do_raw_rows(tmp_path, trainer):
+    pytest.importorskip(trainer)
+    module, random = importlib.import_module(f"coltile.interop.{trainer}"), np.random.default_rng(0)
+
+    def month(low, high):
+        shop, gate = random.integers(low, high, (2, 2000))
+        shops = pa.array([f"s{n:03}" for n in shop], mask=shop % 7 == 0)
+        return pa.table({"shop": shops, "gate": gate, "y": shop % 3 + gate % 2 * 1.0})
+
+    january, july = month(200, 230), month(0, 400)
+    first = ct.from_arrow(january)
+    store = first.bin(first.fit_bins(["shop", "gate"], categorical="gate")).save(tmp_path)
+    options = {"params": {"verbosity": 0 if trainer == "xgboost" else -1}, "label": "y", "num_boost_round": 5}
+    before = module.train(ds=store, **options)
+    store = ct.from_arrow(july).save(tmp_path, mode="append", new_categories="extend")
+    assert (before.bins["shop"].bits, store.bins["shop"].bits) == (8, 16)
+    raw = pa.concat_tables([january, july])
+    for model in (before, module.train(ds=store, **options)):
+        frame = model.booster_input(raw)
+        expected = model.booster.inplace_predict(frame) if trainer == "xgboost" else model.booster.predict(frame)
+        assert len(np.unique(expected)) > 3
+        np.testing.assert_allclose(model.predict(raw), expected, rtol=1e-6)
+        for data in (store, store.collect()):
+            np.testing.assert_array_equal(model.predict(data), model.predict(raw))
+
+
+def test_older_bins_read_later_codes_as_missing(tmp_path, device):
+    bins = built(tmp_path, x=["m", None]).bins
+    rows(x=[*map(str, range(300)), "m"]).save(tmp_path, mode="append", new_categories="extend")
+    store = ct.open_store(tmp_path, device=device)
+    for older in (store.bin(bins), store.collect().bin(bins)):
+        assert older.bins == bins
+        reference.assert_same(older.to_arrow(), pa.table({"x": np.uint8([1, *[0] * 301, 1])}))
+    with pytest.raises(ColumnTypeError, match="other bins"):
+        store.bin(bins).bin(store.bins)
