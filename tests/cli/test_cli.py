@@ -25,8 +25,8 @@ from coltile.cli import main
 from coltile.cli.messages import in_flags
 from coltile.cli.sites import Site
 from coltile.cluster.executor import GraphExecutor
-from coltile.cluster.query import current_client
 from coltile.cluster.settings import Settings
+from coltile.cluster.surroundings import current_client
 from coltile.errors import DataError
 from coltile.errors.remedies import Message, Remedy
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.cluster.query import current_client
+from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import REJECTED, build_dataset, lgb
