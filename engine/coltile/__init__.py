@@ -10,10 +10,10 @@ from coltile.version import __version__
 if TYPE_CHECKING:
     from coltile.columns.column import Column
     from coltile.columns.matrix import Matrix
-    from coltile.dataset import Dataset
+    from coltile.dataset import Dataset, concat
     from coltile.readers import compact_store, from_arrow, from_dask, import_csv, open_store, read_parquet
     from coltile.table.column_store import ColumnStore
-    from coltile.table.expr import Expr, col
+    from coltile.table.expr import Expr, col, when
     from coltile.table.histogram import Histogram
     from coltile.types.bins import Bins
 
@@ -30,11 +30,13 @@ __all__ = [
     "__version__",
     "col",
     "compact_store",
+    "concat",
     "from_arrow",
     "from_dask",
     "import_csv",
     "open_store",
     "read_parquet",
+    "when",
 ]
 
 # Names are imported on first use, so that the command line can start without NumPy, pyarrow and Dask.
@@ -48,11 +50,13 @@ _HOMES = {
     "Matrix": "columns.matrix",
     "col": "table.expr",
     "compact_store": "readers",
+    "concat": "dataset",
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_csv": "readers",
     "open_store": "readers",
     "read_parquet": "readers",
+    "when": "table.expr",
 }
 
 

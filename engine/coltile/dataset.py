@@ -22,22 +22,24 @@ from coltile.jobs.count import count
 from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
 from coltile.jobs.histogram import histogram
 from coltile.jobs.save import only_with_mode, save
+from coltile.jobs.time_folds import time_folds
 from coltile.jobs.update import update
 from coltile.jobs.write_parquet import check_writable, write_parquet
 from coltile.ops.hashing import salt
-from coltile.plan import building, choosing
+from coltile.plan import building, choosing, concatenating, joining
 from coltile.plan.plan import Plan
 from coltile.plan.sources.store import StoreSource
+from coltile.plan.tables import arrow_plan
 from coltile.present.display import Displayed, Summary
 from coltile.present.text import printable
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
-from coltile.table.concat import concat
+from coltile.table.concat import concat as concat_batches
 from coltile.table.expr import Expr
 from coltile.table.histogram import Histogram, histogram_inputs
 from coltile.table.streams import rebatch
 from coltile.types.bins import Bins
-from coltile.types.limits import MAX_BINS, whole_number
+from coltile.types.limits import MAX_BINS, MAX_FOLDS, whole_number
 from coltile.types.schema import as_names
 
 
@@ -73,6 +75,14 @@ class Dataset(Displayed):
     def select(self, *names: str) -> "Dataset":
         """These columns, in this order."""
         return self._with(building.select(self._plan, names))
+
+    def drop(self, *names: str) -> "Dataset":
+        """All columns but these."""
+        return self._with(building.drop(self._plan, names))
+
+    def rename(self, mapping: Mapping[str, str]) -> "Dataset":
+        """New names for some columns, by their old ones. Binned columns keep their bins."""
+        return self._with(building.rename(self._plan, mapping))
 
     def with_columns(self, /, **exprs: Any) -> "Dataset":
         """Add or replace columns. Each expression sees the columns as they were before this call."""
@@ -132,6 +142,26 @@ class Dataset(Displayed):
 
     # These run a job.
 
+    def join(self, table: Any, *, on: str | Iterable[str], how: str = "left") -> "Dataset":
+        """Add the columns of a table that fits the budget, from its row with the same keys. Only it is read now.
+
+        `table` is a Dataset or anything that `from_arrow` takes. Rows keep their order; "inner" drops those without
+        a partner. A key that repeats in the table is an error, and null keys match nothing.
+        """
+        other = table._query if isinstance(table, Dataset) else Query(arrow_plan(table), self._query.settings)
+        joining.check_join(self._plan.schema, other.schema, on := as_names(on), how)
+        budget = self._query.runner(()).resources.budget
+        rows = joining.held_table(hold.stream(other.runner()), other.schema, budget)
+        return self._with(joining.join(self._plan, rows, other.schema, on, how))
+
+    def time_folds(self, k: int, *, by: str, gap: Any = None) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs of (train, test), from `k` + 1 ranges of time with near-equal rows. One pass finds them.
+
+        Each range after the first is a test, and its train is all that came more than `gap` before it began.
+        """
+        pairs = time_folds(self._query.runner(as_names([by])), whole_number("k", k, 1, MAX_FOLDS), by, gap)
+        return [(self._with(train), self._with(test)) for train, test in pairs]
+
     def count(self) -> int:
         return count(self._query.runner(()))
 
@@ -175,7 +205,7 @@ class Dataset(Displayed):
         """All rows in this process: on the job's device, or on the host if this process has no GPU."""
         batches = hold.collect(self._query.runner())
         with batches[0].backend.activate():
-            return ColumnStore(batches[0] if len(batches) == 1 else concat(batches))
+            return ColumnStore(batches[0] if len(batches) == 1 else concat_batches(batches))
 
     def to_arrow(self) -> pa.Table:
         """All rows as a table in this process. Codes are unsigned integers without nulls."""
@@ -259,6 +289,17 @@ class Dataset(Displayed):
     def to_dask_array(self) -> Any:
         """A lazy Dask array of rows by columns, with the dtype that `to_layout` would choose."""
         return collections.array(self._query)
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The rows of several Datasets, one after another, with the settings and the column order of the first.
+
+    They need the same columns and bins. Types widen as they do between Parquet files.
+    """
+    found = list(datasets) if isinstance(datasets, Iterable) else []
+    if not found or not all(isinstance(each, Dataset) for each in found):
+        raise ArgumentError("concat() takes a list of one or more Datasets")
+    return found[0]._with(concatenating.concat([each._plan for each in found]))
 
 
 def query_of(ds: Dataset) -> Query:

@@ -112,6 +112,10 @@ def test_what_hides_in_the_missing_code_is_told():
     for predicate in (col("x").raw() < 4, col("x").is_null(), ~(col("x").raw() > 3), col("x").raw() == 0):
         with pytest.raises(ArgumentError, match="zero_as_missing"):
             sparse.filter(predicate)
+    with_nan = binned({"x": [1.0, np.nan, None, 2.0]})
+    assert rows(with_nan.filter(col("x").raw() > 1)) == [3]
+    with pytest.warns(ColtileWarning, match="had NaN"):
+        assert rows(with_nan.filter(col("x").is_null())) == [1, 2]
     with pytest.warns(ColtileWarning, match="max_categories"):
         capped = binned({"s": ["a", "a", "b", "c", "c"]}, max_categories=2)
     assert rows(capped.filter(col("s") == "a")) == [0, 1]
@@ -183,7 +187,7 @@ def random_test(rng, column, thresholds):
 @given(seed=st.integers(0, 2**32))
 def test_a_filter_in_raw_units_equals_that_on_the_source_or_is_told(device, seed):
     rng = np.random.default_rng(seed)
-    kind = rng.choice(["int", "large", "float32", "float64", "time", "text"])
+    kind = rng.choice(["int", "large", "float32", "float64", "nan", "time", "text"])
     column = random_column(rng, kind, 40)
     ds = ct.from_arrow(pa.table({"x": column, "row": np.arange(40)}), device=device)
     options = {
@@ -193,7 +197,8 @@ def test_a_filter_in_raw_units_equals_that_on_the_source_or_is_told(device, seed
         "zero_as_missing": bool(rng.random() < 0.2),
     }
     with warnings.catch_warnings(action="ignore"):
-        bins = (ds.slice(0, 10) if rng.random() < 0.3 else ds).fit_bins(["x"], **options)
+        # Only a fit can see NaN, which is otherwise missing by definition.
+        bins = (ds.slice(0, 10) if rng.random() < 0.3 and kind != "nan" else ds).fit_bins(["x"], **options)
     thresholds = [value for value in random_column(rng, kind, 9).drop_null().to_pylist() if value == value]
     thresholds += [] if bins["x"].categorical else bins["x"].edges.tolist()
     for _ in range(6):

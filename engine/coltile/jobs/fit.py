@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
 
 from coltile.errors import ArgumentError, ColumnTypeError, warn
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors.remedies import Message, argument
 from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
 from coltile.ops.fitting import Rule, Sketch, table_slots
@@ -43,26 +44,30 @@ def columns_to_fit(
     return names
 
 
+class _Result(NamedTuple):
+    feature: FeatureBins
+    crowded: bool
+    """Whether some labels were left without a code."""
+    has_nan: bool
+
+
 def fit_bins(runner: Runner, sink: "Fit") -> Bins:
-    blocks = runner.merged(sink)
-    fitted = {name: result for block in blocks for name, result in block.items()}
-    for name in (name for name, (_, crowded) in fitted.items() if crowded):
-        limit = Remedy("max_categories", wording="max_categories")
-        warn(
-            Message(
-                f"column {name!r} has more than {sink.max_categories:,} labels, which is ",
-                limit,
-                ": all but the commonest in the sample count as missing",
-            )
+    plan, features = runner.plan, {}
+    for name, result in chain.from_iterable(block.items() for block in runner.merged(sink)):
+        if result.crowded:
+            _warn_of_cap(name, sink.max_categories)
+        fitted = None if result.crowded else Fitted(plan.ancestry, plan.schema.version_of(name), result.has_nan)
+        features[name] = replace(result.feature, fitted=fitted)
+    return Bins(features)
+
+
+def _warn_of_cap(name: str, max_categories: int) -> None:
+    warn(
+        Message(
+            f"column {name!r} has more than {max_categories:,} labels, which is ",
+            argument("max_categories"),
+            ": all but the commonest in the sample count as missing",
         )
-    plan = runner.plan
-    return Bins(
-        {
-            name: feature
-            if crowded
-            else replace(feature, fitted=Fitted(plan.ancestry, plan.schema.version_of(name)))
-            for name, (feature, crowded) in fitted.items()
-        }
     )
 
 
@@ -138,14 +143,14 @@ class Fit(MergingSink):
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
 
-    def finish(self, result: dict[str, Sketch]) -> dict[str, tuple[FeatureBins, bool]]:
-        return {name: sketch.to_bins() for name, sketch in result.items()}
+    def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
+        return {name: _Result(*sketch.to_bins(), sketch.has_nan) for name, sketch in result.items()}
 
 
 def _text_bytes(block: Plan, rows: int) -> int:
     """The labels of some rows, each held once, are no more than all the text that their origins have."""
     text_bytes = rows * block.cost().label_row_bytes
     for origin in block.source.origins:
-        if origin.text_bytes is not None:
+        if origin.text_bytes is not None and len(block.source.origins) == 1:
             text_bytes -= max(rows * origin.cost().label_row_bytes - origin.text_bytes, 0)
     return text_bytes

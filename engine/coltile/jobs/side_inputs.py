@@ -1,11 +1,13 @@
 """Make the side inputs that a plan declares, or recall them."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce, singledispatch
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.jobs.executor import Executor
 from coltile.ops.dealing import MAX_CELLS, Cells, Deal, deal
@@ -19,6 +21,7 @@ from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
 from coltile.plan.steps.draws import HASHING
 from coltile.plan.steps.groups import GroupFolds
+from coltile.table.batch import Batch
 from coltile.types.limits import MAX_CLASSES, check_limit
 
 T = TypeVar("T")
@@ -85,16 +88,14 @@ class CountRows(Sink):
         return Count(partition.span, rows, keys, class_rows)
 
 
-@dataclass(frozen=True)
-class CountGroups(MergingSink):
-    name = "count"
-    salt: int
-    key: str
-    by: str | None
+class CountCells(MergingSink):
+    """Counts the rows of each group and class."""
 
-    @property
-    def reads(self) -> Collection[str]:
-        return (self.key,) if self.by is None else (self.key, self.by)
+    name = "count"
+
+    @abstractmethod
+    def cells_of(self, batch: Batch) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        """Each row's group and class, on the host."""
 
     def cost(self, block: Plan) -> Cost:
         # A cell is held as it came, joined, sorted and summed.
@@ -111,12 +112,25 @@ class CountGroups(MergingSink):
         nothing = np.empty(0, np.uint64)
         cells = Cells(nothing, nothing, np.empty(0, np.int64))
         for batch in partition.scan():
-            download = batch.backend.download
-            groups = download(mix(keys_of(batch.column(self.key)), self.salt))
-            classes = np.zeros_like(groups) if self.by is None else download(keys_of(batch.column(self.by)))
-            cells = Cells.merged([cells, Cells(groups, classes, np.ones(batch.rows, np.int64))])
+            cells = Cells.merged([cells, Cells(*self.cells_of(batch), np.ones(batch.rows, np.int64))])
             del batch
         return cells
 
     def merge(self, results: Sequence[Cells]) -> Cells:
         return reduce(lambda first, second: Cells.merged([first, second]), results)
+
+
+@dataclass(frozen=True)
+class CountGroups(CountCells):
+    salt: int
+    key: str
+    by: str | None
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (self.key,) if self.by is None else (self.key, self.by)
+
+    def cells_of(self, batch: Batch) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        download = batch.backend.download
+        groups = download(mix(keys_of(batch.column(self.key)), self.salt))
+        return groups, np.zeros_like(groups) if self.by is None else download(keys_of(batch.column(self.by)))

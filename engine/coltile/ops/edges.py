@@ -47,7 +47,7 @@ def bin_starts(counts: Counts, max_bins: int) -> Counts:
     heavy = _heavy_values(counts, max_bins)
     ends = np.concatenate([[0], np.cumsum(counts)])
     if not len(heavy):
-        return _even_starts(ends, 0, len(counts), max_bins)
+        return even_starts(ends, 0, len(counts), max_bins)
     fences = np.unique(np.concatenate([[0, len(counts)], heavy, heavy + 1]))
     rows, sizes = np.diff(ends[fences]), np.diff(fences)
     shares = np.ones(len(rows), np.int64)
@@ -60,7 +60,7 @@ def bin_starts(counts: Counts, max_bins: int) -> Counts:
             shares += extra
         else:
             shares[np.argmax(np.where(hungry, rows / shares, 0))] += 1
-    inner = [_even_starts(ends, fences[run], fences[run + 1], shares[run]) for run in np.flatnonzero(shares > 1)]
+    inner = [even_starts(ends, fences[run], fences[run + 1], shares[run]) for run in np.flatnonzero(shares > 1)]
     return np.sort(np.concatenate([fences[1:-1], *inner]))
 
 
@@ -82,8 +82,11 @@ def _heavy_values(counts: Counts, max_bins: int) -> Counts:
     return order[bins <= max_bins]
 
 
-def _even_starts(ends: Counts, start: int, stop: int, bins: int) -> Counts:
-    """Cut values start..stop into `bins` runs of near-equal rows. ``ends[i]`` rows lie before value i."""
+def even_starts(ends: Counts, start: int, stop: int, bins: int) -> Counts:
+    """Cut values start..stop into `bins` runs of near-equal rows. ``ends[i]`` rows lie before value i.
+
+    Users' time folds are cut by this too, so it must never change.
+    """
     steps = np.arange(1, bins)
     goals = ends[start] + (ends[stop] - ends[start]) * steps // bins
     cuts = np.searchsorted(ends, goals)

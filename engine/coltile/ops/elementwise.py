@@ -119,12 +119,24 @@ def labels_equal(left: Column, right: Column) -> Column:
 def fill_null(column: Column, filler: Column, type: pa.DataType) -> Column:
     if column.valid is None:
         return replace(column, type=type)
-    rows, valid = len(column), None if filler.valid is None else column.valid | filler.valid
-    values, fills, labels = column.values, filler.values, None
-    if column.labels is not None:
-        both = concat_columns([column, filler])
-        values, fills, labels = both.values[:rows], both.values[rows:], both.labels
-    return Column(column.backend, type, column.backend.xp.where(column.valid, values, fills), valid, labels)
+    filled = _either(column.valid, column, filler, type)
+    return replace(filled, valid=None) if filler.valid is None else filled
+
+
+def choose(test: Column, first: Column, second: Column, type: pa.DataType) -> Column:
+    """The first where the test is true, and the second where it is false or null."""
+    return _either(both_valid([test.values, test.valid]), first, second, type)
+
+
+def _either(mask: Array, first: Column, second: Column, type: pa.DataType) -> Column:
+    xp, rows, valid = first.backend.xp, len(first), None
+    if first.valid is not None or second.valid is not None:
+        valid = xp.where(mask, *(True if side.valid is None else side.valid for side in (first, second)))
+    values, others, labels = first.values, second.values, None
+    if first.labels is not None:
+        both = concat_columns([first, second])
+        values, others, labels = both.values[:rows], both.values[rows:], both.labels
+    return Column(first.backend, type, xp.where(mask, values, others), valid, labels)
 
 
 def cast(column: Column, type: pa.DataType) -> Column:

@@ -46,6 +46,7 @@ class Sketch:
     rule: Rule
     ordinary_rows: int
     zero_rows: int
+    has_nan: bool
     distinct: Any
     """The values of all ordinary rows, as Arrow labels or a NumPy array. None if they are more than the limit."""
     samples: Sequence[Sample]
@@ -78,7 +79,8 @@ class Sketch:
         # Most sketches are about to become bins, and many of those need no sample.
         if sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
             samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows))]
-        return cls(rule, ordinary_rows, sum(sketch.zero_rows for sketch in sketches), distinct, samples)
+        zero_rows, has_nan = sum(each.zero_rows for each in sketches), any(each.has_nan for each in sketches)
+        return cls(rule, ordinary_rows, zero_rows, has_nan, distinct, samples)
 
     def to_bins(self) -> tuple[FeatureBins, bool]:
         """The feature's bins, and whether some labels were left without a code."""

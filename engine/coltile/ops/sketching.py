@@ -70,9 +70,8 @@ class Sketcher:
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
         for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
             distinct = self._labels[name] if name in self._labels else tallies.distinct(number)
-            sketches[name] = Sketch(
-                self._rules[name], ordinary_rows, zero_rows, distinct, [self._samplers.finish(number)]
-            )
+            samples, has_nan = [self._samplers.finish(number)], bool(tallies.nan_rows[number])
+            sketches[name] = Sketch(self._rules[name], ordinary_rows, zero_rows, has_nan, distinct, samples)
         return sketches
 
     def _thresholds(self, names: Collection[str]) -> dict[str, int]:

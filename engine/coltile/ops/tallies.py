@@ -36,10 +36,11 @@ def bit_patterns(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 class Tallies:
     def __init__(self, dtypes: Sequence[np.dtype[Any]], limits: Sequence[int]) -> None:
         records = [
-            (*bit_patterns(dtype), 0, 0, limit, 0, 0, 0) for dtype, limit in zip(dtypes, limits, strict=True)
+            (*bit_patterns(dtype), 0, 0, 0, limit, 0, 0, 0) for dtype, limit in zip(dtypes, limits, strict=True)
         ]
         self._records = np.array(records, TALLY)
         self.ordinary_rows, self.zero_rows = self._records["ordinary"], self._records["zeros"]
+        self.nan_rows = self._records["nans"]
         self._dtypes, self._limits, self._found = dtypes, limits, self._records["found"]
         self._tables: dict[int, NDArray[Any]] = {}
         self._rooms = [0] * len(dtypes)
@@ -73,7 +74,7 @@ class Tallies:
     def _add_from_device(self, number: int, column: Column) -> None:
         """Only counts and a few distinct values come to the host."""
         values = column.values if column.valid is None else column.values[column.valid]
-        is_zero = values == 0
+        present_rows, is_zero = len(values), values == 0
         values = values[~is_zero & (values == values)]
         ordinary_rows, limit = self.ordinary_rows[number] + len(values), self._limits[number]
         if self._found[number] <= limit:
@@ -82,7 +83,9 @@ class Tallies:
             else:
                 self.add([Piece(number, address(found), len(found))])
         self.ordinary_rows[number] = ordinary_rows
-        self.zero_rows[number] += int(column.backend.xp.count_nonzero(is_zero))
+        zero_rows = int(column.backend.xp.count_nonzero(is_zero))
+        self.zero_rows[number] += zero_rows
+        self.nan_rows[number] += present_rows - zero_rows - len(values)
 
     def distinct(self, column: int) -> NDArray[Any] | None:
         """The ordinary values in any order, or None if they are more than the limit."""

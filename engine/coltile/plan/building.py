@@ -14,19 +14,41 @@ from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
 from coltile.plan.plan import Plan
 from coltile.plan.sources.windowed import Windowed
-from coltile.plan.steps.columns import Assign, Bin, Recode
+from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter, WithCodes
 from coltile.table.expr import Expr, bind, col
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
-from coltile.types.schema import as_names
+from coltile.types.schema import Schema, as_names
 
 _PREDICATE = "\0predicate"
 
 
 def select(plan: Plan, names: Iterable[str]) -> Plan:
     return replace(plan, schema=plan.schema.select(as_names(names)))
+
+
+def drop(plan: Plan, names: Iterable[str]) -> Plan:
+    dropped = plan.schema.select(as_names(names)).types
+    return select(plan, [name for name in plan.schema.types if name not in dropped])
+
+
+def rename(plan: Plan, mapping: Mapping[str, str]) -> Plan:
+    if not isinstance(mapping, Mapping):
+        raise ArgumentError(f"rename() takes a dict from old names to new ones, not {mapping!r}")
+    schema = plan.schema
+    for name in mapping:
+        schema.type_of(name)
+    old_names = dict(zip(as_names([mapping.get(name, name) for name in schema.types]), schema.types, strict=True))
+    changed = {new: old for new, old in old_names.items() if new != old}
+    renamed = Schema(
+        {new: schema.types[old] for new, old in old_names.items()},
+        {new: schema.bins[old] for new, old in old_names.items() if old in schema.bins},
+        {new: replace(schema.lineage_of(old), version=schema.version_of(old)) for new, old in old_names.items()},
+    )
+    code_bytes = sum(schema.bins[old].dtype.itemsize for old in changed.values() if old in schema.bins)
+    return plan.then(Rename(changed, code_bytes), renamed)
 
 
 def bin(plan: Plan, bins: Bins) -> Plan:

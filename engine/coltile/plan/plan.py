@@ -37,6 +37,8 @@ class Plan:
     """Whether some rows may be copies of one another."""
     identity: str = ROW
     """The hidden column in which copies of a row are equal."""
+    joined_spaces: tuple[str, ...] = ()
+    """The `spaces` after a `concat`."""
     nesting: int = 0
     """How many sources and steps are still running while the first reads, which Python's stack bounds."""
     counts: Memo = field(default_factory=Memo, compare=False)
@@ -50,6 +52,11 @@ class Plan:
                 f"a chain of more than {MAX_NESTING} takes, counted folds and samples with replacement is past the "
                 "limit: save() or persist() along the way"
             )
+
+    @property
+    def spaces(self) -> tuple[str, ...]:
+        """Names for the sources that number the rows. Two rows with the same number in one space are copies."""
+        return self.joined_spaces or self.ancestry[:1]
 
     @property
     def exact(self) -> bool:

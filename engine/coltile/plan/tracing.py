@@ -1,10 +1,11 @@
 """Follow each column's lineage through the steps that make columns or draw by them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from coltile.plan.plan import Plan, unique_name
-from coltile.plan.steps.columns import Assign
+from coltile.plan.steps.columns import Assign, Rename
+from coltile.plan.steps.step import Step
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from coltile.types.lineage import Lineage
@@ -46,9 +47,16 @@ def _binned(plan: Plan, name: str, feature: FeatureBins) -> Lineage:
 def drawn(plan: Plan, key: str, salt: int) -> Schema:
     """The schema with a note of the draw on its key, and on the columns that may be copies of that."""
     family = {key}
-    for step in reversed(plan.steps):
-        for name, term in step.terms.items() if isinstance(step, Assign) else ():
-            if len(term.reads) == 1 and not family.isdisjoint((name, *term.reads)):
-                family.update((name, *term.reads))
+    for step in (*reversed(plan.steps), *plan.steps):
+        for pair in _made_of_one(step):
+            if not family.isdisjoint(pair):
+                family.update(pair)
     known = {name: plan.schema.lineage_of(name) for name in family if name in plan.schema.types}
     return plan.schema.noting({name: replace(each, draws=each.draws | {salt}) for name, each in known.items()})
+
+
+def _made_of_one(step: Step) -> Iterable[tuple[str, ...]]:
+    """Each column that the step makes from a single other, with that other."""
+    if isinstance(step, Assign):
+        return [(name, *term.reads) for name, term in step.terms.items() if len(term.reads) == 1]
+    return step.old_names.items() if isinstance(step, Rename) else ()

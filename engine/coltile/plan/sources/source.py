@@ -16,6 +16,10 @@ from coltile.table.batch import Batch
 
 ROW = "\0row"
 """A hidden column of source row numbers. Like any other, it exists only where a step needs it."""
+COPY_OF = "\0copy of"
+"""A hidden column that is equal for the copies of one row, where a store has numbered them apart."""
+ROW_BITS = 40
+"""Both hold a row number in these low bits, and above them the number of its row space: see `Plan.spaces`."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from coltile.table.batch import Batch
 from coltile.table.expr import Term
 from coltile.types.bins import FeatureBins
 
+_WIDEST_CODE_BYTES = 4
 _INDEX_BYTES_PER_CODE = 256
 _EDGE_COPIES = 6
 """As given, in the column's type, as a category's values, and padded to a full tree in two orders."""
@@ -120,3 +121,35 @@ class Assign(Step):
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         return map(lambda batch: batch.adding(self.computed(batch).entries), batches)
+
+
+@dataclass(frozen=True)
+class Rename(Step):
+    old_names: Mapping[str, str]
+    """By the new name."""
+    bundled_bytes: int
+    """What a row's renamed codes take if they come in bundles, which know their features by name."""
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.old_names.values()
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.old_names
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        old_names = {name: self.old_names[name] for name in live if name in self.old_names}
+        bundled_bytes = min(self.bundled_bytes, _WIDEST_CODE_BYTES * len(old_names))
+        return replace(self, old_names=old_names, bundled_bytes=bundled_bytes) if old_names else None
+
+    def cost(self) -> Cost:
+        return Cost.of(live_columns("renamed codes", self.bundled_bytes))
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return map(self._renamed, batches)
+
+    def _renamed(self, batch: Batch) -> Batch:
+        columns = batch.columns(self.reads)
+        bins = {new: batch.bins[old] for new, old in self.old_names.items() if old in batch.bins}
+        return batch.adding({new: columns[old] for new, old in self.old_names.items()}, bins)

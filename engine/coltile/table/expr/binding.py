@@ -39,18 +39,25 @@ def bind(value: Any, schema: Schema, *, as_filter: bool = False) -> Term:
     result = bound[-1]
     if isinstance(result, Binned):
         if as_filter and kind_of(result.type) == "bool":
-            return result.is_in([True], null_is_false=True)
+            return _as_test(result)
         return result.codes() if result.bare else result.values()
     return terms_of(result)[0]
 
 
+def _as_test(operand: Operand | Binned) -> Term:
+    if kind_of(operand.type) != "bool":
+        raise ColumnTypeError(f"when() needs a boolean test, not {operand.type}")
+    return operand.is_in([True], null_is_false=True) if isinstance(operand, Binned) else terms_of(operand)[0]
+
+
 def _where_null_is_false(order: Sequence[tuple[Expr, Sequence[int]]], as_filter: bool) -> list[bool]:
-    """For each node, whether a null from it has the effect of False: in a filter, under nothing but & and |."""
-    alike = [as_filter] * len(order)
+    """For each node, whether null has the effect of False: in a filter or a when(), under nothing but & and |."""
+    alike = [True] * (len(order) - 1) + [as_filter]
     for place in reversed(range(len(order))):
         expr, operands = order[place]
-        for operand in operands:
-            alike[operand] &= alike[place] and expr.op in ("&", "|")
+        for number, operand in enumerate(operands):
+            is_test = expr.op == "when" and number == 0
+            alike[operand] &= is_test or (alike[place] and expr.op in ("&", "|"))
     return alike
 
 
@@ -71,6 +78,8 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
     operation = OPERATIONS.get(expr.op)
     if operation is None or len(given) != operation.operands:
         raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")
+    if expr.op == "when":
+        given = [_as_test(given[0]), *given[1:]]
     if not _would_be_senseless_on_codes(expr, given):
         given = [each.codes() if isinstance(each, Binned) and each.bare else each for each in given]
     for arg, operand in zip(expr.args, given, strict=True):

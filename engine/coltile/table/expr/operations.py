@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
-from coltile.ops import elementwise, rolling
+from coltile.ops import calendar, elementwise, rolling
 from coltile.table.expr.literals import Literal, comparison_with, literal_term, membership
 from coltile.table.expr.terms import Term
 from coltile.types.dtypes import (
@@ -148,6 +148,27 @@ def _fill_null(term: Term, filler: Operand) -> Term:
     return Term(type, elementwise.fill_null, terms, (type,))
 
 
+def _when(test: Operand, *choices: Operand) -> Term:
+    terms: Sequence[Term] = terms_of(*choices)
+    if typed := [term.type for term in terms if kind_of(term.type) != "null"]:
+        terms = [_as(term, typed[0]) if kind_of(term.type) == "null" else term for term in terms]
+    first, second = (kind_of(term.type) for term in terms)
+    if first not in LABELS and second not in LABELS:
+        terms = _alike(terms)
+    elif first != second:
+        raise ColumnTypeError(f"{terms[0].type} and {terms[1].type} have no common type")
+    type = common_type(terms[0].type, terms[1].type)
+    return Term(type, elementwise.choose, (*terms_of(test), *terms), (type,))
+
+
+def _calendar(term: Term, part: str) -> Term:
+    of_the_clock = part in ("hour", "minute")
+    if pa.types.is_date(term.type) if of_the_clock else kind_of(term.type) == "time":
+        raise ColumnTypeError(f"{term.type} has no {part}")
+    calendar.zone_of(term.type)
+    return Term(pa.int32(), calendar.part, (term,), (part,))
+
+
 def _rolling(term: Term, statistic: str, window: int, dilation: int, least: int) -> Term:
     halo = input_rows(1, window, dilation=dilation) - 1
     return Term(pa.float64(), rolling.rolling, (term,), (statistic, window, dilation, least), halo)
@@ -190,6 +211,8 @@ OPERATIONS = {
     "cast": Operation(1, (*_ORDERED, "text", "null"), _cast),
     "is_null": Operation(1, _ANY, lambda term: Term(pa.bool_(), elementwise.is_null, (term,))),
     "fill_null": Operation(2, _ANY, _fill_null),
+    "when": Operation(3, _ANY, _when),
+    "dt": Operation(1, ("instant", "time"), _calendar),
     "shift": Operation(1, _ANY, lambda term, rows: Term(term.type, rolling.shift, (term,), (rows,), rows)),
     "rolling": Operation(1, _PLAIN, _rolling),
 }

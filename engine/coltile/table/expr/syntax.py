@@ -22,6 +22,8 @@ def as_expr(value: Any) -> "Expr":
     """An expression as it is, and anything else as a literal."""
     if isinstance(value, Rolling):
         raise ColumnTypeError("a rolling window needs a statistic: add .sum(), .mean(), .min() or .max()")
+    if isinstance(value, When):
+        raise ColumnTypeError("when() needs a value: add .then(value)")
     return value if isinstance(value, Expr) else Expr("literal", (), (plain_value(value),))
 
 
@@ -152,6 +154,11 @@ class Expr:
             raise ArgumentError(f"min_periods ({least}) cannot be more than window ({window})")
         return Rolling(self, (window, whole_number("dilation", dilation, 1, MAX_ROWS), least))
 
+    @property
+    def dt(self) -> "Calendar":
+        """The calendar parts of a time, as in ``col("t").dt.weekday()``."""
+        return Calendar(self)
+
     def __repr__(self) -> str:
         return self._spelled(_SHOWN_LEVELS)
 
@@ -184,6 +191,72 @@ class Rolling:
 
     def max(self) -> Expr:
         return Expr("rolling", (self._input,), ("max", *self._options))
+
+
+@dataclass(frozen=True, eq=False)
+class Calendar:
+    """A time that awaits the part to take. Each gives int32, as a clock in the column's time zone shows it."""
+
+    _input: Expr
+
+    def year(self) -> Expr:
+        return Expr("dt", (self._input,), ("year",))
+
+    def month(self) -> Expr:
+        return Expr("dt", (self._input,), ("month",))
+
+    def day(self) -> Expr:
+        return Expr("dt", (self._input,), ("day",))
+
+    def weekday(self) -> Expr:
+        """Monday is 0."""
+        return Expr("dt", (self._input,), ("weekday",))
+
+    def hour(self) -> Expr:
+        return Expr("dt", (self._input,), ("hour",))
+
+    def minute(self) -> Expr:
+        return Expr("dt", (self._input,), ("minute",))
+
+
+_Branches = tuple[tuple[Expr, Expr], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class When:
+    """A test that awaits its value."""
+
+    _earlier: _Branches
+    _test: Expr
+
+    def then(self, value: Any) -> "Then":
+        branches = (*self._earlier, (self._test, as_expr(value)))
+        return Then("when", _chosen(branches, None).args, (), branches)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Then(Expr):
+    """The value of the first test that is true, and otherwise null."""
+
+    _branches: _Branches = ()
+
+    def when(self, test: Any) -> When:
+        return When(self._branches, as_expr(test))
+
+    def otherwise(self, value: Any) -> Expr:
+        return _chosen(self._branches, value)
+
+
+def _chosen(branches: _Branches, otherwise: Any) -> Expr:
+    result = as_expr(otherwise)
+    for test, value in reversed(branches):
+        result = Expr("when", (test, value, result))
+    return result
+
+
+def when(test: Any) -> When:
+    """Begin ``when(test).then(a).otherwise(b)``. A null test counts as false, and text is a literal."""
+    return When((), as_expr(test))
 
 
 def col(name: str) -> Expr:

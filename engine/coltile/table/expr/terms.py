@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.columns.column import Column
-from coltile.ops import elementwise
+from coltile.ops import calendar, elementwise
 from coltile.table.batch import Batch
 from coltile.table.expr.walking import operands_first
 
 # Per row: an operation's operands after promotion, its result, and their null masks.
 _OPERATION_BYTES = 32
-_WINDOW_BYTES = 64
+_LONG_OPERATION_BYTES = 64
+"""A window, or a calendar part."""
 _RESULT_BYTES = 9
 _OF_CODES = (elementwise.by_code, elementwise.uncoded, elementwise.is_missing_code)
 
@@ -77,7 +78,9 @@ class Term:
         """The most temporary bytes for each row while it is computed."""
         held = most = 0
         for each in self._program:
-            own = _WINDOW_BYTES if each.own_halo else _OPERATION_BYTES if each.operands else 0
+            own = _OPERATION_BYTES if each.operands else 0
+            if each.own_halo or each.function is calendar.part:
+                own = _LONG_OPERATION_BYTES
             most = max(most, own + _RESULT_BYTES * held)
             held += 1 - len(each.spent)
         return most

@@ -18,6 +18,7 @@ TALLY = record(
     "greatest",  # and their greatest pattern that is no NaN.
     "ordinary",
     "zeros",
+    "nans",
     "limit",
     "found",  # How many distinct ordinary values there are, up to one more than `limit`.
     "table_address",  # Their hash table, in which 0 marks a free slot.
@@ -46,23 +47,24 @@ def is_ordinary(item: Any, magnitude: Any, greatest: Any) -> Any:
 
 
 @jit.subroutine
-def _count(items: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any]:
-    """The ordinary values and the zeros. Narrow sums fill more lanes of a vector."""
+def _count(items: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any, Any]:
+    """The ordinary values, the zeros and the NaNs. Narrow sums fill more lanes of a vector."""
     nans, zeros = np.uint32(0), np.uint32(0)
     for row in range(len(items)):
         nans = np.uint32(nans + ((items[row] & magnitude) > greatest))
         zeros = np.uint32(zeros + ((items[row] & magnitude) == 0))
-    return len(items) - np.int64(nans) - np.int64(zeros), np.int64(zeros)
+    return len(items) - np.int64(nans) - np.int64(zeros), np.int64(zeros), np.int64(nans)
 
 
 @jit.subroutine
-def _weigh(items: Any, weights: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any]:
-    ordinary, zeros = np.uint32(0), np.uint32(0)
+def _weigh(items: Any, weights: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any, Any]:
+    rows, ordinary, zeros = np.uint32(0), np.uint32(0), np.uint32(0)
     for row in range(len(items)):
         weight = np.uint32(weights[row])
+        rows = np.uint32(rows + weight)
         ordinary = np.uint32(ordinary + (weight if is_ordinary(items[row], magnitude, greatest) else np.uint32(0)))
         zeros = np.uint32(zeros + (weight if (items[row] & magnitude) == 0 else np.uint32(0)))
-    return np.int64(ordinary), np.int64(zeros)
+    return np.int64(ordinary), np.int64(zeros), np.int64(rows) - np.int64(ordinary) - np.int64(zeros)
 
 
 @jit.subroutine
@@ -93,11 +95,15 @@ def _collect(items: Any, piece: Any, tally: Any, table: Any, magnitude: Any, gre
 def _add(piece: Any, tally: Any, item: Any) -> None:
     items, magnitude, greatest = view(piece.address, piece.items, item), item(tally.magnitude), item(tally.greatest)
     if piece.kind == FLAGGED:
-        ordinary, zeros = _weigh(items, view(piece.weights_address, len(items), np.uint8), magnitude, greatest)
+        ordinary, zeros, nans = _weigh(
+            items, view(piece.weights_address, len(items), np.uint8), magnitude, greatest
+        )
     elif piece.kind == COUNTED:
-        ordinary, zeros = _weigh(items, view(piece.weights_address, len(items), np.uint32), magnitude, greatest)
+        ordinary, zeros, nans = _weigh(
+            items, view(piece.weights_address, len(items), np.uint32), magnitude, greatest
+        )
     else:
-        ordinary, zeros = _count(items, magnitude, greatest)
+        ordinary, zeros, nans = _count(items, magnitude, greatest)
     is_known = True
     if tally.found <= tally.limit:
         table = view(tally.table_address, 1 << tally.table_bits, item)
@@ -107,6 +113,7 @@ def _add(piece: Any, tally: Any, item: Any) -> None:
     else:
         tally.ordinary += ordinary
         tally.zeros += zeros
+        tally.nans += nans
 
 
 @jit.kernel

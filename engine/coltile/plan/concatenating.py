@@ -1,0 +1,75 @@
+"""Put plans end to end, after finding the schema that all of them fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import pyarrow as pa
+
+from coltile.errors import ColumnNotFoundError, ColumnTypeError
+from coltile.plan import choosing
+from coltile.plan.plan import Plan
+from coltile.plan.sources.concatenated import Concatenated, Segment
+from coltile.plan.sources.source import COPY_OF, ROW
+from coltile.types.dtypes import common_type
+from coltile.types.limits import MAX_ROWS, check_limit
+from coltile.types.lineage import Lineage
+from coltile.types.schema import Schema
+
+
+def concat(plans: Sequence[Plan]) -> Plan:
+    if len(plans) == 1:
+        return plans[0]
+    schema = _common_schema([plan.schema for plan in plans])
+    # A slice numbers the rows that come out.
+    numbered = [plan if plan.exact else choosing.take_slice(plan, None, None, 1) for plan in plans]
+    every_space = [space for plan in plans for space in plan.spaces]
+    spaces = {space: number for number, space in enumerate(dict.fromkeys(every_space))}
+    segments = [
+        each for plan in numbered for each in _segments(plan, [spaces[space] for space in plan.spaces], schema)
+    ]
+    source = Concatenated.of(segments, schema)
+    check_limit("rows", source.rows or 0, MAX_ROWS)
+    return Plan(
+        source,
+        schema,
+        draws=max(plan.draws for plan in plans),
+        subset=any(plan.subset for plan in plans),
+        renumbered=True,
+        repeats=len(spaces) < len(every_space) or any(plan.repeats for plan in plans),
+        identity=ROW if all(plan.identity == ROW for plan in plans) else COPY_OF,
+        joined_spaces=tuple(spaces),
+        nesting=1 + max(segment.plan.nesting for segment in segments),
+    )
+
+
+def _segments(plan: Plan, spaces: Sequence[int], schema: Schema) -> list[Segment]:
+    """A concat of concats is flat, so that adding one Dataset after another has no limit."""
+    source = plan.source
+    if isinstance(source, Concatenated) and not plan.steps and plan.schema.types == schema.types:
+        return [replace(each, spaces=[spaces[number] for number in each.spaces]) for each in source.segments]
+    return [Segment(plan, spaces, plan.identity)]
+
+
+def _common_schema(schemas: Sequence[Schema]) -> Schema:
+    first = schemas[0]
+    types = dict(first.types)
+    for number, other in enumerate(schemas[1:], 1):
+        for name in {**types, **other.types}:
+            if name not in types or name not in other.types:
+                has, lacks = (0, number) if name in types else (number, 0)
+                raise ColumnNotFoundError(
+                    f"Dataset {has} has column {name!r} and Dataset {lacks} does not: "
+                    "drop() it there, or add it as None with with_columns()"
+                )
+            if first.bins.get(name) != other.bins.get(name):
+                raise ColumnTypeError(f"column {name!r} has other bins in Dataset {number}: bin all of them alike")
+            types[name] = _common(name, types[name], other.types[name], number)
+    lineage = {name: reduce(Lineage.beside, (schema.lineage_of(name) for schema in schemas)) for name in types}
+    return Schema(types, first.bins, lineage)
+
+
+def _common(name: str, so_far: pa.DataType, type: pa.DataType, number: int) -> pa.DataType:
+    if (common := common_type(so_far, type)) is None:
+        raise ColumnTypeError(f"column {name!r} is {type} in Dataset {number} and {so_far} before it: cast() one")
+    return common

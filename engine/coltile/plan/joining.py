@@ -1,0 +1,103 @@
+"""Extend a plan by the columns of a small table, matched by key."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from coltile.columns.arrow import decoded
+from coltile.columns.column import Column
+from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
+from coltile.errors.remedies import Message, argument, must_be
+from coltile.kernels import backend_for
+from coltile.ops import elementwise
+from coltile.ops.lookup import KeyIndex, exactly_as
+from coltile.plan.cost import WORD_BYTES
+from coltile.plan.plan import Plan, unique_name
+from coltile.plan.steps.lookup import PARTNER, CopyPartner, Locate
+from coltile.plan.steps.subsets import Filter
+from coltile.table.batch import Batch
+from coltile.table.concat import concat
+from coltile.table.expr import Term, bind, col
+from coltile.table.making import empty_batch
+from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, value_type
+from coltile.types.schema import Schema
+
+_TABLES_IN_A_BUDGET = 2
+
+
+def check_join(schema: Schema, table: Schema, on: Sequence[str], how: str) -> None:
+    """Refuse what can be refused before the table is read."""
+    if how not in ("left", "inner"):
+        raise ArgumentError(must_be("how", "'left' or 'inner'", how))
+    if not on:
+        raise ArgumentError("join() needs at least one key column in `on`")
+    for name in on:
+        schema.type_of(name)
+        table.type_of(name)
+    if clashes := [name for name in table.types if name in schema.types and name not in on]:
+        raise ArgumentError(f"both sides of the join have a column {clashes[0]!r}: rename or drop one")
+
+
+def held_table(batches: Iterable[Batch], schema: Schema, budget: int) -> Batch:
+    """The rows on the host. Reading stops as soon as they are too many."""
+    host, held, size = backend_for("cpu"), [], 0
+    for batch in batches:
+        batch = batch.to_backend(host)
+        held.append(Batch(host, batch.rows, batch.columns(schema.names), schema.bins).compacted())
+        if (size := size + held[-1].nbytes) > budget // _TABLES_IN_A_BUDGET:
+            raise BudgetError(
+                Message(
+                    f"a table to join may take half of the {budget:,} bytes of each task, and this one takes more: "
+                    "select fewer of its columns, join in Polars or DuckDB, or raise ",
+                    argument("memory"),
+                )
+            )
+    return concat(held) if held else empty_batch(schema, host)
+
+
+def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) -> Plan:
+    """`schema` is the table's."""
+    terms, keys = [], []
+    for name in on:
+        theirs = decoded(bind(col(name).raw(), schema).compute(table))
+        term, key = _in_one_type(name, bind(col(name).raw(), plan.schema), theirs)
+        terms.append(term)
+        keys.append(key)
+    plan = plan.then(Locate(terms, KeyIndex.of(on, keys)))
+    if how == "inner":
+        plan = plan.then(Filter(bind(~col(PARTNER).is_null(), Schema({PARTNER: pa.int64()}))))
+    added = schema.select([name for name in schema.types if name not in on])
+    columns = table.columns(added.names) if table.rows else _one_null_row(added)
+    longest_labels = {
+        name: WORD_BYTES + (pc.max(pc.binary_length(column.labels)).as_py() or 0)
+        for name, column in columns.items()
+        if kind_of(column.type) in LABELS
+    }
+    lineage = {name: replace(added.lineage_of(name), version=unique_name()) for name in added.types}
+    step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_labels)
+    return plan.then(step, plan.schema.adding(added.types).binned(added.bins).noting(lineage))
+
+
+def _one_null_row(schema: Schema) -> dict[str, Column]:
+    return {name: Column.nulls(backend_for("cpu"), type, 1) for name, type in schema.types.items()}
+
+
+def _in_one_type(name: str, term: Term, key: Column) -> tuple[Term, Column]:
+    """The plan's key and the table's, such that equal keys are stored alike."""
+    ours, theirs = value_type(term.type), value_type(key.type)
+    kinds = {kind_of(ours), kind_of(theirs)}
+    if ours == theirs or kinds <= set(LABELS):
+        return term, key
+    if "null" in kinds:
+        return term, Column.nulls(key.backend, ours, len(key))
+    if kinds == {"float"}:
+        # As in a comparison with a literal, 0.1 finds the float32 that prints as 0.1.
+        common = min(ours, theirs, key=lambda type: int(type.bit_width))
+    elif kinds <= set(NUMBERS):
+        return term, exactly_as(key, ours)
+    elif (common := common_type(ours, theirs)) is None:
+        raise ColumnTypeError(f"the key {name!r} is {ours} here and {theirs} in the table to join: cast() one")
+    plain = Term(ours, decoded, (term,))
+    return Term(common, elementwise.cast, (plain,), (common,)), elementwise.cast(key, common)
