@@ -306,6 +306,7 @@ def test_a_scheduler_that_is_not_there(run):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_local_workers_listen_on_loopback_only():
     with Site(None, 2, Settings.of("cpu", None, None)).connected():
         processes = map(psutil.Process, [os.getpid(), *current_client().run(os.getpid).values()])
@@ -358,6 +359,7 @@ sys.exit(coltile.cli.main())
         pytest.param(os.killpg, signal.SIGINT, ["--workers", "1"], marks=pytest.mark.cluster),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupted_build_leaves_nothing(send, number, flags):
     before = tree()
     with subprocess.Popen(

@@ -21,7 +21,7 @@ import coltile as ct
 from coltile.errors import ClusterError, StorageError
 from tests.support.fixtures import local_cluster
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(240)]
 
 ROWS = 24_000
 IMPATIENT = {"coltile.worker-timeout": "1s"}

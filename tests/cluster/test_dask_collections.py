@@ -14,13 +14,13 @@ import coltile as ct
 from coltile import col
 from coltile.errors import ColumnTypeError, DataError
 
-pytestmark = pytest.mark.cluster
-
 ROWS = 600
 
 
-@pytest.fixture(params=["threads", "distributed"])
-def scheduler(request, client):
+@pytest.fixture(params=["threads", pytest.param("distributed", marks=[pytest.mark.slow, pytest.mark.cluster])])
+def scheduler(request):
+    if request.param == "distributed":
+        request.getfixturevalue("client")
     with dask.config.set(scheduler=request.param):
         yield request.param
 

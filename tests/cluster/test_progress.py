@@ -24,6 +24,8 @@ with local_cluster(n_workers=1) if sys.argv[1] == "cluster" else contextlib.null
     print(ds.map_batches(slowly, reads="x", adds={"y": "i8"}).to_arrow().num_rows)
 """
 BAR = re.compile(r"collect: +\d+%.* [1-7]\.00k/8\.00k \[\d\d:\d\d<\d\d:\d\d, .*rows")
+pytestmark = pytest.mark.slow
+
 SCHEDULERS = ["threads", "sync", pytest.param("cluster", marks=pytest.mark.cluster)]
 
 

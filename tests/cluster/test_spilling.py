@@ -126,6 +126,7 @@ def test_hooks_do_not_depend_on_the_order_of_imports(program, request):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_a_worker_spills_persisted_partitions_to_disk(table):
     def job():
         held = ct.from_arrow(table, device="cpu", partition_rows=ROWS // 8).persist()

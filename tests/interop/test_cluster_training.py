@@ -17,7 +17,7 @@ from coltile import errors
 from coltile.interop import xgboost as ctx
 from tests.support.fixtures import local_cluster
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(180)]
+pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(180)]
 
 ROWS = 4000
 PARAMS = {"nthread": 1, "max_depth": 4, "objective": "binary:logistic", "eval_metric": "logloss"}

@@ -336,6 +336,7 @@ def test_any_column_name_works_and_maps_back(trainer, tmp_path):
     np.testing.assert_array_equal(trainer.raw(booster, as_matrix(table, model.bins)), model.predict(table))
 
 
+@pytest.mark.slow
 def test_the_booster_maps_a_frame_by_label_without_coltile(trainer, tmp_path):
     table = simple().append_column("shop", pa.array(np.arange(ROWS) % 3 * 10))
     table = with_label(table, pc.add(table["y"], table["shop"]))

@@ -218,6 +218,7 @@ def test_an_unknown_protocol_is_named():
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_workers_read_and_write_s3_and_import_csv_runs_beside_them(s3):
     s3.put("a.parquet", {"x": np.arange(12) % 3})
     s3.put("a.csv", b"x,y\n1,a\n2,b\n")

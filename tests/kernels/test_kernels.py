@@ -30,7 +30,14 @@ from tests.support.kernels import (
 pytestmark = pytest.mark.filterwarnings("error::coltile.errors.ColtileWarning")
 
 
-@pytest.fixture(params=["plain", "cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "plain",
+        "cpu",
+        pytest.param("shim", marks=pytest.mark.shim),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
 def backend(request):
     """The backend of each device, and the CPU's with only its plain forms."""
     with shim.installed() if request.param == "shim" else nullcontext():

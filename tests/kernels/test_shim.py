@@ -59,7 +59,7 @@ def test_a_misaligned_access_ends_the_process():
     body = "data[0] = __ldg(reinterpret_cast<uint4*>(shared_memory + number / (1ll << 38))).x;"
     code = (
         "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-        f"from tests.support.shim.test_shim import launch; launch({body!r})"
+        f"from tests.kernels.test_shim import launch; launch({body!r})"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True)
     assert -done.returncode in (signal.SIGILL, signal.SIGTRAP), done.stderr

@@ -60,6 +60,7 @@ def cluster(tmp_path_factory):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_build_on_real_dask_processes(cluster, flights_folder, flights_table, tmp_path):
     on_cluster = ["--scheduler", cluster.scheduler.address]
@@ -71,6 +72,7 @@ def test_build_on_real_dask_processes(cluster, flights_folder, flights_table, tm
     assert store.to_arrow().equals(ct.from_arrow(flights_table).bin(store.bins).to_arrow())
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_the_settings_take_effect(cluster):
     def seen():
@@ -80,6 +82,7 @@ def test_the_settings_take_effect(cluster):
     assert cluster.run_on_scheduler(lambda dask_scheduler: dask_scheduler.allowed_failures) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("file", "text", "expected"),
@@ -90,6 +93,9 @@ def test_the_settings_take_effect(cluster):
 )
 def test_a_worker_without_this_coltile(cluster, flights_folder, tmp_path, file, text, expected):
     (tmp_path / file).write_text(text)
+    # This hides the entry points of the real one, which Dask loads as it is imported.
+    (record := tmp_path / "coltile-0.0.1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: coltile\nVersion: 0.0.1\n")
     address = cluster.scheduler.address
     with started("worker", address, "--no-nanny", PYTHONPATH=str(tmp_path)):
         cluster.wait_for_workers(3, timeout=120)
@@ -141,16 +147,15 @@ def test_kubernetes_admits_only_named_pods():
     assert all(selector["matchLabels"] for peer in peers for selector in peer.values())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="dask-cuda runs only on Linux")
 def test_the_gpu_worker_stays_within_its_pod():
-    from dask_cuda.cli import worker
-
+    worker = pytest.importorskip("dask_cuda.cli").worker
     (container,) = documents("kubernetes.yaml")[0]["spec"]["worker"]["spec"]["containers"]
     assert container["args"][:3] == ["dask", "cuda", "worker"]
     limit = parsed(worker, container["args"][3:])["memory_limit"]
     assert dask.utils.parse_bytes(limit) < dask.utils.parse_bytes(container["resources"]["limits"]["memory"] + "B")
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_slurm_recipe_with_stand_ins_for_slurm(flights_folder, tmp_path):
     # The job's script runs on this machine, and its process id serves as the job's.
