@@ -10,7 +10,7 @@ import pytest
 
 from coltile.kernels import BinJob
 from coltile.kernels.cpu import CpuBackend
-from coltile.kernels.cpu.simd import scattered, vectors
+from coltile.kernels.cpu.simd import binning, scattered, tree, vectors
 from coltile.types.layouts import Layout
 from tests.support.kernels import (
     FLOATS,
@@ -18,6 +18,7 @@ from tests.support.kernels import (
     ORDERS,
     UNSIGNED,
     Output,
+    around,
     check_bin,
     extremes,
     python,
@@ -43,15 +44,15 @@ def rng():
 # Instruction sets
 
 PRINT_PATHS = """
-from coltile.kernels.cpu.simd import search, squeeze
-print(search.HAS_PERMUTE, squeeze.COMPRESS_BYTES)
+from coltile.kernels.cpu.simd import squeeze, tree
+print(tree.HAS_PERMUTE, squeeze.COMPRESS_BYTES)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "features", "paths", "tests"),
-    [("generic", [], "False 0", "test"), ("haswell", ["avx2", "bmi2"], "False 8", "gather")],
+    [("generic", [], "False 0", "test"), ("haswell", ["avx2", "bmi2"], "False 8", "(gather or bin)")],
     ids=["portable", "pext"],
 )
 def test_kernels_with_fewer_instructions(name, features, paths, tests):
@@ -97,6 +98,35 @@ def test_bin_sorted_values_with_strays(cpu, rng, dtype, num_edges):
     values[strays] = random_bits(rng, strays.sum(), dtype)
     check_bin(cpu, values, edges)
     check_bin(cpu, values[::-1], edges)
+
+
+@pytest.fixture
+def guided(monkeypatch):
+    """The search that a CPU without AVX-512 has, whatever this one is."""
+    monkeypatch.setattr(tree, "HAS_PERMUTE", False)
+    return CpuBackend()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
+def test_bin_by_a_guide_however_the_edges_crowd(guided, rng, dtype):
+    special, comparisons = extremes(dtype), set()
+    missing = np.array([np.nan, -np.nan] if dtype in FLOATS else [], dtype)
+    for count in 0, 1, 2, 3, 4, 7, 30, 254:
+        for ties in 1, 2, 6, 12, 24, 48, 100, 300:
+            for pool in special, np.arange(1, 256).astype(dtype), random_bits(rng, 300, dtype):
+                with np.errstate(invalid="ignore"):
+                    edges = np.sort(np.resize(np.repeat(rng.permutation(pool[pool == pool]), ties), count))
+                check_bin(guided, np.concatenate([around(edges), special, missing]), edges)
+                comparisons.add(guided.prepare_search(edges).fields[-1])
+    assert comparisons == set(range(9))
+
+
+@pytest.mark.parametrize("shape", ["normal", "lognormal", "random", "exponential", "standard_cauchy"])
+def test_a_guide_is_small_and_leaves_few_comparisons(guided, rng, shape):
+    edges = np.quantile(getattr(rng, shape)(size=100_000), np.arange(1, 255) / 255)
+    search = binning.prepare_search(edges)
+    assert search.fields[-1] <= 2
+    assert search.nbytes < 7000
 
 
 def check_gather(cpu, sources, rows):

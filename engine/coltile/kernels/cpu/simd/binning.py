@@ -5,48 +5,84 @@ share a bin, so does all that lies between them, and only the strays outside tha
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
-from coltile.kernels.cpu.simd.search import prepare_search, search_scalars, search_vectors
+from coltile.kernels.cpu.simd.guide import RUN_ROWS, make_guide, search_guided
+from coltile.kernels.cpu.simd.tree import fits_tree, make_tree, padded, search_tree
 from coltile.kernels.cpu.simd.vectors import (
     AHEAD_BYTES,
     INT64,
     Emitter,
     Value,
     lowest_bit,
+    prefetch,
 )
 from coltile.kernels.protocol import BinJob
-
-__all__ = ["bin_columns", "prepare_search"]
 
 _BLOCK_ROWS = 1024
 _WORD_ROWS = 64
 # A stray costs a few plain searches, so the short cut is dropped once more than one row in this many is one.
 _ROWS_PER_STRAY = 4
 _MAX_STRAYS = _BLOCK_ROWS // _ROWS_PER_STRAY + 2 * _WORD_ROWS
-# A vector search of a tree this shallow already keeps up with memory.
+# The search of a tree this shallow already keeps up with memory.
 _CHEAP_DEPTH = 5
+# The strays, their codes and their rows, and then the guided search's own.
+_SCRATCH_WORDS = 3 * _MAX_STRAYS + RUN_ROWS
+_VALUES, _VALID, _ZERO_AS_MISSING, _OUT, _TABLE, _ENDS, _NUM_EDGES, _STEPS, _JOB_FIELDS = range(9)
+
+
+class Search(NamedTuple):
+    edges: NDArray[Any]
+    """All that the plain form needs."""
+    table: NDArray[Any]
+    """A tree or a guide."""
+    guide_code: Any
+    """The type of a guide's codes, or None for a tree."""
+    fields: tuple[int, int, int, int]
+    """The addresses of `table` and of the item before `edges`, and the numbers of edges and steps."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.edges.nbytes + self.table.nbytes
+
+
+def prepare_search(edges: NDArray[Any]) -> Search:
+    if fits_tree(edges):
+        (table, steps), guide_code = make_tree(edges), None
+    else:
+        table, guide_code, steps = make_guide(edges)
+    # The missing code has no end, but its searches read one.
+    ends = padded(np.concatenate([edges[:1], edges]), max(len(edges) + 1, 1 << steps), edges.dtype)
+    return Search(ends[1 : len(edges) + 1], table, guide_code, (address(table), address(ends), len(edges), steps))
 
 
 def bin_columns(jobs: Sequence[BinJob]) -> None:
-    scratch = np.empty((3, _MAX_STRAYS), np.int64)
-    scratch_at = address(scratch)
+    """One call serves all the columns that share a kernel, so that threads seldom wait for the GIL."""
+    by_kernel: dict[tuple[Any, Any, Any], list[int]] = {}
     for values, valid, search, zero_as_missing, out in jobs:
-        _kernel(values.dtype.type, out.dtype.type, search.vectorised)(
-            address(values),
-            len(values),
-            0 if valid is None else address(valid),
-            int(zero_as_missing),
-            address(search.table),
-            len(search.edges),
-            search.depth,
-            address(out),
-            scratch_at,
-        )
+        valid_at = 0 if valid is None else address(valid)
+        fields = by_kernel.setdefault((values.dtype.type, out.dtype.type, search.guide_code), [])
+        fields += address(values), valid_at, zero_as_missing, address(out), *search.fields
+    scratch = np.empty(_SCRATCH_WORDS, np.int64)
+    for variant, fields in by_kernel.items():
+        table = np.array(fields, np.int64)
+        _kernel(*variant)(address(table), len(table) // _JOB_FIELDS, len(jobs[0].values), address(scratch))
+
+
+@jit.subroutine
+def _by_tree(values: Any, rows: int, job: Any, item: Any, guide_code: Any, scratch_at: int, out: Any) -> None:
+    search_tree(values, rows, job[_TABLE], job[_NUM_EDGES], job[_STEPS], out)
+
+
+@jit.subroutine
+def _by_guide(values: Any, rows: int, job: Any, item: Any, guide_code: Any, scratch_at: int, out: Any) -> None:
+    ends, last = pointer(job[_ENDS], item), job[_NUM_EDGES] + 1
+    search_guided(values, rows, job[_TABLE], guide_code, ends, last, job[_STEPS], scratch_at, out)
 
 
 @jit.intrinsic
@@ -87,64 +123,62 @@ def _sift(bits: Any, rows: int, one: Any, other: Any, strays: Any, places: Any) 
 
 
 @jit.kernel
-def _kernel(item: Any, code: Any, vectorised: bool) -> Loop:
+def _kernel(item: Any, code: Any, guide_code: Any) -> Loop:
     item_bytes, code_bytes = np.dtype(item).itemsize, np.dtype(code).itemsize
     unsigned, sign_bit = jit.UNSIGNED[item_bytes], 8 * item_bytes - 1
-    cheap_depth = _CHEAP_DEPTH if vectorised else 0
+    by_tree = guide_code is None
+    cheap_steps = _CHEAP_DEPTH if by_tree else -1
 
-    def bin_column(
-        values_at: int,
-        length: int,
-        valid_at: int,
-        zero_as_missing: int,
-        table_at: int,
-        edges: int,
-        depth: int,
-        out_at: int,
-        scratch_at: int,
-    ) -> None:
-        search = search_vectors if vectorised else search_scalars
+    def bin_jobs(jobs_at: int, jobs: int, length: int, scratch_at: int) -> None:
+        search = _by_tree if by_tree else _by_guide
         strays, stray_bits = pointer(scratch_at, item), pointer(scratch_at, unsigned)
         stray_codes = pointer(scratch_at + 8 * _MAX_STRAYS, code)
         places = pointer(scratch_at + 16 * _MAX_STRAYS, np.int64)
-        first = 0
-        while first < length:
-            rows = least(_BLOCK_ROWS, length - first)
-            if rows > _WORD_ROWS:
-                rows -= rows % _WORD_ROWS
-            values = pointer(values_at + first * item_bytes, item)
-            bits = pointer(values_at + first * item_bytes, unsigned)
-            out = pointer(out_at + first * code_bytes, code)
+        spare_at = scratch_at + 24 * _MAX_STRAYS
+        for number in range(jobs):
+            job = pointer(jobs_at + 8 * _JOB_FIELDS * number, np.int64)
+            values_at, valid_at, out_at = job[_VALUES], job[_VALID], job[_OUT]
+            first = 0
+            while first < length:
+                rows = least(_BLOCK_ROWS, length - first)
+                if rows > _WORD_ROWS:
+                    rows -= rows % _WORD_ROWS
+                values = pointer(values_at + first * item_bytes, item)
+                bits = pointer(values_at + first * item_bytes, unsigned)
+                out = pointer(out_at + first * code_bytes, code)
 
-            count, common = -1, stray_codes[0]
-            if depth > cheap_depth and rows >= _WORD_ROWS:
-                stray_bits[0], stray_bits[1], stray_bits[2] = bits[0], bits[rows - 1], bits[rows >> 1]
-                search(strays, np.int64(3), table_at, edges, depth, stray_codes)
-                one, other = 0, 1
-                if stray_codes[0] != stray_codes[1]:
-                    one, other = 1 if stray_codes[1] == stray_codes[2] else 0, 2
-                # Among values of one sign, bit patterns are in order too, and NaNs lie side by side.
-                same_sign = not (stray_bits[one] ^ stray_bits[other]) >> sign_bit
-                common = stray_codes[one]
-                if same_sign and common == stray_codes[other]:
-                    count = _sift(bits, rows, stray_bits[one], stray_bits[other], stray_bits, places)
+                count, common = -1, stray_codes[0]
+                if job[_STEPS] > cheap_steps and rows >= _WORD_ROWS:
+                    next_at = values_at + (first + rows) * item_bytes
+                    prefetch(next_at + _BLOCK_ROWS // 2 * item_bytes)
+                    prefetch(next_at + (_BLOCK_ROWS - 1) * item_bytes)
+                    stray_bits[0], stray_bits[1], stray_bits[2] = bits[0], bits[rows - 1], bits[rows >> 1]
+                    search(strays, 3, job, item, guide_code, spare_at, stray_codes)
+                    one, other = 0, 1
+                    if stray_codes[0] != stray_codes[1]:
+                        one, other = 1 if stray_codes[1] == stray_codes[2] else 0, 2
+                    # Among values of one sign, bit patterns are in order too, and NaNs lie side by side.
+                    same_sign = not (stray_bits[one] ^ stray_bits[other]) >> sign_bit
+                    common = stray_codes[one]
+                    if same_sign and common == stray_codes[other]:
+                        count = _sift(bits, rows, stray_bits[one], stray_bits[other], stray_bits, places)
 
-            if count < 0:
-                search(values, rows, table_at, edges, depth, out)
-            else:
-                search(strays, count, table_at, edges, depth, stray_codes)
-                for row in range(rows):
-                    out[row] = common
-                for stray in range(count):
-                    out[places[stray]] = stray_codes[stray]
+                if count < 0:
+                    search(values, rows, job, item, guide_code, spare_at, out)
+                else:
+                    search(strays, count, job, item, guide_code, spare_at, stray_codes)
+                    for row in range(rows):
+                        out[row] = common
+                    for stray in range(count):
+                        out[places[stray]] = stray_codes[stray]
 
-            if zero_as_missing:
-                for row in range(rows):
-                    out[row] *= values[row] != 0
-            if valid_at:
-                valid = pointer(valid_at + first, np.uint8)
-                for row in range(rows):
-                    out[row] *= valid[row] != 0
-            first += rows
+                if job[_ZERO_AS_MISSING]:
+                    for row in range(rows):
+                        out[row] *= values[row] != 0
+                if valid_at:
+                    valid = pointer(valid_at + first, np.uint8)
+                    for row in range(rows):
+                        out[row] *= valid[row] != 0
+                first += rows
 
-    return bin_column
+    return bin_jobs

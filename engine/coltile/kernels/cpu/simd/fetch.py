@@ -10,6 +10,7 @@ from coltile.kernels.cpu.jit import Loop, address, ir, pointer, types
 from coltile.kernels.cpu.simd.vectors import (
     INT32,
     INT64,
+    STREAMS,
     Emitter,
     prefetch,
 )
@@ -23,7 +24,7 @@ def fetch(
     rows: NDArray[Any],
     start: int,
     *,
-    together: int = 1,
+    side_by_side: bool = False,
     ahead_rows: int = 0,
     preload_bytes: int = 0,
 ) -> None:
@@ -33,7 +34,7 @@ def fetch(
     foresee, and `preload_bytes` to stream a column into the cache before scattered rows miss all its lines.
     """
     loop = _kernel(item, rows.dtype.type)
-    loop(address(pairs), len(pairs), together, address(rows), len(rows), start, ahead_rows, preload_bytes)
+    loop(address(pairs), len(pairs), side_by_side, address(rows), len(rows), start, ahead_rows, preload_bytes)
 
 
 @jit.intrinsic
@@ -70,7 +71,7 @@ def _kernel(item: Any, index: Any) -> Loop:
     def fetch_rows(
         pairs_at: int,
         columns: int,
-        together: int,
+        side_by_side: int,
         rows_at: int,
         count: int,
         start: int,
@@ -81,7 +82,7 @@ def _kernel(item: Any, index: Any) -> Loop:
         whole = count & -_STEP_ROWS
         left = 0
         while left < columns:
-            width = together if left + together <= columns else 1
+            width = STREAMS if side_by_side and left + STREAMS <= columns else 1
             source_at, out = pairs[2 * left], pointer(pairs[2 * left + 1], item)
             i = 0
             if width == 1:
@@ -95,8 +96,9 @@ def _kernel(item: Any, index: Any) -> Loop:
                     i += _STEP_ROWS
             while i < whole:
                 step = _read_step(rows, i)
-                for column in range(left, left + width):
-                    source, out = pointer(pairs[2 * column], item), pointer(pairs[2 * column + 1], item)
+                for stream in range(STREAMS):
+                    pair = 2 * (left + stream)
+                    source, out = pointer(pairs[pair], item), pointer(pairs[pair + 1], item)
                     _fetch_step(source, step, out, start + i)
                 i += _STEP_ROWS
             for column in range(left, left + width):

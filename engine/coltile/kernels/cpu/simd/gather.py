@@ -12,9 +12,6 @@ from coltile.kernels.cpu.plain import gather as plain
 from coltile.kernels.cpu.simd import squeeze
 from coltile.kernels.cpu.simd.fetch import fetch
 from coltile.kernels.cpu.simd.scattered import fetch_scattered
-from coltile.kernels.cpu.simd.vectors import (
-    STREAMS,
-)
 
 # Making the bitmap costs about as much as fetching two columns.
 _MIN_BITMAP_COLUMNS = 3
@@ -44,6 +41,6 @@ def gather(sources: Sequence[NDArray[Any]], rows: NDArray[np.int64], outs: Seque
         if ordered:
             done = squeeze.squeeze(pairs, item, rows, bitmap) if bitmap is not None and size in dense else 0
             for start in range(done, len(rows), _SORTED_CHUNK_ROWS):
-                fetch(pairs, item, rows[start : start + _SORTED_CHUNK_ROWS], start, together=STREAMS)
+                fetch(pairs, item, rows[start : start + _SORTED_CHUNK_ROWS], start, side_by_side=True)
         else:
             fetch_scattered(pairs, item, rows, len(sources[0]))

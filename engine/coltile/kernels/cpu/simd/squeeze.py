@@ -139,14 +139,18 @@ def _squeeze(_: Any, source: Any, row: Any, word: Any, out: Any, done: Any) -> A
 def _squeeze_kernel(item: Any) -> Loop:
     def squeeze_columns(pairs_at: int, columns: int, first: int, bitmap_at: int, words: int) -> int:
         pairs, bitmap = pointer(pairs_at, np.int64), pointer(bitmap_at, np.int64)
-        after = 0
-        for left in range(0, columns, STREAMS):
-            after = 0
+        after = left = 0
+        while left < columns:
+            after, width = 0, least(STREAMS, columns - left)
             for word in range(words):
                 done, marks = after, bitmap[word]
-                for column in range(left, least(left + STREAMS, columns)):
-                    source, out = pointer(pairs[2 * column], item), pointer(pairs[2 * column + 1], item)
-                    after = _squeeze(source, first + word * _WORD_ROWS, marks, out, done)
+                # A constant count unrolls. Each stream then has its own load, whose stride the CPU can learn.
+                for stream in range(STREAMS):
+                    if stream < width:
+                        pair = 2 * (left + stream)
+                        source, out = pointer(pairs[pair], item), pointer(pairs[pair + 1], item)
+                        after = _squeeze(source, first + word * _WORD_ROWS, marks, out, done)
+            left += width
         return after
 
     return squeeze_columns

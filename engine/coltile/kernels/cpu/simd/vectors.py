@@ -97,6 +97,17 @@ def prefetch(_: Any, place: Any) -> Any:
 
 
 @intrinsic
+def prefetch_ahead(_: Any, items: Any, row: Any) -> Any:
+    """Prefetch for a stream that has reached ``items[row]``."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        items, row = arguments
+        Emitter(builder).prefetch(builder.gep(items, [row]), AHEAD_BYTES)
+
+    return types.void(items, types.int64), emit
+
+
+@intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest set bit of an int64 that has one."""
 

@@ -1,11 +1,11 @@
-"""Find each value's bin by a binary search without branches, whose time does not depend on the data.
+"""Find each value's bin with AVX-512: a vector of values goes down a binary tree of the edges at once.
 
-With AVX-512 and at most 255 edges, a vector of values goes down the tree at once, and permutes stand in for
-its loads. Otherwise a few values go down side by side, so that their loads overlap.
+Permutes stand in for the loads of a search, so the tree holds at most 255 edges. The time does not depend on
+the data.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,45 +25,30 @@ from coltile.kernels.cpu.simd.vectors import (
 HAS_PERMUTE = {"avx512f", "avx512bw", "avx512vl"} <= FEATURES
 
 _VECTOR_BYTES = 64
-_MAX_VECTOR_DEPTH = 8
-_SIDE_BY_SIDE = 8
+_MAX_DEPTH = 8
 
 
-class Search(NamedTuple):
-    """A full binary tree of edges, padded with the greatest value of their type."""
-
-    edges: NDArray[Any]
-    """As they were given, which is all that the plain form needs."""
-    table: NDArray[Any]
-    depth: int
-    vectorised: bool
-
-    @property
-    def nbytes(self) -> int:
-        return self.edges.nbytes + self.table.nbytes
+def fits_tree(edges: NDArray[Any]) -> bool:
+    return HAS_PERMUTE and len(edges).bit_length() <= _MAX_DEPTH
 
 
-def prepare_search(edges: NDArray[Any]) -> Search:
-    depth = max(len(edges).bit_length(), 1)
-    if not HAS_PERMUTE or depth > _MAX_VECTOR_DEPTH:
-        padded = _padded(edges, depth, edges.dtype)
-        # Node i has children 2i and 2i + 1, so entry 0 is unused.
-        levels = [padded[(1 << height) - 1 :: 2 << height] for height in reversed(range(depth))]
-        return Search(edges, np.concatenate([padded[:1], *levels]), depth, vectorised=False)
+def make_tree(edges: NDArray[Any]) -> tuple[NDArray[Any], int]:
+    """A full binary tree of some edges, and its depth."""
     # Narrow integers are compared as 32-bit lanes.
     dtype = np.dtype(f"{edges.dtype.kind}{max(edges.itemsize, 4)}")
     lanes = _VECTOR_BYTES // dtype.itemsize
-    depth = max(depth, lanes.bit_length())
+    depth = max(len(edges).bit_length(), lanes.bit_length())
     order = _vector_order(depth, lanes)
-    table = aligned_empty(len(order) * dtype.itemsize).view(dtype)
-    table[:] = _padded(edges, depth, dtype)[order]
-    return Search(edges, table, depth, vectorised=True)
+    tree = aligned_empty(len(order) * dtype.itemsize).view(dtype)
+    tree[:] = padded(edges, 1 << depth, dtype)[order]
+    return tree, depth
 
 
-def _padded(edges: NDArray[Any], depth: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    padded = np.full(1 << depth, np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
-    padded[: len(edges)] = edges
-    return padded
+def padded(edges: NDArray[Any], length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The edges, and then the greatest value of a type."""
+    longer = np.full(length, np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
+    longer[: len(edges)] = edges
+    return longer
 
 
 @cache
@@ -91,7 +76,7 @@ def _at_least(builder: Any, item: Any, value: Value, edge: Value) -> Value:
 
 
 def _code(builder: Any, item: Any, value: Value, passed: Value, num_edges: Value) -> Value:
-    """Emit the code of a scalar or vector that is at least `passed` entries of the tree."""
+    """Emit the codes of values that are at least `passed` entries of the tree."""
     # The greatest value of the type passes the padding too.
     passed = builder.select(builder.icmp_unsigned("<", passed, num_edges), passed, num_edges)
     return builder.select(
@@ -113,7 +98,7 @@ def _descend(emitter: Emitter, item: Any, values: Value, table: Value, depth: Va
     passed = lane = integers(0)
     choices: list[Value] = []
     offset = 0
-    for level in range(_MAX_VECTOR_DEPTH):
+    for level in range(_MAX_DEPTH):
         edges = []
         for _ in range(1 << len(choices)):
             low, high = (emitter.load(integers, table, offset + half) for half in (0, lanes))
@@ -131,7 +116,7 @@ def _descend(emitter: Emitter, item: Any, values: Value, table: Value, depth: Va
             choices.append(right)
         if level + 1 >= lane_bits:
             result.add_incoming(passed, builder.block)
-            if level + 1 < _MAX_VECTOR_DEPTH:
+            if level + 1 < _MAX_DEPTH:
                 deeper = builder.append_basic_block()
                 builder.cbranch(builder.icmp_signed(">", depth, INT64(level + 1)), deeper, done)
                 builder.position_at_end(deeper)
@@ -170,49 +155,7 @@ def _search_vector(_: Any, values: Any, row: Any, rows: Any, table: Any, edges: 
 
 
 @jit.subroutine
-def search_vectors(values: Any, rows: int, table_at: int, edges: int, depth: int, out: Any) -> None:
+def search_tree(values: Any, rows: int, tree_at: int, num_edges: int, depth: int, out: Any) -> None:
     row = 0
     while row < rows:
-        row = _search_vector(values, row, rows, table_at, edges, depth, out)
-
-
-@jit.intrinsic
-def _search_several(_: Any, values: Any, row: Any, count: Any, table: Any, edges: Any, depth: Any, out: Any) -> Any:
-    """Bin a constant number of values from `row` on."""
-    item, lanes = values.dtype, count.literal_value
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        values, row, _, table, edges, depth, out = arguments
-        emitter, kind = Emitter(builder), context.get_value_type(item)
-        table = builder.inttoptr(table, kind.as_pointer())
-        rows = [builder.add(row, INT64(lane)) for lane in range(lanes)]
-        xs = [emitter.load(kind, values, row) for row in rows]
-        before, level, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
-        builder.branch(level)
-        builder.position_at_end(level)
-        nodes, children = [builder.phi(INT64) for _ in rows], []
-        for x, node in zip(xs, nodes, strict=True):
-            right = _at_least(builder, item, x, emitter.load(kind, table, node))
-            children.append(builder.add(builder.add(node, node), builder.zext(right, INT64)))
-            node.add_incoming(INT64(1), before)
-            node.add_incoming(children[-1], level)
-        first_leaf = builder.shl(INT64(1), depth)
-        builder.cbranch(builder.icmp_unsigned("<", children[0], first_leaf), level, after)
-        builder.position_at_end(after)
-        for row, x, leaf in zip(rows, xs, children, strict=True):
-            passed = builder.sub(leaf, first_leaf)
-            code = _code(builder, item, x, passed, edges)
-            emitter.store(builder.trunc(code, context.get_value_type(signature.args[-1].dtype)), out, row)
-
-    return types.void(values, types.int64, count, *[types.int64] * 3, out), emit
-
-
-@jit.subroutine
-def search_scalars(values: Any, rows: int, table_at: int, edges: int, depth: int, out: Any) -> None:
-    row = 0
-    while row + _SIDE_BY_SIDE <= rows:
-        _search_several(values, row, _SIDE_BY_SIDE, table_at, edges, depth, out)
-        row += _SIDE_BY_SIDE
-    while row < rows:
-        _search_several(values, row, 1, table_at, edges, depth, out)
-        row += 1
+        row = _search_vector(values, row, rows, tree_at, num_edges, depth, out)
