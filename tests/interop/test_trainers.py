@@ -2,13 +2,11 @@
 
 import gc
 import hashlib
-import importlib
 import json
 import pickle
 import subprocess
 import sys
 import warnings
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,45 +19,8 @@ from sklearn.metrics import roc_auc_score
 import coltile as ct
 from coltile import errors
 from examples.flights import FEATURES
-
-ROWS = 3001
-
-
-@dataclass
-class Trainer:
-    """One vocabulary for both libraries."""
-
-    name: str
-
-    @property
-    def module(self):
-        return importlib.import_module(f"coltile.interop.{self.name}")
-
-    @property
-    def library(self):
-        return importlib.import_module(self.name)
-
-    def params(self, task="regression"):
-        if self.name == "xgboost":
-            objective = {"regression": "reg:squarederror", "binary": "binary:logistic"}.get(task, "multi:softprob")
-            params = {"nthread": 1, "max_depth": 6}
-        else:
-            objective = task
-            params = {"num_threads": 1, "num_leaves": 63, "verbose": -1, "force_col_wise": True}
-        return {**params, "objective": objective, **({"num_class": 3} if task == "multiclass" else {})}
-
-    def train(self, ds, task="regression", rounds=12, params=None, label="y", **kwargs):
-        if self.name == "xgboost":
-            kwargs["verbose_eval"] = False
-        params = self.params(task) | (params or {})
-        return self.module.train(params, ds, label=label, num_boost_round=rounds, **kwargs)
-
-    def raw(self, booster, matrix):
-        return booster.inplace_predict(matrix) if self.name == "xgboost" else booster.predict(matrix)
-
-    def reloaded(self, booster, folder):
-        booster.save_model(path := folder / "booster.json")
-        return self.library.Booster(model_file=path)
+from tests.support import trainers
+from tests.support.trainers import ROWS, Trainer, as_matrix, binned, simple, with_label
 
 
 @pytest.fixture(params=["xgboost", "lightgbm"])
@@ -67,36 +28,6 @@ def trainer(request):
     with warnings.catch_warnings():
         warnings.simplefilter("error", ct.ColtileWarning)
         yield Trainer(request.param)
-
-
-def binned(table, device="cpu", partition_rows=None, **options):
-    ds = ct.from_arrow(table, device=device, partition_rows=partition_rows)
-    return ds.bin(ds.fit_bins([name for name in table.column_names if name not in ("y", "w")], **options))
-
-
-def simple(rows=ROWS, seed=0):
-    random = np.random.default_rng(seed)
-    x, tree = random.normal(size=rows), random.choice(["ash", "elm", "oak", "yew", "fir"], rows)
-    y = x + 3 * np.isin(tree, ["ash", "oak"]) + random.normal(size=rows)
-    return pa.table({"x": np.where(random.random(rows) < 0.1, np.nan, x), "tree": tree, "y": y})
-
-
-def with_label(table, values):
-    return table.drop_columns("y").append_column("y", pa.array(values))
-
-
-def as_matrix(table, bins):
-    """Raw rows as the docs tell a booster's user to give them."""
-    columns = []
-    for name, feature in bins.items():
-        column = table[name]
-        if feature.categorical:
-            places = {label: place for place, label in enumerate(feature.categories.tolist())}
-            columns.append([places.get(label, np.nan) for label in column.to_pylist()])
-        else:
-            ticks = column.cast(f"int{column.type.bit_width}") if pa.types.is_temporal(column.type) else column
-            columns.append([np.nan if value is None else float(value) for value in ticks.to_pylist()])
-    return np.array(columns).T.copy()
 
 
 def awkward():
@@ -161,6 +92,7 @@ def test_the_raw_booster_agrees_with_the_codes(trainer, max_bins, tmp_path):
     loaded = trainer.module.load(tmp_path / "model")
     for booster in (model.booster, trainer.reloaded(model.booster, tmp_path), loaded.booster):
         np.testing.assert_array_equal(trainer.raw(booster, matrix), expected)
+    np.testing.assert_array_equal(trainer.raw(model.booster, model.booster_input(rows)), expected)
     np.testing.assert_array_equal(loaded.predict(rows), expected)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(loaded)).predict(rows), expected)
 
@@ -214,8 +146,7 @@ def test_codes_are_not_taken_for_values(trainer):
     for data in (codes, codes.to_pandas(), ct.from_arrow(codes), ct.from_arrow(codes).collect()):
         with pytest.raises(errors.ArgumentError, match="type of its codes"):
             model.predict(data)
-    with pytest.raises(errors.ArgumentError, match="'x' of this Dataset is not binned"):
-        model.predict(ct.from_arrow(codes), binned=True)
+        np.testing.assert_array_equal(model.predict(data, binned=True), model.predict(ds))
     np.testing.assert_array_equal(model.predict(ds, binned=True), model.predict(codes, binned=True))
     values = pa.table({"x": codes["x"].cast("float64")})
     np.testing.assert_array_equal(model.predict(codes, binned=False), model.predict(values))
@@ -277,7 +208,7 @@ def test_bins_that_a_trainer_cannot_tell_apart_warn_and_still_predict(trainer, v
         warnings.simplefilter("always")
         model = trainer.train(binned(table), params={"learning_rate": 1.0})
     caught = [warning for warning in caught if warning.category is ct.ColtileWarning]
-    assert [(str(w.message)[:11], w.filename) for w in caught] == [("in 'close',", __file__)] * (
+    assert [(str(w.message)[:11], w.filename) for w in caught] == [("in 'close',", trainers.__file__)] * (
         trainer.name in blind
     )
     np.testing.assert_allclose(model.predict(table), y, atol=0.01)

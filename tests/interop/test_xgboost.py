@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 
 import numpy as np
 import pyarrow as pa
@@ -102,6 +103,10 @@ def test_the_booster_explains_and_dumps_in_raw_units():
         assert {tree["split_conditions"][node] for node in inner} <= {-np.inf, *range(1100, 4000, 100)}
         assert all(tree["parents"][tree["left_children"][node]] == node for node in inner)
     assert len(booster.trees_to_dataframe())
+    assert all(json.loads(tree) for tree in booster.copy().get_dump(dump_format="json"))
+    pickled = pickle.dumps(booster)
+    assert b"coltile.interop" not in pickled
+    np.testing.assert_array_equal(pickle.loads(pickled).predict(rows), booster.predict(rows))
 
 
 def test_external_memory_gives_the_same_model_and_cleans_up(device, tmp_path):

@@ -39,6 +39,10 @@ def assert_same(found, expected):
 
 def codes(column, feature):
     """The codes of an Arrow column under a feature's public `edges` or `categories`."""
+    if feature.type in (pa.float16(), pa.float32()) and column.type != feature.type:
+        with np.errstate(over="ignore"):
+            wide = np.array(column.to_pylist(), np.float64)
+            column = pa.array(wide.astype(np.float32).astype(f"float{feature.type.bit_width}"))
     if feature.categories is not None:
         numbers = {label: number for number, label in enumerate(feature.categories.tolist(), 1)}
         found = np.array([numbers.get(value, 0) for value in column.to_pylist()], np.int64)

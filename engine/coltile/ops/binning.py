@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from coltile.columns.arrow import decoded, host_values
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
-from coltile.ops.meeting import points_as
+from coltile.ops.meeting import as_met, points_as
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -48,7 +48,7 @@ class Binner:
         codes: dict[str, Array] = {}
         jobs: dict[str, BinJob] = {}
         for name, feature in self._bins.items():
-            column = decoded(columns[name])
+            column = as_met(decoded(columns[name]), feature)
             if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
                 codes[name] = xp.zeros(len(column), feature.dtype)
             elif column.labels is not None:

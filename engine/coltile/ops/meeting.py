@@ -1,4 +1,8 @@
-"""Restate a feature's bins in the type of a column that they were not fitted on."""
+"""Restate a feature's bins in the type of a column that they were not fitted on.
+
+Values meet bins by value, but for the rounding that trainers do. Bins that were fitted on float32 or float16
+take a wider number for the nearest of that type, and bins of integers take a float for the nearest float32.
+"""
 
 from typing import Any
 
@@ -6,20 +10,73 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.columns.column import Column
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import storage_dtype
-from coltile.types.scalars import ceiling, exact
+from coltile.types.dtypes import kind_of, storage_dtype, value_type
+from coltile.types.scalars import Exact, ceiling, exact
+
+
+def least_rounding_to(narrow: NDArray[Any], wide: type[np.floating[Any]]) -> NDArray[Any]:
+    """For each of some floats, the least number of a wider type that rounds to it."""
+    # Rounding treats infinity as the number that would follow the largest.
+    beyond = 2.0 ** np.finfo(narrow.dtype).maxexp
+    with np.errstate(over="ignore"):
+        sides = np.nextafter(narrow, narrow.dtype.type(-np.inf)), narrow
+        below, above = (np.clip(side.astype(wide), -beyond, beyond) for side in sides)
+        middle = np.where(narrow == -np.inf, wide(-np.inf), (below + above) / 2)
+        return np.where(middle.astype(narrow.dtype) == narrow, middle, np.nextafter(middle, wide(np.inf)))
+
+
+def _moved_edges(edges: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """The edges on their float32 rounding boundaries, and those of which that moves no value of their own type."""
+    if edges.dtype == np.float16:
+        edges = least_rounding_to(edges, np.float32)
+    edges = edges.view(np.uint8) if edges.dtype == np.bool_ else edges
+    with np.errstate(over="ignore"):
+        below = np.nextafter(edges, edges.dtype.type(-np.inf)) if edges.dtype.kind == "f" else edges - 1
+        narrow = edges.astype(np.float32)
+        return least_rounding_to(narrow, np.float64), below.astype(np.float32) < narrow
+
+
+def float_edges(feature: FeatureBins) -> NDArray[np.float64]:
+    """The edges that a float64 meets. Times count their type's ticks."""
+    moved, movable = _moved_edges(feature.points)
+    return np.where(movable, moved, feature.points.astype(np.float64))
 
 
 def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """A feature's edges or categories, each rounded up into another type, and which of them stayed equal.
 
     A value of that type reaches a point exactly when it reaches the rounded one. Points above all of its
-    values are left off the end.
+    values are left off the end. Where `rounding_type` gives a type, values are rounded to that first.
     """
     if type == feature.type:
         return feature.points, np.ones(len(feature.points), np.bool_)
-    numbers = [exact(point, feature.type) for point in feature.points.tolist()]
+    numbers: list[Exact] = [exact(point, feature.type) for point in feature.points.tolist()]
+    if not feature.categorical and "float" in (kind_of(type), kind_of(feature.type)):
+        moved, movable = (each.tolist() for each in _moved_edges(feature.points))
+        numbers = [exact(moved[n], pa.float64()) if movable[n] else number for n, number in enumerate(numbers)]
     rounded = [point for number in numbers if (point := ceiling(number, type)) is not None]
     same = [exact(point, type) == number for point, number in zip(rounded, numbers, strict=False)]
     return np.array(rounded, storage_dtype(type)), np.array(same, np.bool_)
+
+
+def rounds_values(feature: FeatureBins) -> bool:
+    """Whether the bins test narrow floats for equality, with a category or with zero, which no edge can do."""
+    narrow = value_type(feature.type) in (pa.float16(), pa.float32())
+    return narrow and (feature.categorical or feature.zero_as_missing)
+
+
+def rounding_type(feature: FeatureBins, type: pa.DataType) -> pa.DataType | None:
+    """The type that values of `type` have to be rounded to before they meet the bins, if any."""
+    fitted = value_type(feature.type)
+    return fitted if rounds_values(feature) and kind_of(type) in ("int", "float") and type != fitted else None
+
+
+def as_met(column: Column, feature: FeatureBins) -> Column:
+    """A decoded column as it meets the bins."""
+    if (type := rounding_type(feature, column.type)) is None:
+        return column
+    with np.errstate(over="ignore"):
+        values = column.values.astype(np.float32).astype(storage_dtype(type), copy=False)
+    return Column(column.backend, type, values, column.valid)

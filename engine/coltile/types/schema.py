@@ -12,7 +12,7 @@ from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.present.display import Summary
 from coltile.present.text import plural
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import admit, arrow_type, kind_of
+from coltile.types.dtypes import admit, arrow_type, kind_of, value_type
 from coltile.types.limits import MAX_COLUMNS, check_limit
 from coltile.types.lineage import Lineage
 from coltile.types.scalars import comparable
@@ -47,6 +47,10 @@ def require_flat(name: str, type: pa.DataType) -> None:
                 f"column {name!r} has type {type}, and coltile holds only flat types: leave it out with ", LEAVE_OUT
             )
         )
+
+
+def _zoned(type: pa.DataType) -> bool:
+    return getattr(value_type(type), "tz", None) is not None
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,11 @@ class Schema:
             elif "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}"
+                )
+            elif kind_of(found) == kind_of(feature.type) == "instant" and _zoned(found) != _zoned(feature.type):
+                raise ColumnTypeError(
+                    f"column {name!r} has type {found}, but its bins were fitted on {feature.type}: "
+                    "only one has a time zone, so give the column's times one, or take it away"
                 )
         return {name: feature for name, feature in bins.items() if name not in self.bins}
 

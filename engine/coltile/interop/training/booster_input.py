@@ -10,23 +10,25 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
-from coltile.dataset import Dataset
 from coltile.errors import ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.tables import table_columns
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
-from coltile.table.column_store import ColumnStore
 from coltile.table.making import batch_from_arrow
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 from coltile.types.schema import Schema, flat_types
 
 
-def booster_frame(data: Any, bins: Bins, names: Mapping[str, str]) -> Any:
-    """A pandas frame with a float64 or categorical column for each feature, under its name in the booster."""
+def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: bool) -> Any:
+    """A pandas frame with a float64 or categorical column for each feature, under its name in the booster.
+
+    For a booster that holds no labels, and may not take them, the categories are their positions.
+    """
     pd = optional_module("pandas", "dataframe")
-    if isinstance(data, Dataset | ColumnStore) and (coded := [name for name in bins if name in (data.bins or ())]):
+    marked = getattr(data, "bins", None)
+    if isinstance(marked, Bins) and (coded := [name for name in bins if name in marked]):
         raise ColumnTypeError(f"column {coded[0]!r} holds codes, and a booster takes raw values: pass the source")
     table, cpu = table_columns(data, list(bins)), backend_for("cpu")
     types = flat_types(table.schema, "the table")
@@ -36,16 +38,11 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str]) -> Any:
     codes, frame = Binner(bins, cpu)(columns), {}
     for name, feature in bins.items():
         if feature.categorical:
-            frame[names[name]] = pd.Categorical.from_codes(
-                codes[name].values.astype(np.int32) - 1, _labels(feature)
-            )
+            categories = feature.categories if labelled else np.arange(len(feature.points))
+            frame[names[name]] = pd.Categorical.from_codes(codes[name].values.astype(np.int32) - 1, categories)
         else:
             frame[names[name]] = np.where(codes[name].values, _numbers(decoded(columns[name]), feature), np.nan)
     return pd.DataFrame(frame, index=data.index if isinstance(data, pd.DataFrame) else None)
-
-
-def _labels(feature: FeatureBins) -> Any:
-    return feature.categories
 
 
 def _numbers(column: Column, feature: FeatureBins) -> NDArray[np.float64]:

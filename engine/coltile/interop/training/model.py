@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError
 from coltile.interop.training.booster_input import booster_frame
-from coltile.interop.training.inputs import chunks
+from coltile.interop.training.inputs import chunks, with_codes
 from coltile.interop.training.model_file import Trained, read_model, write_model
 from coltile.interop.training.names import trainer_names
-from coltile.interop.training.tables import refuse_unmarked_codes, table_codes
+from coltile.interop.training.tables import table_codes
 from coltile.jobs.hold import Hold, converted
 from coltile.kernels import backend_for
 from coltile.present.text import plural
@@ -84,8 +83,8 @@ class BaseModel(ABC):
         `contribs` gives SHAP values instead, with a last column for the bias, so that a row sums to its margin.
 
         A Dataset is scored in a job. A ColumnStore, an Arrow table or a pandas frame is scored here. Features
-        are found by name and categories by label. A Dataset or ColumnStore knows which columns hold codes;
-        a table is taken for raw values unless `binned` is true. If every feature has the type of its codes,
+        are found by name and categories by label. A Dataset or ColumnStore knows which columns are binned;
+        others are taken for raw values unless `binned` is true. If every feature has the type of its codes,
         `binned` must be given.
         """
         output: Output = "contribs" if contribs else "margin" if margin else "value"
@@ -93,23 +92,12 @@ class BaseModel(ABC):
         if isinstance(data, Dataset | ColumnStore):
             for name in offsets:
                 require(name, data.schema.names)
-            self._check_raw_columns(data, binned)
+            data = with_codes(data, self.bins, binned)
         if isinstance(data, Dataset):
-            return self._predict_dataset(data.bin(self.bins).select(*self.bins, *offsets), output)
+            return self._predict_dataset(data.select(*self.bins, *offsets), output)
         if isinstance(data, ColumnStore):
-            return self._score([batch_of(data.bin(self.bins))], output, 0)
+            return self._score([batch_of(data)], output, 0)
         return self._score(table_codes(data, self.bins, binned, offsets), output, 0)
-
-    def _check_raw_columns(self, data: Dataset | ColumnStore, binned: bool | None) -> None:
-        coded = data.bins or ()
-        raw = {field.name: field.type for field in data.schema if field.name not in coded}
-        if binned is None:
-            refuse_unmarked_codes(raw, self.bins)
-        elif binned and (strays := [name for name in self.bins if name in raw]):
-            raise ArgumentError(
-                f"column {strays[0]!r} of this {type(data).__name__} is not binned: "
-                "leave out binned=True, or pass to_arrow() if it holds codes"
-            )
 
     def _predict_dataset(self, ds: Dataset, output: Output) -> NDArray[Any]:
         sink = Hold("predict", partial(_predict, self, output))
@@ -132,7 +120,10 @@ class BaseModel(ABC):
 
     def booster_input(self, frame: Any) -> Any:
         """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
-        return booster_frame(frame, self.bins, self.feature_names)
+        return booster_frame(frame, self.bins, self.feature_names, self._booster_has_labels())
+
+    def _booster_has_labels(self) -> bool:
+        return True
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and its bins to one local file, which replaces any older one atomically."""

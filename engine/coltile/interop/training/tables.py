@@ -4,19 +4,16 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from coltile.columns.arrow import decoded
-from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
 from coltile.plan.sources.memory import frame_to_arrow
+from coltile.plan.steps.marking import MarkCodes
 from coltile.table.batch import Batch
 from coltile.table.making import batch_from_arrow
 from coltile.types.bins import Bins
-from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, flat_types, require
 
 _BATCH_ROWS = 1 << 16
@@ -31,7 +28,7 @@ def holds_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> bool:
 def refuse_unmarked_codes(types: Mapping[str, pa.DataType], bins: Bins) -> None:
     if holds_unmarked_codes(types, bins):
         raise ArgumentError(
-            "every feature has the type of its codes: pass a table with binned=True if they are codes, "
+            "every feature has the type of its codes: pass binned=True if they are codes, "
             "or binned=False if they are raw values"
         )
 
@@ -56,9 +53,7 @@ def table_codes(data: Any, bins: Bins, binned: bool | None, offsets: Sequence[st
     binner = Binner(bins, cpu)
     for records in table.to_batches(_BATCH_ROWS):
         batch = batch_from_arrow(records, types, cpu, "the table")
-        columns = batch.columns(bins)
-        codes = {n: _as_codes(n, c, bins) for n, c in columns.items()} if binned else binner(columns)
-        yield batch.adding(codes, bins)
+        yield MarkCodes(bins).marked(batch) if binned else batch.adding(binner(batch.columns(bins)), bins)
 
 
 def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
@@ -80,11 +75,3 @@ def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
     # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
     columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in names]
     return pa.table(columns, names=list(names))
-
-
-def _as_codes(name: str, column: Column, bins: Bins) -> Column:
-    column, feature = decoded(column), bins[name]
-    values = column.values
-    if kind_of(column.type) != "int" or column.null_count or np.any((values < 0) | (values >= feature.num_codes)):
-        raise ArgumentError(f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}")
-    return Column.of(column.backend, values.astype(feature.dtype))

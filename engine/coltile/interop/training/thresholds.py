@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.errors import warn
+from coltile.ops.meeting import float_edges
 from coltile.types.bins import FeatureBins
 
 
 def rounded_edges(feature: FeatureBins, dtype: type[np.floating[Any]]) -> NDArray[Any]:
     """A numeric feature's edges as floats. Times count their type's ticks, and booleans are 0 and 1."""
     with np.errstate(over="ignore"):
-        return np.asarray(feature.points.astype(dtype))
+        return float_edges(feature).astype(dtype)
 
 
 def blurs_an_edge(feature: FeatureBins, dtype: type[np.floating[Any]]) -> bool:

@@ -29,8 +29,9 @@ from coltile.interop.training.targets import offset_values
 from coltile.interop.training.task import check_continues, prepare
 from coltile.interop.xgboost.matrix import REJECTED, Recipe, cache_folder, feature_info, xgb, xgboost_device
 from coltile.interop.xgboost.parameters import check_eval_names, checked_params, objective_of
+from coltile.interop.xgboost.raw_booster import RawBooster
 from coltile.interop.xgboost.training import Training, trained_of
-from coltile.interop.xgboost.trees import check_splits_on_codes, raw_json, warn_where_inexact
+from coltile.interop.xgboost.trees import booster_categories, check_splits_on_codes, raw_json, warn_where_inexact
 from coltile.kernels import backend_for, has_gpu
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
@@ -58,7 +59,10 @@ class Model(BaseModel):
     @cached_property
     def booster(self) -> "xgboost.Booster":
         """An ordinary booster with thresholds in raw units. Changing it does not change this Model."""
-        return _booster(raw_json(self._trained.text, self.bins))
+        return RawBooster(model_file=bytearray(raw_json(self._trained.text, self.bins).encode()))
+
+    def _booster_has_labels(self) -> bool:
+        return booster_categories(self.bins) is not None
 
     def _scorer(self, margin: bool, threads: int) -> Scorer:
         text, bins, offsets, boosters = self._trained.text, self.bins, self._trained.offsets, dict[str, Any]()

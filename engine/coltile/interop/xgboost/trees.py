@@ -44,7 +44,7 @@ def raw_json(text: str, bins: Bins) -> str:
     edges = [None if f.categorical else rounded_edges(f, np.float32).tolist() for f in bins.values()]
     for tree in model["trees"]:
         _rewrite(tree, edges)
-    if (categories := _categories(bins)) is not None:
+    if (categories := booster_categories(bins)) is not None:
         model["cats"] = categories
     document["learner"]["attributes"][_RAW] = "1"
     return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
@@ -116,7 +116,7 @@ def _mirror(tree: Tree, nodes: list[int]) -> None:
     tree["categories_segments"] = list(accumulate(tree["categories_sizes"], initial=0))[:-1]
 
 
-def _categories(bins: Bins) -> dict[str, Any] | None:
+def booster_categories(bins: Bins) -> dict[str, Any] | None:
     """The labels by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
     labels = [_labels(feature) for feature in bins.values()]
     counts = [len(feature.points) if feature.categorical else 0 for feature in bins.values()]

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.ops.binning import SEARCH_BYTES, Binner
+from coltile.ops.meeting import rounds_values
 from coltile.ops.recoding import recode
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.sources.source import Context
@@ -48,6 +49,7 @@ class Bin(Step):
             scratch("a dictionary's positions, as words and without nulls", 2 * WORD_BYTES),
             scratch("the values that they or a category's codes stand for", WORD_BYTES),
             scratch("float16 columns as float32", 4 * halves),
+            scratch("wider numbers, rounded to the bins' floats", 4 * sum(map(rounds_values, features))),
             Buffer("scratch", "search indexes", "device", index_bytes),
             Buffer("scratch", "edges and categories", "device", edge_bytes),
         )
