@@ -190,7 +190,7 @@ def test_plan_runs_no_job_and_writes_nothing(run, no_jobs, line, expected):
 def test_plan_checks_an_append(run):
     run("build in.parquet store --keep y")
     assert "those of store" in run("plan in.parquet store --append").out
-    assert "column 'x' has other bins" in run("plan in.parquet store --append --keep x", 1).err
+    assert "column 'x' is binned in the store" in run("plan in.parquet store --append --keep x", 1).err
 
 
 def test_info(run):

@@ -82,6 +82,8 @@ class _Checked:
             require(name, {**found, **(self.expected.types if self.expected else {})})
         if both := [name for name in keep if name in drop]:
             raise ArgumentError(f"{both[0]!r} is named in both --keep and --drop")
+        if request.mode == "append" and self.expected and (coded := self.expected.bins.keys() & keep):
+            raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
         wanted = self.expected.types if self.expected and request.mode == "append" else found
         saved = [name for name in wanted if name not in drop]
         binnable = self.expected.bins if self.expected else found
