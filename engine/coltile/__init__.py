@@ -11,7 +11,15 @@ if TYPE_CHECKING:
     from coltile.columns.column import Column
     from coltile.columns.matrix import Matrix
     from coltile.dataset import Dataset, concat
-    from coltile.readers import compact_store, from_arrow, from_dask, import_csv, open_store, read_parquet
+    from coltile.readers import (
+        compact_store,
+        from_arrow,
+        from_dask,
+        import_csv,
+        open_store,
+        read_delta,
+        read_parquet,
+    )
     from coltile.table.column_store import ColumnStore
     from coltile.table.expr import Expr, col, when
     from coltile.table.histogram import Histogram
@@ -35,6 +43,7 @@ __all__ = [
     "from_dask",
     "import_csv",
     "open_store",
+    "read_delta",
     "read_parquet",
     "when",
 ]
@@ -55,6 +64,7 @@ _HOMES = {
     "from_dask": "readers",
     "import_csv": "readers",
     "open_store": "readers",
+    "read_delta": "readers",
     "read_parquet": "readers",
     "when": "table.expr",
 }

@@ -13,6 +13,7 @@ from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, Options, PathLike
+from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
@@ -251,6 +252,7 @@ class Dataset(Displayed):
         only_with_mode("update", mode, match=match is not None, drop=bool(drop))
         if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
+        warn_of_store_name(location)
         change = Save(location, mode)
         runner = self._query.runner()
         if mode == "update":

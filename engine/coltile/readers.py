@@ -6,7 +6,7 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,33 +15,50 @@ import pyarrow as pa
 from coltile.cluster.query import Query
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.extras import optional_module
+from coltile.errors.remedies import must_be
 from coltile.io.csv.converting import csv_to_parquet
 from coltile.io.csv.dialect import CsvOptions
-from coltile.io.files import Location, Options, PathLike, find_files
-from coltile.io.parquet.survey import UNNAMED_INDEX, survey
+from coltile.io.decimals import Reach, is_wide, reach_of, settle
+from coltile.io.delta import snapshot
+from coltile.io.files import Location, Options, PathLike
+from coltile.io.finding import find, find_files
+from coltile.io.parquet.remarks import UNNAMED_INDEX
+from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.compact import compact
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource, FrameSource, frame_to_arrow
 from coltile.plan.sources.parquet import ParquetSource
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import LABELS, kind_of, value_type
+from coltile.types.limits import whole_number
 from coltile.types.schema import Schema, as_names, flat_types
 
 _GUESSED_LABEL_BYTES = 64
 
 
-def _schema(types: Mapping[str, pa.DataType], columns: str | Iterable[str] | None = None) -> Schema:
-    names = [name for name in types if not UNNAMED_INDEX.fullmatch(name)] if columns is None else as_names(columns)
-    return Schema(types).select(names)
+def _schema(
+    types: Mapping[str, pa.DataType],
+    columns: str | Iterable[str] | None = None,
+    doubts: Mapping[str, str] | None = None,
+    row_labels: Collection[str] = (),
+) -> Schema:
+    """The columns that were asked for, or all but unnamed row labels, after any warnings about them."""
+    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
+    schema = Schema(types).select(tuple(named) if columns is None else as_names(columns))
+    for name, doubt in (doubts or {}).items():
+        if name in schema.types:
+            warn(doubt)
+    return schema
 
 
 def read_parquet(
     paths: PathLike | Iterable[PathLike],
     *,
     columns: str | Iterable[str] | None = None,
+    missing_columns: str = "error",
     device: str = "auto",
     memory: int | str | None = None,
     partition_rows: int | None = None,
@@ -50,10 +67,41 @@ def read_parquet(
     """The rows of a file, folder, glob, fsspec URL or list of them, in sorted path order.
 
     Only the footers are read now. Files are matched by column name, and hive folders add their keys.
+    With `missing_columns="null"`, a column is null in the rows of the files that lack it.
     """
     settings = Settings.of(device, memory, partition_rows)
-    found = survey(find_files(paths, storage_options))
-    return Dataset(Query(Plan(ParquetSource.of(found), _schema(found.types, columns)), settings))
+    if missing_columns not in ("error", "null"):
+        raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
+    listed = find(paths, storage_options)
+    listed.warn_of_tables()
+    found = survey(listed.files, fill_missing=missing_columns == "null")
+    schema = _schema(found.types, columns, found.doubts, found.row_labels)
+    return Dataset(Query(Plan(ParquetSource.of(found), schema), settings))
+
+
+def read_delta(
+    path: PathLike,
+    *,
+    version: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """The rows of a Delta table at a version, by default its newest, from its oldest file to its latest.
+
+    Only the log and the footers are read now. Later changes to the table do not change the Dataset.
+    """
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
+    table = snapshot(location, None if version is None else whole_number("version", version, 0), storage_options)
+    if not table.files:
+        types = {table.names[name]: type for name, type in table.catalog.types.items()}
+        return Dataset(Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), _schema(types)), settings))
+    found = survey(table.files, fill_missing=True, catalog=table.catalog)
+    rows = Dataset(Query(Plan(ParquetSource.of(found), _schema(found.types, None, found.doubts)), settings))
+    if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
+        rows = rows.rename(renamed)
+    return rows.take(table.kept_rows(found)) if table.selections else rows
 
 
 def open_store(
@@ -146,7 +194,9 @@ def from_arrow(
     except (pa.ArrowException, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
     types = flat_types(table.schema, "the table")
-    return Dataset(Query(Plan(ArrowSource.of(table, types), _schema(types)), settings))
+    wide = {field.name: [reach_of(table[field.name])] for field in table.schema if is_wide(field.type)}
+    doubts = settle(types, wide)
+    return Dataset(Query(Plan(ArrowSource.of(table, types), _schema(types, None, doubts)), settings))
 
 
 def from_dask(
@@ -161,12 +211,15 @@ def from_dask(
     # An object column tells nothing of its values, and is taken for text.
     for name in sample.columns[sample.dtypes.astype(str) == "object"]:
         sample[name] = "text"
+    fields = frame_to_arrow(sample).schema
     types = {
         name: pa.dictionary(pa.int32(), type.value_type, type.ordered) if pa.types.is_dictionary(type) else type
-        for name, type in flat_types(frame_to_arrow(sample).schema, "the frame").items()
+        for name, type in flat_types(fields, "the frame").items()
     }
+    unseen = {field.name: [Reach(value_type(field.type).scale, None)] for field in fields if is_wide(field.type)}
+    doubts = settle(types, unseen)
     label_bytes = {name: _GUESSED_LABEL_BYTES for name, type in types.items() if kind_of(type) in LABELS}
     source = FrameSource(
         names=tuple(types), chunks=frame.to_delayed(), starts=(), types=types, label_bytes=label_bytes
     )
-    return Dataset(Query(Plan(source, _schema(types)), settings))
+    return Dataset(Query(Plan(source, _schema(types, None, doubts)), settings))

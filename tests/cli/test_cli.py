@@ -237,6 +237,15 @@ def test_verify_reads_every_column(run, name):
     assert f"{file.name} is damaged" in run("verify store", 1).err
 
 
+def test_a_folder_that_gained_a_column_and_a_store_builds_again(run):
+    Path("in.csv").unlink()
+    run("build . store")
+    pq.write_table(TABLE.append_column("new", pa.array([1, 2, 1, 2])), "later.parquet")
+    assert "null there with --missing-columns null," in run("build . store --overwrite", 1).err
+    run("build . store --overwrite --missing-columns null")
+    assert ct.open_store("store").to_arrow()["new"].to_pylist() == [0, 0, 0, 0, 1, 2, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("line", "status", "expected"),
     [
@@ -244,7 +253,8 @@ def test_verify_reads_every_column(run, name):
         ("build in.parquet", 2, "give SOURCE, and then DEST"),
         ("build in.parquet out.parquet", 1, "named like a source"),
         ("build store new", 1, "store, which is a coltile store"),
-        ("build . store --overwrite", 1, "store, which is a coltile store"),
+        ("build in.parquet new --missing-columns zero", 1, "--missing-columns must be 'error' or 'null'"),
+        ("build in.csv new --missing-columns null", 1, "is for Parquet files"),
         ("bild", 2, "No such command"),
         ("build in.parquet new --append --overwrite", 2, "--append and --overwrite"),
         ("build in.parquet new --bins store --max-bins 3", 2, "--bins and --max-bins"),

@@ -176,3 +176,9 @@ def test_refusals(raw, store):
             TorchDataset(ds, **options)
     with pytest.raises(ct.ColtileError, match="'y' has nulls"):
         list(TorchDataset(store.with_columns(y=ct.col("id").shift()), label="y"))
+
+
+def test_a_label_that_is_a_category_of_numbers_gives_its_values():
+    rows = ct.from_arrow(pa.table({"x": [1, 2, 3], "y": pa.array([7, 5, 7]).dictionary_encode()}), device="cpu")
+    ((_, labels),) = TorchDataset(rows.bin(rows.fit_bins("x")), label="y", batch_rows=3, shuffle=False)
+    assert labels.tolist() == [7, 5, 7]

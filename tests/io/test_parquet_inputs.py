@@ -60,7 +60,10 @@ def check(source, expected, tmp_path, device):
 def test_every_flat_type_is_read_as_pyarrow_reads_it(tmp_path, device, options):
     path = write(tmp_path / "all.parquet", format1.values(40), row_group_size=17, **options)
     expected = pq.read_table(path)
-    assert ct.read_parquet(path).schema.types == expected.schema.types
+    *types, numbers = ct.read_parquet(path).schema.types
+    assert types == expected.schema.types[:-1]
+    # pyarrow reads this one as plain numbers, whatever its own note says.
+    assert pa.types.is_dictionary(numbers) == options.get("store_schema", True)
     check(path, expected.to_pydict(), tmp_path, device)
 
 
@@ -282,6 +285,34 @@ def test_lost_column(tmp_path, device, odd, error, place):
     assert rows.select("y").to_arrow()["y"].to_pylist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_column_of_any_type_that_a_file_lacks_is_null_on_request(tmp_path, device, place):
+    full = pq.read_table(write(tmp_path / "_full", format1.values(5))).append_column("n", pa.array(range(5)))
+    tables = [full.select(["n"]) if number == place else full for number in range(3)]
+    for number, table in enumerate(tables):
+        write(tmp_path / f"{number}.parquet", table)
+    with pytest.raises(ColumnNotFoundError, match=f"{place}.parquet lacks .*missing_columns='null'"):
+        read(tmp_path)
+    rows = ct.read_parquet(tmp_path, missing_columns="null", device=device, partition_rows=4)
+    expected = pa.concat_tables(tables, promote_options="default")
+    assert (
+        rows.to_arrow().to_pydict() == rows.save(tmp_path / "store").to_arrow().to_pydict() == expected.to_pydict()
+    )
+    lacked = rows.select("string", "int8")
+    codes = lacked.bin(lacked.fit_bins()).to_arrow()["int8"].to_pylist()
+    assert [code == 0 for code in codes] == expected["int8"].is_null().to_pylist()
+
+
+def test_missing_hive_keys_are_null_too_and_conflicts_stay_errors(tmp_path):
+    write(tmp_path / "a.parquet", {"x": [1], "y": [1]})
+    write(tmp_path / "year=2013" / "a.parquet", {"x": [2], "y": ["one"]})
+    assert read(tmp_path, missing_columns="null", columns=["x", "year"]) == {"x": [1, 2], "year": [None, 2013]}
+    with pytest.raises(ColumnTypeError, match="'y' has type string"):
+        read(tmp_path, missing_columns="null")
+    with pytest.raises(ValueError, match="missing_columns must be 'error' or 'null', not True"):
+        read(tmp_path, missing_columns=True)
+
+
 def test_times_with_and_without_a_zone_are_not_mixed(tmp_path):
     with pytest.raises(ColumnTypeError, match=r"'x' has type timestamp\[us, tz=UTC\] in .*1\.parquet"):
         read(write_each(tmp_path, pa.array([NOON]), pa.array([NOON], pa.timestamp("us", "UTC"))))
@@ -377,6 +408,32 @@ def test_a_path_that_names_nothing_is_an_error_even_in_a_list(tmp_path, name):
     assert str(tmp_path / name) in str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["store", "deep/er.coltile", "year=2014"])
+def test_a_store_inside_its_source_folder_is_no_source(tmp_path, name):
+    write(tmp_path / "a.parquet", {"x": [1, 2]})
+    for mode in ("create", "append", "overwrite"):
+        ct.read_parquet(tmp_path).save(tmp_path / name, mode=mode)
+        ct.read_parquet(tmp_path).filter(ct.col("x") < 0).save(tmp_path / "empty", mode=mode)
+        assert read(tmp_path) == read(tmp_path / "*") == read(tmp_path / "**") == {"x": [1, 2]}
+    with pytest.raises(ValueError, match=f"{name}, which is a coltile store"):
+        read(tmp_path / name)
+    with pytest.raises(SourceNotFoundError, match=r"but Parquet, which read_parquet\(\) opens"):
+        ct.open_store(tmp_path)
+
+
+def test_a_store_beside_its_csv_files_is_no_source(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,2\n")
+    ct.import_csv(tmp_path, tmp_path / "store")
+    assert ct.import_csv(tmp_path, tmp_path / "store", mode="append").to_arrow()["x"].to_pylist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["scores.parquet", "scores.PQ/", "scores.csv.gz", "scores.feather"])
+def test_a_store_that_is_named_like_another_format_is_told(tmp_path, name):
+    with pytest.warns(ct.ColtileWarning, match=r"is saved as a coltile store.*use write_parquet\(\)"):
+        ct.from_arrow(pa.table({"x": [1]})).save(f"{tmp_path}/{name}")
+    assert ct.open_store(tmp_path / name).count() == 1
+
+
 def test_an_unknown_column_is_an_error_with_a_suggestion(tmp_path):
     with pytest.raises(ColumnNotFoundError, match="no column 'distanse'; did you mean 'distance'"):
         ct.read_parquet(write(tmp_path / "a", {"distance": [1]}), columns=["distanse"])
@@ -413,6 +470,35 @@ def test_stale_results(tmp_path, device):
     assert read(path, device=device) == {"x": [4, 5, 6]}
     path.unlink()
     with pytest.raises(SourceNotFoundError, match=r"a\.parquet"):
+        rows.count()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.chmod(0o444),
+        lambda path: path.chmod(path.stat().st_mode),
+        lambda path: os.link(path, path.with_name("_backup")),
+        lambda path: path.rename(path.with_name("_away")).rename(path),
+    ],
+    ids=["chmod", "chmod to the same", "a hard link", "moved away and back"],
+)
+def test_a_file_whose_bytes_are_the_same_has_not_changed(tmp_path, change):
+    rows = ct.read_parquet(path := write(tmp_path / "a.parquet", {"x": [1, 2, 3]}))
+    before = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == before:
+        path.with_name("_backup").unlink(missing_ok=True)
+        change(path)
+    assert rows.to_arrow()["x"].to_pylist() == [1, 2, 3]
+
+
+def test_a_copy_into_the_same_file_that_keeps_its_size_and_time_is_a_change(tmp_path):
+    rows = ct.read_parquet(path := write(tmp_path / "a.parquet", {"x": [1, 2, 3]}))
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        os.utime(write(path, {"x": [3, 2, 1]}), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (path.stat().st_size, path.stat().st_ino) == (before.st_size, before.st_ino)
+    with pytest.raises(DataError, match="has changed"):
         rows.count()
 
 

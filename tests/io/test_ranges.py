@@ -1,5 +1,6 @@
 """Byte ranges are joined and fetched ahead, and are always the file's own bytes."""
 
+import threading
 import weakref
 from contextlib import closing
 from itertools import accumulate, pairwise
@@ -15,8 +16,8 @@ from hypothesis import strategies as st
 
 import coltile as ct
 from coltile.errors import DataError
-from coltile.io.ahead import Ahead
-from coltile.io.files import find_files
+from coltile.io.ahead import Ahead, in_advance
+from coltile.io.finding import find_files
 from coltile.io.ranges import open_ranges
 from tests.support.servers import http_server
 
@@ -77,6 +78,17 @@ def test_columns_read_side_by_side_are_fetched_once_and_within_the_room(groups, 
     assert len(server.asked) <= most and server.peak <= room
 
 
+def test_work_in_advance_overlaps_and_keeps_to_its_room():
+    together, begun = threading.Barrier(3, timeout=60), []
+
+    def work(number):
+        begun.append(number)
+        return together.wait() * 0 + number if number < 3 else number
+
+    for taken, result in enumerate(in_advance(work, enumerate([10, 10, 10, 10, 99, 10]), 30)):
+        assert result == taken and max(begun) <= [2, 3, 3, 3, 4, 5][taken]
+
+
 @pytest.mark.parametrize("protocol", ["", "memory://"])
 def test_ranges_come_end_to_end_and_those_outside_the_file_are_refused(tmp_path, protocol):
     with fsspec.open(url := f"{protocol}{tmp_path}/bytes", "wb") as file:
@@ -124,3 +136,32 @@ def test_fetching_ahead_has_a_share_of_the_budget(served):
     rows = ct.read_parquet(f"{server.url}/a.parquet", memory="8MiB", columns=["f0", "f1", "f2"])
     assert "bytes fetched ahead: 1.00 MiB" in rows.explain()
     assert rows.to_arrow().equals(table.select(["f0", "f1", "f2"]))
+
+
+def test_a_store_takes_a_request_for_each_part_and_only_the_wanted_bytes_of_a_few_columns(served):
+    server, table = served
+    ct.from_arrow(table, partition_rows=49_152).save(server.folder / "store")
+    rows = ct.open_store(f"{server.url}/store", memory="256MiB")
+    server.requests.clear()
+    assert rows.to_arrow().equals(table) and len(server.requests) < 10
+    server.requests.clear()
+    assert rows.select("f3", "f4", "f20").to_arrow().equals(table.select(["f3", "f4", "f20"]))
+    assert sum(size for _, path, size in server.requests[2:]) < 1.1 * table.nbytes * 3 / 32
+
+
+def test_small_files_are_fetched_whole_and_one_that_changes_is_told(tmp_path):
+    def rewrite(columns):
+        pq.write_table(pa.table({"x": [1, 2, 3]}), tmp_path / "9.parquet")
+        return columns
+
+    for number in range(10):
+        pq.write_table(pa.table({"x": np.arange(30_000) + 30_000 * number}), tmp_path / f"{number}.parquet")
+    with http_server(tmp_path) as server, dask.config.set(num_workers=1):
+        rows = ct.read_parquet(server.url)
+        server.requests.clear()
+        assert rows.to_arrow()["x"].to_pylist() == list(range(300_000))
+        assert [method for method, _, _ in server.requests].count("GET") == 10
+        with pytest.raises(DataError, match=r"9\.parquet .*has changed"):
+            ct.read_parquet(server.url, memory="16MiB").map_batches(
+                rewrite, reads="x", adds={"x": "int64"}
+            ).to_arrow()

@@ -21,7 +21,7 @@ from coltile.errors import DataError, DestinationExistsError, SourceNotFoundErro
 from coltile.io.files import Location
 from coltile.io.store import clearing
 from coltile.io.store.manifest import read_manifest
-from coltile.io.store.part import read_part
+from coltile.io.store.part import LoadedFile
 from coltile.io.store.publishing import Destination, Save
 from coltile.kernels import backend_for
 from tests.support import faults
@@ -87,9 +87,8 @@ def test_any_damage_to_a_part_names_it(mixed):
     path = mixed / part.files[0].path
     for _ in each_damage(path):
         with pytest.raises(DataError) as caught:
-            read_part(
-                location, part.files[0], part.rows, manifest.schema.names, manifest.schema, backend_for("cpu")
-            )
+            loaded = LoadedFile(location, part.files[0], manifest.schema.names)
+            loaded.entries(part.rows, manifest.schema, backend_for("cpu"))
         assert str(path) in str(caught.value)
 
 
@@ -312,7 +311,7 @@ def test_a_folder_that_cannot_be_cleared_does_not_stop_the_clearing(store, monke
 
     tried = []
     numbers(NEW).save(store, mode="append")
-    monkeypatch.setattr(clearing, "remove", refuse)
+    monkeypatch.setattr(Location, "remove_folder", refuse)
     numbers([7]).save(store, mode="overwrite")
     assert held(store) == [7] and len(tried) == 2
     assert not (store / "manifest-00000002.json").stat().st_size

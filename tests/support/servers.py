@@ -19,6 +19,9 @@ class _Handler(SimpleHTTPRequestHandler):
     def list_directory(self, path):
         return super().list_directory(path) if self.server.lists else self.send_error(403)
 
+    def send_head(self):
+        return self.send_error(403) if "signature=stale" in self.path else super().send_head()
+
     def do_HEAD(self):
         self._count(0)
         super().do_HEAD()
@@ -60,7 +63,7 @@ def http_server(folder, *, delay=0.0, ranges=True, lists=True):
     """Serves a folder at `url`, after `delay` seconds. `requests` has each one's method, path and bytes."""
     with _Server(("127.0.0.1", 0), partial(_Handler, directory=str(folder))) as server:
         server.delay, server.ranges, server.lists, server.requests = delay, ranges, lists, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.folder, server.url = folder, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

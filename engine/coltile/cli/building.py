@@ -11,17 +11,18 @@ from dask.utils import format_bytes
 
 from coltile.cli.describing import stored_bytes
 from coltile.cli.sites import Site
-from coltile.cli.sources import are_csv, check_no_store_among, check_store_name, implied_types, imported
+from coltile.cli.sources import are_csv, check_store_name, implied_types, imported
 from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.io.files import Location, find_files, storage_errors
+from coltile.io.files import Location, storage_errors
+from coltile.io.finding import find_files
 from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.plan.schedule import Resources
 from coltile.present.text import escaped, plural, printable
-from coltile.readers import read_parquet
+from coltile.readers import read_delta, read_parquet
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype, value_type
 from coltile.types.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
@@ -40,6 +41,8 @@ class Request:
     bins: str | None
     csv: Mapping[str, Any]
     """The options of `import_csv` that were given."""
+    missing_columns: str = "error"
+    delta: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,15 +60,23 @@ class _Checked:
         whole_number("max_bins", request.max_bins, 2, MAX_BINS)
         if not check_destination(self.dest, request.mode):
             check_store_name(self.dest)
-        self.files = find_files(request.sources)
-        check_no_store_among(self.files)
+        if request.delta and (len(request.sources) > 1 or request.csv):
+            raise ArgumentError("--delta takes one source, the table's folder, and no CSV flags")
+        self.files = [] if request.delta else find_files(request.sources)
         self.csv = are_csv(self.files, bool(request.csv))
+        if self.csv and request.missing_columns != "error":
+            raise ArgumentError("--missing-columns is for Parquet files")
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""
         if request.mode == "append":
             self.expected = read_manifest(self.dest)[1].schema
         elif request.bins is not None:
             self.expected = Schema({}).binned(_read_bins(Location.of(request.bins)))
+
+    def parquet(self, site: Site) -> Dataset:
+        if self.request.delta:
+            return read_delta(self.request.sources[0], **site.options)
+        return read_parquet(self.request.sources, missing_columns=self.request.missing_columns, **site.options)
 
     def csv_options(self) -> dict[str, Any]:
         implied = implied_types(self.expected or Schema({}))
@@ -125,7 +136,7 @@ def build(request: Request, site: Site) -> str:
         if checked.csv:
             ds = stack.enter_context(imported(request.sources, checked.dest, checked.csv_options() | site.options))
         else:
-            ds = read_parquet(request.sources, **site.options)
+            ds = checked.parquet(site)
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         # A column that cannot be read should stop the command before the fit, even if it is only kept.
@@ -156,7 +167,7 @@ def plan(request: Request, site: Site) -> str:
             lines["memory"] = f"{format_bytes(resources.budget)} for each task"
             lines["partitions"] = "sized once the conversion has found the columns and rows"
             return _aligned(lines)
-        ds = read_parquet(request.sources, **site.options)
+        ds = checked.parquet(site)
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))

@@ -63,6 +63,10 @@ def _build(
     bins: Annotated[
         str | None, _flag("--bins", "PATH", "Use the bins of this store or JSON file, and fit none.")
     ] = None,
+    missing_columns: Annotated[
+        str, _flag("--missing-columns", "error|null", "What a Parquet file that lacks a column gives (error).")
+    ] = "error",
+    delta: Annotated[bool, _flag("--delta", None, "SOURCE is a Delta table: read its current rows.")] = False,
     separator: Annotated[str | None, _flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)] = None,
     decimal: Annotated[str | None, _flag("--decimal", "CHAR", "The decimal mark, if not a point.", _CSV)] = None,
     header: Annotated[
@@ -105,6 +109,8 @@ def _build(
         max_bins=255 if max_bins is None else max_bins,
         bins=bins,
         csv={option: value for option, value in csv.items() if value is not None},
+        missing_columns=missing_columns,
+        delta=delta,
     )
     typer.echo((building.plan if context.info_name == "plan" else building.build)(request, site))
 

@@ -1,7 +1,6 @@
 """Open the files that `build` is given: Parquet as it is, and CSV by way of a temporary store."""
 
 import posixpath
-import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,37 +9,23 @@ from typing import Any
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, SourceFile
-from coltile.io.store.manifest import SAVE_FOLDER
+from coltile.io.names import CSV_NAME, PARQUET_NAME
+from coltile.io.web import without_query
 from coltile.readers import import_csv
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 
-_CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
-_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
-
-
-def check_no_store_among(files: Sequence[SourceFile]) -> None:
-    """A build into a source's own folder leaves a store where the next build looks for data."""
-    for file in files:
-        folder = posixpath.dirname(file.location.path)
-        if SAVE_FOLDER.fullmatch(posixpath.basename(folder)):
-            store = Location(file.location.fs, posixpath.dirname(folder))
-            raise ArgumentError(
-                f"the sources take in {store}, which is a coltile store: name only Parquet or CSV files, "
-                "as with a glob, or keep the store in another folder"
-            )
-
 
 def check_store_name(dest: Location) -> None:
-    if _CSV_NAME.search(dest.path) or _PARQUET_NAME.search(dest.path):
+    if CSV_NAME.search(dest.path) or PARQUET_NAME.search(dest.path):
         raise ArgumentError(f"the last path is the store to write, a folder: {dest} is named like a source")
 
 
 def are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
     """Names decide. A name that says nothing is Parquet's, unless a CSV flag was given."""
     csv, parquet = (
-        [file.location for file in files if pattern.search(file.location.path)]
-        for pattern in (_CSV_NAME, _PARQUET_NAME)
+        [file.location for file in files if pattern.search(without_query(file.location.path))]
+        for pattern in (CSV_NAME, PARQUET_NAME)
     )
     if csv and parquet:
         raise ArgumentError(f"the sources mix text and Parquet, as in {csv[0]} and {parquet[0]}: name one kind")

@@ -44,7 +44,12 @@ def _conform(array: pa.Array, type: pa.DataType) -> pa.Array:
         array = array.storage
     if array.type == type:
         return array
-    if pa.types.is_decimal(array.type):
+    if pa.types.is_time64(array.type) and pa.types.is_duration(type):
+        # fastparquet stores a duration as a time of day.
+        array = array.view(pa.duration(array.type.unit))
+    elif pa.types.is_decimal(array.type) and pa.types.is_integer(type):
+        array = array.cast(pa.large_string())
+    elif pa.types.is_decimal(array.type):
         # Arrow's direct cast can miss the nearest float64; its parser does not.
         array = array.cast(pa.large_string()).cast(pa.float64())
     return array.cast(type)
@@ -60,6 +65,9 @@ def column_from_arrow(array: pa.Array, type: pa.DataType, backend: Backend) -> C
         array = _conform(array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, type)
         values = host_values(array)
     else:
+        if pa.types.is_dictionary(type) and not pa.types.is_dictionary(array.type):
+            # The labels of a dictionary must not repeat.
+            array = _conform(array, held).dictionary_encode()
         array, labels = _split_labels(array, held)
         values = host_values(array.fill_null(host_array(np.zeros(1, np.int32))[0]) if array.null_count else array)
     valid = _bits(array.buffers()[0], array.offset, rows) if array.null_count else None

@@ -11,7 +11,7 @@ import pyarrow as pa
 from coltile.columns.exports import ArrayExports, columnar_json
 from coltile.errors import ExportError
 from coltile.kernels import Array, Backend, backend_for, has_gpu
-from coltile.types.dtypes import arrow_type, kind_of, label_type, storage_dtype
+from coltile.types.dtypes import NUMBERS, arrow_type, kind_of, label_type, storage_dtype
 
 
 def arrival_backend(device: str) -> Backend:
@@ -113,22 +113,28 @@ class Column(ArrayExports):
 
     @cached_property
     def _interface(self) -> tuple[str, object]:
-        self._require_numbers()
-        if self.values.dtype == np.float16:
+        values = self._numbers
+        if values.dtype == np.float16:
             raise ExportError("XGBoost's columnar interface has no float16: cast the column to float32")
-        return columnar_json(self.backend, self.values, self.valid if self.null_count else None)
+        return columnar_json(self.backend, values, self.valid if self.null_count else None)
 
-    def _require_numbers(self) -> None:
+    @cached_property
+    def _numbers(self) -> Array:
+        """The values, of which a dictionary of numbers needs a copy."""
+        if self.labels is not None and kind_of(self.type) in (*NUMBERS, "bool"):
+            with self.backend.activate():
+                return self.look_up(self.labels.to_numpy(zero_copy_only=False), 0)
         if self.labels is not None or kind_of(self.type) == "null":
             raise ExportError(f"a column of type {self.type} is no array of numbers: bin it or use to_arrow()")
+        return self.values
 
     def _exported(self) -> Array:
-        self._require_numbers()
+        values = self._numbers
         if self.null_count:
             raise ExportError(
                 f"this column has {self.null_count:,} nulls, which an array would lose: use .values and .valid"
             )
-        return self.values
+        return values
 
     def __reduce__(self) -> tuple[Any, ...]:
         host = self.to_backend(backend_for("cpu"))

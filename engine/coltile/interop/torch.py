@@ -21,7 +21,7 @@ from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
-from coltile.types.dtypes import kind_of, label_type
+from coltile.types.dtypes import kind_of
 from coltile.types.limits import whole_number
 from coltile.types.schema import Schema, as_names
 from tileplan import ceil_div
@@ -79,7 +79,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
             raise ArgumentError("label must name a column, or be None")
         targets = as_names([*self._labels, *self._weights])
         for name in targets:
-            if label_type(type_ := schema.type_of(name)) is not None or kind_of(type_) == "null":
+            if kind_of(type_ := schema.type_of(name)) in ("text", "binary", "null"):
                 raise ColumnTypeError(f"column {name!r} has type {type_}, which no tensor holds: bin it")
         for name in self.floats:
             _check_floats(schema, name)
@@ -171,7 +171,7 @@ def _floats(batch: Batch, name: str) -> NDArray[np.float32]:
 
 
 def _target(batch: Batch, name: str) -> NDArray[Any]:
-    if (column := batch.column(name)).null_count:
+    if (column := decoded(batch.column(name))).null_count:
         raise ColumnTypeError(f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()")
     values: NDArray[Any] = column.values.astype(np.int64) if name in batch.bins else column.values
     return values

@@ -2,14 +2,39 @@
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from coltile.io.requests import Piece, plan_requests
 
 _THREADS = 8
 _MOST_REQUEST_BYTES = 1 << 23
 _LEAST_REQUESTS_IN_ROOM = 4
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_advance(
+    function: Callable[[T], R], items: Iterable[tuple[T, int]], room_bytes: int
+) -> Generator[R, None, None]:
+    """Map over items that each come with the bytes of their result, in threads and as far ahead as fits.
+
+    A result counts until the next is asked for. One that fits nowhere is made when its turn has come.
+    """
+    waiting = deque(items)
+    begun: deque[tuple[Future[R], int]] = deque()
+    pool = ThreadPoolExecutor(_THREADS, "coltile-fetch")
+    try:
+        while waiting or begun:
+            while waiting and (not begun or waiting[0][1] <= room_bytes):
+                item, size = waiting.popleft()
+                begun.append((pool.submit(function, item), size))
+                room_bytes -= size
+            room_bytes += begun[0][1]
+            yield begun.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Ahead:

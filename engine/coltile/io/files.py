@@ -1,30 +1,32 @@
-"""Resolve paths and URLs, list the files under them, and tell when one has changed."""
+"""Resolve paths and URLs, act on the files there, and tell when one has changed."""
 
 import errno
-import glob
 import os
 import posixpath
 import re
-import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import xxhash
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from coltile.errors import ArgumentError, ColtileError, DataError, SourceNotFoundError, StorageError
+from coltile.io import web
+from coltile.io.connections import connect
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
 T = TypeVar("T")
 R = TypeVar("R")
-_WILDCARD = re.compile(r"[*?[]")
+TAIL_BYTES = 1 << 16
+"""What pyarrow reads of a Parquet file in the hope that it holds the whole footer."""
+_PASSWORD = re.compile(r"(?<=://)([^/:@]*):[^/]*@")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,12 @@ class Location:
             fs = LocalFileSystem()
             return cls(fs, fs._strip_protocol(os.path.abspath(os.path.expanduser(text))))
         try:
-            # A cached listing would hide another writer's manifest, or a rewritten file.
-            return cls(*url_to_fs(text, **{"use_listings_cache": False, **(storage_options or {})}))
-        except (ImportError, ValueError) as error:
-            raise ArgumentError(f"cannot open {text}: {error}") from error
+            return cls(*connect(text, dict(storage_options or {})))
+        except (ImportError, TypeError, ValueError) as error:
+            raise ArgumentError(f"cannot open {_shown(text)}: {error}") from error
+        except Exception as error:
+            # Some file systems connect at once, and have errors of their own.
+            raise StorageError(errno.EIO, f"cannot open {_shown(text)}: {error}") from error
 
     @property
     def local(self) -> bool:
@@ -58,21 +62,17 @@ class Location:
 
     @property
     def http(self) -> bool:
-        return self.path.startswith(("http://", "https://"))
+        return web.is_web(self.path)
+
+    def check_writable(self) -> None:
+        if self.http:
+            raise ArgumentError(f"cannot write to {self}, since HTTP is only for reading: write to a folder")
 
     def fetch(self, wanted: range, size: int) -> bytes:
         """Some bytes of a file of `size` bytes, in one request."""
         with storage_errors("read", self):
             if self.http:
-                # Where a server ignores the range, cat_file() would download the whole file.
-                with self.fs.open(self.path, size=size, cache_type="none") as file:
-                    file.seek(wanted.start)
-                    try:
-                        data: bytes = file.read(len(wanted))
-                    except ValueError as error:
-                        raise StorageError(
-                            f"the server of {self} does not answer requests for a range of bytes: download it first"
-                        ) from error
+                data = web.fetch(self.fs, self.path, wanted, size)
             else:
                 data = self.fs.cat_file(self.path, start=wanted.start, end=wanted.stop)
         if len(data) != len(wanted):
@@ -83,10 +83,12 @@ class Location:
         return Location(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.path if self.local else str(self.fs.unstrip_protocol(self.path))
+        return self.path if self.local else _shown(self.fs.unstrip_protocol(self.path))
 
-    def listing(self) -> dict[str, int]:
+    def listing(self) -> Mapping[str, int]:
         """The names in this folder, with their sizes. Empty if there is no such folder."""
+        if self.http:
+            return web.Links(self.fs, self.path)
         try:
             found = self.fs.ls(self.path, detail=True)
         except FileNotFoundError:
@@ -144,6 +146,10 @@ class Location:
         return location
 
 
+def _shown(url: str) -> str:
+    return _PASSWORD.sub(r"\1@", web.without_query(url))
+
+
 @contextmanager
 def storage_errors(action: str, location: Location) -> Iterator[None]:
     """Report a failure of the file system with the path."""
@@ -152,6 +158,9 @@ def storage_errors(action: str, location: Location) -> Iterator[None]:
     except ColtileError:
         raise
     except FileNotFoundError as error:
+        # Over HTTP, a refusal and a lost connection are reported as a missing file too.
+        if location.http and (cause := error.__cause__) and getattr(cause, "status", None) != 404:
+            raise StorageError(errno.EIO, f"cannot {action} {location}: {web.reason(cause)}") from error
         raise SourceNotFoundError(f"cannot {action} {location}: there is no such file or folder") from error
     except OSError as error:
         raise StorageError(
@@ -161,22 +170,25 @@ def storage_errors(action: str, location: Location) -> Iterator[None]:
         # The clients of object stores have errors of their own, for a lost connection or missing credentials.
         if location.local or isinstance(error, MemoryError):
             raise
-        raise StorageError(errno.EIO, f"cannot {action} {location}: {error}") from error
+        raise StorageError(errno.EIO, f"cannot {action} {location}: {web.reason(error)}") from error
 
 
 def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -> list[R]:
     """Map over files: on a remote file system with many requests in flight."""
-    if local:
+    if local or len(items) < 2:
         return [function(item) for item in items]
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(function, items))
 
 
 def _stamp(info: Mapping[str, Any]) -> str:
-    # A local file's "created" is its change time, which a copy that keeps the modification time cannot keep.
-    values = (info.get(key) for key in ("size", "mtime", "ETag", "etag", "created", "ino"))
+    values = (info.get(key) for key in ("size", "mtime", "modify", "ETag", "etag", "Last-Modified", "ino"))
+    return repr(list(map(_stamp_text, values)))
+
+
+def _stamp_text(value: Any) -> str:
     # Some file systems give a time as a number in a listing, and as a datetime for a single file.
-    return repr([str(value.timestamp() if isinstance(value, datetime) else value) for value in values])
+    return str(value.timestamp() if isinstance(value, datetime) else value)
 
 
 class SourceFile(NamedTuple):
@@ -185,83 +197,35 @@ class SourceFile(NamedTuple):
     location: Location
     size: int
     stamp: str
+    touched: str
+    """A local file's change time. A copy that keeps the modification time cannot keep it, but nor can chmod."""
     folders: tuple[str, ...]
     """The folders between the path that the user gave and the file."""
     listing: str
     """Random. Some file systems have stamps too coarse to tell a rewritten file from one that is remembered."""
+    digest: int | None = None
+    """Of a local file's last bytes, which tell those two apart."""
+    content: bytes | None = None
+    """All of a small remote file, which a task has fetched ahead and found unchanged."""
+
+    @classmethod
+    def of(
+        cls, location: Location, info: Mapping[str, Any], folders: tuple[str, ...], listing: str
+    ) -> "SourceFile":
+        return cls(location, info["size"], _stamp(info), _stamp_text(info.get("created")), folders, listing)
+
+    def with_digest(self) -> "SourceFile":
+        if not self.location.local:
+            return self
+        with storage_errors("read", self.location), open(self.location.path, "rb") as file:
+            file.seek(max(self.size - TAIL_BYTES, 0))
+            return self._replace(digest=xxhash.xxh3_64_intdigest(file.read(TAIL_BYTES)))
 
     def check_unchanged(self) -> None:
         with storage_errors("read", self.location):
-            if _stamp(self.location.fs.info(self.location.path)) != self.stamp:
-                raise DataError(f"{self.location} has changed since it was opened: open it again")
-
-
-def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = None) -> list[SourceFile]:
-    """The files that a file, folder, glob or list of them names, in sorted path order.
-
-    In a folder or a glob's matches, names that begin with "_" or "." are markers and checksums, not data.
-    """
-    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if not given:
-        raise ArgumentError("the list of paths is empty")
-    locations = [Location.of(path, storage_options) for path in given]
-    matches = for_each_file(_matches, locations, locations[0].local)
-    shared = posixpath.commonpath([root.lstrip("/") for root, _ in matches])
-    depth = len(shared.split("/")) if shared else 0
-    listing = secrets.token_hex(8)
-    files = {
-        (path, str(location.fs.protocol)): SourceFile(
-            Location(location.fs, path),
-            info["size"],
-            _stamp(info),
-            tuple(path.lstrip("/").split("/")[depth:-1]),
-            listing,
-        )
-        for location, (_, found) in zip(locations, matches, strict=True)
-        for path, info in found.items()
-    }
-    return [files[key] for key in sorted(files)]
-
-
-def _matches(location: Location) -> tuple[str, dict[str, Mapping[str, Any]]]:
-    """The deepest folder that a path spells out, and the files that it names."""
-    fs, path = location.fs, location.path
-    with storage_errors("read", location):
-        # A name is taken literally first, so brackets in it stay text.
-        if not _WILDCARD.search(path) or fs.exists(path):
-            if (info := fs.info(path))["type"] != "directory":
-                return posixpath.dirname(path), {path: info}
-            root, found = path, {path: info}
-        else:
-            root = posixpath.dirname(path)
-            while _WILDCARD.search(root) and not fs.exists(root):
-                root = posixpath.dirname(root)
-            found = fs.glob(glob.escape(root) + path[len(root) :], detail=True)
-        files = dict(_data_files(fs, root, found))
-    if not files:
-        raise SourceNotFoundError(f"no data file is found at {location}")
-    return root, files
-
-
-def _data_files(
-    fs: AbstractFileSystem, root: str, found: Mapping[str, Mapping[str, Any]]
-) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The files among and under some entries, through symbolic links too."""
-    for name, info in found.items():
-        if any(_hidden(part) for part in name[len(root) :].split("/")):
-            continue
-        if info.get("islink"):
-            with storage_errors("read", Location(fs, name)):
-                info = fs.info(name)
-        if info["type"] != "directory":
-            yield name, info
-        else:
-            below = fs.find(name, detail=True)
-            yield from _data_files(
-                fs, root, {key: entry for key, entry in below.items() if key.rstrip("/") != name}
-            )
-
-
-def _hidden(name: str) -> bool:
-    """Spark's rule, and the markers that Hadoop leaves on object stores."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
+            info = self.location.fs.info(self.location.path)
+        untouched = _stamp_text(info.get("created")) == self.touched
+        if _stamp(info) != self.stamp or not (
+            untouched or (self.digest is not None and self.with_digest() == self)
+        ):
+            raise DataError(f"{self.location} has changed since it was opened: open it again")

@@ -3,7 +3,7 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -12,13 +12,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.errors import DataError
-from coltile.io.ahead import Ahead
-from coltile.io.files import SourceFile, storage_errors
+from coltile.errors import DataError, StorageError
+from coltile.io.ahead import Ahead, in_advance
+from coltile.io.files import TAIL_BYTES, SourceFile, storage_errors
 
-_TAIL_BYTES = 1 << 16
-"""What pyarrow reads in the hope that it holds the whole footer."""
 _KEPT_TAILS = 64
+_SMALL_FILE_BYTES = 1 << 20
 
 
 class Ranges(ABC):
@@ -67,6 +66,9 @@ def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = Tru
 
     If `checked`, a file that has changed since it was listed is an error, at the latest when the block ends.
     """
+    if source.content is not None:
+        yield _Fetched(source)
+        return
     local = source.location.local
     with closing(_Local(source) if local else _Remote(source, ahead_bytes, checked)) as ranges:
         if checked and local:
@@ -79,6 +81,21 @@ def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = Tru
             raise
         if checked:
             ranges.check_unchanged()
+
+
+def fetched_ahead(sources: Sequence[SourceFile], room_bytes: int) -> Generator[SourceFile, None, None]:
+    """The files in turn, while the next ones are fetched: small ones whole, and of the others the footer."""
+    small_bytes = min(_SMALL_FILE_BYTES, room_bytes // 2)
+
+    def prepared(source: SourceFile) -> SourceFile:
+        if source.size > small_bytes:
+            _tail(source)
+            return source
+        content = source.location.fetch(range(source.size), source.size)
+        source.check_unchanged()
+        return source._replace(content=content)
+
+    return in_advance(prepared, [(source, min(source.size, small_bytes)) for source in sources], room_bytes)
 
 
 def _runs(ranges: Sequence[range]) -> list[range]:
@@ -115,17 +132,36 @@ class _Local(Ranges):
             raise DataError(f"{self.source.location} ends early")
 
 
+class _Fetched(Ranges):
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """It is all here."""
+
+    def handle(self) -> Any:
+        return pa.BufferReader(self.source.content)
+
+    def check_unchanged(self) -> None:
+        """That was done when it arrived."""
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        out[:] = memoryview(self.source.content or b"")[wanted.start : wanted.stop]
+
+
 @lru_cache(maxsize=_KEPT_TAILS)
 def _tail(source: SourceFile) -> bytes:
     """Spares each task a request for the footer. Every listing of a file has an entry of its own."""
-    return source.location.fetch(range(max(source.size - _TAIL_BYTES, 0), source.size), source.size)
+    return source.location.fetch(range(max(source.size - TAIL_BYTES, 0), source.size), source.size)
 
 
 class _Remote(Ranges):
     def __init__(self, source: SourceFile, ahead_bytes: int, checked: bool) -> None:
         super().__init__(source, ahead_bytes)
+        if source.size is None:
+            raise StorageError(f"the server of {source.location} does not tell its size: download it first")
         self._ahead = Ahead(self._fetch, (), 0, threaded=False)
-        self._tail_start = max(source.size - _TAIL_BYTES, 0)
+        self._tail_start = max(source.size - TAIL_BYTES, 0)
         self._check_first_read = checked
         self._doubtful = True
         """Whether bytes have arrived since the file was last found unchanged."""

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
 from coltile.columns.matrix import Matrix
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.kernels import Backend
-from coltile.types.dtypes import kind_of, label_type, storage_dtype
+from coltile.types.dtypes import LABELS, kind_of, storage_dtype, value_type
 from coltile.types.layouts import Layout
 from coltile.types.schema import Schema
 
@@ -25,9 +26,9 @@ def matrix_dtype(schema: Schema, dtype: Any) -> np.dtype[Any]:
     if not schema.types:
         raise ArgumentError("a matrix needs at least one column")
     for name in schema.types:
-        if label_type(type := schema.type_of(name)) is not None or kind_of(type) == "null":
+        if kind_of(type := schema.type_of(name)) in (*LABELS, "null"):
             raise ColumnTypeError(f"column {name!r} has type {type}: bin it, or leave it out with select()")
-    dtypes = {name: storage_dtype(type) for name, type in schema.types.items()}
+    dtypes = {name: storage_dtype(value_type(type)) for name, type in schema.types.items()}
     try:
         target: np.dtype[Any] = np.result_type(*set(dtypes.values())) if dtype is None else np.dtype(dtype)
     except TypeError as error:
@@ -48,7 +49,7 @@ def to_matrix(backend: Backend, columns: Mapping[str, Column], layout: Layout, d
     """Pack columns that `matrix_dtype` has accepted. Nulls become NaN in a float matrix."""
     arrays = []
     for name, column in columns.items():
-        values = column.values
+        values = (column := decoded(column)).values
         if dtype == np.int8 and values.dtype == np.uint8:
             values = (values ^ np.uint8(128)).view(np.int8)
         values = values.astype(dtype, copy=False)

@@ -16,7 +16,8 @@ from coltile.errors.extras import optional_module
 from coltile.io.csv.column_types import Reading, audit_of
 from coltile.io.csv.dialect import CsvFile, CsvOptions, csv_errors, sniff
 from coltile.io.csv.text import plain_text
-from coltile.io.files import Location, SourceFile, find_files, storage_errors
+from coltile.io.files import Location, SourceFile, storage_errors
+from coltile.io.finding import find_files
 from coltile.io.parquet.survey import Survey, survey
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, require

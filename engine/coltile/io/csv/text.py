@@ -15,6 +15,7 @@ from fsspec.utils import infer_compression
 from coltile.errors import DataError
 from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location, storage_errors
+from coltile.io.web import without_query
 
 
 def plain_text(location: Location, encoding: str, copy: str) -> str:
@@ -22,7 +23,8 @@ def plain_text(location: Location, encoding: str, copy: str) -> str:
 
     A file that is not so already is written to the path `copy`.
     """
-    compression = "zstd" if location.path.endswith(".zst") else infer_compression(location.path)
+    name = without_query(location.path)
+    compression = "zstd" if name.endswith(".zst") else infer_compression(name)
     # DuckDB's patterns take a backslash for the end of a folder's name, and it cannot be escaped.
     plain = not (compression or "\\" in location.path)
     if location.local and plain and codecs.lookup(encoding).name == "utf-8":

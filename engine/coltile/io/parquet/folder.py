@@ -62,6 +62,7 @@ class ParquetFolder:
     def __init__(self, location: Location, mode: str) -> None:
         if mode not in ("create", "overwrite"):
             raise ArgumentError(must_be("mode", "'create' or 'overwrite'", mode))
+        location.check_writable()
         self._location, self._mode, self._run = location, mode, secrets.token_hex(8)
         self._unfinished = location / f"0-unfinished-{self._run}.parquet"
         self._created = location.local and not os.path.exists(location.path)

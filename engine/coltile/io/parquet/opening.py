@@ -43,7 +43,7 @@ def announce(
 
     pyarrow reads a batch a column at a time, across row groups, so a batch must lie in what is fetched ahead.
     """
-    if ranges.source.location.local:
+    if ranges.source.location.local or ranges.source.content is not None:
         return batch_rows
     described = [metadata.row_group(group) for group in groups]
     chunks = [[chunk_range(group.column(leaf)) for leaf in leaves] for group in described]

@@ -1,24 +1,23 @@
 """Learn what Parquet files hold from their footers, and match their columns by name."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError
-from coltile.errors.remedies import LEAVE_OUT, Message
+from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
+from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
-from coltile.io.parquet.opening import opened
+from coltile.io.parquet.opening import leaves_of, opened
+from coltile.io.parquet.remarks import Remarks, as_category, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
 from coltile.io.ranges import open_ranges
-from coltile.types.dtypes import common_type, kind_of
+from coltile.types.dtypes import common_type, kind_of, value_type
 from coltile.types.schema import flat_types
-
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-"""How pandas stores row labels that nobody named. As a feature they would leak the row order."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class ParquetFile:
     source: SourceFile
     group_rows: tuple[int, ...]
     keys: Keys
-    """The hive keys that are not also stored in the file."""
+    """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,80 @@ class Survey:
     footer_bytes: int
     problems: Mapping[str, ColtileError]
     """The error to raise if a result turns out to need the column."""
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """The warning to give if the column is among those asked for."""
+    row_labels: Collection[str] = ()
 
 
-def survey(sources: Sequence[SourceFile]) -> Survey:
+class Catalog(NamedTuple):
+    """What a table's log says, in place of what the files and their folders suggest."""
+
+    types: Mapping[str, pa.DataType]
+    keys: Sequence[Keys]
+    """For each file."""
+
+
+def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: Catalog | None = None) -> Survey:
     """Read the footers. Files without rows have a say in the columns only when no file has any."""
-    sources = [source for source in sources if source.size] or sources
-    footers = for_each_file(_Footers().read, sources, sources[0].location.local)
+    all_keys = catalog.keys if catalog else [hive_keys(source.folders) for source in sources]
+    given = list(zip(sources, all_keys, strict=True))
+    # A log names only files that have rows, so an empty one there is damaged.
+    given = [(source, keys) for source, keys in given if source.size != 0 or catalog] or given
+    reader = _Footers()
+    footers = for_each_file(lambda pair: reader.read(*pair), given, sources[0].location.local)
     footers = [footer for footer in footers if footer.file.group_rows] or footers[:1]
-    key_types = hive_types([footer.file.keys for footer in footers])
-    types: dict[str, pa.DataType] = {}
-    problems: dict[str, ColtileError] = {}
     shapes = {(id(footer.types), *footer.file.keys): footer for footer in reversed(footers)}
     distinct = sorted(shapes.values(), key=lambda footer: footer.file.source.location.path)
+    types, problems = (dict(catalog.types), {}) if catalog else _matched(distinct, _key_types(footers))
+    files = tuple(footer.file for footer in footers)
+    if fill_missing:
+        files = tuple(
+            replace(each.file, keys=each.file.keys | dict.fromkeys(each.lacking(types))) for each in footers
+        )
+    else:
+        problems = dict(_lacks(distinct, types)) | problems
+    sizes = dict.fromkeys(types, ColumnSize(0))
+    for footer in footers:
+        for name in footer.sizes.keys() & sizes.keys():
+            sizes[name] = ColumnSize(*map(max, footer.sizes[name], sizes[name]))
+    if len(footers) > 1:
+        # Each file has its own dictionary, and together they may outgrow a narrow index.
+        for name, type in types.items():
+            if pa.types.is_dictionary(type):
+                types[name] = pa.dictionary(pa.int32(), type.value_type, type.ordered)
+    doubts = _settle_decimals(footers, types)
+    row_labels = {name for footer in distinct for name in footer.remarks.row_labels}
+    return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, doubts, row_labels)
+
+
+class _Footer(NamedTuple):
+    file: ParquetFile
+    types: Mapping[str, pa.DataType]
+    sizes: Mapping[str, ColumnSize]
+    held_bytes: int
+    remarks: Remarks
+    whole_decimals: Collection[str]
+    reaches: Mapping[str, Reach]
+    """Of the decimals that float64 may be too short for."""
+
+    def has_fractions(self, name: str) -> bool:
+        return name in self.types and kind_of(self.types[name]) == "float" and name not in self.whole_decimals
+
+    def lacking(self, names: Mapping[str, object]) -> set[str]:
+        return names.keys() - self.types.keys() - self.file.keys.keys()
+
+
+def _key_types(footers: Sequence[_Footer]) -> dict[str, pa.DataType]:
+    types, categories = hive_types([footer.file.keys for footer in footers]), footers[0].remarks.categories
+    return {name: as_category(type) if name in categories else type for name, type in types.items()}
+
+
+def _matched(
+    distinct: Sequence[_Footer], key_types: Mapping[str, pa.DataType]
+) -> tuple[dict[str, pa.DataType], dict[str, ColtileError]]:
+    """The narrowest type of each column, and the errors of those that have none."""
+    types: dict[str, pa.DataType] = {}
+    problems: dict[str, ColtileError] = {}
     for footer in distinct:
         for name, type in {**footer.types, **{key: key_types[key] for key in footer.file.keys}}.items():
             if (wider := common_type(types.setdefault(name, type), type)) is not None:
@@ -68,51 +129,93 @@ def survey(sources: Sequence[SourceFile]) -> Survey:
                 )
                 # A nested type would be refused first, by an error that names no file.
                 types[name] = type if kind_of(types[name]) == "nested" else types[name]
-    sizes = dict.fromkeys(types, ColumnSize(0))
+    return types, problems
+
+
+def _lacks(distinct: Sequence[_Footer], types: Mapping[str, pa.DataType]) -> Iterator[tuple[str, ColtileError]]:
+    unreported = dict(types)
     for footer in distinct:
-        for name in types.keys() - footer.types.keys() - footer.file.keys.keys() - problems.keys():
-            problems[name] = ColumnNotFoundError(
-                f"{footer.file.source.location} lacks column {name!r}: leave out the file, or the column"
-            )
-    for footer in footers:
-        for name, size in footer.sizes.items():
-            sizes[name] = ColumnSize(*map(max, size, sizes[name]))
-    if len(footers) > 1:
-        # Each file has its own dictionary, and together they may outgrow a narrow index.
-        for name, type in types.items():
-            if pa.types.is_dictionary(type):
-                types[name] = pa.dictionary(pa.int32(), type.value_type, type.ordered)
-    files = tuple(footer.file for footer in footers)
-    return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems)
+        for name in footer.lacking(unreported):
+            del unreported[name]
+            problem = f"{footer.file.source.location} lacks column {name!r}: read it as null there with "
+            message = Message(problem, Remedy("missing_columns", "null"), ", or leave out the file or the column")
+            yield name, ColumnNotFoundError(message)
 
 
-class _Footer(NamedTuple):
-    file: ParquetFile
-    types: Mapping[str, pa.DataType]
-    sizes: Mapping[str, ColumnSize]
-    held_bytes: int
+def _settle_decimals(footers: Sequence[_Footer], types: dict[str, pa.DataType]) -> dict[str, str]:
+    """Change the types of the decimals that need it. Returns the doubts about the others."""
+    wide = {name for footer in footers for name in footer.reaches if name in types}
+    reaches = {name: [each.reaches[name] for each in footers if name in each.reaches] for name in sorted(wide)}
+    return settle(types, reaches, {name for name in wide if any(each.has_fractions(name) for each in footers)})
+
+
+class _Shape(NamedTuple):
+    schema: pa.Schema
+    notes: Mapping[bytes, bytes]
+    remarks: Remarks
+    types: dict[str, pa.DataType]
+    decimals: dict[str, pa.DataType]
 
 
 class _Footers:
     """Reads footers. Files with one schema, as most are, share one mapping of types."""
 
     def __init__(self) -> None:
-        self._known: list[tuple[pa.Schema, dict[str, pa.DataType]]] = []
+        self._known: list[_Shape] = []
 
-    def read(self, source: SourceFile) -> _Footer:
+    def read(self, source: SourceFile, keys: Keys) -> _Footer:
         with open_ranges(source, checked=False) as ranges, opened(ranges) as file:
-            metadata, types = file.metadata, self._types(file.schema_arrow, source.location)
+            metadata, shape = file.metadata, self._shape(file, source.location)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-            sizes = column_sizes(file, groups, types) if metadata.num_rows else {}
-        keys = {name: value for name, value in hive_keys(source.folders).items() if name not in types}
-        group_rows = tuple(group.num_rows for group in groups) if metadata.num_rows else ()
+            # The footer's own total is not to be trusted: some writers leave it at 0.
+            group_rows = tuple(group.num_rows for group in groups)
+            _check_rows(file, groups, source.location)
+            sizes = column_sizes(file, groups, shape.types) if any(group_rows) else {}
+            reaches = _reaches(file, groups, shape.decimals)
+        keys = {name: value for name, value in keys.items() if name not in shape.types}
+        found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys)
+        whole = [name for name, type in shape.decimals.items() if type.scale <= 0]
         # A parsed footer takes about ten times its size on disk.
-        return _Footer(ParquetFile(source, group_rows, keys), types, sizes, 10 * metadata.serialized_size)
+        return _Footer(found, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches)
 
-    def _types(self, schema: pa.Schema, location: Location) -> dict[str, pa.DataType]:
-        for known, types in self._known[-8:]:
-            if schema.equals(known):
-                return types
-        types = flat_types(schema, str(location))
-        self._known.append((schema, types))
-        return types
+    def _shape(self, file: pq.ParquetFile, location: Location) -> _Shape:
+        schema, notes = file.schema_arrow, file.metadata.metadata or {}
+        alike = [shape for shape in self._known[-8:] if schema.equals(shape.schema)]
+        if alike and alike[-1].notes == notes:
+            return alike[-1]
+        stored = flat_types(schema, str(location))
+        remarks = remarks_of(notes, stored)
+        # pandas' notes differ from file to file, if only in the length of the index.
+        types = next((shape.types for shape in alike if shape.remarks == remarks), stored | remarks.types)
+        values = zip(schema.names, map(value_type, schema.types), strict=True)
+        decimals = {name: type for name, type in values if pa.types.is_decimal(type)}
+        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals)]
+        return shape
+
+
+def _check_rows(file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], location: Location) -> None:
+    """Rows are counted and cut by what the row groups say, while pyarrow reads what their columns hold."""
+    flat = next((leaf for leaf in range(file.metadata.num_columns) if not _repeats(file, leaf)), None)
+    for number, group in enumerate(groups):
+        if flat is not None and (values := group.column(flat).num_values) != group.num_rows:
+            raise DataError(
+                f"{location} is damaged: row group {number} claims {group.num_rows:,} rows and holds {values:,}"
+            )
+
+
+def _repeats(file: pq.ParquetFile, leaf: int) -> bool:
+    return bool(file.schema.column(leaf).max_repetition_level)
+
+
+def _reaches(
+    file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], decimals: Mapping[str, pa.DataType]
+) -> dict[str, Reach]:
+    wide = {name: type for name, type in decimals.items() if is_wide(type)}
+    reaches = {}
+    for name, leaf in leaves_of(file, wide).items() if wide else ():
+        found = [(group.column(leaf).statistics, group.num_rows) for group in groups if group.num_rows]
+        filled = [each for each, rows in found if each is None or each.null_count != rows]
+        known = all(each is not None and each.has_min_max for each in filled)
+        ends = tuple(end for each in filled for end in (each.min, each.max)) if known else None
+        reaches[name] = Reach(wide[name].scale, ends)
+    return reaches

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import shutil
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
@@ -29,7 +28,7 @@ def clear(own: Location, generation: int, old: Manifest, new: Manifest) -> None:
         if SAVE_FOLDER.fullmatch(name) and name not in used:
             # Its writer can no longer win. It may be removing the folder too, which must not stop this.
             with suppress(OSError), storage_errors("clear", store):
-                remove(store / name)
+                (store / name).remove_folder()
 
     if any(older[name] < generation for name in manifests):
         unswept = used
@@ -46,7 +45,7 @@ def clear(own: Location, generation: int, old: Manifest, new: Manifest) -> None:
         with suppress(OSError):
             _empty(store / name, own)
     if posixpath.basename(own.path) not in used:
-        remove(own)
+        own.remove_folder()
 
 
 def _sweep(store: Location, folder: str, used: Collection[str]) -> None:
@@ -66,18 +65,3 @@ def _empty(target: Location, scratch: Location) -> None:
     target.fs.makedirs(scratch.path, exist_ok=True)
     target.fs.pipe_file(blank, b"")
     os.replace(blank, target.path)
-
-
-def remove(folder: Location) -> None:
-    """Remove a save's folder. fsspec's own recursive removal would take brackets in the path for a pattern."""
-    if folder.local:
-        if os.path.islink(folder.path):
-            os.unlink(folder.path)
-        shutil.rmtree(folder.path, ignore_errors=True)
-        return
-    for name in folder.listing():
-        with suppress(FileNotFoundError):
-            folder.fs.rm_file((folder / name).path)
-    # Object stores have no folders, and say so in either way.
-    with suppress(OSError, ValueError):
-        folder.fs.rmdir(folder.path)

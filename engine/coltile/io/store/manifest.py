@@ -13,6 +13,7 @@ import xxhash
 
 from coltile.errors import ColtileError, DataError, SourceNotFoundError
 from coltile.io.files import Location, storage_errors
+from coltile.io.names import PARQUET_NAME
 from coltile.io.store.part import PartFile
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of, type_from_json, type_to_json
@@ -110,6 +111,8 @@ def read_manifest(store: Location) -> tuple[int, Manifest]:
                 return generation, _parse(text, location)
     if not listing:
         raise SourceNotFoundError(f"there is no store at {store}")
+    if any(map(PARQUET_NAME.search, listing)):
+        raise SourceNotFoundError(f"{store} is not a coltile store but Parquet, which read_parquet() opens")
     raise SourceNotFoundError(
         f"{store} is not a coltile store, or its first save did not finish: it has no manifest"
     )

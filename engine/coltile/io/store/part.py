@@ -7,9 +7,10 @@ their own. The last two fields say what the others mean and give their checksums
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from coltile.columns.column import Column
 from coltile.columns.encodings import Encoded, dominant_code, encode, widen
 from coltile.errors import ColtileError, DataError
 from coltile.io.files import Location, storage_errors
+from coltile.io.store.fetching import Image
 from coltile.kernels import Backend, backend_for
 from coltile.table.batch import Batch, Entry
 from coltile.types.bins import code_dtype
@@ -124,30 +126,33 @@ def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Arra
             yield {"name": name, "encoding": "labels"}, [positions, labels]
 
 
-def read_part(
-    store: Location, file: PartFile, rows: int, names: Collection[str], schema: Schema, backend: Backend
-) -> dict[str, Entry]:
-    """Some of a file's columns. Only their bytes are read, and nothing is used before its checksum has matched."""
-    location = store.inside(file.path)
-    options = {} if store.local else {"cache_type": "none"}
-    with storage_errors("read", location), store.fs.open(location.path, "rb", **options) as handle:
+@contextmanager
+def _damage(location: Location) -> Iterator[None]:
+    with storage_errors("read", location):
         try:
-            return _Reader(handle, file).entries(rows, names, schema, backend)
+            yield
         except ColtileError:
             raise
         except (LookupError, TypeError, ValueError, pa.ArrowException) as error:
             raise DataError(f"{location} is damaged: {error}") from error
 
 
-class _Reader:
-    """Fills in just those ranges of an image of the file that are needed. Untouched pages take no memory."""
+class LoadedFile:
+    """Some of a file's columns. Nothing is used before its checksum has matched. Any thread can make one."""
 
-    def __init__(self, handle: BinaryIO, file: PartFile) -> None:
-        if (size := handle.seek(0, os.SEEK_END)) != file.size:
-            raise ValueError(f"it has {size:,} bytes instead of {file.size:,}")
-        self._handle, self._data = handle, np.empty(size, np.uint8)
-        self._fill(0, file.head)
-        self._fill(file.tail, size)
+    def __init__(self, store: Location, file: PartFile, names: Collection[str], whole: bool = False) -> None:
+        """Only the bytes of those columns are read, unless `whole`."""
+        self._location, self._names = store.inside(file.path), names
+        with _damage(self._location):
+            self._image = Image(self._location, file.size, whole)
+            self._data = self._image.data
+            self._load_frame(file)
+            held = [(each, each["features"] if "features" in each else [each["name"]]) for each in self._layout]
+            self._wanted = [(each, found) for each, has in held if (found := [n for n in has if n in names])]
+            self._load([field for record, _ in self._wanted for field in record["fields"]])
+
+    def _load_frame(self, file: PartFile) -> None:
+        self._image.fill([range(file.head), range(file.tail, file.size)])
         if _frame_checksum(self._data, file.head, file.tail) != file.checksum:
             raise ValueError("its header or footer does not match its checksum")
         self._batch = pa.ipc.open_file(pa.py_buffer(self._data)).get_batch(0)
@@ -155,32 +160,25 @@ class _Reader:
         checksums = host_values(self._field(self._batch.num_columns - 1)).tolist()
         self._starts, self._digests = [file.head, *checksums[::2]], checksums[1::2]
 
-    def _fill(self, start: int, stop: int) -> None:
-        self._handle.seek(start)
-        if self._handle.readinto(self._data[start:stop].data) != stop - start:  # type: ignore[attr-defined]
-            raise ValueError("it ends early")
-
     def _field(self, number: int) -> pa.Array:
         values = self._batch.column(number).values
         values.validate(full=True)
         return values
 
     def _load(self, fields: list[int]) -> None:
-        for run in _runs(fields):
-            self._fill(self._starts[run.start], self._starts[run.stop])
+        self._image.fill([range(self._starts[run.start], self._starts[run.stop]) for run in _runs(fields)])
         for field in fields:
             data = self._data[self._starts[field] : self._starts[field + 1]]
             if xxhash.xxh3_64_intdigest(data.data) != self._digests[field]:
                 raise ValueError(f"field {field} does not match its checksum")
 
-    def entries(self, rows: int, names: Collection[str], schema: Schema, backend: Backend) -> dict[str, Entry]:
-        held = [
-            (record, record["features"] if "features" in record else [record["name"]]) for record in self._layout
-        ]
-        wanted = [(record, found) for record, has in held if (found := [name for name in has if name in names])]
-        self._load([field for record, _ in wanted for field in record["fields"]])
+    def entries(self, rows: int, schema: Schema, backend: Backend) -> dict[str, Entry]:
+        with _damage(self._location):
+            return self._entries(rows, schema, backend)
+
+    def _entries(self, rows: int, schema: Schema, backend: Backend) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        for record, found in wanted:
+        for record, found in self._wanted:
             arrays = [self._field(field) for field in record["fields"]]
             if "features" in record:
                 bundle = _checked_bundle(record["features"], found, schema)
@@ -190,7 +188,7 @@ class _Reader:
                 entries[found[0]] = _codes(record, arrays, rows, schema.bins[found[0]].num_codes, backend)
             else:
                 entries[found[0]] = _values(record, arrays, rows, schema.types[found[0]], backend)
-        return {name: entries[name] for name in names}
+        return {name: entries[name] for name in self._names}
 
 
 def _members(member: Member, names: Sequence[str], schema: Schema) -> dict[str, Entry]:

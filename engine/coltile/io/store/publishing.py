@@ -60,6 +60,7 @@ def check_destination(store: Location, mode: str) -> int:
     """Refuse a path that a save in this mode must not write to. Returns the number of its newest manifest."""
     if mode not in ("create", "overwrite", "append", "update"):
         raise ArgumentError(f"mode must be 'create', 'overwrite', 'append' or 'update', not {mode!r}")
+    store.check_writable()
     with storage_errors("read", store):
         names = store.listing()
         saves = [bool(SAVE_FOLDER.fullmatch(name)) for name in names]
@@ -149,7 +150,7 @@ class Save:
             fs.pipe_file(marker, b"")
 
     def _discard(self) -> None:
-        clearing.remove(self._folder)
+        self._folder.remove_folder()
         if self._created:
             os.rmdir(self._store.path)
 

@@ -1,6 +1,7 @@
 """The source that reads Parquet files."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
@@ -12,6 +13,7 @@ from coltile.io.files import for_each_file
 from coltile.io.parquet.reading import read_file
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import ParquetFile, Survey
+from coltile.io.ranges import fetched_ahead
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
@@ -23,6 +25,7 @@ from coltile.types.schema import require_flat
 _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
 _LEVEL_BYTES = 2
+_SHARE_OF_LATER_FILES = 4
 _TEXT_GROWTH = 4
 """Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
 
@@ -90,3 +93,14 @@ class ParquetSource(Origin):
         return read_file(
             self.chunks[index], span, self.types, context.backend, context.batch_rows, context.ahead_bytes
         )
+
+    def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
+        sources = [self.chunks[index].source for index in spans]
+        if len(sources) < 2 or not self.names or not all(source.location.concurrent for source in sources):
+            yield from super().read_each(spans, context)
+            return
+        later_bytes = context.ahead_bytes // _SHARE_OF_LATER_FILES
+        context = replace(context, ahead_bytes=context.ahead_bytes - later_bytes)
+        with closing(fetched_ahead(sources, later_bytes)) as fetched:
+            for (index, span), source in zip(spans.items(), fetched, strict=True):
+                yield replace(self, chunks=[replace(self.chunks[index], source=source)]).read(0, span, context)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -108,6 +108,10 @@ class Origin(Source):
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         """The rows of a chunk in `span`, which counts from the chunk's first row and lies inside it."""
 
+    def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
+        """`read` for each of some chunks in turn. A remote origin fetches the next ones meanwhile."""
+        return (self.read(index, span, context) for index, span in spans.items())
+
     @abstractmethod
     def describe(self) -> str: ...
 
@@ -156,11 +160,12 @@ class Origin(Source):
         )
 
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        position = span.start
+        position, spans = span.start, {}
         for index in overlapping(self.starts, span):
             start, stop = self.starts[index : index + 2]
-            within = range(max(span.start, start) - start, min(span.stop, stop) - start)
-            for batch in self.read(index, within, context):
+            spans[index] = range(max(span.start, start) - start, min(span.stop, stop) - start)
+        for batches in self.read_each(spans, context):
+            for batch in batches:
                 context.pulse()
                 position += batch.rows
                 if self.numbered:

@@ -1,20 +1,23 @@
 """The source that reads a saved store."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
 
 from coltile.errors import DataError, SourceNotFoundError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.files import Location, storage_errors
+from coltile.io.ahead import in_advance
+from coltile.io.files import Location, for_each_file, storage_errors
+from coltile.io.store.fetching import Portion
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
-from coltile.io.store.part import read_part
+from coltile.io.store.part import LoadedFile, PartFile
 from coltile.kernels import Backend
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
-from coltile.table.batch import Batch, Entry
+from coltile.table.batch import Batch
 from coltile.table.streams import slices
 from coltile.types.schema import Schema
 
@@ -48,6 +51,10 @@ class StoreSource(Origin):
 
     def describe(self) -> str:
         return f"the store at {self.location}, in {plural(len(self.chunks), 'part')}"
+
+    @property
+    def fetched(self) -> bool:
+        return not self.location.local
 
     def check_fresh(self) -> None:
         with storage_errors("read", self.location):
@@ -109,17 +116,48 @@ class StoreSource(Origin):
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         return slices(self.part(index, context.backend), span, context.batch_rows)
 
+    def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
+        if not (self.names and self.location.concurrent):
+            yield from super().read_each(spans, context)
+            return
+        portions = {index: self._portions(self.chunks[index], context.ahead_bytes) for index in spans}
+        sized = [(index, sum(each.held_bytes for each in portions[index].values())) for index in spans]
+        parts = in_advance(lambda index: self._loaded(index, portions[index]), sized, context.ahead_bytes)
+        with closing(parts):
+            for index, span in spans.items():
+                yield slices(self._decoded(index, next(parts), context.backend), span, context.batch_rows)
+
     def part(self, index: int, backend: Backend) -> Batch:
-        part = self.chunks[index]
-        entries: dict[str, Entry] = {}
+        return self._decoded(index, self._loaded(index, {}), backend)
+
+    def _names_in(self, file: PartFile) -> dict[str, None]:
+        return {name: None for name, id in self.ids.items() if file.holds(id)}
+
+    def _portions(self, part: Part, room_bytes: int) -> dict[PartFile, Portion]:
+        portions = {}
         for file in part.files:
-            names = {name: None for name, id in self.ids.items() if file.holds(id)}
+            if names := self._names_in(file):
+                text_bytes = sum(self.label_bytes.get(name, 0) for name in names)
+                wanted_bytes = part.rows * (schema_width(self.schema.select(names)) + text_bytes)
+                portions[file] = Portion.of(file.size, wanted_bytes, room_bytes // len(part.files))
+        return portions
+
+    def _loaded(self, index: int, portions: Mapping[PartFile, Portion]) -> list[LoadedFile]:
+        def load(file: PartFile) -> LoadedFile:
             try:
-                if names:
-                    entries |= read_part(self.location, file, part.rows, names, self.schema, backend)
+                return LoadedFile(self.location, file, wanted[file], file in portions and portions[file].whole)
             except SourceNotFoundError as error:
                 raise DataError(
                     f"{self.location / file.path} is missing: the store is damaged, was replaced while it was "
                     "being read, or is not shared with this worker"
                 ) from error
-        return Batch(backend, part.rows, entries, self.schema.bins)
+
+        wanted = {file: names for file in self.chunks[index].files if (names := self._names_in(file))}
+        return for_each_file(load, list(wanted), self.location.local)
+
+    def _decoded(self, index: int, files: Sequence[LoadedFile], backend: Backend) -> Batch:
+        rows = self.chunks[index].rows
+        entries = {
+            name: entry for file in files for name, entry in file.entries(rows, self.schema, backend).items()
+        }
+        return Batch(backend, rows, entries, self.schema.bins)

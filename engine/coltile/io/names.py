@@ -1,0 +1,21 @@
+"""What the name of a file says about its format."""
+
+import re
+
+from coltile.errors import warn
+from coltile.io.files import Location
+
+CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+_OTHER_NAME = re.compile(r"\.(arrow|feather|ipc|orc|avro|json|jsonl|xlsx|h5|npy|npz|pkl)$", re.IGNORECASE)
+
+
+def warn_of_store_name(store: Location) -> None:
+    """Other programs would call a store that is named like one of their files corrupt."""
+    if match := next(
+        filter(None, (each.search(store.path) for each in (PARQUET_NAME, CSV_NAME, _OTHER_NAME))), None
+    ):
+        warn(
+            f"{store} is saved as a coltile store, a folder that only open_store() reads, and not as a {match[0]} "
+            "file: use write_parquet() for other programs, or give the store another name"
+        )

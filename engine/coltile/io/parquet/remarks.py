@@ -1,0 +1,73 @@
+"""What a file's writer said about its columns, beyond the types that pyarrow gives them."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
+
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+"""How pandas and Dask store row labels that nobody named. As a feature they would leak the row order."""
+_FASTPARQUET_INDEX = ("index", "level_0")
+
+
+class Remarks(NamedTuple):
+    types: dict[str, pa.DataType]
+    """For the columns that were meant as another type than they are stored as."""
+    categories: frozenset[str]
+    """Names that pandas has as categories, which include hive keys."""
+    row_labels: frozenset[str]
+    """Columns that are an unnamed index although their names do not say so."""
+
+
+def remarks_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Remarks:
+    """A remark that cannot be understood is passed over, as other readers do."""
+    meant: dict[str, pa.DataType] = {}
+    categories = row_labels = frozenset[str]()
+    with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        notes = json.loads(metadata[b"pandas"])
+        columns = {column.get("field_name") or column["name"]: column for column in notes["columns"]}
+        categories = frozenset(name for name, column in columns.items() if column["pandas_type"] == "categorical")
+        if notes.get("creator", {}).get("library") == "fastparquet":
+            row_labels = frozenset(name for name in notes["index_columns"] if name in _FASTPARQUET_INDEX)
+        # pyarrow keeps pandas' notes when a column is replaced, so its own schema knows better.
+        if b"ARROW:schema" not in metadata:
+            meant = {name: _pandas_type(columns[name], type) for name, type in types.items() if name in columns}
+    with suppress(KeyError, ValueError, OSError, pa.ArrowException):
+        written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+        for name, type in zip(written.names, written.types, strict=True):
+            if pa.types.is_dictionary(type) and name in types:
+                meant[name] = as_category(types[name], type.ordered, type.index_type)
+    return Remarks({name: type for name, type in meant.items() if type != types[name]}, categories, row_labels)
+
+
+def as_category(type: pa.DataType, ordered: bool = False, index: pa.DataType | None = None) -> pa.DataType:
+    """pyarrow brings back only dictionaries of strings, and strings are categorical in any case."""
+    if (
+        pa.types.is_dictionary(type)
+        or pa.types.is_float16(type)
+        or kind_of(type) not in (*NUMBERS, *TEMPORAL, "bool")
+    ):
+        return type
+    return pa.dictionary(index or pa.int32(), type, ordered)
+
+
+def _pandas_type(column: Mapping[str, Any], stored: pa.DataType) -> pa.DataType:
+    details = column.get("metadata") or {}
+    if column["pandas_type"] == "categorical":
+        return as_category(stored, bool(details.get("ordered")))
+    if column["pandas_type"] == "timedelta64" and pa.types.is_time64(stored):
+        return pa.duration(stored.unit)
+    if column["pandas_type"] == "datetimetz" and pa.types.is_timestamp(stored):
+        with suppress(pa.ArrowException, KeyError, TypeError):
+            zoned = pa.timestamp(stored.unit, details["timezone"])
+            # This fails for a zone that Arrow does not know.
+            pc.hour(pa.nulls(1, zoned))
+            return zoned
+    return stored
