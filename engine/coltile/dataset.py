@@ -20,6 +20,7 @@ from coltile.io.store.publishing import Save
 from coltile.jobs import hold
 from coltile.jobs.append import append
 from coltile.jobs.count import count
+from coltile.jobs.describe import describe, head
 from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
 from coltile.jobs.histogram import histogram
 from coltile.jobs.save import only_with_mode, save
@@ -165,6 +166,14 @@ class Dataset(Displayed):
 
     def count(self) -> int:
         return count(self._query.runner(()))
+
+    def head(self, n: int = 5) -> pa.Table:
+        """The first rows, to look at: a binned column gives its labels, or its ranges as text."""
+        return head(self._query.runner(), whole_number("n", n, 0))
+
+    def describe(self) -> pa.Table:
+        """A row for each column, from one pass: its count, missing values, mean, std, and min and max as text."""
+        return describe(self._query.runner())
 
     def fit_bins(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,15 @@ from coltile.table.histogram import Histogram
 
 def histogram(runner: Runner, weights: tuple[str, ...]) -> Histogram:
     features = {name: runner.plan.schema.bins[name] for name in runner.names}
-    return Histogram(features, weights, np.concatenate(runner.merged(_Tabulate(weights))))
+    blocks = runner.merged(_Tabulate(weights))
+    covered = {name for name in features if runner.plan.schema.lineage_of(name).covered}
+    return Histogram(features, weights, np.concatenate([each.cells for each in blocks]), blocks[0].labels, covered)
+
+
+class _Tallied(NamedTuple):
+    cells: Cells
+    labels: set[str]
+    """As in `Tally`."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +46,15 @@ class _Tabulate(MergingSink):
             Buffer("output", "the histograms that a merge takes in", "host", FAN_IN * cell_bytes),
         )
 
-    def consume(self, partition: Partition) -> Cells:
+    def consume(self, partition: Partition) -> _Tallied:
         tally = Tally(partition.schema.bins, self.weights, partition.backend)
         for batch in partition.scan():
             tally.add(batch.entries)
             del batch
-        return tally.cells()
+        return _Tallied(tally.cells(), tally.labels)
 
-    def merge(self, results: Sequence[Cells]) -> Cells:
-        total = results[0].copy()
-        for cells in results[1:]:
-            total += cells
-        return total
+    def merge(self, results: Sequence[_Tallied]) -> _Tallied:
+        total = results[0].cells.copy()
+        for result in results[1:]:
+            total += result.cells
+        return _Tallied(total, set.intersection(*(result.labels for result in results)))

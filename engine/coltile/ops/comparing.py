@@ -12,6 +12,7 @@ from coltile.columns.column import Column
 from coltile.errors import DataError
 from coltile.kernels import backend_for
 from coltile.present.text import printable
+from coltile.present.values import texts
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit, value_type
 
 
@@ -45,12 +46,8 @@ def converted(name: str, column: Column, type: pa.DataType) -> Column:
 
 def shown(column: Column, row: int) -> str:
     """One value, for a message."""
-    value = to_arrow(decoded(column.with_arrays([array[row : row + 1] for array in column.arrays()])))
-    if value.null_count:
-        return "null"
-    if kind_of(column.type) in TEMPORAL:
-        return printable(value.cast(pa.string())[0].as_py())
-    return printable(host_values(value)[0] if kind_of(column.type) == "float" else repr(value[0].as_py()))
+    (text,) = texts(to_arrow(column.with_arrays([array[row : row + 1] for array in column.arrays()])))
+    return "null" if text is None else printable(repr(text) if kind_of(column.type) == "text" else text)
 
 
 def _missing(column: Column) -> NDArray[np.bool_]:

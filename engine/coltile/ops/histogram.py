@@ -14,11 +14,20 @@ from coltile.types.bins import FeatureBins
 
 Cells = NDArray[np.float64]
 """A row for each code of each feature: its count, then each weight's sum. Counts are exact below 2**53."""
+_FIRST_ROWS = 64
 
 
 def spans_of(sizes: Sequence[int]) -> list[range]:
     """Consecutive ranges of the given lengths."""
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def _is_binary(column: Column, values: Array) -> bool:
+    if column.null_count:
+        return False
+    # The first rows settle it for most weights.
+    runs = () if column.values.dtype == np.bool_ else (values[:_FIRST_ROWS], values)
+    return all(bool(((run == 0) | (run == 1)).all()) for run in runs)
 
 
 class Tally:
@@ -29,13 +38,19 @@ class Tally:
         self._spans = dict(zip(bins, spans_of(sizes), strict=True))
         self._weights = weights
         self._backend = backend
+        self.labels = set(weights)
+        """The weights that have been 0 or 1 in every row, so that their sums count events."""
         self._plain = backend.xp.zeros((sum(sizes), 1 + len(weights)), np.float64)
         self._bundled = np.zeros((sum(sizes), 1 + len(weights)), np.float64)
 
     def add(self, entries: Mapping[str, Column | Member]) -> None:
         """Take in a batch. A null weight adds nothing."""
         backend = self._backend
-        weights = [self._weight(column) for column in by_bundle(entries, self._weights)[0].values()]
+        columns = by_bundle(entries, self._weights)[0]
+        weights = [self._weight(column) for column in columns.values()]
+        for (name, column), values in zip(columns.items(), weights, strict=True):
+            if name in self.labels and not _is_binary(column, values):
+                self.labels.remove(name)
         plain, shared = by_bundle(entries, self._spans)
         if plain:
             spans = [self._spans[name] for name in plain]

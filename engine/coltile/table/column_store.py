@@ -15,12 +15,18 @@ from coltile.ops.layout import matrix_dtype, to_matrix
 from coltile.ops.recoding import code_table, recode
 from coltile.ops.rows import as_index, device_rows, lie_in
 from coltile.present.display import Displayed, Summary
+from coltile.present.text import printable
+from coltile.present.values import texts
 from coltile.table.batch import Batch, held_column
+from coltile.table.bin_names import readable
 from coltile.table.features import Feature, describe_feature
 from coltile.table.histogram import Histogram, histogram_inputs
 from coltile.types.bins import Bins
 from coltile.types.layouts import Layout
 from coltile.types.schema import as_names, require
+
+_SHOWN_ROWS = 5
+_CELL_LETTERS = 44
 
 
 class ColumnStore(Displayed):
@@ -57,7 +63,13 @@ class ColumnStore(Displayed):
         return Bins(self._batch.schema.bins) or None
 
     def _summary(self) -> Summary:
-        return self._batch.schema.summary("ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}")
+        summary = self._batch.schema.summary(
+            "ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}"
+        )
+        first = self._batch.slice(0, _SHOWN_ROWS)
+        header = (*summary.header, *(f"row {row}" for row in range(first.rows)))
+        lines = ((*line, *_cells(first, name)) for name, line in zip(first.entries, summary.rows, strict=True))
+        return summary._replace(header=header, rows=lines)
 
     def __len__(self) -> int:
         return self.num_rows
@@ -125,7 +137,7 @@ class ColumnStore(Displayed):
         with batch.backend.activate():
             tally = Tally(features, weights, batch.backend)
             tally.add(batch.entries)
-            return Histogram(features, weights, tally.cells())
+            return Histogram(features, weights, tally.cells(), tally.labels)
 
     def to_layout(self, order: str, *, dtype: Any = None) -> Matrix:
         """All columns as one matrix.
@@ -150,6 +162,12 @@ class ColumnStore(Displayed):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ColumnStore, (self._batch,)
+
+
+def _cells(batch: Batch, name: str) -> list[str]:
+    column = batch.only([name]).to_backend(backend_for("cpu")).column(name)
+    found = texts(readable(column, batch.bins.get(name)))
+    return ["null" if text is None else printable(text, _CELL_LETTERS) for text in found]
 
 
 def batch_of(store: ColumnStore) -> Batch:

@@ -1,17 +1,21 @@
 """The result of `histogram`: counts and weight sums for each code of each feature."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.errors import ColumnTypeError
+from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
 from coltile.ops.histogram import Cells, spans_of
+from coltile.ops.recoding import code_table
 from coltile.present.display import Displayed, Summary, sparkline
 from coltile.present.plots import Categories, Edges, plot_histograms
 from coltile.present.text import plural
+from coltile.table.bin_names import bin_names, point_at
+from coltile.table.measures import stability_index, weights_of_evidence
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 from coltile.types.schema import Schema, as_names, require
@@ -33,7 +37,16 @@ class FeatureHistogram:
 class Histogram(Displayed, Mapping[str, FeatureHistogram]):
     """The histograms of several features, by column name."""
 
-    def __init__(self, bins: Mapping[str, FeatureBins], weights: Sequence[str], cells: Cells) -> None:
+    def __init__(
+        self,
+        bins: Mapping[str, FeatureBins],
+        weights: Sequence[str],
+        cells: Cells,
+        labels: Collection[str] = (),
+        covered: Collection[str] = (),
+    ) -> None:
+        """`labels` are the weights that were 0 or 1 in every row. `covered` are features, as in `Lineage`."""
+        self._weights, self._labels, self._covered = weights, labels, covered
         counts, sums = cells[:, 0].astype(np.int64), np.ascontiguousarray(cells[:, 1:].T)
         spans = [slice(span.start, span.stop) for span in spans_of([f.num_codes for f in bins.values()])]
         self._features = {
@@ -59,6 +72,80 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
             for name, h in self._features.items()
         )
         return Summary(title, ("column", "bins", "missing", "rows by bin", "weights"), rows, len(self))
+
+    def table(self, name: str) -> pa.Table:
+        """A row for each code: its `bin` as text, its `label` or `lower` and `upper` edge, its count and sums."""
+        found = self[name]
+        bins, codes = found.bins, np.arange(len(found.counts))
+        names = ["missing", *bin_names(bins, codes[1:], name in self._covered)]
+        if bins.categorical:
+            points = {"label": point_at(bins, bins.points, codes - 1)}
+        else:
+            points = {
+                end: point_at(bins, bins.points, codes - shift) for end, shift in (("lower", 2), ("upper", 1))
+            }
+        sums = {f"sum_{weight}": values for weight, values in found.sums.items()}
+        return pa.table(
+            {"code": codes, "bin": pa.array(names, pa.string()), **points, "count": found.counts, **sums}
+        )
+
+    def _check_label(self, label: str) -> None:
+        """Refuse a weight whose sums are not counts of events, or that leaves nothing to tell apart."""
+        if label not in self._weights:
+            raise ColumnNotFoundError(f"this histogram has no sums of {label!r}: make it with weights={label!r}")
+        if label not in self._labels:
+            raise ArgumentError(
+                f"the label {label!r} must be 0 or 1, or a boolean, in every row: filter out its nulls, "
+                "or make it with a comparison"
+            )
+        first = next(iter(self._features.values()))
+        if first.sums[label].sum() in (0, first.counts.sum()):
+            raise ArgumentError(f"the label {label!r} must have both events and non-events")
+
+    def woe(self, label: str) -> pa.Table:
+        """For each code of each feature: its rows, events, weight of evidence and part of the information value.
+
+        `label` is a weight that is 0 or 1. The weight of evidence is ln(share of non-events / share of events).
+        A code with only one of the two gets half a row more of each.
+        """
+        self._check_label(label)
+        tables = []
+        for name, found in self._features.items():
+            rows, events = found.counts, found.sums[label].astype(np.int64)
+            woe, iv = weights_of_evidence(rows, events)
+            keys = {"feature": pa.repeat(name, len(rows)), "code": np.arange(len(rows))}
+            tables.append(pa.table({**keys, "rows": rows, "events": events, "woe": woe, "iv": iv}))
+        return pa.concat_tables(tables).combine_chunks()
+
+    def drift(self, other: "Histogram") -> pa.Table:
+        """The population stability index of each feature that both have, worst first, and both missing shares.
+
+        `noise` is about what the index would be for two samples of one population, and the order is by what
+        is left above it. The bins must be the same, or the categories of one must extend the other's.
+        """
+        if not isinstance(other, Histogram):
+            raise ColumnTypeError(f"drift() takes another Histogram, not {type(other).__name__}")
+        if not (names := [name for name in self if name in other]):
+            raise ArgumentError("the two histograms have no column in common")
+        if not self[names[0]].counts.any() or not other[names[0]].counts.any():
+            raise ArgumentError("one of the two histograms has no rows")
+        records: list[dict[str, Any]] = []
+        for name in names:
+            psi, noise = stability_index(*self._aligned(other, name))
+            shares = {"missing": self[name].missing_share, "other_missing": other[name].missing_share}
+            records.append({"feature": name, "psi": psi, **shares, "noise": noise})
+        return pa.Table.from_pylist(sorted(records, key=lambda record: record["noise"] - record["psi"]))
+
+    def _aligned(self, other: "Histogram", name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Both counts over the same codes, in either order."""
+        shorter, longer = sorted((self, other), key=lambda each: len(each[name].counts))
+        if not longer[name].bins.extends(shorter[name].bins):
+            raise ColumnTypeError(f"column {name!r} has other bins in each histogram: bin both with the same Bins")
+        few, many = shorter[name].counts, longer[name].counts
+        if name in shorter._covered:
+            return np.pad(few, (0, len(many) - len(few))), many
+        # The shorter bins may have met the later labels, and took them for missing.
+        return few, np.bincount(code_table(longer[name].bins, shorter[name].bins), many).astype(np.int64)
 
     def plot(self, columns: str | Iterable[str] | None = None, *, weight: str | None = None) -> Any:
         """A Matplotlib figure of the counts, or of a weight's sums, over raw units: by default for 12 columns."""

@@ -1,0 +1,132 @@
+"""A first look at a plan: its first rows, and a summary of each column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.columns.arrow import concat_tables
+from coltile.jobs import hold
+from coltile.jobs.runner import Runner
+from coltile.kernels import backend_for
+from coltile.ops.histogram import Tally, spans_of
+from coltile.ops.statistics import Statistics
+from coltile.plan import choosing
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.sink import FAN_IN, MergingSink
+from coltile.present.values import texts
+from coltile.table.batch import Batch
+from coltile.table.bin_names import bin_names, readable
+from coltile.table.making import empty_batch
+from coltile.table.streams import clip
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import kind_of
+from coltile.types.schema import Schema
+
+_DESCRIPTION = pa.schema(
+    [
+        *(("column", pa.string()), ("type", pa.string()), ("count", pa.int64()), ("missing", pa.int64())),
+        *(("mean", pa.float64()), ("std", pa.float64()), ("min", pa.string()), ("max", pa.string())),
+    ]
+)
+
+
+def head(runner: Runner, rows: int) -> pa.Table:
+    """Reading stops once the rows are there. A slice of filtered rows would first count them all."""
+    plan, schema = runner.unresolved, runner.unresolved.schema
+    if plan.exact:
+        runner = Runner(choosing.take_slice(plan, 0, rows, 1), runner.names, runner.executor)
+    tables = [_readable(batch, schema) for batch in clip(hold.stream(runner), 0, range(rows))] if rows else []
+    return concat_tables(tables or [_readable(empty_batch(schema, backend_for("cpu")), schema)])
+
+
+def _readable(batch: Batch, schema: Schema) -> pa.Table:
+    columns = batch.to_backend(backend_for("cpu")).compacted().columns(schema.names)
+    return pa.table(
+        {
+            name: readable(each, schema.bins.get(name), schema.lineage_of(name).covered)
+            for name, each in columns.items()
+        }
+    )
+
+
+def describe(runner: Runner) -> pa.Table:
+    schema, records = runner.plan.schema, {}
+    for block in runner.merged(_Describe()):
+        for name, counts in block.counts.items():
+            records[name] = _of_codes(schema.bins[name], counts, schema.lineage_of(name).covered)
+        for name, statistics in block.statistics.items():
+            records[name] = _of_values(schema.types[name], statistics)
+    rows = [
+        {"column": name, "missing": block.rows - records[name]["count"], **records[name]} for name in schema.types
+    ]
+    return pa.Table.from_pylist(rows, _DESCRIPTION)
+
+
+def _of_values(type: pa.DataType, statistics: Statistics) -> dict[str, Any]:
+    least, greatest = (None, None) if statistics.extremes is None else texts(statistics.extremes)
+    moments = {"mean": statistics.mean, "std": statistics.std}
+    return {"type": str(type), "count": statistics.count, "min": least, "max": greatest, **moments}
+
+
+def _of_codes(feature: FeatureBins, counts: NDArray[np.int64], covered: bool) -> dict[str, Any]:
+    codes, count = np.flatnonzero(counts[1:]) + 1, int(counts[1:].sum())
+    record: dict[str, Any] = {"type": f"{feature.type}, binned", "count": count}
+    if not count:
+        return record
+    if feature.extended:
+        codes = codes[np.argsort(feature.categories[codes - 1])]
+    record["min"], record["max"] = bin_names(feature, codes[[0, -1]], covered)
+    if covered and feature.values is not None and kind_of(feature.type) in ("bool", "int", "float"):
+        values, weights = feature.values[codes - 1].astype(np.float64), counts[codes]
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = float(np.average(values, weights=weights))
+            known = Statistics(count, None, mean, float(weights @ (values - mean) ** 2))
+        record |= {"mean": known.mean, "std": known.std}
+    return record
+
+
+class _Block(NamedTuple):
+    rows: int
+    statistics: dict[str, Statistics]
+    counts: dict[str, NDArray[np.int64]]
+    """By code, for each binned column."""
+
+
+@dataclass(frozen=True)
+class _Describe(MergingSink):
+    name = "describe"
+
+    def cost(self, block: Plan) -> Cost:
+        cell_bytes = WORD_BYTES * sum(feature.num_codes for feature in block.schema.bins.values())
+        return Cost.of(
+            scratch("one column: decoded, without nulls, without NaN, and as float64", 4 * WORD_BYTES),
+            Buffer("output", "the rows of each code", "device", cell_bytes),
+            Buffer("output", "the counts that a merge takes in", "host", FAN_IN * cell_bytes),
+        )
+
+    def consume(self, partition: Partition) -> _Block:
+        bins, rows = partition.schema.bins, 0
+        tally = Tally(bins, (), partition.backend)
+        statistics = {name: Statistics() for name in partition.schema.names if name not in bins}
+        for batch in partition.scan():
+            rows += batch.rows
+            tally.add(batch.entries)
+            statistics = {name: each + Statistics.of(batch.column(name)) for name, each in statistics.items()}
+            del batch
+        cells, spans = tally.cells()[:, 0].astype(np.int64), spans_of([each.num_codes for each in bins.values()])
+        counts = {name: cells[span.start : span.stop] for name, span in zip(bins, spans, strict=True)}
+        return _Block(rows, statistics, counts)
+
+    def merge(self, results: Sequence[_Block]) -> _Block:
+        first = results[0]
+        return _Block(
+            sum(result.rows for result in results),
+            {name: sum((result.statistics[name] for result in results), Statistics()) for name in first.statistics},
+            {name: np.sum([result.counts[name] for result in results], axis=0) for name in first.counts},
+        )
