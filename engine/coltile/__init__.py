@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from coltile.columns.column import Column
     from coltile.columns.matrix import Matrix
     from coltile.dataset import Dataset, concat
+    from coltile.interop.training.loading import load_model
     from coltile.readers import (
         compact_store,
         from_arrow,
@@ -42,6 +43,7 @@ __all__ = [
     "from_arrow",
     "from_dask",
     "import_csv",
+    "load_model",
     "open_store",
     "read_delta",
     "read_parquet",
@@ -63,6 +65,7 @@ _HOMES = {
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_csv": "readers",
+    "load_model": "interop.training.loading",
     "open_store": "readers",
     "read_delta": "readers",
     "read_parquet": "readers",

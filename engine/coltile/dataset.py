@@ -28,7 +28,7 @@ from coltile.jobs.time_folds import time_folds
 from coltile.jobs.update import update
 from coltile.jobs.write_parquet import check_writable, write_parquet
 from coltile.ops.hashing import salt
-from coltile.plan import building, choosing, concatenating, joining
+from coltile.plan import building, choosing, concatenating, joining, scoring
 from coltile.plan.plan import Plan
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.tables import arrow_plan
@@ -40,6 +40,7 @@ from coltile.table.concat import concat as concat_batches
 from coltile.table.expr import Expr
 from coltile.table.histogram import Histogram, histogram_inputs
 from coltile.table.streams import rebatch
+from coltile.trees.scorer import Predictor
 from coltile.types.bins import Bins
 from coltile.types.limits import MAX_BINS, MAX_FOLDS, whole_number
 from coltile.types.schema import as_names
@@ -107,6 +108,13 @@ class Dataset(Displayed):
     def bin(self, bins: Bins) -> "Dataset":
         """Replace each column that `bins` names by its codes."""
         return self._with(building.bin(self._plan, bins))
+
+    def with_predictions(self, model: Predictor, name: str = "prediction", *, margin: bool = False) -> "Dataset":
+        """Add what `model.predict` gives, from raw or binned features, which stay as they are.
+
+        A model of several outputs adds a column for each: `name`, an underscore, and its class or its number.
+        """
+        return self._with(scoring.with_predictions(self._plan, model, name, margin))
 
     def take(self, rows: Any) -> "Dataset":
         """The rows that NumPy's integer or boolean indexing would pick."""

@@ -12,6 +12,9 @@ from coltile.trees.building import Tree, lay_out
 from coltile.trees.links import Link
 from coltile.types.bins import Bins
 
+_PREPARED_TREE_BYTES = 14 * 1024
+"""The most moves and exits of a crown."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forest:
@@ -33,7 +36,8 @@ class Forest:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.trees)
+        """With what a backend prepares."""
+        return 2 * sum(array.nbytes for array in self.trees) + _PREPARED_TREE_BYTES * len(self.trees.outputs)
 
     def scores(self, backend: Backend, columns: Sequence[Array], margin: bool, start: Array | None = None) -> Array:
         """Outputs by rows, from the codes of `features`. `start` has a margin for each row, in place of `base`."""

@@ -31,9 +31,16 @@ def read(text: str, bins: Bins) -> Forest:
     booster = learner["gradient_booster"]
     model = booster.get("gbtree", booster)["model"]
     trees = [tree._replace(output=output) for tree, output in zip(model["trees"], model["tree_info"], strict=True)]
+    base = _base(learner["learner_model_param"], shape)
     if weights := booster.get("weight_drop", model.get("weight_drop")):
-        trees = [t._replace(values=t.values * np.float32(w)) for t, w in zip(trees, weights, strict=True)]
-    return Forest.of(trees, bins, _base(learner["learner_model_param"], shape), Link(shape))
+        trees = [_weighed(tree, weight, base) for tree, weight in zip(trees, weights, strict=True)]
+    return Forest.of(trees, bins, base, Link(shape))
+
+
+def _weighed(tree: Tree, weight: float, base: NDArray[np.float32]) -> Tree:
+    """A tree of DART. XGBoost adds the base to a leaf and takes it off again, which rounds the leaf."""
+    own = base[tree.output :][: tree.values.shape[1]]
+    return tree._replace(values=(tree.values + own - own) * np.float32(weight))
 
 
 def _base(parameters: dict[str, str], shape: Shape) -> NDArray[np.float32]:

@@ -31,7 +31,7 @@ from coltile.interop.lightgbm.trees import (
 from coltile.interop.training.classes import as_classes
 from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
 from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals
-from coltile.interop.training.model import BaseModel, Scorer
+from coltile.interop.training.model import BaseModel, Score, trained_by
 from coltile.interop.training.model_file import Trained
 from coltile.interop.training.names import booster_bins
 from coltile.interop.training.parameters import checked, refuse_unknown_arguments
@@ -63,7 +63,7 @@ class Model(BaseModel):
             booster.best_iteration = self.best_iteration
         return booster
 
-    def _scorer(self, margin: bool, threads: int) -> Scorer:
+    def _scorer(self, margin: bool, threads: int) -> Score:
         booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
         if not self._trained.offsets:
             return lambda batch: booster.predict(
@@ -77,7 +77,7 @@ class Model(BaseModel):
 
         return score
 
-    def _explainer(self, threads: int) -> Scorer:
+    def _explainer(self, threads: int) -> Score:
         booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
         outputs = booster.num_model_per_iteration()
 
@@ -202,7 +202,7 @@ def _check_one_label(label: Names) -> None:
 
 
 def _continued(model: object, inputs: Inputs, on_container: bool) -> Trained:
-    earlier = check_continues("init_model", model._trained if isinstance(model, Model) else None, inputs)
+    earlier = check_continues("init_model", trained_by("lightgbm", model), inputs)
     if on_container:
         raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
     if is_averaged(earlier.text):
@@ -210,5 +210,5 @@ def _continued(model: object, inputs: Inputs, on_container: bool) -> Trained:
     return earlier
 
 
-def _margins(model: Model, batch: Batch) -> NDArray[Any]:
+def _margins(model: BaseModel, batch: Batch) -> NDArray[Any]:
     return np.asarray(model.predict(ColumnStore(batch), margin=True), np.float64)

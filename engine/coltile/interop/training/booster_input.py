@@ -12,7 +12,7 @@ from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
 from coltile.errors import ColumnTypeError
 from coltile.errors.extras import optional_module
-from coltile.interop.training.tables import table_columns
+from coltile.interop.training.tables import schema_of, table_columns
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
 from coltile.table.making import batch_from_arrow
@@ -27,8 +27,7 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: boo
     For a booster that holds no labels, and may not take them, the categories are their positions.
     """
     pd = optional_module("pandas", "dataframe")
-    marked = getattr(data, "bins", None)
-    if isinstance(marked, Bins) and (coded := [name for name in bins if name in marked]):
+    if (schema := schema_of(data)) and (coded := [name for name in bins if name in schema.bins]):
         raise ColumnTypeError(f"column {coded[0]!r} holds codes, and a booster takes raw values: pass the source")
     table, cpu = table_columns(data, list(bins)), backend_for("cpu")
     types = flat_types(table.schema, "the table")

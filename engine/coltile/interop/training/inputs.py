@@ -1,20 +1,19 @@
 """Choose what a trainer reads from a Dataset, and turn batches into the arrays that it takes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, warn
-from coltile.interop.training.tables import holds_unmarked_codes, refuse_computed_codes, refuse_unmarked_codes
+from coltile.interop.training.tables import holds_unmarked_codes, refuse_computed_codes
 from coltile.interop.training.targets import check_numbers, class_numbers, numbers, offset_values, side_by_side
 from coltile.kernels import Array
 from coltile.ops.layout import to_matrix
-from coltile.plan.steps.marking import MarkCodes
 from coltile.table.batch import Batch
-from coltile.table.column_store import ColumnStore, batch_of
+from coltile.table.column_store import ColumnStore
 from coltile.table.streams import slices
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
@@ -73,26 +72,6 @@ def require_dataset(ds: object, what: str) -> None:
         # from_arrow() would take a ColumnStore's codes for raw values.
         remedy = "pass the one that it was collected from" if isinstance(ds, ColumnStore) else "see from_arrow()"
         raise ColumnTypeError(f"{what} must be a coltile Dataset, not {type(ds).__name__}: {remedy}")
-
-
-def with_codes(data: Dataset | ColumnStore, bins: Bins, binned: bool | None) -> Dataset | ColumnStore:
-    """With the features as codes. Those that are not marked as binned are raw values, or with `binned` codes."""
-    schema = query_of(data).schema if isinstance(data, Dataset) else batch_of(data).schema
-    if not binned:
-        refuse_computed_codes(schema, bins)
-        if binned is None:
-            refuse_unmarked_codes(
-                {name: type for name, type in schema.types.items() if name not in schema.bins}, bins
-            )
-        return data.bin(bins)
-    for name in bins:
-        schema.type_of(name)
-    step = MarkCodes({name: feature for name, feature in bins.items() if name not in schema.bins})
-    if isinstance(data, Dataset):
-        query = query_of(data)
-        return Dataset(replace(query, plan=query.plan.then(step, schema.binned(step.bins)))).bin(bins)
-    with batch_of(data).backend.activate():
-        return ColumnStore(step.marked(batch_of(data))).bin(bins)
 
 
 def named_evals(evals: Evals) -> dict[str, Any]:

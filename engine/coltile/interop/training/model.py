@@ -1,53 +1,66 @@
-"""What the models of both trainers share: predicting through the bins, saving and loading."""
+"""What the models of all trainers share: predicting through the bins, saving and loading.
+
+A server imports this file, so Dask and the trainers are imported only where they are needed.
+"""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.dataset import Dataset, query_of
+from coltile.errors import ArgumentError
+from coltile.interop.forests import read_forest
 from coltile.interop.training.booster_input import booster_frame
-from coltile.interop.training.inputs import chunks, with_codes
 from coltile.interop.training.model_file import Trained, read_model, write_model
 from coltile.interop.training.names import trainer_names
-from coltile.interop.training.tables import table_codes
-from coltile.jobs.hold import Hold, converted
+from coltile.interop.training.records import Record, RecordReader, as_records
+from coltile.interop.training.scorers import ForestScorer, TrainerScorer, by_rows, score_here
+from coltile.interop.training.tables import (
+    check_scorable,
+    holds_unmarked_codes,
+    raw_types,
+    schema_of,
+    store_codes,
+    table_codes,
+)
 from coltile.kernels import backend_for
 from coltile.present.text import plural
 from coltile.table.batch import Batch
-from coltile.table.column_store import ColumnStore, batch_of
-from coltile.table.making import empty_batch
+from coltile.table.column_store import ColumnStore
+from coltile.trees.forest import Forest
+from coltile.trees.scorer import Predictor, Scorer
 from coltile.types.bins import Bins
-from coltile.types.schema import Schema, require
+from coltile.types.schema import Schema
 
-Scorer = Callable[[Batch], NDArray[Any]]
+Score = Callable[[Batch], NDArray[Any]]
 Output = Literal["value", "margin", "contribs"]
 
 
-class BaseModel(ABC):
+class BaseModel(Predictor):
     """Trees that were trained on codes, and the bins that give those codes."""
 
-    _TRAINER: ClassVar[str]
+    _TRAINER: ClassVar[str | None] = None
     _REJECTED: ClassVar[str]
 
     def __init__(self, trained: Trained) -> None:
         self._trained = trained
-        self._scorers: dict[tuple[Output, int], Scorer] = {}
+        self._scorers: dict[bool, Scorer] = {}
+        self._trainer_calls: dict[tuple[Output, int], Score] = {}
 
     @abstractmethod
-    def _scorer(self, margin: bool, threads: int) -> Scorer:
-        """A function from a batch of codes to its predictions on the host. 0 threads means all.
+    def _scorer(self, margin: bool, threads: int) -> Score:
+        """The trainer's function from a batch of codes to its predictions on the host. 0 threads means all.
 
         The batch also has the model's offset columns.
         """
 
     @abstractmethod
-    def _explainer(self, threads: int) -> Scorer:
+    def _explainer(self, threads: int) -> Score:
         """Like `_scorer`, but it gives SHAP values: rows by outputs, if several, by features and the bias."""
 
     @property
@@ -82,41 +95,91 @@ class BaseModel(ABC):
 
         `contribs` gives SHAP values instead, with a last column for the bias, so that a row sums to its margin.
 
-        A Dataset is scored in a job. A ColumnStore, an Arrow table or a pandas frame is scored here. Features
-        are found by name and categories by label. A Dataset or ColumnStore knows which columns are binned;
-        others are taken for raw values unless `binned` is true. If every feature has the type of its codes,
-        `binned` must be given.
+        A Dataset is scored in a job. A ColumnStore, an Arrow table, a pandas frame or row, a dict or a list of
+        dicts is scored here, and one record gives an array of one row. Features are found by name and categories
+        by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
+        unless `binned` is true. If every feature has the type of its codes, `binned` must be given.
         """
-        output: Output = "contribs" if contribs else "margin" if margin else "value"
         offsets = self._trained.offsets
-        if isinstance(data, Dataset | ColumnStore):
-            for name in offsets:
-                require(name, data.schema.names)
-            data = with_codes(data, self.bins, binned)
-        if isinstance(data, Dataset):
-            return self._predict_dataset(data.select(*self.bins, *offsets), output)
+        if (records := as_records(data)) is not None:
+            return self._predict_records(records, margin, binned, contribs)
+        if (schema := schema_of(data)) is None:
+            return self._predict_here(table_codes(data, self.bins, binned, offsets), margin, contribs)
+        check_scorable(schema, self.bins, offsets, binned)
         if isinstance(data, ColumnStore):
-            return self._score([batch_of(data)], output, 0)
-        return self._score(table_codes(data, self.bins, binned, offsets), output, 0)
+            return self._predict_here([store_codes(data, self.bins, binned)], margin, contribs)
+        from coltile.interop.training import datasets
 
-    def _predict_dataset(self, ds: Dataset, output: Output) -> NDArray[Any]:
-        sink = Hold("predict", partial(_predict, self, output))
-        return np.concatenate(converted(query_of(ds).runner(), sink))
+        data = datasets.marked(data, self.bins) if binned else data
+        if contribs:
+            return datasets.contributions(data, self.bins, offsets, partial(self._ask_trainer, "contribs", 1))
+        return datasets.predictions(data, self._batch_scorer(margin))
 
-    def _score(self, batches: Iterable[Batch], output: Output, threads: int) -> NDArray[Any]:
-        if (output, threads) not in self._scorers:
+    def _predict_records(
+        self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool
+    ) -> NDArray[Any]:
+        codes, offsets = self._records.read(records, binned)
+        if not contribs and isinstance(scorer := self._batch_scorer(margin), ForestScorer):
+            return by_rows(scorer.of_codes(codes[self._forest_features], offsets))
+        return self._predict_here([self._records.as_batch(codes, offsets)], margin, contribs)
+
+    def _predict_here(self, batches: Iterable[Batch], margin: bool, contribs: bool) -> NDArray[Any]:
+        if not contribs and self._forest is not None:
+            return score_here(self._batch_scorer(margin), batches)
+        return self._ask_trainer("contribs" if contribs else "margin" if margin else "value", 0, *batches)
+
+    @cached_property
+    def _forest(self) -> Forest | None:
+        return read_forest(self._trained.trainer, self._trained.text, self.bins)
+
+    @cached_property
+    def _forest_features(self) -> NDArray[np.intp]:
+        """Where the features that the forest uses are among all."""
+        used = set(self._batch_scorer(False).bins)
+        return np.flatnonzero([name in used for name in self.bins])
+
+    @cached_property
+    def _records(self) -> RecordReader:
+        return RecordReader(self.bins, self._trained.offsets)
+
+    def _batch_scorer(self, margin: bool) -> Scorer:
+        if margin not in self._scorers:
+            if self._forest is not None:
+                self._scorers[margin] = ForestScorer.of(self._trained, self._forest, margin)
+            else:
+                # Dask supplies the threads.
+                score = partial(self._ask_trainer, "margin" if margin else "value", 1)
+                self._scorers[margin] = TrainerScorer.of(self._trained, score, score())
+        return self._scorers[margin]
+
+    def _scorer_for(self, schema: Schema, margin: bool) -> Scorer:
+        if holds_unmarked_codes(raw_types(schema), self.bins):
+            raise ArgumentError(
+                "every feature has the type of its codes: if they are codes, use predict(binned=True), or the "
+                "Dataset that they came from; if they are raw values, call bin(model.bins) first"
+            )
+        check_scorable(schema, self.bins, self._trained.offsets, False)
+        return self._batch_scorer(margin)
+
+    def _output_names(self, outputs: int) -> list[str]:
+        classes = [] if self.classes is None else self.classes.tolist()
+        return [str(each) for each in (classes if len(classes) == outputs else range(outputs))]
+
+    def _ask_trainer(self, output: Output, threads: int, *batches: Batch) -> NDArray[Any]:
+        from coltile.interop.training.inputs import chunks
+
+        if (output, threads) not in self._trainer_calls:
             made = self._explainer(threads) if output == "contribs" else self._scorer(output == "margin", threads)
-            self._scorers[output, threads] = made
-        score = self._scorers[output, threads]
+            self._trainer_calls[output, threads] = made
+        score = self._trainer_calls[output, threads]
         scores = [score(chunk) for batch in batches for chunk in chunks(batch, len(self.bins))]
         # The trainers lose the shape of an empty result.
         return np.concatenate(scores) if scores else score(self._missing_row())[:0]
 
     def _missing_row(self) -> Batch:
-        empty = empty_batch(Schema({}).binned(self.bins), backend_for("cpu"))
-        columns = {n: c.with_arrays([np.zeros(1, c.values.dtype)]) for n, c in empty.columns(self.bins).items()}
-        columns |= {name: Column.of(empty.backend, np.zeros(1)) for name in self._trained.offsets}
-        return Batch(empty.backend, 1, columns, self.bins)
+        cpu = backend_for("cpu")
+        offsets = Batch(cpu, 1, {name: Column.of(cpu, np.zeros(1)) for name in self._trained.offsets})
+        return self._records.as_batch(np.zeros((len(self.bins), 1), np.uint32), offsets)
 
     def booster_input(self, frame: Any) -> Any:
         """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
@@ -138,9 +201,9 @@ class BaseModel(ABC):
         return type(self), (self._trained,)
 
     def __repr__(self) -> str:
-        return f"<{self._TRAINER} Model of {plural(len(self.bins), 'feature')}>"
+        return f"<{self._trained.trainer} Model of {plural(len(self.bins), 'feature')}>"
 
 
-def _predict(model: BaseModel, output: Output, batch: Batch) -> NDArray[Any]:
-    # Dask supplies the threads.
-    return model._score([batch], output, 1)
+def trained_by(trainer: str, model: object) -> Trained | None:
+    """The contents of a Model of this trainer, however it was loaded. None for anything else."""
+    return model._trained if isinstance(model, BaseModel) and model._trained.trainer == trainer else None

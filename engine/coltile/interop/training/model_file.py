@@ -14,6 +14,7 @@ from coltile.types.bins import Bins, FeatureBins
 
 VERSION = 2
 """Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
+TRAINERS = ("lightgbm", "xgboost")
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
 
 
@@ -72,7 +73,8 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         raise StorageError(f"cannot write the model to {target}: {error.strerror}") from error
 
 
-def read_model(path: str | os.PathLike[str], trainer: str) -> Trained:
+def read_model(path: str | os.PathLike[str], trainer: str | None = None) -> Trained:
+    """A model of the given trainer, or of any."""
     try:
         with _local(path).open("rb") as file:
             header = _HEADER.fullmatch(file.readline(256))
@@ -95,6 +97,8 @@ def read_model(path: str | os.PathLike[str], trainer: str) -> Trained:
         trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"], *additions)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"cannot read the model in {path}: {error!r}") from error
-    if trained.trainer != trainer:
+    if trained.trainer not in TRAINERS:
+        raise DataError(f"{path} is a model of {trained.trainer!r}, which needs a newer coltile")
+    if trainer not in (None, trained.trainer):
         raise DataError(f"{path} is a model of {trained.trainer}: open it with coltile.interop.{trained.trainer}")
     return trained

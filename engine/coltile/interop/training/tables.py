@@ -7,11 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.interop.training.targets import check_numbers, refuse_binned_offset
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
 from coltile.plan.sources.memory import frame_to_arrow
 from coltile.plan.steps.marking import MarkCodes
 from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore, batch_of
 from coltile.table.making import batch_from_arrow
 from coltile.types.bins import Bins
 from coltile.types.schema import Schema, flat_types, require
@@ -42,6 +44,42 @@ def refuse_computed_codes(schema: Schema, bins: Bins) -> None:
         )
 
 
+def schema_of(data: Any) -> Schema | None:
+    """That of a Dataset or a ColumnStore, which know which of their columns hold codes. None for anything else."""
+    if isinstance(data, ColumnStore):
+        return batch_of(data).schema
+    # There can be no Dataset before its module is imported, and that brings Dask.
+    module = sys.modules.get("coltile.dataset")
+    return module.query_of(data).schema if isinstance(data, getattr(module, "Dataset", ())) and module else None
+
+
+def raw_types(schema: Schema) -> dict[str, pa.DataType]:
+    return {name: type for name, type in schema.types.items() if name not in schema.bins}
+
+
+def check_scorable(schema: Schema, bins: Bins, offsets: Sequence[str], binned: bool | None) -> None:
+    """Of a Dataset or ColumnStore, whose features that are not binned are raw values, or with `binned` codes."""
+    if binned:
+        for name in bins:
+            schema.type_of(name)
+    else:
+        refuse_computed_codes(schema, bins)
+        if binned is None:
+            refuse_unmarked_codes(raw_types(schema), bins)
+        schema.unbinned(bins)
+    for name in offsets:
+        check_numbers("offset", name, schema.type_of(name))
+        refuse_binned_offset(name, schema.bins)
+
+
+def store_codes(store: ColumnStore, bins: Bins, binned: bool | None) -> Batch:
+    if binned:
+        batch = batch_of(store)
+        with batch.backend.activate():
+            store = ColumnStore(MarkCodes({n: f for n, f in bins.items() if n not in batch.bins}).marked(batch))
+    return batch_of(store.bin(bins))
+
+
 def table_codes(data: Any, bins: Bins, binned: bool | None, offsets: Sequence[str] = ()) -> Iterator[Batch]:
     """The codes of a table's features on the host, and its offsets. With `binned`, it holds codes already."""
     table, cpu = table_columns(data, [*bins, *offsets]), backend_for("cpu")
@@ -60,7 +98,7 @@ def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
     """Some columns of anything that Arrow can read, in this order."""
     if not hasattr(data, "__arrow_c_stream__"):
         kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
-        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table or a pandas frame, not {kind}")
+        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table, a pandas frame or dicts, not {kind}")
     try:
         if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
             # Other columns may hold objects that Arrow cannot.

@@ -21,7 +21,7 @@ from coltile.interop.training.inputs import (
     named_evals,
     positions,
 )
-from coltile.interop.training.model import BaseModel, Scorer
+from coltile.interop.training.model import BaseModel, Score, trained_by
 from coltile.interop.training.names import booster_bins
 from coltile.interop.training.parameters import refuse_unknown_arguments
 from coltile.interop.training.survey import Rows
@@ -64,7 +64,7 @@ class Model(BaseModel):
     def _booster_has_labels(self) -> bool:
         return booster_categories(self.bins) is not None
 
-    def _scorer(self, margin: bool, threads: int) -> Scorer:
+    def _scorer(self, margin: bool, threads: int) -> Score:
         text, bins, offsets, boosters = self._trained.text, self.bins, self._trained.offsets, dict[str, Any]()
         options = {"missing": missing_position(bins), "predict_type": "margin" if margin else "value"}
 
@@ -84,7 +84,7 @@ class Model(BaseModel):
 
         return score
 
-    def _explainer(self, threads: int) -> Scorer:
+    def _explainer(self, threads: int) -> Score:
         booster, bins, offsets = _booster(self._trained.text), self.bins, self._trained.offsets
         booster.set_param({"nthread": threads})
         options = {"nthread": threads, "enable_categorical": True, **feature_info(bins)}
@@ -175,7 +175,7 @@ def train(
     check_eval_names(named)
     earlier = None
     if (model := kwargs.get("xgb_model")) is not None:
-        earlier = check_continues("xgb_model", model._trained if isinstance(model, Model) else None, inputs)
+        earlier = check_continues("xgb_model", trained_by("xgboost", model), inputs)
         kwargs["xgb_model"] = _booster(earlier.text)
         kwargs["xgb_model"].set_attr(best_iteration=None, best_score=None)
     warn_where_inexact(inputs.bins)

@@ -1,0 +1,28 @@
+"""Extend a plan by a model's scores."""
+
+from collections.abc import Sequence
+
+from coltile.errors import ColumnTypeError
+from coltile.plan import building, tracing
+from coltile.plan.plan import Plan
+from coltile.plan.steps.predicting import Predict
+from coltile.trees.scorer import Predictor, Scorer
+from coltile.types.dtypes import arrow_type
+from coltile.types.schema import as_names
+
+
+def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool) -> Plan:
+    if not isinstance(model, Predictor):
+        raise ColumnTypeError(
+            f"with_predictions() takes a Model, not {type(model).__name__}: see load_model() and from_booster()"
+        )
+    scorer, (name,) = model._scorer_for(plan.schema, bool(margin)), as_names([name])
+    names = [name] if scorer.outputs == 1 else [f"{name}_{each}" for each in model._output_names(scorer.outputs)]
+    return scored(plan, scorer, names)
+
+
+def scored(plan: Plan, scorer: Scorer, names: Sequence[str]) -> Plan:
+    coding = building.bin(plan, scorer.bins).steps[len(plan.steps) :]
+    schema = plan.schema.adding(dict.fromkeys(names, arrow_type(scorer.dtype)))
+    lineage = {name: tracing.computed(plan.schema, (), False) for name in names}
+    return plan.then(Predict(scorer, coding, tuple(names)), schema.noting(lineage))

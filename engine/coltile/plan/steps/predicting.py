@@ -1,0 +1,57 @@
+"""The step that adds a model's scores."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from coltile.columns.column import Column
+from coltile.plan.cost import Buffer, Cost, live_columns, scratch
+from coltile.plan.sources.source import Context
+from coltile.plan.steps.step import Step
+from coltile.table.batch import Batch
+from coltile.trees.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Predict(Step):
+    scorer: Scorer
+    coding: tuple[Step, ...]
+    """They give the features the model's bins, a batch for a batch. Only the scorer sees what they make."""
+    names: tuple[str, ...]
+    """A column for each output."""
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (*self.scorer.bins, *self.scorer.offsets)
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.names
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        return self if any(name in live for name in self.names) else None
+
+    def cost(self) -> Cost:
+        scorer = self.scorer
+        own = Cost.of(
+            live_columns("predictions", scorer.outputs * scorer.dtype.itemsize),
+            scratch("bundled features as columns, and margins on their way to predictions", scorer.scratch_bytes),
+            Buffer("scratch", "the model", "device", scorer.model_bytes),
+        )
+        return sum((step.cost() for step in self.coding), own)
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        waiting: list[Batch] = []
+
+        def set_aside(batch: Batch) -> Batch:
+            waiting.append(batch)
+            return batch
+
+        coded: Iterable[Batch] = map(set_aside, batches)
+        for step in self.coding:
+            coded = step.run(coded, context)
+        return map(lambda batch: waiting.pop().adding(self._scores(batch)), coded)
+
+    def _scores(self, coded: Batch) -> dict[str, Column]:
+        scores = self.scorer(coded)
+        return {name: Column.of(coded.backend, scores[output]) for output, name in enumerate(self.names)}
