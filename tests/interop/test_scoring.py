@@ -248,7 +248,7 @@ def test_categories_that_were_added_after_the_training_are_missing(either, table
 def test_what_cannot_be_scored_is_refused_at_once(model, table, bins):
     raw = ct.from_arrow(table, device="cpu")
     for ds, given, message in [
-        (raw, model.booster, "takes a Model, not Booster"),
+        (raw, model.booster, "takes a Model, not .*Booster"),
         (raw.select(*FEATURES[:-1]), model, "no column 'unused'"),
         (raw.with_columns(x=ct.col("tree")), model, "'x' has type string"),
         (raw.bin(raw.fit_bins("x", max_bins=3)), model, "codes of other bins"),
