@@ -122,6 +122,9 @@ WAYS = {
     "raw": lambda ds, bins: ds,
     "binned": lambda ds, bins: ds.bin(bins),
     "then chosen": lambda ds, bins: ds.bin(bins).filter(col("temp").codes() >= 0).slice(None, None, -1),
+    "renamed": lambda ds, bins: (
+        ds.bin(bins).rename({"temp": "t", "plane": "temp"}).rename({"t": "temp", "temp": "plane"})
+    ),
     "then windowed": lambda ds, bins: ds.bin(bins).with_columns(y=col("temp").codes().shift()).select(*bins),
 }
 
@@ -198,6 +201,14 @@ def test_a_crowded_end_bin_is_told_where_the_loss_cannot_be_counted(tmp_path, la
         july = july.bin(bins).persist()
     _, (message,) = told(july, tmp_path)
     assert ": up to 67 in the last bin of 'temp';" in message
+
+
+def test_codes_that_are_missing_far_more_often_are_told(tmp_path):
+    bins = built(tmp_path, plane=["a"] * 87 + [None] * 10).bins
+    usual, lost = (rows(plane=["a"] * 170 + [None] * 30 + ["b"] * count).bin(bins) for count in (0, 30))
+    ct.concat([usual, usual]).save(tmp_path, mode="append")
+    _, (message,) = told(ct.concat([lost, lost]), tmp_path)
+    assert "may hide labels that the bins lack: 120 in 'plane'" in message
 
 
 # Extending

@@ -29,7 +29,9 @@ def main(args: Sequence[str] | None = None) -> int:
         status = _INTERRUPTED
     except typer.TyperException as error:
         # A lone path is taken for DEST, though DEST is what was forgotten.
-        text = error.format_message().replace("argument 'SOURCE'.", "argument: give SOURCE, and then DEST.")
+        text = error.format_message()
+        if "drift" not in args[:1]:
+            text = text.replace("argument 'SOURCE'.", "argument: give SOURCE, and then DEST.")
         say("error", f"{text} (see --help)")
         status = error.exit_code
     except Exception as error:

@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,6 +17,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+DRIFTED = 3
+"""The exit status of `drift` when it ran well and found some."""
+
 _COLUMNS, _CSV, _JOB = "Columns (repeat a flag, or separate names with commas)", "CSV", "Where it runs"
 
 
@@ -25,6 +29,17 @@ def _flag(name: str, value: str | None, help: str, panel: str | None = None) -> 
 
 Names = list[str] | None
 Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
+MissingColumns = Annotated[
+    str, _flag("--missing-columns", "error|null", "What a Parquet file that lacks a column gives (error).")
+]
+Delta = Annotated[bool, _flag("--delta", None, "SOURCE is a Delta table: read its current rows.")]
+Separator = Annotated[str | None, _flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)]
+Decimal = Annotated[str | None, _flag("--decimal", "CHAR", "The decimal mark, if not a point.", _CSV)]
+Header = Annotated[bool | None, _flag("--header/--no-header", None, "Whether the first line has names.", _CSV)]
+SkipRows = Annotated[int | None, _flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)]
+Encoding = Annotated[str | None, _flag("--encoding", "NAME", "The encoding, if not UTF-8.", _CSV)]
+Nulls = Annotated[Names, _flag("--null", "TEXT", "Means missing (NA, N/A). Repeatable.", _CSV)]
+Types = Annotated[Names, _flag("--type", "NAME=TYPE", "A column's type: zip=string. Repeatable.", _CSV)]
 Scheduler = Annotated[str | None, _flag("--scheduler", "ADDRESS", "Run on this Dask scheduler's cluster.", _JOB)]
 Workers = Annotated[int | None, _flag("--workers", "N", "Start N local worker processes for this job.", _JOB)]
 Device = Annotated[str, _flag("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.", _JOB)]
@@ -53,6 +68,13 @@ def _build(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs.")],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The store's folder or URL.")],
     append: Annotated[bool, _flag("--append", None, "Add the rows to DEST, with its columns and bins.")] = False,
+    extend: Annotated[bool, _flag("--extend", None, "Append, and give new labels codes of their own.")] = False,
+    update: Annotated[
+        bool, _flag("--update", None, "Add or replace columns of DEST, which has the same rows.")
+    ] = False,
+    match: Annotated[
+        str | None, _flag("--match", "NAME", "With --update: a column of both, which must agree row by row.")
+    ] = None,
     overwrite: Annotated[bool, _flag("--overwrite", None, "Replace the store at DEST.")] = False,
     keep: Annotated[Names, _flag("--keep", "NAME", "Save this column unbinned, as for a label.", _COLUMNS)] = None,
     drop: Annotated[Names, _flag("--drop", "NAME", "Leave this column out.", _COLUMNS)] = None,
@@ -63,54 +85,43 @@ def _build(
     bins: Annotated[
         str | None, _flag("--bins", "PATH", "Use the bins of this store or JSON file, and fit none.")
     ] = None,
-    missing_columns: Annotated[
-        str, _flag("--missing-columns", "error|null", "What a Parquet file that lacks a column gives (error).")
-    ] = "error",
-    delta: Annotated[bool, _flag("--delta", None, "SOURCE is a Delta table: read its current rows.")] = False,
-    separator: Annotated[str | None, _flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)] = None,
-    decimal: Annotated[str | None, _flag("--decimal", "CHAR", "The decimal mark, if not a point.", _CSV)] = None,
-    header: Annotated[
-        bool | None, _flag("--header/--no-header", None, "Whether the first line has names.", _CSV)
-    ] = None,
-    skip_rows: Annotated[int | None, _flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)] = None,
-    encoding: Annotated[str | None, _flag("--encoding", "NAME", "The encoding, if not UTF-8.", _CSV)] = None,
-    nulls: Annotated[Names, _flag("--null", "TEXT", "Means missing (NA, N/A). Repeatable.", _CSV)] = None,
-    types: Annotated[Names, _flag("--type", "NAME=TYPE", "A column's type: zip=string. Repeatable.", _CSV)] = None,
+    missing_columns: MissingColumns = "error",
+    delta: Delta = False,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_rows: SkipRows = None,
+    encoding: Encoding = None,
+    nulls: Nulls = None,
+    types: Types = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
     device: Device = "auto",
     memory: Memory = None,
 ) -> None:
-    _at_most_one({"--append": append, "--overwrite": overwrite})
-    _at_most_one({"--append": append, "--bins": bins is not None, "--max-bins": max_bins is not None})
-    _at_most_one({"--append": append, "--bins": bins is not None, "--categorical": bool(categorical)})
-    if malformed := [pair for pair in types or () if "=" not in pair]:
-        raise typer.BadParameter(f"--type takes NAME=TYPE, not {malformed[0]!r}")
-    csv = {
-        "separator": separator and separator.replace(r"\t", "\t"),
-        "decimal": decimal,
-        "header": header,
-        "skip_rows": skip_rows,
-        "encoding": encoding,
-        "null_values": nulls or None,
-        "types": dict(pair.rsplit("=", 1) for pair in types) if types else None,
-    }
+    appending = {"--extend" if extend else "--append": append or extend}
+    _at_most_one({**appending, "--update": update, "--overwrite": overwrite})
+    _at_most_one({**appending, "--bins": bins is not None, "--max-bins": max_bins is not None})
+    _at_most_one({**appending, "--bins": bins is not None, "--categorical": bool(categorical)})
+    if match is not None and not update:
+        raise typer.BadParameter("--match has no meaning without --update")
+    csv = _csv_options(separator, decimal, header, skip_rows, encoding, nulls, types)
     site = _site(scheduler, workers, device, memory)
 
     from coltile.cli import building
+    from coltile.cli.sources import Sources
 
     request = building.Request(
-        sources=sources,
+        sources=Sources(sources, csv, missing_columns, delta),
         dest=dest,
-        mode="append" if append else "overwrite" if overwrite else "create",
+        mode="append" if append or extend else "update" if update else "overwrite" if overwrite else "create",
         keep=keep or [],
         drop=drop or [],
         categorical=categorical or [],
         max_bins=255 if max_bins is None else max_bins,
         bins=bins,
-        csv={option: value for option, value in csv.items() if value is not None},
-        missing_columns=missing_columns,
-        delta=delta,
+        extend=extend,
+        match=match,
     )
     typer.echo((building.plan if context.info_name == "plan" else building.build)(request, site))
 
@@ -144,6 +155,84 @@ def _verify(
     from coltile.cli.describing import verify_store
 
     typer.echo(verify_store(store, site))
+
+
+@app.command("compact", help="Merge a store's small parts, and clear the columns that updates have left dead.")
+def _compact(
+    store: Store,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+    device: Device = "auto",
+    memory: Memory = None,
+) -> None:
+    site = _site(scheduler, workers, device, memory)
+
+    from coltile.cli.describing import compact
+
+    typer.echo(compact(store, site))
+
+
+@app.command(
+    "drift", help=f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted."
+)
+def _drift(
+    store: Store,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")
+    ],
+    threshold: Annotated[
+        float, _flag("--threshold", "PSI", "The stability index, above its noise, that counts as drift (0.25).")
+    ] = 0.25,
+    drop: Annotated[Names, _flag("--drop", "NAME", "Do not compare this column.", _COLUMNS)] = None,
+    as_json: Annotated[bool, _flag("--json", None, "Print JSON.")] = False,
+    missing_columns: MissingColumns = "error",
+    delta: Delta = False,
+    separator: Separator = None,
+    decimal: Decimal = None,
+    header: Header = None,
+    skip_rows: SkipRows = None,
+    encoding: Encoding = None,
+    nulls: Nulls = None,
+    types: Types = None,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+    device: Device = "auto",
+    memory: Memory = None,
+) -> None:
+    if not 0 <= threshold < math.inf:
+        raise typer.BadParameter(f"--threshold must be a number from 0 up, not {threshold}")
+    csv = _csv_options(separator, decimal, header, skip_rows, encoding, nulls, types)
+    site = _site(scheduler, workers, device, memory)
+
+    from coltile.cli.drifting import show_drift
+    from coltile.cli.sources import Sources
+
+    if show_drift(store, Sources(sources, csv, missing_columns, delta), drop or [], threshold, site, as_json):
+        raise typer.Exit(DRIFTED)
+
+
+def _csv_options(
+    separator: str | None,
+    decimal: str | None,
+    header: bool | None,
+    skip_rows: int | None,
+    encoding: str | None,
+    nulls: Names,
+    types: Names,
+) -> dict[str, Any]:
+    """Those that were given, as `import_csv` takes them."""
+    if malformed := [pair for pair in types or () if "=" not in pair]:
+        raise typer.BadParameter(f"--type takes NAME=TYPE, not {malformed[0]!r}")
+    options = {
+        "separator": separator and separator.replace(r"\t", "\t"),
+        "decimal": decimal,
+        "header": header,
+        "skip_rows": skip_rows,
+        "encoding": encoding,
+        "null_values": nulls or None,
+        "types": dict(pair.rsplit("=", 1) for pair in types) if types else None,
+    }
+    return {option: value for option, value in options.items() if value is not None}
 
 
 def _at_most_one(flags: dict[str, bool]) -> None:

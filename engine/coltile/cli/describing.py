@@ -1,4 +1,4 @@
-"""`coltile info` and `coltile verify`: what a store holds, and whether it is intact."""
+"""The commands that take only a store: `info`, `verify` and `compact`."""
 
 import json
 import sys
@@ -18,7 +18,7 @@ from coltile.io.store.manifest import Manifest, read_manifest
 from coltile.jobs.verify import verify
 from coltile.present.display import sparkline
 from coltile.present.text import escaped, plural, printable
-from coltile.readers import open_store
+from coltile.readers import compact_store, open_store
 from coltile.table.histogram import FeatureHistogram
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from tileplan import ceil_div
@@ -36,6 +36,20 @@ def verify_store(path: str, site: Site) -> str:
     with site.connected():
         rows = verify(query_of(ds).runner())
     return f"{escaped(path)} is intact: {plural(rows, 'row')} of {plural(len(ds.schema), 'column')}"
+
+
+def compact(path: str, site: Site) -> str:
+    location = Location.of(path)
+    before = read_manifest(location)[1]
+    with site.connected():
+        compact_store(path, **site.options)
+    after = read_manifest(location)[1]
+    old, new = (
+        f"{plural(len(each.parts), 'part')} of {format_bytes(stored_bytes(each))}" for each in (before, after)
+    )
+    return f"{escaped(path)}: {new}, " + (
+        "with nothing to merge or clear" if after.parts == before.parts else f"from {old}"
+    )
 
 
 def show_store(path: str, site: Site, as_json: bool) -> None:

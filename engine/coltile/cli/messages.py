@@ -20,6 +20,7 @@ _FLAGS = {
     "drop": "--drop",
     "encoding": "--encoding",
     "header": "--header",
+    "match": "--match",
     "max_bins": "--max-bins",
     "memory": "--memory",
     "missing_columns": "--missing-columns",
@@ -32,7 +33,6 @@ _WITHOUT_A_FLAG = {
     "leave_missing": "leave out --extend",
     "max_categories": "the limit",
     "reopen": "run the command again",
-    "store_bins": "leave it out of --keep",
     "wait": "run the command again when they are there",
 }
 

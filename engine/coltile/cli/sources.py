@@ -1,19 +1,61 @@
-"""Open the files that `build` is given: Parquet as it is, and CSV by way of a temporary store."""
+"""Open the files that a command is given: Parquet as it is, and CSV by way of a temporary store."""
 
 import posixpath
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
+from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, SourceFile
+from coltile.io.finding import find_files
 from coltile.io.names import CSV_NAME, PARQUET_NAME
 from coltile.io.web import without_query
-from coltile.readers import import_csv
+from coltile.readers import import_csv, read_delta, read_parquet
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
+
+
+@dataclass(frozen=True)
+class Sources:
+    paths: Sequence[str]
+    csv: Mapping[str, Any]
+    """The options of `import_csv` that were given."""
+    missing_columns: str
+    delta: bool
+
+
+class Files:
+    """Sources that have been found, and whose flags suit their kind. None has been read."""
+
+    def __init__(self, sources: Sources) -> None:
+        if sources.delta and (len(sources.paths) > 1 or sources.csv):
+            raise ArgumentError("--delta takes one source, the table's folder, and no CSV flags")
+        self._sources = sources
+        self.found = [] if sources.delta else find_files(sources.paths)
+        self.csv = are_csv(self.found, bool(sources.csv))
+        if self.csv and sources.missing_columns != "error":
+            raise ArgumentError("--missing-columns is for Parquet files")
+
+    def parquet(self, site: Site) -> Dataset:
+        if self._sources.delta:
+            return read_delta(self._sources.paths[0], **site.options)
+        return read_parquet(self._sources.paths, missing_columns=self._sources.missing_columns, **site.options)
+
+    def opened(self, store: Location, types: Mapping[str, Any], site: Site) -> AbstractContextManager[Dataset]:
+        """CSV columns get `types` unless a flag says otherwise."""
+        if not self.csv:
+            return nullcontext(self.parquet(site))
+        csv = {**self._sources.csv, "types": {**types, **self._sources.csv.get("types", {})}}
+        return imported(self._sources.paths, store, csv | site.options)
+
+
+def flag_names(given: Sequence[str], known: Collection[str]) -> list[str]:
+    """A comma separates names, unless it is part of a column's name."""
+    return list(dict.fromkeys(name for text in given for name in ([text] if text in known else text.split(","))))
 
 
 def check_store_name(dest: Location) -> None:

@@ -58,6 +58,10 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
         losses = dict.fromkeys(schema.bins, Loss())
         for result in chain(*blocks):
             losses |= {name: losses[name] + loss for name, loss in result.losses.items()}
+        # Codes of the very values that their bins were fitted on have lost nothing.
+        losses |= {
+            name: Loss() for name in schema.bins if name not in audited and incoming.lineage_of(name).covered
+        }
         # Before it is published, so that a program which takes warnings for errors keeps its store as it was.
         stored = StoreSource.of(change.destination.store, change.generation, old)
         warn_of_losses(losses, schema, sum(part.rows for part in parts), stored, extend)
@@ -137,10 +141,7 @@ class _Append(Write):
         block, backend = partition.schema, partition.backend
         raw, misfits, bins = self._raw(block), self._misfits(block), self.stored(block).bins
         binner = Binner(raw, backend)
-        # Codes of a categorical feature tell nothing, and expanding a bundle of them would take time.
-        auditors = {
-            name: Auditor(each, backend) for name, each in bins.items() if name in raw or not each.categorical
-        }
+        auditors = {name: Auditor(feature, backend) for name, feature in bins.items()}
         losses = dict.fromkeys(auditors, Loss())
 
         def prepared(batch: Batch) -> Batch:

@@ -19,6 +19,7 @@ _LISTED_COLUMNS = 8
 _STRAY_SHARE = 0.001
 """Any new rows have a few values beyond those of a sample. Up to this share, that is no news."""
 _CROWDED_SHARE, _USUAL_SHARE, _LEAST_CROWD_ROWS = 0.5, 0.05, 20
+_GROWTH = 2
 _REFIT = "build the store again to fit bins to all rows"
 
 Finding = tuple[int, str]
@@ -34,6 +35,9 @@ def warn_of_losses(
         remedy = Message(Remedy("new_categories", "extend"), " gives new labels codes") if extensible else _REFIT
         opening = f"of {rows:,} new rows, some have labels that the store's bins lack, which count as missing"
         warn(Message(f"{opening}: {_listed(unseen)}; ", remedy))
+    if gaps := [finding for name, loss in losses.items() for finding in _gaps(name, loss, rows, stored)]:
+        opening = f"of {rows:,} new rows, far more than before have the missing code"
+        warn(f"{opening}, which may hide labels that the bins lack: {_listed(gaps)}; append the raw rows to know")
     outside = [
         finding
         for name, loss in losses.items()
@@ -78,6 +82,18 @@ def _crowded(name: str, loss: Loss, rows: int, stored: StoreSource) -> Iterator[
     count, end = max((loss.first_bin, "first"), (loss.last_bin, "last"))
     if count > _CROWDED_SHARE * rows and count >= _LEAST_CROWD_ROWS and stored.chunks:
         code = 1 if end == "first" else stored.schema.bins[name].num_codes - 1
-        earlier = stored.narrow([name]).part(0, backend_for("cpu")).column(name).values
-        if np.mean(earlier == code) < _USUAL_SHARE:
+        if _earlier_share(stored, name, code) < _USUAL_SHARE:
             yield count, f"up to {count:,} in the {end} bin of {name!r}"
+
+
+def _gaps(name: str, loss: Loss, rows: int, stored: StoreSource) -> Iterator[Finding]:
+    """Without the values, the sign of lost labels is a missing code that has become much more common."""
+    is_many = loss.missing >= max(_LEAST_CROWD_ROWS, _STRAY_SHARE * rows) and stored.chunks
+    if is_many and loss.missing > _GROWTH * rows * _earlier_share(stored, name, 0):
+        yield loss.missing, f"{loss.missing:,} in {name!r}"
+
+
+def _earlier_share(stored: StoreSource, name: str, code: int) -> float:
+    """In the store's first part."""
+    codes = stored.narrow([name]).part(0, backend_for("cpu")).column(name).values
+    return float(np.mean(codes == code))

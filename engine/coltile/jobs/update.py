@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, warn
 from coltile.errors.remedies import LEAVE_OUT, Message, argument
+from coltile.io.files import Location
 from coltile.io.store.manifest import Manifest, Part, live_columns
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
@@ -31,16 +32,12 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     old, plan = change.base, runner.unresolved
     stored = StoreSource.of(change.destination.store, change.generation, old)
     names = [name for name in plan.schema.names if name != match and not _is_stored(plan, name, stored)]
-    schema = updated_schema(old.schema, plan.schema.select(names), drop)
+    schema = _updated_schema(old.schema, plan.schema.select(names), drop)
     if match is not None:
         plan = _with_key(plan, old.schema, as_names([match])[0])
     # Spans must number the rows that come out, as the store's parts do.
     runner = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
-    if (rows := runner.plan.source.length) != old.rows:
-        raise ArgumentError(
-            f"cannot update {stored.location}: it has {plural(old.rows, 'row')} and the new columns have {rows:,}, "
-            "but an update needs the same rows in the same order"
-        )
+    check_same_length(stored.location, old.rows, runner.plan.source.length)
     if raw := [name for name in names if name in old.schema.bins and name not in schema.bins]:
         listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
         warn(f"the update puts raw values in place of the codes of {listed}: bin them to keep them as features")
@@ -61,7 +58,15 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     return manifest
 
 
-def updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
+def check_same_length(store: Location, stored_rows: int, rows: int) -> None:
+    if rows != stored_rows:
+        raise ArgumentError(
+            f"cannot update {store}: it has {plural(stored_rows, 'row')} and the new columns have {rows:,}, "
+            "but an update needs the same rows in the same order"
+        )
+
+
+def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
     """New columns go at the end, or in the place of those of the same name."""
     for name in drop:
         require(name, old.types)

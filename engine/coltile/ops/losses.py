@@ -32,6 +32,8 @@ class Loss:
     first_bin: int = 0
     """Counted only where the fitted range or the values are not known."""
     last_bin: int = 0
+    missing: int = 0
+    """Counted only for a categorical feature whose values are not known."""
     examples: tuple[pa.Array, ...] = ()
     """At most one array, of the least unseen labels."""
 
@@ -95,7 +97,7 @@ class Auditor:
         if not feature.categorical and (column is None or feature.extent is None):
             loss = Loss(first_bin=self._count(codes == 1), last_bin=self._count(codes == feature.num_codes - 1))
         if column is None:
-            return loss
+            return Loss(missing=len(codes) - self._count(codes)) if feature.categorical else loss
         column = decoded(column)
         if kind_of(column.type) == "float":
             is_nan = column.values != column.values

@@ -29,6 +29,12 @@ def sparkline(counts: Any, width: int = 20) -> str:
     return "".join(_BARS[level] for level in np.ceil(8 * means / (means.max() or 1)).astype(int))
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines whose cells stand in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 class Displayed:
     """Gives a class both forms from one summary, which must start no job."""
 
@@ -43,9 +49,7 @@ class Displayed:
 
     def __repr__(self) -> str:
         title, rows, more = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n  ".join(filter(None, [title, *lines, more]))
+        return "\n  ".join(filter(None, [title, *aligned(rows), more]))
 
     def _repr_html_(self) -> str:
         title, (header, *rows), more = self._table()

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
-from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location
 from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, label_type, value_type, widens
 from coltile.types.schema import Schema
@@ -20,9 +19,7 @@ def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
         elif name in new.bins and name not in old.bins:
             problem = f"column {name!r} is binned here and not there"
         elif name in new.bins and not old.bins[name].extends(new.bins[name]):
-            problem = Message(
-                f"column {name!r} has other bins; ", Remedy("store_bins", wording="leave it unbinned")
-            )
+            problem = f"column {name!r} has other bins; leave it unbinned, and it gets the store's"
         elif name in old.bins:
             continue
         elif (type := _joint_type(old.types[name], new.types[name])) is None:
@@ -30,7 +27,7 @@ def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
         else:
             types[name] = type
             continue
-        raise ColumnTypeError(Message(f"cannot append to {store}: ", problem))
+        raise ColumnTypeError(f"cannot append to {store}: {problem}")
     return replace(old, types=types)
 
 

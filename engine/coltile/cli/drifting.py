@@ -1,0 +1,76 @@
+"""`coltile drift`: how far the columns of some rows have moved from a store's."""
+
+import json
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import typer
+
+from coltile.cli.sites import Site
+from coltile.cli.sources import Files, Sources, flag_names, implied_types
+from coltile.dataset import Dataset, query_of
+from coltile.errors import ArgumentError, ColumnNotFoundError
+from coltile.io.files import Location, storage_errors
+from coltile.io.store.manifest import newest_generation
+from coltile.present.display import aligned
+from coltile.present.text import escaped, plural
+from coltile.readers import open_store
+from coltile.table.histogram import Histogram
+from coltile.types.bins import Bins
+from coltile.types.schema import require
+
+
+def show_drift(
+    path: str, sources: Sources, drop: Sequence[str], threshold: float, site: Site, as_json: bool
+) -> bool:
+    """Returns whether any column has drifted."""
+    store = open_store(path, **site.options)
+    schema = query_of(store).schema
+    for name in (dropped := flag_names(drop, schema.types)):
+        require(name, schema.types)
+    if not (names := [name for name in schema.bins if name not in dropped]):
+        raise ArgumentError(f"the store at {path} has no binned column to compare")
+    with site.connected(), _opened(sources, path, implied_types(schema.select(names)), site) as rows:
+        theirs = query_of(rows).schema
+        if lacking := [name for name in names if name not in theirs.types]:
+            raise ColumnNotFoundError(f"the source has no column {lacking[0]!r}: leave it out with --drop")
+        raw = Bins({name: schema.bins[name] for name in names if name not in theirs.bins})
+        new, old = rows.bin(raw).histogram(names), store.histogram(names)
+    columns = [row | {"drifted": row["psi"] - row["noise"] > threshold} for row in old.drift(new).to_pylist()]
+    report = {
+        "path": str(Location.of(path)),
+        "rows": _rows(old),
+        "other_rows": _rows(new),
+        "threshold": threshold,
+        "drifted": [column["feature"] for column in columns if column["drifted"]],
+        "columns": columns,
+    }
+    typer.echo(json.dumps(report) if as_json else _text(report))
+    return bool(report["drifted"])
+
+
+def _opened(sources: Sources, store: str, types: dict[str, Any], site: Site) -> AbstractContextManager[Dataset]:
+    first = Location.of(sources.paths[0])
+    is_store = False
+    # Whatever keeps a path from being listed, the reader of files has the better message.
+    with suppress(OSError), storage_errors("read", first):
+        is_store = len(sources.paths) == 1 and newest_generation(first.listing()) > 0
+    if is_store:
+        return nullcontext(open_store(sources.paths[0], **site.options))
+    return Files(sources).opened(Location.of(store), types, site)
+
+
+def _rows(histogram: Histogram) -> int:
+    return int(next(iter(histogram.values())).counts.sum())
+
+
+def _text(report: dict[str, Any]) -> str:
+    lines = [["column", "psi", "noise", "missing in the store", "in the source", ""]]
+    for column in report["columns"]:
+        indexes = [f"{column[key]:.3f}" for key in ("psi", "noise")]
+        shares = [f"{column[key]:.1%}" for key in ("missing", "other_missing")]
+        lines.append([escaped(column["feature"]), *indexes, *shares, "drifted" if column["drifted"] else ""])
+    verdict = f"{len(report['drifted']):,} of {plural(len(report['columns']), 'column')} drifted"
+    compared = f"{plural(report['other_rows'], 'row')} against the store's {report['rows']:,}"
+    return "\n".join([*aligned(lines), f"{verdict} past {report['threshold']:g}, in {compared}"])
