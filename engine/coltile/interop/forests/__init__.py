@@ -1,16 +1,16 @@
 """Read each trainer's saved model as a forest over codes, without the trainer's library."""
 
 from coltile.errors import DataError
-from coltile.interop.forests import lightgbm, xgboost
+from coltile.interop.forests import catboost, lightgbm, xgboost
 from coltile.trees.building import Inexpressible
 from coltile.trees.forest import Forest
 from coltile.types.bins import Bins
 
-_READERS = {"lightgbm": lightgbm.read, "xgboost": xgboost.read}
+_READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
 
 
 def read_forest(trainer: str, text: str, bins: Bins) -> Forest | None:
-    """The forest of a model that splits on codes less one, or None if only its trainer can score it."""
+    """The forest of a model that was trained on codes, or None if only its trainer can score it."""
     try:
         return _READERS[trainer](text, bins)
     except Inexpressible:

@@ -14,7 +14,7 @@ from coltile.types.bins import Bins, FeatureBins
 
 VERSION = 2
 """Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
-TRAINERS = ("lightgbm", "xgboost")
+TRAINERS = ("catboost", "lightgbm", "xgboost")
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
 
 
@@ -25,7 +25,7 @@ class Trained:
     trainer: str
     bins: Bins
     text: str
-    """The trainer's own form of the trees, which split on codes less one."""
+    """The trainer's own form of the trees, which split on codes less one, or in CatBoost on codes."""
     best_iteration: int | None
     # Pickles of the first release lack the rest, and so get these defaults.
     best_score: float | None = None

@@ -1,0 +1,177 @@
+"""Train CatBoost on a Dataset's codes, and get back a model in raw units."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.dataset import Dataset
+from coltile.errors import ArgumentError
+from coltile.interop.catboost.container import REJECTED, build_pool, cb, check_bins, host_codes, pd, pool_of
+from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS, checked_params, objective_of
+from coltile.interop.catboost.training import boost, trained_of
+from coltile.interop.catboost.trees import (
+    LEAST_VALUE,
+    booster_of,
+    check_splits_on_codes,
+    raw_json,
+    warn_where_inexact,
+)
+from coltile.interop.forests.catboost import link_of, spelled_labels
+from coltile.interop.training.classes import as_classes
+from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
+from coltile.interop.training.inputs import Evals, Inputs, Names, named_evals
+from coltile.interop.training.model import BaseModel, Score, trained_by
+from coltile.interop.training.names import booster_bins
+from coltile.interop.training.parameters import checked, refuse_unknown_arguments
+from coltile.interop.training.scorers import by_rows
+from coltile.interop.training.survey import Rows
+from coltile.interop.training.targets import offset_values
+from coltile.interop.training.task import check_continues, prepare
+from coltile.kernels import backend_for
+from coltile.table.batch import Batch
+from coltile.types.bins import Bins
+from coltile.types.schema import as_names
+
+__all__ = ["Model", "from_booster", "load", "pool", "train"]
+
+
+class Model(BaseModel):
+    """A CatBoost model with its bins, from `train` or `load`."""
+
+    _TRAINER = "catboost"
+    _REJECTED = REJECTED
+
+    @cached_property
+    def booster(self) -> Any:
+        """An ordinary `catboost.CatBoost` with borders in raw units. Changing it does not change this Model."""
+        return booster_of(raw_json(self._trained.text, self.bins))
+
+    def booster_input(self, frame: Any) -> Any:
+        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
+        rows = super().booster_input(frame)
+        for name, feature in zip(rows.columns, self.bins.values(), strict=True):
+            if feature.categorical:
+                codes = rows[name].cat.codes.to_numpy(np.int32) + 1
+                rows[name] = pd.Categorical.from_codes(codes, spelled_labels(feature))
+            else:
+                rows[name] = rows[name].clip(lower=LEAST_VALUE)
+        return rows
+
+    def _scorer(self, margin: bool, threads: int) -> Score:
+        booster = booster_of(self._trained.text)
+        link = link_of(booster.get_all_params().get("loss_function", ""))
+
+        def score(batch: Batch) -> NDArray[Any]:
+            margins = booster.predict(self._pool(batch), thread_count=threads or -1) + self._host_offsets(batch)
+            if margin:
+                return cast(NDArray[Any], margins)
+            return by_rows(link(backend_for("cpu"), np.ascontiguousarray(margins.reshape(batch.rows, -1).T)))
+
+        return score
+
+    def _explainer(self, threads: int) -> Score:
+        booster = booster_of(self._trained.text)
+
+        def explain(batch: Batch) -> NDArray[Any]:
+            parts = booster.get_feature_importance(self._pool(batch), "ShapValues", thread_count=threads or -1)
+            parts[..., -1] += self._host_offsets(batch)
+            return cast(NDArray[Any], parts)
+
+        return explain
+
+    def _pool(self, batch: Batch) -> Any:
+        return pool_of(host_codes(batch, self.bins), self.bins)
+
+    def _host_offsets(self, batch: Batch) -> Any:
+        offsets = self._trained.offsets
+        return offset_values(batch.only(offsets).to_backend(backend_for("cpu")), offsets) if offsets else 0.0
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """The model that `Model.save` wrote."""
+    return Model.load(path)
+
+
+def pool(
+    ds: Dataset,
+    *,
+    label: Names,
+    features: Names | None = None,
+    weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
+    classes: Iterable[Any] | None = None,
+    ref: Any = None,
+) -> Any:
+    """The features as a quantized `catboost.Pool` in this process that has exactly their bins. Runs two passes.
+
+    Its numeric values are codes, so a model that `catboost.train` makes from it needs `from_booster`. A text
+    label, or one with `classes`, becomes its position among the sorted classes. For an evaluation set, pass the
+    training pool as `ref`.
+    """
+    if (like := inputs_of(ref)) is None and ref is not None:
+        raise ArgumentError("ref must be a Pool that pool() returned")
+
+    def build(rows: Rows, inputs: Inputs) -> Any:
+        check_bins(inputs.bins)
+        return build_pool(rows.reading(), inputs, quantize=ref is None)
+
+    return build_container(build, ds, label, weight, features, group, offset, classes, like)
+
+
+def from_booster(
+    booster: Any, bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
+) -> Model:
+    """The Model of a `CatBoost` that was trained on `pool()`. Pass the `classes` and `offset` that it had."""
+    if not isinstance(booster, cb.CatBoost) or not booster.is_fitted():
+        raise ArgumentError(f"from_booster() takes a trained catboost.CatBoost, not this {type(booster).__name__}")
+    bins, offsets = booster_bins(booster.feature_names_, bins, REJECTED), as_names(offset or ())
+    check_splits_on_codes(booster, bins)
+    warn_where_inexact(bins)
+    inputs = Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes))
+    return Model(trained_of(booster, inputs))
+
+
+def train(
+    params: Mapping[str, Any],
+    ds: Any,
+    *,
+    label: Names,
+    features: Names | None = None,
+    weight: str | None = None,
+    group: str | None = None,
+    offset: Names | None = None,
+    evals: Evals = (),
+    evals_result: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> Model:
+    """Train in this process on `features`, by default all binned columns of a Dataset.
+
+    `params` and `kwargs` are those of `catboost.train`. `evals` is a list of Datasets, or of (Dataset, name), that
+    are raw or have the same bins. Pools from `pool()` can take the place of all Datasets.
+    """
+    checked(kwargs, RESERVED_ARGUMENTS)
+    refuse_unknown_arguments(kwargs, cb.train, train)
+    named = named_evals(evals)
+    inputs = inputs_of(ds) or Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
+    params, earlier = checked_params(params, inputs), None
+    check_bins(inputs.bins)
+    if (model := kwargs.get("init_model")) is not None:
+        earlier = check_continues("init_model", trained_by("catboost", model), inputs)
+        kwargs["init_model"] = booster_of(earlier.text)
+    warn_where_inexact(inputs.bins)
+    if isinstance(ds, Dataset):
+        task = prepare(inputs, objective_of(params), ds, named, earlier)
+        inputs, ds = task.inputs, build_pool(task.train.reading(), task.inputs, quantize=earlier is None)
+        named = {name: build_pool(rows.reading(), inputs, quantize=False) for name, rows in task.evals.items()}
+    else:
+        given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
+        inputs = shared_inputs(ds, named, objective_of(params), given, earlier)
+    outcome = boost(params, kwargs, inputs, ds, named)
+    if evals_result is not None:
+        evals_result.update(outcome.history)
+    return Model(outcome.trained)

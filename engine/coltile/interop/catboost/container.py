@@ -1,0 +1,133 @@
+"""Build a CatBoost Pool that has exactly our bins."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.errors.extras import optional_module
+from coltile.interop.forests.catboost import spelled_labels
+from coltile.interop.training.inputs import Inputs
+from coltile.interop.training.names import trainer_names
+from coltile.interop.training.survey import Reading
+from coltile.kernels import backend_for
+from coltile.table.batch import Batch
+from coltile.table.concat import check_same_rows
+from coltile.types.bins import Bins
+from coltile.types.limits import check_limit
+
+cb = optional_module("catboost", "catboost")
+pd = optional_module("pandas", "catboost")
+
+REJECTED = r"(?!)"
+"""CatBoost takes any name."""
+
+_MAX_BORDERS = 65_535
+
+Codes = Mapping[str, NDArray[Any]]
+
+
+class Pool(cb.Pool):  # type: ignore[misc,name-defined]
+    """Known by its identity. CatBoost's own compares its contents, and so cannot be the key of a dict."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@contextmanager
+def temporary_file() -> Iterator[Path]:
+    """CatBoost takes borders, and reads and writes JSON models, only by way of files."""
+    with tempfile.TemporaryDirectory(prefix="coltile-") as folder:
+        yield Path(folder, "file")
+
+
+def check_bins(bins: Bins) -> None:
+    for name, feature in bins.items():
+        if not feature.categorical:
+            check_limit(f"bins of feature {name!r} in CatBoost", feature.num_codes - 1, _MAX_BORDERS)
+
+
+def host_codes(batch: Batch, bins: Bins) -> Codes:
+    columns = batch.only(bins).to_backend(backend_for("cpu")).columns(bins)
+    return {name: column.values for name, column in columns.items()}
+
+
+def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
+    """Numeric features are their codes. Categorical ones are their labels, since a model keeps hashes of those."""
+    columns = {
+        place: pd.Categorical.from_codes(codes[name], spelled_labels(feature))
+        if feature.categorical
+        else codes[name]
+        for place, (name, feature) in enumerate(bins.items())
+    }
+    return Pool(
+        pd.DataFrame(columns, copy=False),
+        cat_features=[place for place, feature in enumerate(bins.values()) if feature.categorical],
+        feature_names=list(trainer_names(bins, REJECTED).values()),
+        **targets,
+    )
+
+
+def every_label(bins: Bins) -> Any:
+    """A Pool from which CatBoost can list each label's hash."""
+    rows = np.arange(max(feature.num_codes if feature.categorical else 1 for feature in bins.values()))
+    return pool_of({name: rows % feature.num_codes for name, feature in bins.items()}, bins)
+
+
+def build_pool(reading: Reading, inputs: Inputs, quantize: bool) -> Any:
+    """An evaluation set is not quantized: CatBoost does that in the training, with the training set's borders."""
+    codes, targets = _read(reading, inputs)
+    if inputs.classes is not None:
+        targets["label"] = targets["label"].astype(np.int32)
+    if "offset" in targets:
+        targets["baseline"] = targets.pop("offset").reshape(reading.rows, -1)
+    if reading.queries is not None:
+        targets["group_id"] = np.repeat(np.arange(len(reading.queries)), reading.queries)
+    pool = pool_of(codes, inputs.bins, **targets)
+    pool.coltile_borders = _borders(codes, inputs.bins)
+    if quantize:
+        with given_borders(pool) as options:
+            pool.quantize(**options)
+    return pool
+
+
+@contextmanager
+def given_borders(pool: Any) -> Iterator[dict[str, Any]]:
+    """The parameters under which CatBoost gives a Pool from `build_pool` our bins. None once it has them."""
+    borders = {} if pool.is_quantized() else pool.coltile_borders
+    with temporary_file() as path:
+        path.write_text("".join(f"{place}\t{code}.5\n" for place, codes in borders.items() for code in codes))
+        most = max(map(len, borders.values()), default=0)
+        yield {"input_borders": str(path), "border_count": most} if most else {}
+
+
+def _read(reading: Reading, inputs: Inputs) -> tuple[Codes, dict[str, NDArray[Any]]]:
+    codes = {name: np.empty(reading.rows, feature.dtype) for name, feature in inputs.bins.items()}
+    pieces: dict[str, list[NDArray[Any]]] = {}
+    done = 0
+    for batch in reading.batches():
+        batch, start, done = batch.to_backend(backend_for("cpu")), done, done + batch.rows
+        if done > reading.rows:
+            break
+        for name, values in host_codes(batch, inputs.bins).items():
+            codes[name][start:done] = values
+        for role, values in inputs.targets(batch).items():
+            pieces.setdefault(role, []).append(values)
+    check_same_rows([done, reading.rows])
+    return codes, {role: np.concatenate(each) for role, each in pieces.items()}
+
+
+def _borders(codes: Codes, bins: Bins) -> dict[int, range]:
+    """The codes that have a border just above them.
+
+    One with no rows on one side is left out. CatBoost could pick it, and a new row there would find empty leaves.
+    """
+    return {
+        place: range(int(codes[name].min()), int(codes[name].max()))
+        for place, (name, feature) in enumerate(bins.items())
+        if not feature.categorical
+    }

@@ -1,0 +1,69 @@
+"""Check CatBoost's parameters, and read from them what kind of task a training is."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from coltile.errors import ArgumentError
+from coltile.interop.catboost.container import REJECTED, cb
+from coltile.interop.training.classes import Objective
+from coltile.interop.training.inputs import Inputs
+from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, refuse_unknown
+
+_RANKINGS = (
+    "GroupQuantile LambdaMart PairLogit PairLogitPairwise QueryCrossEntropy QueryRMSE QuerySoftMax "
+    "StochasticFilter StochasticRank YetiRank YetiRankPairwise"
+)
+_OF_SEVERAL_LABELS = ("MultiCrossEntropy", "MultiLogloss", "MultiRMSE", "MultiRMSEWithMissingValues", "SurvivalAft")
+_FOR_EACH_FEATURE = {
+    "feature_weights": 1.0,
+    "first_feature_use_penalties": 0.0,
+    "per_object_feature_penalties": 0.0,
+}
+
+_FITTED = "the bins are those of fit_bins(), so choose them there"
+_RESERVED = (
+    Reserved("border_count max_bin feature_border_type per_float_feature_quantization input_borders", _FITTED),
+    Reserved("cat_features text_features embedding_features", _FITTED),
+    Reserved("nan_mode", "missing values have the lowest code", ("Min",)),
+    Reserved("class_names classes_count target_border", "the classes are the label's values"),
+    Reserved("ignored_features", "name the others as features="),
+    Reserved("fixed_binary_splits", "its features would need a single border"),
+)
+RESERVED_ARGUMENTS = (Reserved("eval_set", "pass evals=[(ds, name)]"), Reserved("pool dtrain", "pass it as ds"))
+
+
+def checked_params(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+    """The parameters to train with. CatBoost writes no logs into the current folder unless it is asked to."""
+    params = checked(params, _RESERVED)
+    kinds = cb.CatBoostClassifier, cb.CatBoostRegressor, cb.CatBoostRanker
+    known = {name for kind in kinds for name in inspect.signature(kind).parameters}
+    refuse_unknown(params, known, "parameter of CatBoost")
+    if len(inputs.labels) > 1 and (name := objective_of(params).name) not in _OF_SEVERAL_LABELS:
+        raise ArgumentError(
+            f"loss_function={name!r} takes one label: for several, choose MultiRMSE or MultiLogloss"
+        )
+    features = FeatureOptions(inputs.bins, REJECTED)
+    spelled = {
+        option: features.for_each(option, params[option], default)
+        for option, default in _FOR_EACH_FEATURE.items()
+        if option in params
+    }
+    if (option := "monotone_constraints") in params:
+        spelled[option] = features.monotone(option, params[option])
+    params |= {option: each if isinstance(each, str) else list(each) for option, each in spelled.items()}
+    writes = "train_dir" in params or bool(params.get("save_snapshot"))
+    return {"allow_writing_files": writes, **params}
+
+
+def objective_of(params: Mapping[str, Any]) -> Objective:
+    loss = params.get("objective", params.get("loss_function", "RMSE"))
+    name, _, options = loss.partition(":") if isinstance(loss, str) else (type(loss).__name__, "", "")
+    if name in ("Logloss", "Focal", "MultiLogloss", "CrossEntropy", "MultiCrossEntropy"):
+        return Objective(name, "binary", soft=name.endswith("CrossEntropy"))
+    if name in ("MultiClass", "MultiClassOneVsAll"):
+        return Objective(name, "multiclass")
+    if name in _RANKINGS.split():
+        return Objective(name, "ranking")
+    outputs = {"MultiQuantile": options.count(",") + 1, "RMSEWithUncertainty": 2}
+    return Objective(name, "other", outputs.get(name))

@@ -1,0 +1,58 @@
+"""Boost on Pools, and read what came of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from coltile.errors import ArgumentError
+from coltile.interop.catboost.container import cb, given_borders
+from coltile.interop.catboost.trees import text_of
+from coltile.interop.training.inputs import Inputs
+from coltile.interop.training.model_file import Trained
+from coltile.interop.training.task import Outcome, evaluation_set
+
+
+def boost(
+    params: Mapping[str, Any], options: Mapping[str, Any], inputs: Inputs, pool: Any, evals: Mapping[str, Any]
+) -> Outcome:
+    for name, each in evals.items():
+        if each.is_quantized() and each is not pool:
+            raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
+    if options.get("init_model") is not None and pool.is_quantized() and pool.get_cat_feature_indices():
+        raise ArgumentError("init_model has to score the rows' categories, which a pool has lost: pass the Dataset")
+    with given_borders(pool) as borders:
+        booster = cb.train(pool, {**params, **borders}, eval_set=list(evals.values()) or None, **options)
+    history = dict(zip(evals, _of_evaluation_sets(booster.get_evals_result()), strict=True))
+    return Outcome(trained_of(booster, inputs), history)
+
+
+def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:
+    """CatBoost calls them "validation", or "validation_0" and so on."""
+    keys = sorted((key for key in results if key != "learn"), key=lambda key: (len(key), key))
+    return [results[key] for key in keys]
+
+
+def trained_of(booster: Any, inputs: Inputs) -> Trained:
+    """With an evaluation set, CatBoost has dropped the rounds after the best, unless it was told not to."""
+    settings, found = booster.get_all_params(), list(booster.classes_)
+    if settings.get("loss_function", "").startswith("MultiClass"):
+        count = len(found) if inputs.classes is None else len(inputs.classes.points)
+        if found != list(range(count)):
+            raise ArgumentError(
+                f"CatBoost has a score only for the classes that the training set has, at the places {found}: "
+                "give classes= just those"
+            )
+    best, score = None, None
+    if histories := _of_evaluation_sets(booster.get_evals_result()):
+        metric = _deciding_metric(settings.get("eval_metric", ""), histories[-1])
+        score = histories[-1][metric][-1]
+        if settings.get("use_best_model"):
+            best, score = booster.tree_count_ - 1, _of_evaluation_sets(booster.get_best_score())[-1][metric]
+    return Trained(
+        "catboost", inputs.bins, text_of(booster, inputs.bins), best, score, inputs.classes, inputs.offsets
+    )
+
+
+def _deciding_metric(asked: str, history: Mapping[str, Any]) -> str:
+    """The history may spell out options that `eval_metric` leaves at their defaults."""
+    alike = (name for name in history if name.partition(":")[0] == asked.partition(":")[0])
+    return asked if asked in history else next(alike, next(iter(history)))
