@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xgboost
+from dask.system import CPU_COUNT
 
 import coltile as ct
 from coltile import errors
 from coltile.interop import xgboost as ctx
 from tests.support.fixtures import local_cluster
+from tests.support.trainers import task_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(180)]
 
@@ -196,6 +198,49 @@ def test_dmatrix_brings_the_codes_to_the_client(client, ds, table):
     np.testing.assert_array_equal(ctx.dmatrix(ds, label="w").get_label(), table["w"].to_numpy().astype(np.float32))
 
 
+def test_no_query_straddles_two_workers(client):
+    table, _ = task_table(1500)
+    ds = ct.from_arrow(table, device="cpu", partition_rows=400)
+    ds = ds.bin(ds.fit_bins(["a", "b", "c"])).with_columns(w=ct.col("query") * 0 + 2).sample(0.9)
+    params = {"objective": "rank:pairwise", "eval_metric": "ndcg@3"}
+    evals = [ds.filter(ct.col("query") == 7), ds]
+    options = {"params": params, "label": "grade", "group": "query", "weight": "w", "evals": evals}
+    model, expected = train(ds.persist(), **options), alone(ds, **options)
+    np.testing.assert_allclose(model.predict(table), expected.predict(table), atol=1e-5)
+    assert model.best_score == pytest.approx(expected.best_score, rel=1e-5)
+
+
+def test_classes_offsets_and_several_labels_are_those_of_one_process(client, ds, table):
+    named = ds.with_columns(kind=ct.col("row") // 1500 + 1, second=ct.col("w") > 0.5)
+    for options in [
+        {"label": "kind", "params": {"objective": "multi:softprob", "eval_metric": "mlogloss"}},
+        {"offset": "w"},
+        {"label": ["y", "second"], "offset": ["w", "second"]},
+    ]:
+        evals = [named.slice(0, 100)]
+        model, expected = train(named, evals=evals, **options), alone(named, evals=evals, **options)
+        np.testing.assert_allclose(model.predict(named), expected.predict(named), atol=1e-5)
+        assert model.best_score == pytest.approx(expected.best_score, rel=1e-5)
+        assert repr(model.classes) == repr(expected.classes)
+
+
+def test_a_training_outlasts_the_clients_cache_of_workers(client, ds, monkeypatch):
+    # This is what a client's timer leaves there every two seconds.
+    emptied = {**client.scheduler_info(), "workers": {}}
+    monkeypatch.setattr(client, "scheduler_info", lambda **_: emptied)
+    slow = each_round(lambda rank, epoch: time.sleep(0.2))
+    assert train(ds, callbacks=slow).booster.num_boosted_rounds() == 5
+
+
+def test_trials_inside_tasks_train_where_they_run(client, ds):
+    def trial(depth):
+        params = {"nthread": 1, "max_depth": depth}
+        return ctx.train(params, ds, label="w", evals=[ds], num_boost_round=2, verbose_eval=False).best_score
+
+    scores = client.gather(client.map(trial, [1, 3, 5]))
+    assert scores[0] > scores[1] > scores[2]
+
+
 def test_a_killed_worker_is_an_error_and_the_cluster_recovers(client, ds):
     def die(rank, epoch):
         if (rank, epoch) == (1, 2):
@@ -212,3 +257,19 @@ def test_workers_that_are_threads_of_one_process(ds, table):
     with local_cluster(processes=False, protocol="tcp://", memory_limit=None):
         model = train(ds, tracker_host=None)
     np.testing.assert_allclose(model.predict(table), alone(ds).predict(table), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(CPU_COUNT < 2, reason="needs two cores")
+def test_a_worker_of_two_threads_lends_xgboost_both(ds, tmp_path):
+    def openmp_threads():
+        import threadpoolctl
+
+        return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "openmp")
+
+    pytest.importorskip("threadpoolctl")
+    note = each_round(lambda rank, epoch: (tmp_path / str(openmp_threads())).touch())
+    with local_cluster(n_workers=1, threads_per_worker=2) as client:
+        train(ds, {"nthread": None}, rounds=1, callbacks=note)
+        assert [file.name for file in tmp_path.iterdir()] == ["2"]
+        assert {client.submit(openmp_threads, pure=False).result() for _ in range(4)} == {1}

@@ -74,3 +74,49 @@ def as_matrix(table, bins):
             ticks = column.cast(f"int{column.type.bit_width}") if pa.types.is_temporal(column.type) else column
             columns.append([np.nan if value is None else float(value) for value in ticks.to_pylist()])
     return np.array(columns).T.copy()
+
+
+def task_table(rows):
+    """Columns for every task, and the features as a matrix. Any trainer gives each of their values a bin."""
+    random = np.random.default_rng(6)
+    matrix = np.where(random.random((rows, 3)) < 0.1, np.nan, 10 + 3 * random.integers(0, 12, (rows, 3)))
+    y = np.sin(np.nan_to_num(matrix) / 5) @ [1, 2, 0.5] + random.normal(size=rows)
+    columns = {
+        **dict(zip("abc", matrix.T, strict=True)),
+        "y": y,
+        "grade": np.digitize(y, [-1, 0.5, 2]),
+        "query": np.sort(random.integers(0, rows // 25, rows)),
+        "w": 2 * random.random(rows),
+        "offset": random.normal(size=rows) / 2,
+    }
+    return pa.table(columns), matrix
+
+
+def alone(trainer, params, matrix, y, rounds, offset=None, **fields):
+    """The predicting function of a model that the library makes of raw values, and its metric on those rows."""
+    library, params, history = trainer.library, trainer.params() | params, {}
+    if trainer.name == "xgboost":
+        rows = library.DMatrix(matrix, y, base_margin=offset, nthread=1, **fields)
+        booster = library.train(params, rows, rounds, evals=[(rows, "a")], evals_result=history, verbose_eval=False)
+        predict = booster.inplace_predict
+    else:
+        rows, record = library.Dataset(matrix, y, init_score=offset, **fields), library.record_evaluation(history)
+        predict = library.train(
+            params, rows, rounds, valid_sets=[rows], valid_names=["a"], callbacks=[record]
+        ).predict
+    (scores,) = history["a"].values()
+    return predict, scores[-1]
+
+
+def counts(ds):
+    """The Dataset with one more feature, and a list that gets the rows of each batch in which that is read."""
+    reads = []
+
+    def noting(columns):
+        reads.append(len(columns["w"]))
+        return {"noted": columns["w"] * 0}
+
+    ds = ds.map_batches(noting, reads="w", adds={"noted": "float64"})
+    ds = ds.bin(ds.fit_bins("noted"))
+    reads.clear()
+    return ds, reads

@@ -69,11 +69,15 @@ class Mesh:
             for rank in left:
                 self._selector.unregister(self._peers[rank])
 
+    def gathered(self, own: bytes) -> bytes:
+        """What the members passed, which is of one length, end to end."""
+        whole, size = memoryview(bytearray(self.size * len(own))), len(own)
+        self.trade([memoryview(own)] * self.size, [whole[n * size : (n + 1) * size] for n in range(self.size)])
+        return bytes(whole)
+
     def all_agree(self, vote: bool) -> bool:
         """Whether every member passed True."""
-        votes = memoryview(bytearray(self.size))
-        self.trade([memoryview(bytes([vote]))] * self.size, [votes[n : n + 1] for n in range(self.size)])
-        return all(votes)
+        return all(self.gathered(bytes([vote])))
 
 
 @contextmanager

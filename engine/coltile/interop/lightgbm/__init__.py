@@ -28,8 +28,7 @@ from coltile.interop.lightgbm.trees import (
     warn_where_inexact,
     without_sizes,
 )
-from coltile.interop.training.classes import as_classes
-from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
+from coltile.interop.training.containers import booster_inputs, build_container, inputs_of, shared_inputs
 from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals
 from coltile.interop.training.model import BaseModel, Score, trained_by
 from coltile.interop.training.model_file import Trained
@@ -134,10 +133,8 @@ def from_booster(
     """The Model of a booster that was trained on `dataset()`. Pass the `classes` and `offset` that it had."""
     if not isinstance(booster, lgb.Booster):
         raise ArgumentError(f"from_booster() takes a lightgbm.Booster, not {type(booster).__name__}")
-    bins, offsets = booster_bins(booster.feature_name(), bins, REJECTED), as_names(offset or ())
-    trained = trained_of(
-        booster, Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes))
-    )
+    bins = booster_bins(booster.feature_name(), bins, REJECTED)
+    trained = trained_of(booster, booster_inputs(bins, classes, offset))
     check_splits_on_codes(trained.text, bins)
     warn_where_inexact(bins)
     return Model(trained)

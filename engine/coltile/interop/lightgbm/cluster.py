@@ -7,16 +7,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from distributed import Client, get_worker
 
 from coltile.cluster.gangs import Meet, run_gang, running_workers
 from coltile.cluster.mesh import LostPeerError, Mesh, joined_mesh
 from coltile.cluster.tasks import stop_if_cancelled
+from coltile.errors import warn
 from coltile.interop.lightgbm.network import Network, joined_network
-from coltile.interop.lightgbm.parameters import setting
+from coltile.interop.lightgbm.parameters import objective_of, setting
+from coltile.interop.lightgbm.start import common_start
 from coltile.interop.lightgbm.training import Training
+from coltile.interop.lightgbm.trees import with_bias
 from coltile.interop.training.shares import Share, deal
 from coltile.interop.training.task import Outcome, Task
+
+_QUANTILES = (
+    "regression_l1",
+    "l1",
+    "mean_absolute_error",
+    "mae",
+    "quantile",
+    "mape",
+    "mean_absolute_percentage_error",
+)
 
 
 def train_on_cluster(client: Client, training: Training, task: Task) -> Outcome:
@@ -24,6 +38,11 @@ def train_on_cluster(client: Client, training: Training, task: Task) -> Outcome:
     dealt = {
         worker: own for worker, own in deal(client, task.train, running_workers(client)).items() if own[0].rows
     }
+    if len(dealt) > 1 and (objective := objective_of(training.params).name) in _QUANTILES:
+        warn(
+            f"across workers, objective={objective!r} gives a leaf the mean of each worker's own quantile, which is "
+            "off where their rows differ: leave out tree_learner to train in this process"
+        )
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
     whole = [deal(client, rows, [min(dealt)])[min(dealt)] for rows in task.evals.values()]
     members, token = {}, secrets.token_bytes(16)
@@ -75,21 +94,28 @@ def _train(
     """`place` is this worker's rank, the number of workers and their token."""
     train, *evals = (share.reading(own) for share, own in zip(shares, inputs, strict=True))
     # Before joining, since LightGBM would share out the rows of a file once more.
-    containers = training.build(train, dict(zip(names, evals, strict=True)))
+    train_set, valid_sets = training.build(train, dict(zip(names, evals, strict=True)))
     with joined_mesh(*place, meet) as mesh, joined_network(mesh) as network:
         pulses = [_Pulse(mesh, network, before) for before in (True, False)]
         options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), *pulses]}
+        training = replace(training, params=_own_params(training.params, mesh), options=options)
+        if (start := common_start(training.params, train_set, mesh)) is not None:
+            for built in (train_set, *valid_sets.values()):
+                built.set_init_score(np.full(built.num_data(), start))
         try:
-            outcome = replace(training, params=_own_params(training.params, mesh), options=options).boost(
-                *containers
-            )
+            trained, history = training.boost(train_set, valid_sets)
         except _Outvoted:
             return None
         network.check()
         mesh.all_agree(False)
-        return outcome
+    return Outcome(trained if start is None else replace(trained, text=with_bias(trained.text, start)), history)
 
 
 def _own_params(params: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
-    threads = {} if setting(params, "num_threads") else {"num_threads": get_worker().state.nthreads}
-    return {**params, **threads, "num_machines": mesh.size}
+    own = {**params, "num_machines": mesh.size}
+    if int(setting(params, "num_threads", 0)) <= 0:
+        own["num_threads"] = get_worker().state.nthreads
+    if int(setting(params, "min_data_in_leaf", 1)) < 1:
+        # Across workers LightGBM only estimates a leaf's rows, and fails on an estimate of none.
+        own["min_data_in_leaf"] = 1
+    return own

@@ -36,6 +36,10 @@ def setting(params: Mapping[str, Any], name: str, default: Any = None) -> Any:
     return params.get(name, next((v for k, v in params.items() if _main_names().get(k) == name), default))
 
 
+def is_on(params: Mapping[str, Any], name: str, default: bool) -> bool:
+    return str(setting(params, name, default)).lower() in ("true", "+")
+
+
 def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
     """The parameters to train with."""
     params = checked(params, _reserved(bins))

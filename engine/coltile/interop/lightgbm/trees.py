@@ -57,6 +57,15 @@ def linked(text: str, margins: Any) -> Any:
     return margins * np.abs(margins) if "sqrt" in options else margins
 
 
+def with_bias(text: str, bias: float) -> str:
+    """The model of one output with a constant added, where LightGBM keeps it: in all values of the first tree."""
+
+    def raised(line: re.Match[str]) -> str:
+        return line[1] + " ".join(repr(float(value) + bias) for value in line[2].split())
+
+    return _TREE.sub(lambda tree: re.sub(r"(\n(?:leaf|internal)_value=)(.*)", raised, tree[0]), text, count=1)
+
+
 def joined_text(earlier: str, later: str) -> str:
     """The later model, with the earlier one's trees before its own."""
     trees, end, rest = later.partition(_END)

@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.interop.training.classes import Objective, as_classes, found_classes, same_classes
 from coltile.interop.training.inputs import Inputs, Names, require_dataset
 from coltile.interop.training.model_file import Trained
 from coltile.interop.training.survey import Rows
 from coltile.interop.training.task import check_objective, check_outputs, evaluation_set, survey_set
+from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.schema import as_names
 
@@ -64,6 +65,23 @@ def build_container(
     container = build(rows, inputs)
     _inputs_of[container] = inputs
     return container
+
+
+def booster_inputs(bins: Bins, classes: Iterable[Any] | None, offset: Names | None) -> Inputs:
+    """From the arguments of `from_booster`. A booster does not record that it was trained with an offset."""
+    if offset is None:
+        known = (inputs for inputs in list(_inputs_of.values()) if inputs.offsets and inputs.bins == bins)
+        if (found := next(known, None)) is not None:
+            warn(
+                f"a container of these bins was built with offset={list(found.offsets)}, and a booster of it scores "
+                "wrongly without: pass that offset, or offset=[] if this one had none"
+            )
+    return Inputs(
+        bins,
+        (),
+        offsets=as_names(() if offset is None else offset),
+        classes=None if classes is None else as_classes(classes),
+    )
 
 
 def shared_inputs(

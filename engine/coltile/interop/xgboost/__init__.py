@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.interop.training.classes import as_classes
-from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
+from coltile.interop.training.containers import booster_inputs, build_container, inputs_of, shared_inputs
 from coltile.interop.training.inputs import (
     Evals,
     Inputs,
@@ -35,7 +34,6 @@ from coltile.interop.xgboost.trees import booster_categories, check_splits_on_co
 from coltile.kernels import backend_for, has_gpu
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
-from coltile.types.schema import as_names
 
 if TYPE_CHECKING:
     import xgboost
@@ -127,7 +125,10 @@ def dmatrix(
 
     def build(rows: Rows, inputs: Inputs) -> Any:
         device = query_of(ds).runner(()).resources.device
-        return Recipe(inputs, device if has_gpu(device) else "cpu", cache, None).build(rows.reading(), ref)
+        recipe = Recipe(inputs, device if has_gpu(device) else "cpu", cache, None)
+        built = recipe.build(rows.reading(), ref)
+        built._coltile_device = recipe.device
+        return built
 
     matrix: xgboost.DMatrix = build_container(build, ds, label, weight, features, group, offset, classes, like)
     return matrix
@@ -139,10 +140,8 @@ def from_booster(
     """The Model of a booster that was trained on `dmatrix()`. Pass the `classes` and `offset` that it had."""
     if not isinstance(booster, xgb.Booster):
         raise ArgumentError(f"from_booster() takes an xgboost.Booster, not {type(booster).__name__}")
-    bins, offsets = booster_bins(booster.feature_names or [], bins, REJECTED), as_names(offset or ())
-    trained = trained_of(
-        booster, Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes)), {}
-    )
+    bins = booster_bins(booster.feature_names or [], bins, REJECTED)
+    trained = trained_of(booster, booster_inputs(bins, classes, offset), {})
     check_splits_on_codes(trained.text, bins)
     warn_where_inexact(bins)
     return Model(trained)
@@ -183,7 +182,9 @@ def train(
     if not isinstance(ds, Dataset):
         given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
         inputs = shared_inputs(ds, named, objective_of(params), given, earlier)
-        outcome = Training(Recipe(inputs, "cpu", None, threads), params, kwargs).boost(ds, named)
+        outcome = Training(Recipe(inputs, cast(Any, ds)._coltile_device, None, threads), params, kwargs).boost(
+            ds, named
+        )
     else:
         task = prepare(inputs, objective_of(params), ds, named, earlier)
         device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner(()).resources.device
