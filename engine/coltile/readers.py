@@ -4,7 +4,6 @@ Each takes the same settings. `device` is "auto", "cpu", "cuda" or "cuda:N". `me
 one task, as bytes or as text such as "256MiB". `partition_rows` is an upper limit that overrides the planner.
 """
 
-import sys
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -12,27 +11,32 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.cluster.query import Query
+from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
+from coltile.io.arrow_inputs import frame_to_arrow, open_stream, whole_table
 from coltile.io.csv.converting import csv_to_parquet
 from coltile.io.csv.dialect import CsvOptions
 from coltile.io.decimals import Reach, is_wide, reach_of, settle
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
 from coltile.io.finding import find, find_files
+from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.compact import compact
+from coltile.jobs.ingest import ingest
+from coltile.jobs.writing import part_bytes_of
 from coltile.plan.plan import Plan
-from coltile.plan.sources.memory import ArrowSource, FrameSource, frame_to_arrow
+from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.plan.sources.parquet import ParquetSource
-from coltile.types.dtypes import LABELS, kind_of, value_type
+from coltile.table.column_store import ColumnStore
+from coltile.types.dtypes import LABELS, kind_of, value_type, with_wide_index
 from coltile.types.limits import whole_number
 from coltile.types.schema import Schema, as_names, flat_types
 
@@ -176,23 +180,50 @@ def import_csv(
     return Dataset(Query(query_of(saved).plan, settings))
 
 
+def import_arrow(
+    data: Any,
+    dest: PathLike,
+    *,
+    mode: str = "create",
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Stream rows into a store at `dest`, holding a part at a time, and return it opened.
+
+    `data` is a DuckDB query, a Polars LazyFrame, a pyarrow dataset or scanner, the path of an Arrow IPC file, or
+    anything that `from_arrow` takes. The work is done in this process. `mode` is as for `save`: an append or an
+    update goes by way of a copy in the temporary folder.
+    """
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
+    if isinstance(data, Dataset | ColumnStore) and data.bins:
+        raise ColumnTypeError("as a stream, binned columns would lose their bins: use Dataset.save()")
+    change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
+    budget = open_executor(here).resources.budget
+    with open_stream(data, part_bytes_of(budget), storage_options) as stream:
+        schema = _schema(flat_types(stream.schema, "the stream"))
+        if mode in ("create", "overwrite"):
+            warn_of_store_name(location)
+            manifest = ingest(stream.batches, schema, change, budget)
+            return opened_store(location, change.generation, manifest, settings)
+        with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
+            ingest(stream.batches, schema, Save(Location.of(scratch), "create"), budget)
+            rows = opened_store(Location.of(scratch), *read_manifest(Location.of(scratch)), here)
+            saved = rows.save(dest, mode=mode, storage_options=storage_options)
+    return Dataset(Query(query_of(saved).plan, settings))
+
+
 def from_arrow(
     data: Any, *, device: str = "auto", memory: int | str | None = None, partition_rows: int | None = None
 ) -> Dataset:
-    """The rows of anything with `__arrow_c_stream__`, which is read to its end now and shared where it can be.
+    """The rows of a mapping of arrays, or of anything with `__arrow_c_stream__`, which is read to its end now.
 
+    Memory is shared where it can be.
     A ColumnStore or Dataset gives its codes as plain integers. A pandas frame's index is left out.
     """
     settings = Settings.of(device, memory, partition_rows)
-    if not hasattr(data, "__arrow_c_stream__"):
-        raise ColumnTypeError(f"from_arrow() takes a table with __arrow_c_stream__, not {type(data).__name__}")
-    try:
-        if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
-            table = frame_to_arrow(data)
-        else:
-            table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
-    except (pa.ArrowException, ValueError) as error:
-        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    table = whole_table(data, "from_arrow")
     types = flat_types(table.schema, "the table")
     wide = {field.name: [reach_of(table[field.name])] for field in table.schema if is_wide(field.type)}
     doubts = settle(types, wide)
@@ -212,10 +243,7 @@ def from_dask(
     for name in sample.columns[sample.dtypes.astype(str) == "object"]:
         sample[name] = "text"
     fields = frame_to_arrow(sample).schema
-    types = {
-        name: pa.dictionary(pa.int32(), type.value_type, type.ordered) if pa.types.is_dictionary(type) else type
-        for name, type in flat_types(fields, "the frame").items()
-    }
+    types = {name: with_wide_index(type) for name, type in flat_types(fields, "the frame").items()}
     unseen = {field.name: [Reach(value_type(field.type).scale, None)] for field in fields if is_wide(field.type)}
     doubts = settle(types, unseen)
     label_bytes = {name: _GUESSED_LABEL_BYTES for name, type in types.items() if kind_of(type) in LABELS}

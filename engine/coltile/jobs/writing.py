@@ -19,10 +19,14 @@ from coltile.table.concat import check_same_rows
 from coltile.table.streams import rebatch, recut
 from coltile.types.schema import Schema
 
-_PART_ROWS = 1 << 18
+PART_ROWS = 1 << 18
 _PART_BYTES = 1 << 25
 _PARTS_IN_A_BUDGET = 16
 _LEAST_ROW_BYTES = 4
+
+
+def part_bytes_of(budget: int) -> int:
+    return min(_PART_BYTES, budget // _PARTS_IN_A_BUDGET)
 
 
 class Written(NamedTuple):
@@ -39,7 +43,7 @@ class Write(Sink):
     budget: int
     destination: Destination | None = None
     ids: Mapping[str, int] = field(default_factory=dict)
-    part_rows: int = _PART_ROWS
+    part_rows: int = PART_ROWS
 
     def stored(self, schema: Schema) -> Schema:
         """A block's columns as they are written."""
@@ -47,7 +51,7 @@ class Write(Sink):
 
     def longest_part(self, block: Plan) -> int:
         """The most rows of a block that a part may have."""
-        part_bytes = min(_PART_BYTES, self.budget // _PARTS_IN_A_BUDGET)
+        part_bytes = part_bytes_of(self.budget)
         schema = self.stored(block.schema)
         row_bytes = schema_width(schema) + text_width(schema, block.cost())
         fitting_rows = part_bytes // max(row_bytes, _LEAST_ROW_BYTES)

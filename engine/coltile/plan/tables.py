@@ -6,8 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
+from coltile.io.arrow_inputs import frame_to_arrow
 from coltile.plan.plan import Plan
-from coltile.plan.sources.memory import ArrowSource, frame_to_arrow
+from coltile.plan.sources.memory import ArrowSource
 from coltile.types.schema import Schema, flat_types
 
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.interop.training.targets import check_numbers, refuse_binned_offset
+from coltile.io.arrow_inputs import frame_to_arrow
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
-from coltile.plan.sources.memory import frame_to_arrow
 from coltile.plan.steps.marking import MarkCodes
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore, batch_of

@@ -10,6 +10,7 @@ from coltile.columns.arrow import positions_of, to_arrow
 from coltile.columns.column import Column
 from coltile.kernels import backend_for
 from coltile.table.batch import Batch
+from coltile.types.dtypes import with_wide_index
 
 _DICTIONARY_BYTES = 1 << 16
 """The encoder's hash table takes up to twenty times as much."""
@@ -19,7 +20,7 @@ def encode(batch: Batch) -> pa.Buffer:
     """A file of one row group. Its types do not depend on the rows, so all files of a job agree."""
     columns = batch.to_backend(backend_for("cpu")).columns(batch.entries)
     table = pa.Table.from_arrays([_array(column) for column in columns.values()], names=list(columns))
-    schema = pa.schema({name: _declared(column.type) for name, column in columns.items()})
+    schema = pa.schema({name: with_wide_index(column.type) for name, column in columns.items()})
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -32,11 +33,6 @@ def encode(batch: Batch) -> pa.Buffer:
         # Not the table's own schema, which has a dictionary wherever strings repeat.
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
     return sink.getvalue()
-
-
-def _declared(type: pa.DataType) -> pa.DataType:
-    """The labels of all files together may outgrow a narrow index."""
-    return pa.dictionary(pa.int32(), type.value_type, type.ordered) if pa.types.is_dictionary(type) else type
 
 
 def _array(column: Column) -> pa.Array:

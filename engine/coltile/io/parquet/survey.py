@@ -16,7 +16,7 @@ from coltile.io.parquet.opening import leaves_of, opened
 from coltile.io.parquet.remarks import Remarks, as_category, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
 from coltile.io.ranges import open_ranges
-from coltile.types.dtypes import common_type, kind_of, value_type
+from coltile.types.dtypes import common_type, kind_of, value_type, with_wide_index
 from coltile.types.schema import flat_types
 
 
@@ -77,10 +77,7 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
         for name in footer.sizes.keys() & sizes.keys():
             sizes[name] = ColumnSize(*map(max, footer.sizes[name], sizes[name]))
     if len(footers) > 1:
-        # Each file has its own dictionary, and together they may outgrow a narrow index.
-        for name, type in types.items():
-            if pa.types.is_dictionary(type):
-                types[name] = pa.dictionary(pa.int32(), type.value_type, type.ordered)
+        types = {name: with_wide_index(type) for name, type in types.items()}
     doubts = _settle_decimals(footers, types)
     row_labels = {name for footer in distinct for name in footer.remarks.row_labels}
     return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, doubts, row_labels)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from coltile.errors import DataError
+from coltile.io.arrow_inputs import frame_to_arrow
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.side_inputs import ChunkLengths, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
@@ -151,10 +152,3 @@ class FrameSource(_Results):
             rows = range(start, min(start + context.batch_rows, span.stop))
             table = frame_to_arrow(frame.iloc[rows.start : rows.stop, [places[name] for name in self.names]])
             yield from self._from_table(table, range(len(rows)), context)
-
-
-def frame_to_arrow(frame: Any) -> pa.Table:
-    """A pandas or cuDF frame's columns, without its index."""
-    if hasattr(type(frame), "to_arrow"):
-        return frame.to_arrow(preserve_index=False)
-    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)

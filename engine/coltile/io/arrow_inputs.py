@@ -1,0 +1,165 @@
+"""Turn what other libraries hold into an Arrow table, or into a stream that is read a little at a time."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
+from coltile.io.files import Location, Options, storage_errors
+from coltile.types.schema import as_names
+
+_FILE_MAGIC = b"ARROW1"
+_GUESSED_VALUE_BYTES = 16
+_BATCH_ROWS = range(1 << 10, 1 << 17)
+
+
+class Stream(NamedTuple):
+    schema: pa.Schema
+    batches: Iterator[pa.RecordBatch]
+
+
+def frame_to_arrow(frame: Any) -> pa.Table:
+    """A pandas or cuDF frame's columns, without its index."""
+    if hasattr(type(frame), "to_arrow"):
+        return frame.to_arrow(preserve_index=False)
+    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+
+
+def _is(data: Any, module: str, *classes: str) -> bool:
+    """Nothing can be an instance of a library that has not been imported."""
+    return module in sys.modules and isinstance(data, tuple(getattr(sys.modules[module], each) for each in classes))
+
+
+def whole_table(data: Any, caller: str) -> pa.Table:
+    if isinstance(data, Mapping):
+        return _from_arrays(data)
+    _require_stream(data, caller)
+    try:
+        if _is(data, "pandas", "DataFrame"):
+            return frame_to_arrow(data)
+        return data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+
+
+def _require_stream(data: Any, caller: str) -> None:
+    if not hasattr(data, "__arrow_c_stream__"):
+        lazy = _is(data, "polars", "LazyFrame") or _is(data, "pyarrow.dataset", "Dataset", "Scanner")
+        raise ColumnTypeError(
+            f"{caller}() takes a table with __arrow_c_stream__ or a mapping of arrays, not {type(data).__name__}"
+            + (": stream it into a store with import_arrow()" if lazy else "")
+        )
+
+
+def _from_arrays(arrays: Mapping[str, Any]) -> pa.Table:
+    columns = {name: _array(name, arrays[name]) for name in as_names(arrays)}
+    for name, column in columns.items():
+        if len(column) != len(columns[first := next(iter(columns))]):
+            raise ArgumentError(
+                f"column {name!r} has {len(column):,} rows, and {first!r} has {len(columns[first]):,}"
+            )
+    return pa.table(columns)
+
+
+def _array(name: str, values: Any) -> Any:
+    try:
+        # Arrow would take a text for its letters, and a set in any order.
+        if isinstance(values, str | bytes | Mapping | Set):
+            raise TypeError(f"it is a {type(values).__name__}")
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
+        if _is(values, "pandas", "Series", "Index", "Categorical") or hasattr(values, "__arrow_array__"):
+            return pa.array(values)
+        if hasattr(values, "__arrow_c_stream__"):
+            return pa.chunked_array(values)
+        return pa.array(np.asanyarray(values) if hasattr(values, "__array__") else values)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise ColumnTypeError(f"column {name!r} must be a one-dimensional array on the host: {error}") from error
+
+
+@contextmanager
+def open_stream(data: Any, batch_bytes: int, storage_options: Options) -> Iterator[Stream]:
+    """Where the producer lets its batches be sized, they are of about `batch_bytes`."""
+    with ExitStack() as stack:
+        if isinstance(data, str | os.PathLike):
+            location = Location.of(data, storage_options)
+            reader, shown = _from_file(location, stack), str(location)
+        else:
+            with _producer_errors(shown := f"this {type(data).__name__}"):
+                reader = _reader(data, batch_bytes)
+        yield Stream(reader.schema, _batches(stack.enter_context(reader), shown))
+
+
+@contextmanager
+def _producer_errors(shown: str) -> Iterator[None]:
+    """Every library has errors of its own, which a stream passes on as any of Arrow's."""
+    try:
+        yield
+    except (ColtileError, MemoryError):
+        raise
+    except Exception as error:
+        raise DataError(f"cannot read {shown}: {error}") from error
+
+
+def _batches(reader: pa.RecordBatchReader, shown: str) -> Iterator[pa.RecordBatch]:
+    with _producer_errors(shown):
+        for records in reader:
+            # Kernels trust offsets and indices, and Arrow's readers do not check them.
+            records.validate(full=True)
+            yield records
+            del records
+
+
+def _reader(data: Any, batch_bytes: int) -> pa.RecordBatchReader:
+    def rows_for(columns: int) -> int:
+        return min(max(batch_bytes // max(_GUESSED_VALUE_BYTES * columns, 1), _BATCH_ROWS.start), _BATCH_ROWS.stop)
+
+    if _is(data, "duckdb", "DuckDBPyRelation"):
+        return data.to_arrow_reader(rows_for(len(data.columns)))
+    if _is(data, "polars", "LazyFrame"):
+        return pa.RecordBatchReader.from_stream(
+            data.collect_batches(chunk_size=rows_for(len(data.collect_schema())))
+        )
+    if _is(data, "pyarrow.dataset", "Dataset"):
+        data = _frugal_scanner(data, rows_for(len(data.schema)))
+    if _is(data, "pyarrow.dataset", "Scanner"):
+        return data.to_reader()
+    if isinstance(data, pa.ipc.RecordBatchFileReader):
+        return _in_turn(data)
+    if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
+        data = whole_table(data, "import_arrow")
+    _require_stream(data, "import_arrow")
+    return pa.RecordBatchReader.from_stream(data)
+
+
+def _frugal_scanner(dataset: Any, batch_rows: int) -> Any:
+    """With its defaults, a scanner holds several whole files."""
+    module, options = sys.modules["pyarrow.dataset"], {}
+    if isinstance(getattr(dataset, "format", None), module.ParquetFileFormat):
+        options["fragment_scan_options"] = module.ParquetFragmentScanOptions(
+            pre_buffer=False, use_buffered_stream=True
+        )
+    return dataset.scanner(
+        batch_size=batch_rows, use_threads=False, batch_readahead=0, fragment_readahead=0, **options
+    )
+
+
+def _in_turn(file: pa.ipc.RecordBatchFileReader) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(file.schema, map(file.get_batch, range(file.num_record_batches)))
+
+
+def _from_file(location: Location, stack: ExitStack) -> pa.RecordBatchReader:
+    """Arrow's file format, which Feather is, or its stream format. A memory map would stay resident."""
+    with storage_errors("read", location):
+        file = stack.enter_context(pa.OSFile(location.path) if location.local else location.fs.open(location.path))
+        opening = file.read(len(_FILE_MAGIC))
+        file.seek(0)
+    try:
+        return _in_turn(pa.ipc.open_file(file)) if opening == _FILE_MAGIC else pa.ipc.open_stream(file)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"cannot read {location} as an Arrow IPC file: {error}") from error

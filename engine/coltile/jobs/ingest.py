@@ -1,0 +1,114 @@
+"""Write a stream of Arrow batches as a store: in one pass, in the calling thread, and a part at a time."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.io.decimals import Reach, is_wide, reach_of, settle
+from coltile.io.store.manifest import Manifest, Part
+from coltile.io.store.publishing import Save
+from coltile.jobs.writing import PART_ROWS, part_bytes_of
+from coltile.kernels import backend_for
+from coltile.plan.allocator import Allowance
+from coltile.plan.cost import WORD_BYTES, schema_width
+from coltile.table.batch import Batch, largest_label_bytes
+from coltile.table.concat import concat
+from coltile.table.making import batch_from_arrow
+from coltile.types.dtypes import LABELS, kind_of, with_wide_index
+from coltile.types.schema import Schema
+
+_PIECE_COLUMN_BYTES = 512
+"""The objects around one column of a batch, which outweigh the values of a few rows."""
+_LEAST_ALARMING_BYTES = 128 << 20
+
+
+def ingest(stream: Iterator[pa.RecordBatch], schema: Schema, change: Save, budget: int) -> Manifest:
+    """The batches have at least the schema's columns. The first with rows decides which decimals are int64."""
+    if not schema.types:
+        raise ArgumentError("there is no column to save")
+    for name, type in schema.types.items():
+        if kind_of(type) == "nested":
+            raise ColumnTypeError(f"column {name!r} has type {type}, which is not flat: leave it out of the stream")
+    stream = map(lambda records: records.select(schema.names), filter(len, _watched(stream, budget)))
+    first, types = list(islice(stream, 1)), {name: with_wide_index(type) for name, type in schema.types.items()}
+    reaches: dict[str, list[Reach]] = {}
+    settle(types, _reaches(first[0]) if first else {})
+    empty, parts, label_bytes = Manifest.empty(schema := Schema(types)), [], dict[str, int]()
+    allowance, rows = Allowance(change.destination.folder, budget, budget // 8), 0
+
+    def noted(records: pa.RecordBatch) -> pa.RecordBatch:
+        for name, (reach,) in _reaches(records).items():
+            ends = [end for each in (reach, *reaches.get(name, ())) for end in each.ends or ()]
+            reaches[name] = [reach._replace(ends=(min(ends), max(ends)) if ends else ())]
+        return records
+
+    with change.writing():
+        batches = map(noted, chain((first.pop() for _ in range(len(first))), stream))
+        for part in _parts(batches, schema, part_bytes_of(budget)):
+            parts.append(Part(part.rows, (change.destination.write(part, empty.ids, rows),)))
+            rows, label_bytes = rows + part.rows, largest_label_bytes([label_bytes, part.label_bytes])
+            del part
+            allowance.check()
+        floats = {name: found for name, found in reaches.items() if kind_of(types[name]) == "float"}
+        for doubt in settle(dict(types), floats, fractional=floats).values():
+            warn(doubt)
+        change.publish(manifest := replace(empty, parts=tuple(parts), label_bytes=label_bytes))
+    return manifest
+
+
+def _reaches(records: pa.RecordBatch) -> Mapping[str, list[Reach]]:
+    wide = (field.name for field in records.schema if is_wide(field.type))
+    return {name: [reach_of(pa.chunked_array([records[name]]))] for name in wide}
+
+
+def _watched(stream: Iterable[pa.RecordBatch], budget: int) -> Iterator[pa.RecordBatch]:
+    """Say so if the producer takes far more of Arrow's memory than the budget. Nothing here can stop it."""
+    limit: int | None = pa.total_allocated_bytes() + max(2 * budget, _LEAST_ALARMING_BYTES)
+    for records in stream:
+        if limit is not None and pa.total_allocated_bytes() > limit:
+            limit = None
+            warn(
+                f"the source holds {pa.total_allocated_bytes() >> 20:,} MiB, which `memory` cannot limit: give it "
+                "shorter batches, or give a scanner use_threads=False, batch_readahead=0 and fragment_readahead=0"
+            )
+        yield records
+        del records
+
+
+def _parts(stream: Iterable[pa.RecordBatch], schema: Schema, part_bytes: int) -> Iterator[Batch]:
+    """Parts are cut by their bytes, since nothing tells beforehand how long the strings are."""
+    texts = [name for name, type in schema.types.items() if kind_of(type) in LABELS]
+    fixed_bytes, cpu = schema_width(schema), backend_for("cpu")
+    pieces: list[Batch] = []
+    held_bytes = held_rows = 0
+    for records in stream:
+        row_bytes = fixed_bytes + sum(_spelled_bytes(records[name]) for name in texts) // len(records)
+        while len(records):
+            rows = min(max((part_bytes - held_bytes) // row_bytes, 1), PART_ROWS - held_rows)
+            pieces.append(batch_from_arrow(records[:rows], schema.types, cpu, "the stream").compacted())
+            held_bytes += pieces[-1].nbytes + _PIECE_COLUMN_BYTES * len(schema.types) * (len(pieces) > 1)
+            held_rows, records = held_rows + pieces[-1].rows, records[rows:]
+            if len(records) or held_bytes >= part_bytes or held_rows == PART_ROWS:
+                yield _joined(pieces)
+                held_bytes = held_rows = 0
+    if pieces:
+        yield _joined(pieces)
+
+
+def _spelled_bytes(array: pa.Array) -> int:
+    """The text of just these rows. A dictionary, or the buffers behind views, can serve many more."""
+    if array.type in (pa.string_view(), pa.binary_view()):
+        # A view is four words, of which the first is its length.
+        views = np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)
+        return int(views[::4].sum()) + WORD_BYTES * len(array)
+    return 0 if pa.types.is_dictionary(array.type) else int(array.nbytes)
+
+
+def _joined(pieces: list[Batch]) -> Batch:
+    part = concat(pieces) if len(pieces) > 1 else pieces[0]
+    pieces.clear()
+    return part.compacted()
