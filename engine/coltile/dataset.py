@@ -17,11 +17,12 @@ from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
-from coltile.jobs import hold
+from coltile.jobs import copies, hold
 from coltile.jobs.append import append
 from coltile.jobs.count import count
 from coltile.jobs.describe import describe, head
-from coltile.jobs.fit import Fit, columns_to_fit, fit_bins
+from coltile.jobs.fit import Fit, fit_bins
+from coltile.jobs.fit_options import chosen_edges, columns_to_fit, numeric_limits
 from coltile.jobs.histogram import histogram
 from coltile.jobs.save import only_with_mode, save
 from coltile.jobs.time_folds import time_folds
@@ -106,7 +107,7 @@ class Dataset(Displayed):
         return self._with(building.map_batches(self._plan, fn, reads, adds))
 
     def bin(self, bins: Bins) -> "Dataset":
-        """Replace each column that `bins` names by its codes."""
+        """Replace each column that `bins` names by its codes. A binned one is recoded, if `bins` are coarser."""
         return self._with(building.bin(self._plan, bins))
 
     def with_predictions(self, model: Predictor, name: str = "prediction", *, margin: bool = False) -> "Dataset":
@@ -158,7 +159,9 @@ class Dataset(Displayed):
         `table` is a Dataset or anything that `from_arrow` takes. Rows keep their order; "inner" drops those without
         a partner. A key that repeats in the table is an error, and null keys match nothing.
         """
-        other = table._query if isinstance(table, Dataset) else Query(arrow_plan(table), self._query.settings)
+        other = (
+            table._query if isinstance(table, Dataset) else Query(arrow_plan(table, "join"), self._query.settings)
+        )
         joining.check_join(self._plan.schema, other.schema, on := as_names(on), how)
         budget = self._query.runner(()).resources.budget
         rows = joining.held_table(hold.stream(other.runner()), other.schema, budget)
@@ -187,9 +190,11 @@ class Dataset(Displayed):
         self,
         columns: str | Iterable[str] | None = None,
         *,
-        max_bins: int = 255,
+        max_bins: int | Mapping[str, int] = 255,
+        edges: Mapping[str, Iterable[Any]] | None = None,
         categorical: str | Iterable[str] = (),
         max_categories: int = 65_535,
+        other: bool = False,
         zero_as_missing: bool = False,
         sample_rows: int = 200_000,
         seed: int = 0,
@@ -198,19 +203,20 @@ class Dataset(Displayed):
 
         A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
         sample of about `sample_rows` that are neither missing nor zero. Strings, binary and dictionaries are
-        categorical, as are those named.
+        categorical, as are those named. `edges` gives columns the lowest values of their second and later bins.
+        With `other`, the labels that get no code of their own share one, apart from the missing code.
         """
-        categorical = as_names(categorical)
-        names = columns_to_fit(self._plan.schema, columns, categorical)
+        schema, categorical = self._plan.schema, frozenset(as_names(categorical))
+        chosen = chosen_edges(schema, edges, categorical)
+        names = columns_to_fit(schema, columns, categorical, chosen)
         sink = Fit(
-            whole_number("max_bins", max_bins, 2, MAX_BINS),
-            frozenset(categorical),
+            numeric_limits(schema, names, max_bins, categorical, chosen),
             whole_number("max_categories", max_categories, 1, MAX_BINS),
             bool(zero_as_missing),
             salt(whole_number("seed", seed), "fit", self._plan.draws),
             whole_number("sample_rows", sample_rows, 1),
         )
-        return fit_bins(self._query.runner(names), sink)
+        return fit_bins(self._query.runner(names), sink, chosen, bool(other))
 
     def histogram(
         self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
@@ -274,8 +280,11 @@ class Dataset(Displayed):
         runner = self._query.runner()
         if mode == "update":
             manifest = update(runner, change, match, drop)
+        elif mode == "append":
+            runner, change = copies.for_append(runner, change)
+            manifest = append(runner, change, new_categories)
         else:
-            manifest = append(runner, change, new_categories) if mode == "append" else save(runner, change)
+            manifest = save(copies.for_save(runner), change)
         return opened_store(location, change.generation, manifest, self._query.settings)
 
     def write_parquet(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> None:
@@ -327,4 +336,4 @@ def query_of(ds: Dataset) -> Query:
 
 
 def opened_store(location: Location, generation: int, manifest: Manifest, settings: Settings) -> Dataset:
-    return Dataset(Query(Plan(StoreSource.of(location, generation, manifest), manifest.schema), settings))
+    return Dataset(Query(copies.stored_plan(StoreSource.of(location, generation, manifest), manifest), settings))

@@ -5,7 +5,7 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 """
 
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +14,17 @@ import pyarrow as pa
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
-from coltile.io.arrow_inputs import frame_to_arrow, open_stream, whole_table
+from coltile.io.arrow_inputs import frame_to_arrow, open_stream
 from coltile.io.csv.converting import csv_to_parquet
 from coltile.io.csv.dialect import CsvOptions
-from coltile.io.decimals import Reach, is_wide, reach_of, settle
+from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
 from coltile.io.finding import find, find_files
 from coltile.io.names import warn_of_store_name
-from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
@@ -35,27 +34,14 @@ from coltile.jobs.writing import part_bytes_of
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.plan.sources.parquet import ParquetSource
+from coltile.plan.sources.store import StoreSource
+from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import LABELS, kind_of, value_type, with_wide_index
 from coltile.types.limits import whole_number
-from coltile.types.schema import Schema, as_names, flat_types
+from coltile.types.schema import Schema, flat_types
 
 _GUESSED_LABEL_BYTES = 64
-
-
-def _schema(
-    types: Mapping[str, pa.DataType],
-    columns: str | Iterable[str] | None = None,
-    doubts: Mapping[str, str] | None = None,
-    row_labels: Collection[str] = (),
-) -> Schema:
-    """The columns that were asked for, or all but unnamed row labels, after any warnings about them."""
-    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
-    schema = Schema(types).select(tuple(named) if columns is None else as_names(columns))
-    for name, doubt in (doubts or {}).items():
-        if name in schema.types:
-            warn(doubt)
-    return schema
 
 
 def read_parquet(
@@ -79,7 +65,7 @@ def read_parquet(
     listed = find(paths, storage_options)
     listed.warn_of_tables()
     found = survey(listed.files, fill_missing=missing_columns == "null")
-    schema = _schema(found.types, columns, found.doubts, found.row_labels)
+    schema = shown_schema(found.types, columns, found.doubts, found.row_labels)
     return Dataset(Query(Plan(ParquetSource.of(found), schema), settings))
 
 
@@ -100,9 +86,11 @@ def read_delta(
     table = snapshot(location, None if version is None else whole_number("version", version, 0), storage_options)
     if not table.files:
         types = {table.names[name]: type for name, type in table.catalog.types.items()}
-        return Dataset(Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), _schema(types)), settings))
+        return Dataset(
+            Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), shown_schema(types)), settings)
+        )
     found = survey(table.files, fill_missing=True, catalog=table.catalog)
-    rows = Dataset(Query(Plan(ParquetSource.of(found), _schema(found.types, None, found.doubts)), settings))
+    rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types, None, found.doubts)), settings))
     if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
         rows = rows.rename(renamed)
     return rows.take(table.kept_rows(found)) if table.selections else rows
@@ -135,8 +123,8 @@ def compact_store(
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(path, storage_options)
     change = Save(location, "update")
-    stored = opened_store(location, change.generation, change.base, settings)
-    manifest = compact(query_of(stored).runner(), change)
+    whole = Plan(StoreSource.of(location, change.generation, change.base), change.base.schema)
+    manifest = compact(Query(whole, settings).runner(), change)
     return opened_store(location, change.generation, manifest, settings)
 
 
@@ -202,7 +190,7 @@ def import_arrow(
     change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
     budget = open_executor(here).resources.budget
     with open_stream(data, part_bytes_of(budget), storage_options) as stream:
-        schema = _schema(flat_types(stream.schema, "the stream"))
+        schema = shown_schema(flat_types(stream.schema, "the stream"))
         if mode in ("create", "overwrite"):
             warn_of_store_name(location)
             manifest = ingest(stream.batches, schema, change, budget)
@@ -223,11 +211,7 @@ def from_arrow(
     A ColumnStore or Dataset gives its codes as plain integers. A pandas frame's index is left out.
     """
     settings = Settings.of(device, memory, partition_rows)
-    table = whole_table(data, "from_arrow")
-    types = flat_types(table.schema, "the table")
-    wide = {field.name: [reach_of(table[field.name])] for field in table.schema if is_wide(field.type)}
-    doubts = settle(types, wide)
-    return Dataset(Query(Plan(ArrowSource.of(table, types), _schema(types, None, doubts)), settings))
+    return Dataset(Query(arrow_plan(data, "from_arrow"), settings))
 
 
 def from_dask(
@@ -250,4 +234,4 @@ def from_dask(
     source = FrameSource(
         names=tuple(types), chunks=frame.to_delayed(), starts=(), types=types, label_bytes=label_bytes
     )
-    return Dataset(Query(Plan(source, _schema(types, None, doubts)), settings))
+    return Dataset(Query(Plan(source, shown_schema(types, None, doubts)), settings))

@@ -56,19 +56,48 @@ COPYING = {
     "bootstrap": lambda ds: ds.sample(1.0, replace=True),
     "keyed bootstrap": lambda ds: ds.sample(2.0, replace=True, key="id"),
     "take": lambda ds: ds.take(np.random.default_rng(0).integers(0, 600, 600)),
+    "concat": lambda ds: ct.concat([ds, ds.filter(col("y"))]),
     "take from both ends": lambda ds: ds.filter(col("id") >= 0).take(np.arange(-600, 600)),
 }
 
 
+def appended_in_pieces(ds, path):
+    ds.slice(0, 0).save(path)
+    for start in (0, 300):
+        ds.slice(start, start + 300 if not start else None).save(path, mode="append")
+    return ct.compact_store(path)
+
+
+THEN = {
+    "nothing": lambda ds, folder: ds,
+    "persist": lambda ds, folder: ds.persist(),
+    "slice": lambda ds, folder: ds.slice(None, None, -1),
+    "save": lambda ds, folder: ds.save(folder / "first").persist().save(folder / "second"),
+    "append": lambda ds, folder: appended_in_pieces(ds, folder / "store"),
+    "update": lambda ds, folder: ds.save(folder / "a").with_columns(y=col("y")).save(folder / "a", mode="update"),
+}
+
+
 @pytest.mark.parametrize("copying", COPYING.values(), ids=COPYING)
-@pytest.mark.parametrize("then", ["nothing", "persist", "slice"])
-def test_copies_of_a_row_stay_in_one_stratified_fold(copying, then):
-    ds = copying(numbered(600, y=np.arange(600) % 10 == 0))
-    ds = {"nothing": lambda: ds, "persist": ds.persist, "slice": lambda: ds.slice(None, None, -1)}[then]()
+@pytest.mark.parametrize("then", THEN.values(), ids=THEN)
+def test_copies_of_a_row_stay_in_one_fold(tmp_path, copying, then):
+    ds = then(copying(numbered(600, y=np.arange(600) % 10 == 0)), tmp_path)
+    assert ds.schema.names == ["id", "y"]
+    assert_no_leak(ds, ds.kfold(2))
     pairs = ds.kfold(5, stratify="y")
     assert_no_leak(ds, pairs)
     positives = [sum(column(test, "y")) for _, test in pairs]
     assert max(positives) - min(positives) <= 2
+
+
+def test_rows_that_a_store_appends_to_itself_are_copies(tmp_path):
+    stored = numbered(300, y=np.arange(300) % 3 == 0).save(tmp_path / "store")
+    stored.filter(col("y")).save(tmp_path / "store", mode="append")
+    later = numbered(50, y=[False] * 50).with_columns(id=col("id") + 300).save(tmp_path / "store", mode="append")
+    assert later.count() == 450
+    assert_no_leak(later, later.kfold(3))
+    with pytest.raises(ArgumentError, match="all its columns"):
+        later.select().save(tmp_path / "store", mode="update", drop=["id", "y"])
 
 
 def test_balanced_folds_of_ten_groups(device):

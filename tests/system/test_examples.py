@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -15,6 +17,7 @@ EXPECTED = {
     "demo.py": [r"Bins for 15 columns", r"x 15 int8, col32_2r_4r4"],
     "int8_tiles.py": [r"the \(1000, 100\) product of the tiles is exact: True"],
     "quick_start.py": [r"336,776 rows and 16 columns", r"JFK: 111,279 flights, 25,050 late"],
+    "scorecard.py": [r"age_in_years +\[25, 35\)", r"held-out AUC 0\.[78]\d+ over 250"],
     "windows.py": [r"agrees with NumPy: True", r"up to 2013-07-17"],
 }
 
@@ -36,3 +39,23 @@ def test_the_data_script_explains_a_mistake(args, expected, tmp_path):
     command = [sys.executable, EXAMPLES / "flights.py", *args]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr[: len(expected)]) == (1, expected)
+
+
+@pytest.mark.slow
+def test_the_scorecard_agrees_with_pandas(tmp_path):
+    from examples.scorecard import scorecard
+
+    card, bins, train, scored = scorecard(tmp_path)
+
+    def codes(values, feature):
+        if feature.categorical:
+            by_label = {label: code for code, group in enumerate(feature.groups, 1) for label in group}
+            return values.map(by_label).fillna(feature.other).astype(int)
+        return pd.cut(values, [-np.inf, *feature.edges, np.inf], right=False, labels=False) + 1
+
+    points = 0
+    for name, lines in card.set_index("code").groupby("feature"):
+        shares = pd.crosstab(codes(train[name], bins[name]), train["bad"], normalize="columns")
+        np.testing.assert_allclose(lines["woe"][shares.index], np.log(shares[False] / shares[True]))
+        points += codes(scored[name], bins[name]).map(lines["points"])
+    assert (scored["points"] - points).nunique() == 1

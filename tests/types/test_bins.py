@@ -273,7 +273,7 @@ def test_bins_that_do_not_fit_are_refused_at_plan_time():
         ds.bin(ct.Bins({"z": fit([1])[0]}))
     binned = ds.bin(ds.fit_bins("x"))
     with pytest.raises(ColumnTypeError, match="codes of other bins"):
-        binned.bin(ct.Bins({"x": fit([5, 6])[0]}))
+        binned.bin(ct.Bins({"x": fit([5.0, 6.0])[0]}))
     with pytest.raises(ColumnTypeError, match="holds codes already"):
         binned.fit_bins("x")
     assert list(binned.fit_bins()) == ["y"]

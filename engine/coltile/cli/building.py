@@ -19,6 +19,7 @@ from coltile.io.files import Location, storage_errors
 from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
+from coltile.jobs.copies import visible
 from coltile.jobs.update import check_same_length
 from coltile.plan.schedule import Resources
 from coltile.present.text import escaped, plural, printable
@@ -58,7 +59,8 @@ class _Checked:
         if not check_destination(self.dest, request.mode):
             check_store_name(self.dest)
         self.files = Files(request.sources)
-        self.stored = read_manifest(self.dest)[1].schema if request.mode in ("append", "update") else Schema({})
+        changes_a_store = request.mode in ("append", "update")
+        self.stored = visible(read_manifest(self.dest)[1].schema) if changes_a_store else Schema({})
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""
         if request.mode == "append":

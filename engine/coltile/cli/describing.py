@@ -15,6 +15,7 @@ from coltile.cli.sites import Site
 from coltile.dataset import opened_store, query_of
 from coltile.io.files import Location
 from coltile.io.store.manifest import Manifest, read_manifest
+from coltile.jobs.copies import visible
 from coltile.jobs.verify import verify
 from coltile.present.display import sparkline
 from coltile.present.text import escaped, plural, printable
@@ -63,7 +64,7 @@ def show_store(path: str, site: Site, as_json: bool) -> None:
         _binned_bytes(histograms[name], rows)
         if name in histograms
         else _value_bytes(type, rows) + rows * manifest.label_bytes.get(name, 0)
-        for name, type in manifest.schema.types.items()
+        for name, type in visible(manifest.schema).types.items()
     )
     report = {
         "path": str(location),
@@ -72,7 +73,9 @@ def show_store(path: str, site: Site, as_json: bool) -> None:
         "stored_bytes": size,
         "raw_bytes": raw_bytes,
         "compression": raw_bytes / size if size else None,
-        "columns": [_column(name, type, histograms.get(name)) for name, type in manifest.schema.types.items()],
+        "columns": [
+            _column(name, type, histograms.get(name)) for name, type in visible(manifest.schema).types.items()
+        ],
     }
     if as_json:
         typer.echo(json.dumps(report))
@@ -89,7 +92,8 @@ def _binned_bytes(histogram: FeatureHistogram, rows: int) -> int:
     bins = histogram.bins
     if kind_of(bins.type) not in LABELS:
         return _value_bytes(bins.type, rows)
-    return rows * _OFFSET_BYTES + int(pc.binary_length(bins.points).to_numpy() @ histogram.counts[1:])
+    lengths = pc.binary_length(bins.points).to_numpy()
+    return rows * _OFFSET_BYTES + int(lengths @ histogram.counts[1 : 1 + len(lengths)])
 
 
 def _column(name: str, type: pa.DataType, histogram: FeatureHistogram | None) -> dict[str, Any]:

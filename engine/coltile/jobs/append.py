@@ -47,7 +47,7 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
     # Only the values tell what bins lose, so the sink does the binning wherever the plan would have.
     runner = Runner(unbinned(given), schema.names, runner.executor)
     audited = [name for name in schema.bins if name not in runner.plan.schema.bins]
-    if extend and (labelled := [name for name in audited if schema.bins[name].categorical]):
+    if extend and (labelled := [name for name in audited if _can_grow(schema.bins[name])]):
         schema = schema.binned(extended_bins(Runner(runner.plan, labelled, runner.executor), schema.bins))
     sink = _Append(runner.resources.budget, change.destination, old.ids, schema=schema)
     schedule = size_streaming(runner.plan, runner.names, sink, runner.resources)
@@ -75,6 +75,11 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
         label_bytes = largest_label_bytes([old.label_bytes, label_bytes])
         change.publish(manifest := Manifest(schema, old.ids, label_bytes, (*old.parts, *parts)))
     return manifest
+
+
+def _can_grow(feature: FeatureBins) -> bool:
+    """Where other labels have a code, earlier rows and models have given it to the new ones already."""
+    return feature.categorical and not feature.other
 
 
 def _with_longer_bins(old: Schema, new: Schema) -> Schema:

@@ -29,9 +29,12 @@ Finding = tuple[int, str]
 def warn_of_losses(
     losses: Mapping[str, Loss], schema: Schema, rows: int, stored: StoreSource, extend: bool
 ) -> None:
-    unseen = [(loss.unseen, _unseen(name, loss)) for name, loss in losses.items() if loss.unseen]
-    if unseen:
-        extensible = not extend and any(schema.bins[name].categorical for name in losses if losses[name].unseen)
+    lacking = {name: (loss.unseen, _unseen(name, loss)) for name, loss in losses.items() if loss.unseen}
+    if as_other := [lacking.pop(name) for name in list(lacking) if schema.bins[name].other]:
+        opening = f"of {rows:,} new rows, some have labels that the store's bins lack, and get the code for others"
+        warn(f"{opening}: {_listed(as_other)}")
+    if unseen := list(lacking.values()):
+        extensible = not extend and any(schema.bins[name].categorical for name in lacking)
         remedy = Message(Remedy("new_categories", "extend"), " gives new labels codes") if extensible else _REFIT
         opening = f"of {rows:,} new rows, some have labels that the store's bins lack, which count as missing"
         warn(Message(f"{opening}: {_listed(unseen)}; ", remedy))

@@ -1,11 +1,13 @@
 """Fit bins."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from coltile.errors import ArgumentError, ColumnTypeError, warn
+from numpy.typing import NDArray
+
+from coltile.errors import warn
 from coltile.errors.remedies import Message, argument
 from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
@@ -17,31 +19,15 @@ from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype, value_type
+from coltile.types.dtypes import LABELS, kind_of, storage_dtype, value_type
 from coltile.types.lineage import Fitted
-from coltile.types.schema import Schema, as_names
+from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
     from coltile.ops.sketching import Sketcher
 
 _HASHED_LABEL_BYTES = 64
 """What Arrow's hash table takes for each label while it grows."""
-
-
-def columns_to_fit(
-    schema: Schema, columns: str | Iterable[str] | None, categorical: Collection[str]
-) -> Sequence[str]:
-    """Those that are named, or else all that are not binned yet."""
-    names = [name for name in schema.types if name not in schema.bins] if columns is None else as_names(columns)
-    for name in (*names, *categorical):
-        schema.type_of(name)
-        if name in schema.bins:
-            raise ColumnTypeError(f"column {name!r} holds codes already: fit bins on the raw data")
-    if strays := set(categorical).difference(names):
-        raise ArgumentError(f"{min(strays)!r} is in `categorical` but not among the columns to fit")
-    if not names:
-        raise ArgumentError("there is no column to fit bins for")
-    return names
 
 
 class _Result(NamedTuple):
@@ -51,13 +37,17 @@ class _Result(NamedTuple):
     has_nan: bool
 
 
-def fit_bins(runner: Runner, sink: "Fit") -> Bins:
+def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
     plan, features = runner.plan, {}
-    for name, result in chain.from_iterable(block.items() for block in runner.merged(sink)):
-        if result.crowded:
+    for name, (feature, crowded, has_nan) in chain.from_iterable(block.items() for block in runner.merged(sink)):
+        if name in edges:
+            feature = replace(feature, points=edges[name], values=None)
+        if other and feature.categorical:
+            feature = replace(feature, other=len(feature.points) + 1)
+        elif crowded:
             _warn_of_cap(name, sink.max_categories)
-        fitted = None if result.crowded else Fitted(plan.ancestry, plan.schema.version_of(name), result.has_nan)
-        features[name] = replace(result.feature, fitted=fitted)
+        fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name), has_nan)
+        features[name] = replace(feature, fitted=fitted)
     return Bins(features)
 
 
@@ -74,8 +64,8 @@ def _warn_of_cap(name: str, max_categories: int) -> None:
 @dataclass(frozen=True)
 class Fit(MergingSink):
     name = "fit-bins"
-    max_bins: int
-    categorical: frozenset[str]
+    max_bins: Mapping[str, int]
+    """For the numeric features. The others are categorical."""
     max_categories: int
     zero_as_missing: bool
     salt: int
@@ -92,8 +82,7 @@ class Fit(MergingSink):
     def _rules(self, schema: Schema) -> dict[str, Rule]:
         rules = {}
         for name, type in schema.types.items():
-            categorical = name in self.categorical or label_type(type) is not None
-            limit = self.max_categories if categorical else self.max_bins
+            categorical, limit = name not in self.max_bins, self.max_bins.get(name, self.max_categories)
             zero_as_missing = self.zero_as_missing and kind_of(type) not in LABELS
             rules[name] = Rule(value_type(type), categorical, limit, zero_as_missing, self.sample_rows)
         return rules

@@ -18,6 +18,7 @@ from coltile.plan.cost import WORD_BYTES, Buffer, Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sizing import size_streaming
+from coltile.plan.sources.source import COPY_OF
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.step import Keep
@@ -73,7 +74,8 @@ def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
         if name in new.types:
             both = " is among the new columns too: leave it out of them with "
             raise ArgumentError(Message(f"column {name!r} is to be dropped, but", both, LEAVE_OUT))
-    if not (names := [name for name in {**old.types, **new.types} if name not in drop]):
+    names = [name for name in {**old.types, **new.types} if name not in drop]
+    if set(names) <= {COPY_OF}:
         raise ArgumentError("a store cannot lose all its columns")
     # The draws that chose the rows stay with the name, since its new values may be the old ones again.
     lineage = {

@@ -1,7 +1,6 @@
 """Turn values into codes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from coltile.columns.arrow import decoded, host_values
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
-from coltile.ops.meeting import as_met, points_as
-from coltile.types.bins import FeatureBins
+from coltile.ops.meeting import as_met, categories_as, points_as
+from coltile.types.bins import FeatureBins, code_dtype
 from coltile.types.dtypes import kind_of
 
 SEARCH_BYTES = 16 * 1024
@@ -32,7 +31,7 @@ class _Search(NamedTuple):
     values: Array = None
     """For a categorical feature, the one value that each result of the search stands for."""
     codes: Array = None
-    """And its code."""
+    """And its code. The last is that of any other value."""
 
 
 class Binner:
@@ -56,7 +55,7 @@ class Binner:
             else:
                 if name not in self._searches:
                     self._searches[name] = self._prepare(feature, column.type)
-                codes[name] = xp.empty(len(column), feature.dtype)
+                codes[name] = xp.empty(len(column), _found_dtype(feature))
                 values, index = searchable(column.values), self._searches[name].index
                 jobs[name] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[name])
         if jobs:
@@ -64,23 +63,31 @@ class Binner:
         for name, job in jobs.items():
             search = self._searches[name]
             if search.values is not None:
-                codes[name] = search.codes[job.out] * (search.values[job.out] == job.values)
+                is_listed = (search.values[job.out] == job.values) | (job.out == 0)
+                codes[name] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
         return {name: Column.of(backend, array) for name, array in codes.items()}
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:
             return _Search(self._backend.prepare_search(searchable(points_as(feature, type)[0])))
         # The search finds the last category at or below a value; a comparison then tells whether it is that one.
-        order = np.argsort(feature.points)
-        points, same = points_as(replace(feature, points=feature.points[order]), type)
-        points = searchable(points)
-        values, codes = np.zeros(len(points) + 2, points.dtype), np.zeros(len(points) + 2, feature.dtype)
-        values[1:-1], codes[1:-1] = points, (order[: len(points)] + 1) * same
+        listed = categories_as(feature, type)
+        points = searchable(listed.points)
+        values = np.zeros(len(points) + 2, points.dtype)
+        codes = np.concatenate([[0], listed.codes, [feature.other]]).astype(feature.dtype)
+        values[1:-1] = points
         upload = self._backend.upload
         return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(codes))
 
 
+def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:
+    """Of the results of a search, which tells apart the labels that share a code."""
+    return feature.dtype if feature.shared is None else code_dtype(len(feature.listed.codes) + 1)
+
+
 def label_codes(labels: pa.Array, feature: FeatureBins) -> NDArray[Any]:
     """The code of each string or binary label."""
-    places = pc.index_in(labels.view(pa.large_binary()), feature.points.view(pa.large_binary()))
-    return np.where(host_values(places.is_valid()), host_values(places) + 1, 0).astype(feature.dtype)
+    listed = feature.listed
+    places = pc.index_in(labels.view(pa.large_binary()), listed.points.view(pa.large_binary()))
+    places = np.where(host_values(places.is_valid()), host_values(places), len(listed.codes))
+    return np.asarray(np.append(listed.codes, feature.other).astype(feature.dtype)[places])

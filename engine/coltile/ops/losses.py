@@ -22,7 +22,7 @@ class Loss:
     """Numbers of rows of one column."""
 
     unseen: int = 0
-    """With a value, but the missing code."""
+    """With a label that the bins do not list."""
     below: int = 0
     """The fitted range."""
     above: int = 0
@@ -89,6 +89,8 @@ class Auditor:
             probes["range"] = replace(feature, points=_fences(feature.extent))
         if feature.values is not None:
             probes["values"] = replace(feature, points=feature.values, categorical=True)
+        if feature.other:
+            probes["listed"] = replace(feature, other=0)
         self._probes, self._binner = list(probes), Binner(probes, backend)
 
     def __call__(self, column: Column | None, codes: Array) -> Loss:
@@ -102,10 +104,11 @@ class Auditor:
         if kind_of(column.type) == "float":
             is_nan = column.values != column.values
             loss = replace(loss, nan=self._count(is_nan if column.valid is None else is_nan & column.valid))
+        probed = self._binner(dict.fromkeys(self._probes, column))
         if feature.categorical or kind_of(feature.type) == "null":
+            codes = probed["listed"].values if feature.other else codes
             unseen, labels = unseen_labels(column, codes, feature)
             return replace(loss, unseen=unseen, examples=() if labels is None else (_least(labels),))
-        probed = self._binner(dict.fromkeys(self._probes, column))
         if "range" in probed:
             sides = probed["range"].values
             loss = replace(loss, below=self._count(sides == 1), above=self._count(sides == 3))

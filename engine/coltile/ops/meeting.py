@@ -4,6 +4,7 @@ Values meet bins by value, but for the rounding that trainers do. Bins that were
 take a wider number for the nearest of that type, and bins of integers take a float for the nearest float32.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.types.bins import FeatureBins
+from coltile.types.bins import FeatureBins, Labels
 from coltile.types.dtypes import kind_of, storage_dtype, value_type
 from coltile.types.scalars import Exact, ceiling, exact
 
@@ -59,6 +60,14 @@ def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], ND
     rounded = [point for number in numbers if (point := ceiling(number, type)) is not None]
     same = [exact(point, type) == number for point, number in zip(rounded, numbers, strict=False)]
     return np.array(rounded, storage_dtype(type)), np.array(same, np.bool_)
+
+
+def categories_as(feature: FeatureBins, type: pa.DataType) -> Labels:
+    """The listed numbers or times that another type has too, sorted and in that type, with their codes."""
+    points, codes = feature.listed
+    order = np.argsort(points)
+    points, same = points_as(replace(feature, points=points[order]), type)
+    return Labels(points[same], codes[order][: len(points)][same])
 
 
 def rounds_values(feature: FeatureBins) -> bool:

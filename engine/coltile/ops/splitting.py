@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.columns.bundles import Member
 from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.kernels import Array
-from coltile.ops.binning import label_codes
 from coltile.ops.deciding import inside_a_bin, value_codes_below
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
@@ -32,10 +32,15 @@ def left_codes(
         raise ColumnTypeError(f"column {name!r} is {wanted}, not {threshold!r}")
     left = np.zeros(feature.num_codes, np.bool_)
     if feature.categorical:
-        codes = {label: category_code(feature, label) for label in map(plain_value, threshold)}
-        if unknown := [label for label, code in codes.items() if not code]:
+        labels = [plain_value(label) for label in threshold]
+        if unknown := [label for label in labels if not is_listed(feature, label)]:
             raise ArgumentError(f"{unknown[0]!r} is not among the categories of column {name!r}")
-        left[list(codes.values())] = True
+        if (whole := answers_by_groups(feature, labels, covered)) is None:
+            raise ArgumentError(
+                f"some of these labels share a code of column {name!r} with labels that are not among them: "
+                f"see bins[{name!r}].groups"
+            )
+        left |= whole
     else:
         left[: _first_right_code(name, feature, plain_value(threshold), covered)] = True
     left[0] = missing_left
@@ -52,22 +57,39 @@ def _tell_of_hidden_values(
         if zeros_belong_left != missing_left:
             side = "left" if missing_left else "right"
             warn(f"column {name!r} was binned with zero_as_missing, so its zeros go {side} with its nulls")
-    if feature.categorical and missing_left and not covered:
+    if feature.categorical and missing_left and not covered and not feature.other:
         warn(
             f"column {name!r} may have had labels that its bins lack, and those go left with its nulls: "
             "pass missing='right', or split before bin()"
         )
 
 
-def category_code(feature: FeatureBins, label: Any) -> int:
-    """0 for a label that the bins lack."""
-    code = 0
-    if kind_of(feature.type) in LABELS:
-        if isinstance(label, str | bytes):
-            code = int(label_codes(pa.array([label], pa.large_binary()), feature)[0])
-    elif (stored := equal_value(compared_as(label, feature.type), feature.type)) is not None:
-        code = int((np.flatnonzero(feature.points == stored) + 1).sum())
-    return code
+def _place(feature: FeatureBins, label: Any) -> int | None:
+    """Among the listed labels."""
+    points = feature.listed.points
+    if kind_of(feature.type) not in LABELS:
+        stored = equal_value(compared_as(label, feature.type), feature.type)
+        places = [] if stored is None else np.flatnonzero(points == stored).tolist()
+    elif isinstance(label, str | bytes):
+        places = [pc.index(points.view(pa.large_binary()), pa.scalar(label, pa.large_binary())).as_py()]
+    else:
+        places = []
+    return int(places[0]) if places and places[0] >= 0 else None
+
+
+def is_listed(feature: FeatureBins, label: Any) -> bool:
+    return _place(feature, label) is not None
+
+
+def answers_by_groups(feature: FeatureBins, labels: Iterable[Any], covered: bool) -> NDArray[np.bool_] | None:
+    """For each code, whether its labels are among these, or None if that differs within a code."""
+    codes = feature.listed.codes
+    found = {_place(feature, label) for label in labels}
+    places = [place for place in found if place is not None]
+    answers = np.zeros(feature.num_codes, np.bool_)
+    answers[codes[places]] = True
+    divides_other = feature.other and not covered and (answers[feature.other] or None in found)
+    return None if divides_other or answers[codes].sum() > len(places) else answers
 
 
 def _first_right_code(name: str, feature: FeatureBins, threshold: Any, covered: bool) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.ops.recoding import code_table
+from coltile.ops.recoding import recoding_tables
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
 from coltile.plan.plan import Plan
@@ -53,9 +53,9 @@ def rename(plan: Plan, mapping: Mapping[str, str]) -> Plan:
 
 def bin(plan: Plan, bins: Bins) -> Plan:
     pending = plan.schema.unbinned(bins)
-    if coarser := plan.schema.recoded(bins):
-        tables = {name: code_table(plan.schema.bins[name], feature) for name, feature in coarser.items()}
-        lineage = {name: replace(plan.schema.lineage_of(name), covered=False) for name in coarser}
+    if tables := recoding_tables(plan.schema, bins):
+        coarser = {name: bins[name] for name in tables}
+        lineage = {name: tracing.recoded(plan.schema, name, bins[name]) for name in tables}
         plan = plan.then(Recode(tables, coarser), plan.schema.binned(coarser).noting(lineage))
     return plan.then(Bin(pending), plan.schema.binned(pending).noting(tracing.binned(plan, pending)))
 

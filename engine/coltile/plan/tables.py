@@ -1,22 +1,37 @@
-"""The plan of a table that is in this process."""
+"""The plan of a table that is in this process, and the columns that any outside table shows."""
 
-import sys
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from coltile.errors import ColumnTypeError
-from coltile.io.arrow_inputs import frame_to_arrow
+from coltile.errors import warn
+from coltile.io.arrow_inputs import whole_table
+from coltile.io.decimals import is_wide, reach_of, settle
+from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
-from coltile.types.schema import Schema, flat_types
+from coltile.types.schema import Schema, as_names, flat_types
 
 
-def arrow_plan(data: Any) -> Plan:
-    if not hasattr(data, "__arrow_c_stream__"):
-        raise ColumnTypeError(f"expected a table with __arrow_c_stream__, not {type(data).__name__}")
-    if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
-        data = frame_to_arrow(data)
-    table = pa.table(data)
+def shown_schema(
+    types: Mapping[str, pa.DataType],
+    columns: str | Iterable[str] | None = None,
+    doubts: Mapping[str, str] | None = None,
+    row_labels: Collection[str] = (),
+) -> Schema:
+    """The columns that were asked for, or all but unnamed row labels, after any warnings about them."""
+    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
+    schema = Schema(types).select(tuple(named) if columns is None else as_names(columns))
+    for name, doubt in (doubts or {}).items():
+        if name in schema.types:
+            warn(doubt)
+    return schema
+
+
+def arrow_plan(data: Any, caller: str) -> Plan:
+    table = whole_table(data, caller)
     types = flat_types(table.schema, "the table")
-    return Plan(ArrowSource.of(table, types), Schema(types))
+    wide = {field.name: [reach_of(table[field.name])] for field in table.schema if is_wide(field.type)}
+    doubts = settle(types, wide)
+    return Plan(ArrowSource.of(table, types), shown_schema(types, None, doubts))

@@ -44,6 +44,16 @@ def _binned(plan: Plan, name: str, feature: FeatureBins) -> Lineage:
     )
 
 
+def recoded(schema: Schema, name: str, feature: FeatureBins) -> Lineage:
+    """Of a binned column, once a table has given it the codes of coarser bins."""
+    old, known = schema.bins[name], schema.lineage_of(name)
+    if feature.categorical:
+        keeps_all = old.categorical and set(old.listed.points.tolist()) <= set(feature.listed.points.tolist())
+    else:
+        keeps_all = feature.values is None
+    return replace(known, covered=known.covered and bool(keeps_all))
+
+
 def drawn(plan: Plan, key: str, salt: int) -> Schema:
     """The schema with a note of the draw on its key, and on the columns that may be copies of that."""
     family = {key}

@@ -28,6 +28,9 @@ def point_at(feature: FeatureBins, points: Any, places: NDArray[np.int64]) -> pa
 def bin_names(feature: FeatureBins, codes: Any, covered: bool = False) -> list[str | None]:
     """A label, a value or a range for each code, and None for the missing one. `covered` is as in `Lineage`."""
     codes = np.asarray(codes, np.int64)
+    if feature.merges_labels:
+        names = _group_names(feature)
+        return [names[code] for code in codes]
     if feature.categorical:
         return texts(point_at(feature, feature.points, codes - 1))
     if feature.values is not None and (covered or (kind_of(feature.type) == "bool" and len(feature.points))):
@@ -45,12 +48,22 @@ def _range(lower: str | None, upper: str | None) -> str:
     return f">= {lower}" if upper is None else f"[{lower}, {upper})"
 
 
+def _group_names(feature: FeatureBins) -> list[str | None]:
+    """For each code, all its labels."""
+    points, codes = feature.listed
+    groups: list[list[str]] = [[] for _ in range(feature.num_codes)]
+    for code, label in zip(codes, texts(point_at(feature, points, np.arange(len(codes)))), strict=True):
+        groups[code].append(str(label))
+    groups[feature.other].append("(other)")
+    return [None, *(", ".join(group) for group in groups[1:])]
+
+
 def readable(column: Column, feature: FeatureBins | None, covered: bool = False) -> pa.Array:
     """A column on the host. Codes become labels, or the text of `bin_names`."""
     if feature is None:
         return to_arrow(column)
     codes = column.to_backend(backend_for("cpu")).values.astype(np.int64)
-    if feature.categorical:
+    if feature.categorical and not feature.merges_labels:
         return point_at(feature, feature.points, codes - 1)
     used, places = np.unique(codes, return_inverse=True)
     return pa.array(bin_names(feature, used, covered), pa.string()).take(host_array(places))

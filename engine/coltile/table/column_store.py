@@ -12,7 +12,7 @@ from coltile.kernels import Array, backend_for
 from coltile.ops.binning import Binner
 from coltile.ops.histogram import Tally
 from coltile.ops.layout import matrix_dtype, to_matrix
-from coltile.ops.recoding import code_table, recode
+from coltile.ops.recoding import recode, recoding_tables
 from coltile.ops.rows import as_index, device_rows, lie_in
 from coltile.present.display import Displayed, Summary
 from coltile.present.text import printable
@@ -122,8 +122,8 @@ class ColumnStore(Displayed):
     def bin(self, bins: Bins) -> "ColumnStore":
         """A store in which the columns that `bins` names hold codes. The others are shared."""
         batch = self._batch
-        pending, coarser = batch.schema.unbinned(bins), batch.schema.recoded(bins)
-        tables = {name: code_table(batch.bins[name], feature) for name, feature in coarser.items()}
+        pending, tables = batch.schema.unbinned(bins), recoding_tables(batch.schema, bins)
+        coarser = {name: bins[name] for name in tables}
         with batch.backend.activate():
             batch = batch.adding(recode(batch.columns(coarser), tables), coarser)
             return ColumnStore(batch.adding(Binner(pending, batch.backend)(batch.columns(pending)), pending))

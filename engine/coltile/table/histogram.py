@@ -1,7 +1,10 @@
 """The result of `histogram`: counts and weight sums for each code of each feature."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,16 +12,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
+from coltile.errors.remedies import must_be
 from coltile.ops.histogram import Cells, spans_of
+from coltile.ops.merging import Limits, merged
 from coltile.ops.recoding import code_table
 from coltile.present.display import Displayed, Summary, sparkline
 from coltile.present.plots import Categories, Edges, plot_histograms
 from coltile.present.text import plural
 from coltile.table.bin_names import bin_names, point_at
 from coltile.table.measures import stability_index, weights_of_evidence
-from coltile.types.bins import FeatureBins
+from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
+from coltile.types.limits import whole_number
 from coltile.types.schema import Schema, as_names, require
+
+_MOST_MERGED_BINS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +87,8 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         bins, codes = found.bins, np.arange(len(found.counts))
         names = ["missing", *bin_names(bins, codes[1:], name in self._covered)]
         if bins.categorical:
-            points = {"label": point_at(bins, bins.points, codes - 1)}
+            has_one_label = np.bincount(bins.listed.codes, minlength=len(codes)) + (codes == bins.other) == 1
+            points = {"label": point_at(bins, bins.points, np.where(has_one_label, codes - 1, -1))}
         else:
             points = {
                 end: point_at(bins, bins.points, codes - shift) for end, shift in (("lower", 2), ("upper", 1))
@@ -116,6 +125,26 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
             keys = {"feature": pa.repeat(name, len(rows)), "code": np.arange(len(rows))}
             tables.append(pa.table({**keys, "rows": rows, "events": events, "woe": woe, "iv": iv}))
         return pa.concat_tables(tables).combine_chunks()
+
+    def merge_bins(self, label: str, *, max_bins: int = 8, min_share: float = 0.05, monotone: bool = False) -> Bins:
+        """For each feature, the unions of its bins that have the greatest information value for a 0/1 weight.
+
+        Each has both outcomes and at least `min_share` of all rows; the missing code stays apart. With `monotone`,
+        a numeric feature's event rate only rises or only falls. `bin` recodes binned rows to the result.
+        """
+        self._check_label(label)
+        if not isinstance(min_share, Real) or not 0 <= float(min_share) <= 1:
+            raise ArgumentError(must_be("min_share", "a number from 0 to 1", min_share))
+        rows = int(next(iter(self._features.values())).counts.sum())
+        # The share as it was written: 0.07 of 100 rows is 7, though its float is a little more.
+        least_rows = math.ceil(Fraction(str(min_share)) * rows)
+        limits = Limits(whole_number("max_bins", max_bins, 2, _MOST_MERGED_BINS), least_rows, bool(monotone))
+        return Bins(
+            {
+                name: merged(found.bins, found.counts, found.sums[label].astype(np.int64), limits)
+                for name, found in self._features.items()
+            }
+        )
 
     def drift(self, other: "Histogram") -> pa.Table:
         """The population stability index of each feature that both have, worst first, and both missing shares.
@@ -160,7 +189,7 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
 
 def _axis(bins: FeatureBins) -> Categories | Edges:
     if bins.categorical:
-        return Categories(bins.categories)
+        return Categories(np.array(bin_names(bins, np.arange(1, bins.num_codes)), object))
     kind = kind_of(bins.type)
     unit = time_unit(bins.type) if kind in TEMPORAL else "unit"
     return Edges(bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None)

@@ -1,10 +1,10 @@
 """Fitted bins: for each feature, the rule that turns a value into a code."""
 
-import base64
 import json
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +16,23 @@ from coltile.types.dtypes import (
     LABELS,
     TEMPORAL,
     kind_of,
-    label_type,
-    storage_dtype,
     time_unit,
     type_from_json,
     type_to_json,
 )
 from coltile.types.limits import MAX_BINS, MAX_COLUMNS, check_limit
 from coltile.types.lineage import Fitted
+from coltile.types.records import (
+    are_distinct,
+    are_rising,
+    fitted_extent,
+    fitted_values,
+    points_from_json,
+    points_to_json,
+)
 
-VERSION = 1
+VERSION = 2
+"""Bins that a reader of version 1 would apply rightly are still written as that."""
 
 
 def code_bits(num_codes: int) -> int:
@@ -36,6 +43,17 @@ def code_bits(num_codes: int) -> int:
 def code_dtype(num_codes: int) -> np.dtype[Any]:
     """The dtype of codes in memory, where 4-bit codes take a byte."""
     return np.dtype(np.uint8 if num_codes <= 1 << 8 else np.uint16 if num_codes <= 1 << 16 else np.uint32)
+
+
+class Labels(NamedTuple):
+    """Labels, held as `FeatureBins.points` are, and the code of each."""
+
+    points: Any
+    codes: Any
+
+
+def joined_points(first: Any, second: Any) -> Any:
+    return pa.concat_arrays([first, second]) if isinstance(first, pa.Array) else np.concatenate([first, second])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,6 +80,10 @@ class FeatureBins:
     """The least and the greatest value that a numeric feature's edges were made from. They change no code."""
     extended: bool = False
     """Whether an append has added categories after the fitted ones, so that they need not be sorted."""
+    shared: Labels | None = None
+    """After categories have been merged: the labels that have the code of one of `points`."""
+    other: int = 0
+    """The code of every label that is not listed. It may be one past the categories'."""
 
     def __post_init__(self) -> None:
         if isinstance(self.points, np.ndarray):
@@ -78,9 +100,34 @@ class FeatureBins:
         return self._as_numpy() if self.categorical else None
 
     @property
+    def groups(self) -> list[Any] | None:
+        """For each of `categories`, all the labels that have its code. None for a numeric feature."""
+        if not self.categorical:
+            return None
+        points, codes = self.listed
+        order = np.argsort(codes, kind="stable")
+        labels = replace(self, points=points).categories[order]
+        return np.split(labels, np.searchsorted(codes[order], np.arange(2, len(self.points) + 1)))[
+            : len(self.points)
+        ]
+
+    @property
+    def listed(self) -> Labels:
+        """Every label of a categorical feature that has a code by name."""
+        own = Labels(self.points, np.arange(1, len(self.points) + 1))
+        if self.shared is None:
+            return own
+        return Labels(joined_points(own.points, self.shared.points), np.concatenate([own.codes, self.shared.codes]))
+
+    @property
+    def merges_labels(self) -> bool:
+        """Whether some code other than 0 can stand for several labels."""
+        return self.shared is not None or self.other > 0
+
+    @property
     def num_codes(self) -> int:
         """How many codes there are, the missing code included."""
-        return len(self.points) + (1 if self.categorical else 2)
+        return max(len(self.points), self.other) + 1 if self.categorical else len(self.points) + 2
 
     @property
     def bits(self) -> int:
@@ -95,8 +142,7 @@ class FeatureBins:
         if not len(labels):
             return self
         check_limit("bins of one feature", len(self.points) + len(labels), MAX_BINS)
-        join = pa.concat_arrays if isinstance(labels, pa.Array) else np.concatenate
-        return replace(self, points=join([self.points, labels]), fitted=None, extended=True)
+        return replace(self, points=joined_points(self.points, labels), fitted=None, extended=True)
 
     def extends(self, older: "FeatureBins") -> bool:
         """Whether these are the same bins, or the same with more categories."""
@@ -140,59 +186,51 @@ class FeatureBins:
         return ", ".join(shown)
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form. Numbers go as bytes, since JSON has no infinities and no dependable 64-bit integers."""
+        """The JSON form."""
         arrays = {"values": self.values, "range": self.extent}
-        known = {key: base64.b64encode(each.tobytes()).decode() for key, each in arrays.items() if each is not None}
+        known = {key: points_to_json(each, self.type) for key, each in arrays.items() if each is not None}
         return self._rule() | known | ({"extended": True} if self.extended else {})
 
     def _rule(self) -> dict[str, Any]:
-        kind = kind_of(self.type)
-        if kind == "text":
-            points = self.points.to_pylist()
-        elif kind == "binary":
-            points = [base64.b64encode(label).decode() for label in self.points.to_pylist()]
-        else:
-            points = base64.b64encode(self.points.tobytes()).decode()
-        key = "categories" if self.categorical else "edges"
-        return {"type": type_to_json(self.type), key: points, "zero_as_missing": self.zero_as_missing}
+        key, points = "categories" if self.categorical else "edges", points_to_json(self.points, self.type)
+        rule = {"type": type_to_json(self.type), key: points, "zero_as_missing": self.zero_as_missing}
+        if self.shared is not None:
+            labels = points_to_json(self.shared.points, self.type)
+            rule["shared"] = {"labels": labels, "codes": self.shared.codes.tolist()}
+        return rule | ({"other": self.other} if self.other else {})
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "FeatureBins":
         """The inverse of `to_dict`. Raises a built-in error on anything that `to_dict` cannot have written."""
         type = type_from_json(record["type"])
-        kind, categorical = kind_of(type), "categories" in record
-        points = record["categories" if categorical or kind in LABELS else "edges"]
+        categorical = "categories" in record or kind_of(type) in LABELS
+        points = points_from_json(record["categories" if categorical else "edges"], type)
         extended = categorical and record.get("extended") is True
-        if kind in LABELS:
-            labels = points if kind == "text" else [base64.b64decode(label, validate=True) for label in points]
-            points = pa.array(labels, label_type(type))
-            ordered = points.null_count == 0 and (sorted(labels) if extended else labels) == sorted(set(labels))
-        else:
-            points = np.frombuffer(base64.b64decode(points, validate=True), storage_dtype(type))
-            rising = np.sort(points) if extended else points
-            ordered = (rising[1:] > rising[:-1]).all() and (rising[:1] == rising[:1]).all()
-        if not ordered:
+        if not (are_distinct if extended else are_rising)(points):
             raise ValueError("edges or categories are not strictly increasing")
         check_limit("bins of one feature", len(points), MAX_BINS)
-        values = None if categorical or "values" not in record else _fitted_values(record["values"], points)
-        extent = None if categorical or "range" not in record else _extent(record["range"], points.dtype)
-        return cls(
-            type, categorical, points, bool(record["zero_as_missing"]), values, extent=extent, extended=extended
+        feature = cls(type, categorical, points, bool(record["zero_as_missing"]), extended=extended)
+        if categorical:
+            return feature._merged_as(record)
+        values = fitted_values(record["values"], points) if "values" in record else None
+        return replace(
+            feature, values=values, extent=fitted_extent(record["range"], type) if "range" in record else None
         )
 
-
-def _extent(text: str, dtype: np.dtype[Any]) -> Any:
-    extent = np.frombuffer(base64.b64decode(text, validate=True), dtype)
-    if len(extent) != 2 or not extent[0] <= extent[1]:
-        raise ValueError("the fitted range is not two values in order")
-    return extent
-
-
-def _fitted_values(text: str, edges: Any) -> Any:
-    values = np.frombuffer(base64.b64decode(text, validate=True), edges.dtype)
-    if len(values) != len(edges) + 1 or not ((values[:-1] < edges) & (edges <= values[1:])).all():
-        raise ValueError("the fitted values are not one for each bin")
-    return values
+    def _merged_as(self, record: Mapping[str, Any]) -> "FeatureBins":
+        feature = replace(self, other=operator.index(record.get("other", 0)))
+        if not 0 <= feature.other <= len(self.points) + 1:
+            raise ValueError("the code for other labels is out of range")
+        if "shared" not in record:
+            return feature
+        labels = points_from_json(record["shared"]["labels"], self.type)
+        codes = [operator.index(code) for code in record["shared"]["codes"]]
+        if len(codes) != len(labels) or not all(0 < code <= len(self.points) for code in codes):
+            raise ValueError("a merged label does not have a category's code")
+        feature = replace(feature, shared=Labels(labels, np.array(codes, np.int64)))
+        if not are_distinct(feature.listed.points):
+            raise ValueError("a label has two codes")
+        return feature
 
 
 class Bins(Displayed, Mapping[str, FeatureBins]):
@@ -212,6 +250,10 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
     def __len__(self) -> int:
         return len(self._features)
 
+    def __or__(self, more: "Bins") -> "Bins":
+        """The features of both. As with dicts, the right side wins where both have one."""
+        return Bins(self._features | more._features) if isinstance(more, Bins) else NotImplemented
+
     def _summary(self) -> Summary:
         rows = (
             (name, f.type, "categorical" if f.categorical else "numeric", f.num_codes - 1, f.bits, f.outline())
@@ -223,7 +265,8 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
     def to_json(self) -> str:
         """JSON text that `from_json` turns back into exactly these bins."""
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
-        return json.dumps({"format": "coltile-bins", "version": VERSION, "features": features})
+        version = VERSION if any(each.merges_labels or each.extended for each in self._features.values()) else 1
+        return json.dumps({"format": "coltile-bins", "version": version, "features": features})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Bins":
@@ -231,7 +274,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
             document = json.loads(text)
             if document["format"] != "coltile-bins":
                 raise ValueError(f"its format is {document['format']!r}")
-            if document["version"] != VERSION:
+            if document["version"] not in range(1, VERSION + 1):
                 raise ValueError(f"it has version {document['version']}, which needs a newer coltile")
             check_limit("features", len(document["features"]), MAX_COLUMNS)
             return cls({record["name"]: FeatureBins.from_dict(record) for record in document["features"]})

@@ -110,28 +110,23 @@ class Schema:
         return Schema({**self.types, **types}, bins, lineage)
 
     def unbinned(self, bins: Bins) -> dict[str, FeatureBins]:
-        """Those of `bins` that are yet to be applied, after checking that all of them fit their columns."""
+        """Those of `bins` whose columns are raw, after checking that they fit them."""
         if not isinstance(bins, Bins):
             raise ColumnTypeError(f"bin() takes the Bins that fit_bins() returned, not {type(bins).__name__}")
         for name, feature in bins.items():
             found = self.type_of(name)
             if name in self.bins:
-                if not self.bins[name].extends(feature):
-                    raise ColumnTypeError(f"column {name!r} already holds the codes of other bins")
-            elif "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
+                continue
+            if "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}"
                 )
-            elif kind_of(found) == kind_of(feature.type) == "instant" and _zoned(found) != _zoned(feature.type):
+            if kind_of(found) == kind_of(feature.type) == "instant" and _zoned(found) != _zoned(feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}: "
                     "only one has a time zone, so give the column's times one, or take it away"
                 )
         return {name: feature for name, feature in bins.items() if name not in self.bins}
-
-    def recoded(self, bins: Bins) -> dict[str, FeatureBins]:
-        """Those of `bins`, which `unbinned` has checked, whose columns hold the codes of finer ones."""
-        return {name: feature for name, feature in bins.items() if self.bins.get(name, feature) != feature}
 
     def binned(self, bins: Mapping[str, FeatureBins]) -> "Schema":
         types = {**self.types, **{name: arrow_type(feature.dtype) for name, feature in bins.items()}}

@@ -8,7 +8,7 @@ import numpy as np
 
 from coltile.interop.catboost.container import cb, every_label, temporary_file
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
+from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
 from coltile.types.bins import Bins, FeatureBins
 
 _LOWEST = np.finfo(np.float32).min
@@ -43,6 +43,7 @@ def check_splits_on_codes(booster: Any, bins: Bins) -> None:
 
 
 def warn_where_inexact(bins: Bins) -> None:
+    warn_of_merged_labels(bins)
     warn_inexact(
         [name for name, feature in bins.items() if blurs_an_edge(feature, np.float32)],
         "CatBoost cannot tell two bins apart, since it reads values as float32",

@@ -31,7 +31,8 @@ def link_of(loss: str) -> Link:
 
 def spelled_labels(feature: FeatureBins) -> list[str]:
     """For each code, the text that CatBoost is given. It has no missing category, so that gets a label too."""
-    labels, missing = [str(label) for label in feature.categories], "(missing)"
+    named = range(feature.num_codes - 1) if feature.merges_labels else feature.categories
+    labels, missing = [str(label) for label in named], "(missing)"
     while missing in labels:
         missing = f"({missing})"
     return [missing, *labels]

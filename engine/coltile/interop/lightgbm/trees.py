@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
+from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -98,10 +98,13 @@ def pandas_categories(bins: Bins) -> list[list[Any]] | None:
     features = [feature for feature in bins.values() if feature.categorical]
     if any(kind_of(feature.type) not in ("text", "int", "float", "bool", "null") for feature in features):
         return None
+    if any(feature.merges_labels for feature in features):
+        return None
     return [feature.categories.tolist() for feature in features]
 
 
 def warn_where_inexact(bins: Bins) -> None:
+    warn_of_merged_labels(bins)
     warn_inexact(
         [name for name, feature in bins.items() if blurs_an_edge(feature, np.float64) or _has_tiny_edge(feature)],
         "LightGBM cannot tell two bins apart, since it reads values as float64 and those within 1e-35 of 0 as 0",

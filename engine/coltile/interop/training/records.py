@@ -6,7 +6,6 @@ A table costs some tens of microseconds a column, whatever its length. Here a va
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -20,7 +19,7 @@ from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.interop.training.tables import refuse_unmarked_codes
 from coltile.kernels import backend_for
-from coltile.ops.meeting import points_as, rounding_type
+from coltile.ops.meeting import categories_as, points_as, rounding_type
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, TEMPORAL, arrow_type, kind_of, storage_dtype
@@ -165,7 +164,7 @@ def _coder(feature: FeatureBins, type: pa.DataType) -> Coder:
         return partial(_rounded, _coder(feature, narrow), storage_dtype(narrow))
     if feature.categorical:
         codes = _category_codes(feature, type)
-        return lambda value: codes.get(value, 0)
+        return lambda value: codes.get(value, feature.other) if value == value else 0
     edges = points_as(feature, type)[0].tolist()
     if feature.zero_as_missing:
         return lambda value: 1 + bisect_right(edges, value) if value == value and value else 0
@@ -179,11 +178,11 @@ def _rounded(coder: Coder, dtype: np.dtype[Any], value: Any) -> int:
 
 def _category_codes(feature: FeatureBins, type: pa.DataType) -> dict[Any, int]:
     if kind_of(type) in LABELS:
-        labels = feature.points.view(pa.large_binary()).to_pylist()
+        listed = feature.listed
+        labels = listed.points.view(pa.large_binary()).to_pylist()
         if kind_of(type) == "text":
             labels = [label.decode(errors="surrogateescape") for label in labels]
-        return {label: code for code, label in enumerate(labels, 1)}
-    order = np.argsort(feature.points)
-    points, same = points_as(replace(feature, points=feature.points[order]), type)
-    codes = dict(zip(points[same].tolist(), (order[: len(points)][same] + 1).tolist(), strict=True))
+        return dict(zip(labels, listed.codes.tolist(), strict=True))
+    listed = categories_as(feature, type)
+    codes = dict(zip(listed.points.tolist(), listed.codes.tolist(), strict=True))
     return codes | {0: 0} if feature.zero_as_missing else codes

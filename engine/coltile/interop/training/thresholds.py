@@ -1,6 +1,6 @@
 """Edges as the floats that a trainer compares with, and the warning for those that it cannot hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,3 +34,10 @@ def warn_inexact(names: Sequence[str], problem: str) -> None:
             f"in {', '.join(map(repr, names))}, {problem}. "
             "Model.booster can send such raw values the wrong way; Model.predict is exact"
         )
+
+
+def warn_of_merged_labels(bins: Mapping[str, FeatureBins]) -> None:
+    warn_inexact(
+        [name for name, feature in bins.items() if feature.merges_labels],
+        "several labels share a code, which a booster does not know: give it Model.booster_input(frame)",
+    )

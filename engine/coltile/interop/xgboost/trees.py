@@ -9,7 +9,7 @@ import numpy as np
 
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact
+from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -26,6 +26,7 @@ _INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
 
 
 def warn_where_inexact(bins: Bins) -> None:
+    warn_of_merged_labels(bins)
     warn_inexact(
         [name for name, feature in bins.items() if blurs_an_edge(feature, np.float32)],
         "XGBoost cannot tell two bins apart, since it reads values as float32",
@@ -134,6 +135,8 @@ def booster_categories(bins: Bins) -> dict[str, Any] | None:
 def _labels(feature: FeatureBins) -> dict[str, Any] | None:
     if not feature.categorical:
         return {"offsets": [], "values": []}
+    if feature.merges_labels:
+        return None
     labels = feature.categories.tolist()
     if labels and str(feature.type) in _INTEGER_TYPES:
         return {"type": _INTEGER_TYPES[str(feature.type)], "values": labels}

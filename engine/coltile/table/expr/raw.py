@@ -10,7 +10,7 @@ import pyarrow as pa
 from coltile.errors import ArgumentError, warn
 from coltile.ops import elementwise
 from coltile.ops.deciding import Flags, answers_by_edges, inside_a_bin
-from coltile.ops.splitting import category_code, warn_of_other_values
+from coltile.ops.splitting import answers_by_groups, is_listed, warn_of_other_values
 from coltile.table.batch import Batch
 from coltile.table.expr.literals import comparison_with, membership
 from coltile.table.expr.terms import Term
@@ -78,15 +78,30 @@ class Binned:
         each = [self._by_edges("equal", value) for value in values]
         undecided = [value for value, answers in zip(values, each, strict=True) if answers is None]
         decided = [answers for answers in each if answers is not None]
-        if undecided or self.feature.categorical:
+        if self.feature.merges_labels:
+            term = self._in_groups(values)
+        elif undecided or self.feature.categorical:
             term = membership(self._uncoded(*undecided[:1]), values)
         else:
             answers = np.logical_or.reduce([np.zeros(self.feature.num_codes, np.bool_), *decided])
             term = Term(pa.bool_(), elementwise.by_code, (self._stored(),), (answers,))
-        lacks_one = self.feature.categorical and not all(category_code(self.feature, value) for value in values)
+        lacks_one = self.feature.categorical and not all(is_listed(self.feature, value) for value in values)
         if not null_is_false or lacks_one or any(self._true_of_zero("equal", value) for value in values):
             self._check_missing_is_null(nan_matters=not null_is_false)
         return term
+
+    def _in_groups(self, labels: Sequence[Any]) -> Term:
+        # This refuses labels of the wrong type.
+        membership(Term(self.type, Batch.column), labels)
+        if (answers := answers_by_groups(self.feature, labels, self.lineage.covered)) is None:
+            raise self._shared_code()
+        return Term(pa.bool_(), elementwise.by_code, (self._stored(),), (answers,))
+
+    def _shared_code(self) -> ArgumentError:
+        return ArgumentError(
+            f"several labels share a code of column {self.name!r}, so in raw units it has only is_null() and tests "
+            f"for all the listed labels of a code: {_RAW_FIRST}"
+        )
 
     def _by_edges(self, ufunc: str, value: Any) -> Flags | None:
         if self.feature.categorical or kind_of(self.type) == "null":
@@ -110,6 +125,8 @@ class Binned:
     def _uncoded(self, *threshold: Any) -> Term:
         """`threshold` is the value that the edges did not decide, if that is why the values are needed."""
         feature = self.feature
+        if feature.shared is not None or (feature.other and not self.lineage.covered):
+            raise self._shared_code()
         points = feature.points if feature.categorical else feature.values
         if points is None and threshold:
             # Python's floats print with all their digits, so an edge that is named can be typed.
@@ -131,7 +148,8 @@ class Binned:
                 f"column {self.name!r} was binned with zero_as_missing, so its zeros cannot be told from its "
                 f"nulls: use col({self.name!r}).codes() == 0 for both, or {_RAW_FIRST}"
             )
-        if (self.feature.categorical or kind_of(self.type) == "null") and not self.lineage.covered:
+        loses_labels = (self.feature.categorical and not self.feature.other) or kind_of(self.type) == "null"
+        if loses_labels and not self.lineage.covered:
             warn(
                 f"column {self.name!r} may have had labels that its bins lack, and those count as null here: "
                 f"{_RAW_FIRST}"

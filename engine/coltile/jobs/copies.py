@@ -1,0 +1,58 @@
+"""Let a store remember which of its rows are copies of one another, in the hidden column `COPY_OF`."""
+
+import pyarrow as pa
+
+from coltile.io.store.appending import appended_schema
+from coltile.io.store.manifest import Manifest
+from coltile.io.store.publishing import Save
+from coltile.jobs.runner import Runner
+from coltile.jobs.update import update
+from coltile.plan.plan import Plan
+from coltile.plan.sources.source import COPY_OF, ROW_BITS
+from coltile.plan.sources.store import StoreSource
+from coltile.plan.steps.columns import Assign
+from coltile.table.expr import bind, col
+from coltile.types.schema import Schema
+
+_NUMBERS = 1 << ROW_BITS
+_SPACE_STRIDE = int(_NUMBERS * 0.618_033_988_75)
+"""Spreads row spaces evenly over one. Should two meet, that only keeps some unrelated rows in one fold."""
+
+
+def visible(schema: Schema) -> Schema:
+    return schema.select([name for name in schema.types if name != COPY_OF]) if COPY_OF in schema.types else schema
+
+
+def stored_plan(source: StoreSource, manifest: Manifest) -> Plan:
+    if COPY_OF not in manifest.schema.types:
+        return Plan(source, manifest.schema)
+    return Plan(source, visible(manifest.schema), repeats=True, identity=COPY_OF)
+
+
+def for_save(runner: Runner) -> Runner:
+    """The rows of a new store."""
+    return _marked(runner) if runner.unresolved.repeats else runner
+
+
+def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
+    """The rows to append, and the store, which first gets the hidden column if only they would have it."""
+    plan, old, location = runner.unresolved, change.base, change.destination.store
+    from_itself = any(isinstance(each, StoreSource) and each.location == location for each in plan.source.origins)
+    if not (plan.repeats or from_itself):
+        return _marked(runner, offset=old.rows) if COPY_OF in old.schema.types else runner, change
+    if COPY_OF not in old.schema.types:
+        # What does not fit is refused before the store changes.
+        appended_schema(old.schema, plan.schema, location)
+        numbered = Plan(StoreSource.of(location, change.generation, old), Schema({}))
+        update(_marked(Runner(numbered, (), runner.executor)), Save(location, "update"), None, ())
+        change = Save(location, "append")
+    return _marked(runner), change
+
+
+def _marked(runner: Runner, offset: int = 0) -> Runner:
+    plan = runner.unresolved
+    number = col(plan.identity)
+    in_one_space = (number + number // _NUMBERS * _SPACE_STRIDE + offset) % _NUMBERS
+    term = bind(in_one_space, Schema({plan.identity: pa.int64()}))
+    plan = plan.then(Assign({COPY_OF: term}), plan.schema.adding({COPY_OF: term.type}))
+    return Runner(plan, (*runner.names, COPY_OF), runner.executor)
