@@ -10,6 +10,7 @@ from coltile.jobs.runner import Runner
 from coltile.jobs.save import save_schedule
 from coltile.plan.cost import Place, Share
 from coltile.plan.schedule import Schedule
+from coltile.plan.sources.parquet import ParquetSource
 from coltile.present.text import plural
 
 _LISTED_COLUMNS = 40
@@ -26,6 +27,7 @@ def explain(runner: Runner) -> str:
         _line("source", "; ".join(origin.describe() for origin in source.origins)),
         _line("device", f"{resources.device}, {plural(resources.threads, 'task')} at a time"),
         _line("columns read", _listed(list({name: None for origin in origins for name in origin.names}))),
+        *_parquet_lines([origin for origin in origins if isinstance(origin, ParquetSource)]),
         _line("rows", rows),
         _line("memory", f"{format_bytes(resources.budget)} for each task"),
     ]
@@ -49,6 +51,19 @@ def _listed(names: Sequence[str]) -> str:
     if len(names) > _LISTED_COLUMNS:
         return f"{shown} and {len(names) - _LISTED_COLUMNS:,} more"
     return shown or "none"
+
+
+def _parquet_lines(sources: Sequence[ParquetSource]) -> Iterator[str]:
+    if paged := {name: None for source in sources for name in source.paged}:
+        yield _line("  from pages", _listed(list(paged)))
+    by_obstacle: dict[str, dict[str, None]] = {}
+    for source in sources:
+        for name, obstacle in source.obstacles.items():
+            by_obstacle.setdefault(obstacle, {})[name] = None
+    if by_obstacle:
+        yield _line(
+            "  by pyarrow", "; ".join(f"{_listed(list(names))} ({why})" for why, names in by_obstacle.items())
+        )
 
 
 def _schedule_lines(schedule: Schedule) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Fit bins."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import warn
 from coltile.errors.remedies import Message, argument
+from coltile.io.parquet.paths import IrregularError
 from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
 from coltile.ops.fitting import Rule, Sketch, table_slots
@@ -24,6 +26,7 @@ from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
+    from coltile.io.parquet.stretches import Stretch
     from coltile.ops.sketching import Sketcher
 
 _HASHED_LABEL_BYTES = 64
@@ -116,10 +119,22 @@ class Fit(MergingSink):
         )
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:
+        if (stretches := partition.stretches()) is not None:
+            # pyarrow starts again on pages that the page reader does not understand.
+            with suppress(IrregularError):
+                return self._consume_pages(partition, stretches)
         sketcher = self._sketcher(partition)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
+        return sketcher.finish()
+
+    def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
+        sketcher, row = self._sketcher(partition), partition.span.start
+        for rows, bands, others in stretches:
+            sketcher.add_pages(bands, rows, others.columns(others.entries), row)
+            row += len(rows)
+            del others
         return sketcher.finish()
 
     def _sketcher(self, partition: Partition) -> "Sketcher":

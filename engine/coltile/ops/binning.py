@@ -1,6 +1,6 @@
 """Turn values into codes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from coltile.columns.arrow import decoded, host_values
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
+from coltile.ops.entries import Entries
 from coltile.ops.meeting import as_met, categories_as, points_as
 from coltile.types.bins import FeatureBins, code_dtype
 from coltile.types.dtypes import kind_of
@@ -38,34 +39,59 @@ class Binner:
     """Bins batch after batch, building each feature's search index once."""
 
     def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
-        self._bins = bins
+        self.bins = bins
+        self.dtypes = {name: feature.dtype for name, feature in bins.items()}
         self._backend = backend
         self._searches: dict[str, _Search] = {}
 
     def __call__(self, columns: Mapping[str, Column]) -> dict[str, Column]:
-        backend, xp = self._backend, self._backend.xp
-        codes: dict[str, Array] = {}
-        jobs: dict[str, BinJob] = {}
-        for name, feature in self._bins.items():
-            column = as_met(decoded(columns[name]), feature)
-            if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
-                codes[name] = xp.zeros(len(column), feature.dtype)
-            elif column.labels is not None:
-                codes[name] = column.look_up(label_codes(column.labels, feature), 0)
+        return self.some({name: columns[name] for name in self.bins})
+
+    def some(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """The codes of just these columns."""
+        codes = self._codes(list(columns.items()))
+        return {name: Column.of(self._backend, array) for name, array in zip(columns, codes, strict=True)}
+
+    def bin_entries(self, tables: Sequence[Entries]) -> None:
+        """Set their `codes`. The backend is the CPU's."""
+        numeric = []
+        for each in tables:
+            if not isinstance(each.values, pa.Array):
+                numeric.append(each)
+            elif kind_of(self.bins[each.name].type) == "null":
+                each.codes = np.zeros(len(each.values), self.dtypes[each.name])
             else:
-                if name not in self._searches:
-                    self._searches[name] = self._prepare(feature, column.type)
-                codes[name] = xp.empty(len(column), _found_dtype(feature))
-                values, index = searchable(column.values), self._searches[name].index
-                jobs[name] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[name])
-        if jobs:
-            backend.bin(list(jobs.values()))
-        for name, job in jobs.items():
-            search = self._searches[name]
+                each.codes = label_codes(each.values, self.bins[each.name])
+        columns = [(each.name, Column(self._backend, each.type, each.values)) for each in numeric]
+        for each, codes in zip(numeric, self._codes(columns), strict=True):
+            each.codes = codes
+
+    def _codes(self, columns: Sequence[tuple[str, Column]]) -> list[Array]:
+        backend, xp = self._backend, self._backend.xp
+        codes: list[Array] = []
+        jobs: dict[int, BinJob] = {}
+        for place, (name, given) in enumerate(columns):
+            feature = self.bins[name]
+            column = as_met(decoded(given), feature)
+            if name not in self._searches:
+                if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
+                    codes.append(xp.zeros(len(column), feature.dtype))
+                    continue
+                if column.labels is not None:
+                    codes.append(column.look_up(label_codes(column.labels, feature), 0))
+                    continue
+                self._searches[name] = self._prepare(feature, column.type)
+            codes.append(xp.empty(len(column), _found_dtype(feature)))
+            values, index = searchable(column.values), self._searches[name].index
+            jobs[place] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[place])
+        for length in {len(job.values) for job in jobs.values()}:
+            backend.bin([job for job in jobs.values() if len(job.values) == length])
+        for place, job in jobs.items():
+            search = self._searches[columns[place][0]]
             if search.values is not None:
                 is_listed = (search.values[job.out] == job.values) | (job.out == 0)
-                codes[name] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
-        return {name: Column.of(backend, array) for name, array in codes.items()}
+                codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
+        return codes
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:

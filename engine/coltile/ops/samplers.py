@@ -18,6 +18,7 @@ from coltile.ops.tallies import bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
 _NO_HASHES = np.empty(0, np.uint32)
+_ATTEMPTS = 3
 
 
 class Candidates:
@@ -84,11 +85,13 @@ class Samplers:
             [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
             np.int64,
         )
-        offer_rows(self._records, offers, hashes)
-        if len(refused := offers[self._records["wanted"][offers[:, 0]] > 0]):
-            for column in refused[:, 0].tolist():
+        # A sample that had no room is pruned at the next offer, and grown if that was not enough.
+        for attempt in range(_ATTEMPTS):
+            offer_rows(self._records, offers, hashes)
+            if not len(offers := offers[self._records["wanted"][offers[:, 0]] > 0]):
+                break
+            for column in offers[:, 0].tolist() if attempt else ():
                 self._grow(column)
-            offer_rows(self._records, refused, hashes)
         for column in self._texts.keys() & columns.keys():
             if self._texts[column].nbytes > self._texts[column].most_bytes:
                 self._tidy(column)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coltile.kernels import Backend, backend_for
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan
 from coltile.plan.sources.fetching import Fetch
+from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.source import Context, Source
 from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.step import Step
@@ -15,6 +16,9 @@ from coltile.table.batch import Batch
 from coltile.table.concat import concat, side_by_side
 from coltile.table.making import empty_batch
 from coltile.types.schema import Schema
+
+if TYPE_CHECKING:
+    from coltile.io.parquet.stretches import Stretch
 
 
 class Block(NamedTuple):
@@ -80,12 +84,20 @@ class Partition:
 
     def scan(self, block: int = 0) -> Iterator[Batch]:
         """The batches of one block, with any hidden columns. The caller has made the device current."""
-        self._pulse()
-        context = Context(
-            self.backend, self.work.batch_rows, self.work.kept_rows, self.inputs, self._pulse, self.work.ahead_bytes
-        )
         plan = Plan(self.piece.sources[block], *self.work.blocks[block])
-        return plan.scan(self.span, context)
+        return plan.scan(self.span, self._context())
+
+    def stretches(self) -> Iterator["Stretch"] | None:
+        """The rows of a partition of one block as pages, where they come to the CPU straight from Parquet."""
+        (source,), (block,) = self.piece.sources, self.work.blocks
+        if block.steps or self.work.device != "cpu" or not isinstance(source, ParquetSource) or not source.paged:
+            return None
+        return source.stretches(self.span, self._context())
+
+    def _context(self) -> Context:
+        self._pulse()
+        work = self.work
+        return Context(self.backend, work.batch_rows, work.kept_rows, self.inputs, self._pulse, work.ahead_bytes)
 
     def _pulse(self) -> None:
         self.stop_if_cancelled()

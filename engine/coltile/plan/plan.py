@@ -8,6 +8,7 @@ from typing import Any
 
 from coltile.errors import LimitError
 from coltile.plan.cost import Buffer, Cost
+from coltile.plan.early_binning import binned_early
 from coltile.plan.side_inputs import Memo, Supply
 from coltile.plan.sources.source import ROW, Context, Source
 from coltile.plan.steps.step import Keep, Step
@@ -112,8 +113,12 @@ class Plan:
         return replace(self, source=self.source.cut(span, inputs))
 
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        batches = self.source.scan(span, context)
-        for step in self.steps:
+        # A GPU does its own binning.
+        source, steps = (
+            binned_early(self.source, self.steps) if context.backend.device == "cpu" else (self.source, self.steps)
+        )
+        batches = source.scan(span, context)
+        for step in steps:
             batches = step.run(batches, context)
         return batches
 

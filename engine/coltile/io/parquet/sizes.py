@@ -2,44 +2,90 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coltile.io.parquet.opening import PAGE_BYTES, READ_BUFFER_BYTES, leaves_of
+from coltile.io.parquet.paths import Form, form_of
 from coltile.types.dtypes import LABELS, kind_of
 
 _SMALL_PAGE_WRITERS = re.compile("parquet-(cpp|mr|rs)|polars", re.IGNORECASE)
+_FEW_ROWS = 1024
+
+
+class Text(NamedTuple):
+    """The size of a column's strings."""
+
+    widest_bytes: int = 0
+    """For a row, in the row group where that is the most."""
+    total_bytes: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        """What to plan for a row. A few long strings in a short row group do not make all batches long."""
+        return min(self.widest_bytes, self.total_bytes // _FEW_ROWS + 1)
+
+    def joined(self, other: "Text") -> "Text":
+        return Text(max(self.widest_bytes, other.widest_bytes), self.total_bytes + other.total_bytes)
 
 
 class ColumnSize(NamedTuple):
     open_bytes: int
     """What reading the column holds whatever the batch size: its pages and its dictionary."""
-    label_bytes: int = 0
-    """The mean length of a string."""
+    chunk_bytes: int = 0
+    """The largest of its chunks, decompressed."""
+    stored: Text = Text()
+    """Its strings as pages hold them, where a dictionary has each once."""
+    spelled: Text = Text()
+    """Its strings with one for each row."""
+    forms: frozenset[Form] = frozenset()
+
+    def joined(self, other: "ColumnSize") -> "ColumnSize":
+        """Of the files of both."""
+        return ColumnSize(
+            max(self.open_bytes, other.open_bytes),
+            max(self.chunk_bytes, other.chunk_bytes),
+            self.stored.joined(other.stored),
+            self.spelled.joined(other.spelled),
+            self.forms | other.forms,
+        )
 
 
 def column_sizes(
     file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], types: Mapping[str, pa.DataType]
 ) -> dict[str, ColumnSize]:
     # DuckDB and fastparquet write a whole column chunk as one page.
-    small_pages = _SMALL_PAGE_WRITERS.search(file.metadata.created_by or "")
-    longest = [max(groups, key=lambda group: group.num_rows)]
+    small_pages = bool(_SMALL_PAGE_WRITERS.search(file.metadata.created_by or ""))
+    longest, rows = max(groups, key=lambda group: group.num_rows), sum(group.num_rows for group in groups)
     sizes = {}
     for name, leaf in leaves_of(file, types).items():
-        labelled = kind_of(types[name]) in LABELS
-        open_bytes = label_bytes = 0
-        for group in groups if labelled else longest:
-            chunk = group.column(leaf)
-            size, stored = chunk.total_uncompressed_size, chunk.total_compressed_size
-            width = size // max(group.num_rows, 1) + 1
-            if labelled and chunk.is_stats_set and chunk.statistics.has_min_max:
-                # A dictionary page hides the length of strings that the later pages spell out.
-                width = max(width, (len(chunk.statistics.min_raw) + len(chunk.statistics.max_raw)) // 2)
-            # Writers close a page at 1 MiB, but look only every 1,024 values.
-            held = min(size, 2 * max(PAGE_BYTES, 1024 * width)) if small_pages else size
-            open_bytes = max(open_bytes, (3 if labelled else 2) * held + min(stored, READ_BUFFER_BYTES))
-            label_bytes = max(label_bytes, width if labelled else 0)
-        sizes[name] = ColumnSize(open_bytes, label_bytes)
+        chunk = longest.column(leaf)
+        forms = frozenset([form_of(file.schema.column(leaf), chunk, len(groups), rows)])
+        if kind_of(types[name]) in LABELS:
+            sizes[name] = reduce(
+                ColumnSize.joined, (_text_size(each.column(leaf), small_pages, forms) for each in groups)
+            )
+        else:
+            size = chunk.total_uncompressed_size
+            sizes[name] = ColumnSize(_open_bytes(chunk, 0, small_pages, copies=2), size, forms=forms)
     return sizes
+
+
+def _text_size(chunk: pq.ColumnChunkMetaData, small_pages: bool, forms: frozenset[Form]) -> ColumnSize:
+    size, rows = chunk.total_uncompressed_size, max(chunk.num_values, 1)
+    stored_width = width = size // rows + 1
+    if chunk.is_stats_set and (statistics := chunk.statistics).has_min_max:
+        # A dictionary page hides the length of strings that the later pages spell out.
+        width = max(width, (len(statistics.min_raw) + len(statistics.max_raw)) // 2)
+    open_bytes = _open_bytes(chunk, width, small_pages, copies=3)
+    return ColumnSize(open_bytes, size, Text(stored_width, size), Text(width, width * rows), forms)
+
+
+def _open_bytes(chunk: pq.ColumnChunkMetaData, width: int, small_pages: bool, copies: int) -> int:
+    size = chunk.total_uncompressed_size
+    # Writers close a page at 1 MiB, but look only every 1,024 values.
+    held = min(size, 2 * max(PAGE_BYTES, 1024 * width)) if small_pages else size
+    return int(copies * held + min(chunk.total_compressed_size, READ_BUFFER_BYTES))

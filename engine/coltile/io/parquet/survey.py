@@ -1,7 +1,10 @@
 """Learn what Parquet files hold from their footers, and match their columns by name."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -28,6 +31,15 @@ class ParquetFile:
     group_rows: tuple[int, ...]
     keys: Keys
     """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
+
+    @cached_property
+    def group_starts(self) -> list[int]:
+        return list(accumulate(self.group_rows, initial=0))
+
+    def groups_in(self, span: range) -> list[int]:
+        """The row groups that have some of the file's rows in `span`."""
+        groups = range(bisect_right(self.group_starts, span.start) - 1, bisect_left(self.group_starts, span.stop))
+        return [group for group in groups if span and self.group_rows[group]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,7 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
     sizes = dict.fromkeys(types, ColumnSize(0))
     for footer in footers:
         for name in footer.sizes.keys() & sizes.keys():
-            sizes[name] = ColumnSize(*map(max, footer.sizes[name], sizes[name]))
+            sizes[name] = sizes[name].joined(footer.sizes[name])
     if len(footers) > 1:
         types = {name: with_wide_index(type) for name, type in types.items()}
     doubts = _settle_decimals(footers, types)

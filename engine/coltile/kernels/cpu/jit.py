@@ -20,13 +20,13 @@ from typing import Annotated, Any, TypeAlias
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba import carray, extending, types
+from numba import extending, types
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import internals
 from coltile.kernels.cpu.forms import CompileError
 
-__all__ = ["carray", "ir", "types"]
+__all__ = ["ir", "types"]
 
 Loop: TypeAlias = Callable[..., Any]
 Input: TypeAlias = Annotated[NDArray[Any], "read"]

@@ -2,25 +2,34 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
 from coltile.errors import ColtileError
 from coltile.io.files import for_each_file
-from coltile.io.parquet.reading import read_file
-from coltile.io.parquet.sizes import ColumnSize
+from coltile.io.parquet.decoding import Request
+from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
+from coltile.io.parquet.reading import read_file, read_stretches
+from coltile.io.parquet.sizes import ColumnSize, Text
 from coltile.io.parquet.survey import ParquetFile, Survey
 from coltile.io.ranges import fetched_ahead
+from coltile.kernels import backend_for
+from coltile.ops.binning import Binner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.streams import slices
+from coltile.types.bins import FeatureBins
 from coltile.types.limits import MAX_ROWS, check_limit
 from coltile.types.schema import require_flat
+
+if TYPE_CHECKING:
+    from coltile.io.parquet.stretches import Stretch
 
 _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
@@ -28,6 +37,8 @@ _LEVEL_BYTES = 2
 _SHARE_OF_LATER_FILES = 4
 _TEXT_GROWTH = 4
 """Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
+_TEXT_COPIES = 2
+"""Labels have offsets of eight bytes, where a page has lengths of four."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +48,8 @@ class ParquetSource(Origin):
     sizes: Mapping[str, ColumnSize]
     footer_bytes: int
     problems: Mapping[str, ColtileError]
+    bins: Mapping[str, FeatureBins] = field(default_factory=dict)
+    """Of the paged columns that it gives as codes."""
 
     @classmethod
     def of(cls, survey: Survey) -> Self:
@@ -74,33 +87,89 @@ class ParquetSource(Origin):
         types, sizes = ({name: table[name] for name in source.names} for table in (self.types, self.sizes))
         return replace(source, types=types, sizes=sizes, problems={})
 
+    @cached_property
+    def obstacles(self) -> dict[str, str]:
+        """Why columns go through pyarrow."""
+        stored = (name for name in self.names if self.sizes[name].forms)
+        return {name: why for name in stored if (why := obstacle(self.sizes[name].forms, self.types[name]))}
+
+    @cached_property
+    def paged(self) -> dict[str, int]:
+        """The columns for the page reader, with the text in a row of each."""
+        sizes = self.sizes.items()
+        return {name: size.stored.row_bytes for name, size in sizes if size.forms and name not in self.obstacles}
+
+    def _texts(self) -> dict[str, Text]:
+        texts = {name: size.stored if name in self.paged else size.spelled for name, size in self.sizes.items()}
+        return {name: text for name, text in texts.items() if text.total_bytes}
+
+    @property
+    def text_bytes(self) -> int:
+        return _TEXT_COPIES * sum(text.total_bytes for text in self._texts().values())
+
     def cost(self) -> Cost:
-        widths = [width(type) for type in self.types.values()]
-        text_bytes = sum(size.label_bytes + WORD_BYTES for size in self.sizes.values() if size.label_bytes)
-        decoded_bytes = sum(max(bytes, _LEAST_DECODED_BYTES) + _LEVEL_BYTES for bytes in widths)
+        sizes, widths = self.sizes, {name: width(type) for name, type in self.types.items()}
+        texts = {name: text.row_bytes + WORD_BYTES for name, text in self._texts().items()}
+        # A small chunk of numbers is held once, decompressed, and its rows are made straight from that.
+        whole = {
+            name: sizes[name].chunk_bytes for name in self.paged if sizes[name].chunk_bytes <= WHOLE_CHUNK_BYTES
+        }
+        held_bytes = sum(
+            whole[name] + whole[name] // 4 if name in whole and name not in texts else size.open_bytes
+            for name, size in sizes.items()
+        )
+        decoded_bytes = sum(
+            max(widths[name], _LEAST_DECODED_BYTES) + _LEVEL_BYTES for name in widths.keys() - whole.keys()
+        )
+        growing_bytes = _TEXT_GROWTH * sum(texts[name] for name in texts.keys() - whole.keys())
         return self.numbering_cost() + Cost.of(
             Buffer("decoding", "a footer", "host", self.footer_bytes),
-            Buffer("decoding", "pages and dictionaries", "host", sum(s.open_bytes for s in self.sizes.values())),
+            Buffer("decoding", "compressed pages", "host", min(sum(whole.values()), BAND_BYTES)),
+            Buffer("decoding", "pages and dictionaries", "host", held_bytes),
             Buffer("decoding", "decoded values and null levels", "host", row_bytes=decoded_bytes),
-            Buffer("decoding", "the reader's text", "host", row_bytes=_TEXT_GROWTH * text_bytes),
-            live_columns("columns as read", sum(widths)),
-            live_text(text_bytes),
+            Buffer("decoding", "the reader's text", "host", row_bytes=growing_bytes),
+            live_columns("columns as read", sum(widths.values())),
+            live_text(sum(texts.values())),
+        )
+
+    def binning(self, bins: Mapping[str, FeatureBins]) -> tuple[Self, Collection[str]]:
+        taken = {name: feature for name, feature in bins.items() if name in self.paged}
+        return replace(self, bins={**self.bins, **taken}), taken
+
+    @cached_property
+    def _binner(self) -> Binner:
+        return Binner(self.bins, backend_for("cpu"))
+
+    def _request(self, context: Context) -> Request:
+        return Request(
+            self.types, self.paged, context.backend, context.batch_rows, context.ahead_bytes, context.memo
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         if not self.names:
             return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
-        return read_file(
-            self.chunks[index], span, self.types, context.backend, context.batch_rows, context.ahead_bytes
-        )
+        return read_file(self.chunks[index], span, self._request(context), self._binner)
 
     def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
-        sources = [self.chunks[index].source for index in spans]
-        if len(sources) < 2 or not self.names or not all(source.location.concurrent for source in sources):
-            yield from super().read_each(spans, context)
+        if not self.names:
+            return super().read_each(spans, context)
+        return (read_file(*arguments, self._binner) for arguments in self._files(spans, context))
+
+    def stretches(self, span: range, context: Context) -> Iterator["Stretch"]:
+        """The rows of `scan` without their numbers, as `io.parquet.stretches` gives them."""
+        for arguments in self._files(self.spans_within(span), context):
+            for stretch in read_stretches(*arguments):
+                context.pulse()
+                yield stretch
+                del stretch
+
+    def _files(self, spans: Mapping[int, range], context: Context) -> Iterator[tuple[ParquetFile, range, Request]]:
+        files, request = [self.chunks[index] for index in spans], self._request(context)
+        if len(files) < 2 or not all(file.source.location.concurrent for file in files):
+            yield from ((file, span, request) for file, span in zip(files, spans.values(), strict=True))
             return
         later_bytes = context.ahead_bytes // _SHARE_OF_LATER_FILES
-        context = replace(context, ahead_bytes=context.ahead_bytes - later_bytes)
-        with closing(fetched_ahead(sources, later_bytes)) as fetched:
-            for (index, span), source in zip(spans.items(), fetched, strict=True):
-                yield replace(self, chunks=[replace(self.chunks[index], source=source)]).read(0, span, context)
+        request = replace(request, ahead_bytes=context.ahead_bytes - later_bytes)
+        with closing(fetched_ahead([file.source for file in files], later_bytes)) as fetched:
+            for file, span, source in zip(files, spans.values(), fetched, strict=True):
+                yield replace(file, source=source), span, request

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from coltile.kernels import Backend
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns
 from coltile.plan.side_inputs import Supply
 from coltile.table.batch import Batch
+from coltile.types.bins import FeatureBins
 
 ROW = "\0row"
 """A hidden column of source row numbers. Like any other, it exists only where a step needs it."""
@@ -34,6 +35,8 @@ class Context:
     """Called for each batch. It raises once the job has been cancelled."""
     ahead_bytes: int = 0
     """What an origin that is `fetched` may hold of bytes that it has not decoded yet."""
+    memo: dict[str, Any] = field(default_factory=dict)
+    """What origins keep from one span to the next."""
 
 
 class Source(ABC):
@@ -71,6 +74,10 @@ class Source(ABC):
     def resolve(self, supply: Supply) -> "Source":
         """This source with its side inputs, and so with its rows known."""
         return self
+
+    def binning(self, bins: Mapping[str, FeatureBins]) -> tuple["Source", Collection[str]]:
+        """A source that gives as codes those of some columns for which that is quicker, and their names."""
+        return self, ()
 
     @property
     def remote(self) -> bool:
@@ -159,12 +166,17 @@ class Origin(Source):
             self, chunks=self.chunks[found.start : found.stop], starts=self.starts[found.start : found.stop + 1]
         )
 
-    def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        position, spans = span.start, {}
+    def spans_within(self, span: range) -> dict[int, range]:
+        """The arguments of `read` for each chunk that a span reaches."""
+        spans = {}
         for index in overlapping(self.starts, span):
             start, stop = self.starts[index : index + 2]
             spans[index] = range(max(span.start, start) - start, min(span.stop, stop) - start)
-        for batches in self.read_each(spans, context):
+        return spans
+
+    def scan(self, span: range, context: Context) -> Iterator[Batch]:
+        position = span.start
+        for batches in self.read_each(self.spans_within(span), context):
             for batch in batches:
                 context.pulse()
                 position += batch.rows

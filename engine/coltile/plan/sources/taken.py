@@ -1,7 +1,7 @@
 """The source of `take` and `slice`: another source's rows by position."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -16,6 +16,7 @@ from coltile.plan.sources.fetching import cut_for_index
 from coltile.plan.sources.source import Context, Origin, Source
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
+from coltile.types.bins import FeatureBins
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,10 @@ class Taken(Source):
 
     def narrow(self, names: Collection[str]) -> Self:
         return replace(self, source=self.source.narrow(names))
+
+    def binning(self, bins: Mapping[str, FeatureBins]) -> tuple[Self, Collection[str]]:
+        source, names = self.source.binning(bins)
+        return replace(self, source=source), names
 
     def cost(self) -> Cost:
         cost = self.source.cost() + Cost.of(

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import carray, ir, types
+from coltile.kernels.cpu.jit import ir, types
 
 WORD_BYTES = 8
-_BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+_WORD = ir.IntType(64)
 
 
 def record(*names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
@@ -17,17 +17,42 @@ def record(*names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @jit.intrinsic
-def _void_pointer(_: Any, place: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], _BYTE.as_pointer())
+def view(_: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """The array of `count` items at an address. Numba's own `carray` needs its allocator, which is slow to load."""
+    result = types.Array(dtype.dtype, 1, "C")
 
-    return types.voidptr(types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(result)(context, builder)
+        size = _WORD(context.get_abi_sizeof(context.get_data_type(result.dtype)))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return result(types.int64, types.int64, dtype), emit
 
 
 @jit.subroutine
-def view(address: int, count: int, dtype: Any) -> Any:
-    """The array of `count` items at an address."""
-    return carray(_void_pointer(address), count, dtype)
+def item_at(address: int, count: int, size: int, place: Any) -> Any:
+    """One of `count` unsigned items of `size` bytes, as a uint64. So one loop serves all sizes."""
+    if size == 8:
+        return view(address, count, np.uint64)[place]
+    if size == 4:
+        return np.uint64(view(address, count, np.uint32)[place])
+    if size == 2:
+        return np.uint64(view(address, count, np.uint16)[place])
+    return np.uint64(view(address, count, np.uint8)[place])
+
+
+@jit.subroutine
+def set_item(address: int, count: int, size: int, place: Any, item: Any) -> None:
+    if size == 8:
+        view(address, count, np.uint64)[place] = item
+    elif size == 4:
+        view(address, count, np.uint32)[place] = item
+    elif size == 2:
+        view(address, count, np.uint16)[place] = item
+    else:
+        view(address, count, np.uint8)[place] = item
 
 
 @jit.intrinsic
@@ -44,7 +69,7 @@ def _word_from(_: Any, data: Any, at: Any, last_byte: Any) -> Any:
 def word_at(data: Any, at: int) -> Any:
     """The little-endian int64 at any place in an array of bytes."""
     # The last byte is indexed only so that a bounds check sees it.
-    return _word_from(data, at, data[at + WORD_BYTES - 1])
+    return _word_from(data, at, data[np.uint64(at + WORD_BYTES - 1)])
 
 
 @jit.intrinsic

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address
-from coltile.kernels.cpu.plain.buffers import record, view
+from coltile.kernels.cpu.plain.buffers import item_at, record, set_item, view
 from coltile.kernels.cpu.plain.tally import is_ordinary
 
 SAMPLE = record(
@@ -19,7 +19,7 @@ SAMPLE = record(
     "hashes_address",
     "capacity",
     "held",  # Rows above the threshold stay until their room is needed.
-    "wanted",  # The capacity that would have taken an offer that did not fit, or 0.
+    "wanted",  # The capacity that would have taken an offer that did not fit, or 0. It asks to prune.
 )
 
 OFFER = record("column", "address", "valid_address")
@@ -53,49 +53,38 @@ def _hashing() -> Loop:
 
 
 @jit.subroutine
-def _prune(sample: Any, values: Any, hashes: Any) -> None:
+def _prune(sample: Any) -> None:
+    count, size, at, threshold = sample.held, sample.item_bytes, sample.values_address, sample.threshold
+    hashes, held = view(sample.hashes_address, count, np.uint32), np.uint64(0)
     # Every row is written and only some are kept, since a branch on a hash cannot be predicted.
-    held, threshold = np.uint64(0), sample.threshold
-    for row in range(sample.held):
-        hash = hashes[row]
-        values[held], hashes[held] = values[row], hash
+    for row in range(np.uint64(count)):
+        hash = hashes[held] = hashes[row]
+        set_item(at, count, size, held, item_at(at, count, size, row))
         held += np.uint64(hash <= threshold)
     sample.held = held
 
 
 @jit.subroutine
-def _offer(offer: Any, sample: Any, offered: Any, item: Any) -> None:
-    values, hashes = (
-        view(sample.values_address, sample.capacity, item),
-        view(sample.hashes_address, sample.capacity, np.uint32),
+def _append(sample: Any, offer: Any, offered: Any) -> Any:
+    """Add the rows that belong to a sample. Returns how many it has then, whether there was room or not."""
+    count, size, capacity, to, at = (
+        len(offered),
+        sample.item_bytes,
+        sample.capacity,
+        sample.values_address,
+        offer.address,
     )
-    if offer.address == PRUNE:
-        _prune(sample, values, hashes)
-        return
-    items, valid = view(offer.address, len(offered), item), view(offer.valid_address, len(offered), np.uint8)
-    magnitude, greatest, threshold = item(sample.magnitude), item(sample.greatest), np.uint32(sample.threshold)
-    all_valid, sample.wanted = offer.valid_address == 0, 0
-    if sample.held + len(items) >= sample.capacity:
-        count = 0
-        for row in range(len(items)):
-            count += (
-                (offered[row] <= threshold)
-                & is_ordinary(items[row], magnitude, greatest)
-                & (all_valid or valid[row] != 0)
-            )
-        if sample.held + count >= sample.capacity:
-            _prune(sample, values, hashes)
-        if sample.held + count >= sample.capacity:
-            sample.wanted = sample.held + count + 1
-            return
-    held = np.uint64(sample.held)
-    for row in range(len(items)):
-        value, hash = items[row], offered[row]
-        values[held], hashes[held] = value, hash
+    valid, hashes = view(offer.valid_address, count, np.uint8), view(sample.hashes_address, capacity, np.uint32)
+    magnitude, greatest, threshold = np.uint64(sample.magnitude), np.uint64(sample.greatest), sample.threshold
+    held, last, all_valid = np.uint64(sample.held), np.uint64(capacity - 1), offer.valid_address == 0
+    for row in range(np.uint64(count)):
+        item, hash, place = item_at(at, count, size, row), offered[row], held if held < last else last
+        hashes[place] = hash
+        set_item(to, capacity, size, place, item)
         held += np.uint64(
-            (hash <= threshold) & is_ordinary(value, magnitude, greatest) & (all_valid or valid[row] != 0)
+            (hash <= threshold) & is_ordinary(item, magnitude, greatest) & (all_valid or valid[row] != 0)
         )
-    sample.held = held
+    return np.int64(held)
 
 
 @jit.kernel
@@ -106,13 +95,11 @@ def _offering() -> Loop:
         for number in range(num_offers):
             offer = offers[number]
             sample = samples[offer.column]
-            if sample.item_bytes == 8:
-                _offer(offer, sample, hashes, np.uint64)
-            elif sample.item_bytes == 4:
-                _offer(offer, sample, hashes, np.uint32)
-            elif sample.item_bytes == 2:
-                _offer(offer, sample, hashes, np.uint16)
-            else:
-                _offer(offer, sample, hashes, np.uint8)
+            if offer.address == PRUNE or sample.wanted:
+                _prune(sample)
+            held = _append(sample, offer, hashes)
+            sample.wanted = 0 if held < sample.capacity else held + 1
+            if not sample.wanted:
+                sample.held = held
 
     return add

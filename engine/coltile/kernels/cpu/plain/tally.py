@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address
-from coltile.kernels.cpu.plain.buffers import record, view
+from coltile.kernels.cpu.plain.buffers import item_at, record, set_item, view
 
 TALLY = record(
     "item_bytes",
@@ -25,10 +25,11 @@ TALLY = record(
     "table_bits",
 )
 
-EACH, FLAGGED, COUNTED, TRIAL = range(4)
+EACH, FLAGGED, COUNTED, TRIAL = 0, 1, 4, -1
 """A piece's values are each that of one row, or have a byte that says whether they are, or have a uint32 count.
 
-Those of a trial are not added. Its `weights_address` becomes 1 if nothing but their rows' number would matter.
+The kind is the size of that weight. A trial's values are not added. Its `weights_address` becomes 1 if they
+are all ordinary and add no distinct value.
 """
 
 PIECE = record("column", "address", "items", "kind", "weights_address")
@@ -43,77 +44,48 @@ def add_pieces(tallies: NDArray[Any], pieces: NDArray[np.int64]) -> None:
 
 @jit.subroutine
 def is_ordinary(item: Any, magnitude: Any, greatest: Any) -> Any:
-    return ((item & magnitude) != 0) & ((item & magnitude) <= greatest)
+    """All three are uint64. Zero wraps around to the greatest number."""
+    return (item & magnitude) - np.uint64(1) < greatest
 
 
 @jit.subroutine
-def _count(items: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any, Any]:
-    """The ordinary values, the zeros and the NaNs. Narrow sums fill more lanes of a vector."""
-    nans, zeros = np.uint32(0), np.uint32(0)
-    for row in range(len(items)):
-        nans = np.uint32(nans + ((items[row] & magnitude) > greatest))
-        zeros = np.uint32(zeros + ((items[row] & magnitude) == 0))
-    return len(items) - np.int64(nans) - np.int64(zeros), np.int64(zeros), np.int64(nans)
+def _count(piece: Any, tally: Any, weight_bytes: int) -> tuple[Any, Any, Any]:
+    """The rows, and those of them that are ordinary and zero."""
+    at, count, size, weights_at = piece.address, piece.items, tally.item_bytes, piece.weights_address
+    magnitude, greatest = np.uint64(tally.magnitude), np.uint64(tally.greatest)
+    rows, ordinary, zeros = 0, 0, 0
+    for place in range(np.uint64(count)):
+        item = item_at(at, count, size, place)
+        weight: Any = np.int64(item_at(weights_at, count, weight_bytes, place)) if weight_bytes else np.int64(1)
+        rows += weight
+        ordinary += weight if is_ordinary(item, magnitude, greatest) else 0
+        zeros += 0 if item & magnitude else weight
+    return rows, ordinary, zeros
 
 
 @jit.subroutine
-def _weigh(items: Any, weights: Any, magnitude: Any, greatest: Any) -> tuple[Any, Any, Any]:
-    rows, ordinary, zeros = np.uint32(0), np.uint32(0), np.uint32(0)
-    for row in range(len(items)):
-        weight = np.uint32(weights[row])
-        rows = np.uint32(rows + weight)
-        ordinary = np.uint32(ordinary + (weight if is_ordinary(items[row], magnitude, greatest) else np.uint32(0)))
-        zeros = np.uint32(zeros + (weight if (items[row] & magnitude) == 0 else np.uint32(0)))
-    return np.int64(ordinary), np.int64(zeros), np.int64(rows) - np.int64(ordinary) - np.int64(zeros)
-
-
-@jit.subroutine
-def _collect(items: Any, piece: Any, tally: Any, table: Any, magnitude: Any, greatest: Any) -> bool:
+def _collect(piece: Any, tally: Any, weight_bytes: int) -> bool:
     """Put the new values in the table. Returns whether a trial has none."""
-    # Unsigned slots spare Numba its check for negative indices.
-    shift, last_slot, one = np.uint64(64 - tally.table_bits), np.uint64(len(table) - 1), np.uint64(1)
-    flags = view(piece.weights_address, len(items), np.uint8)
-    counts = view(piece.weights_address, len(items), np.uint32)
-    for row in range(len(items)):
-        item = items[row]
-        slot = (np.uint64(item) * _MULTIPLIER) >> shift
-        while table[slot] != item and table[slot] != 0:
-            slot = (slot + one) & last_slot
-        if table[slot] == item or not is_ordinary(item, magnitude, greatest):
+    at, count, size = piece.address, piece.items, tally.item_bytes
+    table_at, slots = tally.table_address, 1 << tally.table_bits
+    shift, last_slot = np.uint64(64 - tally.table_bits), np.uint64(slots - 1)
+    for place in range(np.uint64(count)):
+        item = item_at(at, count, size, place)
+        slot = (item * _MULTIPLIER) >> shift
+        held = item_at(table_at, slots, size, slot)
+        while held != item and held:
+            slot = (slot + np.uint64(1)) & last_slot
+            held = item_at(table_at, slots, size, slot)
+        if held == item or not is_ordinary(item, np.uint64(tally.magnitude), np.uint64(tally.greatest)):
             continue
         if piece.kind == TRIAL:
             return False
-        if piece.kind == EACH or (flags[row] != 0 if piece.kind == FLAGGED else counts[row] != 0):
+        if not weight_bytes or item_at(piece.weights_address, count, weight_bytes, place):
             tally.found += 1
             if tally.found > tally.limit:
                 break
-            table[slot] = item
+            set_item(table_at, slots, size, slot, item)
     return True
-
-
-@jit.subroutine
-def _add(piece: Any, tally: Any, item: Any) -> None:
-    items, magnitude, greatest = view(piece.address, piece.items, item), item(tally.magnitude), item(tally.greatest)
-    if piece.kind == FLAGGED:
-        ordinary, zeros, nans = _weigh(
-            items, view(piece.weights_address, len(items), np.uint8), magnitude, greatest
-        )
-    elif piece.kind == COUNTED:
-        ordinary, zeros, nans = _weigh(
-            items, view(piece.weights_address, len(items), np.uint32), magnitude, greatest
-        )
-    else:
-        ordinary, zeros, nans = _count(items, magnitude, greatest)
-    is_known = True
-    if tally.found <= tally.limit:
-        table = view(tally.table_address, 1 << tally.table_bits, item)
-        is_known = _collect(items, piece, tally, table, magnitude, greatest)
-    if piece.kind == TRIAL:
-        piece.weights_address = is_known and ordinary == len(items)
-    else:
-        tally.ordinary += ordinary
-        tally.zeros += zeros
-        tally.nans += nans
 
 
 @jit.kernel
@@ -122,14 +94,14 @@ def _adding() -> Loop:
         tallies, pieces = view(tallies_at, num_tallies, TALLY), view(pieces_at, num_pieces, PIECE)
         for number in range(num_pieces):
             piece = pieces[number]
-            tally = tallies[piece.column]
-            if tally.item_bytes == 8:
-                _add(piece, tally, np.uint64)
-            elif tally.item_bytes == 4:
-                _add(piece, tally, np.uint32)
-            elif tally.item_bytes == 2:
-                _add(piece, tally, np.uint16)
+            tally, weight_bytes = tallies[piece.column], 0 if piece.kind == TRIAL else piece.kind
+            rows, ordinary, zeros = _count(piece, tally, weight_bytes)
+            is_known = tally.found > tally.limit or _collect(piece, tally, weight_bytes)
+            if piece.kind == TRIAL:
+                piece.weights_address = is_known and ordinary == rows
             else:
-                _add(piece, tally, np.uint8)
+                tally.ordinary += ordinary
+                tally.zeros += zeros
+                tally.nans += rows - ordinary - zeros
 
     return add

@@ -1,0 +1,111 @@
+"""Have pyarrow decode columns of one Parquet file."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from coltile.columns.arrow import single_column
+from coltile.errors import DataError
+from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened
+from coltile.io.parquet.survey import ParquetFile
+from coltile.io.ranges import Ranges, open_ranges
+from coltile.kernels import Backend
+from coltile.table.batch import Batch
+from coltile.table.making import batch_from_arrow
+from coltile.table.streams import clip
+from coltile.types.dtypes import LABELS, kind_of
+
+_FOOTER = "the last Parquet footer"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a task wants of each file."""
+
+    types: Mapping[str, pa.DataType]
+    paged: Mapping[str, int]
+    """The columns for the page reader, with the bytes of text that are planned for a row of each."""
+    backend: Backend
+    batch_rows: int
+    ahead_bytes: int
+    memo: dict[str, Any]
+    """It lasts as long as the task's scan, which may come back to a file for each of its row groups."""
+
+
+@contextmanager
+def opened_for(file: ParquetFile, request: Request) -> Iterator[tuple[Ranges, pq.ParquetFile]]:
+    source, metadata = request.memo.pop(_FOOTER, (None, None))
+    metadata = metadata if source == file.source else None
+    with open_ranges(file.source, request.ahead_bytes) as ranges, opened(ranges, metadata=metadata) as parquet:
+        request.memo[_FOOTER] = file.source, parquet.metadata
+        yield ranges, parquet
+
+
+def with_keys(file: ParquetFile, types: Mapping[str, pa.DataType]) -> Callable[[Batch], Batch]:
+    """A function that adds the columns that have one value for the whole file."""
+    constants = {
+        name: single_column(pa.scalar(value, pa.string()), types[name])
+        for name, value in file.keys.items()
+        if name in types
+    }
+    return lambda batch: batch.adding({name: batch.repeated(single) for name, single in constants.items()})
+
+
+def decode_file(file: ParquetFile, span: range, request: Request) -> Iterator[Batch]:
+    """All columns, with batches that may span row groups."""
+    groups, keyed, rows = file.groups_in(span), with_keys(file, request.types), 0
+    if not groups:
+        return
+    with opened_for(file, request) as (ranges, parquet):
+        leaves = leaves_of(parquet, request.types)
+        batch_rows = announce(ranges, parquet.metadata, groups, leaves.values(), request.batch_rows)
+        batches = decode(ranges, parquet, groups, leaves, request, batch_rows)
+        for batch in clip(batches, file.group_starts[groups[0]], span):
+            rows += batch.rows
+            yield keyed(batch)
+            del batch
+        if rows < len(span):
+            raise DataError(f"{file.source.location} is damaged: its pages hold fewer rows than its footer says")
+
+
+def decode(
+    ranges: Ranges,
+    parquet: pq.ParquetFile,
+    groups: Sequence[int],
+    leaves: Mapping[str, int],
+    request: Request,
+    batch_rows: int,
+) -> Iterator[Batch]:
+    metadata, origin = parquet.metadata, str(ranges.source.location)
+    text = [leaf for name, leaf in leaves.items() if kind_of(request.types[name]) in LABELS]
+    coded = [leaf for leaf in text if all(_few_labels(metadata.row_group(g).column(leaf)) for g in groups)]
+    with opened(ranges, metadata=metadata, read_dictionary=coded) if coded else nullcontext(parquet) as file:
+        # Dask supplies the threads; Arrow's own pool would ignore the worker's settings.
+        reader = file.reader.iter_batches(batch_rows, groups, list(leaves.values()), use_threads=False)
+        checked = map(_check_indices, reader) if text else reader
+        yield from map(lambda records: batch_from_arrow(records, request.types, request.backend, origin), checked)
+
+
+def _check_indices(records: pa.RecordBatch) -> pa.RecordBatch:
+    """pyarrow passes on the indices of a damaged page, and kernels would read memory by them."""
+    for array in records.columns:
+        if pa.types.is_dictionary(array.type):
+            # This raises ArrowIndexError.
+            pa.DictionaryArray.from_arrays(array.indices, array.dictionary, safe=True)
+    return records
+
+
+def _few_labels(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether to read strings as a dictionary. That grows over a row group, so it must be known to stay small."""
+    size, plain = chunk.total_uncompressed_size, not any("DELTA" in encoding for encoding in chunk.encodings)
+    if not (plain and chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY"):
+        return False
+    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
+    if size < 3 * chunk.num_values:
+        return bool(size < 16 * PAGE_BYTES)
+    # Writers leave very long strings out of the statistics, and nothing then tells their size once spelled out.
+    return bool(size <= 2 * PAGE_BYTES and not (chunk.is_stats_set and chunk.statistics.has_min_max))

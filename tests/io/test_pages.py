@@ -1,0 +1,203 @@
+"""The page reader gives what pyarrow gives, for any writer, and leaves to it what it does not understand."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import coltile as ct
+from coltile import col
+from coltile.errors import DataError
+from coltile.io.parquet import loads, stretches
+from coltile.io.parquet.paths import IrregularError
+from tests.support import pages, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    monkeypatch.setattr(IrregularError, "__init__", lambda _: pytest.fail("the page reader gave up"))
+
+
+@pytest.fixture
+def decompressed(monkeypatch):
+    """The rows of each data page that is loaded."""
+    rows, original = [], loads._verify
+
+    def verify(raw, table):
+        rows.extend(table["rows"][table["kind"] != loads.DICTIONARY].tolist())
+        original(raw, table)
+
+    monkeypatch.setattr(loads, "_verify", verify)
+    return rows
+
+
+def paths(ds):
+    lines = dict(line.strip().split(":", 1) for line in ds.explain().splitlines())
+    return tuple(lines.get(label, "").strip() for label in ("from pages", "by pyarrow"))
+
+
+def assert_read_as_by_pyarrow(random, path, device, **options):
+    ds = ct.read_parquet(path, device=device, **options)
+    expected = pq.read_table(path).cast(ds.schema)
+    reference.assert_same(ds.to_arrow(), expected)
+    start, stop = sorted(random.integers(0, len(expected), 2).tolist())
+    reference.assert_same(ds.slice(start, stop).to_arrow(), expected[start:stop])
+
+    limits = {"max_bins": int(random.choice([7, 255, 400])), "max_categories": int(random.choice([5, 999]))}
+    limits |= {"sample_rows": int(random.choice([30, 900, 10**6])), "zero_as_missing": random.random() < 0.3}
+    in_memory = ct.from_arrow(expected, device="cpu")
+    bins = in_memory.fit_bins(**limits)
+    assert ds.fit_bins(**limits).to_json() == bins.to_json()
+    assert ds.bin(bins).to_arrow().equals(in_memory.bin(bins).to_arrow())
+    assert ds.slice(start, stop).bin(bins).to_arrow().equals(in_memory.bin(bins).to_arrow()[start:stop])
+
+
+@pytest.mark.parametrize(
+    ("writer", "seed"), [(name, seed) for name in pages.WRITERS for seed in range(14 if name == "pyarrow" else 5)]
+)
+def test_a_random_table_is_read_fitted_and_binned_as_through_pyarrow(
+    writer, seed, tmp_path, monkeypatch, no_fallback
+):
+    random, path = np.random.default_rng([seed, len(writer)]), tmp_path / "rows.parquet"
+    rows = int(random.choice([9, 700, 5_000]))
+    pages.WRITERS[writer](
+        random, pages.random_table(random, rows, 7), path, int(random.integers(rows // 3, 2 * rows))
+    )
+    if seed % 2:
+        # Small files then take the ways of large ones.
+        for module in (loads, stretches):
+            monkeypatch.setattr(module, "WHOLE_CHUNK_BYTES", 600)
+        monkeypatch.setattr(loads, "PAGE_BYTES", 400)
+    if seed % 3:
+        monkeypatch.setattr("coltile.plan.sizing._CPU_BATCH_ROWS", 352)
+    assert paths(ct.read_parquet(path))[0]
+    assert_read_as_by_pyarrow(random, path, "cpu", partition_rows=int(random.integers(rows // 4, 2 * rows)))
+
+
+def test_every_type_on_every_device(device, tmp_path, no_fallback):
+    random = np.random.default_rng(0)
+    table = pa.table({type: pages.random_column(random, type, 2_000) for type in pages.TYPES})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=1_500, data_page_size=500)
+    assert paths(ct.read_parquet(tmp_path))[1] == "bool (bool stored as BOOLEAN)"
+    assert_read_as_by_pyarrow(random, tmp_path / "rows.parquet", device)
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_a_large_chunk_that_outgrows_its_dictionary(version, tmp_path, no_fallback):
+    random, rows = np.random.default_rng(0), 400_000
+    numbers = pa.array(random.integers(0, 2**40, rows), mask=random.random(rows) < 0.1)
+    table = pa.table({"number": numbers, "text": numbers.cast(pa.string())})
+    pq.write_table(table, tmp_path / "rows.parquet", data_page_version=version)
+    ds = ct.read_parquet(tmp_path, device="cpu", memory="48MiB")
+    assert ds.to_arrow().equals(table)
+    assert ds.slice(333_333, None).to_arrow().equals(table[333_333:])
+    bins = ds.fit_bins(sample_rows=5_000, max_categories=9)
+    assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=5_000, max_categories=9)
+
+
+def test_entries_that_no_row_uses_get_no_bin(tmp_path, no_fallback):
+    labels = pa.DictionaryArray.from_arrays(pa.array([2, 0, None, 2], pa.int8()), ["oak", "elm", "ash"])
+    pq.write_table(pa.table({"tree": labels}), tmp_path / "rows.parquet")
+    ds = ct.read_parquet(tmp_path, device="cpu")
+    assert ds.to_arrow()["tree"].chunk(0).dictionary.to_pylist() == ["oak", "elm", "ash"]
+    assert ds.fit_bins()["tree"].categories.tolist() == ["ash", "oak"]
+
+    pq.write_table(pa.table({"x": [7.5, 0.0, 1.5, 2.5]}), path := tmp_path / "rows.parquet", compression="none")
+    packed = bytes([2, 3, 0b11_10_01_00])
+    assert path.read_bytes().count(packed) == 1
+    path.write_bytes(path.read_bytes().replace(packed, bytes([2, 3, 0b11_10_11_10])))
+    assert pq.read_table(path)["x"].to_pylist() == [1.5, 2.5, 1.5, 2.5]
+    assert ct.read_parquet(path, device="cpu").fit_bins()["x"].values.tolist() == [1.5, 2.5]
+
+
+def test_a_column_is_binned_early_only_if_no_step_needs_its_values(tmp_path):
+    table = pa.table({"x": [10, 20, 30, 40], "y": [5, 6, 7, 8], "z": [1, 1, 2, 2]})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    ds = ct.read_parquet(tmp_path, device="cpu")
+    changed = ds.filter(col("x") > 10).with_columns(z=col("z") + 1, w=col("y") * 2).bin(ds.fit_bins())
+    assert changed.to_arrow().to_pydict() == {"x": [2, 3, 4], "y": [2, 3, 4], "z": [2, 2, 2], "w": [12, 14, 16]}
+
+
+def test_a_range_of_rows_skips_the_pages_around_it(tmp_path, decompressed):
+    table = pa.table({"x": np.arange(10_000)})
+    pq.write_table(table, tmp_path / "rows.parquet", data_page_size=1, write_batch_size=100, use_dictionary=False)
+    assert ct.read_parquet(tmp_path, device="cpu").slice(5_050, 5_150).to_arrow().equals(table[5_050:5_150])
+    assert decompressed == [100, 100]
+
+
+def test_a_sparse_take_parses_a_footer_once_for_each_task(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"x": np.arange(4_000)}), tmp_path / "rows.parquet", row_group_size=10)
+    ds, parsed, original = (
+        ct.read_parquet(tmp_path, device="cpu", partition_rows=4_000),
+        [],
+        pq.ParquetFile.__init__,
+    )
+
+    def counted(self, *args, metadata=None, **options):
+        parsed.append(metadata is None)
+        original(self, *args, metadata=metadata, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "__init__", counted)
+    rows = np.arange(5, 4_000, 20)
+    assert ds.take(rows).to_arrow()["x"].to_pylist() == rows.tolist()
+    assert sum(parsed) <= 1
+
+
+def test_explain_says_why_a_column_goes_through_pyarrow(tmp_path):
+    table = pa.table({"a": [1, 2], "b": [3, 4], "c": [5, 6], "d": pa.array([7, 8], pa.int32()), "e": ["x", "y"]})
+    options = {"use_dictionary": ["a", "e"], "column_encoding": {"b": "DELTA_BINARY_PACKED"}}
+    pq.write_table(table, tmp_path / "0.parquet", compression={"c": "lz4"}, **options)
+    pq.write_table(table.set_column(3, "d", [[9, 10]]), tmp_path / "1.parquet")
+    ds = ct.read_parquet(tmp_path, device="cpu")
+    by_pyarrow = "b (DELTA_BINARY_PACKED encoding); c (LZ4 compression); d (int64 stored as INT32)"
+    assert paths(ds) == ("a, e", by_pyarrow)
+    assert ds.to_arrow().to_pydict() == {name: 2 * table[name].to_pylist() for name in "abce"} | {
+        "d": [7, 8, 9, 10]
+    }
+
+
+def test_pyarrow_takes_over_at_pages_that_are_not_understood(tmp_path, monkeypatch):
+    random, original = np.random.default_rng(0), loads.Loader.load
+    pq.write_table(pages.random_table(random, 3_000, 6), tmp_path / "rows.parquet", row_group_size=1_100)
+
+    def load(self, first_row):
+        if self._records["rows"][0] < 1_100:
+            raise IrregularError
+        return original(self, first_row)
+
+    monkeypatch.setattr(loads.Loader, "load", load)
+    assert_read_as_by_pyarrow(random, tmp_path / "rows.parquet", "cpu")
+
+
+@pytest.mark.parametrize("job", [ct.Dataset.to_arrow, ct.Dataset.fit_bins])
+def test_a_page_that_claims_gigabytes_is_refused(job, tmp_path):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(
+        pa.table({"x": np.zeros(200_000)}),
+        path,
+        use_dictionary=False,
+        max_rows_per_page=10**6,
+        data_page_size=10**7,
+    )
+    data = bytearray(path.read_bytes())
+    # The header begins with the page's type and its size. The longer number takes a byte of the one after it.
+    assert (data[4], data[6], data[11], data[12] > 0x7F) == (0x15, 0x15, 0x15, True)
+    data[7:15] = bytes([0xFE, 0xFF, 0xFF, 0xFF, 0x0F, 0x15, 0x80, 0x01])
+    path.write_bytes(data)
+    with pytest.raises(DataError, match="larger than its column"):
+        job(ct.read_parquet(path, device="cpu"))
+
+
+@pytest.mark.slow
+def test_damaged_pages_give_pyarrows_rows_or_a_data_error():
+    command = [sys.executable, "-m", "tests.support.fuzzing", "0", "12"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout).keys() == {"refused", "unharmed", "changed"}
