@@ -2,17 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import typer
 
 from coltile.cli.sites import Site
-from coltile.cli.sources import Files, Sources, flag_names, implied_types
-from coltile.dataset import Dataset, query_of
+from coltile.cli.sources import Sources, flag_names, implied_types, store_or_files
+from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
-from coltile.io.files import Location, storage_errors
-from coltile.io.store.manifest import newest_generation
+from coltile.io.files import Location
 from coltile.present.display import aligned
 from coltile.present.text import escaped, plural
 from coltile.readers import open_store
@@ -31,7 +29,10 @@ def show_drift(
         require(name, schema.types)
     if not (names := [name for name in schema.bins if name not in dropped]):
         raise ArgumentError(f"the store at {path} has no binned column to compare")
-    with site.connected(), _opened(sources, path, implied_types(schema.select(names)), site) as rows:
+    with (
+        site.connected(),
+        store_or_files(sources, Location.of(path), implied_types(schema.select(names)), site) as rows,
+    ):
         theirs = query_of(rows).schema
         if lacking := [name for name in names if name not in theirs.types]:
             raise ColumnNotFoundError(f"the source has no column {lacking[0]!r}: leave it out with --drop")
@@ -48,17 +49,6 @@ def show_drift(
     }
     typer.echo(json.dumps(report) if as_json else _text(report))
     return bool(report["drifted"])
-
-
-def _opened(sources: Sources, store: str, types: dict[str, Any], site: Site) -> AbstractContextManager[Dataset]:
-    first = Location.of(sources.paths[0])
-    is_store = False
-    # Whatever keeps a path from being listed, the reader of files has the better message.
-    with suppress(OSError), storage_errors("read", first):
-        is_store = len(sources.paths) == 1 and newest_generation(first.listing()) > 0
-    if is_store:
-        return nullcontext(open_store(sources.paths[0], **site.options))
-    return Files(sources).opened(Location.of(store), types, site)
 
 
 def _rows(histogram: Histogram) -> int:

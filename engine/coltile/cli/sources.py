@@ -10,11 +10,12 @@ from typing import Any
 from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.io.files import Location, SourceFile
+from coltile.io.files import Location, SourceFile, storage_errors
 from coltile.io.finding import find_files
 from coltile.io.names import CSV_NAME, PARQUET_NAME
+from coltile.io.store.manifest import newest_generation
 from coltile.io.web import without_query
-from coltile.readers import import_csv, read_delta, read_parquet
+from coltile.readers import import_csv, open_store, read_delta, read_parquet
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 
@@ -51,6 +52,20 @@ class Files:
             return nullcontext(self.parquet(site))
         csv = {**self._sources.csv, "types": {**types, **self._sources.csv.get("types", {})}}
         return imported(self._sources.paths, store, csv | site.options)
+
+
+def store_or_files(
+    sources: Sources, beside: Location, types: Mapping[str, Any], site: Site
+) -> AbstractContextManager[Dataset]:
+    """For a command that also takes a store as its source. CSV is converted next to `beside`."""
+    first = Location.of(sources.paths[0])
+    is_store = False
+    # Whatever keeps a path from being listed, the reader of files has the better message.
+    with suppress(OSError), storage_errors("read", first):
+        is_store = len(sources.paths) == 1 and newest_generation(first.listing()) > 0
+    if is_store:
+        return nullcontext(open_store(sources.paths[0], **site.options))
+    return Files(sources).opened(beside, types, site)
 
 
 def flag_names(given: Sequence[str], known: Collection[str]) -> list[str]:

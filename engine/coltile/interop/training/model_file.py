@@ -38,7 +38,7 @@ class Trained:
     """
 
 
-def _local(path: str | os.PathLike[str]) -> Path:
+def local_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
         raise ArgumentError(f"a model is one local file, and {path!r} is not a local path")
     return Path(os.path.expanduser(path))
@@ -56,7 +56,7 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "offsets": trained.offsets,
     }
     version = VERSION if trained.offsets else 1
-    body, target = json.dumps(document).encode(), _local(path)
+    body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
         file = draft.open("xb")
@@ -76,7 +76,7 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
 def read_model(path: str | os.PathLike[str], trainer: str | None = None) -> Trained:
     """A model of the given trainer, or of any."""
     try:
-        with _local(path).open("rb") as file:
+        with local_path(path).open("rb") as file:
             header = _HEADER.fullmatch(file.readline(256))
             body = file.read() if header else b""
     except FileNotFoundError as error:

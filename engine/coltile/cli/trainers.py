@@ -1,0 +1,90 @@
+"""How `coltile train` says a task, a seed and early stopping to each trainer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from coltile.interop.training.parameters import Reserved, checked
+
+Options = dict[str, Any]
+
+_OF_FLAGS = {
+    "--rounds": "iterations max_iter n_estimators n_iter nrounds num_boost_round num_iteration num_iterations "
+    "num_round num_rounds num_tree num_trees",
+    "--early-stop": "early_stopping early_stopping_round early_stopping_rounds n_iter_no_change od_pval od_type "
+    "od_wait use_best_model",
+}
+"""Parameters that would act behind the back of a flag."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    tasks: Mapping[str, tuple[str, str]]
+    """Each task's objective and metric."""
+    metric: str
+    """The names of this parameter, with spaces between them. So too for the next three."""
+    objective: str
+    seed: str
+    quiet: tuple[str, Any]
+    """With the value that silences the trainer."""
+    stopping: Callable[[int | None], tuple[Options, Options]]
+    """The parameters, and the arguments of `train`, that stop after so many rounds without a gain, or never."""
+    first_round: int = 0
+
+    @property
+    def objective_names(self) -> frozenset[str]:
+        return frozenset(self.objective.split())
+
+    def params(self, task: str | None, seed: int, given: Mapping[str, Any]) -> Options:
+        """Those that were given, and ours where those have it under none of its names."""
+        checked(given, [Reserved(names, f"pass {flag}") for flag, names in _OF_FLAGS.items()])
+        ours = [(self.seed, seed), self.quiet]
+        if task is not None:
+            ours += zip((self.objective, self.metric), self.tasks[task], strict=True)
+        return {names.split()[0]: value for names, value in ours if given.keys().isdisjoint(names.split())} | dict(
+            given
+        )
+
+
+TRAINERS = {
+    "xgboost": Trainer(
+        tasks={
+            "binary": ("binary:logistic", "auc"),
+            "multiclass": ("multi:softprob", "mlogloss"),
+            "regression": ("reg:squarederror", "rmse"),
+            "ranking": ("rank:ndcg", "ndcg@10"),
+        },
+        metric="eval_metric",
+        objective="objective",
+        seed="seed random_state",
+        quiet=("verbosity", 1),
+        stopping=lambda patience: ({}, {"early_stopping_rounds": patience, "verbose_eval": False}),
+    ),
+    "lightgbm": Trainer(
+        tasks={
+            "binary": ("binary", "auc"),
+            "multiclass": ("multiclass", "multi_logloss"),
+            "regression": ("regression", "rmse"),
+            "ranking": ("lambdarank", "ndcg"),
+        },
+        metric="metric metrics metric_types",
+        objective="objective objective_type app application loss",
+        seed="seed random_seed random_state",
+        quiet=("verbosity verbose", -1),
+        stopping=lambda patience: ({"early_stopping_round": patience, "first_metric_only": True}, {}),
+        first_round=1,
+    ),
+    "catboost": Trainer(
+        tasks={
+            "binary": ("Logloss", "AUC"),
+            "multiclass": ("MultiClass", "MultiClass"),
+            "regression": ("RMSE", "RMSE"),
+            "ranking": ("YetiRank", "NDCG:top=10"),
+        },
+        metric="eval_metric",
+        objective="loss_function objective",
+        seed="random_seed random_state",
+        quiet=("logging_level verbose silent", "Silent"),
+        stopping=lambda patience: ({"use_best_model": patience is not None}, {"early_stopping_rounds": patience}),
+    ),
+}

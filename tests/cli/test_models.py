@@ -1,0 +1,162 @@
+"""`coltile train` and `coltile score`."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import coltile as ct
+from coltile.cli import main
+
+ROWS = 600
+KEPT = "id,late,amount,word,grade,query,w,gappy"
+ONE_THREAD = {"xgboost": "nthread=1", "lightgbm": "num_threads=1", "catboost": "thread_count=1"}
+
+
+def rows(seed):
+    random = np.random.default_rng(seed)
+    x, zip_code = random.normal(size=ROWS), random.choice(["007", "010", "123"], ROWS)
+    amount = 3 * x + (zip_code == "007") + random.normal(size=ROWS)
+    return pa.table(
+        {
+            "id": np.arange(ROWS),
+            "noise": random.random(ROWS),
+            "x": x,
+            "zip": zip_code,
+            "late": amount > 0,
+            "amount": amount,
+            "word": np.array(["low", "mid", "top"])[np.digitize(amount, [-1, 1])],
+            "grade": np.digitize(amount, [-1, 1]),
+            "query": np.arange(ROWS) // 10,
+            "w": random.random(ROWS),
+            "gappy": pa.array(np.where(np.arange(ROWS) == 9, np.nan, amount > 0), mask=np.arange(ROWS) < 2),
+        }
+    )
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    def run(line, status=0):
+        found, (out, err) = main(shlex.split(line)), capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(rows(0), "old.parquet")
+    pq.write_table(rows(1), "new.parquet")
+    run(f"build old.parquet old --keep {KEPT}")
+    return run
+
+
+@pytest.fixture(params=ONE_THREAD)
+def trainer(request):
+    pytest.importorskip(request.param)
+    return f"--trainer {request.param} --param {ONE_THREAD[request.param]}"
+
+
+def test_from_a_folder_to_scores(run, trainer):
+    lines = run(f"train old model --label late --rounds 5 --folds 3 {trainer}").splitlines()
+    scores = [float(re.fullmatch(rf"fold {n}: auc (\S+) after 5 rounds", lines[n], re.I)[1]) for n in (1, 2, 3)]
+    mean, deviation = map(float, re.fullmatch(r"mean: auc (\S+), deviation (\S+)", lines[4], re.I).groups())
+    assert lines[0].endswith("on 600 rows and 3 features")
+    assert min(scores) > 0.85
+    assert (mean, deviation) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)), abs=1e-3)
+    assert (lines[5], lines[7].split()[0]) == ("model: 5 rounds, for True against False", "x")
+    assert run("score model new.parquet scores --keep id") == "scores: 600 rows of id, prediction\n"
+    expected = {"id": list(range(ROWS)), "prediction": ct.load_model("model").predict(rows(1)).tolist()}
+    assert pq.read_table("scores").to_pydict() == expected
+
+
+def test_the_metric_on_a_validation_store_is_the_saved_models(run, trainer):
+    run("build new.parquet new --bins old")
+    out = run(f"train old model --label late --valid new --rounds 300 --early-stop 3 --param eta=0.5 {trainer}")
+    score, rounds = re.search(r"^new: auc (\S+) after (\d+) round", out, re.I | re.M).groups()
+    model = ct.load_model("model")
+    assert float(score) == pytest.approx(roc_auc_score(rows(1)["late"], model.predict(rows(1))), abs=1e-4)
+    run(f"train old again --label late --folds 0 --rounds {rounds} --param eta=0.5 {trainer}")
+    np.testing.assert_allclose(ct.load_model("again").predict(rows(1)), model.predict(rows(1)), atol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "metric", "classes"),
+    [
+        ("--label amount --weight w --offset w --fold-time id", "rmse", None),
+        ("--label word --fold-key query", "multiclass|mlogloss|multi_logloss", ["low", "mid", "top"]),
+        ("--label grade --task multiclass --features x,zip", "multiclass|mlogloss|multi_logloss", [0, 1, 2]),
+        ("--label grade --group query", "ndcg", None),
+        ("--label gappy --skip-unlabelled --early-stop 1", "auc", [0, 1]),
+    ],
+)
+def test_the_label_decides_the_task(run, trainer, flags, metric, classes):
+    out = run(f"train old model --rounds 2 --folds 2 {flags} {trainer}")
+    assert re.search(f"^mean: ({metric})", out, re.I | re.M)
+    found = ct.load_model("model").classes
+    assert (found if found is None else found.tolist()) == classes
+
+
+def test_parameters_reach_the_trainer(run):
+    params = """--param objective=reg:absoluteerror --param 'eval_metric=["rmse", "mae"]' --param max_depth=1"""
+    out = run(f"train old model --label amount --rounds 3 --folds 2 --param nthread=1 {params}")
+    assert out.startswith("xgboost, reg:absoluteerror,")
+    assert "mean: mae" in out
+    assert [len(tree.splitlines()) for tree in ct.load_model("model").booster.get_dump()] == [3, 3, 3]
+
+
+def test_a_store_or_csv_is_scored_as_parquet_is(run):
+    run("train old model --label word --rounds 3 --folds 0 --param nthread=1")
+    pyarrow.csv.write_csv(rows(0), "old.csv", pyarrow.csv.WriteOptions(quoting_style="none"))
+    expected = ct.load_model("model").predict(rows(0), margin=True)
+    pytest.importorskip("duckdb")
+    for source in "old.parquet", "old", "old.csv":
+        run(f"score model {source} scores --name p --margin --overwrite")
+        written = pq.read_table("scores")
+        assert written.column_names == [*KEPT.split(","), "p_low", "p_mid", "p_top"]
+        np.testing.assert_array_equal(np.stack(written.columns[-3:], axis=1), expected)
+
+
+def test_bad_requests_are_refused_and_change_nothing(run):
+    run("train old model --label late --rounds 1 --folds 0 --param nthread=1")
+    pq.write_table(rows(0).drop_columns("x"), "thin.parquet")
+    before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    for line, status, message in [
+        ("train old model --label late", 1, "add --overwrite"),
+        ("train old old --label late --overwrite", 1, "is a folder"),
+        ("train old absent/model --label late", 1, "folder is missing"),
+        ("train old.parquet other --label late", 1, "store"),
+        ("train old other --label x", 1, "build it with --keep"),
+        ("train old other --label lat", 1, "did you mean 'late'"),
+        ("train old other --label gappy", 1, "missing in 3 rows of old: add --skip-unlabelled"),
+        ("train old other --label late --features amount", 1, "'amount' is not binned"),
+        ("train old other --label late --param max_dept=3", 1, "did you mean 'max_depth'"),
+        ("train old other --label late --param n_estimators=3", 1, "pass --rounds"),
+        ("train old other --label late --param objective=reg:logistic --task binary", 1, "leave one of them out"),
+        ("train old other --label word --task regression", 1, "needs numbers"),
+        ("train old other --label late --param depth", 2, "NAME=VALUE"),
+        ("train old other --label late --folds 1", 2, "at least 2"),
+        ("train old other --label late --rounds 0", 2, "at least 1"),
+        ("train old other --label late --valid old --folds 3", 2, "together"),
+        ("train old other --label late --folds 0 --early-stop 3", 2, "together"),
+        ("train old other --label late --trainer forest", 2, "lightgbm"),
+        ("score old new.parquet scores", 1, "cannot read the model"),
+        ("score new.parquet new.parquet scores", 1, "not a file that Model.save"),
+        ("score model new.parquet old --overwrite", 1, "not a folder that"),
+        ("score model thin.parquet scores", 1, "no column 'x'"),
+        ("score model old scores --keep x", 1, "binned in the store"),
+        ("score model new.parquet scores --name id", 1, "--name"),
+    ]:
+        assert message in run(line, status), line
+    assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_both_commands_run_on_workers(run):
+    assert "fold 2: auc" in run("train old model --label late --rounds 2 --folds 2 --workers 2")
+    run("score model old scores --workers 2")
+    np.testing.assert_array_equal(pq.read_table("scores")["prediction"], ct.load_model("model").predict(rows(0)))
