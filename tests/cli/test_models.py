@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import roc_auc_score
 
 import coltile as ct
 from coltile.cli import main
@@ -75,12 +74,16 @@ def test_from_a_folder_to_scores(run, trainer):
 
 def test_the_metric_on_a_validation_store_is_the_saved_models(run, trainer):
     run("build new.parquet new --bins old")
-    out = run(f"train old model --label late --valid new --rounds 300 --early-stop 3 --param eta=0.5 {trainer}")
-    score, rounds = re.search(r"^new: auc (\S+) after (\d+) round", out, re.I | re.M).groups()
+    out = run(f"train old model --label amount --valid new --rounds 300 --early-stop 3 --param eta=0.5 {trainer}")
+    score, rounds = re.search(r"^new: rmse (\S+) after (\d+) round", out, re.I | re.M).groups()
     model = ct.load_model("model")
-    assert float(score) == pytest.approx(roc_auc_score(rows(1)["late"], model.predict(rows(1))), abs=1e-4)
-    run(f"train old again --label late --folds 0 --rounds {rounds} --param eta=0.5 {trainer}")
-    np.testing.assert_allclose(ct.load_model("again").predict(rows(1)), model.predict(rows(1)), atol=0.15)
+    errors = model.predict(rows(1)) - rows(1)["amount"].to_numpy()
+    assert float(score) == pytest.approx(np.mean(errors**2) ** 0.5, abs=1e-4)
+    booster = model.booster
+    count = getattr(booster, "num_boosted_rounds", None) or getattr(
+        booster, "num_trees", lambda: booster.tree_count_
+    )
+    assert int(rounds) == count() < 300
 
 
 @pytest.mark.parametrize(
