@@ -1,11 +1,14 @@
 """Folds neither leak nor come out empty, and draws stay independent, whatever came before them."""
 
+import tempfile
 from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import coltile as ct
 from coltile import col
@@ -203,3 +206,37 @@ def test_the_longest_chain_runs_and_a_longer_one_is_refused(link):
             ds = link(ds)
     assert set(column(ds)) <= set(range(20))
     assert set(column(link(ds.persist()))) <= set(column(ds))
+
+
+def _appended_to_itself(ds, path, rng):
+    ds.save(path).sample(0.3, seed=int(rng.integers(9))).save(path, mode="append")
+    return ct.open_store(path)
+
+
+ANY_STEP = [
+    lambda ds, path, rng: ds.sample(1.2, replace=True, key=rng.choice([None, "id", "g"])),
+    lambda ds, path, rng: ds.sample(0.8, key=rng.choice([None, "id", "g"])),
+    lambda ds, path, rng: ds.take(rng.integers(0, ds.count(), 300)),
+    lambda ds, path, rng: ds.slice(None, None, -1),
+    lambda ds, path, rng: ds.filter(col("id") % 7 != 0),
+    lambda ds, path, rng: ds.kfold(4, key=rng.choice([None, "id", "g"]), stratify=rng.choice([None, "y"]))[0][0],
+    lambda ds, path, rng: ct.concat([ds.slice(0, 90), ds]),
+    lambda ds, path, rng: ds.persist().with_columns(y=col("y").shift(1)),
+    lambda ds, path, rng: ds.save(path),
+    lambda ds, path, rng: ds.save(path),
+    _appended_to_itself,
+]
+
+
+@settings(max_examples=40)
+@given(seed=st.integers(0, 2**32))
+def test_no_source_row_is_on_both_sides_of_a_fold_after_any_steps(seed):
+    rng = np.random.default_rng(seed)
+    ds = numbered(400, g=np.arange(400) // 2, y=rng.random(400) < 0.3)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, step in enumerate(rng.choice(ANY_STEP, rng.integers(1, 6))):
+            ds = step(ds, f"{folder}/{number}", rng)
+        key, stratify = rng.choice([None, None, "id", "g"]), rng.choice([None, "y"])
+        pairs = ds.kfold(2, key=key, stratify=stratify, balanced=rng.random() < 0.3)
+        assert_no_leak(ds, pairs)
+        assert min(test.count() for _, test in pairs) > 0

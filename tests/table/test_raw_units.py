@@ -146,6 +146,15 @@ def test_bins_from_other_rows_are_told_unless_an_edge_decides(tmp_path):
     assert rows(ds.bin(bins).filter(col("x").raw() >= 20)) == [1, 2, 3]
 
 
+def test_a_function_that_gets_codes_for_numbers_is_told():
+    ds = binned({"x": [10, 20], "s": ["a", "b"]})
+    with pytest.warns(ColtileWarning, match="passes its codes"):
+        ds.map_batches(lambda columns: {"y": columns["x"]}, reads="x", adds={"y": "int64"})
+    raw = ds.with_columns(x=col("x").raw())
+    summed = raw.map_batches(lambda columns: {"y": columns["x"] + columns["s"]}, reads=["x", "s"], adds={"y": "i8"})
+    assert summed.to_arrow()["y"].to_pylist() == [11, 22]
+
+
 def test_a_key_in_ranges_is_told():
     ds = binned({"id": np.arange(1_000)})
     for draw in (lambda: ds.sample(0.5, key="id"), lambda: ds.kfold(2, key="id")):

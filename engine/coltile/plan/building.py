@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.ops.recoding import recoding_tables
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
@@ -95,6 +95,12 @@ def map_batches(
     for name in (reads := as_names(reads)):
         if kind_of(plan.schema.type_of(name)) in LABELS:
             raise ColumnTypeError(f"map_batches() passes arrays of numbers: bin column {name!r} first")
+        # Text can reach a function only as codes, so those are no surprise.
+        if name in plan.schema.bins and kind_of(plan.schema.bins[name].type) not in LABELS:
+            warn(
+                f"column {name!r} is binned, so map_batches() passes its codes and not its values: "
+                f"read a column that with_columns() has made from col({name!r}).raw() or col({name!r}).codes()"
+            )
     dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
     schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
     reads_codes = any(name in plan.schema.bins for name in reads)
