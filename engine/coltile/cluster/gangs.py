@@ -54,7 +54,7 @@ def host_of(address: str) -> str:
 def run_gang(client: Client, name: str, members: Mapping[str, Member], echo: type[Exception]) -> list[Any]:
     """The result of each worker's task. `echo` is what a member raises when it has only lost touch with another."""
     # Two gangs that each got some of the workers would wait for each other.
-    with Lock(_LOCK, scheduler_rpc=client.scheduler, loop=client.loop), ExitStack() as stack:
+    with client.as_current(), Lock(_LOCK), ExitStack() as stack:
         futures: dict[str, Future[Any]] = {}
         stack.callback(_cancel, client, futures)
         for worker, (function, inputs) in members.items():
