@@ -19,7 +19,7 @@ from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream
 from coltile.io.csv.converting import csv_to_parquet
-from coltile.io.csv.dialect import CsvOptions
+from coltile.io.csv.options import CsvOptions
 from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
@@ -133,6 +133,7 @@ def import_csv(
     dest: PathLike,
     *,
     separator: str | None = None,
+    quote: str | None = None,
     decimal: str = ".",
     header: bool | None = None,
     skip_rows: int | None = None,
@@ -147,7 +148,7 @@ def import_csv(
 ) -> Dataset:
     """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
 
-    DuckDB finds the `separator`, the `header` and the `skip_rows` unless they are given, and types each column
+    The `separator`, `quote` ("" for none), `header` and `skip_rows` are found unless given. Each column is typed
     on all its values. An empty field is null, as are the `null_values`. `types` maps a column's name to an Arrow
     type, its name, or a date format such as "%d/%m/%Y". What may have been misread gives a ColtileWarning.
     The work is done in this process, with a copy of the rows in the temporary folder. `mode` is as for `save`.
@@ -155,7 +156,7 @@ def import_csv(
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
     nulls: tuple[Any, ...] = tuple(null_values) if several else (null_values,)
-    options = CsvOptions(separator, decimal, header, skip_rows, encoding, nulls, types or {})
+    options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})

@@ -127,6 +127,13 @@ def test_csv_flags(run):
     assert saved() == {"column0": [1.5, None], "column1": ["é", "a"], "column2": [7, 8]}
 
 
+def test_the_quote_flag_that_a_warning_names_mends_the_rows(run):
+    Path("stray.csv").write_text('size,y\n"big,0\nsmall,1\n12",1\n')
+    assert "--quote ''" in run("build stray.csv store").err
+    assert "warning" not in run("build stray.csv store --overwrite --quote ''").err
+    assert ct.open_store("store").bins["size"].categories.tolist() == ['"big', '12"', "small"]
+
+
 def test_csv_that_is_appended_is_read_as_the_store_needs(run):
     Path("first.csv").write_text("zip,price\nN1,0.5\n10001,1.5\n")
     Path("second.csv").write_text("zip,price\n10001,2\n")

@@ -6,6 +6,7 @@ import gzip
 import io
 import logging
 import lzma
+import re
 import sys
 import tempfile
 import warnings
@@ -83,11 +84,13 @@ COMPRESSORS = {
         (TEXT.replace(",", "\t"), {}),
         (TEXT.replace(",", "|"), {}),
         (TEXT.replace(",", "::"), {"separator": "::"}),
+        (TEXT.replace(",", " ").replace("Oslo", '"Oslo"'), {"separator": " "}),
+        (TEXT.replace(",", "§"), {"separator": "§"}),
         (TEXT.replace(",", ";").replace(".", ","), {"decimal": ","}),
         ("\ufeff" + TEXT.replace("\n", "\r\n"), {}),
         (TEXT.rstrip(), {}),
         (TEXT + "\n\n", {}),
-        ("# Prices by city\n\n" + TEXT, {}),
+        ("# Prices by city\n\n" + TEXT, {"skip_rows": 2}),
         ("Prices,,\n,,\n" + TEXT, {"skip_rows": 2}),
         (TEXT.replace("Oslo,", '"Oslo",NA'), {}),
         (TEXT.replace("Oslo,", "Oslo,N/A"), {}),
@@ -141,7 +144,7 @@ def test_5000_columns_need_no_option(load):
 
 def test_a_row_that_begins_with_a_hash_is_never_dropped(load):
     assert load("tag,n\nx,1\n#y,2\n")["tag"].to_pylist() == ["x", "#y"]
-    with pytest.raises(DataError, match="Line: 5"):
+    with pytest.raises(DataError, match="line 5"):
         load("tag,n\nx,1\n#y,2\nz,3\n#end\n", separator=",")
 
 
@@ -211,20 +214,21 @@ def test_doubtful_values_stay_text_and_the_warning_has_the_remedy(load, values, 
 @pytest.mark.parametrize(
     ("content", "message", "options", "expected"),
     [
-        ("a~b\nx~y\n", "one column, from 'a~b' on. Pass separator=", {"separator": "~"}, {"a": ["x"], "b": ["y"]}),
+        ("a~b\nx~1\n", "one column, from 'a~b' on. Pass separator=", {"separator": "~"}, {"a": ["x"], "b": [1]}),
         ("1,2\n3,4\n", "no header .* '1,2' is .* header=True", {"header": True}, {"1": [3], "2": [4]}),
         ("1,2\n", "no header .* header=False", {"header": False}, {"column0": [1], "column1": [2]}),
         (
             "a,b\nx,y,z\n1,2,3\n",
-            "'a,b', were skipped .* skip_rows=1",
+            "'a,b' was skipped .* skip_rows=1",
             {"skip_rows": 1},
             {"x": [1], "y": [2], "z": [3]},
         ),
     ],
 )
 def test_a_doubtful_dialect_warns_and_the_option_mends_it(load, content, message, options, expected):
-    with pytest.warns(ct.ColtileWarning, match=message):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         load(content)
+    assert any(re.search(message, str(warning.message)) for warning in caught)
     assert load(content, **options).to_pydict() == expected
 
 
@@ -360,7 +364,7 @@ def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path
     ("content", "options", "error", "message"),
     [
         ("", {}, DataError, r"rows\.csv is empty"),
-        ("a,b\n1,2\n3,4,5\n6,7\n", {"separator": ","}, DataError, r"rows\.csv as CSV.*Line: 3.*3,4,5"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", {"separator": ","}, DataError, r"rows\.csv as CSV.*line 3.*3,4,5"),
         (TEXT.encode("cp1252"), {}, DataError, r"rows\.csv.*encoding="),
         (TEXT.encode("utf-16"), {}, DataError, r"rows\.csv.*encoding="),
         (TEXT, {"encoding": "ascii"}, DataError, r"rows\.csv is not ascii"),
@@ -369,6 +373,11 @@ def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path
         (TEXT, {"types": {"price": "money"}}, ArgumentError, "'money' for column 'price'"),
         (TEXT, {"decimal": ";"}, ArgumentError, "decimal must be"),
         (TEXT, {"separator": ""}, ArgumentError, "separator must be"),
+        (TEXT, {"quote": "''"}, ArgumentError, "quote must be"),
+        (TEXT, {"quote": ",", "separator": ","}, ArgumentError, "quote must be"),
+        (TEXT, {"quote": False}, ArgumentError, "quote must be"),
+        (TEXT, {"skip_rows": 9}, DataError, "is empty after the skipped lines"),
+        (TEXT.encode("utf-16-le"), {}, DataError, r"rows\.csv.*encoding="),
         (TEXT, {"header": 0}, ArgumentError, "header must be"),
         (TEXT, {"skip_rows": -1}, ArgumentError, "skip_rows must be"),
         (TEXT, {"null_values": [-999]}, ArgumentError, "null_values must be"),

@@ -16,6 +16,7 @@ from coltile.cli.flags import (
     MissingColumns,
     Names,
     Nulls,
+    Quote,
     Scheduler,
     Separator,
     SkipRows,
@@ -83,6 +84,7 @@ def _build(
     missing_columns: MissingColumns = "error",
     delta: Delta = False,
     separator: Separator = None,
+    quote: Quote = None,
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
@@ -100,7 +102,7 @@ def _build(
     at_most_one({**appending, "--bins": bins is not None, "--categorical": bool(categorical)})
     if match is not None and not update:
         raise typer.BadParameter("--match has no meaning without --update")
-    csv = csv_options(separator, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli import building
@@ -187,6 +189,7 @@ def _drift(
     missing_columns: MissingColumns = "error",
     delta: Delta = False,
     separator: Separator = None,
+    quote: Quote = None,
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
@@ -200,7 +203,7 @@ def _drift(
 ) -> None:
     if not 0 <= threshold < math.inf:
         raise typer.BadParameter(f"--threshold must be a number from 0 up, not {threshold}")
-    csv = csv_options(separator, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli.drifting import show_drift

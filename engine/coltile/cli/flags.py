@@ -21,6 +21,7 @@ MissingColumns = Annotated[
 ]
 Delta = Annotated[bool, flag("--delta", None, "SOURCE is a Delta table: read its current rows.")]
 Separator = Annotated[str | None, flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)]
+Quote = Annotated[str | None, flag("--quote", "CHAR", "What encloses a field; '' means nothing does.", _CSV)]
 Decimal = Annotated[str | None, flag("--decimal", "CHAR", "The decimal mark, if not a point.", _CSV)]
 Header = Annotated[bool | None, flag("--header/--no-header", None, "Whether the first line has names.", _CSV)]
 SkipRows = Annotated[int | None, flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)]
@@ -35,6 +36,7 @@ Memory = Annotated[str | None, flag("--memory", "SIZE", "The working memory of o
 
 def csv_options(
     separator: str | None,
+    quote: str | None,
     decimal: str | None,
     header: bool | None,
     skip_rows: int | None,
@@ -47,6 +49,7 @@ def csv_options(
         raise typer.BadParameter(f"--type takes NAME=TYPE, not {malformed[0]!r}")
     options = {
         "separator": separator and separator.replace(r"\t", "\t"),
+        "quote": quote,
         "decimal": decimal,
         "header": header,
         "skip_rows": skip_rows,

@@ -25,6 +25,7 @@ _FLAGS = {
     "memory": "--memory",
     "missing_columns": "--missing-columns",
     "null_values": "--null",
+    "quote": "--quote",
     "separator": "--separator",
     "skip_rows": "--skip-rows",
     "types": "--type",

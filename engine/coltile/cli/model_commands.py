@@ -17,6 +17,7 @@ from coltile.cli.flags import (
     MissingColumns,
     Names,
     Nulls,
+    Quote,
     Scheduler,
     Separator,
     SkipRows,
@@ -121,6 +122,7 @@ def score(
     missing_columns: MissingColumns = "error",
     delta: Delta = False,
     separator: Separator = None,
+    quote: Quote = None,
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
@@ -132,7 +134,7 @@ def score(
     device: Device = "auto",
     memory: Memory = None,
 ) -> None:
-    csv = csv_options(separator, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli import scoring

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, DataError
 from coltile.errors.remedies import Message, Remedy, argument
+from coltile.io.csv.dates import DATE_LIKE, format_of
 from coltile.types.dtypes import kind_of, value_type
 
 _WHOLE = r"'\s*[-+]?\d+\s*'"
@@ -148,6 +149,7 @@ class Audit:
     decimal: str
     values: int = 0
     numbers: int = 0
+    dates: int = 0
     examples: dict[Any, tuple[str, str]] = field(default_factory=dict)
     """For each test that some value has met, such a value and its file."""
 
@@ -159,6 +161,8 @@ class Audit:
                 "word": f"({number}) IS NULL",
                 "word either way": f"({other}) IS NULL",
                 "padded": r"regexp_matches(v, '^\s*(-?0\d|\+\d)|_')",
+                "date": f"regexp_full_match(v, {DATE_LIKE})",
+                "no date": f"NOT regexp_full_match(v, {DATE_LIKE})",
                 "infinite": f"isinf({number})",
                 "rounded": f"({_float(self.decimal, exact=True).sql}) IS NULL",
             }
@@ -172,12 +176,19 @@ class Audit:
         """SQL over the column's text `v`, whose results for each file go to `add`."""
         like = f"regexp_full_match(v, {_NUMBER_LIKE}) OR TRY_CAST(v AS DOUBLE) IS NOT NULL"
         numbers = f"count(CASE WHEN {like} THEN 1 END)" if self.textual else "0"
-        return ["count(v)", numbers, *(f"min(CASE WHEN {test} THEN v END)" for test in self._tests().values())]
+        dates = f"count(CASE WHEN regexp_full_match(v, {DATE_LIKE}) THEN 1 END)" if self.textual else "0"
+        return [
+            "count(v)",
+            numbers,
+            dates,
+            *(f"min(CASE WHEN {test} THEN v END)" for test in self._tests().values()),
+        ]
 
     def add(self, results: Sequence[Any], file: str) -> None:
         self.values += results[0]
         self.numbers += results[1]
-        for test, value in zip(self._tests(), results[2:], strict=True):
+        self.dates += results[2]
+        for test, value in zip(self._tests(), results[3:], strict=True):
             if value is not None:
                 self.examples.setdefault(test, (value, file))
 
@@ -197,7 +208,7 @@ class Audit:
             # DuckDB takes "inf" for a date, and then the numbers beside it for text.
             if "infinite" in self.examples and not {"padded", "rounded"} & self.examples.keys():
                 return _float(self.decimal, exact=True), None
-            return TEXT, self._numbers_as_text(null_values)
+            return TEXT, self._dates_as_text(null_values) or self._numbers_as_text(null_values)
         doubt = self._doubt(fitting)
         if doubt is None:
             return fitting[0], None
@@ -232,6 +243,19 @@ class Audit:
             return Message(found, ". Pass ", self._option("float64"), " to round, or ", as_text)
         found = f"its values, such as {self._shown('any')}, do not all have one form, or only some have a time zone"
         return Message(found, ". Pass their format, as in ", self._option("%Y-%m-%d %H:%M:%S"), ", or ", as_text)
+
+    def _dates_as_text(self, null_values: Sequence[str]) -> str | None:
+        if 2 * self.dates <= self.values:
+            return None
+        opening = f"column {self.name!r} looks like dates but was read as text"
+        keep = Message("or ", self._option("string"), " to keep the text")
+        if "no date" in self.examples:
+            as_null = Remedy("null_values", [*null_values, self.examples["no date"][0][:80]])
+            return Message(
+                f"{opening}, because of {self._shown('no date')}. Pass ", as_null, " if that means missing, ", keep
+            )
+        format = self._option(format_of(self.examples["date"][0]))
+        return Message(f"{opening}, such as {self._shown('date')}. Pass their format, as in ", format, ", ", keep)
 
     def _numbers_as_text(self, null_values: Sequence[str]) -> str | None:
         if 2 * self.numbers <= self.values:

@@ -14,7 +14,9 @@ import pyarrow.parquet as pq
 from coltile.errors import ColumnNotFoundError, DataError, warn
 from coltile.errors.extras import optional_module
 from coltile.io.csv.column_types import Reading, audit_of
-from coltile.io.csv.dialect import CsvFile, CsvOptions, csv_errors, sniff
+from coltile.io.csv.dialect import CsvFile, csv_errors, sniff
+from coltile.io.csv.options import CsvOptions
+from coltile.io.csv.scanning import scan
 from coltile.io.csv.text import plain_text
 from coltile.io.files import Location, SourceFile, storage_errors
 from coltile.io.finding import find_files
@@ -53,7 +55,11 @@ def csv_to_parquet(
         files = []
         for number, source in enumerate([source for source in sources if source.size] or sources):
             text = plain_text(source.location, options.encoding, os.path.join(scratch, f"{number}.csv"))
-            files.append(sniff(connection, text, str(source.location), options, limit))
+            table = scan(text, str(source.location), options, os.path.join(scratch, f"{number}-mended.csv"))
+            files.append(sniff(connection, table, str(source.location), options, limit))
+        # Names are borne out by a second file, by the store, or by the user's own use of them.
+        if files[0].header_doubt and len(files) == 1 and not kept.types and not options.types:
+            warn(files[0].header_doubt)
         connection.execute(f"SET memory_limit = '{limit + _COLUMN_BYTES * len(files[0].readings)}B'")
         readings = _choose(connection, files, options, kept)
         _LOG.info("CSV types: %s", ", ".join(f"{name!r} {reading.type}" for name, reading in readings.items()))
@@ -104,11 +110,15 @@ def _write(connection: Any, files: Sequence[CsvFile], readings: Mapping[str, Rea
     with pq.ParquetWriter(path, schema, use_dictionary=labels, compression="lz4") as writer:
         for file in files:
             query = file.query((name, reading.sql) for name, reading in readings.items())
+            rows = 0
             with csv_errors(file.shown):
                 result = connection.sql(query, params=file.arguments)
                 for batch in result.to_arrow_reader(min(max(_BATCH_CELLS // len(schema), 2048), 1 << 16)):
                     arrays = [_cast(*pair, file.shown) for pair in zip(batch.columns, schema, strict=True)]
                     writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=schema))
+                    rows += batch.num_rows
+            if rows != file.rows:
+                raise DataError(f"cannot read {file.shown} as CSV: DuckDB finds {rows:,} of its {file.rows:,} rows")
 
 
 def _cast(array: pa.Array, field: pa.Field, shown: str) -> pa.Array:

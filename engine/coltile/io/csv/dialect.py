@@ -1,57 +1,25 @@
-"""How a CSV file is cut into rows and fields: what the user says of it, and what DuckDB's sniffer finds."""
+"""Hand a checked CSV file to DuckDB, whose sniffer finds the header and proposes the types."""
 
 import glob
-import logging
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from coltile.errors import ArgumentError, DataError, warn
+from coltile.errors import DataError, warn
 from coltile.errors.extras import optional_module
-from coltile.errors.remedies import Message, Remedy, must_be
+from coltile.errors.remedies import Message, Remedy
 from coltile.io.csv.column_types import Reading, proposed
-from coltile.types.limits import MAX_COLUMNS, check_limit, whole_number
+from coltile.io.csv.options import CsvOptions
+from coltile.io.csv.scanning import Table
+from coltile.types.limits import MAX_COLUMNS, check_limit
 
-_LOG = logging.getLogger("coltile")
 _MOST_SNIFFER_BYTES = 2 << 30
 _TEXT = re.compile(r"'(?:[^']|'')*'|\bv\b")
-
-
-@dataclass(frozen=True)
-class CsvOptions:
-    """The options of `import_csv`. None leaves the choice to DuckDB."""
-
-    separator: str | None
-    decimal: str
-    header: bool | None
-    skip_rows: int | None
-    encoding: str
-    null_values: tuple[str, ...]
-    types: Mapping[str, Any]
-
-    def __post_init__(self) -> None:
-        if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
-            raise ArgumentError(must_be("separator", "text such as ';'", self.separator))
-        if self.decimal not in (".", ","):
-            raise ArgumentError(must_be("decimal", "'.' or ','", self.decimal))
-        if self.header is not None and not isinstance(self.header, bool):
-            raise ArgumentError(f"header must be True, False or None, not {self.header!r}")
-        if self.skip_rows is not None:
-            whole_number("skip_rows", self.skip_rows, 0)
-        if not all(isinstance(value, str) for value in self.null_values):
-            raise ArgumentError(f"null_values must be strings, not {self.null_values!r}")
-        if not isinstance(self.types, Mapping):
-            raise ArgumentError(f"types must map column names to types, not {self.types!r}")
-        try:
-            "".encode(self.encoding)
-        except (LookupError, TypeError) as error:
-            raise ArgumentError(must_be("encoding", "a name such as 'cp1252'", self.encoding)) from error
+_LIKE_A_VALUE = re.compile(r"[-+]?\.?\d[-+\d.,:/ eTZ]*")
+_NEW_LINES = {"\n": r"\n", "\r\n": r"\r\n", "\r": r"\r"}
 
 
 class CsvFile(NamedTuple):
@@ -61,6 +29,9 @@ class CsvFile(NamedTuple):
     arguments: dict[str, Any]
     """With these, DuckDB's `read_csv` gives the text of columns c0, c1 and so on."""
     readings: dict[str, list[Reading]]
+    rows: int
+    header_doubt: Message | None
+    """What to warn of unless something else shows that the first line has the names."""
 
     def query(self, name_sql: Iterable[tuple[str, str]]) -> str:
         """A query over the file from SQL in terms of `v`, so that no column's name is ever part of one."""
@@ -81,13 +52,11 @@ def csv_errors(shown: str) -> Iterator[None]:
     except (optional_module("duckdb", "csv").Error, pa.ArrowException) as error:
         lines = re.split("Possible|The search space|\n\n", str(error))[0].splitlines()
         finding = " ".join(line.strip()[: 100 if line.startswith("Original") else 300] for line in lines[:6])
-        if "unicode" in finding:
-            remedy = Message("Pass ", Remedy("encoding"), ", such as 'cp1252' or 'utf-16'")
-        elif "Out of Memory" in finding:
+        if "Out of Memory" in finding:
             remedy = Message("Pass a larger ", Remedy("memory"))
         else:
-            options = Message(Remedy("separator"), ", ", Remedy("header"), " or ", Remedy("skip_rows"))
-            remedy = Message("Check its quotes and that all lines end alike, or pass ", options)
+            options = Message(Remedy("separator"), ", ", Remedy("quote"), " or ", Remedy("skip_rows"))
+            remedy = Message("Check its quotes, or pass ", options)
         raise DataError(Message(f"cannot read {shown} as CSV: {finding.rstrip('.')}. ", remedy)) from error
 
 
@@ -96,64 +65,71 @@ def _call(function: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _run_sniffer(connection: Any, arguments: dict[str, Any], limit: int) -> Any:
-    duckdb = optional_module("duckdb", "csv")
-    fields = "Delimiter, Quote, Escape, SkipRows, HasHeader, Columns, DateFormat, TimestampFormat"
+    fields = "HasHeader, Columns, DateFormat, TimestampFormat"
     connection.execute(f"SET memory_limit = '{limit}B'")
     try:
         return connection.execute(f"SELECT {fields} FROM {_call('sniff_csv', arguments)}", arguments).fetchall()[0]
-    except duckdb.OutOfMemoryException:
-        # Each column needs its share, and how many there are is not known yet.
+    except optional_module("duckdb", "csv").OutOfMemoryException:
+        # Each column needs its share, and DuckDB does not say how much.
         if limit >= _MOST_SNIFFER_BYTES:
             raise
         return _run_sniffer(connection, arguments, 2 * limit)
-    except duckdb.InvalidInputException as error:
-        if "unicode" in str(error) or "ignore_errors" in arguments:
-            raise
-        # The sniffer does not say which line is at fault. The strict read that follows does.
-        return _run_sniffer(connection, arguments | {"ignore_errors": True}, limit)
 
 
-def sniff(connection: Any, path: str, shown: str, options: CsvOptions, limit: int) -> CsvFile:
-    # A row that begins with "#" is data: DuckDB could take it for a comment and drop it.
-    fixed = {"path": glob.escape(path), "comment": "", "nullstr": list({"", *options.null_values})}
-    given = {"delim": options.separator, "header": options.header, "skip": options.skip_rows}
-    arguments = fixed | {key: value for key, value in given.items() if value is not None}
-    arguments |= {"decimal_separator": options.decimal, "sample_size": -1, "hive_partitioning": False}
-    if not os.path.getsize(path):
-        raise DataError(f"{shown} is empty")
+def sniff(connection: Any, table: Table, shown: str, options: CsvOptions, limit: int) -> CsvFile:
+    """Find the header and propose the types, and warn of all that is in doubt about the file's lines."""
+    syntax, width = table.guess.syntax, table.guess.width
+    check_limit(f"columns in {shown}", width, MAX_COLUMNS)
+    fixed = {
+        "path": glob.escape(table.path),
+        "delim": syntax.separator,
+        "quote": syntax.quote,
+        "escape": syntax.escape,
+        "new_line": _NEW_LINES[table.ending],
+        "skip": 0,
+        # A row that begins with "#" is data: DuckDB could take it for a comment and drop it.
+        "comment": "",
+        "nullstr": list({"", *options.null_values}),
+        "hive_partitioning": False,
+    }
+    given = {} if options.header is None else {"header": options.header}
     with csv_errors(shown):
-        found = _run_sniffer(connection, arguments, limit)
-    separator, quote, escape = ("" if text == "(empty)" else text for text in found[:3])
-    skipped, header, columns, *formats = found[3:]
-    check_limit(f"columns in {shown}", len(columns), MAX_COLUMNS)
-    _check_dialect(path, shown, options, separator, skipped, header, len(columns))
-    dialect = {"delim": separator, "quote": quote, "escape": escape, "skip": skipped, "header": header}
-    text = {f"c{place}": "VARCHAR" for place in range(len(columns))}
+        arguments = fixed | given | {"decimal_separator": options.decimal, "sample_size": -1}
+        header, columns, *formats = _run_sniffer(connection, arguments, limit)
+    if len(columns) != width:
+        raise DataError(f"cannot read {shown} as CSV: DuckDB finds {len(columns):,} of its {width:,} columns")
+    for doubt in (*table.doubts, *_header_doubts(table, shown, options, header)):
+        warn(doubt)
+    text = {f"c{place}": "VARCHAR" for place in range(width)}
+    guessed = header and options.header is None and table.records > 1
     return CsvFile(
         shown,
-        fixed | dialect | {"columns": text, "auto_detect": False, "hive_partitioning": False},
+        fixed | {"header": header, "columns": text, "auto_detect": False},
         {c["name"]: proposed(c["type"], [f for f in formats if f], options.decimal) for c in columns},
+        table.records - header,
+        _unproven_header(table, shown, columns) if guessed else None,
     )
 
 
-def _check_dialect(
-    path: str, shown: str, options: CsvOptions, separator: str, skipped: int, header: bool, columns: int
-) -> None:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        lines = (line.strip()[:80] for line in file)
-        notes = {line for line in islice(lines, skipped) if separator in line.strip(separator)}
-        first = next(lines, "")
-    if skipped and options.skip_rows is None:
-        _LOG.info("Skipped the first %d lines of %s", skipped, shown)
-        if notes:
-            found = f"the first {skipped:,} lines of {shown}, such as {min(notes)!r}, were skipped as notes"
-            as_notes, as_data = Remedy("skip_rows", skipped), Remedy("skip_rows", 0)
-            warn(Message(found, ". Pass ", as_notes, " if they are, or ", as_data, " if they are data"))
-    if columns == 1 and options.separator is None:
-        found = f"{shown} was read as one column, from {first!r} on"
-        effect = "a row with too few or too many fields is then reported"
-        warn(Message(found, ". Pass ", Remedy("separator"), f", such as ',' or ';': {effect}"))
+def _header_doubts(table: Table, shown: str, options: CsvOptions, header: bool) -> Iterator[Message]:
     if not header and options.header is None:
-        found = f"no header was found in {shown}, so {first!r} is its first row and the columns are numbered"
-        as_names, as_data = Remedy("header", True), Remedy("header", False)
-        warn(Message(found, ". Pass ", as_names, " if that line has the names, or ", as_data))
+        found = (
+            f"no header was found in {shown}, so {table.first.shown} is its first row and the columns are numbered"
+        )
+        yield Message(
+            found, ". Pass ", Remedy("header", True), " if that line has the names, or ", Remedy("header", False)
+        )
+    if header and table.repeats:
+        found = f"the header of {shown} comes again ({table.repeats}), and was kept as a row there"
+        yield Message(found, ". If it was joined from several files, import those instead")
+
+
+def _unproven_header(table: Table, shown: str, columns: list[dict[str, str]]) -> Message | None:
+    """A header shows by having words above numbers or times. Without that, DuckDB assumes one."""
+    typed = [column["name"] for column in columns if column["type"] != "VARCHAR"]
+    if 2 * sum(bool(_LIKE_A_VALUE.fullmatch(name)) for name in typed) < len(typed):
+        return None
+    found = f"{table.first.shown} was taken for the header of {shown}, though it looks like the rows"
+    as_names, as_data = Remedy("header", True), Remedy("header", False)
+    lower = Message(Remedy("skip_rows"), " if the names are further down")
+    return Message(found, ". Pass ", as_names, " if it has the names, ", as_data, " if it is a row, or ", lower)
