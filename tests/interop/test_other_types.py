@@ -5,6 +5,7 @@ import decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -51,7 +52,8 @@ def test_a_model_of_float32_scores_the_same_decimals_as_float64(trainer, options
     model = fitted(trainer, TENTHS.astype(np.float32), **options)
     expected, wide = model.predict(pa.table({"x": TENTHS.astype(np.float32)})), pa.table({"x": TENTHS})
     assert len(set(expected)) == 20
-    np.testing.assert_array_equal(model.predict(wide), expected)
+    for data in (wide, wide.to_pandas(), wide.to_pylist()):
+        np.testing.assert_array_equal(model.predict(data), expected)
     np.testing.assert_allclose(trainer.raw(model.booster, model.booster_input(wide)), expected, atol=1e-5)
 
 
@@ -83,7 +85,8 @@ def test_predict_equals_the_booster_for_every_type_of_number(trainer, trained_on
         expected = trainer.raw(model.booster, x.astype(dtype if dtype == "float32" else np.float64)[:, None])
         table, frame = pa.table({"x": x}), pd.DataFrame({"x": x})
         np.testing.assert_array_equal(trainer.raw(model.booster, model.booster_input(frame)), expected)
-        for data in (table, frame, ct.from_arrow(table, device="cpu")):
+        ds, scalars = ct.from_arrow(table, device="cpu"), [{"x": value} for value in x]
+        for data in (table, frame, pl.DataFrame({"x": x}), ds, ds.collect(), table.to_pylist(), scalars):
             np.testing.assert_allclose(model.predict(data, binned=False), expected, atol=1e-4, err_msg=dtype)
 
 
@@ -109,9 +112,9 @@ def test_predict_equals_the_booster_for_every_unit_of_time(trainer, trained_on, 
     for type in (trained_on, *others):
         np.testing.assert_array_equal(model.predict(pa.table({"x": times(days, type)})), expected)
         rows = pa.table({"x": times([*(days - 1), *days, *(days + 40_000), None], type)})
-        np.testing.assert_allclose(
-            trainer.raw(model.booster, model.booster_input(rows)), model.predict(rows), atol=1e-5
-        )
+        theirs = trainer.raw(model.booster, model.booster_input(rows))
+        for data in (rows, rows.to_pandas(), rows.to_pylist()):
+            np.testing.assert_allclose(model.predict(data), theirs, atol=1e-5)
 
 
 def test_zoned_and_naive_times_do_not_meet():

@@ -9,7 +9,7 @@ import pytest
 
 import coltile as ct
 from coltile import errors
-from tests.support.trainers import Trainer, alone, counts, task_table
+from tests.support.trainers import Trainer, alone, binned, counts, simple, task_table
 
 ROWS = 900
 TABLE, MATRIX = task_table(ROWS)
@@ -63,7 +63,7 @@ def test_queries_may_be_unsorted_text_or_codes_and_longer_than_a_partition(train
     expected = trainer.train(dataset().sample(0.8), **options).predict(TABLE)
     ds = dataset(query=names, partition_rows=None)
     for each in (dataset(query=names, partition_rows=19), ds.bin(ds.fit_bins("query"))):
-        assert_same(trainer.train(each.sample(0.8), features=["a", "b", "c"], **options).predict(TABLE), expected)
+        assert_same(trainer.train(each.sample(0.8), **options).predict(TABLE), expected)
 
 
 @pytest.mark.parametrize(
@@ -291,6 +291,19 @@ def test_a_continued_model_keeps_its_classes_offset_and_count_of_rounds(trainer)
         trainer.train(ds, **{option: first})
     with pytest.raises(errors.ArgumentError, match="must be a Model with the same features"):
         trainer.train(ds, offset="offset", **{option: first.booster})
+
+
+def test_a_model_is_continued_on_a_store_that_has_gained_categories(trainer, tmp_path):
+    option = "xgb_model" if trainer.name == "xgboost" else "init_model"
+    first = trainer.train(binned(simple(300)).save(tmp_path / "store"), rounds=2)
+    new = ct.from_arrow(pa.table({"x": [0.0] * 50, "tree": ["box"] * 50, "y": [9.0] * 50}), device="cpu")
+    store = new.save(tmp_path / "store", mode="append", new_categories="extend")
+    with pytest.raises(errors.ArgumentError, match=r"ds\.bin\(model\.bins\)"):
+        trainer.train(store, **{option: first})
+    more = trainer.train(store.bin(first.bins), rounds=2, features=list(first.bins), **{option: first})
+    assert more.predict(new)[0] > first.predict(new)[0]
+    fresh, rows = trainer.train(store, rounds=3), pa.table({"x": [0.0] * 3, "tree": ["box", "yew", "ash"]})
+    assert_same(trainer.raw(fresh.booster, fresh.booster_input(rows)), fresh.predict(rows))
 
 
 def test_a_random_forest_of_lightgbm_has_no_start():

@@ -23,7 +23,6 @@ from coltile.interop.lightgbm.training import Training, trained_of
 from coltile.interop.lightgbm.trees import (
     check_splits_on_codes,
     is_averaged,
-    linked,
     raw_text,
     warn_where_inexact,
     without_sizes,
@@ -36,7 +35,7 @@ from coltile.interop.training.names import booster_bins
 from coltile.interop.training.parameters import checked, refuse_unknown_arguments
 from coltile.interop.training.survey import Rows
 from coltile.interop.training.targets import offset_values
-from coltile.interop.training.task import check_continues, prepare
+from coltile.interop.training.task import Outcome, Task, check_continues, prepare
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins
@@ -64,15 +63,14 @@ class Model(BaseModel):
 
     def _scorer(self, margin: bool, threads: int) -> Score:
         booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
-        if not self._trained.offsets:
-            return lambda batch: booster.predict(
-                float_positions(batch, bins), raw_score=margin, num_threads=threads
+        if self._trained.offsets and not margin:
+            raise ArgumentError(
+                "coltile does not know this objective, and LightGBM cannot score with an offset: pass margin=True"
             )
 
         def score(batch: Batch) -> Any:
-            margins = booster.predict(float_positions(batch, bins), raw_score=True, num_threads=threads)
-            margins += self._host_offsets(batch)
-            return margins if margin else linked(self._trained.text, margins)
+            scores = booster.predict(float_positions(batch, bins), raw_score=margin, num_threads=threads)
+            return scores + self._host_offsets(batch) if self._trained.offsets else scores
 
         return score
 
@@ -177,20 +175,19 @@ def train(
         outcome = Training(inputs, params, kwargs).boost(ds, named)
     else:
         task = prepare(inputs, objective_of(params), ds, named, earlier)
-        training = Training(
-            task.inputs, params, kwargs, earlier, None if model is None else partial(_margins, model)
-        )
-        if on_workers(params) and (client := current_client()) is not None:
-            from coltile.interop.lightgbm.cluster import train_on_cluster
-
-            outcome = train_on_cluster(client, training, task)
-        else:
-            outcome = training.boost(
-                *training.build(task.train.reading(), {n: r.reading() for n, r in task.evals.items()})
-            )
+        start = None if model is None else partial(_margins, model)
+        outcome = _run(Training(task.inputs, params, kwargs, earlier, start), task)
     if evals_result is not None:
         evals_result.update(outcome.history)
     return Model(outcome.trained)
+
+
+def _run(training: Training, task: Task) -> Outcome:
+    if on_workers(training.params) and (client := current_client()) is not None:
+        from coltile.interop.lightgbm.cluster import train_on_cluster
+
+        return train_on_cluster(client, training, task)
+    return training.boost(*training.build(*task.readings()))
 
 
 def _check_one_label(label: Names) -> None:

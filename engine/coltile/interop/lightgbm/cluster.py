@@ -40,8 +40,8 @@ def train_on_cluster(client: Client, training: Training, task: Task) -> Outcome:
     }
     if len(dealt) > 1 and (objective := objective_of(training.params).name) in _QUANTILES:
         warn(
-            f"across workers, objective={objective!r} gives a leaf the mean of each worker's own quantile, which is "
-            "off where their rows differ: leave out tree_learner to train in this process"
+            f"across workers, objective={objective!r} gives a leaf the mean of each worker's own quantile, "
+            "which is off where their rows differ: leave out tree_learner to train in this process"
         )
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
     whole = [deal(client, rows, [min(dealt)])[min(dealt)] for rows in task.evals.values()]

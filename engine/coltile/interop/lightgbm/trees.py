@@ -40,23 +40,6 @@ def is_averaged(text: str) -> bool:
     return "average_output" in _header(text)
 
 
-def linked(text: str, margins: Any) -> Any:
-    """What a model predicts for these margins. LightGBM has no way to be given any."""
-    name, *words = _header(text).get("objective", "custom").split()
-    options = {key: value for key, _, value in (word.partition(":") for word in words)}
-    with np.errstate(over="ignore"):
-        if name in ("binary", "multiclassova", "cross_entropy"):
-            return 1 / (1 + np.exp(-float(options.get("sigmoid", 1)) * margins))
-        if name == "multiclass":
-            powers = np.exp(margins - margins.max(axis=1, keepdims=True))
-            return powers / powers.sum(axis=1, keepdims=True)
-        if name in ("poisson", "gamma", "tweedie"):
-            return np.exp(margins)
-    if name == "cross_entropy_lambda":
-        return np.logaddexp(0, margins)
-    return margins * np.abs(margins) if "sqrt" in options else margins
-
-
 def with_bias(text: str, bias: float) -> str:
     """The model of one output with a constant added, where LightGBM keeps it: in all values of the first tree."""
 

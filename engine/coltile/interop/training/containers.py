@@ -73,8 +73,8 @@ def booster_inputs(bins: Bins, classes: Iterable[Any] | None, offset: Names | No
         known = (inputs for inputs in list(_inputs_of.values()) if inputs.offsets and inputs.bins == bins)
         if (found := next(known, None)) is not None:
             warn(
-                f"a container of these bins was built with offset={list(found.offsets)}, and a booster of it scores "
-                "wrongly without: pass that offset, or offset=[] if this one had none"
+                f"a container of these bins was built with offset={list(found.offsets)}, and a booster of it "
+                "scores wrongly without: pass that offset, or offset=[] if this one had none"
             )
     return Inputs(
         bins,

@@ -111,10 +111,10 @@ class Inputs:
         group: str | None = None,
         offset: Names | None = None,
     ) -> "Inputs":
-        """From the arguments of `train`. Without `features`, those are all binned columns."""
+        """From the arguments of `train`. Without `features`, those are all binned columns but the group."""
         require_dataset(ds, "the data")
         schema, offsets = query_of(ds).schema, () if offset is None else as_names(offset)
-        names = tuple(schema.bins) if features is None else as_names(features)
+        names = tuple(name for name in schema.bins if name != group) if features is None else as_names(features)
         inputs = cls(Bins({name: schema.bins_of(name) for name in names}), as_names(label), weight, group, offsets)
         inputs._check_targets(schema)
         if not inputs.labels:

@@ -9,7 +9,7 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.interop.training.classes import Objective, check_count, found_classes
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
-from coltile.interop.training.survey import Rows, survey
+from coltile.interop.training.survey import Reading, Rows, survey
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import comparable
 
@@ -32,6 +32,10 @@ class Task:
     """With the classes, if there are any."""
     train: Rows
     evals: Mapping[str, Rows]
+
+    def readings(self) -> tuple[Reading, dict[str, Reading]]:
+        """For a training in this process."""
+        return self.train.reading(), {name: rows.reading() for name, rows in self.evals.items()}
 
 
 def prepare(
@@ -92,7 +96,10 @@ def check_outputs(inputs: Inputs, objective: Objective) -> None:
 def check_continues(option: str, earlier: Trained | None, inputs: Inputs) -> Trained:
     """`earlier` is None for something that is no Model of the trainer."""
     if earlier is None or list(earlier.bins.items()) != list(inputs.bins.items()):
-        raise ArgumentError(f"{option} must be a Model with the same features and bins: a booster is in raw units")
+        raise ArgumentError(
+            f"{option} must be a Model with the same features and bins, and a booster is in raw units: "
+            "pass the Model, with ds.bin(model.bins) and features=list(model.bins)"
+        )
     if earlier.offsets != inputs.offsets:
         raise ArgumentError(f"{option} was trained with offset={list(earlier.offsets) or None}: pass the same")
     return earlier

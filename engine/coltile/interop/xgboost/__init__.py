@@ -190,7 +190,7 @@ def train(
         device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner(()).resources.device
         training = Training(Recipe(task.inputs, device, cache, threads), params, kwargs)
         if (client := current_client()) is None:
-            outcome = training.run(task.train.reading(), {n: rows.reading() for n, rows in task.evals.items()})
+            outcome = training.run(*task.readings())
         else:
             from coltile.interop.xgboost.cluster import train_on_cluster
 
