@@ -40,7 +40,7 @@ from coltile.table.column_store import ColumnStore
 from coltile.table.concat import concat as concat_batches
 from coltile.table.expr import Expr
 from coltile.table.histogram import Histogram, histogram_inputs
-from coltile.table.streams import rebatch
+from coltile.table.streams import rebatch, spelled_slices
 from coltile.trees.scorer import Predictor
 from coltile.types.bins import Bins
 from coltile.types.limits import MAX_BINS, MAX_FOLDS, whole_number
@@ -244,7 +244,8 @@ class Dataset(Displayed):
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         schema = self.schema
-        whole = (each for batch in hold.stream(self._query.runner()) for each in batch.to_arrow().to_batches())
+        batches = (each for batch in hold.stream(self._query.runner()) for each in spelled_slices(batch))
+        whole = (each for batch in batches for each in batch.to_arrow().to_batches())
         records = (piece for each in whole for piece in in_schema(each, schema))
         return pa.RecordBatchReader.from_batches(schema, records).__arrow_c_stream__(requested_schema)
 

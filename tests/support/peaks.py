@@ -53,6 +53,7 @@ JOBS = {
     "batches": lambda ds: lambda: sum(store.num_rows for store in ds.batches(10_000)),
     "layout": lambda ds: lambda: sum(part.compute().shape[0] for part in ds.to_layout("col32")),
     "write": lambda ds: lambda: _write_parquet(ds),
+    "stream": lambda ds: lambda: sum(map(len, pa.RecordBatchReader.from_stream(ds))),
     "build": lambda ds: lambda: _save(_binned(ds)),
 }
 

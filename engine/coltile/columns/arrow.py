@@ -163,6 +163,21 @@ def used_labels(column: Column) -> tuple[NDArray[np.bool_], pa.Array]:
     return flags, column.labels if flags.all() else column.labels.filter(host_array(flags))
 
 
+def spelled_bytes(column: Column) -> int:
+    """The text that `to_arrow` would write out row by row."""
+    if column.labels is None or kind_of(column.type) not in LABELS or pa.types.is_dictionary(column.type):
+        return 0
+    return int(column.look_up(host_values(pc.binary_length(column.labels)), 0).sum())
+
+
+def seldom_repeats(column: Column) -> bool:
+    """Whether a compacted column of strings is about as small when it is spelled out."""
+    assert column.labels is not None
+    if pa.types.is_dictionary(column.type) or 2 * len(column.labels) <= len(column):
+        return False
+    return len(column.labels) == len(column) or spelled_bytes(column) <= 2 * column.labels.nbytes
+
+
 def compacted(column: Column) -> Column:
     """The column without the labels of rows that it has lost.
 

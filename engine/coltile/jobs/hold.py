@@ -1,6 +1,6 @@
 """The jobs whose result is the rows themselves: collected, streamed, converted or persisted."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
@@ -17,7 +17,8 @@ from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.sources.memory import PersistedSource
 from coltile.plan.sources.source import ROW
-from coltile.table.batch import Batch, largest_label_bytes
+from coltile.table.batch import Batch
+from coltile.types.text_size import TextSize
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def persist(runner: Runner) -> Plan:
         chunks=handles,
         starts=tuple(accumulate((rows for rows, _ in measures), initial=0)),
         types=held.types,
-        label_bytes=largest_label_bytes(label_bytes for _, label_bytes in measures),
+        label_bytes=_label_bytes(measures),
     )
     return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
 
@@ -99,3 +100,13 @@ def persist(runner: Runner) -> Plan:
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:
     """What planning needs to know of a persisted partition."""
     return batch.rows, batch.label_bytes
+
+
+def _label_bytes(measures: Iterable[tuple[int, dict[str, int]]]) -> dict[str, int]:
+    sizes: dict[str, TextSize] = {}
+    for rows, widths in measures:
+        sizes |= {
+            name: sizes.get(name, TextSize()).joined(TextSize.of(rows * width, rows))
+            for name, width in widths.items()
+        }
+    return {name: size.row_bytes for name, size in sizes.items()}

@@ -3,8 +3,12 @@
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 
+from coltile.columns.arrow import spelled_bytes
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
+from tileplan import ceil_div
+
+_SPELLED_BYTES = 1 << 23
 
 
 def slices(batch: Batch, span: range, batch_rows: int) -> Iterator[Batch]:
@@ -12,6 +16,13 @@ def slices(batch: Batch, span: range, batch_rows: int) -> Iterator[Batch]:
     stop = min(span.stop, batch.rows)
     for start in range(max(span.start, 0), stop, batch_rows):
         yield batch.slice(start, min(start + batch_rows, stop))
+
+
+def spelled_slices(batch: Batch) -> Iterator[Batch]:
+    """Views that stay small in Arrow, which has a copy of a string for each row."""
+    with batch.backend.activate():
+        pieces = ceil_div(sum(map(spelled_bytes, batch.physical())), _SPELLED_BYTES)
+    return slices(batch, range(batch.rows), max(ceil_div(batch.rows, max(pieces, 1)), 1))
 
 
 def clip(batches: Iterable[Batch], first_row: int, span: range) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from coltile.columns.arrow import positions_of, to_arrow
+from coltile.columns.arrow import positions_of, seldom_repeats, to_arrow
 from coltile.columns.column import Column
 from coltile.kernels import backend_for
 from coltile.table.batch import Batch
@@ -39,7 +39,7 @@ def _array(column: Column) -> pa.Array:
     """Strings that repeat are never spelled out, which could take any multiple of the batch's memory."""
     labels = column.labels
     plain = not pa.types.is_dictionary(column.type) and not pa.types.is_fixed_size_binary(column.type)
-    if labels is None or not plain or 2 * len(labels) > len(column):
+    if labels is None or not plain or seldom_repeats(column):
         return to_arrow(column)
     distinct = pc.dictionary_encode(labels)
     return pa.DictionaryArray.from_arrays(distinct.indices.take(positions_of(column)), distinct.dictionary)

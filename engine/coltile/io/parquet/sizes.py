@@ -11,25 +11,9 @@ import pyarrow.parquet as pq
 from coltile.io.parquet.opening import PAGE_BYTES, READ_BUFFER_BYTES, leaves_of
 from coltile.io.parquet.paths import Form, form_of
 from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.text_size import TextSize
 
 _SMALL_PAGE_WRITERS = re.compile("parquet-(cpp|mr|rs)|polars", re.IGNORECASE)
-_FEW_ROWS = 1024
-
-
-class Text(NamedTuple):
-    """The size of a column's strings."""
-
-    widest_bytes: int = 0
-    """For a row, in the row group where that is the most."""
-    total_bytes: int = 0
-
-    @property
-    def row_bytes(self) -> int:
-        """What to plan for a row. A few long strings in a short row group do not make all batches long."""
-        return min(self.widest_bytes, self.total_bytes // _FEW_ROWS + 1)
-
-    def joined(self, other: "Text") -> "Text":
-        return Text(max(self.widest_bytes, other.widest_bytes), self.total_bytes + other.total_bytes)
 
 
 class ColumnSize(NamedTuple):
@@ -37,9 +21,9 @@ class ColumnSize(NamedTuple):
     """What reading the column holds whatever the batch size: its pages and its dictionary."""
     chunk_bytes: int = 0
     """The largest of its chunks, decompressed."""
-    stored: Text = Text()
+    stored: TextSize = TextSize()
     """Its strings as pages hold them, where a dictionary has each once."""
-    spelled: Text = Text()
+    spelled: TextSize = TextSize()
     """Its strings with one for each row."""
     forms: frozenset[Form] = frozenset()
 
@@ -76,12 +60,14 @@ def column_sizes(
 
 def _text_size(chunk: pq.ColumnChunkMetaData, small_pages: bool, forms: frozenset[Form]) -> ColumnSize:
     size, rows = chunk.total_uncompressed_size, max(chunk.num_values, 1)
-    stored_width = width = size // rows + 1
+    spelled_width = 0
     if chunk.is_stats_set and (statistics := chunk.statistics).has_min_max:
         # A dictionary page hides the length of strings that the later pages spell out.
-        width = max(width, (len(statistics.min_raw) + len(statistics.max_raw)) // 2)
-    open_bytes = _open_bytes(chunk, width, small_pages, copies=3)
-    return ColumnSize(open_bytes, size, Text(stored_width, size), Text(width, width * rows), forms)
+        spelled_width = (len(statistics.min_raw) + len(statistics.max_raw)) // 2
+    open_bytes = _open_bytes(chunk, max(size // rows + 1, spelled_width), small_pages, copies=3)
+    return ColumnSize(
+        open_bytes, size, TextSize.of(size, rows), TextSize.of(max(size, spelled_width * rows), rows), forms
+    )
 
 
 def _open_bytes(chunk: pq.ColumnChunkMetaData, width: int, small_pages: bool, copies: int) -> int:

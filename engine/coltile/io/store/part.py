@@ -17,7 +17,15 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import column_from_arrow, compacted, host_array, host_values, positions_of, to_arrow
+from coltile.columns.arrow import (
+    column_from_arrow,
+    compacted,
+    host_array,
+    host_values,
+    positions_of,
+    seldom_repeats,
+    to_arrow,
+)
 from coltile.columns.bundles import Bundle, Member, Slot, bundle_features
 from coltile.columns.column import Column
 from coltile.columns.encodings import Encoded, dominant_code, encode, widen
@@ -119,7 +127,7 @@ def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Arra
             yield stored_codes({"name": name}, encode(codes[name], batch.bins[name].num_codes, dominants[name]))
         elif (labels := (column := compacted(column)).labels) is None:
             yield {"name": name, "encoding": "plain"}, [to_arrow(column)]
-        elif 2 * len(labels) > len(column) and not pa.types.is_dictionary(column.type):
+        elif seldom_repeats(column):
             yield {"name": name, "encoding": "plain"}, [labels.take(positions_of(column))]
         else:
             positions = host_array(column.values.astype(code_dtype(len(labels))), column.valid)

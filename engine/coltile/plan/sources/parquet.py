@@ -14,7 +14,7 @@ from coltile.io.files import for_each_file
 from coltile.io.parquet.decoding import Request
 from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.reading import read_file, read_stretches
-from coltile.io.parquet.sizes import ColumnSize, Text
+from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import ParquetFile, Survey
 from coltile.io.ranges import fetched_ahead
 from coltile.kernels import backend_for
@@ -27,6 +27,7 @@ from coltile.table.streams import slices
 from coltile.types.bins import FeatureBins
 from coltile.types.limits import MAX_ROWS, check_limit
 from coltile.types.schema import require_flat
+from coltile.types.text_size import TextSize
 
 if TYPE_CHECKING:
     from coltile.io.parquet.stretches import Stretch
@@ -99,7 +100,7 @@ class ParquetSource(Origin):
         sizes = self.sizes.items()
         return {name: size.stored.row_bytes for name, size in sizes if size.forms and name not in self.obstacles}
 
-    def _texts(self) -> dict[str, Text]:
+    def _texts(self) -> dict[str, TextSize]:
         texts = {name: size.stored if name in self.paged else size.spelled for name, size in self.sizes.items()}
         return {name: text for name, text in texts.items() if text.total_bytes}
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 from typing import Self
 
@@ -20,6 +21,7 @@ from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.streams import slices
 from coltile.types.schema import Schema
+from coltile.types.text_size import TextSize
 
 _WIDENING_BYTES = 4
 
@@ -33,10 +35,15 @@ class StoreSource(Origin):
     ids: Mapping[str, int]
     label_bytes: Mapping[str, int]
     part_rows: int
+    stored: TextSize
+    """Of the parts' files, which hold their labels as they are."""
+    part_bytes: int
 
     @classmethod
     def of(cls, location: Location, generation: int, manifest: Manifest) -> Self:
         names = manifest.schema.names
+        sizes = [TextSize.of(sum(file.size for file in part.files), part.rows) for part in manifest.parts]
+        stored = reduce(TextSize.joined, sizes, TextSize())
         return cls(
             names=names,
             chunks=manifest.parts,
@@ -45,7 +52,9 @@ class StoreSource(Origin):
             generation=generation,
             schema=manifest.schema,
             ids=manifest.ids,
-            label_bytes=manifest.label_bytes,
+            label_bytes={name: min(size, stored.row_bytes) for name, size in manifest.label_bytes.items()},
+            stored=stored,
+            part_bytes=max((size.total_bytes for size in sizes), default=0),
             part_rows=max((part.rows for part in manifest.parts), default=0),
         )
 
@@ -99,10 +108,19 @@ class StoreSource(Origin):
             label_bytes={name: self.label_bytes[name] for name in source.names if name in self.label_bytes},
         )
 
+    @property
+    def text_bytes(self) -> int:
+        return self.stored.total_bytes
+
+    @property
+    def _part_text_bytes(self) -> int:
+        """A short part can have more text in a row than `label_bytes` says."""
+        return min(self.part_rows * sum(self.label_bytes.values()) + self.stored.short_bytes, self.part_bytes)
+
     def cost(self) -> Cost:
         column_bytes, text_bytes = schema_width(self.schema), sum(self.label_bytes.values())
         # A column of a part is read whole.
-        part_bytes = self.part_rows * (column_bytes + text_bytes)
+        part_bytes = self.part_rows * column_bytes + (self._part_text_bytes if text_bytes else 0)
         widening_bytes = self.part_rows * _WIDENING_BYTES if self.names else 0
         return self.numbering_cost() + Cost.of(
             Buffer("decoding", "a part as stored", "host", part_bytes),
