@@ -15,8 +15,14 @@ from benchmarks.harness import (
 )
 
 # coltile imports its kernel modules, and Numba with them, on first use. Loading their machine code is clocked.
-OUR_KERNELS = ["simd.binning", "plain.distinct", "simd.gather"]
-OUR_IMPORTS = ["coltile.readers", *(f"coltile.kernels.cpu.{name}" for name in OUR_KERNELS)]
+OUR_MODULES = [
+    "readers",
+    "io.parquet.stretches",
+    "ops.sketching",
+    "kernels.cpu.simd.binning",
+    "kernels.cpu.simd.gather",
+]
+OUR_IMPORTS = [f"coltile.{name}" for name in OUR_MODULES]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]
 
 
@@ -27,13 +33,19 @@ def with_coltile(source, memory=None):
     return ds.bin(ds.fit_bins()).save(DATA / "built.coltile").count()
 
 
+def _text_columns(schema):
+    import pyarrow as pa
+
+    return [field.name for field in schema if field.type in (pa.string(), pa.large_string(), pa.string_view())]
+
+
 def _table(source):
     """The table with strings as dictionaries and times as integers, as all three peers want them."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     schema = pq.read_schema(next(Path(source).glob("*.parquet")))
-    text = [field.name for field in schema if field.type == pa.string()]
+    text = _text_columns(schema)
     table = pq.read_table(source, read_dictionary=text)
     for place, field in enumerate(schema):
         if pa.types.is_timestamp(field.type):
@@ -76,7 +88,6 @@ def with_xgboost(source):
 
 def decode_once(source):
     """The floor: decode every value once, a row group to a thread, and do nothing with it."""
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     def decode(task):
@@ -88,7 +99,7 @@ def decode_once(source):
     for path in Path(source).glob("*.parquet"):
         file = pq.ParquetFile(path)
         names = file.schema_arrow.names
-        text = [field.name for field in file.schema_arrow if field.type == pa.string()]
+        text = _text_columns(file.schema_arrow)
         runs = [names[start : start + 500] for start in range(0, len(names), 500)]
         tasks += [(path, group, text, run) for group in range(file.num_row_groups) for run in runs]
     with ThreadPoolExecutor(CORES) as pool:
@@ -132,13 +143,38 @@ def flights_folder():
     return parquet_folder("flights", 10, lambda _: pa.concat_tables([flights().select(FEATURES)] * 3))
 
 
+def by_duckdb(source, target):
+    import duckdb
+
+    duckdb.read_parquet(str(source)).write_parquet(str(target))
+
+
+def by_polars(source, target):
+    import polars
+
+    polars.read_parquet(source).write_parquet(target)
+
+
+def rewritten_flights(rewrite):
+    """The same files as another writer makes them with its defaults."""
+    folder = DATA / f"flights-{rewrite.__name__}"
+    if not (folder / "_SUCCESS").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in flights_folder().glob("*.parquet"):
+            rewrite(path, folder / path.name)
+        (folder / "_SUCCESS").touch()
+    return folder
+
+
 def wide_folder():
     return parquet_folder("wide", 1, lambda _: synthetic_table(20_000, 5_000, 0))
 
 
 def run():
     return [
-        *compare("build 8M x 32 float32", synthetic_folder(), PEERS, 4, 4),
-        *compare("build 10M flights", flights_folder(), PEERS, 3, None),
+        *compare("build 8M x 32 float32", synthetic_folder(), PEERS, 7, 4),
+        *compare("build 10M flights", flights_folder(), PEERS, 6, None),
+        *compare("build 10M flights, written by DuckDB", rewritten_flights(by_duckdb), ["CatBoost"], 5, None),
+        *compare("build 10M flights, written by Polars", rewritten_flights(by_polars), ["CatBoost"], 3.5, None),
         *compare("build 20,000 x 5,000 float32", wide_folder(), ["LightGBM"], 2, 2, "256MiB"),
     ]

@@ -120,7 +120,7 @@ def scaling():
     one, two = (
         in_fresh_process(build_on_workers, synthetic_folder(), n, imports=OUR_IMPORTS).value for n in (1, 2)
     )
-    return [Result("build 8M x 32 on two workers", two, "s", "one worker", one, 1.7)]
+    return [Result("build 8M x 32 on two workers", two, "s", "one worker", one, 1.8)]
 
 
 def run():
