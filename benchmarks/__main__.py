@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = ["build", "kernels", "waiting", "training", "merging", "out_of_core"]
+SUITES = ["build", "kernels", "waiting", "upkeep", "training", "merging", "out_of_core"]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 
 

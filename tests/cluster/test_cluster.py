@@ -63,7 +63,21 @@ def layouts(ds, folder):
     return np.concatenate([np.asarray(matrix.data) for matrix in matrices]).tobytes()
 
 
+def upkeep(ds, folder):
+    """An append that extends the categories, an update and a compaction."""
+    first = binned(ds.filter(col("tree") != "elm")).save(folder)
+    with pytest.warns(ct.ColtileWarning, match="outside the range") as told:
+        ds.with_columns(n=col("n") + 1).save(folder, mode="append", new_categories="extend")
+    rows = ct.concat([first.select("row"), ds.select("row")]).with_columns(twice=col("row") * 2)
+    rows.save(folder, mode="update", match="row", drop="x")
+    store = ct.compact_store(folder, device="cpu")
+    return store.to_arrow(), store.bins, [str(warning.message) for warning in told]
+
+
 JOBS = {
+    "upkeep": upkeep,
+    "head": lambda ds, _: binned(ds).filter(col("row") % 1000 == 0).head(7),
+    "describe": lambda ds, _: binned(ds).describe().drop_columns(["mean", "std"]),
     "count": lambda ds, _: ds.filter(col("x") > 0).count(),
     "fit_bins": lambda ds, _: ds.fit_bins(sample_rows=3_000).to_json(),
     "histogram": histogram,

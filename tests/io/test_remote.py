@@ -122,6 +122,16 @@ def test_create_append_and_overwrite(remote, name):
     assert set(left) == {"data-00000002", "manifest-0000"} and left.count("manifest-0000") == 1
 
 
+def test_update_and_compact(remote):
+    url, options = f"{remote.url}/store", {"storage_options": remote.options}
+    remote.save(numbers(OLD).with_columns(id=ct.col("x"), old=1))
+    numbers(OLD).with_columns(id=ct.col("x"), x=-ct.col("x")).save(url, mode="update", match="id", **options)
+    numbers(OLD).select().save(url, mode="update", drop="old", **options)
+    assert ct.compact_store(url, **options).to_arrow().to_pydict() == {"x": [-x for x in OLD], "id": OLD}
+    left = [path.removeprefix("store/")[:13] for path, data in remote.files().items() if data]
+    assert sorted(left) == ["data-00000003", "manifest-0000"] and len(remote.files()) == 5
+
+
 def test_of_two_writers_the_slower_is_told(remote):
     def overtake(columns):
         remote.save(numbers(NEW), mode="append")

@@ -179,7 +179,7 @@ def test_zeros_that_count_as_missing_are_no_loss(tmp_path, device):
 def test_a_column_that_had_only_nulls_tells_of_its_first_values(tmp_path):
     built(tmp_path, x=pa.nulls(3))
     _, (message,) = told(rows(x=["b", "a", None]), tmp_path, new_categories="extend")
-    assert "2 in 'x' (such as 'a', 'b'); build the store again" in message
+    assert "2 in 'x' (such as 'a', 'b'); fit new bins to all rows" in message
 
 
 def test_a_warning_that_is_an_error_leaves_the_store_as_it_was(tmp_path):

@@ -37,6 +37,19 @@ def _shuffled(ds):
     return ds.take(np.random.default_rng(0).permutation(ds.count()))
 
 
+def _onto_a_store(ds, change):
+    """A job that changes a store of the binned rows."""
+    folder = tempfile.TemporaryDirectory()
+    _binned(ds).save(folder.name)
+    return lambda: change(folder.name).count()
+
+
+def _compaction(source, memory):
+    folder = tempfile.TemporaryDirectory()
+    ct.open_store(source, device="cpu", partition_rows=5_000).save(folder.name)
+    return lambda: ct.compact_store(folder.name, memory=memory, device="cpu").count()
+
+
 # Each gives a Dataset to be saved, or a function that runs another kind of job.
 JOBS = {
     "copy": lambda ds: ds,
@@ -54,12 +67,15 @@ JOBS = {
     "layout": lambda ds: lambda: sum(part.compute().shape[0] for part in ds.to_layout("col32")),
     "write": lambda ds: lambda: _write_parquet(ds),
     "stream": lambda ds: lambda: sum(map(len, pa.RecordBatchReader.from_stream(ds))),
+    "describe": lambda ds: lambda: len(ds.describe()),
+    "append": lambda ds: _onto_a_store(ds, lambda path: ds.save(path, mode="append", new_categories="extend")),
+    "update": lambda ds: _onto_a_store(ds, lambda path: ds.save(path, mode="update", match="f0")),
     "build": lambda ds: lambda: _save(_binned(ds)),
 }
 
 
 def measure(job, source, *, memory, threads=1):
-    """Run one of `JOBS` on a store or a Parquet folder, or "import" on a folder of CSV files.
+    """Run one of `JOBS` on a store or a Parquet folder, "compact" on a store, or "import" on a folder of CSV files.
 
     The baseline is taken after a run on `small_twin`.
     """
@@ -100,6 +116,8 @@ def _import_csv(source, memory):
 def _prepare(job, source, memory):
     if job == "import":
         return lambda: _import_csv(source, memory), None
+    if job == "compact":
+        return _compaction(source, memory), None
     reader = ct.open_store if ".coltile" in Path(source).name else ct.read_parquet
     made = JOBS[job](reader(source, memory=memory, device="cpu"))
     if callable(made):

@@ -58,6 +58,12 @@ def codes(column, feature):
     return found.astype(np.min_scalar_type(feature.num_codes - 1))
 
 
+def unseen(column, feature):
+    """The values of a column, one for each row that has it, that a feature's public `categories` lack."""
+    known = set(feature.categories.tolist())
+    return [value for value in column.to_pylist() if not is_missing(value) and value not in known]
+
+
 def binned(table, bins):
     return pa.table({n: codes(table[n], bins[n]) if n in bins else table[n] for n in table.column_names})
 

@@ -19,6 +19,12 @@ EXPECTED = {
     "quick_start.py": [r"336,776 rows and 16 columns", r"JFK: 111,279 flights, 25,050 late"],
     "scorecard.py": [r"age_in_years +\[25, 35\)", r"held-out AUC 0\.[78]\d+ over 250"],
     "windows.py": [r"agrees with NumPy: True", r"up to 2013-07-17"],
+    "year_of_a_store.py": [
+        r"July: .* in 'temp' \(fitted from 10.94 to 64.4\)",
+        r"December: 336,776 flights of 4,043 aircraft",
+        r"feature *\ntemp ",
+        r"codes agree with pandas: True\nno aircraft was lost: True\ndrift agrees with pandas: True",
+    ],
 }
 
 

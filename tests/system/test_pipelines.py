@@ -24,6 +24,7 @@ from coltile.errors import ArgumentError, BudgetError
 from coltile.plan import sizing
 from tests.support import fitting, reference
 from tests.support.fixtures import local_cluster
+from tests.support.living import LivingStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_categories:coltile.ColtileWarning")
 
@@ -52,7 +53,7 @@ def random_table(rng, rows):
     return pa.table(columns)
 
 
-class Pipeline:
+class Pipeline(LivingStore):
     """A Dataset beside the table that it should give. Each step draws its arguments from `rng`."""
 
     def __init__(self, rng, rows, source, folder, **options):
@@ -63,7 +64,7 @@ class Pipeline:
             False,
             {},
         )
-        self.paths = (folder / f"{number}" for number in count())
+        self.paths, self.options = (folder / f"{number}" for number in count()), options
         cuts = [0, *np.sort(rng.integers(0, rows + 1, rng.integers(4))), rows]
         pieces = [self.table.slice(start, stop - start) for start, stop in pairwise(cuts)]
         if source == "parquet":
@@ -225,7 +226,8 @@ class Pipeline:
         self.ds, self.subset = self.ds.persist(), False
 
     def save(self, rng):
-        self.ds = self.ds.save(next(self.paths))
+        self.path = next(self.paths)
+        self.ds = self.ds.save(self.path)
         self.rows, self.draws, self.subset = np.arange(len(self.table)), 0, False
 
     def check(self, rng):
@@ -233,7 +235,7 @@ class Pipeline:
         assert ds.schema == table.schema
         assert dict(ds.bins or {}) == self.bins
         reference.assert_same(ds.to_arrow(), table)
-        match rng.integers(4):
+        match rng.integers(5):
             case 0:
                 assert ds.count() == len(table)
             case 1:
@@ -246,6 +248,8 @@ class Pipeline:
             case 3:
                 name = self.pick(rng)
                 reference.assert_same(ds.select(name).to_arrow(), table.select([name]))
+            case 4:
+                self.check_looks(rng)
         if self.bins:
             weights = [name for name in [self.pick(rng, True)] if name not in self.bins]
             for name, found in ds.histogram(weights=weights).items():
@@ -257,6 +261,7 @@ class Pipeline:
 
 
 STEPS = "with_columns window filter map_batches bin select take slice sample kfold split persist save".split()  # noqa: SIM905
+STEPS += ["append", "update", "compact"]
 
 
 def check_pipeline(device, seed, steps):

@@ -20,7 +20,7 @@ _STRAY_SHARE = 0.001
 """Any new rows have a few values beyond those of a sample. Up to this share, that is no news."""
 _CROWDED_SHARE, _USUAL_SHARE, _LEAST_CROWD_ROWS = 0.5, 0.05, 20
 _GROWTH = 2
-_REFIT = "build the store again to fit bins to all rows"
+_REFIT = "fit new bins to all rows, and replace the column with an update"
 
 Finding = tuple[int, str]
 """A number of rows, and the words for it."""
