@@ -11,6 +11,7 @@ import pytest
 from coltile.kernels import backend_for
 from coltile.kernels.cuda.runtime import Kernel
 from tests.support import shim
+from tests.support.shim import xp
 
 
 class Snippet(Kernel):
@@ -24,8 +25,9 @@ class Snippet(Kernel):
 
 def launch(body, args=None, blocks=2, shared_bytes=16):
     shim.require_compiler()
-    data = np.zeros(4, np.int64)
-    shim.ShimRuntime().launch(Snippet(body, "probe", ()), blocks, shared_bytes, args or (data, 2**40))
+    data = xp.zeros(4, np.int64)
+    with (runtime := shim.ShimRuntime()).activate():
+        runtime.launch(Snippet(body, "probe", ()), blocks, shared_bytes, args or (data, 2**40))
     return data
 
 
@@ -37,11 +39,12 @@ def test_each_block_finds_shared_memory_dirty():
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
-        ("", {"args": (np.zeros(1),)}, "signature"),
+        ("", {"args": (xp.zeros(1),)}, "signature"),
+        ("", {"args": (np.zeros(1), 1)}, "signature"),
         ("", {"args": (7, 1)}, "signature"),
-        ("", {"args": (np.zeros(1), np.zeros(1))}, "signature"),
-        ("", {"args": (np.zeros(1), 1.0)}, "signature"),
-        ("", {"args": (np.zeros(4)[::2], 1)}, "strided"),
+        ("", {"args": (xp.zeros(1), xp.zeros(1))}, "signature"),
+        ("", {"args": (xp.zeros(1), 1.0)}, "signature"),
+        ("", {"args": (xp.zeros(4)[::2], 1)}, "strided"),
         ("", {"blocks": 0}, "cannot launch"),
         ("", {"blocks": 2**31}, "cannot launch"),
         ("", {"shared_bytes": 48 * 1024 + 1}, "shared memory"),
@@ -68,5 +71,5 @@ def test_a_misaligned_access_ends_the_process():
 def test_the_shim_is_gone_after_its_block():
     with shim.installed():
         first = backend_for("auto")
-        assert (first.device, first.xp) == ("cuda:0", np)
+        assert (first.device, first.xp) == ("cuda:0", xp)
     assert backend_for("auto") is not first

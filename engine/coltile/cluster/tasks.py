@@ -33,7 +33,7 @@ def consume(sink: Sink, work: Work, piece: Piece, inputs: Sequence[Any]) -> Any:
     """Put a partition together from what was shipped apart, and feed it to the sink."""
     register_hooks()
     partition = Partition(work, piece, inputs, stop_if_cancelled)
-    with partition.backend.activate():
+    with partition.backend.task():
         return sink.consume(partition)
 
 

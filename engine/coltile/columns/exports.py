@@ -51,7 +51,7 @@ def array_interface(backend: Backend, array: Array) -> dict[str, Any]:
     with backend.activate():
         # PyTorch ignores the interface's stream, so the work that fills the array has to be over already.
         backend.synchronize()
-        return dict(array.__array_interface__ if isinstance(array, np.ndarray) else array.__cuda_array_interface__)
+        return dict(array.__array_interface__ if backend.device == "cpu" else array.__cuda_array_interface__)
 
 
 def columnar_json(backend: Backend, values: Array, valid: Array | None) -> tuple[str, object]:

@@ -66,7 +66,17 @@ class Backend(Protocol):
     """The array module, NumPy or CuPy, for elementwise work and allocation."""
 
     def activate(self) -> AbstractContextManager[object]:
-        """Make this the current device. Callers hold it around every use of `xp` and of the kernels."""
+        """Make this the current device. Callers hold it around every use of `xp` and of the kernels.
+
+        A thread's outermost block waits for its work as it ends, so what it made can go to any thread or stream.
+        It also turns a lack of device memory into a BudgetError.
+        """
+
+    def task(self) -> AbstractContextManager[object]:
+        """`activate` for a whole task, whose work can then overlap with that of other tasks."""
+
+    def trim(self, task_bytes: int) -> None:
+        """Give freed device memory back, if more than `task_bytes` for each running task is kept for reuse."""
 
     def upload(self, array: NDArray[Any]) -> Array:
         """A host array on this device. The CPU returns its argument."""

@@ -102,6 +102,7 @@ class Partition:
     def _pulse(self) -> None:
         self.stop_if_cancelled()
         self.work.allowance.check()
+        self.backend.trim(self.work.allowance.peak_bytes)
 
     def whole(self) -> Batch:
         """All rows and columns, read a block at a time."""

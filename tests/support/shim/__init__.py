@@ -1,7 +1,11 @@
-"""Run the CUDA kernels on the host, through the product's own launch code.
+"""Run the CUDA path on the host: the product's own runtime and kernels, over a strict stand-in for CuPy.
 
-Only the launch is replaced: arrays are NumPy's, and nothing here imitates CuPy. The shim shows logic,
-indexing, alignment and the placing of barriers. It shows neither speed, warps nor streams.
+The shim shows logic, indexing, alignment, barriers, what CuPy would refuse, and arrays that cross streams or
+threads without a wait. It shows neither speed nor warps. It also counts (see `Counts` for the fields):
+
+    with shim.installed(), shim.counting() as counts:
+        ...
+    assert counts.uploads <= 4 and counts.waits <= 2 and counts.kernels["bin"] == 1
 """
 
 import os
@@ -13,10 +17,13 @@ import pytest
 
 from coltile import kernels
 from coltile.kernels import cuda
+from tests.support.shim.card import CARD_BYTES, Counts, StreamError, card, counting
 from tests.support.shim.compiler import find_compiler
-from tests.support.shim.runtime import LaunchError, ShimRuntime
+from tests.support.shim.consumers import xgboost_on_the_shim
+from tests.support.shim.driver import LaunchError, xp
+from tests.support.shim.runtime import ShimRuntime
 
-__all__ = ["LaunchError", "ShimRuntime", "installed", "require_compiler"]
+__all__ = ["Counts", "LaunchError", "ShimRuntime", "StreamError", "counting", "installed", "require_compiler", "xp"]
 
 
 def require_compiler() -> None:
@@ -27,12 +34,15 @@ def require_compiler() -> None:
 
 
 @contextmanager
-def installed() -> Iterator[None]:
+def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
     """Make "cuda:N", and so "auto", mean the shim in this process."""
     require_compiler()
     kernels._open.cache_clear()
+    card.reset(card_bytes)
     try:
-        with mock.patch.object(cuda, "open_runtime", ShimRuntime):
+        with mock.patch.object(cuda, "open_runtime", ShimRuntime), xgboost_on_the_shim():
             yield
+        card.check_frees()
     finally:
+        card.reset()
         kernels._open.cache_clear()

@@ -10,8 +10,6 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from coltile.kernels.cuda.runtime import Kernel
-
 _HERE = Path(__file__).parent
 _CACHE = _HERE.parents[1] / ".pytest_cache" / "d" / "shim"
 _FLAGS = ("-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-Wall", "-Wno-unknown-pragmas")
@@ -30,12 +28,12 @@ def find_compiler() -> str | None:
 
 
 @cache
-def load(kernel: Kernel) -> ctypes.CDLL:
+def load(code: str, name: str) -> ctypes.CDLL:
     """The library of one kernel. It exports `shim_signature` and `shim_launch`."""
     with _building:
         header = (_HERE / "device.h").read_text()
         team = _build(header + (_HERE / "team.cpp").read_text())
-        source = f"{header}\n{kernel.source()}\nSHIM_EXPORT({kernel.name})\n"
+        source = f"{header}\n{code}\nSHIM_EXPORT({name})\n"
         library = ctypes.CDLL(str(_build(source, *_KERNEL_FLAGS, str(team))))
     library.shim_signature.restype = library.shim_launch.restype = ctypes.c_char_p
     library.shim_launch.argtypes = (ctypes.c_uint, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p)

@@ -27,6 +27,12 @@ class CpuBackend:
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def task(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def trim(self, task_bytes: int) -> None:
+        """NumPy keeps no pool."""
+
     def upload(self, array: NDArray[Any]) -> Array:
         return array
 

@@ -36,6 +36,12 @@ class CudaBackend:
     def activate(self) -> AbstractContextManager[object]:
         return self._runtime.activate()
 
+    def task(self) -> AbstractContextManager[object]:
+        return self._runtime.task()
+
+    def trim(self, task_bytes: int) -> None:
+        self._runtime.trim(task_bytes)
+
     def upload(self, array: NDArray[Any]) -> Array:
         return self._runtime.upload(array)
 

@@ -1,21 +1,26 @@
 """A real GPU, reached through CuPy. No other module of the backend touches CuPy by name."""
 
+import threading
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.errors import DeviceError
+from coltile.errors import BudgetError, DeviceError
+from coltile.errors.remedies import Message, Remedy
 from coltile.kernels.cuda.runtime import BLOCK_THREADS, Kernel, Runtime
 from coltile.kernels.cuda.staging import STAGING_BYTES, Event, StagingRing
 from coltile.kernels.protocol import Array
 
 # Several times what is resident at once, so that the hardware evens out blocks of unequal cost.
 _BLOCKS_PER_MULTIPROCESSOR = 32
+
+# The status has this number in both the runtime and the driver.
+_OUT_OF_MEMORY = 2
 
 _INSTALL = (
     'run `pip install ".[cuda12]"` or `pip install ".[cuda13]"` in a coltile checkout, '
@@ -33,8 +38,10 @@ def open_runtime(index: int) -> Runtime:
             f"there is no GPU cuda:{index}: this process sees {count}, numbered from 0. "
             'Check CUDA_VISIBLE_DEVICES, or use device="cpu"'
         )
+    import cupy
+
     try:
-        return CupyRuntime(index)
+        return CupyRuntime(index, cupy)
     except RuntimeError as error:
         raise DeviceError(f'cannot open cuda:{index} ({error}): free it, or use device="cpu"') from error
 
@@ -60,8 +67,12 @@ def _probe() -> tuple[int, str]:
     return count, ""
 
 
+class _ThreadState(threading.local):
+    active = False
+
+
 class CupyRuntime:
-    """Queues everything on CuPy's current stream.
+    """Queues everything on CuPy's current stream, which in a task is the task's own.
 
     CuPy's pool hands a freed block only to later work on the stream that allocated it. So an array, also
     one that a kernel reaches through a table of pointers, may be dropped as soon as its launch is queued.
@@ -69,21 +80,31 @@ class CupyRuntime:
 
     block_threads = BLOCK_THREADS
 
-    def __init__(self, index: int) -> None:
-        import cupy
-
+    def __init__(self, index: int, cupy: Any) -> None:
         self.index = index
-        self.xp: Any = cupy
+        self.xp = cupy
         with cupy.cuda.Device(index) as device:
             self.max_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * device.attributes["MultiProcessorCount"]
             self._memory_bytes: int = device.mem_info[1]
         self._compiled: dict[Kernel, Any] = {}
         # Rings are lent, not thread-local: a thread that ended would free one with copies still in flight.
         self._idle_rings: deque[StagingRing] = deque()
+        # Streams are lent too, since the pool keeps each one's free blocks apart.
+        self._idle_streams: deque[Any] = deque()
+        self._lent_streams: set[Any] = set()
+        self._thread = _ThreadState()
 
     def activate(self) -> AbstractContextManager[object]:
-        device: AbstractContextManager[object] = self.xp.cuda.Device(self.index)
-        return device
+        return nullcontext() if self._thread.active else self._working(nullcontext())
+
+    def task(self) -> AbstractContextManager[object]:
+        return self._working(self._own_stream())
+
+    def trim(self, task_bytes: int) -> None:
+        with self.xp.cuda.Device(self.index):
+            pool = self.xp.get_default_memory_pool()
+            if pool.free_bytes() > task_bytes * max(len(self._lent_streams), 1):
+                pool.free_all_blocks()
 
     def upload(self, array: NDArray[Any]) -> Array:
         array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
@@ -118,6 +139,54 @@ class CupyRuntime:
 
     def memory_bytes(self) -> int:
         return self._memory_bytes
+
+    @contextmanager
+    def _working(self, stream: AbstractContextManager[object]) -> Iterator[None]:
+        with self._reporting_memory(), self.xp.cuda.Device(self.index), stream:
+            was_active, self._thread.active = self._thread.active, True
+            try:
+                yield
+            finally:
+                self._thread.active = was_active
+                self.xp.cuda.get_current_stream().synchronize()
+
+    @contextmanager
+    def _reporting_memory(self) -> Iterator[None]:
+        cuda = self.xp.cuda
+        try:
+            yield
+        except (MemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            from_cupy = isinstance(error, cuda.memory.OutOfMemoryError)
+            # RMM and Thrust raise a plain MemoryError.
+            from_library = type(error) is MemoryError and "bad_alloc" in str(error)
+            if not (from_cupy or from_library or getattr(error, "status", None) == _OUT_OF_MEMORY):
+                raise
+            raise BudgetError(
+                Message(
+                    f"cuda:{self.index} ran out of memory ({error}): lower ",
+                    Remedy("memory"),
+                    ", hold less on the card (save a store rather than persist or collect), "
+                    "or stop other programs that use it",
+                )
+            ) from error
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            # A blocking stream overlaps with other tasks', yet keeps its order with stream 0, where PyTorch
+            # works. PyTorch does not look at the stream of an array that a user's function hands it.
+            stream = self.xp.cuda.Stream()
+        if (outer := self.xp.cuda.get_current_stream()).ptr:
+            stream.wait_event(outer.record())
+        self._lent_streams.add(stream)
+        try:
+            with stream:
+                yield
+        finally:
+            self._lent_streams.remove(stream)
+            self._idle_streams.append(stream)
 
     def _borrow_ring(self) -> StagingRing:
         try:

@@ -41,7 +41,13 @@ class Runtime(Protocol):
     """The largest grid worth launching. Each kernel strides over whatever work is left."""
 
     def activate(self) -> AbstractContextManager[object]:
-        """Make this the current device."""
+        """Make this the current device. The outermost block ends with a wait for the current stream."""
+
+    def task(self) -> AbstractContextManager[object]:
+        """`activate`, on a stream that no other running task has. It ends with a wait for that stream."""
+
+    def trim(self, task_bytes: int) -> None:
+        """Give the pool's free blocks back if they exceed `task_bytes` for each running task."""
 
     def upload(self, array: NDArray[Any]) -> Array:
         """A C-ordered copy on the device. The caller may change `array` as soon as this returns."""
