@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,9 @@ _SMALL_FILE_BYTES = 1 << 20
 
 class Ranges(ABC):
     """An open file, for one thread."""
+
+    fetches: ClassVar[bool] = False
+    """Whether reads are requests, so that `expect` is worth the trouble."""
 
     def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
         self.source, self.ahead_bytes = source, ahead_bytes
@@ -156,6 +159,8 @@ def _tail(source: SourceFile) -> bytes:
 
 
 class _Remote(Ranges):
+    fetches = True
+
     def __init__(self, source: SourceFile, ahead_bytes: int, checked: bool) -> None:
         super().__init__(source, ahead_bytes)
         if source.size is None:
@@ -173,7 +178,7 @@ class _Remote(Ranges):
         self._ahead = Ahead(self._fetch, inside, self.ahead_bytes, self.source.location.concurrent)
 
     def handle(self) -> Any:
-        return _Handle(self)
+        return Handle(self)
 
     def check_unchanged(self) -> None:
         if self._doubtful:
@@ -203,9 +208,11 @@ class _Remote(Ranges):
             self.check_unchanged()
 
 
-class _Handle(io.RawIOBase):
+class Handle(io.RawIOBase):
+    """Ranges as a Python file. `ranges` can be replaced by another opening of the same file."""
+
     def __init__(self, ranges: Ranges) -> None:
-        self._ranges, self._position = ranges, 0
+        self.ranges, self._position = ranges, 0
 
     def readable(self) -> bool:
         return True
@@ -214,11 +221,11 @@ class _Handle(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._ranges.source.size)[whence]
+        self._position = offset + (0, self._position, self.ranges.source.size)[whence]
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        end = self._ranges.source.size
+        end = self.ranges.source.size
         wanted = range(self._position, end if size < 0 else min(self._position + size, end))
         self._position += len(wanted)
-        return self._ranges.read([wanted]).data
+        return self.ranges.read([wanted]).data

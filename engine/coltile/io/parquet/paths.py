@@ -36,7 +36,6 @@ class PagedColumn(NamedTuple):
     """A column of one file that the page reader takes."""
 
     name: str
-    leaf: int
     type: pa.DataType
     dtype: np.dtype[Any]
     is_text: bool

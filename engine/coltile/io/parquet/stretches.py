@@ -1,15 +1,16 @@
 """Cut the rows of a Parquet file into stretches, whose paged columns have not been made into rows yet."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
-
-import pyarrow.parquet as pq
 
 from coltile.io.parquet.band import Band
 from coltile.io.parquet.decoding import Request, decode, opened_for, with_keys
-from coltile.io.parquet.opening import announce, chunk_range, leaves_of
-from coltile.io.parquet.paths import BAND_BYTES, CODECS, WHOLE_CHUNK_BYTES, Chunk, IrregularError, PagedColumn
+from coltile.io.parquet.opening import announce, leaves_of
+from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, Chunk, IrregularError, PagedColumn
+from coltile.io.parquet.places import IRREGULAR, Places, numbered
 from coltile.io.parquet.survey import ParquetFile
+from coltile.io.ranges import open_ranges
 from coltile.table.batch import Batch
 from coltile.table.streams import clip, slices
 from coltile.types.dtypes import label_type, storage_dtype
@@ -28,15 +29,27 @@ class Stretch(NamedTuple):
 def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stretch]:
     """Raises `IrregularError`, as the bands may, where pyarrow must take over."""
     groups, keyed = file.groups_in(span), with_keys(file, request.types)
-    with opened_for(file, request) as (ranges, parquet):
-        leaves = leaves_of(parquet, request.types)
-        batch_rows = announce(ranges, parquet.metadata, groups, leaves.values(), request.batch_rows)
-        paged = [_paged(parquet, name, leaves.pop(name), request) for name in list(leaves) if name in request.paged]
+    if not groups:
+        return
+    reach = range(groups[0], groups[-1] + 1)
+    places = file.places and file.places.only(request.paged, reach)
+    with ExitStack() as stack:
+        if places and all(name in places.numbers or name in file.keys for name in request.types):
+            ranges, leaves = stack.enter_context(open_ranges(file.source, request.ahead_bytes)), {}
+            ranges.expect(places.ranges(groups) if ranges.fetches else ())
+            batch_rows = request.batch_rows
+        else:
+            ranges, parquet = stack.enter_context(opened_for(file, request))
+            leaves = leaves_of(parquet, request.types)
+            batch_rows = announce(ranges, parquet.metadata, groups, leaves.values(), request.batch_rows)
+            numbers = numbered([name for name in leaves if name in request.paged])
+            places = places or Places.of(parquet, numbers, reach, file.source.size)
+            leaves = {name: leaf for name, leaf in leaves.items() if name not in numbers}
+        paged = [_paged(*column, request) for column in zip(places.numbers, places.optional.tolist(), strict=True)]
         for group in groups:
             start, group_rows = file.group_starts[group], file.group_rows[group]
             within = range(max(span.start - start, 0), min(span.stop - start, group_rows))
-            chunks = _chunks(parquet.metadata.row_group(group), paged, file.source.size)
-            bands = [Band(ranges, run, group_rows, within.stop) for run in _runs(chunks)]
+            bands = [Band(ranges, run, group_rows, within.stop) for run in _runs(_chunks(places, group, paged))]
             if leaves:
                 batches = clip(decode(ranges, parquet, [group], leaves, request, batch_rows), 0, within)
             else:
@@ -44,26 +57,18 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
             yield from _cut(map(keyed, batches), within, bands)
 
 
-def _paged(parquet: pq.ParquetFile, name: str, leaf: int, request: Request) -> PagedColumn:
-    type, is_optional = request.types[name], parquet.schema.column(leaf).max_definition_level > 0
+def _paged(name: str, is_optional: bool, request: Request) -> PagedColumn:
+    type = request.types[name]
     return PagedColumn(
-        name, leaf, type, storage_dtype(type), label_type(type) is not None, is_optional, request.paged[name]
+        name, type, storage_dtype(type), label_type(type) is not None, is_optional, request.paged[name]
     )
 
 
-def _chunks(group: pq.RowGroupMetaData, columns: Sequence[PagedColumn], file_bytes: int) -> Iterator[Chunk]:
-    rows = group.num_rows
-    for column in columns:
-        chunk = group.column(column.leaf)
-        place, size, codec = chunk_range(chunk), chunk.total_uncompressed_size, chunk.compression
-        if (
-            codec not in CODECS
-            or chunk.num_values != rows
-            or size <= 0
-            or not 0 < place.start < place.stop <= file_bytes
-        ):
+def _chunks(places: Places, group: int, columns: Sequence[PagedColumn]) -> Iterator[Chunk]:
+    for column, (start, stop, size, codec) in zip(columns, places.of_group(group), strict=True):
+        if codec == IRREGULAR:
             raise IrregularError
-        yield Chunk(column, place, size, CODECS.index(codec))
+        yield Chunk(column, range(start, stop), size, codec)
 
 
 def _runs(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:

@@ -15,12 +15,17 @@ from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
-from coltile.io.parquet.opening import leaves_of, opened
+from coltile.io.parquet.opening import OpenFile, leaves_of, opened
+from coltile.io.parquet.places import Places, numbered
 from coltile.io.parquet.remarks import Remarks, as_category, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
 from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import common_type, kind_of, value_type, with_wide_index
 from coltile.types.schema import flat_types
+
+_WIDE_COLUMNS = 512
+_MOST_PLACES = 1 << 22
+"""They take 100 MiB. The files past this many column chunks have their footers parsed by each task."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class ParquetFile:
     group_rows: tuple[int, ...]
     keys: Keys
     """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
+    places: Places | None = None
+    """Of a wide file."""
+
+    def only(self, names: Collection[str], span: range) -> "ParquetFile":
+        """What a task must know to read some columns of some of its rows."""
+        if self.places is None or not (groups := self.groups_in(span)):
+            return replace(self, places=None) if self.places else self
+        return replace(self, places=self.places.only(names, range(groups[0], groups[-1] + 1)))
 
     @cached_property
     def group_starts(self) -> list[int]:
@@ -164,6 +177,8 @@ class _Shape(NamedTuple):
     remarks: Remarks
     types: dict[str, pa.DataType]
     decimals: dict[str, pa.DataType]
+    numbers: dict[str, int]
+    """Of the flat columns."""
 
 
 class _Footers:
@@ -171,9 +186,10 @@ class _Footers:
 
     def __init__(self) -> None:
         self._known: list[_Shape] = []
+        self._spare_places = _MOST_PLACES
 
     def read(self, source: SourceFile, keys: Keys) -> _Footer:
-        with open_ranges(source, checked=False) as ranges, opened(ranges) as file:
+        with open_ranges(source, checked=False) as ranges, opened(ranges, keep=False) as file:
             metadata, shape = file.metadata, self._shape(file, source.location)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             # The footer's own total is not to be trusted: some writers leave it at 0.
@@ -181,13 +197,21 @@ class _Footers:
             _check_rows(file, groups, source.location)
             sizes = column_sizes(file, groups, shape.types) if any(group_rows) else {}
             reaches = _reaches(file, groups, shape.decimals)
+            places = self._places(file, shape.numbers, source.size)
         keys = {name: value for name, value in keys.items() if name not in shape.types}
-        found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys)
+        found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys, places)
         whole = [name for name, type in shape.decimals.items() if type.scale <= 0]
         # A parsed footer takes about ten times its size on disk.
         return _Footer(found, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches)
 
-    def _shape(self, file: pq.ParquetFile, location: Location) -> _Shape:
+    def _places(self, file: OpenFile, numbers: Mapping[str, int], file_bytes: int) -> Places | None:
+        groups = range(file.metadata.num_row_groups)
+        if len(numbers) < _WIDE_COLUMNS or len(numbers) * len(groups) > self._spare_places:
+            return None
+        self._spare_places -= len(numbers) * len(groups)
+        return Places.of(file, numbers, groups, file_bytes)
+
+    def _shape(self, file: OpenFile, location: Location) -> _Shape:
         schema, notes = file.schema_arrow, file.metadata.metadata or {}
         alike = [shape for shape in self._known[-8:] if schema.equals(shape.schema)]
         if alike and alike[-1].notes == notes:
@@ -198,7 +222,8 @@ class _Footers:
         types = next((shape.types for shape in alike if shape.remarks == remarks), stored | remarks.types)
         values = zip(schema.names, map(value_type, schema.types), strict=True)
         decimals = {name: type for name, type in values if pa.types.is_decimal(type)}
-        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals)]
+        numbers = alike[-1].numbers if alike else numbered(file.leaves)
+        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, numbers)]
         return shape
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
@@ -87,6 +87,13 @@ class ParquetSource(Origin):
             require_flat(name, self.types[name])
         types, sizes = ({name: table[name] for name in source.names} for table in (self.types, self.sizes))
         return replace(source, types=types, sizes=sizes, problems={})
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        piece = super().cut(span, inputs)
+        spans = piece.spans_within(span).values()
+        return replace(
+            piece, chunks=[file.only(self.names, rows) for file, rows in zip(piece.chunks, spans, strict=True)]
+        )
 
     @cached_property
     def obstacles(self) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """The source that reads a saved store."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 from typing import Self
 
@@ -148,8 +149,14 @@ class StoreSource(Origin):
     def part(self, index: int, backend: Backend) -> Batch:
         return self._decoded(index, self._loaded(index, {}), backend)
 
+    @cached_property
+    def _by_id(self) -> list[tuple[int, str]]:
+        return sorted((id, name) for name, id in self.ids.items())
+
     def _names_in(self, file: PartFile) -> dict[str, None]:
-        return {name: None for name, id in self.ids.items() if file.holds(id)}
+        """By bisection: a wide store has many files in a part, and as many more columns."""
+        ends = ((bisect_left(self._by_id, (run.start,)), bisect_left(self._by_id, (run.stop,))) for run in file.ids)
+        return {name: None for start, stop in ends for _, name in self._by_id[start:stop]}
 
     def _portions(self, part: Part, room_bytes: int) -> dict[PartFile, Portion]:
         portions = {}
