@@ -108,6 +108,11 @@ def test_a_mistake_is_one_line_and_changes_nothing(run, tmp_path, line, status, 
     assert message in error and snapshot(tmp_path) == before
 
 
+def test_a_store_of_copied_rows_counts_only_its_own_columns(run):
+    ct.from_arrow(TABLE).select("id").take([0, 0, 1]).save("copies")
+    assert "1 binned column, 1 kept" in run(f"build {write('z.parquet', z=[1, 2, 3])} copies --update").out
+
+
 def test_compact(run):
     run("build in.parquet store --append")
     before = len(part_rows(Path("store")))

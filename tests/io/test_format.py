@@ -172,3 +172,15 @@ def test_the_frozen_store_can_be_updated_and_compacted(tmp_path, doc, compacted)
     assert doc.read_store(moved).equals(expected)
     found = ct.open_store(moved).to_arrow()
     assert pa.table(list(map(plain, found.columns)), found.column_names).equals(expected)
+
+
+def test_the_documented_reader_reads_columns_that_appends_have_widened(tmp_path, doc):
+    first = ct.from_arrow(pa.table({"code": ["z", "z"], "n": pa.array([1, None], pa.int8()), "none": pa.nulls(2)}))
+    first.bin(first.fit_bins("code")).save(tmp_path)
+    labels = [f"{number:03}" for number in range(300)]
+    more = pa.table({"code": labels, "n": [0.5] * 300, "none": labels})
+    ct.from_arrow(more).save(tmp_path, mode="append", new_categories="extend")
+    codes = np.uint16([1, 1, *range(2, 302)])
+    expected = pa.table({"code": codes, "n": [1, None, *[0.5] * 300], "none": [None, None, *labels]})
+    assert doc.read_store(tmp_path).equals(expected)
+    assert doc.read_points(doc.read_manifest(tmp_path)["columns"][0]["bins"]).to_pylist() == ["z", *labels]

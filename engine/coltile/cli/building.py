@@ -141,7 +141,7 @@ def build(request: Request, site: Site) -> str:
         }
         (ds.bin(bins) if bins else ds).save(request.dest, mode=request.mode, **options)
     manifest = read_manifest(checked.dest)[1]
-    binned, kept = len(manifest.schema.bins), len(manifest.schema.types) - len(manifest.schema.bins)
+    binned, kept = len(manifest.schema.bins), len(visible(manifest.schema).types) - len(manifest.schema.bins)
     done = plural(rows, "row")
     if request.mode == "append":
         done = f"appended {done}, for {manifest.rows:,}"

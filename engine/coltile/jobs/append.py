@@ -1,6 +1,6 @@
 """Add rows to a store: bin them with its bins, fit them to its types, and measure what that loses."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
 
     # Only the values tell what bins lose, so the sink does the binning wherever the plan would have.
     runner = Runner(unbinned(given), schema.names, runner.executor)
-    audited = [name for name in schema.bins if name not in runner.plan.schema.bins]
+    audited = dict.fromkeys(name for name in schema.bins if name not in runner.plan.schema.bins)
     if extend and (labelled := [name for name in audited if _can_grow(schema.bins[name])]):
         schema = schema.binned(extended_bins(Runner(runner.plan, labelled, runner.executor), schema.bins))
     sink = _Append(runner.resources.budget, change.destination, old.ids, schema=schema)
@@ -55,13 +55,7 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
     with change.writing():
         blocks = runner.executor.feed(sink.fitted(schedule), schedule.by_block())
         parts, label_bytes = gathered([result.written for result in block] for block in blocks)
-        losses = dict.fromkeys(schema.bins, Loss())
-        for result in chain(*blocks):
-            losses |= {name: losses[name] + loss for name, loss in result.losses.items()}
-        # Codes of the very values that their bins were fitted on have lost nothing.
-        losses |= {
-            name: Loss() for name in schema.bins if name not in audited and incoming.lineage_of(name).covered
-        }
+        losses = _summed(chain(*blocks), schema, incoming, audited)
         # Before it is published, so that a program which takes warnings for errors keeps its store as it was.
         stored = StoreSource.of(change.destination.store, change.generation, old)
         warn_of_losses(losses, schema, sum(part.rows for part in parts), stored, extend)
@@ -98,6 +92,18 @@ def _refuse_codes(given: Schema, raw: Mapping[str, FeatureBins]) -> None:
                 f"cannot append column {name!r}: it seems to hold codes that have lost their bins. Append the raw "
                 "values; if these are they, say so with bin(open_store(path).bins)"
             )
+
+
+def _summed(
+    results: Iterable["_Result"], schema: Schema, incoming: Schema, audited: Collection[str]
+) -> dict[str, Loss]:
+    """The loss of each binned column. Codes of the very values that their bins were fitted on have none."""
+    losses = dict.fromkeys(schema.bins, Loss())
+    for result in results:
+        for name, loss in result.losses.items():
+            if name in audited or not incoming.lineage_of(name).covered:
+                losses[name] += loss
+    return losses
 
 
 def _lineage(name: str, schema: Schema, incoming: Schema, loss: Loss | None) -> Lineage:

@@ -39,9 +39,6 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     # Spans must number the rows that come out, as the store's parts do.
     runner = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
     check_same_length(stored.location, old.rows, runner.plan.source.length)
-    if raw := [name for name in names if name in old.schema.bins and name not in schema.bins]:
-        listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
-        warn(f"the update puts raw values in place of the codes of {listed}: bin them to keep them as features")
     new_ids = old.new_ids(names)
     key = None if match is None else stored.narrow([match])
     sink = _Update(
@@ -55,6 +52,7 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
         ids = {name: new_ids[name] if name in new_ids else old.ids[name] for name in schema.types}
         label_bytes |= {name: size for name, size in old.label_bytes.items() if name in ids and name not in new_ids}
         manifest = Manifest(schema, ids, label_bytes, _joined(old.parts, added, sorted(ids.values())))
+        _warn_of_lost_features(old.schema, schema)
         change.publish(manifest)
     return manifest
 
@@ -85,6 +83,12 @@ def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
         for name in new.types
     }
     return old.adding(new.types).binned(new.bins).noting(lineage).select(names)
+
+
+def _warn_of_lost_features(old: Schema, new: Schema) -> None:
+    if raw := [name for name in old.bins if name in new.types and name not in new.bins]:
+        listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
+        warn(f"the update puts raw values in place of the codes of {listed}: bin them to keep them as features")
 
 
 def _is_stored(plan: Plan, name: str, stored: StoreSource) -> bool:
