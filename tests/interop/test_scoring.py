@@ -84,7 +84,7 @@ MODELS = [
     *cases("xgboost", "size", "reg:squaredlogerror count:poisson reg:gamma reg:tweedie survival:cox"),
     *cases("xgboost", "flag", "binary:logistic reg:logistic binary:logitraw binary:hinge"),
     *cases("xgboost", "kind", "multi:softprob multi:softmax rank:ndcg rank:pairwise"),
-    *cases("xgboost", "y", "reg:quantileerror", quantile_alpha=[0.1, 0.9]),
+    *cases("xgboost", "y", "reg:quantileerror", quantile_alpha=[0.48, 0.5, 0.52]),
     *cases("xgboost", "kind", "multi:softprob", multi_strategy="multi_output_tree"),
     *cases("xgboost", "kind", "multi:softprob", num_parallel_tree=2, subsample=0.7),
     *cases("xgboost", ["y", "size"], "reg:squarederror"),
@@ -260,6 +260,14 @@ def test_what_cannot_be_scored_is_refused_at_once(model, table, bins):
         if given is model:
             with pytest.raises(ct.ColtileError, match=message):
                 model.predict(ds)
+
+
+def test_a_trainer_that_disagrees_with_the_forest_does_the_scoring(model, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("coltile.interop.forests.xgboost._SHAPES", {"binary:logistic": "exp"})
+    with pytest.warns(ct.ColtileWarning, match="has to do the scoring itself"):
+        type(model)(model._trained).save(tmp_path / "model")
+    found = ct.load_model(tmp_path / "model").predict(table)
+    np.testing.assert_array_equal(found, boosters_scores("xgboost", model, table))
 
 
 def test_damaged_trees_are_an_error_and_no_crash(model, table):

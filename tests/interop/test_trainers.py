@@ -354,6 +354,7 @@ def test_the_model_file_is_as_documented_and_refuses_damage(trainer, tmp_path):
         "best_score",
         "classes",
         "offsets",
+        "trainer_only",
     ]
     other = Trainer("xgboost" if trainer.name == "lightgbm" else "lightgbm")
     with pytest.raises(errors.DataError, match=f"open it with coltile.interop.{trainer.name}"):

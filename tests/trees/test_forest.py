@@ -148,6 +148,7 @@ def test_nodes_that_would_lead_out_of_bounds_are_refused(tree):
         (Link("exp"), [[1, 0.135335, np.inf], [7.389056, 1, 1]]),
         (Link("softplus"), [[0.693147, 0.126928, np.inf], [2.126928, 0.693147, 0.693147]]),
         (Link("signed square"), [[0, -4, 1e6], [4, 0, 0]]),
+        (Link("sorted"), [[0, -2, 0], [2, 0, 1000]]),
         (Link("step"), [[0, 0, 1], [1, 0, 0]]),
         (Link("argmax"), [[1, 1, 0]]),
     ],

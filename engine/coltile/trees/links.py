@@ -7,7 +7,7 @@ import numpy as np
 
 from coltile.kernels import Array, Backend
 
-Shape = Literal["identity", "sigmoid", "softmax", "exp", "softplus", "signed square", "step", "argmax"]
+Shape = Literal["identity", "sigmoid", "softmax", "exp", "softplus", "signed square", "sorted", "step", "argmax"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Link:
                 return backend.apply("log1p", backend.apply("exp", margins))
             case "signed square":
                 return margins * abs(margins)
+            case "sorted":
+                return backend.xp.sort(margins, axis=0)
             case "step":
                 return (margins > 0).astype(margins.dtype)
             case "argmax":

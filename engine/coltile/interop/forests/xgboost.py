@@ -25,20 +25,24 @@ _SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names
 
 
 def read(text: str, bins: Bins) -> Forest:
-    learner = json.loads(text, object_hook=_tree_or_dict)["learner"]
-    if (shape := _SHAPES.get(learner["objective"]["name"])) is None:
+    document = json.loads(text, object_hook=_tree_or_dict)
+    learner, objective = document["learner"], document["learner"]["objective"]["name"]
+    if (shape := _SHAPES.get(objective)) is None:
         raise Inexpressible("its objective is unknown")
+    if objective == "reg:quantileerror" and document["version"] >= [3, 4]:
+        shape = "sorted"
     booster = learner["gradient_booster"]
     model = booster.get("gbtree", booster)["model"]
     trees = [tree._replace(output=output) for tree, output in zip(model["trees"], model["tree_info"], strict=True)]
     base = _base(learner["learner_model_param"], shape)
     if weights := booster.get("weight_drop", model.get("weight_drop")):
-        trees = [_weighed(tree, weight, base) for tree, weight in zip(trees, weights, strict=True)]
+        rounding = base if document["version"] < [3, 3] else np.zeros_like(base)
+        trees = [_weighed(tree, weight, rounding) for tree, weight in zip(trees, weights, strict=True)]
     return Forest.of(trees, bins, base, Link(shape))
 
 
 def _weighed(tree: Tree, weight: float, base: NDArray[np.float32]) -> Tree:
-    """A tree of DART. XGBoost adds the base to a leaf and takes it off again, which rounds the leaf."""
+    """A tree of DART. Up to 3.2, XGBoost adds the base to a leaf and takes it off again, which rounds it."""
     own = base[tree.output :][: tree.values.shape[1]]
     return tree._replace(values=(tree.values + own - own) * np.float32(weight))
 

@@ -6,6 +6,7 @@ A server imports this file, so Dask and the trainers are imported only where the
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.errors import ArgumentError
+from coltile.errors import ArgumentError, warn
 from coltile.interop.forests import read_forest
 from coltile.interop.training.booster_input import booster_frame
 from coltile.interop.training.model_file import Trained, read_model, write_model
@@ -40,11 +41,14 @@ from coltile.types.schema import Schema
 Score = Callable[[Batch], NDArray[Any]]
 Output = Literal["value", "margin", "contribs"]
 
+_PROBE_ROWS = 32
+
 
 class BaseModel(Predictor):
     """Trees that were trained on codes, and the bins that give those codes."""
 
     _TRAINER: ClassVar[str | None] = None
+    """None for the class that holds a model of any trainer, and does not import it."""
     _REJECTED: ClassVar[str]
 
     def __init__(self, trained: Trained) -> None:
@@ -130,7 +134,26 @@ class BaseModel(Predictor):
 
     @cached_property
     def _forest(self) -> Forest | None:
-        return read_forest(self._trained.trainer, self._trained.text, self.bins)
+        trained = self._trained
+        forest = None if trained.trainer_only else read_forest(trained.trainer, trained.text, self.bins)
+        if forest is None or self._TRAINER is None or self._agrees_with_trainer(forest):
+            return forest
+        warn(
+            f"this release of {trained.trainer} scores the model in a way that coltile does not know, so it has to "
+            "do the scoring itself, which is slower: a newer coltile may know it"
+        )
+        self._trained = replace(trained, trainer_only=True)
+        return None
+
+    def _agrees_with_trainer(self, forest: Forest) -> bool:
+        """On some random codes. A new release of a trainer may give the same saved trees another meaning."""
+        plain, counts = replace(self._trained, offsets=()), [[feature.num_codes] for feature in self.bins.values()]
+        codes = np.random.default_rng(0).integers(0, counts, (len(counts), _PROBE_ROWS), np.uint32)
+        batch = self._records.as_batch(codes, Batch(backend_for("cpu"), _PROBE_ROWS, {}))
+        ours = by_rows(ForestScorer.of(plain, forest, margin=False)(batch))
+        theirs = type(self)(plain)._ask_trainer("value", 1, batch)
+        tolerance = 1e-5 * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance, equal_nan=True)
 
     @cached_property
     def _forest_features(self) -> NDArray[np.intp]:
@@ -190,6 +213,8 @@ class BaseModel(Predictor):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and its bins to one local file, which replaces any older one atomically."""
+        # The file has to say whether the forest can be trusted where there is no trainer to ask.
+        self._forest  # noqa: B018
         write_model(path, self._trained)
 
     @classmethod

@@ -36,6 +36,8 @@ class Trained:
 
     In XGBoost they take the place of `base_score`, which is then no part of the margin.
     """
+    trainer_only: bool = False
+    """Whether the forest was found to disagree with the release of the trainer that made the model."""
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -54,6 +56,7 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "best_score": trained.best_score if math.isfinite(trained.best_score or 0) else None,
         "classes": None if trained.classes is None else trained.classes.to_dict(),
         "offsets": trained.offsets,
+        "trainer_only": trained.trainer_only,
     }
     version = VERSION if trained.offsets else 1
     body, target = json.dumps(document).encode(), local_path(path)
@@ -93,7 +96,12 @@ def read_model(path: str | os.PathLike[str], trainer: str | None = None) -> Trai
         document = json.loads(body)
         bins = Bins.from_json(json.dumps(document["bins"]))
         classes = FeatureBins.from_dict(document["classes"]) if document.get("classes") else None
-        additions = document.get("best_score"), classes, tuple(document.get("offsets", ()))
+        additions = (
+            document.get("best_score"),
+            classes,
+            tuple(document.get("offsets", ())),
+            document.get("trainer_only") is True,
+        )
         trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"], *additions)
     except (KeyError, TypeError, ValueError) as error:
         raise DataError(f"cannot read the model in {path}: {error!r}") from error
