@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = ["build", "kernels", "waiting", "upkeep", "training", "merging", "out_of_core"]
+SUITES = ["build", "kernels", "waiting", "upkeep", "training", "scoring", "merging", "out_of_core"]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 
 
@@ -19,7 +19,7 @@ def figure(value, unit):
 def row(result):
     target = ""
     if result.target is not None:
-        target = f"{result.target:g}x" if result.peer is not None else f"under {result.target:g} {result.unit}"
+        target = f"{result.target:.3g}x" if result.peer is not None else f"under {result.target:g} {result.unit}"
         target += "" if result.met else ", **missed**"
     cells = [
         result.work,
