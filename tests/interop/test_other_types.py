@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -150,6 +151,15 @@ def test_booster_input_serves_any_kind_of_category(trainer, labels):
     assert len(set(model.predict(pa.table({"x": labels})))) == len(labels)
 
 
+def test_booster_input_serves_labels_that_share_a_code(trainer):
+    with pytest.warns(ct.ColtileWarning):
+        model = fitted(trainer, ["ash", "elm", "ash", "elm", "oak", "yew"], max_categories=2, other=True)
+    rows = pa.table({"x": ["yew", "box", "ash", None, "elm"]})
+    found = trainer.raw(model.booster, model.booster_input(rows))
+    np.testing.assert_allclose(found, model.predict(rows), atol=1e-5)
+    assert found[0] == found[1] != found[2]
+
+
 def test_booster_input_keeps_the_index_and_drops_what_the_bins_call_missing(trainer):
     table = pa.table({"a[0]": [0, 1, 2] * 50, "tree": ["ash", "elm", "oak"] * 50, "y": [9.0, 1.0, 2.0] * 50})
     with pytest.warns(ct.ColtileWarning) if trainer.name == "xgboost" else np.errstate():
@@ -182,6 +192,17 @@ def test_onnx_gives_the_boosters_scores_on_float32(trainer, dtype):
     x = np.append(around(values, "float32"), np.float32([np.nan, np.inf, -np.inf]))
     found = through_onnx(trainer, model.booster, x[:, None])
     np.testing.assert_allclose(found, model.predict(pa.table({"x": x})), atol=1e-4)
+
+
+def test_chosen_edges_that_onnx_would_blur_are_told_and_the_remedy_works():
+    trainer, x = Trainer("lightgbm"), np.tile([0.05, 0.1, 24, 25, 26], 50)
+    ds = ct.from_arrow(pa.table({"x": x, "y": x}), device="cpu")
+    narrow = ds.with_columns(x=ct.col("x").cast("float32"))
+    told, mended = (trainer.train(each.bin(each.fit_bins("x", edges={"x": [0.1, 25]}))) for each in (ds, narrow))
+    with pytest.warns(ct.ColtileWarning, match="'x', an export that rounds thresholds to float32"):
+        np.testing.assert_allclose(told.booster.predict(x[:, None]), told.predict(ds))
+    with warnings.catch_warnings(action="error", category=ct.ColtileWarning):
+        np.testing.assert_allclose(through_onnx(trainer, mended.booster, x[:, None]), told.predict(ds), atol=1e-4)
 
 
 @pytest.mark.slow

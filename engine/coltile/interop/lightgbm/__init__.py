@@ -24,6 +24,7 @@ from coltile.interop.lightgbm.trees import (
     check_splits_on_codes,
     is_averaged,
     raw_text,
+    warn_of_float32_exports,
     warn_where_inexact,
     without_sizes,
 )
@@ -56,6 +57,7 @@ class Model(BaseModel):
     @cached_property
     def booster(self) -> "lightgbm.Booster":
         """An ordinary booster with thresholds in raw units. Changing it does not change this Model."""
+        warn_of_float32_exports(self.bins)
         booster: lightgbm.Booster = lgb.Booster(model_str=raw_text(self._trained.text, self.bins))
         if self.best_iteration is not None:
             booster.best_iteration = self.best_iteration

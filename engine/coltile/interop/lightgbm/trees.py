@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.errors import warn
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
 from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
@@ -109,6 +110,25 @@ def _thresholds(feature: FeatureBins) -> NDArray[np.float64]:
     with np.errstate(over="ignore"):
         below = np.nextafter(edges, -np.inf)
     return np.append(np.where(np.abs(edges) <= _ZERO, np.where(edges > 0, _ZERO, -_ZERO), below), np.inf)
+
+
+def warn_of_float32_exports(bins: Bins) -> None:
+    if names := [
+        name for name, feature in bins.items() if not feature.categorical and _rounds_past_an_edge(feature)
+    ]:
+        warn(
+            f"in {', '.join(map(repr, names))}, an export that rounds thresholds to float32, as ONNX does, sends "
+            "a value on an edge the wrong way: for that, cast the column to float32 before fit_bins(). "
+            "The booster itself is exact"
+        )
+
+
+def _rounds_past_an_edge(feature: FeatureBins) -> bool:
+    """Whether a threshold rounds up to an edge that is a short decimal, and so is likely to have rows on it."""
+    edges, cuts = rounded_edges(feature, np.float64), _thresholds(feature)[:-1]
+    with np.errstate(over="ignore"):
+        short = edges.astype(np.float32).astype(str).astype(np.float64) == edges
+        return feature.points.dtype == np.float64 and bool((short & (cuts.astype(np.float32) > cuts)).any())
 
 
 def raw_text(text: str, bins: Bins) -> str:
