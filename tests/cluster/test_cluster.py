@@ -63,6 +63,14 @@ def layouts(ds, folder):
     return np.concatenate([np.asarray(matrix.data) for matrix in matrices]).tobytes()
 
 
+def shaping(ds, folder):
+    """A join, a concat of files with rows on the workers, and the folds that take a pass."""
+    heights = ct.from_arrow(pa.table({"tree": ["oak", "ash"], "height": [40, 35]})).persist()
+    both = ct.concat([ds.join(heights, on="tree"), ds.join(heights, on="tree", how="inner").persist()])
+    folds = [*both.kfold(2, stratify="tree"), *both.take(INDEX).time_folds(2, by="row", gap=100)]
+    return [test.select("row", "height").to_arrow().to_pydict() for _, test in folds]
+
+
 def upkeep(ds, folder):
     """An append that extends the categories, an update and a compaction."""
     first = binned(ds.filter(col("tree") != "elm")).save(folder)
@@ -75,6 +83,7 @@ def upkeep(ds, folder):
 
 
 JOBS = {
+    "shaping": shaping,
     "upkeep": upkeep,
     "head": lambda ds, _: binned(ds).filter(col("row") % 1000 == 0).head(7),
     "describe": lambda ds, _: binned(ds).describe().drop_columns(["mean", "std"]),

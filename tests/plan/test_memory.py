@@ -82,6 +82,7 @@ def strings(root):
         ("derive", "numbers", "64MiB", pytest.approx(0.841 * ROWS, rel=0.01)),
         ("window", "numbers", "32MiB", ROWS),
         ("resample", "store", "32MiB", pytest.approx(2 * ROWS, rel=0.01)),
+        ("shape", "numbers", "64MiB", 2 * ROWS),
         ("shuffle", "store", "32MiB", ROWS),
         ("copy", "one_group", "32MiB", 3_200_000),
         ("bin", "wide", "64MiB", 10_000),
@@ -94,6 +95,7 @@ def test_a_save_stays_within_its_projection(job, source, memory, rows, request):
     peak = measure(job, request.getfixturevalue(source), memory=memory)
     assert peak.value == rows
     assert peak.used <= peak.projected <= parse_bytes(memory)
+    assert peak.projected <= 2.5 * peak.used, "a wasteful projection makes batches shorter than they need be"
 
 
 @measures
@@ -105,6 +107,7 @@ def test_a_save_stays_within_its_projection(job, source, memory, rows, request):
         ("fit", "wide", "64MiB", 5_000),
         ("fit", "strings", "64MiB", 2),
         ("stratify", "numbers", "64MiB", pytest.approx(0.8 * ROWS, abs=20)),
+        ("balance", "numbers", "64MiB", pytest.approx(0.8 * ROWS, rel=0.001)),
         ("histogram", "store", "16MiB", ROWS),
         ("layout", "store", "32MiB", ROWS),
         ("describe", "numbers", "48MiB", 32),

@@ -50,6 +50,13 @@ def _compaction(source, memory):
     return lambda: ct.compact_store(folder.name, memory=memory, device="cpu").count()
 
 
+def _shaped(ds):
+    names = pa.table({"f3": range(20), "name": [f"number {number}" for number in range(20)]})
+    month = (col("f1") * 1e7).cast("int64").cast(pa.timestamp("s", "Europe/Paris")).dt.month()
+    joined = ds.select("f0", "f1", "f3").join(names, on="f3").with_columns(month=ct.when(col("f0") > 0).then(month))
+    return ct.concat([joined, joined.with_columns(f0=col("f0").cast("float64"))])
+
+
 # Each gives a Dataset to be saved, or a function that runs another kind of job.
 JOBS = {
     "copy": lambda ds: ds,
@@ -60,7 +67,9 @@ JOBS = {
     "window": lambda ds: ds.select("f0", "f1").with_columns(mean=col("f0").rolling(50_000).mean()),
     "resample": lambda ds: ds.sample(2, replace=True),
     "stratify": lambda ds: ds.kfold(5, stratify="f3")[0][0],
+    "balance": lambda ds: ds.kfold(5, key="f0", stratify="f3")[0][0],
     "shuffle": _shuffled,
+    "shape": _shaped,
     "fit": lambda ds: lambda: len(ds.fit_bins()),
     "histogram": lambda ds: lambda: int(ds.histogram()["f0"].counts.sum()),
     "batches": lambda ds: lambda: sum(store.num_rows for store in ds.batches(10_000)),

@@ -25,10 +25,13 @@ from coltile.plan import sizing
 from tests.support import fitting, reference
 from tests.support.fixtures import local_cluster
 from tests.support.living import LivingStore
+from tests.support.shaping import Shaping
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*max_categories:coltile.ColtileWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(max_categories|as one group|passes its codes|go left with its nulls):coltile.ColtileWarning"
+)
 
-EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "40"))
+EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "60"))
 LABELS = ["", "ash", "elm", "oak", "yew", "érable"]
 
 
@@ -53,7 +56,7 @@ def random_table(rng, rows):
     return pa.table(columns)
 
 
-class Pipeline(LivingStore):
+class Pipeline(LivingStore, Shaping):
     """A Dataset beside the table that it should give. Each step draws its arguments from `rng`."""
 
     def __init__(self, rng, rows, source, folder, **options):
@@ -65,6 +68,9 @@ class Pipeline(LivingStore):
             {},
         )
         self.paths, self.options = (folder / f"{number}" for number in count()), options
+        self.spaces, self.repeats = 1, False
+        self.seeds = count(10)
+        """For keyed draws, which a store would otherwise have to keep apart from earlier ones."""
         cuts = [0, *np.sort(rng.integers(0, rows + 1, rng.integers(4))), rows]
         pieces = [self.table.slice(start, stop - start) for start, stop in pairwise(cuts)]
         if source == "parquet":
@@ -93,6 +99,9 @@ class Pipeline(LivingStore):
         positions = np.asarray(positions, np.int64)
         self.ds, self.table, self.rows, self.subset = ds, self.table.take(positions), self.rows[positions], True
 
+    def held(self, name):
+        return col(name).codes() if name in self.bins else col(name)
+
     def values(self, name):
         return self.table[name].to_pylist()
 
@@ -100,9 +109,9 @@ class Pipeline(LivingStore):
         a, b, name = self.pick(rng, True), self.pick(rng, True), self.target(rng)
         if rng.random() < 0.3:
             a = self.pick(rng)
-            expr, column = col(a), self.table[a]
+            expr, column = self.held(a), self.table[a]
         else:
-            expr = (col(a).cast("float64") - col(b).fill_null(True)).abs().clip(upper=50)
+            expr = (self.held(a).cast("float64") - self.held(b).fill_null(True)).abs().clip(upper=50)
             left, right = (self.table[each].cast(pa.float64()) for each in (a, b))
             column = pc.abs(pc.subtract(left, right.fill_null(1)))
             column = pc.if_else(pc.greater(column, 50), 50.0, column)
@@ -113,11 +122,11 @@ class Pipeline(LivingStore):
         name, lag = self.target(rng), int(rng.choice([1, 2, 45]))
         if rng.random() < 0.3:
             source = self.pick(rng)
-            expr, column = col(source).shift(lag), reference.shifted(self.table[source], lag)
+            expr, column = self.held(source).shift(lag), reference.shifted(self.table[source], lag)
         else:
             source, statistic = self.pick(rng, True), rng.choice(["sum", "min", "max"])
             shape = int(rng.choice([2, 5, 30])), int(rng.integers(1, 4)), [None, 0, 2][rng.integers(3)]
-            expr = getattr(col(source).rolling(*shape), statistic)().shift(lag - 1)
+            expr = getattr(self.held(source).rolling(*shape), statistic)().shift(lag - 1)
             column = reference.shifted(reference.rolling(self.table[source], statistic, *shape), lag - 1)
         if self.subset:
             with pytest.raises(ArgumentError, match="persist"):
@@ -130,7 +139,9 @@ class Pipeline(LivingStore):
         a, b, bound = self.pick(rng, True), self.pick(rng), rng.choice([0, 1, 1.5, 100]).item()
         compare = [operator.le, operator.ne, operator.ge][rng.integers(3)]
         labelled = not pa.types.is_primitive(self.table[b].type)
-        predicate = compare(col(a), bound) | (col(b).is_in(LABELS[:3]) if labelled else col(b).is_null())
+        predicate = compare(self.held(a), bound) | (
+            col(b).is_in(LABELS[:3]) if labelled else self.held(b).is_null()
+        )
         kept = [
             (x is not None and compare(x, bound)) or (y in LABELS[:3] if labelled else y is None)
             for x, y in zip(self.values(a), self.values(b), strict=True)
@@ -172,6 +183,7 @@ class Pipeline(LivingStore):
         rows = len(self.table)
         index = rng.integers(-rows, rows, rng.integers(2 * rows)) if rows else np.empty(0, int)
         index = [index, np.sort(np.abs(index + 0.5).astype(int)), rng.random(rows) < 0.7][rng.integers(3)]
+        self.repeats |= index.dtype != bool
         self.keep(self.ds.take(index), np.arange(rows)[index])
 
     def slice(self, rng):
@@ -180,25 +192,27 @@ class Pipeline(LivingStore):
         start, stop = ends if step > 0 else ends[::-1]
         self.keep(self.ds.slice(start, stop, step), np.arange(rows)[start:stop:step])
 
-    def keys(self, rng):
-        key = self.pick(rng) if rng.random() < 0.3 else None
-        return key, self.rows.tolist() if key is None else self.values(key)
+    def keys(self, rng, keyed=False):
+        """The key of a draw, what it hashes in each row, and its seed."""
+        if keyed or rng.random() < 0.3:
+            return (key := self.pick(rng)), self.values(key), next(self.seeds)
+        return None, self.rows.tolist(), int(rng.integers(9))
 
     def sample(self, rng):
-        (key, keys), seed, replace = self.keys(rng), int(rng.integers(9)), bool(rng.integers(2))
+        (key, keys, seed), replace = self.keys(rng), bool(rng.integers(2))
         fraction = rng.choice([0.5, 0.9, 2.5 if replace else 1]).item()
         positions = reference.sample(keys, fraction, seed, self.draws, replace)
         self.keep(self.ds.sample(fraction, seed=seed, replace=replace, key=key), positions)
-        self.draws += 1
+        self.draws, self.repeats = self.draws + 1, self.repeats or replace
 
     def kfold(self, rng):
-        k, seed, test = int(rng.integers(2, 5)), int(rng.integers(9)), int(rng.random() < 0.3)
-        if rng.random() < 0.5:
+        # Folds that keep copies together have their law in tests/plan/test_folds.py.
+        (key, keys, seed), k, test = self.keys(rng, self.repeats), int(rng.integers(2, 5)), int(rng.random() < 0.3)
+        if key is None and rng.random() < 0.6:
             name = self.pick(rng)
             pairs = self.ds.kfold(k, seed=seed, stratify=name)
             folds = reference.stratified_folds(self.values(name), k, seed, self.draws)
         else:
-            key, keys = self.keys(rng)
             pairs, folds = self.ds.kfold(k, seed=seed, key=key), reference.folds(keys, k, seed, self.draws)
         self.keep(pairs[1][test], np.flatnonzero((folds == 1) == test))
         self.draws += 1
@@ -228,7 +242,7 @@ class Pipeline(LivingStore):
     def save(self, rng):
         self.path = next(self.paths)
         self.ds = self.ds.save(self.path)
-        self.rows, self.draws, self.subset = np.arange(len(self.table)), 0, False
+        self.rows, self.draws, self.subset, self.spaces = np.arange(len(self.table)), 0, False, 1
 
     def check(self, rng):
         ds, table = self.ds, self.table
@@ -262,6 +276,7 @@ class Pipeline(LivingStore):
 
 STEPS = "with_columns window filter map_batches bin select take slice sample kfold split persist save".split()  # noqa: SIM905
 STEPS += ["append", "update", "compact"]
+STEPS += ["rename", "concat", "when", "calendar", "join", "time_folds", "raw_filter", "recode", "grouped_folds"]
 
 
 def check_pipeline(device, seed, steps):
