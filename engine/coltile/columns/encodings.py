@@ -9,6 +9,7 @@ from coltile.kernels import Array, Backend
 from coltile.types.bins import code_bits, code_dtype
 
 SPARSE_PERCENT = 70
+_GUESSING_ROWS = 64
 
 
 class Encoded(NamedTuple):
@@ -23,10 +24,15 @@ class Encoded(NamedTuple):
 
 def dominant_code(codes: NDArray[Any]) -> int | None:
     """The code that at least 70% of the rows have, if there is one."""
-    rows = len(codes)
-    # Every other row spoils at most two neighbouring pairs, so one cheap pass clears most dense columns.
-    if not rows or 100 * (np.count_nonzero(codes[1:] != codes[:-1])) > 2 * (100 - SPARSE_PERCENT) * rows:
+    rows, half = len(codes), len(codes) // 2
+    # Every other row spoils at most one pair, so one cheap pass clears most dense columns, sorted or not.
+    if not rows or 100 * np.count_nonzero(codes[:half] != codes[half : 2 * half]) > (100 - SPARSE_PERCENT) * rows:
         return None
+    # A good guess either has enough rows or leaves too few for any other code.
+    few = np.sort(codes[:: rows // _GUESSING_ROWS + 1])
+    guess = few[len(few) // 2]
+    if 100 * (count := np.count_nonzero(codes == guess)) > (100 - SPARSE_PERCENT) * rows:
+        return int(guess) if 100 * count >= SPARSE_PERCENT * rows else None
     # A majority has the majority of every bit.
     bits = (1 << place for place in range(int(codes.max()).bit_length()))
     code = sum(bit for bit in bits if 2 * np.count_nonzero(codes & bit) > rows)

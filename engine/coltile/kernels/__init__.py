@@ -45,6 +45,8 @@ def _open(device: str) -> Backend:
 
 def gpu_bytes(device: str) -> int | None:
     """The memory of the card that a device name stands for here, or None for the CPU."""
+    if (backend := backend_for(device)).device == "cpu":
+        return None
     from coltile.kernels.cuda import CudaBackend
 
-    return backend.memory_bytes() if isinstance(backend := backend_for(device), CudaBackend) else None
+    return backend.memory_bytes() if isinstance(backend, CudaBackend) else None

@@ -96,7 +96,8 @@ class Backend(Protocol):
     def bin(self, jobs: Sequence[BinJob]) -> None:
         """Write ``1 + searchsorted(edges, x, side="right")``, or 0 where x is missing.
 
-        Null and NaN are missing, and so are 0 and -0.0 under `zero_as_missing`. All jobs have one length.
+        Null and NaN are missing, and so are 0 and -0.0 under `zero_as_missing`. On a GPU, all jobs have one
+        length.
         """
 
     def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:

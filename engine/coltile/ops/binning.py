@@ -35,6 +35,20 @@ class _Search(NamedTuple):
     """And its code. The last is that of any other value."""
 
 
+class _Labels:
+    """What finding a feature's labels needs, made once."""
+
+    def __init__(self, feature: FeatureBins) -> None:
+        listed = feature.listed
+        self._options = pc.SetLookupOptions(listed.points.view(pa.large_binary()))
+        self._codes = np.append(listed.codes, feature.other).astype(feature.dtype)
+
+    def codes(self, labels: pa.Array) -> NDArray[Any]:
+        found = pc.call_function("index_in", [labels.view(pa.large_binary())], self._options)
+        places = host_values(found)
+        return self._codes.take(np.where(host_values(found.is_valid()), places, -1) if found.null_count else places)
+
+
 class Binner:
     """Bins batch after batch, building each feature's search index once."""
 
@@ -43,6 +57,8 @@ class Binner:
         self.dtypes = {name: feature.dtype for name, feature in bins.items()}
         self._backend = backend
         self._searches: dict[str, _Search] = {}
+        self._labels: dict[str, _Labels] = {}
+        self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
 
     def __call__(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         return self.some({name: columns[name] for name in self.bins})
@@ -61,7 +77,7 @@ class Binner:
             elif kind_of(self.bins[each.name].type) == "null":
                 each.codes = np.zeros(len(each.values), self.dtypes[each.name])
             else:
-                each.codes = label_codes(each.values, self.bins[each.name])
+                each.codes = self._label_codes(each.name, each.values)
         columns = [(each.name, Column(self._backend, each.type, each.values)) for each in numeric]
         for each, codes in zip(numeric, self._codes(columns), strict=True):
             each.codes = codes
@@ -78,20 +94,25 @@ class Binner:
                     codes.append(xp.zeros(len(column), feature.dtype))
                     continue
                 if column.labels is not None:
-                    codes.append(column.look_up(label_codes(column.labels, feature), 0))
+                    codes.append(column.look_up(self._label_codes(name, column.labels), 0))
                     continue
                 self._searches[name] = self._prepare(feature, column.type)
-            codes.append(xp.empty(len(column), _found_dtype(feature)))
+            codes.append(xp.empty(len(column), self._found_dtypes[name]))
             values, index = searchable(column.values), self._searches[name].index
             jobs[place] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[place])
-        for length in {len(job.values) for job in jobs.values()}:
-            backend.bin([job for job in jobs.values() if len(job.values) == length])
+        if jobs:
+            backend.bin(list(jobs.values()))
         for place, job in jobs.items():
             search = self._searches[columns[place][0]]
             if search.values is not None:
                 is_listed = (search.values[job.out] == job.values) | (job.out == 0)
                 codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
         return codes
+
+    def _label_codes(self, name: str, labels: pa.Array) -> NDArray[Any]:
+        if name not in self._labels:
+            self._labels[name] = _Labels(self.bins[name])
+        return self._labels[name].codes(labels)
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:
@@ -113,7 +134,4 @@ def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:
 
 def label_codes(labels: pa.Array, feature: FeatureBins) -> NDArray[Any]:
     """The code of each string or binary label."""
-    listed = feature.listed
-    places = pc.index_in(labels.view(pa.large_binary()), listed.points.view(pa.large_binary()))
-    places = np.where(host_values(places.is_valid()), host_values(places), len(listed.codes))
-    return np.asarray(np.append(listed.codes, feature.other).astype(feature.dtype)[places])
+    return _Labels(feature).codes(labels)

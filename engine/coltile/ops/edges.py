@@ -48,7 +48,7 @@ def bin_starts(counts: Counts, max_bins: int) -> Counts:
     ends = np.concatenate([[0], np.cumsum(counts)])
     if not len(heavy):
         return even_starts(ends, 0, len(counts), max_bins)
-    fences = np.unique(np.concatenate([[0, len(counts)], heavy, heavy + 1]))
+    fences = np.array(sorted({0, len(counts), *heavy.tolist(), *(heavy + 1).tolist()}))
     rows, sizes = np.diff(ends[fences]), np.diff(fences)
     shares = np.ones(len(rows), np.int64)
     while (spare := max_bins - int(shares.sum())) > 0:

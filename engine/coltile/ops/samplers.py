@@ -43,6 +43,12 @@ class Candidates:
                 yield names, places, hashes
 
 
+def _size(labels: pa.Array) -> int:
+    """Arrow's `nbytes` is slow, and only large buffers can be much more than a slice of them."""
+    size: int = labels.get_total_buffer_size()
+    return size if size < SPARE_TEXT_BYTES // 16 else labels.nbytes
+
+
 class _Text:
     """The labels that a sample refers to. Their numbers begin at 1, since a sample holds no zero."""
 
@@ -59,7 +65,7 @@ class _Text:
             positions = column.look_up(np.cumsum(used, dtype=np.int32) - 1, 0)
         if labels is not self.parts[-1]:
             self.parts.append(labels)
-            self.count, self.nbytes = self.count + len(labels), self.nbytes + labels.nbytes
+            self.count, self.nbytes = self.count + len(labels), self.nbytes + _size(labels)
         numbers: NDArray[np.int32] = positions + np.int32(self.count - len(labels) + 1)
         return numbers
 

@@ -4,6 +4,7 @@ Returning it costs a page fault for every page that the next batch needs, so it 
 would otherwise outgrow what the job's tasks were projected to hold.
 """
 
+import os
 import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,8 +21,13 @@ def trim() -> None:
     pa.default_memory_pool().release_unused()
 
 
+@lru_cache(maxsize=1)
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)
+
+
 def _resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
 
 
 @dataclass

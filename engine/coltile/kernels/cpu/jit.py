@@ -19,6 +19,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numba
 import numpy as np
+import pyarrow as pa
 from llvmlite import binding, ir
 from numba import extending, types
 from numpy.typing import NDArray
@@ -42,7 +43,9 @@ _compiling = threading.Lock()
 
 def address(array: NDArray[Any]) -> int:
     """Where a contiguous array starts."""
-    return _contiguous(array).ctypes.data
+    # This takes a fifth of the time of `array.ctypes.data`, all of which holds the GIL.
+    place: int = pa.py_buffer(_contiguous(array)).address
+    return place
 
 
 def addresses(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:

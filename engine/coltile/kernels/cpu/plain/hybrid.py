@@ -44,10 +44,10 @@ def next_run(data: Any, cursor: Any) -> bool:
     is_packed, count = header & 1, header >> 1
     if is_packed:
         cursor.bit, cursor.at, cursor.left = 8 * at, at + count * cursor.width, 8 * count
-        if cursor.left > _MAX_RUN:
+        if cursor.left > _MAX_RUN or cursor.at - cursor.end >= cursor.width > 0:
             return False
         if cursor.at > cursor.end:
-            # Some writers leave the padding off the last run.
+            # Some writers leave the padding off the last eight numbers.
             cursor.left = 8 * (cursor.end - at) // cursor.width
     else:
         value_bytes = (cursor.width + 7) >> 3

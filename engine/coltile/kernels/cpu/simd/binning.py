@@ -33,7 +33,7 @@ _MAX_STRAYS = _BLOCK_ROWS // _ROWS_PER_STRAY + 2 * _WORD_ROWS
 _CHEAP_DEPTH = 5
 # The strays, their codes and their rows, and then the guided search's own.
 _SCRATCH_WORDS = 3 * _MAX_STRAYS + RUN_ROWS
-_VALUES, _VALID, _ZERO_AS_MISSING, _OUT, _TABLE, _ENDS, _NUM_EDGES, _STEPS, _JOB_FIELDS = range(9)
+_VALUES, _ROWS, _VALID, _ZERO_AS_MISSING, _OUT, _TABLE, _ENDS, _NUM_EDGES, _STEPS, _JOB_FIELDS = range(10)
 
 
 class Search(NamedTuple):
@@ -67,11 +67,11 @@ def bin_columns(jobs: Sequence[BinJob]) -> None:
     for values, valid, search, zero_as_missing, out in jobs:
         valid_at = 0 if valid is None else address(valid)
         fields = by_kernel.setdefault((values.dtype.type, out.dtype.type, search.guide_code), [])
-        fields += address(values), valid_at, zero_as_missing, address(out), *search.fields
+        fields += address(values), len(values), valid_at, zero_as_missing, address(out), *search.fields
     scratch = np.empty(_SCRATCH_WORDS, np.int64)
     for variant, fields in by_kernel.items():
         table = np.array(fields, np.int64)
-        _kernel(*variant)(address(table), len(table) // _JOB_FIELDS, len(jobs[0].values), address(scratch))
+        _kernel(*variant)(address(table), len(table) // _JOB_FIELDS, address(scratch))
 
 
 @jit.subroutine
@@ -129,7 +129,7 @@ def _kernel(item: Any, code: Any, guide_code: Any) -> Loop:
     by_tree = guide_code is None
     cheap_steps = _CHEAP_DEPTH if by_tree else -1
 
-    def bin_jobs(jobs_at: int, jobs: int, length: int, scratch_at: int) -> None:
+    def bin_jobs(jobs_at: int, jobs: int, scratch_at: int) -> None:
         search = _by_tree if by_tree else _by_guide
         strays, stray_bits = pointer(scratch_at, item), pointer(scratch_at, unsigned)
         stray_codes = pointer(scratch_at + 8 * _MAX_STRAYS, code)
@@ -138,7 +138,7 @@ def _kernel(item: Any, code: Any, guide_code: Any) -> Loop:
         for number in range(jobs):
             job = pointer(jobs_at + 8 * _JOB_FIELDS * number, np.int64)
             values_at, valid_at, out_at = job[_VALUES], job[_VALID], job[_OUT]
-            first = 0
+            first, length = 0, job[_ROWS]
             while first < length:
                 rows = least(_BLOCK_ROWS, length - first)
                 if rows > _WORD_ROWS:
