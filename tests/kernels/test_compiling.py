@@ -61,7 +61,7 @@ def test_kernels_run_with_nowhere_to_cache_them():
 SMALL_JOB = """
 import numpy as np
 from coltile.kernels import backend_for
-assert sorted(backend_for("cpu").distinct(np.array([5, 3, 5], np.uint8), 9)) == [3, 5]
+assert backend_for("cpu").apply("exp", np.zeros(2)).tolist() == [1, 1]
 """
 
 

@@ -205,7 +205,6 @@ def test_bin_gather_and_the_rest_stay_inside_their_arrays(cpu, rng, dtype, lengt
     edges = np.sort(values[:200])
     cpu.bin([BinJob(values, fenced(np.ones(length, bool)), cpu.prepare_search(edges), False, codes)])
     np.testing.assert_array_equal(codes, reference_codes(values, edges))
-    assert len(cpu.distinct(values, length)) == len(set(values.tolist()))
 
     for rows in np.arange(length), np.arange(length)[::-2][::-1], rng.permutation(length):
         out = fenced(np.zeros(len(rows), dtype))
@@ -228,7 +227,7 @@ def test_bin_gather_and_the_rest_stay_inside_their_arrays(cpu, rng, dtype, lengt
 
 def test_a_strided_array_is_refused(cpu):
     with pytest.raises(ValueError, match="contiguous"):
-        cpu.distinct(np.arange(10, dtype=np.uint8)[::2], 5)
+        cpu.apply("exp", np.arange(10.0)[::2])
 
 
 def untouched_zeros(length, dtype):
@@ -260,7 +259,6 @@ def test_bin_distinct_and_histogram_past_32_bits(cpu):
 
     # 2.0 is seven zero bytes and 0x40.
     items, cells = values.view(np.uint8), np.zeros((256, 1))
-    assert sorted(cpu.distinct(items, 2)) == [0, 0x40]
     cpu.histogram([items], [range(256)], [], cells)
     assert cells[[0, 0x40], 0].tolist() == [len(items) - 1, 1]
 

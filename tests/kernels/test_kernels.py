@@ -172,40 +172,31 @@ def test_no_columns(backend):
         backend.pack([], Layout(order, 5, 0), Output(backend, 0, "uint8").array)
 
 
-# Distinct items
+# Moving and selecting
 
 
-@pytest.mark.parametrize("dtype", UNSIGNED)
-@pytest.mark.parametrize("count", [1, 2, 9, 200, 3000])
-def test_distinct_up_to_the_limit(backend, rng, dtype, count):
-    pool = np.concatenate([extremes(dtype)[[0, -1]], random_bits(rng, count, dtype)])[:count]
-    values = rng.choice(pool, 5003)
-    expected = np.unique(values)
-    for limit in len(expected), len(expected) + 1, 70_000:
-        found = backend.distinct(put(backend, values), limit)
-        assert isinstance(found, np.ndarray)
-        assert found.dtype == dtype
-        np.testing.assert_array_equal(np.sort(found), expected)
-    assert backend.distinct(put(backend, values), len(expected) - 1) is None
+def test_many_arrays_travel_together(backend, rng):
+    arrays = [random_bits(rng, length, dtype) for dtype in UNSIGNED for length in (0, 1, 17, 70_001)]
+    arrays += [rng.random(33) < 0.5, rng.random(5).astype(np.float16)]
+    for there, back in zip(arrays, backend.download_all(backend.upload_all(arrays)), strict=True):
+        np.testing.assert_array_equal(back, there, strict=True)
+    assert backend.download_all(backend.upload_all([])) == []
 
 
-@pytest.mark.parametrize("dtype", UNSIGNED)
-def test_distinct_finds_a_rare_item_anywhere(backend, dtype):
-    for rare in 0, 1, np.iinfo(dtype).max:
-        for place in 0, 1027, 2050:
-            values = np.full(2051, 7, dtype)
-            values[place] = rare
-            assert set(backend.distinct(put(backend, values), 2).tolist()) == {7, rare}
-            assert backend.distinct(put(backend, values), 1) is None
+def test_concatenate(backend, rng):
+    runs = [[random_bits(rng, length, dtype) for length in (3, 0, 70_001, 16)] for dtype in UNSIGNED]
+    runs.append([np.zeros(0, np.float32)])
+    joined = backend.concatenate([[put(backend, array) for array in run] for run in runs])
+    for run, array in zip(runs, joined, strict=True):
+        np.testing.assert_array_equal(backend.download(array), np.concatenate(run), strict=True)
 
 
-def test_distinct_items_that_differ_only_in_high_bits(backend):
-    values = np.tile(np.arange(255.0), 5).view(np.uint64)
-    assert set(backend.distinct(put(backend, values), 255).tolist()) == set(values.tolist())
-
-
-def test_distinct_of_nothing(backend):
-    assert backend.distinct(put(backend, np.zeros(0, np.uint32)), 0).tolist() == []
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
+@pytest.mark.parametrize("length", [0, 1, 1000, 40_001])
+def test_select(backend, rng, length, share):
+    mask = rng.random(length) < share
+    rows = backend.download(backend.select(put(backend, mask)))
+    assert (rows.dtype, rows.tolist()) == (np.int64, [row for row in range(length) if mask[row]])
 
 
 # Gather

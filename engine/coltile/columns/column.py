@@ -90,9 +90,7 @@ class Column(ArrayExports):
         return Column(backend or self.backend, self.type, arrays[0], valid, self.labels)
 
     def to_backend(self, backend: Backend) -> "Column":
-        if backend is self.backend:
-            return self
-        return self.with_arrays([move(array, self.backend, backend) for array in self.arrays()], backend)
+        return moved([self], backend)[0]
 
     def look_up(self, table: Any, null: Any) -> Array:
         """For each row, the item of a host array that its value numbers, or `null`."""
@@ -139,6 +137,17 @@ class Column(ArrayExports):
     def __reduce__(self) -> tuple[Any, ...]:
         host = self.to_backend(backend_for("cpu"))
         return _restore, (self.device, host.type, host.values, host.valid, host.labels)
+
+
+def moved(columns: Sequence[Column], target: Backend) -> list[Column]:
+    """Columns of one device on another, all in one transfer."""
+    if not columns or (source := columns[0].backend) is target:
+        return list(columns)
+    with source.activate():
+        host = source.download_all([array for column in columns for array in column.arrays()])
+    with target.activate():
+        arrays = iter(target.upload_all(host))
+    return [column.with_arrays([next(arrays) for _ in column.arrays()], target) for column in columns]
 
 
 def _restore(device: str, *fields: Any) -> Column:

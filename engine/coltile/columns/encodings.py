@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.kernels import Array, Backend
 from coltile.types.bins import code_bits, code_dtype
 
 SPARSE_PERCENT = 70
@@ -39,31 +38,50 @@ def dominant_code(codes: NDArray[Any]) -> int | None:
     return code if 100 * np.count_nonzero(codes == code) >= SPARSE_PERCENT * rows else None
 
 
+def gap_dtype(longest_gap: int) -> np.dtype[Any]:
+    return code_dtype(longest_gap + 1)
+
+
+def smallest_encoding(rows: int, num_codes: int, sparse_bytes: int | None) -> str:
+    """`sparse_bytes` is the size of the sparse form, which only a column with a dominant code has."""
+    bits = code_bits(num_codes)
+    if sparse_bytes is not None and 8 * sparse_bytes < rows * bits:
+        return "sparse"
+    return "plain" if bits > 4 else "nibbles"
+
+
 def encode(codes: NDArray[Any], num_codes: int, dominant: int | None) -> Encoded:
     """The smallest form of a column whose `dominant_code` is given."""
-    bits = code_bits(num_codes)
     if dominant is not None:
         rows = np.flatnonzero(codes != dominant)
         gaps = np.diff(rows, prepend=0)
-        gaps = gaps.astype(code_dtype(int(gaps.max(initial=0)) + 1))
-        if 8 * len(rows) * (gaps.itemsize + codes.itemsize) < len(codes) * bits:
+        gaps = gaps.astype(gap_dtype(int(gaps.max(initial=0))))
+        if smallest_encoding(len(codes), num_codes, len(rows) * (gaps.itemsize + codes.itemsize)) == "sparse":
             return Encoded("sparse", (gaps, codes[rows]), dominant)
-    if bits > 4:
+    if smallest_encoding(len(codes), num_codes, None) == "plain":
         return Encoded("plain", (codes,))
     pairs = (np.append(codes, np.uint8(0)) if len(codes) % 2 else codes).view(np.uint16)
     return Encoded("nibbles", ((pairs | (pairs >> 4)).astype(np.uint8),))
 
 
-def widen(encoded: Encoded, rows: int, backend: Backend) -> Array:
-    """Upload the compact form and make one code a row from it, on the device."""
-    xp = backend.xp
-    arrays = [backend.upload(array) for array in encoded.arrays]
+def widen(encoded: Encoded, rows: int) -> NDArray[Any]:
+    """One code a row, on the host."""
     if encoded.encoding == "nibbles":
-        pairs = arrays[0].astype(np.uint16)
+        pairs = encoded.arrays[0].astype(np.uint16)
         return ((pairs | (pairs << np.uint16(4))) & np.uint16(0x0F0F)).view(np.uint8)[:rows]
     if encoded.encoding == "sparse":
-        gaps, others = arrays
-        codes = xp.full(rows, encoded.fill, others.dtype)
-        codes[xp.cumsum(gaps, dtype=np.int64)] = others
+        gaps, others = encoded.arrays
+        codes = np.full(rows, encoded.fill, others.dtype)
+        codes[np.cumsum(gaps, dtype=np.int64)] = others
         return codes
-    return arrays[0]
+    return encoded.arrays[0]
+
+
+def fits(encoded: Encoded, rows: int, num_codes: int) -> bool:
+    """Whether unsigned arrays make just that many rows, and no code outside the range."""
+    items = encoded.arrays[-1]
+    if encoded.encoding == "nibbles":
+        in_range = num_codes >= 16 or max(items.max(initial=0) >> 4, (items & 15).max(initial=0)) < num_codes
+        return bool(len(items) == (rows + 1) // 2 and in_range)
+    length = len(encoded.arrays[0]) if encoded.encoding == "sparse" else rows
+    return len(items) == length and (num_codes >= 256**items.itemsize or int(items.max(initial=0)) < num_codes)

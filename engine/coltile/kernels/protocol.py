@@ -84,6 +84,15 @@ class Backend(Protocol):
     def download(self, array: Array) -> NDArray[Any]:
         """A device array on the host. The CPU returns its argument."""
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        """Host arrays on this device, in one transfer. The results may be views of one allocation."""
+
+    def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        """The reverse of `upload_all`."""
+
+    def concatenate(self, runs: Sequence[Sequence[Array]]) -> list[Array]:
+        """For each run of one or more arrays of one dtype, a new array that has them end to end."""
+
     def synchronize(self) -> None:
         """Wait until all earlier work on the device is over."""
 
@@ -100,11 +109,8 @@ class Backend(Protocol):
         length.
         """
 
-    def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
-        """The different items of an unsigned integer array, on the host and in any order.
-
-        None, as early as can be known, when there are more than `limit`.
-        """
+    def select(self, mask: Array) -> Array:
+        """The rising int64 numbers of the rows where a bool is true."""
 
     def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
         """Set ``outs[c][i] = sources[c][rows[i]]`` for all columns.

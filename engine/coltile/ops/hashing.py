@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import compacted, decoded
 from coltile.columns.column import Column
-from coltile.kernels import Array
+from coltile.kernels import Array, Backend
+from coltile.kernels.cuda import CudaBackend
 
 _HOST_PIECE_ROWS = 1 << 15
 _NULL_KEY = 0x6E756C6C_6E756C6C
@@ -36,6 +37,11 @@ def mix(keys: Array, salt: int) -> Array:
             piece *= np.uint64(factor)
         piece ^= piece >> np.uint64(31)
     return state
+
+
+def mix_on(backend: Backend, keys: Array, salt: int) -> Array:
+    """`mix` for the keys of a batch, which a GPU takes in one launch."""
+    return backend.mix(keys, salt) if isinstance(backend, CudaBackend) else mix(keys, salt)
 
 
 def keys_of(column: Column) -> Array:

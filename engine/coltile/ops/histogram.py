@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
 from coltile.columns.bundles import Member, by_bundle
-from coltile.columns.column import Column
+from coltile.columns.column import Column, both_valid
 from coltile.kernels import Array, Backend
 from coltile.types.bins import FeatureBins
 
@@ -39,8 +39,9 @@ class Tally:
         self._weights = weights
         self._backend = backend
         self.labels = set(weights)
-        """The weights that have been 0 or 1 in every row, so that their sums count events."""
-        self._plain = backend.xp.zeros((sum(sizes), 1 + len(weights)), np.float64)
+        """The weights that have been 0 or 1 in every row, so that their sums count events. Known after `cells`."""
+        # In a last row a GPU counts each weight's values that are not 0 or 1, so that no batch waits to know.
+        self._plain = backend.xp.zeros((sum(sizes) + 1, 1 + len(weights)), np.float64)
         self._bundled = np.zeros((sum(sizes), 1 + len(weights)), np.float64)
 
     def add(self, entries: Mapping[str, Column | Member]) -> None:
@@ -48,8 +49,10 @@ class Tally:
         backend = self._backend
         columns = by_bundle(entries, self._weights)[0]
         weights = [self._weight(column) for column in columns.values()]
-        for (name, column), values in zip(columns.items(), weights, strict=True):
-            if name in self.labels and not _is_binary(column, values):
+        for name, values in zip(columns, weights, strict=True):
+            if backend.device != "cpu":
+                self._count_unusual(name, columns[name], values)
+            elif name in self.labels and not _is_binary(columns[name], values):
                 self.labels.remove(name)
         plain, shared = by_bundle(entries, self._spans)
         if plain:
@@ -62,6 +65,12 @@ class Tally:
             cells = backend.download(cells)
             for (member, names), span in zip(shared, spans, strict=True):
                 self._share_out(cells[span.start : span.stop], member, names)
+
+    def _count_unusual(self, name: str, column: Column, values: Array) -> None:
+        usual = both_valid([(values == 0) | (values == 1), column.valid])
+        assert usual is not None
+        place = 1 + self._weights.index(name)
+        self._plain[-1, place : place + 1] += (~usual).sum()
 
     def _weight(self, column: Column) -> Array:
         values = decoded(column).values.astype(np.float64, copy=False)
@@ -77,5 +86,7 @@ class Tally:
             cells[commonest] += before[low - 1] + after[high + 1 : high + 2].sum(axis=0)
 
     def cells(self) -> Cells:
-        total: Cells = self._backend.download(self._plain) + self._bundled
+        plain = self._backend.download(self._plain)
+        self.labels -= {name for name, unusual in zip(self._weights, plain[-1, 1:], strict=True) if unusual}
+        total: Cells = plain[:-1] + self._bundled
         return total

@@ -9,18 +9,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded, host_array, host_values, used_labels
-from coltile.columns.column import Column
+from coltile.columns.column import Column, moved
 from coltile.kernels import Array, Backend, backend_for
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.sampling import hash_rows
 from coltile.kernels.cpu.plain.tally import COUNTED, EACH, TRIAL
+from coltile.kernels.cuda import CudaBackend
+from coltile.kernels.cuda.sketching import Values, pick, tally
 from coltile.ops.entries import Entries, Pages, Usage
 from coltile.ops.fitting import Rule, Sketch, united
-from coltile.ops.hashing import mix
+from coltile.ops.hashing import mix_on
 from coltile.ops.rows import gather
 from coltile.ops.sample import thresholds
 from coltile.ops.samplers import Candidates, Samplers
-from coltile.ops.tallies import Piece, Tallies
+from coltile.ops.tallies import Piece, Tallies, bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
 Counts = NDArray[np.int64]
@@ -48,8 +50,29 @@ class Sketcher:
 
     def add(self, columns: Mapping[str, Column], source_rows: Array, backend: Backend) -> None:
         """Take in a batch."""
-        hashes = (mix(source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
-        self._add_columns(columns, Candidates(hashes, backend), backend)
+        if isinstance(backend, CudaBackend):
+            if numeric := {name: decoded(each) for name, each in columns.items() if name not in self._labels}:
+                self._add_on_gpu(numeric, source_rows, backend)
+            columns = {name: each for name, each in columns.items() if name in self._labels}
+        if columns:
+            hashes = (mix_on(backend, source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
+            self._add_columns(columns, Candidates(hashes, backend), backend)
+
+    def _add_on_gpu(self, columns: Mapping[str, Column], source_rows: Array, gpu: CudaBackend) -> None:
+        """Only counts, a few distinct values and the rows of the samples come to the host."""
+        if not len(source_rows):
+            return
+        numbers, host = [self._numbers[name] for name in columns], backend_for("cpu")
+        values = [
+            Values(each.values, each.valid, *bit_patterns(each.values.dtype)[1:]) for each in columns.values()
+        ]
+        counted = tally(gpu, values, list(map(self._tallies.open_limit, numbers)))
+        self._tallies.add_counted(dict(zip(numbers, counted, strict=True)))
+        ordinary_rows, limits = [each.ordinary_rows for each in counted], list(self._thresholds(columns).values())
+        samples = pick(gpu, values, ordinary_rows, limits, source_rows, self._salt)
+        for (name, column), (hashes, picked) in zip(columns.items(), samples, strict=True):
+            if len(hashes):
+                self._offer({name: column.with_arrays([picked], host)}, hashes)
 
     def add_pages(self, bands: Sequence[Pages], rows: range, others: Mapping[str, Column], first_row: int) -> None:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
@@ -98,7 +121,7 @@ class Sketcher:
             picked = [columns[name] for name in names]
             if len(hashes) < len(picked[0]):
                 picked = gather(backend, picked, places, [])
-            self._offer({name: column.to_backend(host) for name, column in zip(names, picked, strict=True)}, hashes)
+            self._offer(dict(zip(names, moved(picked, host), strict=True)), hashes)
 
     def _adds_no_label(self, name: str, labels: Any) -> bool:
         """A small dictionary soon has nothing new, and its rows then need no look."""

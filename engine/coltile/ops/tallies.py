@@ -1,6 +1,6 @@
 """Count the rows and collect the distinct values of a block's numeric columns, all in one kernel call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from coltile.columns.column import Column
 from coltile.kernels.cpu.jit import address, unsigned
 from coltile.kernels.cpu.plain.tally import EACH, FLAGGED, TALLY, add_pieces
+from coltile.kernels.cuda.sketching import Counted
 from coltile.ops.fitting import table_slots
 
 _FIRST_ROOM = 1 << 12
@@ -61,31 +62,29 @@ class Tallies:
         return weights
 
     def add_columns(self, columns: dict[int, Column]) -> None:
+        """They are on the host."""
         pieces = []
         for number, column in columns.items():
-            if column.device != "cpu":
-                self._add_from_device(number, column)
-            elif column.valid is None:
+            if column.valid is None:
                 pieces.append(Piece(number, address(column.values), len(column)))
             else:
                 pieces.append(Piece(number, address(column.values), len(column), FLAGGED, address(column.valid)))
         self.add(pieces)
 
-    def _add_from_device(self, number: int, column: Column) -> None:
-        """Only counts and a few distinct values come to the host."""
-        values = column.values if column.valid is None else column.values[column.valid]
-        present_rows, is_zero = len(values), values == 0
-        values = values[~is_zero & (values == values)]
-        ordinary_rows, limit = self.ordinary_rows[number] + len(values), self._limits[number]
-        if self._found[number] <= limit:
-            if (found := column.backend.distinct(unsigned(values), limit)) is None:
-                self._found[number] = limit + 1
-            else:
-                self.add([Piece(number, address(found), len(found))])
-        self.ordinary_rows[number] = ordinary_rows
-        zero_rows = int(column.backend.xp.count_nonzero(is_zero))
-        self.zero_rows[number] += zero_rows
-        self.nan_rows[number] += present_rows - zero_rows - len(values)
+    def open_limit(self, column: int) -> int | None:
+        """A column's limit, or None once it has more distinct values than that."""
+        return self._limits[column] if self._found[column] <= self._limits[column] else None
+
+    def add_counted(self, columns: Mapping[int, Counted]) -> None:
+        """Take in what a GPU has found under the `open_limit`s."""
+        numbers, before = list(columns), self.ordinary_rows.copy()
+        known = {number: each.distinct for number, each in columns.items() if each.distinct is not None}
+        self.add([Piece(number, address(found), len(found)) for number, found in known.items() if len(found)])
+        for number in columns.keys() - known.keys():
+            self._found[number] = self._limits[number] + 1
+        self.ordinary_rows[numbers] = before[numbers] + [each.ordinary_rows for each in columns.values()]
+        self.zero_rows[numbers] += [each.zero_rows for each in columns.values()]
+        self.nan_rows[numbers] += [each.nan_rows for each in columns.values()]
 
     def distinct(self, column: int) -> NDArray[Any] | None:
         """The ordinary values in any order, or None if they are more than the limit."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from coltile.columns.arrow import compacted, to_arrow
 from coltile.columns.bundles import Member, by_bundle
-from coltile.columns.column import Column, arrival_backend
+from coltile.columns.column import Column, arrival_backend, moved
 from coltile.kernels import Array, Backend, backend_for
 from coltile.ops.rows import gather
 from coltile.types.bins import FeatureBins
@@ -83,10 +83,10 @@ class Batch:
     def gather(self, rows: Array, buffers: list[Array] | None = None) -> "Batch":
         """Rows by int64 numbers that are in range, written to `buffers` if given."""
         columns = gather(self.backend, self.physical(), rows, [] if buffers is None else buffers)
-        return self._over(self.backend, len(rows), columns)
+        return self.over(self.backend, len(rows), columns)
 
     def where(self, mask: Array) -> "Batch":
-        rows = mask.nonzero()[0]
+        rows = self.backend.select(mask)
         return self if len(rows) == self.rows else self.gather(rows)
 
     def slice(self, start: int, stop: int) -> "Batch":
@@ -98,18 +98,18 @@ class Batch:
 
     def _with_arrays(self, rows: int, change: Callable[[Array], Array]) -> "Batch":
         columns = [column.with_arrays([change(array) for array in column.arrays()]) for column in self.physical()]
-        return self._over(self.backend, rows, columns)
+        return self.over(self.backend, rows, columns)
 
     def compacted(self) -> "Batch":
         """Without the labels of rows that it has lost, so that keeping it keeps little else."""
-        return self._over(self.backend, self.rows, [compacted(column) for column in self.physical()])
+        return self.over(self.backend, self.rows, [compacted(column) for column in self.physical()])
 
     def to_backend(self, backend: Backend) -> "Batch":
         if backend is self.backend:
             return self
-        return self._over(backend, self.rows, [column.to_backend(backend) for column in self.physical()])
+        return self.over(backend, self.rows, moved(self.physical(), backend))
 
-    def _over(self, backend: Backend, rows: int, columns: Sequence[Column]) -> "Batch":
+    def over(self, backend: Backend, rows: int, columns: Sequence[Column]) -> "Batch":
         """The same features over other physical columns."""
         new = dict(zip(map(id, self.physical()), columns, strict=True))
         entries: dict[str, Entry] = {

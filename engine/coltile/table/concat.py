@@ -1,12 +1,15 @@
 """Put batches end to end, or side by side."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from coltile.columns.arrow import concat_columns
 from coltile.columns.bundles import Member, bundle_features, by_bundle
 from coltile.columns.column import Column
 from coltile.columns.encodings import dominant_code
 from coltile.errors import DataError
+from coltile.kernels import Backend
 from coltile.table.batch import Batch, Entry
 
 
@@ -28,29 +31,49 @@ def concat(batches: Sequence[Batch]) -> Batch:
     """Batches of one schema end to end, in memory that keeps none of them alive."""
     first = batches[0]
     plain, shared = by_bundle(first.entries, first.entries)
-    entries: dict[str, Entry] = {}
+    runs: dict[str, list[Column]] = {}
     for name in plain:
         columns = [entry for batch in batches if isinstance(entry := batch.entries[name], Column)]
         if len(columns) == len(batches):
-            entries[name] = concat_columns(columns)
+            runs[name] = columns
     for member, names in shared:
         parts = [batch.entries[names[0]] for batch in batches]
         columns = [part.column for part in parts if isinstance(part, Member) and part.bundle == member.bundle]
         if len(columns) == len(batches):
-            entries |= dict.fromkeys(names, Member(concat_columns(columns), member.bundle))
+            runs[names[0]] = columns
+    joined = _joined(runs, first.backend)
+    entries: dict[str, Entry] = dict(joined)
+    for member, names in shared:
+        if names[0] in joined:
+            entries |= dict.fromkeys(names, Member(joined[names[0]], member.bundle))
     entries |= _bundled_anew(batches, [name for name in first.entries if name not in entries])
     rows = sum(batch.rows for batch in batches)
     return Batch(first.backend, rows, {name: entries[name] for name in first.entries}, first.bins)
+
+
+def _joined(runs: Mapping[str, Sequence[Column]], backend: Backend) -> dict[str, Column]:
+    """`concat_columns` for each run. All that have no labels take one call of the backend."""
+    columns = {name: concat_columns(run) for name, run in runs.items() if run[0].labels is not None}
+    values = {name: [column.values for column in run] for name, run in runs.items() if name not in columns}
+    nullable = [name for name in values if any(column.valid is not None for column in runs[name])]
+    ones = backend.xp.ones(max(map(len, runs[nullable[0]])), np.bool_) if nullable else np.empty(0)
+    masks = [[ones[: len(each)] if each.valid is None else each.valid for each in runs[name]] for name in nullable]
+    arrays = backend.concatenate([*values.values(), *masks])
+    valid = dict(zip(nullable, arrays[len(values) :], strict=True))
+    for name, array in zip(values, arrays, strict=False):
+        columns[name] = Column(backend, runs[name][0].type, array, valid.get(name))
+    return columns
 
 
 def _bundled_anew(batches: Sequence[Batch], names: Sequence[str]) -> dict[str, Entry]:
     """Concatenate features that the batches bundle differently, and bundle them again over all the rows."""
     backend = batches[0].backend
     parts = [batch.columns(names) for batch in batches]
-    columns = {name: concat_columns([part[name] for part in parts]) for name in names}
+    columns = _joined({name: [part[name] for part in parts] for name in names}, backend)
     del parts
-    codes = {name: backend.download(column.values) for name, column in columns.items()}
+    codes = dict(zip(columns, backend.download_all([column.values for column in columns.values()]), strict=True))
+    bundles = bundle_features(codes, {name: dominant_code(array) for name, array in codes.items()})
     entries: dict[str, Entry] = dict(columns)
-    for bundle, stored in bundle_features(codes, {name: dominant_code(array) for name, array in codes.items()}):
-        entries |= dict.fromkeys(bundle.slots, Member(Column.of(backend, backend.upload(stored)), bundle))
+    for (bundle, _), stored in zip(bundles, backend.upload_all([stored for _, stored in bundles]), strict=True):
+        entries |= dict.fromkeys(bundle.slots, Member(Column.of(backend, stored), bundle))
     return entries

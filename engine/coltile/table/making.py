@@ -7,7 +7,7 @@ import pyarrow as pa
 from coltile.columns.arrow import column_from_arrow
 from coltile.columns.column import Column
 from coltile.errors import DataError
-from coltile.kernels import Backend
+from coltile.kernels import Backend, backend_for
 from coltile.table.batch import Batch
 from coltile.types.schema import Schema
 
@@ -16,13 +16,13 @@ def batch_from_arrow(
     records: pa.RecordBatch, types: Mapping[str, pa.DataType], backend: Backend, origin: str
 ) -> Batch:
     """All columns of a record batch, widened to `types`. `origin` names its source in errors."""
-    entries = {}
+    entries, host = {}, backend_for("cpu")
     for name, array in zip(records.schema.names, records.columns, strict=True):
         try:
-            entries[name] = column_from_arrow(array, types[name], backend)
+            entries[name] = column_from_arrow(array, types[name], host)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise DataError(f"column {name!r} of {origin} does not fit the type {types[name]}: {error}") from error
-    return Batch(backend, records.num_rows, entries)
+    return Batch(host, records.num_rows, entries).to_backend(backend)
 
 
 def empty_batch(schema: Schema, backend: Backend) -> Batch:

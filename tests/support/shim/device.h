@@ -34,6 +34,13 @@ extern "C" void* memcpy(void* to, const void* from, __SIZE_TYPE__ bytes) noexcep
 void __syncthreads();
 void atomicAdd(unsigned* total, unsigned amount);
 void atomicAdd(double* total, double amount);
+inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long amount) {
+    return __atomic_fetch_add(total, amount, __ATOMIC_RELAXED);
+}
+inline unsigned long long atomicCAS(unsigned long long* word, unsigned long long expected, unsigned long long value) {
+    __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return expected;
+}
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
 namespace shim {

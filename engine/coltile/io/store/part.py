@@ -6,7 +6,7 @@ their own. The last two fields say what the others mean and give their checksums
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -26,14 +26,17 @@ from coltile.columns.arrow import (
     seldom_repeats,
     to_arrow,
 )
-from coltile.columns.bundles import Bundle, Member, Slot, bundle_features
+from coltile.columns.bundles import Bundle, Slot, bundle_features
 from coltile.columns.column import Column
-from coltile.columns.encodings import Encoded, dominant_code, encode, widen
+from coltile.columns.device_encodings import encoded_on
+from coltile.columns.encodings import Encoded, dominant_code, encode, fits, widen
 from coltile.errors import ColtileError, DataError
 from coltile.io.files import Location, storage_errors
 from coltile.io.store.fetching import Image
-from coltile.kernels import Backend, backend_for
-from coltile.table.batch import Batch, Entry
+from coltile.io.store.widening import Stored
+from coltile.kernels import backend_for
+from coltile.kernels.cuda import CudaBackend
+from coltile.table.batch import Batch
 from coltile.types.bins import code_dtype
 from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema
@@ -68,7 +71,7 @@ def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str, dur
     """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
     records = []
     arrays: list[pa.Array] = []
-    for record, fields in _stored_columns(batch.to_backend(backend_for("cpu"))):
+    for record, fields in _stored_columns(batch):
         records.append({**record, "fields": list(range(len(arrays), len(arrays) + len(fields)))})
         arrays += fields
     layout = np.frombuffer(json.dumps(records, separators=(",", ":")).encode(), np.uint8)
@@ -109,10 +112,30 @@ def _frame_checksum(data: NDArray[np.uint8], head: int, tail: int) -> str:
     return digest.hexdigest()
 
 
+def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, int | None]]:
+    """The columns that the host has work to do on, the forms that a GPU has made, and their dominant codes."""
+    gpu, host = batch.backend, backend_for("cpu")
+    codes = {
+        name: (entry.values, batch.bins[name].num_codes)
+        for name, entry in batch.entries.items()
+        if name in batch.bins and isinstance(entry, Column)
+    }
+    if not (isinstance(gpu, CudaBackend) and codes and batch.rows):
+        return batch.to_backend(host), {}, {}
+    others = batch.only([name for name in batch.entries if name not in codes])
+    ready, dominants, columns = encoded_on(gpu, codes, others.physical())
+    # Which features share a column is chosen for one after another, so that is the host's work.
+    sparse = [name for name, (array, _) in codes.items() if dominants[name] is not None and array.itemsize == 1]
+    left = others.over(host, batch.rows, columns)
+    left = left.adding({name: Column.of(host, widen(ready[name], batch.rows)) for name in sparse})
+    return left.only([name for name in batch.entries if name in left.entries]), ready, dominants
+
+
 def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Array]]]:
-    columns = batch.columns(batch.entries)
+    host, ready, dominants = _on_host(batch)
+    columns, names = host.columns(host.entries), dict.fromkeys(batch.entries)
     codes = {name: column.values for name, column in columns.items() if name in batch.bins}
-    dominants = {name: dominant_code(array) for name, array in codes.items()}
+    dominants |= {name: dominant_code(array) for name, array in codes.items() if name not in ready}
 
     def stored_codes(record: dict[str, Any], encoded: Encoded) -> tuple[dict[str, Any], list[pa.Array]]:
         fill = {"fill": encoded.fill} if encoded.encoding == "sparse" else {}
@@ -121,11 +144,13 @@ def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Arra
     for bundle, stored in bundle_features(codes, dominants):
         yield stored_codes({"features": bundle.slots}, encode(stored, bundle.num_values, dominant_code(stored)))
         for name in bundle.slots:
-            del columns[name]
-    for name, column in columns.items():
-        if name in codes:
+            del names[name]
+    for name in names:
+        if name in ready:
+            yield stored_codes({"name": name}, ready[name])
+        elif name in codes:
             yield stored_codes({"name": name}, encode(codes[name], batch.bins[name].num_codes, dominants[name]))
-        elif (labels := (column := compacted(column)).labels) is None:
+        elif (labels := (column := compacted(columns[name])).labels) is None:
             yield {"name": name, "encoding": "plain"}, [to_arrow(column)]
         elif seldom_repeats(column):
             yield {"name": name, "encoding": "plain"}, [labels.take(positions_of(column))]
@@ -180,32 +205,21 @@ class LoadedFile:
             if xxhash.xxh3_64_intdigest(data.data) != self._digests[field]:
                 raise ValueError(f"field {field} does not match its checksum")
 
-    def entries(self, rows: int, schema: Schema, backend: Backend) -> dict[str, Entry]:
+    def checked(self, rows: int, schema: Schema) -> list[Stored]:
+        """Its columns as they are stored, once they are known to be sound."""
         with _damage(self._location):
-            return self._entries(rows, schema, backend)
+            if absent := set(self._names).difference(*(found for _, found in self._wanted)):
+                raise ValueError(f"it lacks column {min(absent)!r}")
+            return [self._checked(record, found, rows, schema) for record, found in self._wanted]
 
-    def _entries(self, rows: int, schema: Schema, backend: Backend) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        for record, found in self._wanted:
-            arrays = [self._field(field) for field in record["fields"]]
-            if "features" in record:
-                bundle = _checked_bundle(record["features"], found, schema)
-                member = Member(_codes(record, arrays, rows, bundle.num_values, backend), bundle)
-                entries |= _members(member, found, schema)
-            elif found[0] in schema.bins:
-                entries[found[0]] = _codes(record, arrays, rows, schema.bins[found[0]].num_codes, backend)
-            else:
-                entries[found[0]] = _values(record, arrays, rows, schema.types[found[0]], backend)
-        return {name: entries[name] for name in self._names}
-
-
-def _members(member: Member, names: Sequence[str], schema: Schema) -> dict[str, Entry]:
-    """A feature whose codes have outgrown a byte since the file was written leaves its bundle."""
-    entries: dict[str, Entry] = dict.fromkeys(names, member)
-    if grown := [name for name in names if schema.bins[name].dtype.itemsize > 1]:
-        for name, column in zip(grown, member.bundle.expand(member.column, grown), strict=True):
-            entries[name] = Column.of(column.backend, column.values.astype(schema.bins[name].dtype))
-    return entries
+    def _checked(self, record: Mapping[str, Any], names: list[str], rows: int, schema: Schema) -> Stored:
+        arrays = [self._field(field) for field in record["fields"]]
+        if "features" in record:
+            bundle = _checked_bundle(record["features"], names, schema)
+            return Stored(names, _codes(record, arrays, rows, bundle.num_values), bundle)
+        if names[0] in schema.bins:
+            return Stored(names, _codes(record, arrays, rows, schema.bins[names[0]].num_codes))
+        return Stored(names, _values(record, arrays, rows, schema.types[names[0]]))
 
 
 # A checksum shows that a file is as its writer left it, not that the writer was right. Kernels index memory by
@@ -223,9 +237,7 @@ def _checked_bundle(features: Mapping[str, list[int]], used: Collection[str], sc
     return bundle
 
 
-def _codes(
-    record: Mapping[str, Any], arrays: list[pa.Array], rows: int, num_codes: int, backend: Backend
-) -> Column:
+def _codes(record: Mapping[str, Any], arrays: list[pa.Array], rows: int, num_codes: int) -> Encoded:
     encoded = Encoded(record["encoding"], tuple(map(host_values, arrays)), record.get("fill", 0))
     dtype, stored = code_dtype(num_codes), encoded.arrays[-1].dtype
     if encoded.encoding not in ("plain", "nibbles", "sparse"):
@@ -237,17 +249,16 @@ def _codes(
         or not 0 <= encoded.fill < min(num_codes, 256**stored.itemsize)
     ):
         raise ValueError("a column of codes has the wrong width")
-    if encoded.encoding == "sparse" and (encoded.arrays[0].dtype.kind != "u" or encoded.arrays[0].sum() >= rows):
-        raise ValueError("a sparse column reaches past the last row")
-    codes = widen(encoded, rows, backend)
-    if len(codes) != rows or (num_codes <= np.iinfo(stored).max and int(codes.max()) >= num_codes):
+    if len(arrays) != (2 if encoded.encoding == "sparse" else 1) or not fits(encoded, rows, num_codes):
         raise ValueError("a column of codes has the wrong length or range")
-    return Column.of(backend, codes.astype(dtype, copy=False))
+    # As floats, since a sum of integers could wrap around.
+    gaps = encoded.arrays[0]
+    if encoded.encoding == "sparse" and (gaps.dtype.kind != "u" or gaps.sum(dtype=np.float64) >= rows):
+        raise ValueError("a sparse column reaches past the last row")
+    return encoded
 
 
-def _values(
-    record: Mapping[str, Any], arrays: list[pa.Array], rows: int, type: pa.DataType, backend: Backend
-) -> Column:
+def _values(record: Mapping[str, Any], arrays: list[pa.Array], rows: int, type: pa.DataType) -> Column:
     array = pa.DictionaryArray.from_arrays(*arrays) if record["encoding"] == "labels" else arrays[0]
     held = label_type(type)
     if len(array) != rows or not (arrays[-1].type == (type if held is None else held) or widens(array.type, type)):
@@ -255,4 +266,4 @@ def _values(
     if pa.types.is_dictionary(type) and record["encoding"] == "plain" and array.type != pa.null():
         # Plain strings were appended to a dictionary column, whose labels must not repeat.
         array = array.dictionary_encode()
-    return column_from_arrow(array, type, backend)
+    return column_from_arrow(array, type, backend_for("cpu"))

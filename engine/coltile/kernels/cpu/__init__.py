@@ -39,6 +39,15 @@ class CpuBackend:
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        return list(arrays)
+
+    def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        return list(arrays)
+
+    def concatenate(self, runs: Sequence[Sequence[Array]]) -> list[Array]:
+        return [np.concatenate(run) for run in runs]
+
     def synchronize(self) -> None:
         """Nothing on the CPU runs behind the caller."""
 
@@ -48,10 +57,8 @@ class CpuBackend:
     def bin(self, jobs: Sequence[BinJob]) -> None:
         self._forms.run("binning", "bin_columns", jobs)
 
-    def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
-        from coltile.kernels.cpu.plain.distinct import distinct
-
-        return distinct(values, limit)
+    def select(self, mask: Array) -> Array:
+        return mask.nonzero()[0]
 
     def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
         self._forms.run("gather", "gather", sources, rows, outs)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cuda import catalog
 from coltile.kernels.cuda.panels import band_quads, panel_bytes, panel_rows
+from coltile.kernels.cuda.parcels import Parcel, loads
 from coltile.kernels.cuda.runtime import Kernel, Runtime
 from coltile.kernels.cuda.search import Search, search_tree
 from coltile.kernels.protocol import Array, BinJob, Function, Reduction, Trees
@@ -21,8 +23,10 @@ _TREE_SHARED_BYTES = 16 * 2**10
 _HISTOGRAM_SHARED_BYTES = 32 * 2**10
 _HISTOGRAM_COPIES = 8
 
-_DISTINCT_PROBE_ROWS = 2**12
-_DISTINCT_CHUNK_ROWS = 2**21
+
+def signed(word: int) -> int:
+    """An unsigned 64-bit number as the argument of a launch."""
+    return word - (word >> 63 << 64)
 
 
 class CudaBackend:
@@ -48,6 +52,42 @@ class CudaBackend:
     def download(self, array: Array) -> NDArray[Any]:
         return self._runtime.download(array)
 
+    def send(self, parcel: Parcel) -> Array:
+        """A parcel's bytes on the device."""
+        return self.upload(parcel.joined())
+
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        parcels = map(Parcel.of, loads(arrays))
+        return [array for parcel in parcels for array in parcel.arrays(self.send(parcel))]
+
+    def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        return [host for load in loads(arrays) for host in self._download_together(load)]
+
+    def _download_together(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        if len(arrays) == 1:
+            return [self.download(arrays[0])]
+        parcel = Parcel()
+        starts = [parcel.reserve(len(array), array.dtype) for array in arrays]
+        data = self.xp.empty(parcel.size, np.uint8)
+        self._copy(arrays, [self.address(data) + start for start in starts])
+        return parcel.arrays(self.download(data))
+
+    def concatenate(self, runs: Sequence[Sequence[Array]]) -> list[Array]:
+        outs = [self.xp.empty(sum(map(len, run)), run[0].dtype) for run in runs]
+        targets = [
+            address
+            for run, out in zip(runs, outs, strict=True)
+            for address in accumulate((array.nbytes for array in run[:-1]), initial=self.address(out))
+        ]
+        self._copy([array for run in runs for array in run], targets)
+        return outs
+
+    def _copy(self, sources: Sequence[Array], targets: Sequence[int]) -> None:
+        pairs = zip(sources, targets, strict=True)
+        if records := [(self.address(source), target, source.nbytes) for source, target in pairs if len(source)]:
+            chunks = ceil_div(max(size for _, _, size in records), catalog.COPY_CHUNK_BYTES)
+            self.launch(catalog.COPY, len(records) * chunks, 0, self.table(records), len(records), chunks)
+
     def synchronize(self) -> None:
         self._runtime.synchronize()
 
@@ -56,10 +96,7 @@ class CudaBackend:
         return self._runtime.memory_bytes()
 
     def prepare_search(self, edges: NDArray[Any]) -> Search:
-        tree = self.upload(search_tree(edges))
-        # The result is kept and shared, perhaps with threads on other streams.
-        self._runtime.synchronize()
-        return Search(tree, levels=len(edges).bit_length(), num_edges=len(edges))
+        return Search(search_tree(edges), levels=len(edges).bit_length(), num_edges=len(edges))
 
     def bin(self, jobs: Sequence[BinJob]) -> None:
         if not jobs or not len(jobs[0].values):
@@ -67,56 +104,57 @@ class CudaBackend:
         by_type: defaultdict[tuple[str, int], list[BinJob]] = defaultdict(list)
         for job in jobs:
             by_type[job.values.dtype.kind, job.values.itemsize].append(job)
-        for value_type, alike in by_type.items():
-            self._bin_alike(catalog.BIN[value_type], alike)
-
-    def _bin_alike(self, kernel: Kernel, jobs: Sequence[BinJob]) -> None:
-        address = self._runtime.address
-        records = [
-            (
-                address(job.values),
-                0 if job.valid is None else address(job.valid),
-                address(job.search.tree),
-                address(job.out),
-                job.out.itemsize,
-                job.search.levels,
-                job.search.num_edges,
-                job.zero_as_missing,
-            )
-            for job in jobs
+        # Trees are small beside a batch, so they travel with its tables.
+        parcel = Parcel()
+        starts = [
+            parcel.put(np.array([self._bin_record(job, parcel.put(job.search.tree)) for job in alike], np.uint64))
+            for alike in by_type.values()
         ]
-        rows = len(jobs[0].values)
-        shared_bytes = min(max(job.search.nbytes for job in jobs), _TREE_SHARED_BYTES)
-        shared_levels = (shared_bytes // jobs[0].search.tree.itemsize).bit_length() - 1
-        work = len(jobs) * ceil_div(rows, catalog.BIN_CHUNK_ROWS)
-        self._launch(kernel, work, shared_bytes, self._table(records), len(jobs), rows, shared_levels)
+        data, rows = self.send(parcel), len(jobs[0].values)
+        for (value_type, alike), start in zip(by_type.items(), starts, strict=True):
+            shared_bytes = min(max(job.search.nbytes for job in alike), _TREE_SHARED_BYTES)
+            shared_levels = (shared_bytes // alike[0].search.tree.itemsize).bit_length() - 1
+            work = len(alike) * ceil_div(rows, catalog.BIN_CHUNK_ROWS)
+            args = (data[start:], len(alike), data, rows, shared_levels)
+            self.launch(catalog.BIN[value_type], work, shared_bytes, *args)
 
-    def distinct(self, values: Array, limit: int) -> NDArray[Any] | None:
-        # Chunks start small, which settles most columns, and stay bounded, as sorting takes scratch space.
-        seen = values[:0]
-        start, size = 0, max(_DISTINCT_PROBE_ROWS, 2 * limit)
-        while start < len(values):
-            seen = self.xp.unique(self.xp.concatenate((seen, values[start : start + size])))
-            if len(seen) > limit:
-                return None
-            start += size
-            size = max(size, min(32 * size, _DISTINCT_CHUNK_ROWS))
-        return self.download(seen)
+    def _bin_record(self, job: BinJob, tree_at: int) -> tuple[int, ...]:
+        inputs = self.address(job.values), 0 if job.valid is None else self.address(job.valid), tree_at
+        search = job.search.levels, job.search.num_edges, job.zero_as_missing
+        return (*inputs, self.address(job.out), job.out.itemsize, *search)
+
+    def mix(self, keys: Array, salt: int) -> Array:
+        """`ops.hashing.mix` in one launch."""
+        hashes = self.xp.empty(len(keys), np.uint64)
+        if len(keys):
+            work = ceil_div(len(keys), self._runtime.block_threads)
+            self.launch(catalog.MIX, work, 0, keys, len(keys), signed(salt), hashes)
+        return hashes
+
+    def select(self, mask: Array) -> Array:
+        if not len(mask):
+            return self.xp.empty(0, np.int64)
+        counts = self.xp.empty(ceil_div(len(mask), catalog.SELECT_CHUNK_ROWS), np.int64)
+        self.launch(catalog.COUNT_ROWS, len(counts), catalog.SUMS_BYTES, mask, len(mask), counts)
+        rows = self.xp.empty(int(self.download(counts).sum()), np.int64)
+        if len(rows):
+            self.launch(catalog.LIST_ROWS, len(counts), catalog.SUMS_BYTES, mask, len(mask), counts, rows)
+        return rows
 
     def gather(self, sources: Sequence[Array], rows: Array, outs: Sequence[Array]) -> None:
         if not sources or not len(rows):
             return
-        address = self._runtime.address
+        address = self.address
         records = [
             (address(source), address(out), source.itemsize) for source, out in zip(sources, outs, strict=True)
         ]
         chunks = ceil_div(len(rows), self._runtime.block_threads * catalog.RUN_ROWS)
         work = chunks * ceil_div(len(sources), catalog.GATHER_COLUMNS)
-        self._launch(catalog.GATHER, work, 0, self._table(records), len(sources), rows, len(rows))
+        self.launch(catalog.GATHER, work, 0, self.table(records), len(sources), rows, len(rows))
 
     def pack(self, columns: Sequence[Array], layout: Layout, out: Array) -> None:
         if layout.size:
-            pointers = self._table([self._runtime.address(column) for column in columns])
+            pointers = self.table([self.address(column) for column in columns])
             self._lay_out((pointers, catalog.POINTERS, 0, 0), layout, out)
 
     def relayout(self, data: Array, source: Layout, target: Layout, out: Array) -> None:
@@ -127,7 +165,7 @@ class CudaBackend:
         size = out.itemsize
         work = ceil_div(target.rows, panel_rows(size)) * ceil_div(target.columns, GROUP_COLUMNS)
         args = (*source_args, *self._matrix_args(out, target), target.rows, target.columns)
-        self._launch(catalog.LAYOUT[size], work, panel_bytes(size), *args)
+        self.launch(catalog.LAYOUT[size], work, panel_bytes(size), *args)
 
     def _matrix_args(self, data: Array, layout: Layout) -> tuple[Array, int, int, Array | int]:
         if layout.tiled:
@@ -139,18 +177,20 @@ class CudaBackend:
     ) -> None:
         if not columns or not len(columns[0]):
             return
-        address = self._runtime.address
+        address = self.address
         records = [
             (address(column), column.itemsize, span.start, len(span))
             for column, span in zip(columns, spans, strict=True)
         ]
         # The count is the first plane, and has no weight.
-        planes = self._table([0, *map(address, weights)])
+        table, planes = self.upload_all(
+            [np.array(each, np.uint64) for each in (records, [0, *map(address, weights)])]
+        )
         rows = len(columns[0])
         shared_bytes = min(8 * _HISTOGRAM_COPIES * max(map(len, spans)), _HISTOGRAM_SHARED_BYTES)
         work = len(columns) * len(planes) * ceil_div(rows, catalog.HISTOGRAM_CHUNK_ROWS)
-        args = (self._table(records), len(columns), planes, len(planes), rows, cells, shared_bytes)
-        self._launch(catalog.HISTOGRAM, work, shared_bytes, *args)
+        args = (table, len(columns), planes, len(planes), rows, cells, shared_bytes)
+        self.launch(catalog.HISTOGRAM, work, shared_bytes, *args)
 
     def rolling(self, values: Array, window: int, dilation: int, reduction: Reduction, out: Array) -> None:
         rows = len(values)
@@ -169,12 +209,12 @@ class CudaBackend:
             count = (steps - 1) // catalog.PIECE_STEPS * dilation
             middles = pieces = self.xp.empty(count, np.float64)
             work = ceil_div(count, threads)
-            self._launch(catalog.PIECES[reduction], work, 0, values, dilation, pieces, count)
+            self.launch(catalog.PIECES[reduction], work, 0, values, dilation, pieces, count)
             if middle_pieces > 1:
                 middles = self.xp.empty(count, np.float64)
                 self.rolling(pieces, middle_pieces, dilation, reduction, middles)
         args = (values, rows, window, dilation, middles, middle_pieces, out)
-        self._launch(catalog.WINDOWS[reduction], ceil_div(rows, threads), 0, *args)
+        self.launch(catalog.WINDOWS[reduction], ceil_div(rows, threads), 0, *args)
 
     def prepare_trees(self, trees: Trees) -> Trees:
         uploaded = Trees(*map(self.upload, trees))
@@ -186,21 +226,25 @@ class CudaBackend:
         if not totals.size:
             return
         nodes, sets, values, roots, outputs = prepared
-        table = self._table([(self._runtime.address(column), column.itemsize) for column in columns])
+        table = self.table([(self.address(column), column.itemsize) for column in columns])
         width, rows = values.shape[1], totals.shape[1]
         work = ceil_div(rows, self._runtime.block_threads)
         args = (nodes, sets, values, width, roots, outputs, len(outputs), table, totals, rows)
-        self._launch(catalog.FOREST[values.itemsize], work, 0, *args)
+        self.launch(catalog.FOREST[values.itemsize], work, 0, *args)
 
     def apply(self, function: Function, values: Array) -> Array:
         with np.errstate(over="ignore", divide="ignore"):
             return getattr(self.xp, function)(values)
 
-    def _table(self, records: Sequence[int] | Sequence[tuple[int, ...]]) -> Array:
+    def address(self, array: Array) -> int:
+        """Where the first item is, for a table."""
+        return self._runtime.address(array)
+
+    def table(self, records: Sequence[int] | Sequence[tuple[int, ...]]) -> Array:
         """An array of structs whose fields are all 64 bits wide."""
         return self.upload(np.array(records, np.uint64))
 
-    def _launch(self, kernel: Kernel, work: int, shared_bytes: int, *args: Array | int) -> None:
+    def launch(self, kernel: Kernel, work: int, shared_bytes: int, *args: Array | int) -> None:
         """Run `work` blocks' worth on a grid that may be smaller. A 0 is also the null pointer."""
         plain = [int(arg) if isinstance(arg, np.integer) else arg for arg in args]
         self._runtime.launch(kernel, int(min(work, self._runtime.max_blocks)), shared_bytes, plain)

@@ -6,7 +6,7 @@
 struct Job {
     const BITS* values;
     const u8* valid;
-    const KEY* tree;
+    i64 tree_at;
     void* out;
     i64 code_bytes;
     i64 levels;
@@ -41,7 +41,7 @@ DEVICE void store_codes(void* out, i64 row, i64 available, const u32 (&codes)[RU
     store_run(static_cast<Code*>(out) + row, available, run);
 }
 
-DEVICE void bin_run(const Job& job, const KEY* top, int top_levels, i64 row, i64 available) {
+DEVICE void bin_run(const Job& job, const KEY* tree, const KEY* top, int top_levels, i64 row, i64 available) {
     const auto values = load_run<RUN_ROWS>(job.values + row, available);
     Run<u8, RUN_ROWS> valid = {};
     if (job.valid) valid = load_run<RUN_ROWS>(job.valid + row, available);
@@ -54,7 +54,7 @@ DEVICE void bin_run(const Job& job, const KEY* top, int top_levels, i64 row, i64
         nodes[i] = 1;
     }
     descend(top, top_levels, keys, nodes);
-    descend(job.tree, int(job.levels) - top_levels, keys, nodes);
+    descend(tree, int(job.levels) - top_levels, keys, nodes);
 
     u32 codes[RUN_ROWS];
 #pragma unroll
@@ -74,19 +74,20 @@ DEVICE void bin_run(const Job& job, const KEY* top, int top_levels, i64 row, i64
 }
 
 // Shared memory holds the first `shared_levels` levels of a tree. Any others are read where they are.
-KERNEL bin_columns(const Job* jobs, i64 num_jobs, i64 rows, i64 shared_levels) {
+KERNEL bin_columns(const Job* jobs, i64 num_jobs, const u8* trees, i64 rows, i64 shared_levels) {
     KEY* top = reinterpret_cast<KEY*>(shared_memory);
     const i64 chunks = ceil_div(rows, CHUNK_ROWS);
     for (i64 work = blockIdx.x; work < num_jobs * chunks; work += gridDim.x) {
         const Job job = jobs[work / chunks];
+        const KEY* tree = reinterpret_cast<const KEY*>(trees + job.tree_at);
         const int top_levels = int(least(job.levels, shared_levels));
-        for (u32 node = threadIdx.x; node < 1u << top_levels; node += blockDim.x) top[node] = job.tree[node];
+        for (u32 node = threadIdx.x; node < 1u << top_levels; node += blockDim.x) top[node] = tree[node];
         __syncthreads();
 
         const i64 start = work % chunks * CHUNK_ROWS;
         const i64 stop = least<i64>(start + CHUNK_ROWS, rows);
         for (i64 row = start + threadIdx.x * RUN_ROWS; row < stop; row += blockDim.x * RUN_ROWS) {
-            bin_run(job, top, top_levels, row, stop - row);
+            bin_run(job, tree, top, top_levels, row, stop - row);
         }
         __syncthreads();
     }

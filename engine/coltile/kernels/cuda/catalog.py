@@ -1,7 +1,7 @@
 """Every kernel that the backend can launch, and the sizes that launch code and source share."""
 
 from coltile.kernels.cuda.panels import panel_pitch, panel_rows
-from coltile.kernels.cuda.runtime import Kernel
+from coltile.kernels.cuda.runtime import BLOCK_THREADS, Kernel
 
 RUN_ROWS = 8
 """The consecutive rows that a thread takes at once when it bins, gathers or counts."""
@@ -11,6 +11,16 @@ GATHER_COLUMNS = 32
 HISTOGRAM_CHUNK_ROWS = 2**15
 PIECE_STEPS = 8
 """The values of a window that are reduced to one for the next level."""
+COPY_CHUNK_BYTES = 2**16
+SELECT_CHUNK_ROWS = 2**13
+ENCODE_CHUNK_ROWS = 2**14
+SKETCH_CHUNK_ROWS = 2**14
+
+# The shared memory of `sum_over_block` in common.cu, and of `joined` in encode.cu.
+SUMS_BYTES = 8 * BLOCK_THREADS
+OTHERS_BYTES = 32 * BLOCK_THREADS
+
+ENCODINGS = {"plain": 0, "nibbles": 1, "sparse": 2}
 
 # How a matrix is addressed.
 POINTERS, COLUMNS, ROWS, TILES = range(4)
@@ -61,6 +71,15 @@ WINDOWS = {
     for name in _REDUCTIONS
 }
 FOREST = {size: _kernel("forest.cu", "add_leaves", VALUE=name) for size, name in {4: "float", 8: "double"}.items()}
+COPY = _kernel("copy.cu", "copy_arrays", CHUNK_BYTES=COPY_CHUNK_BYTES)
+MIX, COUNT_ROWS, LIST_ROWS = (
+    _kernel("select.cu", name, CHUNK_ROWS=SELECT_CHUNK_ROWS) for name in ("mix_keys", "count_rows", "list_rows")
+)
+SURVEY, ENCODE, WIDEN = (
+    _kernel("encode.cu", name, CHUNK_ROWS=ENCODE_CHUNK_ROWS, **{key.upper(): n for key, n in ENCODINGS.items()})
+    for name in ("survey_codes", "encode_columns", "widen_columns")
+)
+TALLY, PICK = (_kernel("sketch.cu", name, CHUNK_ROWS=SKETCH_CHUNK_ROWS) for name in ("tally_columns", "pick_rows"))
 
 KERNELS = (
     *BIN.values(),
@@ -70,4 +89,13 @@ KERNELS = (
     *PIECES.values(),
     *WINDOWS.values(),
     *FOREST.values(),
+    COPY,
+    MIX,
+    COUNT_ROWS,
+    LIST_ROWS,
+    SURVEY,
+    ENCODE,
+    WIDEN,
+    TALLY,
+    PICK,
 )

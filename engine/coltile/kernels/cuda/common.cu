@@ -99,3 +99,70 @@ DEVICE void store_run(T* to, i64 available, const Run<T, N>& run) {
         }
     }
 }
+
+// Items whose width is known only at run time. All threads of a block take the same branch.
+DEVICE u64 load_item(const void* items, i64 item_bytes, i64 place) {
+    if (item_bytes == 1) return static_cast<const u8*>(items)[place];
+    if (item_bytes == 2) return static_cast<const u16*>(items)[place];
+    if (item_bytes == 4) return static_cast<const u32*>(items)[place];
+    return static_cast<const u64*>(items)[place];
+}
+
+DEVICE void store_item(void* items, i64 item_bytes, i64 place, u64 item) {
+    if (item_bytes == 1) {
+        static_cast<u8*>(items)[place] = u8(item);
+    } else if (item_bytes == 2) {
+        static_cast<u16*>(items)[place] = u16(item);
+    } else if (item_bytes == 4) {
+        static_cast<u32*>(items)[place] = u32(item);
+    } else {
+        static_cast<u64*>(items)[place] = item;
+    }
+}
+
+// By all threads of a block.
+DEVICE void copy_bytes(u8* to, const u8* from, i64 size) {
+    for (i64 at = threadIdx.x * 16; at < size; at += blockDim.x * 16) {
+        store_run(to + at, size - at, load_run<16>(from + at, size - at));
+    }
+}
+
+struct Span {
+    i64 start;
+    i64 stop;
+};
+
+// This thread's consecutive items among those of its block.
+DEVICE Span share_of(i64 start, i64 stop) {
+    const i64 each = ceil_div(stop - start, blockDim.x);
+    return {least(start + threadIdx.x * each, stop), least(start + (threadIdx.x + 1) * each, stop)};
+}
+
+struct Sums {
+    i64 before;
+    i64 total;
+};
+
+// The amounts of the threads before this one, and of all. It takes a word of shared memory for each thread.
+DEVICE Sums sum_over_block(i64 amount) {
+    i64* sums = reinterpret_cast<i64*>(shared_memory);
+    i64 sum = sums[threadIdx.x] = amount;
+    __syncthreads();
+    for (u32 step = 1; step < blockDim.x; step *= 2) {
+        if (threadIdx.x >= step) sum += sums[threadIdx.x - step];
+        __syncthreads();
+        sums[threadIdx.x] = sum;
+        __syncthreads();
+    }
+    const i64 total = sums[blockDim.x - 1];
+    __syncthreads();
+    return {sum - amount, total};
+}
+
+// The twin of `mix` in ops/hashing.py.
+DEVICE u64 mix(u64 key, u64 salt) {
+    u64 state = key * 0x9E3779B97F4A7C15ull + salt;
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9ull;
+    state = (state ^ state >> 27) * 0x94D049BB133111EBull;
+    return state ^ state >> 31;
+}

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.kernels.protocol import Array
-
 
 @dataclass(frozen=True)
 class Search:
-    """A tree from `search_tree`, on the device."""
+    """A tree from `search_tree`, on the host."""
 
-    tree: Array
+    tree: NDArray[Any]
     levels: int
     num_edges: int
 

@@ -15,6 +15,7 @@ from coltile.io.files import Location, for_each_file, storage_errors
 from coltile.io.store.fetching import Portion
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
 from coltile.io.store.part import LoadedFile, PartFile
+from coltile.io.store.widening import Stored, widened
 from coltile.kernels import Backend
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
 from coltile.plan.sources.source import Context, Origin
@@ -167,22 +168,19 @@ class StoreSource(Origin):
                 portions[file] = Portion.of(file.size, wanted_bytes, room_bytes // len(part.files))
         return portions
 
-    def _loaded(self, index: int, portions: Mapping[PartFile, Portion]) -> list[LoadedFile]:
-        def load(file: PartFile) -> LoadedFile:
+    def _loaded(self, index: int, portions: Mapping[PartFile, Portion]) -> list[Stored]:
+        def load(file: PartFile) -> list[Stored]:
             try:
-                return LoadedFile(self.location, file, wanted[file], file in portions and portions[file].whole)
+                loaded = LoadedFile(self.location, file, wanted[file], file in portions and portions[file].whole)
             except SourceNotFoundError as error:
                 raise DataError(
                     f"{self.location / file.path} is missing: the store is damaged, was replaced while it was "
                     "being read, or is not shared with this worker"
                 ) from error
+            return loaded.checked(self.chunks[index].rows, self.schema)
 
         wanted = {file: names for file in self.chunks[index].files if (names := self._names_in(file))}
-        return for_each_file(load, list(wanted), self.location.local)
+        return [each for stored in for_each_file(load, list(wanted), self.location.local) for each in stored]
 
-    def _decoded(self, index: int, files: Sequence[LoadedFile], backend: Backend) -> Batch:
-        rows = self.chunks[index].rows
-        entries = {
-            name: entry for file in files for name, entry in file.entries(rows, self.schema, backend).items()
-        }
-        return Batch(backend, rows, entries, self.schema.bins)
+    def _decoded(self, index: int, stored: Sequence[Stored], backend: Backend) -> Batch:
+        return widened(stored, self.chunks[index].rows, self.schema, backend)

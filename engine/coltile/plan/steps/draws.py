@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coltile.kernels import Array
-from coltile.ops.hashing import chosen, keys_of, mix, poisson_limits
+from coltile.ops.hashing import chosen, keys_of, mix_on, poisson_limits
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
@@ -32,7 +32,7 @@ class _Draw(Step):
         return HASHING
 
     def hashes(self, batch: Batch) -> Array:
-        return mix(keys_of(batch.column(self.key)), self.salt)
+        return mix_on(batch.backend, keys_of(batch.column(self.key)), self.salt)
 
 
 @dataclass(frozen=True)
@@ -93,4 +93,4 @@ class StratifiedFold(Fold):
 
     def folds_of(self, batch: Batch) -> Array:
         ranks, folds = batch.column(RANK).values.view(np.uint64), np.uint64(self.folds)
-        return (ranks + mix(self.hashes(batch) + ranks // folds, self.salt) % folds) % folds
+        return (ranks + mix_on(batch.backend, self.hashes(batch) + ranks // folds, self.salt) % folds) % folds

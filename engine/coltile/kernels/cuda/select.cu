@@ -1,0 +1,38 @@
+// Hash keys, and list the rows of a mask in order.
+
+KERNEL mix_keys(const u64* keys, i64 rows, i64 salt, u64* hashes) {
+    for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < rows; row += i64(gridDim.x) * blockDim.x) {
+        hashes[row] = mix(keys[row], u64(salt));
+    }
+}
+
+DEVICE Span share_of_chunk(i64 chunk, i64 rows) {
+    return share_of(chunk * CHUNK_ROWS, least<i64>((chunk + 1) * CHUNK_ROWS, rows));
+}
+
+DEVICE i64 count_set(const u8* mask, Span span) {
+    i64 count = 0;
+    for (i64 row = span.start; row < span.stop; ++row) count += mask[row] != 0;
+    return count;
+}
+
+KERNEL count_rows(const u8* mask, i64 rows, i64* counts) {
+    for (i64 chunk = blockIdx.x; chunk < ceil_div(rows, CHUNK_ROWS); chunk += gridDim.x) {
+        const i64 total = sum_over_block(count_set(mask, share_of_chunk(chunk, rows))).total;
+        if (threadIdx.x == 0) counts[chunk] = total;
+    }
+}
+
+KERNEL list_rows(const u8* mask, i64 rows, const i64* counts, i64* out) {
+    for (i64 chunk = blockIdx.x; chunk < ceil_div(rows, CHUNK_ROWS); chunk += gridDim.x) {
+        i64 earlier = 0;
+        for (i64 other = threadIdx.x; other < chunk; other += blockDim.x) earlier += counts[other];
+        i64 place = sum_over_block(earlier).total;
+
+        const Span own = share_of_chunk(chunk, rows);
+        place += sum_over_block(count_set(mask, own)).before;
+        for (i64 row = own.start; row < own.stop; ++row) {
+            if (mask[row]) out[place++] = row;
+        }
+    }
+}
