@@ -18,6 +18,7 @@ import pytest
 from coltile.errors import DeviceError
 from coltile.kernels import BinJob, backend_for
 from coltile.kernels.cuda import CudaBackend, catalog, cupy_runtime, open_runtime
+from coltile.kernels.cuda.parcels import Parcel
 from coltile.kernels.cuda.runtime import BLOCK_THREADS
 from coltile.kernels.cuda.staging import STAGING_BYTES, StagingRing
 from coltile.types.layouts import ORDERS, Layout
@@ -227,10 +228,10 @@ def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
     sizes = [4096, *rng.integers(0, 700, 300), 20_000, *[1] * 100]
     arrays = [rng.integers(0, 256, size, dtype=np.uint8) for size in sizes]
     targets = [np.zeros_like(array) for array in arrays]
-    ring.send(arrays[0], targets[0])
+    ring.send(Parcel.of(arrays[:1]), targets[0])
     assert not targets[0].any()
     for array, target in zip(arrays[1:], targets[1:], strict=True):
-        ring.send(array, target)
+        ring.send(Parcel.of([array]), target)
     while queued:
         queued[0]()
     np.testing.assert_array_equal(np.concatenate(targets), np.concatenate(arrays))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import dask
 from dask.utils import parse_bytes
 
 from coltile.errors import ArgumentError
@@ -36,10 +37,14 @@ class Settings:
             None if partition_rows is None else whole_number("partition_rows", partition_rows, 1),
         )
 
-    def resources(self, device: str, threads: int, share: int) -> Resources:
+    def resources(self, device: str, threads: int, share: int, cores: int = 1) -> Resources:
         """`share` is the most memory that a task can have, from `task_share`."""
         default = min(share, _DEFAULT_CPU_BYTES if device == "cpu" else _DEFAULT_GPU_BYTES)
-        return Resources(device, self.memory or default, threads, self.partition_rows)
+        if (readers := dask.config.get("coltile.reading-threads", None)) is not None:
+            readers = whole_number("coltile.reading-threads", readers, 0)
+        return Resources(
+            device, self.memory or default, threads, self.partition_rows, reading_threads=readers, cores=cores
+        )
 
 
 def task_share(host_bytes: int, gpu_bytes: int | None, threads: int) -> int:

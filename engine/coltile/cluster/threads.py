@@ -35,7 +35,7 @@ class Threads(GraphExecutor):
         if worker is not None:
             host_bytes, sharers = worker.memory_manager.memory_limit or host_bytes, worker.state.nthreads
         share = task_share(host_bytes, gpu_bytes(device), sharers)
-        super().__init__(settings.resources(device, threads, share))
+        super().__init__(settings.resources(device, threads, share, CPU_COUNT * threads // sharers))
 
     def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
         """Returns or raises only when no task of the job is running any more."""

@@ -66,27 +66,29 @@ def _standstill(workers: Mapping[str, Any]) -> str | None:
     return Message(f"worker {stuck[0]} has kept tasks waiting while paused ", remedy) if stuck else None
 
 
-def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
-    """The probe gives a process's version of coltile, its GPU memory, and why it cannot use the device."""
+def _make_probe() -> Callable[[str], tuple[str, int | None, str | None, int]]:
+    """The probe gives a process's version of coltile, GPU memory, reason not to use the device, and cores."""
 
     # A nested function is pickled whole, so it can run where coltile is missing.
-    def probe(device: str) -> tuple[str, int | None, str | None]:
+    def probe(device: str) -> tuple[str, int | None, str | None, int]:
         import importlib.util
 
         if importlib.util.find_spec("coltile") is None:
-            return "", None, None
+            return "", None, None, 0
         import coltile
 
         if coltile.__version__ != expected:
-            return coltile.__version__, None, None
+            return coltile.__version__, None, None, 0
+        from dask.system import CPU_COUNT
+
         from coltile.cluster.hooks import register_hooks
         from coltile.kernels import gpu_bytes
 
         register_hooks()
         try:
-            return expected, gpu_bytes(device), None
+            return expected, gpu_bytes(device), None, CPU_COUNT
         except coltile.ColtileError as error:
-            return expected, None, str(error)
+            return expected, None, str(error), CPU_COUNT
 
     expected = __version__
     return probe
@@ -94,6 +96,7 @@ def _make_probe() -> Callable[[str], tuple[str, int | None, str | None]]:
 
 _known: WeakKeyDictionary[Client, dict[tuple[str, str], int | None]] = WeakKeyDictionary()
 """The GPU memory of the workers that have passed the check, by address and device."""
+_cores: WeakKeyDictionary[Client, dict[str, int]] = WeakKeyDictionary()
 
 
 def check_workers(client: Client, addresses: Collection[str], device: str = "cpu") -> dict[str, int | None]:
@@ -106,10 +109,11 @@ def check_workers(client: Client, addresses: Collection[str], device: str = "cpu
             continue
         if isinstance(answer, BaseException):
             raise ClusterError(f"worker {address} cannot load coltile: {answer!r}") from answer
-        version, gpu_bytes, device_problem = answer
+        version, gpu_bytes, device_problem, cores = answer
         _check_version(f"worker {address}", version)
         if device_problem:
             raise DeviceError(f"on worker {address}: {device_problem}")
+        _cores.setdefault(client, {})[address] = cores
         known.update({(address, "cpu"): None, (address, device): gpu_bytes})
     return {address: known[address, device] for address in addresses if (address, device) in known}
 
@@ -132,7 +136,9 @@ def cluster_resources(client: Client, settings: Settings) -> Resources:
         task_share(workers[address]["memory_limit"] or _UNLIMITED_BYTES, gpu_bytes, workers[address]["nthreads"])
         for address, gpu_bytes in gpus.items()
     )
-    return settings.resources(device, sum(workers[address]["nthreads"] for address in gpus), share)
+    cores_by_host = {workers[address]["host"]: _cores[client][address] for address in gpus}
+    threads = sum(workers[address]["nthreads"] for address in gpus)
+    return settings.resources(device, threads, share, sum(cores_by_host.values()))
 
 
 def _check_version(process: str, version: str) -> None:

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from operator import itemgetter
 from typing import TypeVar
 
 from coltile.io.requests import Piece, plan_requests
@@ -16,7 +18,7 @@ R = TypeVar("R")
 
 
 def in_advance(
-    function: Callable[[T], R], items: Iterable[tuple[T, int]], room_bytes: int
+    function: Callable[[T], R], items: Iterable[tuple[T, int]], room_bytes: int, threads: int = _THREADS
 ) -> Generator[R, None, None]:
     """Map over items that each come with the bytes of their result, in threads and as far ahead as fits.
 
@@ -24,7 +26,7 @@ def in_advance(
     """
     waiting = deque(items)
     begun: deque[tuple[Future[R], int]] = deque()
-    pool = ThreadPoolExecutor(_THREADS, "coltile-fetch")
+    pool = ThreadPoolExecutor(threads, "coltile-fetch")
     try:
         while waiting or begun:
             while waiting and (not begun or waiting[0][1] <= room_bytes):
@@ -35,6 +37,39 @@ def in_advance(
             yield begun.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def abreast(streams: Iterable[Generator[tuple[T, bool], None, None]], count: int) -> Generator[T, None, None]:
+    """The items of one stream after another, each of which comes with whether it is its stream's last.
+
+    `count` streams run at once in threads, each one item ahead. With 0, an item is made when it is asked for.
+    """
+    if not count:
+        for stream in streams:
+            yield from map(itemgetter(0), stream)
+        return
+    waiting, pool = iter(streams), ThreadPoolExecutor(count, "coltile-ahead")
+    begun: deque[tuple[Generator[tuple[T, bool], None, None], Future[tuple[T, bool]]]] = deque()
+
+    def top_up() -> None:
+        begun.extend((stream, pool.submit(next, stream)) for stream in islice(waiting, count - len(begun)))
+
+    def take() -> T:
+        stream, (item, is_last) = begun[0][0], begun[0][1].result()
+        begun.popleft()
+        if not is_last:
+            begun.appendleft((stream, pool.submit(next, stream)))
+        top_up()
+        return item
+
+    try:
+        top_up()
+        while begun:
+            yield take()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for stream, _ in begun:
+            stream.close()
 
 
 class Ahead:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -21,13 +22,14 @@ _SMALL_FILE_BYTES = 1 << 20
 
 
 class Ranges(ABC):
-    """An open file, for one thread."""
+    """An open file, for one thread. Only `read` can be called by several, which take turns."""
 
     fetches: ClassVar[bool] = False
     """Whether reads are requests, so that `expect` is worth the trouble."""
 
     def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
         self.source, self.ahead_bytes = source, ahead_bytes
+        self._reading = threading.Lock()
 
     @abstractmethod
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
@@ -42,7 +44,7 @@ class Ranges(ABC):
             raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
         data = np.empty(sum(map(len, ranges)), np.uint8)
         rest = data.data
-        with storage_errors("read", self.source.location):
+        with self._reading, storage_errors("read", self.source.location):
             for run in _runs(ranges):
                 self._fill(run, rest[: len(run)])
                 rest = rest[len(run) :]

@@ -15,7 +15,7 @@ from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
 from coltile.ops.fitting import Rule, Sketch, table_slots
 from coltile.ops.sample import HASH_BYTES, HELD_SAMPLES, SPARE_TEXT_BYTES
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 _HASHED_LABEL_BYTES = 64
 """What Arrow's hash table takes for each label while it grows."""
+_SLOT_BYTES = 4 * WORD_BYTES
+"""What a GPU's hash table takes for each number, at most."""
 
 
 class _Result(NamedTuple):
@@ -116,6 +118,13 @@ class Fit(MergingSink):
             Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
             Buffer("output", "a hash table of labels", "host", held * _HASHED_LABEL_BYTES if labelled else 0),
             copies=1,
+            gpu_only=(
+                *in_transfer(
+                    "a batch's distinct numbers",
+                    _SLOT_BYTES * sum(min(rows, each.limit) for each in rules if not each.labelled),
+                ),
+                *in_transfer("a batch's share of the sample", row_bytes=sum(HASH_BYTES + size for size in sizes)),
+            ),
         )
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:

@@ -1,5 +1,6 @@
 """What a task holds in memory: a list of named buffers. Every source, step and sink declares its own."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -45,6 +46,14 @@ def live_text(row_bytes: int) -> Buffer:
     return Buffer("live columns", "the text of strings", "host", row_bytes=row_bytes)
 
 
+def in_transfer(name: str, fixed_bytes: int = 0, row_bytes: int = 0) -> tuple[Buffer, Buffer]:
+    """Bytes that cross to or from a GPU in one piece, and so lie on both sides for a while."""
+    return (
+        Buffer("scratch", f"{name}, on the host", "host", fixed_bytes, row_bytes),
+        Buffer("scratch", f"{name}, on the device", "device", fixed_bytes, row_bytes),
+    )
+
+
 def scratch(name: str, row_bytes: int) -> Buffer:
     return Buffer("scratch", name, "device", row_bytes=row_bytes)
 
@@ -57,13 +66,19 @@ class Cost:
     copies: int = 0
     """How many steps copy all live columns."""
     halo: int = 0
+    gpu_only: tuple[Buffer, ...] = ()
 
     @classmethod
-    def of(cls, *buffers: Buffer, copies: int = 0, halo: int = 0) -> "Cost":
-        return cls(buffers, copies, halo)
+    def of(cls, *buffers: Buffer, copies: int = 0, halo: int = 0, gpu_only: Iterable[Buffer] = ()) -> "Cost":
+        return cls(buffers, copies, halo, tuple(gpu_only))
+
+    def on(self, device: str) -> "Cost":
+        """With the buffers that this device has."""
+        return self if device == "cpu" else Cost(self.declared + self.gpu_only, self.copies, self.halo)
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.declared + other.declared, self.copies + other.copies, self.halo + other.halo)
+        declared, gpu_only = self.declared + other.declared, self.gpu_only + other.gpu_only
+        return Cost(declared, self.copies + other.copies, self.halo + other.halo, gpu_only)
 
     def _live_row_bytes(self, place: Place) -> int:
         return sum(each.row_bytes for each in self.declared if each.share == "live columns" and each.place == place)

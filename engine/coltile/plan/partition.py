@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coltile.kernels import Backend, backend_for
+from coltile.kernels.cuda import CudaBackend
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan
 from coltile.plan.sources.fetching import Fetch
 from coltile.plan.sources.parquet import ParquetSource
-from coltile.plan.sources.source import Context, Source
+from coltile.plan.sources.source import Context, Feeding, Source
 from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.step import Step
 from coltile.table.batch import Batch
@@ -38,6 +39,7 @@ class Work:
     kept_rows: int
     allowance: Allowance
     ahead_bytes: int
+    feeding: Feeding
 
     def cut(self, sources: Sequence[Source], span: range) -> "Partition":
         """The partition of a span, given each block's source."""
@@ -97,7 +99,11 @@ class Partition:
     def _context(self) -> Context:
         self._pulse()
         work = self.work
-        return Context(self.backend, work.batch_rows, work.kept_rows, self.inputs, self._pulse, work.ahead_bytes)
+        if isinstance(backend := self.backend, CudaBackend):
+            backend.stage_within(work.feeding.ring_bytes)
+        return Context(
+            backend, work.batch_rows, work.kept_rows, self.inputs, self._pulse, work.feeding, work.ahead_bytes
+        )
 
     def _pulse(self) -> None:
         self.stop_if_cancelled()

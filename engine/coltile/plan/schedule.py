@@ -4,10 +4,12 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from coltile.kernels.cuda.staging import RINGS_IN_A_TASK, ring_bytes_of
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work
 from coltile.plan.plan import Plan
+from coltile.plan.sources.source import Feeding
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Resources:
     partition_rows: int | None
     on_workers: bool = False
     """Whether tasks run in other processes, whose memory their results then take up."""
+    reading_threads: int | None = None
+    """For each task on a GPU, if the user has set them."""
+    cores: int = 1
+    """Those that the `threads` have between them."""
 
     @property
     def slack_bytes(self) -> int:
@@ -26,8 +32,18 @@ class Resources:
 
     @property
     def ahead_bytes(self) -> int:
-        """The part that is set aside for fetching ahead, where the source is on a remote file system."""
-        return self.budget // 8
+        """The part that is set aside for reading ahead, from a remote file system or for a GPU."""
+        return self.budget // (8 if self.device == "cpu" else 4)
+
+    @property
+    def pinned_bytes(self) -> int:
+        """What a task's uploads to a GPU go through."""
+        return RINGS_IN_A_TASK * ring_bytes_of(self.budget)
+
+    @property
+    def feeding(self) -> Feeding:
+        share = max(self.cores // self.threads, 1)
+        return Feeding(share if self.reading_threads is None else self.reading_threads, ring_bytes_of(self.budget))
 
 
 @dataclass(frozen=True)
@@ -60,8 +76,15 @@ class Schedule:
     def _cut(self, plans: Sequence[Plan], spans: Sequence[range]) -> list[Partition]:
         allowance = Allowance(self._name, self.peak_bytes, self.resources.slack_bytes)
         blocks = tuple(Block(plan.schema, plan.steps) for plan in plans)
+        resources = self.resources
         work = Work(
-            blocks, self.resources.device, self.batch_rows, self.kept_rows, allowance, self.resources.ahead_bytes
+            blocks,
+            resources.device,
+            self.batch_rows,
+            self.kept_rows,
+            allowance,
+            resources.ahead_bytes,
+            resources.feeding,
         )
         sources = [plan.source for plan in plans]
         return [work.cut(sources, span) for span in spans]

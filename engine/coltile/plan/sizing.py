@@ -93,12 +93,15 @@ class _Blocks:
         shared = kept + Cost.of(Buffer("allocator", "freed but not yet returned", "host", resources.slack_bytes))
         if any(origin.fetched for origin in plan.source.origins):
             shared += Cost.of(Buffer("decoding", "bytes fetched ahead", "host", resources.ahead_bytes))
+        elif resources.device != "cpu" and any(origin.reads_files for origin in plan.source.origins):
+            shared += Cost.of(Buffer("decoding", "batches read ahead", "host", resources.ahead_bytes))
+        shared += Cost.of(gpu_only=[Buffer("scratch", "pinned memory", "host", resources.pinned_bytes)])
         read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
         count = sink.least_blocks(len(names))
         while True:
             runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
             plans = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
-            costs = tuple(block.cost() + sink.cost(block) + shared for block in plans)
+            costs = tuple((block.cost() + sink.cost(block) + shared).on(resources.device) for block in plans)
             blocks = cls(plan, plans, costs, resources, read_rows)
             room = resources.budget // 2 if blocks.kept_row_bytes else resources.budget
             need = max(blocks.peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo)) for cost in costs)

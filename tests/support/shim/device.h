@@ -37,7 +37,8 @@ void atomicAdd(double* total, double amount);
 inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long amount) {
     return __atomic_fetch_add(total, amount, __ATOMIC_RELAXED);
 }
-inline unsigned long long atomicCAS(unsigned long long* word, unsigned long long expected, unsigned long long value) {
+inline unsigned long long atomicCAS(unsigned long long* word, unsigned long long expected,
+                                    unsigned long long value) {
     __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return expected;
 }

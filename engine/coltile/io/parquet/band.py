@@ -1,7 +1,7 @@
 """Make values, codes or a few picked rows from the pages of some columns of one row group."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,10 +111,8 @@ class Band:
         if (load := self._loader.load(first_row)) is not None:
             self._loads.append(load)
 
-    def _values(
-        self, rows: range, names: Collection[str], length: int, run: Callable[..., bool]
-    ) -> dict[str, Column]:
-        """Numbers stand for themselves, and labels for their positions among all of the column's labels."""
+    def lookups(self, rows: range, names: Collection[str]) -> tuple[dict[Entries, Any], dict[str, pa.Array]]:
+        """What entries stand for: numbers for themselves, and labels for their positions among those returned."""
         wanted = {name: self._columns[name] for name in names}
         lookups: dict[Entries, Any] = {}
         labelled: dict[str, list[Entries]] = {name: [] for name, column in wanted.items() if column.is_text}
@@ -123,7 +121,23 @@ class Band:
                 labelled[each.name].append(each)
             elif each.name in wanted:
                 lookups[each] = each.values
-        labels = {name: _number_labels(tables, lookups) for name, tables in labelled.items()}
+        return lookups, {name: _number_labels(tables, lookups) for name, tables in labelled.items()}
+
+    def located(self, lookups: Mapping[Entries, Any]) -> Iterator[tuple[Load, NDArray[np.int64]]]:
+        """Each load that is held, with a `LOOKUP` for each table that its pages number."""
+        located: dict[Entries | None, tuple[int, int]] = {
+            each: (each.address if items is each.values else address(items), len(items))
+            for each, items in lookups.items()
+        }
+        for load in self._loads:
+            tables = [located.get(each, _NOTHING) for each in (*self._loader.dictionaries, *load.plain)]
+            yield load, np.array(tables, np.int64)
+
+    def _values(
+        self, rows: range, names: Collection[str], length: int, run: Callable[..., bool]
+    ) -> dict[str, Column]:
+        wanted = {name: self._columns[name] for name in names}
+        lookups, labels = self.lookups(rows, names)
         outs = {name: np.empty(length, column.dtype) for name, column in wanted.items()}
         nullable = zip(self.names, self._loader.nullable, strict=True)
         valid = {name: np.ones(length, np.bool_) for name, has_nulls in nullable if has_nulls and name in wanted}
@@ -148,13 +162,8 @@ class Band:
             for name, out in outs.items()
         }
         outputs = np.array([wanted.get(name, _UNWANTED) for name in self.names], np.int64)
-        located: dict[Entries | None, tuple[int, int]] = {
-            each: (each.address if items is each.values else address(items), len(items))
-            for each, items in lookups.items()
-        }
-        for load in self._loads:
-            tables = [located.get(each, _NOTHING) for each in (*self._loader.dictionaries, *load.plain)]
-            if not run(load.data, load.pages, np.array(tables, np.int64), outputs):
+        for load, tables in self.located(lookups):
+            if not run(load.data, load.pages, tables, outputs):
                 raise IrregularError
 
 

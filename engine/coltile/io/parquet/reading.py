@@ -24,32 +24,37 @@ def read_stretches(file: ParquetFile, span: range, request: Request) -> Iterator
     return stretches(file, span, request)
 
 
+def after_pages(request: Request) -> Request:
+    """What to ask of pyarrow where it takes over from the page reader."""
+    return replace(request, batch_rows=max(request.batch_rows // _DECODING_COPIES, 1))
+
+
 def read_file(file: ParquetFile, span: range, request: Request, binner: Binner) -> Iterator[Batch]:
-    """The rows of the file in `span`. The columns that `binner` has bins for, which are paged, come as codes."""
+    """The rows in `span`, on the CPU. The columns that `binner` has bins for, which are paged, come as codes."""
     if not request.paged:
         yield from decode_file(file, span, request)
         return
     row = span.start
     try:
         for stretch in read_stretches(file, span, request):
-            yield _made(stretch, request, binner)
+            yield _made(stretch, binner)
             row += len(stretch.rows)
             del stretch
         return
     except IrregularError:
-        request = replace(request, batch_rows=max(request.batch_rows // _DECODING_COPIES, 1))
+        request = after_pages(request)
     rest = decode_file(file, range(row, span.stop), request)
     yield from map(lambda batch: batch.adding(binner(batch.columns(binner.bins)), binner.bins), rest)
 
 
-def _made(stretch: "Stretch", request: Request, binner: Binner) -> Batch:
-    rows, backend = stretch.rows, request.backend
+def _made(stretch: "Stretch", binner: Binner) -> Batch:
+    rows = stretch.rows
     # This file may lack a column that others have pages of.
     columns = binner.some(stretch.others.columns([name for name in stretch.others.entries if name in binner.bins]))
     for band in stretch.bands:
         if binned := {name: None for name in band.names if name in binner.bins}:
             columns |= band.codes(rows, binned, binner)
         if raw := [name for name in band.names if name not in binned]:
-            columns |= {name: column.to_backend(backend) for name, column in band.columns(rows, raw).items()}
+            columns |= band.columns(rows, raw)
         band.release(rows.stop)
     return stretch.others.adding(columns, binner.bins)

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cuda import catalog
+from coltile.kernels.cuda.faults import Faults
 from coltile.kernels.cuda.panels import band_quads, panel_bytes, panel_rows
 from coltile.kernels.cuda.parcels import Parcel, loads
-from coltile.kernels.cuda.runtime import Kernel, Runtime
+from coltile.kernels.cuda.runtime import Delivery, Kernel, Runtime
 from coltile.kernels.cuda.search import Search, search_tree
 from coltile.kernels.protocol import Array, BinJob, Function, Reduction, Trees
 from coltile.types.layouts import GROUP_COLUMNS, Layout
@@ -36,12 +37,13 @@ class CudaBackend:
         self.device = f"cuda:{runtime.index}"
         self.xp = runtime.xp
         self._runtime = runtime
+        self._faults = Faults(runtime)
 
     def activate(self) -> AbstractContextManager[object]:
-        return self._runtime.activate()
+        return self._faults.watching(self._runtime.activate())
 
     def task(self) -> AbstractContextManager[object]:
-        return self._runtime.task()
+        return self._faults.watching(self._runtime.task())
 
     def trim(self, task_bytes: int) -> None:
         self._runtime.trim(task_bytes)
@@ -50,11 +52,23 @@ class CudaBackend:
         return self._runtime.upload(array)
 
     def download(self, array: Array) -> NDArray[Any]:
-        return self._runtime.download(array)
+        return self._faults.download(array)
 
     def send(self, parcel: Parcel) -> Array:
         """A parcel's bytes on the device."""
-        return self.upload(parcel.joined())
+        return self._runtime.send(parcel)
+
+    def send_aside(self, parcel: Parcel) -> Delivery:
+        """`send` from any thread, on a stream whose copies overlap with the kernels of tasks."""
+        return self._runtime.send_aside(parcel)
+
+    def stage_within(self, ring_bytes: int) -> None:
+        """Set how much pinned memory this thread's uploads go through."""
+        self._runtime.stage_within(ring_bytes)
+
+    def fault_flag(self, error: Exception) -> Array:
+        """A byte that a kernel sets to have `error` raised, at the next download or at the end of `activate`."""
+        return self._faults.flag(error)
 
     def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
         parcels = map(Parcel.of, loads(arrays))
@@ -89,6 +103,7 @@ class CudaBackend:
             self.launch(catalog.COPY, len(records) * chunks, 0, self.table(records), len(records), chunks)
 
     def synchronize(self) -> None:
+        self._faults.check()
         self._runtime.synchronize()
 
     def memory_bytes(self) -> int:

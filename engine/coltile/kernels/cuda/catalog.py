@@ -15,10 +15,14 @@ COPY_CHUNK_BYTES = 2**16
 SELECT_CHUNK_ROWS = 2**13
 ENCODE_CHUNK_ROWS = 2**14
 SKETCH_CHUNK_ROWS = 2**14
+PIECE_ROWS = 2**12
+"""The rows of a Parquet page that one block expands."""
 
 # The shared memory of `sum_over_block` in common.cu, and of `joined` in encode.cu.
 SUMS_BYTES = 8 * BLOCK_THREADS
 OTHERS_BYTES = 32 * BLOCK_THREADS
+EXPAND_BYTES = SUMS_BYTES + (4 + 2) * PIECE_ROWS
+"""With an index and a place for each row."""
 
 ENCODINGS = {"plain": 0, "nibbles": 1, "sparse": 2}
 
@@ -80,6 +84,7 @@ SURVEY, ENCODE, WIDEN = (
     for name in ("survey_codes", "encode_columns", "widen_columns")
 )
 TALLY, PICK = (_kernel("sketch.cu", name, CHUNK_ROWS=SKETCH_CHUNK_ROWS) for name in ("tally_columns", "pick_rows"))
+EXPAND = _kernel("pages.cu", "expand_pieces", PIECE_ROWS=PIECE_ROWS, SUMS_BYTES=SUMS_BYTES)
 
 KERNELS = (
     *BIN.values(),
@@ -98,4 +103,5 @@ KERNELS = (
     WIDEN,
     TALLY,
     PICK,
+    EXPAND,
 )

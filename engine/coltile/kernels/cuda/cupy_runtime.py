@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from coltile.errors import BudgetError, DeviceError
 from coltile.errors.remedies import Message, Remedy
-from coltile.kernels.cuda.runtime import BLOCK_THREADS, Kernel, Runtime
+from coltile.kernels.cuda.parcels import Parcel
+from coltile.kernels.cuda.runtime import BLOCK_THREADS, Delivery, Kernel, Runtime
 from coltile.kernels.cuda.staging import STAGING_BYTES, Event, StagingRing
 from coltile.kernels.protocol import Array
 
@@ -69,6 +70,22 @@ def _probe() -> tuple[int, str]:
 
 class _ThreadState(threading.local):
     active = False
+    ring_bytes = STAGING_BYTES
+
+
+class _Delivery:
+    def __init__(self, cupy: Any, stream: Any, data: Array) -> None:
+        self._cupy, self._stream, self._data, self._copied = cupy, stream, [data], stream.record()
+
+    @contextmanager
+    def taken(self) -> Iterator[Array]:
+        data, current = self._data.pop(), self._cupy.cuda.get_current_stream()
+        current.wait_event(self._copied)
+        try:
+            yield data
+        finally:
+            # The pool will give its memory to a later copy.
+            self._stream.wait_event(current.record())
 
 
 class CupyRuntime:
@@ -86,6 +103,7 @@ class CupyRuntime:
         with cupy.cuda.Device(index) as device:
             self.max_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * device.attributes["MultiProcessorCount"]
             self._memory_bytes: int = device.mem_info[1]
+            self._copy_stream = cupy.cuda.Stream(non_blocking=True)
         self._compiled: dict[Kernel, Any] = {}
         # Rings are lent, not thread-local: a thread that ended would free one with copies still in flight.
         self._idle_rings: deque[StagingRing] = deque()
@@ -110,13 +128,19 @@ class CupyRuntime:
         array = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
         with self.activate():
             out = self.xp.empty(array.shape, array.dtype)
-            if array.size:
-                ring = self._borrow_ring()
-                try:
-                    ring.send(array.reshape(-1).view(np.uint8), out.data)
-                finally:
-                    self._idle_rings.append(ring)
+            self._stage(Parcel.of([array]), out)
         return out
+
+    def send(self, parcel: Parcel) -> Array:
+        with self.activate():
+            return self._stage(parcel, self.xp.empty(parcel.size, np.uint8))
+
+    def send_aside(self, parcel: Parcel) -> Delivery:
+        with self._reporting_memory(), self.xp.cuda.Device(self.index), self._copy_stream as stream:
+            return _Delivery(self.xp, stream, self._stage(parcel, self.xp.empty(parcel.size, np.uint8)))
+
+    def stage_within(self, ring_bytes: int) -> None:
+        self._thread.ring_bytes = ring_bytes
 
     def download(self, array: Array) -> NDArray[Any]:
         with self.activate():
@@ -188,12 +212,22 @@ class CupyRuntime:
             self._lent_streams.remove(stream)
             self._idle_streams.append(stream)
 
-    def _borrow_ring(self) -> StagingRing:
-        try:
-            return self._idle_rings.pop()
-        except IndexError:
-            pinned = self.xp.cuda.alloc_pinned_memory(STAGING_BYTES)
-            return StagingRing(np.frombuffer(pinned, np.uint8, STAGING_BYTES), self._start_copy)
+    def _stage(self, parcel: Parcel, out: Array) -> Array:
+        if parcel.size:
+            ring = self._borrow_ring(self._thread.ring_bytes)
+            try:
+                ring.send(parcel, out.data)
+            finally:
+                self._idle_rings.append(ring)
+        return out
+
+    def _borrow_ring(self, size: int) -> StagingRing:
+        with suppress(IndexError):
+            if (ring := self._idle_rings.pop()).nbytes == size:
+                return ring
+            ring.drain()
+        pinned = self.xp.cuda.alloc_pinned_memory(size)
+        return StagingRing(np.frombuffer(pinned, np.uint8, size), self._start_copy)
 
     def _start_copy(self, staged: NDArray[np.uint8], target: Any, offset: int) -> Event:
         stream = self.xp.cuda.get_current_stream()

@@ -59,7 +59,9 @@ struct Vote {
 DEVICE u64 majority(const Codes& codes, i64 rows) {
     Vote* each = reinterpret_cast<Vote*>(shared_memory);
     Vote own = {}, all = {};
-    for (i64 row = threadIdx.x; row < rows; row += blockDim.x) own.add(load_item(codes.items, codes.item_bytes, row), 1);
+    for (i64 row = threadIdx.x; row < rows; row += blockDim.x) {
+        own.add(load_item(codes.items, codes.item_bytes, row), 1);
+    }
     each[threadIdx.x] = own;
     __syncthreads();
     for (u32 thread = 0; thread < blockDim.x; ++thread) all.add(each[thread].code, each[thread].lead);
@@ -129,7 +131,9 @@ KERNEL encode_columns(const Form* forms, i64 num_forms, i64 rows, u8* packed) {
 
 // The caller has checked that the gaps stay within the rows.
 DEVICE void widen_sparse(const Form& form, i64 rows, const u8* packed) {
-    for (i64 row = threadIdx.x; row < rows; row += blockDim.x) store_item(form.codes, form.code_bytes, row, form.fill);
+    for (i64 row = threadIdx.x; row < rows; row += blockDim.x) {
+        store_item(form.codes, form.code_bytes, row, form.fill);
+    }
     const u8* gaps = packed + form.gaps_at;
     const Span own = share_of(0, form.num_gaps);
     i64 distance = 0;

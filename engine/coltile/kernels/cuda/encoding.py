@@ -69,8 +69,11 @@ def widen(
         stored = catalog.ENCODINGS[encoding], parcel.put(arrays[-1]), arrays[-1].itemsize
         records.append((gpu.address(out), out.itemsize, *stored, *gaps, fill))
     table_at = parcel.put(np.array(records, np.uint64))
-    data, rows = gpu.send(parcel), len(outs[0])
-    gpu.launch(catalog.WIDEN, _work(len(outs), rows), catalog.SUMS_BYTES, data[table_at:], len(outs), rows, data)
+    rows = len(outs[0])
+    with gpu.send_aside(parcel).taken() as data:
+        gpu.launch(
+            catalog.WIDEN, _work(len(outs), rows), catalog.SUMS_BYTES, data[table_at:], len(outs), rows, data
+        )
 
 
 def _work(columns: int, rows: int) -> int:

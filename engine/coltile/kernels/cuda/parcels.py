@@ -1,5 +1,6 @@
 """Many arrays laid end to end in one array of bytes, so that they cross to or from a GPU in one transfer."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,7 +34,8 @@ class Parcel:
     def __init__(self) -> None:
         self.size = 0
         self._places: list[tuple[int, int, DTypeLike]] = []
-        self.contents: list[tuple[int, NDArray[np.uint8]]] = []
+        self._starts: list[int] = []
+        self._contents: list[NDArray[np.uint8]] = []
 
     @classmethod
     def of(cls, arrays: Iterable[NDArray[Any]]) -> "Parcel":
@@ -44,22 +46,25 @@ class Parcel:
 
     def reserve(self, items: int, dtype: DTypeLike) -> int:
         """Make room for an array, and return the offset of its first byte."""
-        start, size = self.size, items * np.dtype(dtype).itemsize
-        self._places.append((start, start + size, dtype))
-        self.size = start + size + -size % ALIGNMENT
+        start = self.size + -self.size % ALIGNMENT
+        self.size = start + items * np.dtype(dtype).itemsize
+        self._places.append((start, self.size, dtype))
         return start
 
     def put(self, array: NDArray[Any]) -> int:
         array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
         start = self.reserve(array.size, array.dtype)
-        self.contents.append((start, array.reshape(-1).view(np.uint8)))
+        self._starts.append(start)
+        self._contents.append(array.reshape(-1).view(np.uint8))
         return start
 
-    def joined(self) -> NDArray[np.uint8]:
-        data = np.empty(self.size, np.uint8)
-        for start, content in self.contents:
-            data[start : start + len(content)] = content
-        return data
+    def read_into(self, out: NDArray[np.uint8], offset: int) -> None:
+        """Copy the bytes from `offset` on. Those between the arrays are left as they are."""
+        stop = offset + len(out)
+        for number in range(max(bisect_right(self._starts, offset) - 1, 0), bisect_right(self._starts, stop - 1)):
+            start, content = self._starts[number], self._contents[number]
+            part = content[max(offset - start, 0) : stop - start]
+            out[max(start - offset, 0) :][: len(part)] = part
 
     def arrays(self, data: Array) -> list[Array]:
         """Views of the parcel's bytes, on the host or the device."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from coltile.kernels.cuda.parcels import Parcel
 from coltile.kernels.protocol import Array
 
 BLOCK_THREADS = 256
@@ -31,6 +32,13 @@ class Kernel:
         return "\n".join(parts)
 
 
+class Delivery(Protocol):
+    """Bytes that are being copied to the device, beside the work of tasks."""
+
+    def taken(self) -> AbstractContextManager[Array]:
+        """Once only. Work that is queued inside the block comes after the copy, and may read the bytes."""
+
+
 class Runtime(Protocol):
     """One GPU. Copies, launches and the reuse of freed arrays all happen in the order of the calls."""
 
@@ -51,6 +59,15 @@ class Runtime(Protocol):
 
     def upload(self, array: NDArray[Any]) -> Array:
         """A C-ordered copy on the device. The caller may change `array` as soon as this returns."""
+
+    def send(self, parcel: Parcel) -> Array:
+        """`upload` for the bytes of a parcel."""
+
+    def send_aside(self, parcel: Parcel) -> Delivery:
+        """`send` on a stream that only copies, and without a wait. Any thread can call it, activated or not."""
+
+    def stage_within(self, ring_bytes: int) -> None:
+        """Set how much pinned memory this thread's uploads go through from now on."""
 
     def download(self, array: Array) -> NDArray[Any]:
         """A copy on the host, made after all earlier work."""

@@ -35,7 +35,7 @@ struct Counts {
 // Other threads write it.
 DEVICE u64 current(const u64* word) { return *static_cast<const volatile u64*>(word); }
 
-// False once there are more than the limit. Threads that pass it together can fill the table, which ends their search.
+// False once there are more than the limit. That also ends a search in a table that threads have filled.
 DEVICE bool insert(const Tally& tally, u64 item, u64* found) {
     const u64 last_slot = (1ull << tally.slot_bits) - 1;
     for (u64 slot = item * 0x9E3779B97F4A7C15ull >> (64 - tally.slot_bits);; slot = (slot + 1) & last_slot) {
@@ -108,7 +108,8 @@ KERNEL pick_rows(const Pick* picks, i64 num_columns, const u64* keys, i64 rows, 
             const u32 hash = hash_of(keys[row], salt);
             if (!is_picked(pick, row, hash)) continue;
             pick.hashes[place] = hash;
-            store_item(pick.out, pick.values.item_bytes, place++, load_item(pick.values.items, pick.values.item_bytes, row));
+            const i64 size = pick.values.item_bytes;
+            store_item(pick.out, size, place++, load_item(pick.values.items, size, row));
         }
     }
 }

@@ -7,15 +7,26 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.kernels.cuda.parcels import Parcel
 from tileplan import align_up
 
 STAGING_BYTES = 16 * 2**20
-"""The pinned host memory of one ring. There are as many rings as threads have ever uploaded at once."""
+"""The most pinned host memory of one ring. There are as many rings as threads have ever uploaded at once."""
+SENDERS = 3
+"""How many of a task's reading threads upload at once. One alone cannot fill the bus."""
+RINGS_IN_A_TASK = 1 + SENDERS
+_RINGS_IN_A_BUDGET = 64
+_LEAST_RING_BYTES = 2**10
 
 # An array goes in pieces, so that the host fills one while the device drains another.
 _PIECES_PER_RING = 8
 _PIECE_ALIGNMENT = 64
 _MAX_PENDING_COPIES = 512
+
+
+def ring_bytes_of(budget: int) -> int:
+    """A power of two, to which CuPy would round it up."""
+    return min(1 << max(budget // _RINGS_IN_A_BUDGET, _LEAST_RING_BYTES).bit_length() - 1, STAGING_BYTES)
 
 
 class Event(Protocol):
@@ -38,15 +49,24 @@ class StagingRing:
         self._head = 0
         self._pending: deque[tuple[int, Event]] = deque()
 
-    def send(self, data: NDArray[np.uint8], target: Any) -> None:
-        """Queue the copy of `data` to `target`. On return, `data` is no longer needed."""
+    @property
+    def nbytes(self) -> int:
+        return len(self._buffer)
+
+    def drain(self) -> None:
+        """Wait until the buffer can be freed."""
+        while self._pending:
+            self._pending.popleft()[1].synchronize()
+
+    def send(self, parcel: Parcel, target: Any) -> None:
+        """Queue the copy of a parcel to `target`. On return, its arrays are no longer needed."""
         capacity = len(self._buffer)
         piece_bytes = capacity // _PIECES_PER_RING
-        for offset in range(0, len(data), piece_bytes):
-            piece = data[offset : offset + piece_bytes]
-            position = self._reserve(len(piece))
-            staged = self._buffer[position % capacity :][: len(piece)]
-            staged[:] = piece
+        for offset in range(0, parcel.size, piece_bytes):
+            size = min(piece_bytes, parcel.size - offset)
+            position = self._reserve(size)
+            staged = self._buffer[position % capacity :][:size]
+            parcel.read_into(staged, offset)
             self._pending.append((position, self._start_copy(staged, target, offset)))
 
     def _reserve(self, size: int) -> int:

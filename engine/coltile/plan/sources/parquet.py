@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
@@ -12,14 +12,16 @@ import pyarrow as pa
 from coltile.errors import ColtileError
 from coltile.io.files import for_each_file
 from coltile.io.parquet.decoding import Request
+from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.reading import read_file, read_stretches
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import ParquetFile, Survey
 from coltile.io.ranges import fetched_ahead
 from coltile.kernels import backend_for
+from coltile.kernels.cuda import CudaBackend
 from coltile.ops.binning import Binner
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, width
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
 from coltile.table.batch import Batch
@@ -44,6 +46,7 @@ _TEXT_COPIES = 2
 
 @dataclass(frozen=True, kw_only=True)
 class ParquetSource(Origin):
+    reads_files = True
     chunks: Sequence[ParquetFile]
     types: Mapping[str, pa.DataType]
     sizes: Mapping[str, ColumnSize]
@@ -129,6 +132,7 @@ class ParquetSource(Origin):
         decoded_bytes = sum(
             max(widths[name], _LEAST_DECODED_BYTES) + _LEVEL_BYTES for name in widths.keys() - whole.keys()
         )
+        dictionary_bytes = sum(min(sizes[name].chunk_bytes, PAGE_BYTES) for name in self.paged)
         growing_bytes = _TEXT_GROWTH * sum(texts[name] for name in texts.keys() - whole.keys())
         return self.numbering_cost() + Cost.of(
             Buffer("decoding", "a footer", "host", self.footer_bytes),
@@ -138,6 +142,7 @@ class ParquetSource(Origin):
             Buffer("decoding", "the reader's text", "host", row_bytes=growing_bytes),
             live_columns("columns as read", sum(widths.values())),
             live_text(sum(texts.values())),
+            gpu_only=in_transfer("packed pages", dictionary_bytes, sum(widths.values())),
         )
 
     def binning(self, bins: Mapping[str, FeatureBins]) -> tuple[Self, Collection[str]]:
@@ -156,12 +161,33 @@ class ParquetSource(Origin):
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         if not self.names:
             return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
-        return read_file(self.chunks[index], span, self._request(context), self._binner)
+        return chain.from_iterable(self.read_each({index: span}, context))
 
     def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
         if not self.names:
             return super().read_each(spans, context)
+        if isinstance(context.backend, CudaBackend):
+            return iter([self._fed(spans, context, context.backend)] if spans else [])
         return (read_file(*arguments, self._binner) for arguments in self._files(spans, context))
+
+    def _fed(self, spans: Mapping[int, range], context: Context, gpu: CudaBackend) -> Iterator[Batch]:
+        # The page reader imports Numba.
+        from coltile.io.parquet.feeding import feed
+
+        files = [self.chunks[index] for index in spans]
+        longest_group = max(max(file.group_rows, default=0) for file in files)
+        rows = min(context.batch_rows, longest_group) if self.paged else context.batch_rows
+        cost = self.cost()
+        buffers = [*(each for each in cost.declared if each.place == "host"), *cost.gpu_only]
+        reader_bytes = max(sum(buffer.size(rows, 0) for buffer in buffers), 1)
+        # The cost has the first reader. Further ones share the room with what all of them fetch.
+        fetched_bytes, threads = context.ahead_bytes // 2 if self.fetched else 0, context.feeding.threads
+        readers = min(1 + (context.ahead_bytes - fetched_bytes) // reader_bytes, max(threads, 1))
+        requests = (
+            (file, span, replace(request, ahead_bytes=request.ahead_bytes // readers))
+            for file, span, request in self._files(spans, replace(context, ahead_bytes=fetched_bytes))
+        )
+        return feed(requests, gpu, threads, readers, context.feeding.ring_bytes)
 
     def stretches(self, span: range, context: Context) -> Iterator["Stretch"]:
         """The rows of `scan` without their numbers, as `io.parquet.stretches` gives them."""

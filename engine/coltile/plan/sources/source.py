@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,15 @@ ROW_BITS = 40
 """Both hold a row number in these low bits, and above them the number of its row space: see `Plan.spaces`."""
 
 
+class Feeding(NamedTuple):
+    """How a task on a GPU reads ahead."""
+
+    threads: int
+    """With 0, the task's own thread reads."""
+    ring_bytes: int
+    """The pinned memory of each thread that uploads."""
+
+
 @dataclass(frozen=True)
 class Context:
     backend: Backend
@@ -33,8 +42,9 @@ class Context:
     """The results of other tasks that `Source.cut` asked for."""
     pulse: Callable[[], None]
     """Called for each batch. It raises once the job has been cancelled."""
+    feeding: Feeding
     ahead_bytes: int = 0
-    """What an origin that is `fetched` may hold of bytes that it has not decoded yet."""
+    """What an origin that is `fetched`, or that `reads_files` for a GPU, may hold of bytes not decoded yet."""
     memo: dict[str, Any] = field(default_factory=dict)
     """What origins keep from one span to the next."""
 
@@ -102,6 +112,7 @@ class Origin(Source):
 
     watched: ClassVar[bool] = True
     """Whether the data cannot change without `check_fresh` noticing, so that what was counted stays true."""
+    reads_files: ClassVar[bool] = False
 
     names: tuple[str, ...]
     """The columns that are read, `ROW` aside."""

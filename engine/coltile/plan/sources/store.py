@@ -30,6 +30,7 @@ _WIDENING_BYTES = 4
 
 @dataclass(frozen=True, kw_only=True)
 class StoreSource(Origin):
+    reads_files = True
     chunks: Sequence[Part]
     location: Location
     generation: int
@@ -131,18 +132,23 @@ class StoreSource(Origin):
             Buffer("decoding", "temporaries of widening one column", "device", widening_bytes),
             live_columns("columns as read", column_bytes),
             live_text(text_bytes),
+            gpu_only=[Buffer("decoding", "that part as uploaded", "device", self.part_rows * column_bytes)],
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         return slices(self.part(index, context.backend), span, context.batch_rows)
 
     def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
-        if not (self.names and self.location.concurrent):
+        threads = context.feeding.threads if context.backend.device != "cpu" and self.location.local else 0
+        if not (self.names and (threads or self.location.concurrent)):
             yield from super().read_each(spans, context)
             return
         portions = {index: self._portions(self.chunks[index], context.ahead_bytes) for index in spans}
         sized = [(index, sum(each.held_bytes for each in portions[index].values())) for index in spans]
-        parts = in_advance(lambda index: self._loaded(index, portions[index]), sized, context.ahead_bytes)
+        if self.location.local:
+            parts = in_advance(lambda index: self._loaded(index, {}), sized, context.ahead_bytes, threads)
+        else:
+            parts = in_advance(lambda index: self._loaded(index, portions[index]), sized, context.ahead_bytes)
         with closing(parts):
             for index, span in spans.items():
                 yield slices(self._decoded(index, next(parts), context.backend), span, context.batch_rows)
