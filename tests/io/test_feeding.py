@@ -96,7 +96,7 @@ def test_a_slow_consumer_keeps_the_card_and_pinned_memory_within_the_budget(tmp_
     table = pa.table({name: random.random(400_000) for name in "abcd"})
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=False)
     with shim.installed(), reading_threads(64), shim.counting() as counts:
-        batches = ct.read_parquet(tmp_path, device="cuda", memory=budget, partition_rows=len(table)).batches()
+        batches = ct.read_parquet(tmp_path, device="cuda", memory=budget, partition_rows=len(table)).batches(5_000)
         next(batches)
         threading.Event().wait(0.3)
         ahead_bytes = counts.uploaded_bytes
@@ -104,6 +104,17 @@ def test_a_slow_consumer_keeps_the_card_and_pinned_memory_within_the_budget(tmp_
     assert ahead_bytes < budget // 4
     assert 0 < counts.pinned_bytes <= budget // 16
     assert counts.peak_bytes < budget // 2
+
+
+@pytest.mark.parametrize("job", ["save", "persist"])
+def test_a_kept_column_does_not_keep_those_that_came_with_it(job, tmp_path):
+    table = pa.table({f"c{place}": np.arange(40_000.0) for place in range(20)})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=False)
+    with shim.installed(), reading_threads(0), shim.counting() as counts:
+        ds = ct.read_parquet(tmp_path / "rows.parquet", device="cuda", partition_rows=len(table))
+        total = sum(map(ct.col, table.column_names), ct.col("c0"))
+        JOBS[job](ds.with_columns(total=total).select("c0", "total"), tmp_path / "store")
+    assert counts.peak_bytes < 0.6 * table.nbytes
 
 
 def test_streams_run_one_item_ahead_and_end_with_their_consumer():
@@ -145,7 +156,7 @@ JOBS = {
     "to_arrow": lambda ds, path: ds.to_arrow(),
     "fit_bins": lambda ds, path: ds.fit_bins(),
     "persist": lambda ds, path: ds.persist(),
-    "first batch": lambda ds, path: next(ds.batches()),
+    "first batch": lambda ds, path: next(ds.batches(4)),
     "save": lambda ds, path: ds.save(path),
 }
 

@@ -117,7 +117,9 @@ class Partition:
 
     def _whole_block(self, block: int) -> Batch:
         schema = self.work.blocks[block].schema
-        batches = list(map(Batch.compacted, self.scan(block)))
+        batches: list[Batch] = []
+        for batch in map(Batch.compacted, self.scan(block)):
+            batches[-1:] = [*map(Batch.detached, batches[-1:]), batch]
         return concat(batches).only(schema.names) if batches else empty_batch(schema, self.backend)
 
     def batches(self) -> Iterator[Batch]:

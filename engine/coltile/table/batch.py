@@ -104,6 +104,15 @@ class Batch:
         """Without the labels of rows that it has lost, so that keeping it keeps little else."""
         return self.over(self.backend, self.rows, [compacted(column) for column in self.physical()])
 
+    def detached(self) -> "Batch":
+        """Fit to be kept while more are read. On a GPU, columns can share an allocation with those it has lost."""
+        if self.device == "cpu":
+            return self
+        with self.backend.activate():
+            columns = self.physical()
+            copies = iter(self.backend.concatenate([[array] for each in columns for array in each.arrays()]))
+        return self._with_arrays(self.rows, lambda _: next(copies))
+
     def to_backend(self, backend: Backend) -> "Batch":
         if backend is self.backend:
             return self

@@ -54,6 +54,8 @@ def recut(batches: Iterable[Batch], sizes: Iterator[int]) -> Iterator[Batch]:
 
     for batch in batches:
         start = 0
+        if pending and batch.rows < wanted:
+            pending[-1] = pending[-1].detached()
         while start < batch.rows:
             wanted = wanted or next(sizes)
             pending.append(batch.slice(start, start + wanted))
