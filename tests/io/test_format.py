@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 import coltile as ct
-from tests.data import format1
+from tests.data import format1, format2
 from tests.support.stores import data_files
 
 DOC = Path(__file__).parents[2] / "docs" / "format.md"
@@ -184,3 +184,16 @@ def test_the_documented_reader_reads_columns_that_appends_have_widened(tmp_path,
     expected = pa.table({"code": codes, "n": [1, None, *[0.5] * 300], "none": [None, None, *labels]})
     assert doc.read_store(tmp_path).equals(expected)
     assert doc.read_points(doc.read_manifest(tmp_path)["columns"][0]["bins"]).to_pylist() == ["z", *labels]
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_what_format_2_added(doc, tmp_path, frozen):
+    if not frozen:
+        format2.write(tmp_path)
+    ds = ct.open_store(path := format2.STORE if frozen else tmp_path)
+    assert ds.to_arrow().to_pydict() == format2.EXPECTED
+    assert doc.read_store(path).select(list(format2.EXPECTED)).to_pydict() == format2.EXPECTED
+    assert ds.bins["tree"].categories.tolist() == ["elm", "oak", "yew", "ash"]
+    assert (ds.bins["kind"].groups[0].tolist(), ds.bins["kind"].other) == (["a", "b", "c", "d"], 1)
+    for seed in range(8):
+        assert ds.kfold(2, seed=seed)[0][1].to_arrow()["id"].to_pylist().count(3) in (0, 2)
