@@ -1,6 +1,7 @@
 """The PyTorch dataset: every row once, whatever the ranks and loader workers."""
 
 import tracemalloc
+from unittest import mock
 
 import dask.dataframe
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import coltile as ct
 from coltile.interop.torch import TorchDataset
+from tests.support import shim
 from tests.support.fixtures import local_cluster
 
 ROWS = 10_007
@@ -182,3 +184,65 @@ def test_a_label_that_is_a_category_of_numbers_gives_its_values():
     rows = ct.from_arrow(pa.table({"x": [1, 2, 3], "y": pa.array([7, 5, 7]).dictionary_encode()}), device="cpu")
     ((_, labels),) = TorchDataset(rows.bin(rows.fit_bins("x")), label="y", batch_rows=3, shuffle=False)
     assert labels.tolist() == [7, 5, 7]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_every_device_gives_the_same_batches(store, device, shuffle):
+    ds = store.slice(0, 900).with_columns(before=ct.col("id").shift(), odd=ct.col("id") % 2 == 1)
+    options = {"floats": "before", "label": ["id", "odd"], "weight": "w", "batch_rows": 64, "buffer_rows": 300}
+    found = list(TorchDataset(ds, shuffle=shuffle, device=torch.device(device), **options))
+    assert sorted(ids_of((codes.cpu(), labels[:, 0].cpu()) for codes, _, labels, _ in found)) == list(range(900))
+    expected = list(TorchDataset(ds, shuffle=shuffle, **options))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+    codes, floats = next(iter(TorchDataset(ds.select("w"), floats="w", batch_rows=9, device=device)))
+    assert (codes.shape, floats.shape) == ((9, 0), (9, 1))
+
+
+@pytest.mark.gpu
+def test_batches_are_on_the_card(store):
+    assert all(tensor.is_cuda for tensor in next(iter(TorchDataset(store, label="id", device="cuda"))))
+
+
+def persisted_ids(device):
+    return ct.from_arrow(pa.table({"id": np.arange(900)}), device=device, partition_rows=300).persist()
+
+
+def with_codes(ids):
+    columns = {"a": ct.col("id") % 7, "b": ct.col("id") % 3, "c": ct.col("id") % 300}
+    ds = ids.with_columns(**columns)
+    return ds.bin(ds.fit_bins(list(columns), max_bins=300))
+
+
+@pytest.mark.shim
+def test_an_epoch_on_the_card_moves_only_row_numbers_however_many_batches_it_has():
+    def epoch(batch_rows):
+        data = TorchDataset(held, label="id", batch_rows=batch_rows, device="cuda")
+        with shim.counting() as counts:
+            assert sorted(ids_of(data)) == list(range(900))
+        return counts
+
+    with shim.installed():
+        held = with_codes(persisted_ids("cuda")).persist()
+        few, many = epoch(450), epoch(3)
+    assert (many.launches, many.waits, many.uploads) == (few.launches, few.waits, few.uploads)
+    assert many.downloads == 0
+    assert many.kernels["gather"] >= 1
+
+
+def test_forked_workers_read_rows_that_were_persisted_on_any_device(device):
+    held = persisted_ids(device)
+    windowed = held.with_columns(before=ct.col("id").shift()).filter(ct.col("before") >= 99)
+    ds = with_codes(ct.concat([windowed.select("id"), held.take(np.arange(100)[::-1])]))
+    loader = DataLoader(TorchDataset(ds, label="id"), None, num_workers=2, multiprocessing_context="fork")
+    assert sorted(ids_of(loader)) == list(range(900))
+
+
+@pytest.mark.shim
+def test_refusals_on_a_card(store, monkeypatch):
+    with shim.installed():
+        loader = DataLoader(TorchDataset(store, device="cuda"), None, num_workers=1, multiprocessing_context="fork")
+        with pytest.raises(ct.ColtileError, match="num_workers=0"):
+            list(loader)
+        monkeypatch.setattr(torch, "from_dlpack", mock.Mock(side_effect=RuntimeError("not linked with CUDA")))
+        with pytest.raises(ct.ColtileError, match="its CUDA build"):
+            TorchDataset(store, device="cuda")

@@ -15,6 +15,8 @@ from coltile.types.limits import whole_number
 _DEFAULT_CPU_BYTES = 256 << 20
 _DEFAULT_GPU_BYTES = 2 << 30
 _IDLE_WORKER_BYTES = 320 << 20
+# The context, with the code of CuPy's and XGBoost's kernels and the stacks of their threads.
+_CUDA_CONTEXT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -50,4 +52,7 @@ class Settings:
 def task_share(host_bytes: int, gpu_bytes: int | None, threads: int) -> int:
     """What each thread of a process can use and leave the process under 70% of its limit, where Dask spills."""
     room = max(host_bytes * 7 // 10 - _IDLE_WORKER_BYTES, host_bytes // 10)
-    return min(room, host_bytes // 3, (gpu_bytes or 8 * host_bytes) // 5) // threads
+    if gpu_bytes:
+        # dask-cuda fills four fifths of the card with results before it spills, and counts nothing else.
+        room = min(room, max(gpu_bytes // 5 - _CUDA_CONTEXT_BYTES, gpu_bytes // 20))
+    return min(room, host_bytes // 3) // threads

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,16 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, DeviceError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.inputs import require_dataset
 from coltile.jobs.hold import read_here
+from coltile.kernels import Array, backend_for, has_gpu
 from coltile.plan import choosing
 from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources
+from coltile.plan.sources.source import Origin
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import kind_of
@@ -44,7 +47,7 @@ _ROW_INDEXES = 6
 
 
 class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
-    """Host batches of `(codes, floats, label, weight)`, without the last three unless they are named.
+    """Batches of `(codes, floats, label, weight)`, without the last three unless they are named.
 
     `codes` is int64, with a column for each of `features`: the binned columns other than the label and weight.
     `floats` is float32, with a column for each of the unbinned numbers named, and NaN for a null. A list of
@@ -55,6 +58,9 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
 
     Making it runs a counting pass where the number of rows is unknown. Iterating reads the source in the
     loader's own processes, never on a cluster. `rank` and `world_size` default to those of `torch.distributed`.
+
+    With `device="cuda"` the same batches are read, shuffled and cut on PyTorch's current GPU, without loader
+    workers. With "cpu", columns that were persisted on a GPU are copied to the host now.
     """
 
     def __init__(
@@ -70,6 +76,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         buffer_rows: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        device: "str | torch.device" = "cpu",
     ) -> None:
         require_dataset(ds, "the data")
         schema = query_of(ds).schema
@@ -92,7 +99,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         batch_rows = whole_number("batch_rows", batch_rows, 1)
         self._shuffle, self._seed = shuffle, whole_number("seed", seed) % 2**64
         self._rank, self._world_size = _place(rank, world_size)
-        self._reader = _Reader(ds.select(*dict.fromkeys([*self.features, *self.floats, *targets])))
+        self._reader = _Reader(ds.select(*dict.fromkeys([*self.features, *self.floats, *targets])), _device(device))
         if buffer_rows is None:
             buffer_rows = self._reader.fitting_rows
         self._buffer_batches = max(whole_number("buffer_rows", buffer_rows, 1) // batch_rows, 1)
@@ -117,6 +124,10 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
         info = torch.utils.data.get_worker_info()
+        if info is not None and self._reader.device != "cpu":
+            raise ArgumentError(
+                'batches on a GPU are made in the training process: use num_workers=0, or device="cpu"'
+            )
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         first, stop = (self._rank * self._steps + self._steps * n // workers for n in (worker, worker + 1))
         epoch = int(self._epoch)
@@ -135,22 +146,67 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
     def _buffer(
         self, rows: NDArray[np.int64], cuts: list[int], random: np.random.Generator
     ) -> Iterator[tuple[torch.Tensor, ...]]:
-        arrays = self._arrays(self._reader.read(rows))
         order = random.permutation(len(rows)) if self._shuffle else np.arange(len(rows))
-        for start, stop in pairwise(cuts):
-            picked = order[start - cuts[0] : stop - cuts[0]]
-            codes, *others = (array[picked] for array in arrays)
+        spans = [slice(start - cuts[0], stop - cuts[0]) for start, stop in pairwise(cuts)]
+        cut = self._cut_on_host if self._reader.device == "cpu" else self._cut_on_card
+        return cut(rows, order, spans)
+
+    def _cut_on_host(
+        self, rows: NDArray[np.int64], order: NDArray[np.int64], spans: list[slice]
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        arrays = self._arrays(self._reader.read(rows))
+        for span in spans:
+            codes, *others = (array[order[span]] for array in arrays)
             yield tuple(map(torch.from_numpy, (codes.astype(np.int64), *others)))
 
-    def _arrays(self, batch: Batch) -> list[NDArray[Any]]:
+    def _cut_on_card(
+        self, rows: NDArray[np.int64], order: NDArray[np.int64], spans: list[slice]
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """One gather shuffles the whole buffer, so that no batch waits for the training's queued work."""
+        codes, *others = self._shuffled_tensors(rows, order)
+        try:
+            for span in spans:
+                # Copies, since a view would keep the whole buffer alive.
+                yield codes[span].long(), *(tensor[span].clone() for tensor in others)
+        finally:
+            # CuPy is about to reuse the buffer, and knows nothing of PyTorch's stream.
+            if codes.is_cuda:
+                torch.cuda.current_stream(codes.device).synchronize()
+
+    def _shuffled_tensors(self, rows: NDArray[np.int64], order: NDArray[np.int64]) -> list[torch.Tensor]:
+        backend = backend_for(self._reader.device)
+        with backend.activate():
+            batch = self._reader.read(rows)
+            if self._shuffle:
+                batch = batch.gather(backend.upload(order))
+            arrays = self._arrays(batch)
+        return [torch.from_dlpack(array) for array in arrays]
+
+    def _arrays(self, batch: Batch) -> list[Array]:
         """What the tensors of a buffer are cut from. The codes are still narrow."""
-        store = ColumnStore(batch).select(*self.features)
-        arrays = [np.asarray(store.to_layout("row")) if self.features else np.empty((batch.rows, 0), np.uint8)]
+        xp, store = batch.backend.xp, ColumnStore(batch).select(*self.features)
+        codes = store.to_layout("row").data if self.features else xp.empty(0, np.uint8)
+        arrays = [codes.reshape(batch.rows, len(self.features))]
         if self.floats:
-            arrays.append(np.stack([_floats(batch, name) for name in self.floats], axis=1))
+            arrays.append(xp.stack([_floats(batch, name) for name in self.floats], axis=1))
         if labels := [_target(batch, name) for name in self._labels]:
-            arrays.append(labels[0] if self._one_label else np.stack(labels, axis=1))
+            arrays.append(labels[0] if self._one_label else xp.stack(labels, axis=1))
         return arrays + [_target(batch, name) for name in self._weights]
+
+
+def _device(device: "str | torch.device") -> str:
+    name = str(device)
+    if name in ("cuda", "auto") and torch.cuda.is_available() and has_gpu():
+        name = f"cuda:{torch.cuda.current_device()}"
+    backend = backend_for(name)
+    with backend.activate():
+        try:
+            torch.from_dlpack(backend.xp.zeros(1)).clone()
+        except (AssertionError, RuntimeError) as error:
+            raise DeviceError(
+                f'PyTorch cannot use {backend.device} ({error}): install its CUDA build, or use device="cpu"'
+            ) from error
+    return backend.device
 
 
 def _check_floats(schema: Schema, name: str) -> None:
@@ -162,19 +218,18 @@ def _check_floats(schema: Schema, name: str) -> None:
         )
 
 
-def _floats(batch: Batch, name: str) -> NDArray[np.float32]:
+def _floats(batch: Batch, name: str) -> Array:
     column = decoded(batch.column(name))
-    values: NDArray[np.float32] = column.values.astype(np.float32)
+    values = column.values.astype(np.float32)
     if column.valid is not None:
         values[~column.valid] = np.nan
     return values
 
 
-def _target(batch: Batch, name: str) -> NDArray[Any]:
+def _target(batch: Batch, name: str) -> Array:
     if (column := decoded(batch.column(name))).null_count:
         raise ColumnTypeError(f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()")
-    values: NDArray[Any] = column.values.astype(np.int64) if name in batch.bins else column.values
-    return values
+    return column.values.astype(np.int64) if name in batch.bins else column.values
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -196,16 +251,24 @@ def _source_rows(starts: NDArray[np.int64], ends: NDArray[np.int64], low: int, h
     return np.concatenate(sorted(pieces, key=lambda piece: piece[0]))
 
 
+def _is_on_card(origin: Origin) -> bool:
+    return any(isinstance(chunk, Batch) and chunk.device != "cpu" for chunk in origin.chunks)
+
+
 class _Reader:
     """Reads rows by position in the calling thread, without Dask: a Client does not survive a fork."""
 
-    def __init__(self, ds: Dataset) -> None:
+    def __init__(self, ds: Dataset, device: str) -> None:
         # A slice numbers the rows that come out, so that they can be taken by position.
         query = query_of(ds.slice(None, None))
         self.plan: Plan = query.runner().plan
-        self.resources = Resources("cpu", query.settings.memory or _DEFAULT_BYTES, 1, None)
+        self.resources = Resources(device, query.settings.memory or _DEFAULT_BYTES, 1, None)
         if self.plan.source.remote:
             raise ArgumentError("loader workers cannot reach rows that Dask holds: save() the dataset first")
+        self.device = device
+        if device == "cpu" and any(map(_is_on_card, self.plan.source.origins)):
+            # CUDA does not survive a fork, and a spawned worker would put its own copy on the card.
+            self.plan = replace(self.plan, source=self.plan.narrow(self.plan.schema.names).source.on_host())
 
     def check_fresh(self) -> None:
         for origin in self.plan.source.origins:

@@ -76,7 +76,7 @@ class Backend(Protocol):
         """`activate` for a whole task, whose work can then overlap with that of other tasks."""
 
     def trim(self, task_bytes: int) -> None:
-        """Give freed device memory back, if more than `task_bytes` for each running task is kept for reuse."""
+        """Give back freed device memory, if keeping it would carry the running tasks past `task_bytes` each."""
 
     def upload(self, array: NDArray[Any]) -> Array:
         """A host array on this device. The CPU returns its argument."""

@@ -86,6 +86,9 @@ class Plan:
         source = self.source.resolve(supply)
         return replace(self, source=source, steps=tuple(step.resolve(supply) for step in self.steps))
 
+    def on_host(self) -> "Plan":
+        return replace(self, source=self.source.on_host())
+
     def narrow(self, names: Collection[str]) -> "Plan":
         """One backward pass finds what each step must leave behind, and so what must be read."""
         schema = self.schema.select([name for name in names if name in self.schema.types])

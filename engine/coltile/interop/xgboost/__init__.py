@@ -73,6 +73,7 @@ class Model(BaseModel):
                 booster.set_param({"device": device, "nthread": threads})
                 booster.save_config()
                 boosters[device] = booster
+            batch = batch.to_backend(backend_for(device))
             with batch.backend.activate():
                 base = offset_values(batch, offsets) if offsets else None
                 scores = boosters[device].inplace_predict(

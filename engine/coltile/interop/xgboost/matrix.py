@@ -39,8 +39,8 @@ def max_bin(bins: Bins) -> int:
 
 
 def xgboost_device(backend: Backend) -> str:
-    """Where XGBoost finds a backend's arrays. It goes by their interface."""
-    return backend.device if hasattr(backend.xp.ndarray, "__cuda_array_interface__") else "cpu"
+    """Where XGBoost can take a backend's arrays. Some of its builds have no CUDA."""
+    return backend.device if backend.device == "cpu" or xgb.build_info()["USE_CUDA"] else "cpu"
 
 
 def cache_folder(external_memory: bool | str | os.PathLike[str]) -> str | None:
@@ -64,6 +64,8 @@ class Recipe:
     def build(self, reading: Reading, ref: Any = None) -> Any:
         """An evaluation matrix needs the training matrix as `ref`."""
         matrix = self._of_rows(reading, ref)
+        # XGBoost has an allocator of its own, and cannot have what CuPy's pool keeps.
+        backend_for(self.device).trim(0)
         if reading.queries is not None and reading.rows:
             check_same_rows([matrix.num_row(), reading.rows])
             weights = None if self.inputs.weight is None else self._query_weights(matrix, reading.queries)
@@ -81,7 +83,7 @@ class Recipe:
         return by_query
 
     def _of_rows(self, reading: Reading, ref: Any) -> Any:
-        bins, backend = self.inputs.bins, backend_for(self.device)
+        bins, backend = self.inputs.bins, backend_for(xgboost_device(backend_for(self.device)))
         options: dict[str, Any] = {"max_bin": max_bin(bins), "nthread": self.threads, "enable_categorical": True}
         if ref is None:
             ref = xgb.QuantileDMatrix(_every_code(bins), **feature_info(bins), **options)
@@ -103,7 +105,7 @@ class Recipe:
         return matrix
 
     def _in_memory(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, options: dict[str, Any]) -> Any:
-        if xgboost_device(backend) != "cpu":
+        if backend.device != "cpu":
             return xgb.QuantileDMatrix(_Feed(arrays, backend, None), **options)
         # XGBoost makes three passes. On the host, the codes are a fraction of its matrix: keep them until then.
         kept = list(arrays())
@@ -153,7 +155,7 @@ class _Feed(xgb.DataIter):  # type: ignore[misc,name-defined]
     """Gives XGBoost one batch at a time, in each of its passes."""
 
     def __init__(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, cache_prefix: str | None) -> None:
-        super().__init__(cache_prefix, on_host=xgboost_device(backend) != "cpu")
+        super().__init__(cache_prefix, on_host=backend.device != "cpu")
         self._arrays = arrays
         self._pass: Iterator[Arrays] | None = None
 

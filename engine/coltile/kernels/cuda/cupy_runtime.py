@@ -1,5 +1,6 @@
 """A real GPU, reached through CuPy. No other module of the backend touches CuPy by name."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from coltile.kernels.protocol import Array
 
 # Several times what is resident at once, so that the hardware evens out blocks of unequal cost.
 _BLOCKS_PER_MULTIPROCESSOR = 32
+
+_SLACK_SHARE = 8
 
 # The status has this number in both the runtime and the driver.
 _OUT_OF_MEMORY = 2
@@ -70,6 +73,8 @@ def _probe() -> tuple[int, str]:
 
 class _ThreadState(threading.local):
     active = False
+    start_bytes = 0
+    """What the pool's arrays held when the thread began its work."""
     ring_bytes = STAGING_BYTES
 
 
@@ -111,6 +116,7 @@ class CupyRuntime:
         self._idle_streams: deque[Any] = deque()
         self._lent_streams: set[Any] = set()
         self._thread = _ThreadState()
+        self._process = os.getpid()
 
     def activate(self) -> AbstractContextManager[object]:
         return nullcontext() if self._thread.active else self._working(nullcontext())
@@ -121,7 +127,10 @@ class CupyRuntime:
     def trim(self, task_bytes: int) -> None:
         with self.xp.cuda.Device(self.index):
             pool = self.xp.get_default_memory_pool()
-            if pool.free_bytes() > task_bytes * max(len(self._lent_streams), 1):
+            allowed_bytes, free_bytes = task_bytes * max(len(self._lent_streams), 1), pool.free_bytes()
+            grown_bytes = max(pool.used_bytes() - self._thread.start_bytes, 0) if self._thread.active else 0
+            # Giving blocks back waits for the whole card, so a few are not worth it.
+            if free_bytes > max(allowed_bytes - grown_bytes, allowed_bytes // _SLACK_SHARE):
                 pool.free_all_blocks()
 
     def upload(self, array: NDArray[Any]) -> Array:
@@ -166,7 +175,12 @@ class CupyRuntime:
 
     @contextmanager
     def _working(self, stream: AbstractContextManager[object]) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f'cuda:{self.index} was opened before this process was forked: start it with "spawn" instead'
+            )
         with self._reporting_memory(), self.xp.cuda.Device(self.index), stream:
+            self._thread.start_bytes = self.xp.get_default_memory_pool().used_bytes()
             was_active, self._thread.active = self._thread.active, True
             try:
                 yield

@@ -55,7 +55,7 @@ class Runtime(Protocol):
         """`activate`, on a stream that no other running task has. It ends with a wait for that stream."""
 
     def trim(self, task_bytes: int) -> None:
-        """Give the pool's free blocks back if they exceed `task_bytes` for each running task."""
+        """Give the pool's free blocks back if they carry the running tasks past `task_bytes` each."""
 
     def upload(self, array: NDArray[Any]) -> Array:
         """A C-ordered copy on the device. The caller may change `array` as soon as this returns."""

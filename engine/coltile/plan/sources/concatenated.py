@@ -66,6 +66,9 @@ class Concatenated(Source):
     def resolve(self, supply: Supply) -> Self:
         return self.of([replace(each, plan=each.plan.resolve(supply)) for each in self.segments], self.schema)
 
+    def on_host(self) -> "Source":
+        return replace(self, segments=[replace(each, plan=each.plan.on_host()) for each in self.segments])
+
     def narrow(self, names: Collection[str]) -> Self:
         hidden = tuple(name for name in (ROW, COPY_OF) if name in names)
         schema = self.schema.select([name for name in names if name not in hidden])

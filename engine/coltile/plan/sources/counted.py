@@ -85,6 +85,9 @@ class Counted(Source):
         # The memo is left behind, or each task would be sent the counts of all spans.
         return Counted(plan, self.by, Memo(), [count.span for count in counts], starts, keys, ranks.cumsum(0))
 
+    def on_host(self) -> "Source":
+        return replace(self, plan=self.plan.on_host())
+
     def narrow(self, names: Collection[str]) -> Self:
         if self.by is None or RANK not in names:
             return replace(self, plan=self.plan.narrow(names), by=None)

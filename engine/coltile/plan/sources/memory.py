@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from coltile.errors import DataError
 from coltile.io.arrow_inputs import frame_to_arrow
+from coltile.kernels import backend_for
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.side_inputs import ChunkLengths, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
@@ -123,6 +124,9 @@ class PersistedSource(_Results):
             source = super().narrow(names)
             return replace(source, names=tuple(names), types={**source.types, ROW: self.types[ROW]}, numbered=False)
         return super().narrow(names)
+
+    def on_host(self) -> Self:
+        return replace(self, chunks=[chunk.only(self.names).to_backend(backend_for("cpu")) for chunk in self.chunks])
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         held = context.inputs[self.chunks[index]].only(self.names)

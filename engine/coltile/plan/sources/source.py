@@ -85,6 +85,10 @@ class Source(ABC):
         """This source with its side inputs, and so with its rows known."""
         return self
 
+    def on_host(self) -> "Source":
+        """This source with host copies of the partitions that this process has persisted on a card."""
+        return self
+
     def binning(self, bins: Mapping[str, FeatureBins]) -> tuple["Source", Collection[str]]:
         """A source that gives as codes those of some columns for which that is quicker, and their names."""
         return self, ()

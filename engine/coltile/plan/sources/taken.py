@@ -65,6 +65,9 @@ class Taken(Source):
     def resolve(self, supply: Supply) -> Self:
         return self.of(self.source.resolve(supply), *self.index) if self.rising is None else self
 
+    def on_host(self) -> "Source":
+        return replace(self, source=self.source.on_host())
+
     def narrow(self, names: Collection[str]) -> Self:
         return replace(self, source=self.source.narrow(names))
 

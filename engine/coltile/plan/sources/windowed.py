@@ -53,6 +53,9 @@ class Windowed(Source):
     def resolve(self, supply: Supply) -> "Windowed":
         return Windowed(self.plan.resolve(supply))
 
+    def on_host(self) -> "Source":
+        return Windowed(self.plan.on_host())
+
     def narrow(self, names: Collection[str]) -> "Windowed":
         return Windowed(self.plan.narrow(names))
 

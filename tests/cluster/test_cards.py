@@ -1,0 +1,144 @@
+"""How jobs treat a card: its streams and its memory, and what stays on it."""
+
+import multiprocessing
+import threading
+from unittest import mock
+
+import dask
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import coltile as ct
+from coltile.cluster.settings import Settings, task_share
+from coltile.errors import BudgetError, DeviceError
+from coltile.kernels import backend_for
+from tests.support import shim
+from tests.support.shim import xp
+
+pytestmark = pytest.mark.shim
+
+GIB = 2**30
+
+
+def numbers(rows, **options):
+    return ct.from_arrow(pa.table({"x": np.arange(rows)}), device="cuda", **options)
+
+
+def mapped(ds, function):
+    return ds.map_batches(lambda arrays: {"y": function(arrays["x"])}, reads="x", adds={"y": "int64"})
+
+
+def test_tasks_run_on_streams_of_their_own_and_leave_nothing_queued():
+    streams, both_running = [], threading.Barrier(2, timeout=60)
+
+    def doubled(values):
+        streams.append(xp.cuda.get_current_stream())
+        both_running.wait()
+        return 2 * values
+
+    with shim.installed(), dask.config.set(num_workers=2):
+        held = mapped(numbers(40, partition_rows=10), doubled).persist()
+        assert (len(streams), len(set(streams))) == (4, 2)
+        assert all(stream.done for stream in streams)
+        assert held.to_arrow()["y"].to_pylist() == list(range(0, 80, 2))
+
+
+def test_what_a_call_returns_can_go_to_any_stream():
+    with shim.installed():
+        store = numbers(9).collect()
+        with xp.cuda.Stream():
+            taken = store.take(xp.arange(9)[::-1])
+            matrix, batch = taken.to_layout("row"), next(iter(mapped(numbers(9), abs).iter_batches()))
+        assert matrix.data.tolist() == batch["y"].values.tolist()[::-1] == list(range(9))[::-1]
+
+
+@pytest.mark.parametrize(("card_gib", "budget_gib"), [(4, 0.2), (8, 0.6), (10, 1), (16, 2), (80, 2)])
+def test_the_default_budget_leaves_room_for_the_context_beside_what_dask_cuda_keeps(card_gib, budget_gib):
+    share = task_share(256 * GIB, card_gib * GIB, 1)
+    budget = Settings.of("cuda", None, None).resources("cuda", 1, share).budget
+    assert budget == pytest.approx(budget_gib * GIB)
+    assert 0.8 * card_gib * GIB + budget + GIB / 2 < card_gib * GIB
+
+
+def test_free_blocks_do_not_pile_up():
+    held_bytes, pool = [], xp.get_default_memory_pool()
+
+    def leave_a_block_of_a_new_size(values):
+        xp.empty(20_000 + 512 * len(held_bytes), np.uint8)
+        held_bytes.append(pool.used_bytes() + pool.free_bytes() - start_bytes)
+        return values
+
+    with shim.installed(), dask.config.set(num_workers=1):
+        start_bytes = pool.used_bytes()
+        ds = mapped(numbers(20_000, memory=2**18, partition_rows=500), leave_a_block_of_a_new_size)
+        assert ds.filter(ct.col("y") >= 5).count() == 19_995
+    assert len(held_bytes) >= 40
+    assert max(held_bytes) < 2**18
+
+
+def test_a_full_card_is_a_budget_error_and_the_next_job_runs():
+    with shim.installed(card_bytes=xp.get_default_memory_pool().used_bytes() + 2**20):
+        with pytest.raises(BudgetError, match=r"cuda:0 ran out of memory .* lower memory="):
+            numbers(2**18).persist()
+        assert numbers(2**18, memory=2**18).filter(ct.col("x") < 7).count() == 7
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (MemoryError("std::bad_alloc: out_of_memory: RMM failure"), BudgetError),
+        (xp.cuda.runtime.CUDARuntimeError(2), BudgetError),
+        (xp.cuda.runtime.CUDARuntimeError(700), xp.cuda.runtime.CUDARuntimeError),
+        (MemoryError("Unable to allocate 8 TiB"), MemoryError),
+    ],
+)
+def test_only_the_card_s_lack_of_memory_is_blamed_on_it(error, raised):
+    with shim.installed(), pytest.raises(raised) as caught, backend_for("cuda").activate():
+        raise error
+    assert caught.type is raised
+
+
+def test_a_forked_process_is_told_to_spawn():
+    def child():
+        with pytest.raises(DeviceError, match="spawn"):
+            store.to_arrow()
+
+    with shim.installed():
+        store = numbers(3).collect()
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+    assert process.exitcode == 0
+
+
+@pytest.fixture
+def trainer():
+    return pytest.importorskip("coltile.interop.xgboost", exc_type=ImportError)
+
+
+def labelled():
+    ds = numbers(4000).with_columns(y=ct.col("x") >= 2000)
+    return ds.bin(ds.fit_bins("x")).persist()
+
+
+def test_xgboost_s_input_and_predictions_stay_on_the_card(trainer):
+    with shim.installed():
+        held = labelled()
+        with shim.counting() as training:
+            model = trainer.train({"objective": "binary:logistic"}, held, label="y", num_boost_round=3)
+        assert xp.get_default_memory_pool().free_bytes() == 0
+        with shim.counting() as scoring:
+            scored = held.with_predictions(model).collect()
+        assert ((scored["prediction"].values > 0.5) == scored["y"].values).mean() > 0.99
+    # What comes down is the answers to checks of the label.
+    assert training.downloaded_bytes < 1000
+    assert (scoring.downloads, scored.device) == (0, "cuda:0")
+
+
+def test_an_xgboost_without_cuda_gets_host_arrays(trainer):
+    with shim.installed(), mock.patch("xgboost.build_info", lambda: {"USE_CUDA": False}):
+        held = labelled()
+        with shim.counting() as counts:
+            assert trainer.dmatrix(held, label="y").get_label().sum() == 2000
+    assert counts.downloaded_bytes >= 8000
