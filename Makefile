@@ -10,7 +10,7 @@ QUICK := -m "not slow and not shim"
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := csv dataframe lightgbm plot s3 xgboost
 
-.PHONY: demo test test-quick test-lowest test-newest test-gpu lint bench bench-gpu
+.PHONY: demo test test-quick test-lowest test-newest test-gpu lint bench bench-gpu gpu-report
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -46,8 +46,11 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.has-demo $(VENV)/.with-$(CUDA)
-	$(BIN)/python -m benchmarks.gpu_kernels
-	$(BIN)/python -m benchmarks.gpu_build
+	$(BIN)/python -m benchmarks.gpu_report data kernels builds
+
+# SHIM=1 needs no card: it runs every section at a tiny size on the tests' stand-in for one.
+gpu-report: $(VENV)/.has-test $(if $(SHIM),,$(VENV)/.with-$(CUDA))
+	$(BIN)/python -m benchmarks.gpu_report $(if $(SHIM),--shim) $(ARGS)
 
 # Dependency groups need pip 25.1.
 $(BIN)/python:

@@ -1,15 +1,12 @@
 """Time each CUDA kernel against the same work in plain CuPy, and against a copy on the device."""
 
-import argparse
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from coltile.errors import DeviceError
 from coltile.kernels import Array, Backend, BinJob, backend_for
 from coltile.types.layouts import Layout
 
@@ -155,7 +152,7 @@ def agrees(xp: Any, case: Case) -> bool:
     return bool(xp.array_equal(case.out, case.plain()))
 
 
-def milliseconds(xp: Any, work: Callable[[], object], calls: int = 10, rounds: int = 5) -> float:
+def milliseconds(xp: Any, work: Callable[[], object], calls: int = 5, rounds: int = 3) -> float:
     """The median time of a call. Calls are queued back to back, as the batches of a job are."""
     work()
     times = []
@@ -186,32 +183,20 @@ def table_row(xp: Any, case: Case) -> str:
     return f"| {case.name} | {ours:.3f} | {plain:.3f} | {speedup:.1f}x | {share:.0%} | {verdict} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2**23, help="a multiple of 32 (default: %(default)s)")
-    rows = parser.parse_args().rows
-    if rows <= 0 or rows % 32:
-        parser.error("--rows must be a positive multiple of 32")
-    try:
-        backend = backend_for("cuda")
-    except DeviceError as error:
-        sys.exit(f"This benchmark needs a GPU: {error}")
-
-    xp = backend.xp
+def table(rows: int) -> Iterator[str]:
+    """Lines of Markdown. `rows` is a multiple of 32."""
+    backend = backend_for("cuda")
+    yield (
+        f"{rows:,} rows x {COLUMNS} columns. Targets: {TARGET_SPEEDUP:.0f}x plain CuPy, and "
+        f"{TARGET_BANDWIDTH:.0%} of copy bandwidth for binning, sorted rows and layouts.\n"
+    )
+    yield "| work | coltile, ms | plain CuPy, ms | speed-up | of copy bandwidth | targets |"
+    yield "|---|--:|--:|--:|--:|---|"
+    wrong = []
     with backend.activate():
-        card = xp.cuda.runtime.getDeviceProperties(xp.cuda.Device().id)["name"].decode()
-        print(f"{card}, CuPy {xp.__version__}, {rows:,} rows x {COLUMNS} columns.")
-        print(
-            f"Targets: {TARGET_SPEEDUP:.0f}x plain CuPy, and {TARGET_BANDWIDTH:.0%} of copy bandwidth "
-            "for binning, sorted rows and layouts.\n"
-        )
-        print("| work | coltile, ms | plain CuPy, ms | speed-up | of copy bandwidth | targets |")
-        print("|---|--:|--:|--:|--:|---|")
         for case in cases(backend, rows):
-            if not agrees(xp, case):
-                sys.exit(f"{case.name}: the kernel and plain CuPy disagree")
-            print(table_row(xp, case), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            if agrees(backend.xp, case):
+                yield table_row(backend.xp, case)
+            else:
+                wrong.append(case.name)
+    assert not wrong, f"the kernel and plain CuPy disagree: {wrong}"

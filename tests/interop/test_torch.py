@@ -188,7 +188,7 @@ def test_a_label_that_is_a_category_of_numbers_gives_its_values():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_every_device_gives_the_same_batches(store, device, shuffle):
-    ds = store.slice(0, 900).with_columns(before=ct.col("id").shift(), odd=ct.col("id") % 2 == 1)
+    ds = store.with_columns(before=ct.col("id").shift(), odd=ct.col("id") % 2 == 1).slice(0, 900)
     options = {"floats": "before", "label": ["id", "odd"], "weight": "w", "batch_rows": 64, "buffer_rows": 300}
     found = list(TorchDataset(ds, shuffle=shuffle, device=torch.device(device), **options))
     assert sorted(ids_of((codes.cpu(), labels[:, 0].cpu()) for codes, _, labels, _ in found)) == list(range(900))
@@ -226,7 +226,7 @@ def test_an_epoch_on_the_card_moves_only_row_numbers_however_many_batches_it_has
         few, many = epoch(450), epoch(3)
     assert (many.launches, many.waits, many.uploads) == (few.launches, few.waits, few.uploads)
     assert many.downloads == 0
-    assert many.kernels["gather"] >= 1
+    assert many.kernels["gather_rows"] >= 1
 
 
 def test_forked_workers_read_rows_that_were_persisted_on_any_device(device):

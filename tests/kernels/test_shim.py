@@ -122,7 +122,7 @@ def test_work_is_counted():
         values = gpu.upload(np.arange(128))
         out = xp.empty(2, np.int64)
         gpu.gather([values + 1], values[5:7], [out])
-        assert (counts.waits, counts.kernels) == (0, {"add": 1, "gather": 1})
+        assert (counts.waits, counts.kernels) == (0, {"add": 1, "gather_rows": 1})
         assert gpu.download(out).tolist() == [6, 7]
         assert int(out.sum()) == 13
         out.nonzero()

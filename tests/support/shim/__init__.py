@@ -5,7 +5,7 @@ threads without a wait. It shows neither speed nor warps. It also counts (see `C
 
     with shim.installed(), shim.counting() as counts:
         ...
-    assert counts.uploads <= 4 and counts.waits <= 2 and counts.kernels["bin"] == 1
+    assert counts.uploads <= 4 and counts.waits <= 2 and counts.kernels["bin_columns"] == 1
 """
 
 import os

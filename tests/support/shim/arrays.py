@@ -102,6 +102,10 @@ class Pointer:
         card.count(uploads=int(not self._offset), uploaded_bytes=size)
         ctypes.memmove(self.ptr, mem, size)
 
+    def copy_from_device_async(self, src, size):
+        card.queue("copy", [src._memory], [self._memory])
+        ctypes.memmove(self.ptr, src.ptr, size)
+
 
 class DeviceArray:
     """`host` and `memory` are the shim's own. Whatever else is not defined here, the product may not use."""
@@ -152,6 +156,9 @@ class DeviceArray:
         if shaped.size and not np.may_share_memory(shaped, self.host):
             return launch("copy", lambda _: shaped, [self])
         return DeviceArray(shaped, self.memory)
+
+    def transpose(self, *axes):
+        return DeviceArray(self.host.transpose(*axes), self.memory)
 
     def ravel(self, order="C"):
         return (self if self.host.flags[order] else self.copy(order)).reshape(-1, order=order)
@@ -213,6 +220,9 @@ class DeviceArray:
 
     def tolist(self):
         return self.get().tolist()
+
+    def tobytes(self, order="C"):
+        return self.get().tobytes(order)
 
     def __bool__(self):
         return bool(self.get())

@@ -3,9 +3,11 @@
 Work is really done at once. A stream only numbers it, and remembers how much of it the host has waited for.
 """
 
+import gc
 import os
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -97,6 +99,7 @@ class Event:
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
         self.marks = {**stream.follows, stream: stream.issued}
+        self.seconds = time.perf_counter()
 
     @property
     def done(self) -> bool:
@@ -184,6 +187,8 @@ class Card:
 
     def allocate(self, stream: Stream, size: int) -> int:
         self.check_process()
+        if self.used_bytes + size > self.total_bytes:
+            gc.collect()
         with self.lock:
             if self.used_bytes + size > self.total_bytes:
                 raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")

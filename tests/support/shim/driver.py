@@ -96,6 +96,7 @@ xp.cuda = SimpleNamespace(
     Event=Event,
     Stream=Stream,
     get_current_stream=current_stream,
+    get_elapsed_time=lambda start, stop: 1000 * (stop.seconds - start.seconds),
     alloc_pinned_memory=alloc_pinned_memory,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(CUDARuntimeError=CudaError),

@@ -3,6 +3,8 @@
 Before adding one, read its source there for keywords that it lacks and for whether it waits for the card.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from tests.support.shim.arrays import DeviceArray, allocate, elementwise, launch, operand, send, xp
@@ -173,6 +175,29 @@ def bincount(x, weights=None, minlength=0):
     return launch("bincount", lambda *values: np.bincount(*values, minlength=minlength), inputs, waits=True)
 
 
+@_offered
+def array_equal(a1, a2):
+    return launch("array_equal", np.array_equal, [a1, a2])
+
+
+@_offered
+def allclose(a, b, rtol=1e-5, atol=1e-8):
+    return launch("allclose", lambda *pair: np.allclose(*pair, rtol, atol), [a, b])
+
+
+@_offered
+def may_share_memory(a, b):
+    return np.may_share_memory(_array(a).host, _array(b).host)
+
+
+_random = np.random.RandomState()
+xp.random = SimpleNamespace(
+    seed=_random.seed,
+    random=lambda size: launch("random", lambda: _random.random(size), []),
+    standard_normal=lambda size: launch("random", lambda: _random.standard_normal(size), []),
+    randint=lambda low, high, size, dtype: launch("random", lambda: _random.randint(low, high, size, dtype), []),
+    permutation=lambda a: launch("random", _random.permutation, [_array(a)]),
+)
 xp.ndarray = DeviceArray
 vars(xp).update({name: elementwise(getattr(np, name)) for name in _UFUNCS.split()})
 vars(xp).update({name: _of_one_array(name, parameters) for name, parameters in _OF_ONE_ARRAY.items()})

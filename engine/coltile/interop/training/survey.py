@@ -160,7 +160,9 @@ def _labels(batch: Batch, name: str) -> Labels:
     if column.labels is not None:
         return Labels(_few(used_labels(column)[1]))
     numbers(batch, "label", name)
-    values: NDArray[Any] = batch.backend.download(column.values)
+    # A card sends each value once. On the host, Arrow's hashing below is quicker than that sort.
+    sent = column.values if batch.device == "cpu" else batch.backend.xp.unique(column.values)
+    values: NDArray[Any] = batch.backend.download(sent)
     if values.dtype.kind == "f":
         # Arrow tells -0 from 0, and has few kernels for float16.
         values = values.astype(np.float64) + 0.0
