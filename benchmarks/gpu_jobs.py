@@ -125,7 +125,7 @@ def cluster(size):
 
     @contextmanager
     def one_worker():
-        options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}
+        options = {"n_workers": 1, "host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
         if size.on_shim:
             # The shim is there in this process only.
             workers = LocalCluster(processes=False, threads_per_worker=1, **options)

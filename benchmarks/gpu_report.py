@@ -90,7 +90,10 @@ def run(section, seconds):
     if section.skipped:
         return Outcome(section, f"not run: {section.skipped}")
     start = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as log:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as out,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+    ):
         process = subprocess.Popen(
             section.command, cwd=ROOT, stdout=out if section.prints_markdown else log, stderr=log, process_group=0
         )

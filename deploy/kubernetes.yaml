@@ -39,6 +39,7 @@ spec:
         - name: worker
           image: *image
           # The operator sets DASK_WORKER_NAME and DASK_SCHEDULER_ADDRESS.
+          # With --rmm-pool-size, add --set-rmm-allocator-for-libs cupy: the pool does not serve CuPy unless asked.
           args: [dask, cuda, worker, --name, $(DASK_WORKER_NAME), --memory-limit, 15GiB]
           resources:
             requests: { cpu: "2", memory: 16Gi }

@@ -79,7 +79,8 @@ def test_free_blocks_do_not_pile_up():
 
 
 def test_a_full_card_is_a_budget_error_and_the_next_job_runs():
-    with shim.installed(card_bytes=xp.get_default_memory_pool().used_bytes() + 2**20):
+    card_bytes = xp.get_default_memory_pool().used_bytes() + 2**20
+    with shim.installed(card_bytes), dask.config.set(num_workers=1):
         with pytest.raises(BudgetError, match=r"cuda:0 ran out of memory .* lower memory="):
             numbers(2**18).persist()
         assert numbers(2**18, memory=2**18).filter(ct.col("x") < 7).count() == 7

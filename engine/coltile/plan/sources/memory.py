@@ -126,7 +126,9 @@ class PersistedSource(_Results):
         return super().narrow(names)
 
     def on_host(self) -> Self:
-        return replace(self, chunks=[chunk.only(self.names).to_backend(backend_for("cpu")) for chunk in self.chunks])
+        return replace(
+            self, chunks=[chunk.only(self.names).to_backend(backend_for("cpu")) for chunk in self.chunks]
+        )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         held = context.inputs[self.chunks[index]].only(self.names)
