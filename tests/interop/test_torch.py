@@ -243,6 +243,8 @@ def test_refusals_on_a_card(store, monkeypatch):
         loader = DataLoader(TorchDataset(store, device="cuda"), None, num_workers=1, multiprocessing_context="fork")
         with pytest.raises(ct.ColtileError, match="num_workers=0"):
             list(loader)
-        monkeypatch.setattr(torch, "from_dlpack", mock.Mock(side_effect=RuntimeError("not linked with CUDA")))
+        monkeypatch.setattr(
+            torch.utils.dlpack, "from_dlpack", mock.Mock(side_effect=RuntimeError("not linked with CUDA"))
+        )
         with pytest.raises(ct.ColtileError, match="its CUDA build"):
             TorchDataset(store, device="cuda")

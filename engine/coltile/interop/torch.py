@@ -180,7 +180,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
             if self._shuffle:
                 batch = batch.gather(backend.upload(order))
             arrays = self._arrays(batch)
-        return [torch.from_dlpack(array) for array in arrays]
+        return [torch.utils.dlpack.from_dlpack(array) for array in arrays]
 
     def _arrays(self, batch: Batch) -> list[Array]:
         """What the tensors of a buffer are cut from. The codes are still narrow."""
@@ -201,7 +201,7 @@ def _device(device: "str | torch.device") -> str:
     backend = backend_for(name)
     with backend.activate():
         try:
-            torch.from_dlpack(backend.xp.zeros(1)).clone()
+            torch.utils.dlpack.from_dlpack(backend.xp.zeros(1)).clone()
         except (AssertionError, RuntimeError) as error:
             raise DeviceError(
                 f'PyTorch cannot use {backend.device} ({error}): install its CUDA build, or use device="cpu"'
