@@ -8,12 +8,12 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = ["build", "kernels", "waiting", "upkeep", "training", "scoring", "merging", "out_of_core"]
+SUITES = ["build", "kernels", "waiting", "sources", "upkeep", "training", "scoring", "merging", "out_of_core"]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 
 
 def figure(value, unit):
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:#.3g} {unit}"
+    return f"{value:,.0f} {unit}" if value >= 100 or isinstance(value, int) else f"{value:#.3g} {unit}"
 
 
 def row(result):
