@@ -63,7 +63,7 @@ def test_any_reads_in_any_order_give_the_bytes(sizes, room, reads, threaded):
     [
         (chunks(32, 8, MIB // 16), 4 * MIB, 16),
         (chunks(4, 4, MIB), 16 * MIB, 4),
-        (chunks(1, 4, 4 * MIB), 8 * MIB, 32),
+        (chunks(1, 2, 8 * MIB), 8 * MIB, 24),
     ],
     ids=["short groups", "groups that fit", "a group that does not"],
 )
@@ -87,6 +87,13 @@ def test_work_in_advance_overlaps_and_keeps_to_its_room():
 
     for taken, result in enumerate(in_advance(work, enumerate([10, 10, 10, 10, 99, 10]), 30)):
         assert result == taken and max(begun) <= [2, 3, 3, 3, 4, 5][taken]
+
+
+def test_a_group_of_small_chunks_that_outgrows_the_room_still_comes_in_long_requests():
+    server, (group,) = Responses(), chunks(1, 16, MIB)
+    with closing(Ahead(server, [group], 8 * MIB, threaded=True)) as ahead:
+        assert b"".join(run.tobytes() for chunk in group for run in ahead.read(chunk)) == DATA.tobytes()
+    assert len(server.asked) == 8
 
 
 @pytest.mark.parametrize("protocol", ["", "memory://"])

@@ -94,8 +94,10 @@ def test_codes_are_not_written_as_values(tmp_path, device):
         ):
             each.write_parquet(tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    binned.select("id").write_parquet(tmp_path / "out")
-    assert pq.read_table(tmp_path / "out").to_pydict() == {"id": [7, 8]}
+    binned.with_columns(code=col("y").codes(), y=col("y").raw()).select("id", "y", "code").write_parquet(
+        tmp_path / "out"
+    )
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"id": [7, 8], "y": ["a", "b"], "code": [1, 2]}
 
 
 def test_only_its_own_folders_are_replaced(tmp_path):

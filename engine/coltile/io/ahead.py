@@ -104,7 +104,6 @@ class Ahead:
         """The bytes, in one or more runs."""
         missed_from = position = wanted.start
         for piece, number in self._overlapping(wanted):
-            # Inside a chunk, the next read may begin as early as this one.
             self._pass(piece.column, wanted.start)
             position, stop = max(position, piece.place.start), min(wanted.stop, piece.place.stop)
             if number in self._held and position < stop:
@@ -113,7 +112,7 @@ class Ahead:
                 first = self._requests[number].place.start
                 yield memoryview(self._response(number))[position - first : stop - first]
                 missed_from = position = stop
-            if piece.last and wanted.stop >= piece.place.stop:
+            if wanted.stop >= piece.place.stop:
                 self._pass(piece.column, piece.place.stop)
         if missed_from < wanted.stop:
             yield memoryview(self._fetch(range(missed_from, wanted.stop)))

@@ -35,7 +35,7 @@ class Ranges(ABC):
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
         """Announce all that will be read next: for each group of rows, a range for each column.
 
-        It is a hint, which replaces the one before. It pays if each column is read from front to back.
+        It is a hint, which replaces the one before. It pays if each column is read once, from front to back.
         """
 
     def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:

@@ -7,7 +7,9 @@ from tileplan import ceil_div
 
 GAP_BYTES = 1 << 17
 """Unwanted bytes up to this many are fetched, since another request would cost more."""
-_LEAST_PIECE_BYTES = 1 << 18
+_OPENING_BYTES = 2 << 20
+"""Readers begin a chunk with about this much at once: all of a small one, or a dictionary and the first pages."""
+_LEAST_PIECE_BYTES = 1 << 19
 _SLICES_HELD = 3
 
 
@@ -16,8 +18,6 @@ class Piece(NamedTuple):
 
     place: range
     column: int
-    last: bool
-    """Whether its chunk ends with it."""
 
 
 class Request(NamedTuple):
@@ -48,10 +48,24 @@ def _pieces(chunks: Sequence[range], held_bytes: int, request_bytes: int) -> Ite
     slices = ceil_div(_SLICES_HELD * sum(map(len, chunks)), held_bytes)
     # A whole group needs room only for the start of the next beside it.
     slices = 1 if slices < _SLICES_HELD else slices
-    found = []
-    for column, chunk in enumerate(chunks):
-        count = max(ceil_div(len(chunk), request_bytes), min(slices, len(chunk) // _LEAST_PIECE_BYTES))
-        for number in range(count):
-            place = chunk[len(chunk) * number // count : len(chunk) * (number + 1) // count]
-            found.append((number * slices // count, place.start, Piece(place, column, number == count - 1)))
+    found = [
+        (turn, place.start, Piece(place, column))
+        for column, chunk in enumerate(chunks)
+        for turn, share in _shares(chunk, slices)
+        for place in _cut(share, ceil_div(len(share), request_bytes))
+    ]
     return (piece for _, _, piece in sorted(found, key=lambda each: each[:2]))
+
+
+def _shares(chunk: range, slices: int) -> Iterator[tuple[int, range]]:
+    """The slice that each run of a chunk belongs to."""
+    if slices == 1 or len(chunk) < _OPENING_BYTES + _LEAST_PIECE_BYTES:
+        yield 0, chunk
+        return
+    yield 0, chunk[:_OPENING_BYTES]
+    count = min(slices, len(rest := chunk[_OPENING_BYTES:]) // _LEAST_PIECE_BYTES)
+    yield from ((1 + number * slices // count, share) for number, share in enumerate(_cut(rest, count)))
+
+
+def _cut(place: range, count: int) -> list[range]:
+    return [place[len(place) * number // count : len(place) * (number + 1) // count] for number in range(count)]
