@@ -16,9 +16,8 @@ from coltile.kernels.protocol import Trees
 SLOTS = 256
 MOVES_AT_ONCE = 4
 
-# Every row pays for every move, but a step of a walk costs as much as about a hundred of them.
-_WHOLE_TREE_MOVES = 640
-_PARTIAL_TREE_MOVES = 128
+_MOST_MOVES = 640
+"""Every row pays for every move, but a step of a walk costs as much as some two hundred of them."""
 
 Move = tuple[int, int, int, int, int]
 """A feature, the first code of a run and how many it has, the slot that rows leave and the one that they go to."""
@@ -56,21 +55,15 @@ class Prepared:
 
 
 def _crown(trees: Trees, tree: int) -> tuple[list[Move], list[int], bool]:
-    root, stop = trees.roots[tree : tree + 2].tolist()
-    if stop - root < 2 * SLOTS and (crown := _top(trees, root, stop, _WHOLE_TREE_MOVES))[2]:
-        return crown
-    return _top(trees, root, stop, _PARTIAL_TREE_MOVES)
-
-
-def _top(trees: Trees, root: int, stop: int, most_moves: int) -> tuple[list[Move], list[int], bool]:
     """The moves of a tree's first splits, the node of each slot, and whether that was the whole tree."""
+    root, stop = trees.roots[tree : tree + 2].tolist()
     moves: list[Move] = []
     exits, slots = [root], {root: 0}
     for node, (feature, first, count, child) in enumerate(trees.nodes[root:stop][: 2 * SLOTS].tolist(), root):
         if child == node:
             continue
         runs = [(first, count)] if first >= 0 else _runs(trees.sets[~first:], count)
-        if len(moves) + len(runs) > most_moves or len(exits) == SLOTS:
+        if len(moves) + len(runs) > _MOST_MOVES or len(exits) == SLOTS:
             return moves, exits, False
         source, target = slots[node], len(exits)
         moves += [(feature, low, length, source, target) for low, length in runs]
