@@ -106,6 +106,14 @@ def test_dicts_and_rows_give_the_first_releases_scores(model, expected):
         )
 
 
+def test_tables_of_other_types_can_follow_each_other(model):
+    table = release1.scored_rows()
+    floats = table.set_column(1, "count", table["count"].cast("float32"))
+    nulls = table.set_column(1, "count", pa.nulls(len(table)))
+    for rows in table, floats, nulls, table:
+        np.testing.assert_array_equal(model.predict(rows), model.predict(rows.to_pylist()))
+
+
 def test_records_of_codes_are_not_taken_for_values(model, expected):
     codes = ct.from_arrow(release1.scored_rows()).bin(model.bins).to_arrow()
     row = codes.to_pandas().iloc[1]

@@ -50,15 +50,15 @@ class _Labels:
 
 
 class Binner:
-    """Bins batch after batch, building each feature's search index once."""
+    """Bins batch after batch, building each feature's search index once for each type that it meets."""
 
     def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
         self.bins = bins
         self.dtypes = {name: feature.dtype for name, feature in bins.items()}
         self._backend = backend
-        self._searches: dict[str, _Search] = {}
         self._labels: dict[str, _Labels] = {}
         self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
+        self._searches: dict[tuple[str, pa.DataType], _Search] = {}
 
     def __call__(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         return self.some({name: columns[name] for name in self.bins})
@@ -86,24 +86,26 @@ class Binner:
         backend, xp = self._backend, self._backend.xp
         codes: list[Array] = []
         jobs: dict[int, BinJob] = {}
+        searches: dict[int, _Search] = {}
         for place, (name, given) in enumerate(columns):
             feature = self.bins[name]
             column = as_met(decoded(given), feature)
-            if name not in self._searches:
+            if (search := self._searches.get((name, column.type))) is None:
                 if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
                     codes.append(xp.zeros(len(column), feature.dtype))
                     continue
                 if column.labels is not None:
                     codes.append(column.look_up(self._label_codes(name, column.labels), 0))
                     continue
-                self._searches[name] = self._prepare(feature, column.type)
+                search = self._searches[name, column.type] = self._prepare(feature, column.type)
             codes.append(xp.empty(len(column), self._found_dtypes[name]))
-            values, index = searchable(column.values), self._searches[name].index
+            values, index = searchable(column.values), search.index
+            searches[place] = search
             jobs[place] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[place])
         if jobs:
             backend.bin(list(jobs.values()))
         for place, job in jobs.items():
-            search = self._searches[columns[place][0]]
+            search = searches[place]
             if search.values is not None:
                 is_listed = (search.values[job.out] == job.values) | (job.out == 0)
                 codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])

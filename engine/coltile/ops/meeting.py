@@ -53,6 +53,9 @@ def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], ND
     """
     if type == feature.type:
         return feature.points, np.ones(len(feature.points), np.bool_)
+    if type == pa.float64() and kind_of(feature.type) == "float" and not feature.categorical:
+        # The commonest meeting, and one in which nothing has to be rounded.
+        return float_edges(feature), np.ones(len(feature.points), np.bool_)
     numbers: list[Exact] = [exact(point, feature.type) for point in feature.points.tolist()]
     if not feature.categorical and "float" in (kind_of(type), kind_of(feature.type)):
         moved, movable = (each.tolist() for each in _moved_edges(feature.points))

@@ -30,6 +30,7 @@ from coltile.interop.training.tables import (
     table_codes,
 )
 from coltile.kernels import backend_for
+from coltile.ops.binning import Binner
 from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
@@ -108,7 +109,7 @@ class BaseModel(Predictor):
         if (records := as_records(data)) is not None:
             return self._predict_records(records, margin, binned, contribs)
         if (schema := schema_of(data)) is None:
-            return self._predict_here(table_codes(data, self.bins, binned, offsets), margin, contribs)
+            return self._predict_here(table_codes(data, self.bins, self._binner, binned, offsets), margin, contribs)
         check_scorable(schema, self.bins, offsets, binned)
         if isinstance(data, ColumnStore):
             return self._predict_here([store_codes(data, self.bins, binned)], margin, contribs)
@@ -160,6 +161,11 @@ class BaseModel(Predictor):
         """Where the features that the forest uses are among all."""
         used = set(self._batch_scorer(False).bins)
         return np.flatnonzero([name in used for name in self.bins])
+
+    @cached_property
+    def _binner(self) -> Binner:
+        """Kept, since its search indexes take longer to build than a small table does to score."""
+        return Binner(self.bins, backend_for("cpu"))
 
     @cached_property
     def _records(self) -> RecordReader:

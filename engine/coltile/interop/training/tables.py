@@ -80,7 +80,9 @@ def store_codes(store: ColumnStore, bins: Bins, binned: bool | None) -> Batch:
     return batch_of(store.bin(bins))
 
 
-def table_codes(data: Any, bins: Bins, binned: bool | None, offsets: Sequence[str] = ()) -> Iterator[Batch]:
+def table_codes(
+    data: Any, bins: Bins, binner: Binner, binned: bool | None, offsets: Sequence[str]
+) -> Iterator[Batch]:
     """The codes of a table's features on the host, and its offsets. With `binned`, it holds codes already."""
     table, cpu = table_columns(data, [*bins, *offsets]), backend_for("cpu")
     types = flat_types(table.schema, "the table")
@@ -88,7 +90,6 @@ def table_codes(data: Any, bins: Bins, binned: bool | None, offsets: Sequence[st
         refuse_unmarked_codes(types, bins)
     if not binned:
         Schema(types).unbinned(bins)
-    binner = Binner(bins, cpu)
     for records in table.to_batches(_BATCH_ROWS):
         batch = batch_from_arrow(records, types, cpu, "the table")
         yield MarkCodes(bins).marked(batch) if binned else batch.adding(binner(batch.columns(bins)), bins)
