@@ -117,6 +117,14 @@ def test_entries_that_no_row_uses_get_no_bin(tmp_path, no_fallback):
     assert ct.read_parquet(path, device="cpu").fit_bins()["x"].values.tolist() == [1.5, 2.5]
 
 
+@pytest.mark.parametrize("job", [ct.Dataset.to_arrow, ct.Dataset.fit_bins])
+def test_an_index_outside_its_dictionary_is_refused(job, tmp_path):
+    pq.write_table(pa.table({"x": [7.5, 0.5, 1.5, 1.5]}), path := tmp_path / "rows.parquet", compression="none")
+    path.write_bytes(path.read_bytes().replace(bytes([2, 3, 0b10_10_01_00]), bytes([2, 3, 0b10_11_01_00])))
+    with pytest.raises(DataError, match="an entry that its dictionary lacks"):
+        job(ct.read_parquet(path, device="cpu"))
+
+
 def test_a_column_is_binned_early_only_if_no_step_needs_its_values(tmp_path):
     table = pa.table({"x": [10, 20, 30, 40], "y": [5, 6, 7, 8], "z": [1, 1, 2, 2]})
     pq.write_table(table, tmp_path / "rows.parquet")

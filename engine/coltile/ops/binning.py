@@ -132,8 +132,3 @@ class Binner:
 def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:
     """Of the results of a search, which tells apart the labels that share a code."""
     return feature.dtype if feature.shared is None else code_dtype(len(feature.listed.codes) + 1)
-
-
-def label_codes(labels: pa.Array, feature: FeatureBins) -> NDArray[Any]:
-    """The code of each string or binary label."""
-    return _Labels(feature).codes(labels)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import compacted, host_values
 from coltile.columns.column import Column
+from coltile.errors import DataError
 from coltile.io.parquet.loads import Load, Loader
 from coltile.io.parquet.paths import Chunk, IrregularError
 from coltile.io.ranges import Ranges
@@ -19,6 +20,7 @@ from coltile.kernels import backend_for
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.page_picks import count_usage, pick_rows
 from coltile.kernels.cpu.plain.page_rows import expand_rows
+from coltile.kernels.cpu.plain.page_table import STRAY_INDEX
 from coltile.ops.binning import Binner
 from coltile.ops.entries import Entries, Usage
 
@@ -37,7 +39,7 @@ class Band:
         self.names: Sequence[str] = list(self._columns)
         self._loader, self._stop_row = Loader(ranges, chunks, group_rows, stop_row), stop_row
         self._loads: deque[Load] = deque()
-        self._host = backend_for("cpu")
+        self._host, self._location = backend_for("cpu"), ranges.source.location
 
     def reach(self, rows: range) -> int:
         """Where a batch of `rows` must end for its text to be no longer than planned."""
@@ -75,8 +77,7 @@ class Band:
         usages = []
         for load in self._loads:
             table = np.array(records + [[0] * 4] * len(load.plain), np.int64)
-            if not count_usage(load.data, load.pages, table, rows):
-                raise IrregularError
+            self._check(count_usage(load.data, load.pages, table, rows))
             records, plain = table[: len(records)].tolist(), table[len(records) :].tolist()
             usages += [
                 Usage(each, used, first, None) for each, (*_, first, used) in zip(load.plain, plain, strict=True)
@@ -134,7 +135,7 @@ class Band:
             yield load, np.array(tables, np.int64)
 
     def _values(
-        self, rows: range, names: Collection[str], length: int, run: Callable[..., bool]
+        self, rows: range, names: Collection[str], length: int, run: Callable[..., int]
     ) -> dict[str, Column]:
         wanted = {name: self._columns[name] for name in names}
         lookups, labels = self.lookups(rows, names)
@@ -154,7 +155,7 @@ class Band:
         outs: Mapping[str, NDArray[Any]],
         valid: Mapping[str, NDArray[np.bool_]],
         lookups: Mapping[Entries, Any],
-        run: Callable[..., bool],
+        run: Callable[..., int],
     ) -> None:
         """Have `run` write to `outs` the items that `lookups` has for the entries of their rows."""
         wanted = {
@@ -163,8 +164,14 @@ class Band:
         }
         outputs = np.array([wanted.get(name, _UNWANTED) for name in self.names], np.int64)
         for load, tables in self.located(lookups):
-            if not run(load.data, load.pages, tables, outputs):
-                raise IrregularError
+            self._check(run(load.data, load.pages, tables, outputs))
+
+    def _check(self, fault: int) -> None:
+        if fault == STRAY_INDEX:
+            # pyarrow notices this only at some batch sizes.
+            raise DataError(f"{self._location} is damaged: a page refers to an entry that its dictionary lacks")
+        if fault:
+            raise IrregularError
 
 
 def _number_labels(tables: Sequence[Entries], lookups: dict[Entries, Any]) -> pa.Array:

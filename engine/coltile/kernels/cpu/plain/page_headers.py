@@ -23,7 +23,7 @@ from coltile.kernels.cpu.plain.page_table import (
 _STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 12
 _MAX_DEPTH = 2
 _MAX_VARINT_BITS = 63
-_CUT_SHORT = -3
+_CUT_SHORT = -4
 
 # Field n of the header has slot n, and field n of the struct in its field s has slot s * _FIELDS + n.
 _FIELDS = 9

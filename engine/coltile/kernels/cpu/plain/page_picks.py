@@ -13,18 +13,27 @@ from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain import hybrid
 from coltile.kernels.cpu.plain.buffers import item_at, move, set_item, view
 from coltile.kernels.cpu.plain.page_rows import seek
-from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, LOOKUP, OUTPUT, PAGE, PLAIN, USAGE
+from coltile.kernels.cpu.plain.page_table import (
+    DICTIONARY,
+    IRREGULAR,
+    LOOKUP,
+    OUTPUT,
+    PAGE,
+    PLAIN,
+    STRAY_INDEX,
+    USAGE,
+)
 
 _NULL = -1
 _PAGE_BYTES = PAGE.itemsize
 _PAGE_WORDS = _PAGE_BYTES // 8
 
 
-def count_usage(data: NDArray[np.uint8], pages: NDArray[Any], usages: NDArray[Any], rows: range) -> bool:
-    """Add those of `rows` that the pages have to the `USAGE` of their tables. False for irregular pages."""
+def count_usage(data: NDArray[np.uint8], pages: NDArray[Any], usages: NDArray[Any], rows: range) -> int:
+    """Add those of `rows` that the pages have to the `USAGE` of their tables. Returns 0 or a fault."""
     spare = np.empty(_PAGE_WORDS, np.int64)
     tables = address(data), len(data), address(pages), len(pages), address(usages), len(usages)
-    return bool(_counting()(*tables, address(spare), rows.start, rows.stop) == 0)
+    return int(_counting()(*tables, address(spare), rows.start, rows.stop))
 
 
 def pick_rows(
@@ -34,12 +43,12 @@ def pick_rows(
     outputs: NDArray[Any],
     rows: range,
     places: NDArray[np.int64],
-) -> bool:
+) -> int:
     """Like `expand_rows`, for some rising places among `rows`. The rows between them are not unpacked."""
     spare = np.empty(_PAGE_WORDS + len(places), np.int64)
     tables = address(pages), len(pages), address(lookups), len(lookups), address(outputs), len(outputs)
     wanted = rows.start, address(places), len(places)
-    return bool(_picking()(address(data), len(data), *tables, address(spare), *wanted) == 0)
+    return int(_picking()(address(data), len(data), *tables, address(spare), *wanted))
 
 
 @jit.subroutine
@@ -49,25 +58,25 @@ def _copy(pages_at: int, number: int, spare_at: int) -> Any:
 
 
 @jit.subroutine
-def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> bool:
+def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> int:
     entries = np.uint64(len(counts))
     while rows > 0:
         if indices.left == 0 and not hybrid.next_run(data, indices):
-            return False
+            return IRREGULAR
         count, bit, width = least(rows, indices.left), indices.bit, indices.width
         if bit >= 0:
             for place in range(count):
                 index = np.uint64(hybrid.bits_at(data, bit + place * width, width))
                 if index >= entries:
-                    return False
+                    return STRAY_INDEX
                 counts[index] += 1
         elif indices.repeated < len(counts):
             counts[indices.repeated] += count
         else:
-            return False
+            return STRAY_INDEX
         hybrid.advance(indices, count)
         rows -= count
-    return True
+    return 0
 
 
 @jit.kernel
@@ -102,8 +111,9 @@ def _counting() -> Loop:
             usage.rows += present
             if page.kind != PLAIN and usage.counts_address:
                 counts = view(usage.counts_address, usage.entries, np.uint32)
-                if not _count_indices(data, page.indices, present, counts):
-                    return IRREGULAR
+                fault: int = _count_indices(data, page.indices, present, counts)
+                if fault:
+                    return fault
         return 0
 
     return count
@@ -215,7 +225,7 @@ def _picking() -> Loop:
             if not _look_up(
                 picks, lookup.address + passed * size, lookup.items - passed, output.address + low * size, size
             ):
-                return IRREGULAR
+                return STRAY_INDEX
             if output.valid_address:
                 valid = view(output.valid_address + low, len(picks), np.uint8)
                 for place in range(len(picks)):

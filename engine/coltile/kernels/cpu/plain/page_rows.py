@@ -9,7 +9,7 @@ from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain import hybrid
 from coltile.kernels.cpu.plain.buffers import item_at, move, set_item, view, word_at
-from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, LOOKUP, OUTPUT, PAGE, PLAIN
+from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, LOOKUP, OUTPUT, PAGE, PLAIN, STRAY_INDEX
 
 _BLOCK_ROWS = 2048
 """How many rows are expanded at a time, so that spreading them among their nulls stays in the cache."""
@@ -24,14 +24,14 @@ def expand_rows(
     lookups: NDArray[np.int64],
     outputs: NDArray[np.int64],
     rows: range,
-) -> bool:
-    """Write those of `rows` that the pages have to the outputs. False for irregular pages.
+) -> int:
+    """Write those of `rows` that the pages have to the outputs. Returns 0 or a fault.
 
     A null gets the item 0, and is marked as 0 among the valid flags, which the caller has set to 1. A page's
     cursors only move forward, so `rows` must follow those of earlier calls for the same chunks.
     """
     tables = address(pages), len(pages), address(lookups), len(lookups), address(outputs), len(outputs)
-    return bool(_expanding()(address(data), len(data), *tables, rows.start, rows.stop) == 0)
+    return int(_expanding()(address(data), len(data), *tables, rows.start, rows.stop))
 
 
 @jit.subroutine
@@ -57,7 +57,7 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
         for place in range(_GROUP):
             index = np.uint64(word & mask)
             if index >= items:
-                return IRREGULAR
+                return STRAY_INDEX
             out[np.uint64(row + place)] = table[index]
             word >>= width
         row, bit = row + _GROUP, bit + _GROUP * width
@@ -66,7 +66,7 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
             word = word_at(data, bit >> 3) >> (bit & 7)
             index, second = np.uint64(word & mask), np.uint64(word >> width & mask)
             if index >= items or second >= items:
-                return IRREGULAR
+                return STRAY_INDEX
             out[np.uint64(row + place)], out[np.uint64(row + place + 1)] = table[index], table[second]
             bit += 2 * width
         row += _GROUP
@@ -74,17 +74,17 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
 
 
 @jit.subroutine
-def _present_rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int) -> bool:
-    """Write a page's next `rows` that are not null."""
+def _present_rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int) -> int:
+    """Write a page's next `rows` that are not null. Returns 0 or a fault."""
     table_at, items = lookup.address, lookup.items
     if page.kind == PLAIN:
         move(view(out_at, rows * size, np.uint8), view(table_at, items * size, np.uint8)[page.entry * size :])
         page.entry += rows
-        return bool(page.entry <= items)
+        return 0 if page.entry <= items else IRREGULAR
     indices, done, out = page.indices, 0, view(out_at, rows, np.uint8)
     while done < rows:
         if indices.left == 0 and not hybrid.next_run(data, indices):
-            return False
+            return IRREGULAR
         count, bit, width = least(indices.left, rows - done), indices.bit, indices.width
         if bit >= 0:
             quick = (
@@ -93,11 +93,11 @@ def _present_rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, siz
                 else 0
             )
             if quick < 0:
-                return False
+                return STRAY_INDEX
             for row in range(quick, count):
                 index = hybrid.bits_at(data, bit + row * width, width)
                 if index >= items:
-                    return False
+                    return STRAY_INDEX
                 set_item(
                     out_at, rows, size, np.uint64(done + row), item_at(table_at, items, size, np.uint64(index))
                 )
@@ -105,10 +105,10 @@ def _present_rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, siz
             item = item_at(table_at, items, size, np.uint64(indices.repeated))
             _fill(out_at, rows, size, done, count, item)
         else:
-            return False
+            return STRAY_INDEX
         hybrid.advance(indices, count)
         done += count
-    return True
+    return 0
 
 
 @jit.subroutine
@@ -138,7 +138,7 @@ def _spread(data: Any, bit: int, present: int, out_at: int, rows: int, size: int
 
 
 @jit.subroutine
-def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, valid: Any) -> bool:
+def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, valid: Any) -> int:
     """Write a page's next `rows`, and mark the nulls in `valid` unless that is empty."""
     levels, done = page.levels, 0
     while done < rows:
@@ -146,12 +146,13 @@ def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, 
         present = count
         if page.present < page.rows:
             if levels.left == 0 and not hybrid.next_run(data, levels):
-                return False
+                return IRREGULAR
             count, bit = least(least(count, levels.left), _BLOCK_ROWS), levels.bit
             present = hybrid.skip_levels(data, levels, count)
         part_at, flags = out_at + done * size, valid[done : done + count]
-        if present < 0 or not _present_rows(data, page, lookup, part_at, present, size):
-            return False
+        fault = IRREGULAR if present < 0 else _present_rows(data, page, lookup, part_at, present, size)
+        if fault:
+            return fault
         if present == 0:
             _fill(out_at, rows, size, done, count, np.uint64(0))
             for row in range(len(flags)):
@@ -162,7 +163,7 @@ def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, 
                 flags[row] = (data[np.uint64((bit + row) >> 3)] >> ((bit + row) & 7)) & 1
         done += count
     page.done += rows
-    return True
+    return 0
 
 
 @jit.kernel
@@ -190,8 +191,11 @@ def _expanding() -> Loop:
             size, rows = output.item_bytes, last - first
             valid = view(output.valid_address + first - start, rows if output.valid_address else 0, np.uint8)
             out_at = output.address + (first - start) * size
-            if not (seek(data, page, first) and _rows(data, page, lookups[page.table], out_at, rows, size, valid)):
+            if not seek(data, page, first):
                 return IRREGULAR
+            fault: int = _rows(data, page, lookups[page.table], out_at, rows, size, valid)
+            if fault:
+                return fault
         return 0
 
     return expand

@@ -13,6 +13,8 @@ IRREGULAR = -1
 """What a loop returns for bytes that it does not understand, whether they are damaged or just unusual."""
 OVERSIZED = -2
 """What it returns for a page that claims to be larger than its whole chunk."""
+STRAY_INDEX = -3
+"""And for an index outside its dictionary."""
 
 NO_CHECKSUM = -1
 
