@@ -6,9 +6,9 @@ BIN := $(VENV)/bin
 
 # Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
 pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
-QUICK := -m "not slow and not shim"
+QUICK := not slow and not shim
 LOWEST := .venv-lowest
-LOWEST_EXTRAS := csv dataframe lightgbm plot s3 xgboost
+LOWEST_EXTRAS := csv dataframe delta lightgbm plot s3 xgboost
 
 .PHONY: demo test test-quick test-lowest test-newest test-gpu lint bench bench-gpu gpu-report
 
@@ -19,12 +19,13 @@ test: $(VENV)/.has-test
 	$(call pytest,$(VENV)) $(ARGS)
 
 test-quick: $(VENV)/.has-test
-	$(call pytest,$(VENV)) $(QUICK) $(ARGS)
+	$(call pytest,$(VENV)) -m "$(QUICK) and not cluster" $(ARGS)
 
-# The quick tests on the lowest versions that pyproject.toml allows, without PyTorch and CUDA's packages.
+# The quick tests, with the quick ones on a cluster, on the lowest versions that pyproject.toml allows.
+# PyTorch, CatBoost and CUDA's packages are left out.
 # Two releases of Numba would overwrite each other's cache.
 test-lowest: $(LOWEST)/.has-lowest
-	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) $(QUICK) \
+	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) -m "$(QUICK)" \
 		--ignore tests/interop/test_torch.py $(ARGS)
 
 # The cluster tests on the newest Dask. The main environment has the release that dask-cuda pins.

@@ -348,6 +348,7 @@ def test_help_imports_no_engine(args):
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(flags):
     ct.from_arrow(TABLE).save("store")
     reading, writing = os.pipe()

@@ -99,6 +99,7 @@ def test_the_raw_booster_agrees_with_the_codes(trainer, max_bins, tmp_path):
 
 @pytest.mark.parametrize("count", [14, 15, 16, 255, 256, 66_000])
 @pytest.mark.parametrize("categorical", [(), "x"])
+@pytest.mark.slow
 def test_every_code_has_a_bin_of_its_own(trainer, count, categorical):
     odd = [0, count // 2, count - 1]
     x = np.concatenate([np.arange(count), np.repeat(odd, 100)])

@@ -83,6 +83,7 @@ PIECES = [*"\"\"'',;\t|\\# ", "\n", "\r\n", "\n\n", "\n \n", "a", "word", "é", 
 
 @pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.slow
 def test_any_text_comes_back_from_a_real_writer(load, path, write, separator):
     draw = random.Random(f"{write.__name__}{separator}")
     for pieces in PIECES, draw.sample(PIECES, 3):

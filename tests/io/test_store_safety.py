@@ -72,6 +72,7 @@ def each_damage(path):
 # Damage
 
 
+@pytest.mark.slow
 def test_any_damage_to_the_manifest_names_it(mixed):
     path = newest(mixed)
     for _ in each_damage(path):
@@ -166,6 +167,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_store(tmp_path):
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_full_disk_at_any_step_leaves_the_old_or_the_new_store(tmp_path, mode, lasting):
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

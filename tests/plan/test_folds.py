@@ -83,6 +83,7 @@ THEN = {
 
 @pytest.mark.parametrize("copying", COPYING.values(), ids=COPYING)
 @pytest.mark.parametrize("then", THEN.values(), ids=THEN)
+@pytest.mark.slow
 def test_copies_of_a_row_stay_in_one_fold(tmp_path, copying, then):
     ds = then(copying(numbered(600, y=np.arange(600) % 10 == 0)), tmp_path)
     assert ds.schema.names == ["id", "y"]
@@ -230,6 +231,7 @@ ANY_STEP = [
 
 @settings(max_examples=40)
 @given(seed=st.integers(0, 2**32))
+@pytest.mark.slow
 def test_no_source_row_is_on_both_sides_of_a_fold_after_any_steps(seed):
     rng = np.random.default_rng(seed)
     ds = numbered(400, g=np.arange(400) // 2, y=rng.random(400) < 0.3)

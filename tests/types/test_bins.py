@@ -47,6 +47,7 @@ def flights_binned(flights_table):
 
 
 @pytest.mark.parametrize("options", [{"partition_rows": 10**6}, {"partition_rows": 30_001, "memory": "48MiB"}])
+@pytest.mark.slow
 def test_the_flights_get_the_reference_codes(device, flights_folder, flights_binned, options):
     expected_bins, expected = flights_binned
     ds = ct.read_parquet(flights_folder, columns=expected.column_names, device=device, **options)

@@ -110,6 +110,7 @@ def information_value(rows, events, all_rows, all_events):
 
 @settings(max_examples=60)
 @given(seed=st.integers(0, 2**32), monotone=st.booleans())
+@pytest.mark.slow
 def test_merged_bins_are_the_best_of_all(seed, monotone):
     rng = np.random.default_rng(seed)
     x = rng.choice(9, 200, p=rng.dirichlet(np.ones(9)))
