@@ -1,6 +1,7 @@
 """A GPU task reads ahead on host threads and expands pages on the card, and gets the rows that pyarrow gives."""
 
 import threading
+from functools import partial
 
 import dask
 import numpy as np
@@ -13,7 +14,8 @@ from coltile.errors import ArgumentError, DataError
 from coltile.io.ahead import abreast
 from coltile.io.parquet import feeding, loads, stretches
 from coltile.io.parquet.paths import IrregularError
-from tests.support import pages, reference, shim
+from coltile.kernels.cuda.runtime import BLOCK_THREADS
+from tests.support import pages, reference, servers, shim
 
 
 @pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -52,6 +54,30 @@ def test_a_random_table_is_expanded_to_pyarrows_rows(card, writer, seed, tmp_pat
     with reading_threads([4, 1, 3, 0][seed % 4]):
         reference.assert_same(ds.to_arrow(), expected)
         reference.assert_same(ds.slice(start, stop).to_arrow(), expected[start:stop])
+
+
+def test_blocks_of_the_real_size_expand_the_same_rows(tmp_path, monkeypatch):
+    random, rows = np.random.default_rng(0), 5_000
+    keys = np.repeat(random.integers(0, 700, rows), random.choice([1, 1, 30], rows))[:rows]
+    table = pa.table({"indexed": pa.array(keys, mask=keys % 3 == 0), "plain": pa.array(keys / 2, mask=keys < 99)})
+    pq.write_table(table, tmp_path / "rows.parquet", use_dictionary=["indexed"])
+    with shim.installed(), monkeypatch.context() as patch:
+        patch.setattr("coltile.kernels.cuda.open_runtime", partial(shim.ShimRuntime, block_threads=BLOCK_THREADS))
+        assert ct.read_parquet(tmp_path, device="cuda", partition_rows=rows).to_arrow().equals(table)
+
+
+def test_remote_files_are_fetched_once(card, tmp_path):
+    pytest.importorskip("aiohttp")
+    random = np.random.default_rng(0)
+    tables = [pa.table({name: random.random(60_000) for name in "abc"}) for _ in range(2)]
+    for number, table in enumerate(tables):
+        pq.write_table(table, tmp_path / f"{number}.parquet", row_group_size=15_000)
+    with servers.http_server(tmp_path) as server, reading_threads(4):
+        urls = [f"{server.url}/{number}.parquet" for number in range(2)]
+        ds = ct.read_parquet(urls, device=card, partition_rows=120_000)
+        server.requests.clear()
+        assert ds.to_arrow().equals(pa.concat_tables(tables))
+    assert sum(size for *_, size in server.requests) < 1.1 * sum(file.stat().st_size for file in tmp_path.iterdir())
 
 
 def test_pages_go_up_packed_and_beside_the_tasks_stream(tmp_path):

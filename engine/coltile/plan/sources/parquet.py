@@ -183,6 +183,8 @@ class ParquetSource(Origin):
         # The cost has the first reader. Further ones share the room with what all of them fetch.
         fetched_bytes, threads = context.ahead_bytes // 2 if self.fetched else 0, context.feeding.threads
         readers = min(1 + (context.ahead_bytes - fetched_bytes) // reader_bytes, max(threads, 1))
+        if not all(file.source.location.local or file.source.location.concurrent for file in files):
+            readers = 1
         requests = (
             (file, span, replace(request, ahead_bytes=request.ahead_bytes // readers))
             for file, span, request in self._files(spans, replace(context, ahead_bytes=fetched_bytes))
