@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from coltile.kernels.cuda.staging import RINGS_IN_A_TASK, ring_bytes_of
+from coltile.kernels.cuda.staging import SENDERS, ring_bytes_of
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work
@@ -31,14 +31,19 @@ class Resources:
         return self.budget // 8
 
     @property
+    def reads_ahead(self) -> bool:
+        """Whether tasks read files on further threads, to feed a GPU."""
+        return self.device != "cpu" and self.reading_threads != 0
+
+    @property
     def ahead_bytes(self) -> int:
         """The part that is set aside for reading ahead, from a remote file system or for a GPU."""
-        return self.budget // (8 if self.device == "cpu" else 4)
+        return self.budget // (4 if self.reads_ahead else 8)
 
     @property
     def pinned_bytes(self) -> int:
         """What a task's uploads to a GPU go through."""
-        return RINGS_IN_A_TASK * ring_bytes_of(self.budget)
+        return (1 + SENDERS if self.reads_ahead else 1) * ring_bytes_of(self.budget)
 
     @property
     def feeding(self) -> Feeding:

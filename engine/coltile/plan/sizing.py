@@ -93,7 +93,7 @@ class _Blocks:
         shared = kept + Cost.of(Buffer("allocator", "freed but not yet returned", "host", resources.slack_bytes))
         if any(origin.fetched for origin in plan.source.origins):
             shared += Cost.of(Buffer("decoding", "bytes fetched ahead", "host", resources.ahead_bytes))
-        elif resources.device != "cpu" and any(origin.reads_files for origin in plan.source.origins):
+        elif resources.reads_ahead and any(origin.reads_files for origin in plan.source.origins):
             shared += Cost.of(Buffer("decoding", "batches read ahead", "host", resources.ahead_bytes))
         shared += Cost.of(gpu_only=[Buffer("scratch", "pinned memory", "host", resources.pinned_bytes)])
         read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
@@ -105,6 +105,9 @@ class _Blocks:
             blocks = cls(plan, plans, costs, resources, read_rows)
             room = resources.budget // 2 if blocks.kept_row_bytes else resources.budget
             need = max(blocks.peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo)) for cost in costs)
+            if need > room and count >= len(names) and resources.reads_ahead:
+                # Reading ahead is the first thing that a tight budget does without.
+                return cls.of(plan, names, sink, replace(resources, reading_threads=0), kept)
             if need <= room or count >= len(names):
                 return blocks
             in_proportion, a_quarter_more = tileplan.ceil_div(count * need, max(room, 1)), count + 1 + count // 4

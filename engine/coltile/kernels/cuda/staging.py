@@ -14,7 +14,6 @@ STAGING_BYTES = 16 * 2**20
 """The most pinned host memory of one ring. There are as many rings as threads have ever uploaded at once."""
 SENDERS = 3
 """How many of a task's reading threads upload at once. One alone cannot fill the bus."""
-RINGS_IN_A_TASK = 1 + SENDERS
 _RINGS_IN_A_BUDGET = 64
 _LEAST_RING_BYTES = 2**10
 
