@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, DATA, Result, best_of, in_fresh_process, synthetic_table
 
-ROWS, DEEP_ROWS, TRAINING_ROWS, COLUMNS = 1_000_000, 100_000, 100_000, 32
+ROWS, DEEP_ROWS, TRAINING_ROWS, COLUMNS = 1_000_000, 20_000, 100_000, 32
 RECORDS = 2000
 MODELS = {
     # Name: trainer, rounds, parameters.
@@ -120,7 +120,7 @@ def run() -> list[Result]:
     results, small, deep = (
         [],
         "score 1M x 32, 100 trees of 64 leaves",
-        "score 100,000 x 32, 1,000 trees of depth 10",
+        "score 20,000 x 32, 1,000 trees of depth 10",
     )
     can_compile = bool(find_spec("tl2cgen") and shutil.which("gcc"))
     for name, work, rows, peer_name, target in [

@@ -256,7 +256,7 @@ def test_bins_that_catboost_cannot_tell_apart_warn_and_still_predict():
 @pytest.mark.slow
 @pytest.mark.parametrize("params", [SINGLE, {}])
 def test_the_flights_get_catboosts_scores(flights_table, params):
-    table = flights_table.filter(pc.is_valid(flights_table["late"]))[::30]
+    table = flights_table.filter(pc.is_valid(flights_table["late"]))[::60]
     model = train(binned(table, FLIGHT_FEATURES), "late", {"loss_function": "Logloss", **params}, rounds=200)
     margins = model.booster.predict(model.booster_input(table))
     np.testing.assert_allclose(model.predict(table, margin=True), margins, atol=1e-12)

@@ -166,6 +166,15 @@ def test_predictions_are_a_column_beside_raw_or_binned_features(either, table, b
         np.testing.assert_allclose(store.to_arrow()["prediction"], expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("kept", [[], ["x"], FEATURES])
+def test_parquet_is_scored_whichever_features_are_kept(model, table, kept, tmp_path):
+    pq.write_table(table, tmp_path / "rows.parquet")
+    ds = ct.read_parquet(tmp_path / "rows.parquet", device="cpu").filter(ct.col("fine") < 2)
+    scored = ds.with_predictions(model).select("prediction", *kept).to_arrow()
+    np.testing.assert_array_equal(scored["prediction"], boosters_scores("xgboost", model, table))
+    assert scored.select(kept) == table.select(kept)
+
+
 def test_predictions_feed_later_steps(either, table, device):
     margins = boosters_scores("xgboost", either, table, margin=True)
     scored = ct.from_arrow(table, device=device, partition_rows=400).with_predictions(either, "x", margin=True)
@@ -226,6 +235,7 @@ def test_bundled_features_are_scored(device, tmp_path):
     np.testing.assert_array_equal(model.predict(saved), boosters_scores("lightgbm", model, table))
 
 
+@pytest.mark.filterwarnings("ignore:earlier rows may have had")
 def test_categories_that_were_added_after_the_training_are_missing(either, table, bins, device, tmp_path):
     newer = table.set_column(3, "tree", pc.replace_substring(table["tree"], "ash", "box"))
     newer = newer.set_column(4, "shop", pc.multiply(table["shop"], 2))
@@ -245,6 +255,7 @@ def test_categories_that_were_added_after_the_training_are_missing(either, table
     np.testing.assert_array_equal(later.predict(records), later.predict(store.slice(ROWS, ROWS + 40)))
 
 
+@pytest.mark.filterwarnings("ignore:column .x. is binned")
 def test_what_cannot_be_scored_is_refused_at_once(model, table, bins):
     raw = ct.from_arrow(table, device="cpu")
     for ds, given, message in [

@@ -1,12 +1,13 @@
 """The step that adds a model's scores."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from coltile.columns.column import Column
 from coltile.plan.cost import Buffer, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
+from coltile.plan.steps.columns import Bin
 from coltile.plan.steps.step import Step
 from coltile.table.batch import Batch
 from coltile.trees.scorer import Scorer
@@ -30,6 +31,13 @@ class Predict(Step):
 
     def narrow(self, live: Collection[str]) -> Self | None:
         return self if any(name in live for name in self.names) else None
+
+    def apart(self, live: Collection[str]) -> tuple[Bin, Self]:
+        """The same as two steps, if only the `live` columns are used after it. The first bins all the others."""
+        pending = {name: f for step in self.coding if isinstance(step, Bin) for name, f in step.bins.items()}
+        own = Bin({name: feature for name, feature in pending.items() if name in live})
+        coding = tuple(own if isinstance(step, Bin) else step for step in self.coding)
+        return Bin({name: f for name, f in pending.items() if name not in live}), replace(self, coding=coding)
 
     def cost(self) -> Cost:
         scorer = self.scorer
