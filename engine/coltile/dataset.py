@@ -13,7 +13,7 @@ from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
 from coltile.errors import ArgumentError
 from coltile.io.files import Location, Options, PathLike
-from coltile.io.names import warn_of_store_name
+from coltile.io.names import warn_of_parquet_name, warn_of_store_name
 from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
@@ -294,7 +294,8 @@ class Dataset(Displayed):
         A binned column is refused, since its codes would pass for values.
         """
         check_writable(self._plan.schema)
-        folder = ParquetFolder(Location.of(path, storage_options), mode)
+        folder = ParquetFolder(location := Location.of(path, storage_options), mode)
+        warn_of_parquet_name(location)
         write_parquet(self._query.runner(), folder)
 
     # These describe the plan or hand it to Dask. Only a counting pass, where one is needed, runs at once.

@@ -92,7 +92,8 @@ def test_the_metric_on_a_validation_store_is_the_saved_models(run, trainer):
         ("--label amount --weight w --offset w --fold-time id", "rmse", None),
         ("--label word --fold-key query", "multiclass|mlogloss|multi_logloss", ["low", "mid", "top"]),
         ("--label grade --task multiclass --features x,zip", "multiclass|mlogloss|multi_logloss", [0, 1, 2]),
-        ("--label grade --group query", "ndcg", None),
+        ("--label grade --group query", "ndcg(@|:top=)10", None),
+        ("--label grade --group query --early-stop 1", "ndcg(@|:top=)10", None),
         ("--label gappy --skip-unlabelled --early-stop 1", "auc", [0, 1]),
     ],
 )
@@ -123,6 +124,19 @@ def test_a_store_or_csv_is_scored_as_parquet_is(run):
         np.testing.assert_array_equal(np.stack(written.columns[-3:], axis=1), expected)
 
 
+def test_a_trainers_error_comes_without_its_stack(run):
+    error = run("train old model --label amount --group query --folds 0 --param nthread=1", 1)
+    assert "positive integer" in error
+    assert "libxgboost" not in error
+
+
+def test_scores_that_are_named_like_another_format_are_warned_of(run, capsys):
+    run("train old model --label late --rounds 1 --folds 0 --param nthread=1")
+    for dest, warned in ("scores.csv", True), ("scores.parquet", False):
+        assert main(["score", "model", "new.parquet", dest]) == 0
+        assert ("a folder of Parquet files, and not as a" in capsys.readouterr().err) == warned
+
+
 def test_bad_requests_are_refused_and_change_nothing(run):
     run("train old model --label late --rounds 1 --folds 0 --param nthread=1")
     pq.write_table(rows(0).drop_columns("x"), "thin.parquet")
@@ -130,6 +144,7 @@ def test_bad_requests_are_refused_and_change_nothing(run):
     for line, status, message in [
         ("train old model --label late", 1, "add --overwrite"),
         ("train old old --label late --overwrite", 1, "is a folder"),
+        ("train old new.parquet --label late --overwrite", 1, "is not a coltile model"),
         ("train old absent/model --label late", 1, "folder is missing"),
         ("train old.parquet other --label late", 1, "store"),
         ("train old other --label x", 1, "build it with --keep"),

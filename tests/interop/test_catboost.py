@@ -189,6 +189,58 @@ def test_early_stopping_keeps_the_best_round(table, ds):
     assert (last.best_iteration, last.best_score) == (None, history["valid_0"]["RMSE"][-1])
 
 
+@pytest.mark.parametrize(
+    ("params", "options"),
+    [
+        ({"best_model_min_trees": 25}, {}),
+        ({"best_model_min_trees": 99}, {}),
+        ({"metric_period": 3}, {}),
+        ({}, {"metric_period": 3}),
+        ({"metric_period": 3}, {"early_stopping_rounds": 20}),
+    ],
+)
+def test_the_best_score_is_that_of_the_last_round_kept(ds, params, options):
+    rows, held = ds.slice(0, 150), ds.slice(150, 400)
+    for earlier in None, train(rows, rounds=1):
+        model = train(rows, "y", {"learning_rate": 1, **params}, 30, evals=[held], init_model=earlier, **options)
+        found = np.sqrt(np.mean((model.predict(held) - held.to_arrow()["y"].to_numpy()) ** 2))
+        assert model.best_score == pytest.approx(found, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("label", "loss", "weights"),
+    [
+        ("late", "Logloss", {1: 5, 0: 1}),
+        ("late", "Logloss", {True: 5, False: 1}),
+        ("word", "MultiClass", {"top": 5, "low": 1, "mid": 2}),
+    ],
+)
+def test_class_weights_go_by_label_in_any_order(table, ds, label, loss, weights):
+    def scores(weights, rows=ds):
+        return train(rows, label, {"loss_function": loss, "class_weights": weights}, rounds=2).predict(table)
+
+    listed = scores([weights[each] for each in sorted(weights)])
+    np.testing.assert_array_equal(scores(weights), listed)
+    np.testing.assert_array_equal(scores(weights, catboost.pool(ds, label=label)), listed)
+    with pytest.raises(errors.ArgumentError, match="a weight for each of the classes"):
+        scores({"other": 1, **weights})
+
+
+def test_a_booster_with_its_classes_reversed_is_refused(ds):
+    params = QUIET | {"loss_function": "Logloss", "class_weights": {1: 5, 0: 1}, "allow_writing_files": False}
+    booster = cb.train(catboost.pool(ds, label="late"), params, num_boost_round=1)
+    with pytest.raises(errors.ArgumentError, match="classes in another order"):
+        catboost.from_booster(booster, ds.bins)
+
+
+def test_a_ranking_has_a_best_score(ds):
+    (rows, held), history = ds.kfold(2, key="query")[0], {}
+    params = {"loss_function": "YetiRank", "eval_metric": "NDCG:top=5"}
+    model = train(rows, "late", params, group="query", evals=[held], evals_result=history)
+    gains = history["valid_0"]["NDCG:top=5;type=Base"]
+    assert (model.best_iteration, model.best_score) == (np.argmax(gains), max(gains))
+
+
 def test_classes_features_and_constraints_go_by_name(table, ds):
     assert train(ds, "word", {"loss_function": "MultiClass"}).classes.tolist() == ["low", "mid", "top"]
     model = train(
@@ -237,7 +289,7 @@ def test_bad_parameters_are_refused_before_any_work(ds):
         ({"params": {"loss_function": "YetiRank"}}, "group="),
         ({"params": {"monotone_constraints": {"tree": 1}}}, "categories have no order"),
         ({"label": ["y", "size"]}, "MultiRMSE"),
-        ({"eval_set": ds}, "evals="),
+        ({"eval_set": ds}, "^eval_set cannot be used: pass evals="),
         ({"init_model": cb.CatBoost()}, "must be a Model"),
     ]:
         with pytest.raises(errors.ArgumentError, match=message):

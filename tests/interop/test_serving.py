@@ -132,7 +132,7 @@ def test_bad_records_are_refused(model):
             {"sise" if name == "size" else name: value for name, value in good.items()},
             "'size'; did you mean 'sise'",
         ),
-        ([good, {}], "no column 'size'"),
+        ([good, {}], "no column 'size'; there are no columns"),
         (good | {"size": "1.5"}, "'size' has type string"),
         (good | {"wood": 1.5}, "'wood' has type double"),
         (good | {"size": [1, 2]}, "'size' has several"),

@@ -298,8 +298,10 @@ def test_a_model_is_continued_on_a_store_that_has_gained_categories(trainer, tmp
     first = trainer.train(binned(simple(300)).save(tmp_path / "store"), rounds=2)
     new = ct.from_arrow(pa.table({"x": [0.0] * 50, "tree": ["box"] * 50, "y": [9.0] * 50}), device="cpu")
     store = new.save(tmp_path / "store", mode="append", new_categories="extend")
-    with pytest.raises(errors.ArgumentError, match=r"ds\.bin\(model\.bins\)"):
+    with pytest.raises(errors.ArgumentError, match=r"'tree' has other bins: train on ds\.bin\(model\.bins\)"):
         trainer.train(store, **{option: first})
+    with pytest.raises(errors.ArgumentError, match="another order"):
+        trainer.train(store, features=list(first.bins)[::-1], **{option: first})
     more = trainer.train(store.bin(first.bins), rounds=2, features=list(first.bins), **{option: first})
     assert more.predict(new)[0] > first.predict(new)[0]
     fresh, rows = trainer.train(store, rounds=3), pa.table({"x": [0.0] * 3, "tree": ["box", "yew", "ash"]})
@@ -321,6 +323,11 @@ def test_mistakes_are_refused_before_any_feature_is_read(trainer):
         ({"params": {"num_leaves" if trainer.name == "xgboost" else "gamma": 3}}, "is no parameter of"),
         ({"num_boost_rounds": 3}, "is no argument of .*train: did you mean 'num_boost_round'"),
         ({"params": {"monotone_constraints": {"d": 1}}}, "'d' is no feature"),
+        ({"eval_set": [ds]}, "'eval_set' is no argument of .*train: did you mean 'evals'"),
+        ({"params": {"max_bi": 3}}, "'max_bi' is no parameter of (?!.*'max_bin)"),
+        ({"evals": [("test", ds)]}, r"must be \(Dataset, name\), but one ends in a Dataset$"),
+        ({"weight": np.ones(ROWS)}, "weight takes the name of one of the Dataset's columns"),
+        ({"label": np.ones(ROWS)}, "label takes the name of one of the Dataset's columns"),
         ({"label": "gappy"}, "label 'gappy' has nulls"),
         ({"evals": [ds.with_columns(y=ct.col("gappy"))]}, "label 'y' has nulls"),
         ({"evals": [ds.select("a", "b", "y")]}, "no column 'c'"),

@@ -80,7 +80,9 @@ def describe(error: Exception) -> str:
         return getattr(error, "strerror", None) or _message_of(error)
     if isinstance(error, OSError):
         return str(error)
-    return f"{type(error).__name__}: {error} (set COLTILE_TRACEBACK=1 to see where)"
+    # XGBoost adds the stack of its library.
+    cause = str(error).partition("\nStack trace:")[0]
+    return f"{type(error).__name__}: {cause} (set COLTILE_TRACEBACK=1 to see where)"
 
 
 class _Notes(logging.Handler):

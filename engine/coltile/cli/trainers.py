@@ -30,6 +30,8 @@ class Trainer:
     stopping: Callable[[int | None], tuple[Options, Options]]
     """The parameters, and the arguments of `train`, that stop after so many rounds without a gain, or never."""
     first_round: int = 0
+    ranking_depth: str | None = None
+    """The parameter that says how many rows of a query count, where the metric's name does not."""
 
     @property
     def objective_names(self) -> frozenset[str]:
@@ -41,6 +43,8 @@ class Trainer:
         ours = [(self.seed, seed), self.quiet]
         if task is not None:
             ours += zip((self.objective, self.metric), self.tasks[task], strict=True)
+        if task == "ranking" and self.ranking_depth is not None:
+            ours.append((self.ranking_depth, 10))
         return {names.split()[0]: value for names, value in ours if given.keys().isdisjoint(names.split())} | dict(
             given
         )
@@ -73,6 +77,7 @@ TRAINERS = {
         quiet=("verbosity verbose", -1),
         stopping=lambda patience: ({"early_stopping_round": patience, "first_metric_only": True}, {}),
         first_round=1,
+        ranking_depth="eval_at ndcg_eval_at ndcg_at map_eval_at map_at",
     ),
     "catboost": Trainer(
         tasks={

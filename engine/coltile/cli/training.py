@@ -17,7 +17,7 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model import BaseModel
-from coltile.interop.training.model_file import local_path
+from coltile.interop.training.model_file import is_model_file, local_path
 from coltile.interop.training.survey import survey
 from coltile.interop.training.task import TRAINING_SET
 from coltile.present.display import aligned
@@ -85,6 +85,9 @@ def _check_destination(request: Request) -> None:
     path = local_path(request.model)
     if path.is_dir():
         raise DestinationExistsError(f"{path} is a folder: the second path is the model to write, a file")
+    # A script may have made an empty file to reserve the name.
+    if path.exists() and path.stat().st_size and not is_model_file(path):
+        raise DestinationExistsError(f"{path} exists and is not a coltile model: choose another path")
     if path.exists() and not request.overwrite:
         raise DestinationExistsError(f"{path} exists: add --overwrite, or choose another path")
     if not os.access(path.parent, os.W_OK):

@@ -10,6 +10,14 @@ PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
 _OTHER_NAME = re.compile(r"\.(arrow|feather|ipc|orc|avro|json|jsonl|xlsx|h5|npy|npz|pkl)$", re.IGNORECASE)
 
 
+def warn_of_parquet_name(folder: Location) -> None:
+    """A folder of Parquet files may be named like one of them, as Spark's often are."""
+    if match := CSV_NAME.search(folder.path) or _OTHER_NAME.search(folder.path):
+        warn(
+            f"{folder} is written as a folder of Parquet files, and not as a {match[0]} file: give it another name"
+        )
+
+
 def warn_of_store_name(store: Location) -> None:
     """Other programs would call a store that is named like one of their files corrupt."""
     if match := next(

@@ -33,6 +33,8 @@ def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
 
 def require(name: str, known: Collection[str]) -> None:
     """Refuse an unknown column, naming the ones that may have been meant."""
+    if not known:
+        raise ColumnNotFoundError(f"no column {name!r}; there are no columns")
     if name not in known:
         close = difflib.get_close_matches(str(name), known)
         hint = "did you mean" if close else "the columns include"

@@ -133,7 +133,7 @@ def from_booster(
     check_splits_on_codes(booster, bins)
     warn_where_inexact(bins)
     inputs = Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes))
-    return Model(trained_of(booster, inputs))
+    return Model(trained_of(booster, inputs, {}))
 
 
 def train(
@@ -155,7 +155,7 @@ def train(
     are raw or have the same bins. Pools from `pool()` can take the place of all Datasets.
     """
     checked(kwargs, RESERVED_ARGUMENTS)
-    refuse_unknown_arguments(kwargs, cb.train, train)
+    refuse_unknown_arguments(kwargs, cb.train, train, RESERVED_ARGUMENTS)
     named = named_evals(evals)
     inputs = inputs_of(ds) or Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
     params, earlier = checked_params(params, inputs), None

@@ -38,7 +38,7 @@ def checked_params(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     params = checked(params, _RESERVED)
     kinds = cb.CatBoostClassifier, cb.CatBoostRegressor, cb.CatBoostRanker
     known = {name for kind in kinds for name in inspect.signature(kind).parameters}
-    refuse_unknown(params, known, "parameter of CatBoost")
+    refuse_unknown(params, known, "parameter of CatBoost", _RESERVED)
     if len(inputs.labels) > 1 and (name := objective_of(params).name) not in _OF_SEVERAL_LABELS:
         raise ArgumentError(
             f"loss_function={name!r} takes one label: for several, choose MultiRMSE or MultiLogloss"
@@ -54,6 +54,18 @@ def checked_params(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     params |= {option: each if isinstance(each, str) else list(each) for option, each in spelled.items()}
     writes = "train_dir" in params or bool(params.get("save_snapshot"))
     return {"allow_writing_files": writes, **params}
+
+
+def weights_by_position(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+    """Of a dict of `class_weights`, CatBoost would take the order of the keys for that of the classes."""
+    if not isinstance(weights := params.get("class_weights"), Mapping):
+        return dict(params)
+    classes = list(range(len(weights))) if inputs.classes is None else inputs.classes.categories.tolist()
+    if set(weights) != set(classes):
+        raise ArgumentError(
+            f"class_weights needs a weight for each of the classes {classes}, but has {list(weights)}"
+        )
+    return {**params, "class_weights": [weights[each] for each in classes]}
 
 
 def objective_of(params: Mapping[str, Any]) -> Objective:

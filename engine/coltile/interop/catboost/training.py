@@ -1,10 +1,12 @@
 """Boost on Pools, and read what came of it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import cb, given_borders
+from coltile.interop.catboost.parameters import weights_by_position
 from coltile.interop.catboost.trees import text_of
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
@@ -19,10 +21,11 @@ def boost(
             raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
     if options.get("init_model") is not None and pool.is_quantized() and pool.get_cat_feature_indices():
         raise ArgumentError("init_model has to score the rows' categories, which a pool has lost: pass the Dataset")
+    params = weights_by_position(params, inputs)
     with given_borders(pool) as borders:
         booster = cb.train(pool, {**params, **borders}, eval_set=list(evals.values()) or None, **options)
     history = dict(zip(evals, _of_evaluation_sets(booster.get_evals_result()), strict=True))
-    return Outcome(trained_of(booster, inputs), history)
+    return Outcome(trained_of(booster, inputs, options), history)
 
 
 def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:
@@ -31,9 +34,14 @@ def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:
     return [results[key] for key in keys]
 
 
-def trained_of(booster: Any, inputs: Inputs) -> Trained:
-    """With an evaluation set, CatBoost has dropped the rounds after the best, unless it was told not to."""
+def trained_of(booster: Any, inputs: Inputs, options: Mapping[str, Any]) -> Trained:
+    """With an evaluation set, CatBoost has dropped the rounds after the best, unless it was told not to.
+
+    `options` are the keyword arguments that `catboost.train` was given, as far as they are known.
+    """
     settings, found = booster.get_all_params(), list(booster.classes_)
+    if found != sorted(found):
+        raise ArgumentError("the booster has its classes in another order: train it with class_weights as a list")
     if settings.get("loss_function", "").startswith("MultiClass"):
         count = len(found) if inputs.classes is None else len(inputs.classes.points)
         if found != list(range(count)):
@@ -43,13 +51,27 @@ def trained_of(booster: Any, inputs: Inputs) -> Trained:
             )
     best, score = None, None
     if histories := _of_evaluation_sets(booster.get_evals_result()):
-        metric = _deciding_metric(settings.get("eval_metric", ""), histories[-1])
-        score = histories[-1][metric][-1]
+        values = histories[-1][_deciding_metric(settings.get("eval_metric", ""), histories[-1])]
+        score = values[-1]
         if settings.get("use_best_model"):
-            best, score = booster.tree_count_ - 1, _of_evaluation_sets(booster.get_best_score())[-1][metric]
+            best, score = booster.tree_count_ - 1, values[min(_last_kept(booster, options), len(values) - 1)]
     return Trained(
         "catboost", inputs.bins, text_of(booster, inputs.bins), best, score, inputs.classes, inputs.offsets
     )
+
+
+def _last_kept(booster: Any, options: Mapping[str, Any]) -> int:
+    """Where the model's last round is in a metric's history.
+
+    `get_best_score` is empty for YetiRank, and takes no notice of `best_model_min_trees`.
+    """
+    settings, kept = booster.get_all_params(), booster.get_best_iteration()
+    if kept + 1 < settings.get("best_model_min_trees", 1):
+        earlier = options.get("init_model")
+        kept = booster.tree_count_ - 1 - (0 if earlier is None else earlier.tree_count_)
+    watches_every_round = settings.get("od_type") == "Iter" or settings.get("od_pval")
+    period = options.get("metric_period") or booster.get_params().get("metric_period", 1)
+    return int(kept if watches_every_round else math.ceil(kept / period))
 
 
 def _deciding_metric(asked: str, history: Mapping[str, Any]) -> str:

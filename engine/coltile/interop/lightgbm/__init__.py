@@ -29,7 +29,7 @@ from coltile.interop.lightgbm.trees import (
     without_sizes,
 )
 from coltile.interop.training.containers import booster_inputs, build_container, inputs_of, shared_inputs
-from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals
+from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals, refuse_values
 from coltile.interop.training.model import BaseModel, Score, trained_by
 from coltile.interop.training.model_file import Trained
 from coltile.interop.training.names import booster_bins
@@ -160,7 +160,7 @@ def train(
     `tree_learner` is "data" or "voting": then the workers train together.
     """
     checked(kwargs, RESERVED_ARGUMENTS)
-    refuse_unknown_arguments(kwargs, lgb.train, train)
+    refuse_unknown_arguments(kwargs, lgb.train, train, RESERVED_ARGUMENTS)
     _check_one_label(label)
     named, built, model = named_evals(evals), inputs_of(ds), kwargs.pop("init_model", None)
     inputs = built or Inputs.of(cast(Dataset, ds), label, weight, features=features, group=group, offset=offset)
@@ -193,6 +193,7 @@ def _run(training: Training, task: Task) -> Outcome:
 
 
 def _check_one_label(label: Names) -> None:
+    refuse_values(label=label)
     if len(as_names(label)) > 1:
         raise ArgumentError("LightGBM takes one label: train a model for each, or use XGBoost")
 

@@ -43,7 +43,7 @@ def is_on(params: Mapping[str, Any], name: str, default: bool) -> bool:
 def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
     """The parameters to train with."""
     params = checked(params, _reserved(bins))
-    refuse_unknown(params, [*_main_names(), *_IDLE], "parameter of LightGBM")
+    refuse_unknown(params, [*_main_names(), *_IDLE], "parameter of LightGBM", _reserved(bins))
     # No rows are drawn to find bins, and LightGBM refuses a new seed for a constructed Dataset.
     params = {name: value for name, value in params.items() if name not in ("data_random_seed", "data_seed")}
     if "verbose" not in params:

@@ -1,6 +1,6 @@
 """Choose what a trainer reads from a Dataset, and turn batches into the arrays that it takes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +82,9 @@ def named_evals(evals: Evals) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for place, entry in enumerate(evals):
         data, name = entry if isinstance(entry, tuple) and len(entry) == 2 else (entry, f"valid_{place}")
-        if not isinstance(name, str) or name in named:
+        if not isinstance(name, str):
+            raise ArgumentError(f"a pair in evals must be (Dataset, name), but one ends in a {type(name).__name__}")
+        if name in named:
             raise ArgumentError(f"each evaluation set needs a name of its own, which {name!r} is not")
         named[name] = data
     return named
@@ -113,6 +115,7 @@ class Inputs:
     ) -> "Inputs":
         """From the arguments of `train`. Without `features`, those are all binned columns but the group."""
         require_dataset(ds, "the data")
+        refuse_values(label=label, weight=weight, group=group, offset=offset)
         schema, offsets = query_of(ds).schema, () if offset is None else as_names(offset)
         names = tuple(name for name in schema.bins if name != group) if features is None else as_names(features)
         inputs = cls(Bins({name: schema.bins_of(name) for name in names}), as_names(label), weight, group, offsets)
@@ -182,6 +185,13 @@ class Inputs:
             if self.weight is not None:
                 found["weight"] = numbers(batch, "weight", self.weight)
             return found | ({"offset": offset_values(batch, self.offsets)} if self.offsets else {})
+
+
+def refuse_values(**roles: Any) -> None:
+    """The trainers take arrays for these arguments."""
+    for role, given in roles.items():
+        if isinstance(given, Collection) and not all(isinstance(each, str) for each in given):
+            raise ColumnTypeError(f"{role} takes the name of one of the Dataset's columns, and not its values")
 
 
 def require_rows(rows: int, what: str) -> None:

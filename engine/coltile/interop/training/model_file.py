@@ -46,6 +46,12 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def is_model_file(path: Path) -> bool:
+    """By its first line alone, so that a damaged or newer one counts."""
+    with path.open("rb") as file:
+        return _HEADER.fullmatch(file.readline(256)) is not None
+
+
 def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
     """Replace the file at `path` in one step: a reader finds the old model or the new one."""
     document = {

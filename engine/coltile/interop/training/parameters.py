@@ -31,24 +31,33 @@ def checked(params: Mapping[str, Any], reserved: Iterable[Reserved]) -> dict[str
         allowed = [str(value).lower() for value in rule.allowed]
         for name in rule.names.split():
             if name in given and str(given[name]).lower() not in allowed:
-                raise ArgumentError(f"{name}={given[name]!r} cannot be used: {rule.reason}")
+                # A Dataset shows itself as a table.
+                shown = name if "\n" in (value := repr(given[name])) else f"{name}={value}"
+                raise ArgumentError(f"{shown} cannot be used: {rule.reason}")
     return given
 
 
-def refuse_unknown(given: Iterable[str], known: Collection[str], what: str) -> None:
+def refuse_unknown(
+    given: Iterable[str], known: Collection[str], what: str, reserved: Iterable[Reserved] = ()
+) -> None:
     """A trainer only warns of a name that it lacks, and then trains another model than the one that was meant."""
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), sorted(known), 1)
+            usable = set(known).difference(*(rule.names.split() for rule in reserved))
+            close = difflib.get_close_matches(str(name), sorted(usable), 1)
             raise ArgumentError(
                 f"{name!r} is no {what}: " + (f"did you mean {close[0]!r}?" if close else "remove it")
             )
 
 
-def refuse_unknown_arguments(given: Iterable[str], function: Callable[..., Any], own: Callable[..., Any]) -> None:
+def refuse_unknown_arguments(
+    given: Iterable[str], function: Callable[..., Any], own: Callable[..., Any], reserved: Iterable[Reserved] = ()
+) -> None:
     """Of keyword arguments that `own` is to pass on to a trainer's `function`."""
     known = {*inspect.signature(function).parameters, *inspect.signature(own).parameters}
-    refuse_unknown(given, known, f"argument of {function.__module__.partition('.')[0]}.{function.__name__}")
+    refuse_unknown(
+        given, known, f"argument of {function.__module__.partition('.')[0]}.{function.__name__}", reserved
+    )
 
 
 class FeatureOptions:

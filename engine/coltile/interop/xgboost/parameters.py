@@ -29,7 +29,7 @@ def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
     """The parameters to train with."""
     params = checked(params, _reserved(bins)) | {"tree_method": "hist", "max_bin": max_bin(bins)}
     if str(params.get("validate_parameters")).lower() not in ("false", "0"):
-        refuse_unknown(params, _known_names(), "parameter of XGBoost")
+        refuse_unknown(params, _known_names(), "parameter of XGBoost", _reserved(bins))
     features = FeatureOptions(bins, REJECTED)
     if (option := "monotone_constraints") in params:
         params[option] = features.monotone(option, params[option])
