@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from coltile.io.store.manifest import Part
 from coltile.io.store.part import PartFile
 from coltile.io.store.publishing import Destination
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, schema_width, text_width
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Schedule
@@ -74,7 +74,6 @@ class Write(Sink):
             Buffer("output", "its encoded columns", "host", column_bytes + text_bytes),
             Buffer("output", "its file", "host", column_bytes + text_bytes),
             Buffer("output", "which bundles use each row, and one feature's rows", "host", 2 * rows * WORD_BYTES),
-            gpu_only=in_transfer("the part as a GPU encodes it", column_bytes),
         )
 
     def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
