@@ -125,6 +125,13 @@ def test_records_of_codes_are_not_taken_for_values(model, expected):
         model.predict(row.to_dict() | {"wood": 4}, binned=True)
 
 
+def test_a_frames_misspelt_column_is_suggested(model):
+    pytest.importorskip("pandas")
+    frame = release1.scored_rows().to_pandas().rename(columns={"size": "sise"})
+    with pytest.raises(KeyError, match="'size'; did you mean 'sise'"):
+        model.predict(frame)
+
+
 def test_bad_records_are_refused(model):
     good = release1.scored_rows().to_pylist()[0]
     for data, message in [

@@ -100,15 +100,17 @@ def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
     if not hasattr(data, "__arrow_c_stream__"):
         kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
         raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table, a pandas frame or dicts, not {kind}")
+    is_frame = "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
     try:
-        if "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame):
+        if is_frame:
             # Other columns may hold objects that Arrow cannot.
             table = frame_to_arrow(data.loc[:, data.columns.map(str).isin(names)])
         else:
             table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
     except (pa.ArrowException, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
-    known = flat_types(table.schema, "the table")
+    types = flat_types(table.schema, "the table")
+    known = dict.fromkeys(map(str, data.columns)) if is_frame else types
     for name in names:
         require(name, known)
     # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
