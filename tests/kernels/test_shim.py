@@ -106,6 +106,7 @@ def test_the_shim_is_gone_after_its_block():
         lambda array: xp.zeros(3, object),
         lambda array: array.flags.writeable,
         lambda array: array.ctypes,
+        lambda array: array[::2].sort(),
     ],
 )
 def test_what_cupy_refuses_is_refused(use):

@@ -221,9 +221,7 @@ def _check_floats(schema: Schema, name: str) -> None:
 def _floats(batch: Batch, name: str) -> Array:
     column = decoded(batch.column(name))
     values = column.values.astype(np.float32)
-    if column.valid is not None:
-        values[~column.valid] = np.nan
-    return values
+    return values if column.valid is None else batch.backend.xp.where(column.valid, values, np.float32(np.nan))
 
 
 def _target(batch: Batch, name: str) -> Array:

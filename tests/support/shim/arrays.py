@@ -175,6 +175,8 @@ class DeviceArray:
         self[...] = value
 
     def sort(self, axis=-1, kind=None):
+        if not self.host.flags.c_contiguous:
+            raise NotImplementedError("CuPy sorts only contiguous arrays in place")
         self[...] = xp.sort(self, axis, kind)
 
     def _index(self, key):
@@ -197,7 +199,7 @@ class DeviceArray:
         key, arrays = self._index(key)
         if isinstance(value, np.ndarray) and not value.ndim:
             value = value[()]
-        masked = any(array.dtype == np.bool_ for array in arrays) and isinstance(value, DeviceArray)
+        masked = any(array.dtype == np.bool_ for array in arrays)
         launch("put", lambda new, *_: operand(self).__setitem__(key, new), [value, *arrays], self, waits=masked)
 
     # Leaving the card
