@@ -24,7 +24,7 @@ from coltile.jobs.describe import describe, head
 from coltile.jobs.fit import Fit, fit_bins
 from coltile.jobs.fit_options import chosen_edges, columns_to_fit, numeric_limits
 from coltile.jobs.histogram import histogram
-from coltile.jobs.save import only_with_mode, save
+from coltile.jobs.save import check_options, save
 from coltile.jobs.time_folds import time_folds
 from coltile.jobs.update import update
 from coltile.jobs.write_parquet import check_writable, write_parquet
@@ -162,7 +162,7 @@ class Dataset(Displayed):
         other = (
             table._query if isinstance(table, Dataset) else Query(arrow_plan(table, "join"), self._query.settings)
         )
-        joining.check_join(self._plan.schema, other.schema, on := as_names(on), how)
+        on = joining.checked_keys(self._plan.schema, other.schema, on, how)
         budget = self._query.runner(()).resources.budget
         rows = joining.held_table(hold.stream(other.runner()), other.schema, budget)
         return self._with(joining.join(self._plan, rows, other.schema, on, how))
@@ -272,8 +272,7 @@ class Dataset(Displayed):
         those in `drop`. `match` names a column of both, which must agree row by row.
         """
         location, drop = Location.of(path, storage_options), as_names(drop)
-        only_with_mode("append", mode, new_categories=new_categories != "missing")
-        only_with_mode("update", mode, match=match is not None, drop=bool(drop))
+        check_options(mode, new_categories, match, drop)
         if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
         warn_of_store_name(location)

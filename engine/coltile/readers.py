@@ -30,8 +30,9 @@ from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.compact import compact
 from coltile.jobs.ingest import ingest
+from coltile.jobs.save import check_options
 from coltile.jobs.writing import part_bytes_of
-from coltile.plan.plan import Plan
+from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
@@ -39,7 +40,7 @@ from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import LABELS, kind_of, value_type, with_wide_index
 from coltile.types.limits import whole_number
-from coltile.types.schema import Schema, flat_types
+from coltile.types.schema import Schema, as_names, flat_types
 
 _GUESSED_LABEL_BYTES = 64
 
@@ -66,7 +67,8 @@ def read_parquet(
     listed.warn_of_tables()
     found = survey(listed.files, fill_missing=missing_columns == "null")
     schema = shown_schema(found.types, columns, found.doubts, found.row_labels)
-    return Dataset(Query(Plan(ParquetSource.of(found), schema), settings))
+    source = ParquetSource.of(found)
+    return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))
 
 
 def read_delta(
@@ -141,6 +143,9 @@ def import_csv(
     null_values: str | Iterable[str] = ("NA", "N/A"),
     types: Mapping[str, str | pa.DataType] | None = None,
     mode: str = "create",
+    new_categories: str = "missing",
+    match: str | None = None,
+    drop: str | Iterable[str] = (),
     device: str = "auto",
     memory: int | str | None = None,
     partition_rows: int | None = None,
@@ -151,12 +156,14 @@ def import_csv(
     The `separator`, `quote` ("" for none), `header` and `skip_rows` are found unless given. Each column is typed
     on all its values. An empty field is null, as are the `null_values`. `types` maps a column's name to an Arrow
     type, its name, or a date format such as "%d/%m/%Y". What may have been misread gives a ColtileWarning.
-    The work is done in this process, with a copy of the rows in the temporary folder. `mode` is as for `save`.
+    The work is done in this process, with a copy of the rows in the temporary folder. `mode`,
+    `new_categories`, `match` and `drop` are as for `save`.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
     nulls: tuple[Any, ...] = tuple(null_values) if several else (null_values,)
     options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
+    check_options(mode, new_categories, match, drop := as_names(drop))
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
@@ -165,7 +172,9 @@ def import_csv(
     with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
         found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
         rows = Dataset(Query(Plan(ParquetSource.of(found), Schema(found.types)), here))
-        saved = rows.save(dest, mode=mode, storage_options=storage_options)
+        saved = rows.save(
+            dest, mode=mode, new_categories=new_categories, match=match, drop=drop, storage_options=storage_options
+        )
     return Dataset(Query(query_of(saved).plan, settings))
 
 
@@ -174,6 +183,9 @@ def import_arrow(
     dest: PathLike,
     *,
     mode: str = "create",
+    new_categories: str = "missing",
+    match: str | None = None,
+    drop: str | Iterable[str] = (),
     device: str = "auto",
     memory: int | str | None = None,
     partition_rows: int | None = None,
@@ -182,12 +194,13 @@ def import_arrow(
     """Stream rows into a store at `dest`, holding a part at a time, and return it opened.
 
     `data` is a DuckDB query, a Polars LazyFrame, a pyarrow dataset or scanner, the path of an Arrow IPC file, or
-    anything that `from_arrow` takes. The work is done in this process. `mode` is as for `save`: an append or an
-    update goes by way of a copy in the temporary folder.
+    anything that `from_arrow` takes. The work is done in this process. `mode`, `new_categories`, `match` and `drop`
+    are as for `save`. An append or an update goes by way of a copy in the temporary folder.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     if isinstance(data, Dataset | ColumnStore) and data.bins:
         raise ColumnTypeError("as a stream, binned columns would lose their bins: use Dataset.save()")
+    check_options(mode, new_categories, match, drop := as_names(drop))
     change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
     budget = open_executor(here).resources.budget
     with open_stream(data, part_bytes_of(budget), storage_options) as stream:
@@ -199,7 +212,14 @@ def import_arrow(
         with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
             ingest(stream.batches, schema, Save(Location.of(scratch), "create"), budget)
             rows = opened_store(Location.of(scratch), *read_manifest(Location.of(scratch)), here)
-            saved = rows.save(dest, mode=mode, storage_options=storage_options)
+            saved = rows.save(
+                dest,
+                mode=mode,
+                new_categories=new_categories,
+                match=match,
+                drop=drop,
+                storage_options=storage_options,
+            )
     return Dataset(Query(query_of(saved).plan, settings))
 
 

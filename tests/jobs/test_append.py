@@ -341,3 +341,39 @@ def test_older_bins_read_later_codes_as_missing(tmp_path, device):
         reference.assert_same(older.to_arrow(), pa.table({"x": np.uint8([1, *[0] * 301, 1])}))
     with pytest.raises(ColumnTypeError, match="other bins"):
         store.bin(bins).bin(store.bins)
+
+
+def test_an_append_names_the_odd_columns_of_both_sides(tmp_path):
+    built(tmp_path, a=[1], b=[2])
+    with pytest.raises(ColumnTypeError, match="store has column 'b', and only the new data has column 'c', 'd'"):
+        rows(a=[1], c=[2], d=[3]).save(tmp_path, mode="append")
+
+
+@pytest.mark.parametrize("type", ["int8", "uint64", "float16", "float32", "float64"])
+def test_no_value_lies_outside_chosen_edges(tmp_path, device, type):
+    first = rows(x=np.arange(10, 20).astype(type))
+    first.bin(first.fit_bins(edges={"x": [5, 50]})).save(tmp_path)
+    store, messages = told(rows(device, x=np.array([0] + [127] * 40).astype(type)), tmp_path)
+    assert (codes(store, "x"), messages) == ([2] * 10 + [1] + [3] * 40, [])
+
+
+@pytest.mark.parametrize("new_categories", ["missing", "extend"])
+def test_rows_that_were_binned_and_recoded_still_have_their_labels(tmp_path, new_categories):
+    first = rows(word=list("aaabbbccc"), y=[0, 0, 1, 0, 0, 1, 0, 1, 1])
+    fine = first.fit_bins("word")
+    merged = first.bin(fine).histogram(weights="y").merge_bins("y", max_bins=2)
+    first.bin(fine).bin(merged).save(tmp_path)
+    later = rows(word=["c", "z"], y=[0, 1]).bin(fine).bin(merged)
+    store, messages = told(later, tmp_path, new_categories=new_categories)
+    if new_categories == "extend":
+        assert (codes(store, "word")[-2:], messages) == ([2, 3], [])
+    else:
+        assert codes(store, "word")[-2:] == [2, 0]
+        assert "1 in 'word' (such as 'z')" in messages[0]
+
+
+def test_codes_that_cannot_be_extended_are_told(tmp_path):
+    bins = built(tmp_path, word=["a", "b"]).bins
+    later = ct.concat([rows(word=["a"]).bin(bins), rows(word=["z"]).bin(bins)])
+    _, (message,) = told(later, tmp_path, new_categories="extend")
+    assert "cannot get new codes: 1 in 'word'" in message

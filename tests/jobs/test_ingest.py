@@ -143,7 +143,7 @@ def test_bad_input_is_told_and_a_taken_destination_spares_the_stream(tmp_path):
     data = (tmp_path / "a.feather").read_bytes()
     (tmp_path / "a.feather").write_bytes(data.replace(b"\4\0\0\0\5\0\0\0", b"\0\0\0\4\5\0\0\0"))
     for bad, error, text in (
-        (tmp_path / "a.parquet", DataError, r"a\.parquet as an Arrow IPC file"),
+        (tmp_path / "a.parquet", DataError, r"a\.parquet is not an Arrow IPC file.*read_parquet"),
         (tmp_path / "a.feather", DataError, r"cannot read .*a\.feather"),
         (tmp_path / "lost", SourceNotFoundError, "lost"),
         ([1, 2], ColumnTypeError, r"import_arrow\(\) takes .* not list"),
@@ -239,3 +239,29 @@ def test_unequal_lengths_names_that_are_no_text_and_lazy_frames_are_told():
         ct.from_arrow({0: [1]})
     with pytest.raises(ColumnTypeError, match=r"not LazyFrame: stream it into a store with import_arrow\(\)"):
         ct.from_arrow(pl.LazyFrame({"x": [1]}))
+
+
+@pytest.mark.parametrize("form", ["arrow", "csv"])
+def test_an_import_takes_the_options_of_a_save(tmp_path, form):
+    def imported(columns, **options):
+        if form == "arrow":
+            return ct.import_arrow(columns, tmp_path / "store", **options)
+        pd.DataFrame(columns).to_csv(tmp_path / "rows.csv", index=False)
+        return ct.import_csv(tmp_path / "rows.csv", tmp_path / "store", **options)
+
+    first = ct.from_arrow({"id": [1], "word": ["a"]})
+    first.bin(first.fit_bins("word")).save(tmp_path / "store")
+    store = imported({"id": [2], "word": ["b"]}, mode="append", new_categories="extend")
+    assert store.head()["word"].to_pylist() == ["a", "b"]
+    with pytest.raises(ArgumentError, match="same order"):
+        imported({"id": [2, 1], "z": [8, 7]}, mode="update", match="id")
+    store = imported({"id": [1, 2], "z": [7, 8]}, mode="update", match="id", drop="word")
+    assert store.to_arrow().to_pydict() == {"id": [1, 2], "z": [7, 8]}
+    with pytest.raises(ArgumentError, match="match has no meaning"):
+        imported({"id": [1], "z": [7]}, mode="overwrite", match="id")
+
+
+def test_a_file_of_another_kind_is_named(tmp_path):
+    (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(DataError, match=r"rows\.csv as an Arrow IPC file"):
+        ct.import_arrow(tmp_path / "rows.csv", tmp_path / "store")

@@ -85,7 +85,8 @@ def test_the_same_column_of_another_store_or_in_another_order_is_written(store, 
     other = ct.from_arrow(pa.table({"id": -ROW})).save(tmp_path / "other")
     assert other.save(store, mode="update").to_arrow()["id"].to_pylist() == list(-ROW)
     backwards = ct.open_store(store).select("id").slice(None, None, -1)
-    assert backwards.save(store, mode="update").to_arrow()["id"].to_pylist() == list(-ROW[::-1])
+    with pytest.warns(ct.ColtileWarning, match="changed places"):
+        assert backwards.save(store, mode="update").to_arrow()["id"].to_pylist() == list(-ROW[::-1])
 
 
 @pytest.mark.parametrize(
@@ -224,3 +225,21 @@ def test_compaction_bundles_the_merged_rows_anew(tmp_path, device):
     merged = ct.compact_store(store, device=device).collect()
     assert len({merged.feature(name).column for name in bins}) == 1
     reference.assert_same(merged.to_arrow(), reference.binned(table, bins))
+
+
+@pytest.mark.filterwarnings("error::coltile.ColtileWarning")
+def test_an_update_tells_of_rows_that_have_changed_places(store):
+    folds = ct.concat([test for _, test in ct.open_store(store).kfold(3)]).with_columns(score=col("id") * 2)
+    before = snapshot(store)
+    with pytest.raises(ct.ColtileWarning, match=r"may have changed places.*match="):
+        folds.select("score").save(store, mode="update")
+    with pytest.raises(ArgumentError, match="same order"):
+        folds.select("id", "score").save(store, mode="update", match="id")
+    assert snapshot(store) == before
+    whole = folds.save(store, mode="update").to_arrow()
+    assert whole["score"].to_pylist() == [2 * row for row in whole["id"].to_pylist()]
+
+
+def test_an_update_that_only_lacks_a_column_says_how_to_drop_it(store):
+    with pytest.warns(ct.ColtileWarning, match=r"keeps 'word'.*drop="):
+        assert "word" in ct.open_store(store).drop("word").save(store, mode="update").schema.names

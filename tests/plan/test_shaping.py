@@ -5,6 +5,7 @@ import datetime
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -66,7 +67,7 @@ def test_concat_refuses_what_does_not_fit():
         ct.concat([ds, ds.with_columns(m=1)])
     with pytest.raises(ColumnTypeError, match="string in Dataset 1"):
         ct.concat([ds, of(n=["a"])])
-    with pytest.raises(ColumnTypeError, match="other bins"):
+    with pytest.raises(ColumnTypeError, match="is binned in Dataset 1 and not in Dataset 0"):
         ct.concat([ds, ds.bin(ds.fit_bins())])
     with pytest.raises(DataError, match="does not fit"):
         ct.concat([ds, of(n=[0.5])]).to_arrow()
@@ -155,8 +156,10 @@ def test_a_join_refuses_what_would_be_wrong():
         ds.join(ds, on="k")
     with pytest.raises(ColumnTypeError, match="int64 here and string in the table"):
         ds.join(pa.table({"k": ["1"]}), on="k")
-    with pytest.raises(ColumnNotFoundError):
+    with pytest.raises(ColumnNotFoundError, match="the table to join has no column 'k', only 'j'"):
         ds.join(pa.table({"j": [1]}), on="k")
+    with pytest.raises(ArgumentError, match="same name on both sides"):
+        ds.join(pa.table({"k": [1], "j": [2]}), on={"k": "j"})
     with pytest.raises(ArgumentError, match="'left' or 'inner'"):
         ds.join(pa.table({"k": [1]}), on="k", how="outer")
     many = ct.from_arrow(pa.table({"k": np.arange(100_000)}), memory="1MiB")
@@ -167,3 +170,29 @@ def test_a_join_refuses_what_would_be_wrong():
     zoned = of(t=pa.array([0], pa.timestamp("s", "UTC")))
     with pytest.raises(ColumnTypeError, match="cast"):
         zoned.join(pa.table({"t": pa.array([0], pa.timestamp("s"))}), on="t")
+
+
+def test_concat_refuses_codes_of_other_bins():
+    first, second = of(x=[1, 2]), of(x=[1, 3])
+    with pytest.raises(ColumnTypeError, match="other bins in Dataset 1"):
+        ct.concat([each.bin(each.fit_bins()) for each in (first, second)])
+
+
+@pytest.mark.parametrize("reader", [ct.read_parquet, ct.open_store])
+def test_rows_that_are_opened_twice_are_the_same_rows_until_they_change(tmp_path, reader):
+    def write(words):
+        table = pa.table({"id": np.arange(200), "word": words * 100})
+        if reader is ct.read_parquet:
+            pq.write_table(table, path)
+        else:
+            ct.from_arrow(table).save(path, mode="overwrite")
+
+    path = tmp_path / "rows"
+    write(["a", "b"])
+    for train, test in ct.concat([reader(path), reader(path).filter(col("id") < 99)]).kfold(3):
+        assert set(values(train)["id"]).isdisjoint(values(test)["id"])
+    bins = reader(path).fit_bins("word")
+    assert reader(path).bin(bins).filter(col("word") != "a").count() == 100
+    write(["a", "c"])
+    with pytest.warns(ct.ColtileWarning, match="labels that its bins lack"):
+        reader(path).bin(bins).filter(col("word") != "a")

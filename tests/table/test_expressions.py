@@ -331,3 +331,11 @@ def test_folders_of_days_are_compared_as_dates(tmp_path):
         pq.write_table(pa.table({"x": [day]}), tmp_path / f"day=2024-01-0{day}" / "part.parquet")
     kept = ct.read_parquet(tmp_path).filter(col("day").cast("date") >= date(2024, 1, 3))
     assert kept.to_arrow()["x"].to_pylist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("type", [pa.date32(), pa.date64()])
+@pytest.mark.parametrize(("zone", "days"), [("America/New_York", [30, 1]), ("Asia/Tokyo", [1, 2]), ("UTC", [1, 1])])
+def test_a_cast_to_a_date_gives_the_day_in_the_zone(compute, type, zone, days):
+    instants = pa.array([datetime(2013, 7, 1, 3, 30), datetime(2013, 7, 1, 23), None], pa.timestamp("ms"))
+    expected = [date(2013, 6 if day == 30 else 7, day) for day in days]
+    assert_column(compute(X.cast(type), x=instants.cast(pa.timestamp("ms", zone))), [*expected, None], type)

@@ -13,7 +13,7 @@ from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataErr
 from coltile.io.files import Location, Options, storage_errors
 from coltile.types.schema import as_names
 
-_FILE_MAGIC = b"ARROW1"
+_FILE_MAGIC, _PARQUET_MAGIC = b"ARROW1", b"PAR1"
 _GUESSED_VALUE_BYTES = 16
 _BATCH_ROWS = range(1 << 10, 1 << 17)
 
@@ -159,6 +159,8 @@ def _from_file(location: Location, stack: ExitStack) -> pa.RecordBatchReader:
         file = stack.enter_context(pa.OSFile(location.path) if location.local else location.fs.open(location.path))
         opening = file.read(len(_FILE_MAGIC))
         file.seek(0)
+    if opening.startswith(_PARQUET_MAGIC):
+        raise DataError(f"{location} is not an Arrow IPC file but Parquet, which read_parquet() opens")
     try:
         return _in_turn(pa.ipc.open_file(file)) if opening == _FILE_MAGIC else pa.ipc.open_stream(file)
     except (pa.ArrowException, OSError) as error:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coltile.columns.column import Column
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.remedies import must_be
+from coltile.errors import ColumnTypeError
 from coltile.io.store.appending import appended_schema, is_read_as
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
@@ -35,8 +34,6 @@ from coltile.types.schema import Schema
 
 
 def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
-    if new_categories not in ("missing", "extend"):
-        raise ArgumentError(must_be("new_categories", "'missing' or 'extend'", new_categories))
     old, given, extend = change.base, runner.unresolved, new_categories == "extend"
     schema = _with_longer_bins(old.schema, given.schema) if extend else old.schema
     schema = appended_schema(schema, given.schema, change.destination.store)

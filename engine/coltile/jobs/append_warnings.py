@@ -38,7 +38,18 @@ def warn_of_losses(
         remedy = Message(Remedy("new_categories", "extend"), " gives new labels codes") if extensible else _REFIT
         opening = f"of {rows:,} new rows, some have labels that the store's bins lack, which count as missing"
         warn(Message(f"{opening}: {_listed(unseen)}; ", remedy))
-    if gaps := [finding for name, loss in losses.items() for finding in _gaps(name, loss, rows, stored)]:
+    gaps = [finding for name, loss in losses.items() for finding in _gaps(name, loss, rows, stored)]
+    coded = [
+        (loss.missing, f"{loss.missing:,} in {name!r}")
+        for name, loss in losses.items()
+        if loss.missing and not schema.bins[name].other
+    ]
+    if extend and coded:
+        opening = (
+            f"of {rows:,} new rows, some came with the missing code, and labels that it hides cannot get new codes"
+        )
+        warn(f"{opening}: {_listed(coded)}; append the raw rows")
+    elif gaps:
         opening = f"of {rows:,} new rows, far more than before have the missing code"
         warn(f"{opening}, which may hide labels that the bins lack: {_listed(gaps)}; append the raw rows to know")
     outside = [

@@ -1,13 +1,15 @@
 """Let a store remember which of its rows are copies of one another, in the hidden column `COPY_OF`."""
 
+from dataclasses import replace
+
 import pyarrow as pa
 
 from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
-from coltile.jobs.update import update
-from coltile.plan.plan import Plan
+from coltile.jobs.update import reads_store, update
+from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.source import COPY_OF, ROW_BITS
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.steps.columns import Assign
@@ -24,9 +26,8 @@ def visible(schema: Schema) -> Schema:
 
 
 def stored_plan(source: StoreSource, manifest: Manifest) -> Plan:
-    if COPY_OF not in manifest.schema.types:
-        return Plan(source, manifest.schema)
-    return Plan(source, visible(manifest.schema), repeats=True, identity=COPY_OF)
+    plan = Plan(source, visible(manifest.schema), ancestry=ancestry_of(source.fingerprint()))
+    return replace(plan, repeats=True, identity=COPY_OF) if COPY_OF in manifest.schema.types else plan
 
 
 def for_save(runner: Runner) -> Runner:
@@ -37,8 +38,7 @@ def for_save(runner: Runner) -> Runner:
 def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
     """The rows to append, and the store, which first gets the hidden column if only they would have it."""
     plan, old, location = runner.unresolved, change.base, change.destination.store
-    from_itself = any(isinstance(each, StoreSource) and each.location == location for each in plan.source.origins)
-    if not (plan.repeats or from_itself):
+    if not (plan.repeats or reads_store(plan, location)):
         return _marked(runner, offset=old.rows) if COPY_OF in old.schema.types else runner, change
     if COPY_OF not in old.schema.types:
         # What does not fit is refused before the store changes.

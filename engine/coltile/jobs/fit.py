@@ -13,6 +13,7 @@ from coltile.errors.remedies import Message, argument
 from coltile.io.parquet.paths import IrregularError
 from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
+from coltile.ops.chosen_edges import whole_range
 from coltile.ops.fitting import Rule, Sketch, table_slots
 from coltile.ops.sample import HASH_BYTES, HELD_SAMPLES, SPARE_TEXT_BYTES
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, scratch
@@ -46,7 +47,7 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
     plan, features = runner.plan, {}
     for name, (feature, crowded, has_nan) in chain.from_iterable(block.items() for block in runner.merged(sink)):
         if name in edges:
-            feature = replace(feature, points=edges[name], values=None)
+            feature = replace(feature, points=edges[name], values=None, extent=whole_range(edges[name].dtype))
         if other and feature.categorical:
             feature = replace(feature, other=len(feature.points) + 1)
         elif crowded:

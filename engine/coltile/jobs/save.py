@@ -1,9 +1,10 @@
 """Write the rows as a new store, or in place of an old one."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from coltile.errors import ArgumentError
-from coltile.errors.remedies import Message, Remedy, argument
+from coltile.errors.remedies import Message, Remedy, argument, must_be
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
@@ -12,7 +13,14 @@ from coltile.plan.schedule import Schedule
 from coltile.plan.sizing import size_streaming
 
 
-def only_with_mode(needed: str, mode: str, **given: bool) -> None:
+def check_options(mode: str, new_categories: str, match: str | None, drop: Collection[str]) -> None:
+    _only_with_mode("append", mode, new_categories=new_categories != "missing")
+    _only_with_mode("update", mode, match=match is not None, drop=bool(drop))
+    if new_categories not in ("missing", "extend"):
+        raise ArgumentError(must_be("new_categories", "'missing' or 'extend'", new_categories))
+
+
+def _only_with_mode(needed: str, mode: str, **given: bool) -> None:
     """Refuse options that another mode would pass over."""
     for option in (option for option, is_given in given.items() if is_given and mode != needed):
         raise ArgumentError(Message(argument(option), " has no meaning without ", Remedy("mode", needed)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, warn
-from coltile.errors.remedies import LEAVE_OUT, Message, argument
+from coltile.errors.remedies import LEAVE_OUT, Message, Remedy, argument
 from coltile.io.files import Location
 from coltile.io.store.manifest import Manifest, Part, live_columns
 from coltile.io.store.publishing import Save
@@ -22,7 +22,7 @@ from coltile.plan.sources.source import COPY_OF
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.step import Keep
-from coltile.present.text import plural
+from coltile.present.text import listed, plural
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
 from coltile.types.dtypes import common_type
@@ -53,6 +53,10 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
         label_bytes |= {name: size for name, size in old.label_bytes.items() if name in ids and name not in new_ids}
         manifest = Manifest(schema, ids, label_bytes, _joined(old.parts, added, sorted(ids.values())))
         _warn_of_lost_features(old.schema, schema)
+        if match is None and plan.renumbered and reads_store(plan, stored.location) and ids.keys() - new_ids.keys():
+            _warn_of_moved_rows(stored.location)
+        if match is None and not names and not drop:
+            _warn_of_no_change(plan.schema, schema)
         change.publish(manifest)
     return manifest
 
@@ -87,8 +91,24 @@ def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
 
 def _warn_of_lost_features(old: Schema, new: Schema) -> None:
     if raw := [name for name in old.bins if name in new.types and name not in new.bins]:
-        listed = ", ".join(map(repr, raw[:5])) + (", …" if len(raw) > 5 else "")
-        warn(f"the update puts raw values in place of the codes of {listed}: bin them to keep them as features")
+        warn(
+            f"the update puts raw values in place of the codes of {listed(raw)}: bin them to keep them as features"
+        )
+
+
+def _warn_of_moved_rows(store: Location) -> None:
+    what = f"these rows of {store} may have changed places, as in a concat of folds, and an update goes by place: "
+    warn(Message(what, "check them against a key with ", Remedy("match")))
+
+
+def _warn_of_no_change(given: Schema, stored: Schema) -> None:
+    if left := [name for name in stored.types if name not in given.types and name != COPY_OF]:
+        what = f"the update changes nothing, and the store keeps {listed(left)}: to remove a column, name it in "
+        warn(Message(what, Remedy("drop", wording="save(drop=...)")))
+
+
+def reads_store(plan: Plan, location: Location) -> bool:
+    return any(isinstance(each, StoreSource) and each.location == location for each in plan.source.origins)
 
 
 def _is_stored(plan: Plan, name: str, stored: StoreSource) -> bool:

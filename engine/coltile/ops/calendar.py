@@ -14,6 +14,7 @@ from coltile.kernels import Array
 from coltile.types.dtypes import TICKS_PER_SECOND, time_unit
 
 DAY = 86_400
+WALL_CLOCK = pa.timestamp("s")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EPOCH_WEEKDAY = 3
 _PERIOD = 256 * DAY
@@ -47,6 +48,11 @@ def part(column: Column, name: str) -> Column:
     else:
         values = _date_part(column, seconds // DAY, name)
     return Column.of(column.backend, values.astype(np.int32), column.valid)
+
+
+def wall_clock(column: Column) -> Column:
+    """The whole seconds that a clock in the column's zone shows, as times without a zone."""
+    return Column(column.backend, WALL_CLOCK, _local_seconds(column), column.valid)
 
 
 def _date_part(column: Column, days: Array, name: str) -> Array:

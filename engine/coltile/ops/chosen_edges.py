@@ -34,3 +34,10 @@ def stored_edges(name: str, given: Any, type: pa.DataType) -> NDArray[Any]:
                 f"no {type} lies between the edges {edges[low]} and {edges[high]} of column {name!r}"
             )
     return np.array(stored, storage_dtype(type))
+
+
+def whole_range(dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The extent of chosen edges. Their end bins are meant to be open, so no later value lies outside."""
+    if dtype.kind in "iu":
+        return np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    return np.array([-np.inf, np.inf] if dtype.kind == "f" else [False, True], dtype)

@@ -62,6 +62,11 @@ def _common_schema(schemas: Sequence[Schema]) -> Schema:
                     f"Dataset {has} has column {name!r} and Dataset {lacks} does not: "
                     "drop() it there, or add it as None with with_columns()"
                 )
+            if (name in first.bins) != (name in other.bins):
+                has, lacks = (0, number) if name in first.bins else (number, 0)
+                raise ColumnTypeError(
+                    f"column {name!r} is binned in Dataset {has} and not in Dataset {lacks}: bin all of them alike"
+                )
             if first.bins.get(name) != other.bins.get(name):
                 raise ColumnTypeError(f"column {name!r} has other bins in Dataset {number}: bin all of them alike")
             types[name] = _common(name, types[name], other.types[name], number)

@@ -1,6 +1,6 @@
 """Extend a plan by the columns of a small table, matched by key."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
-from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
+from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, ColumnTypeError
 from coltile.errors.remedies import Message, argument, must_be
 from coltile.kernels import backend_for
 from coltile.ops import elementwise
@@ -17,27 +17,35 @@ from coltile.plan.cost import WORD_BYTES
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.lookup import PARTNER, CopyPartner, Locate
 from coltile.plan.steps.subsets import Filter
+from coltile.present.text import listed
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
 from coltile.table.expr import Term, bind, col
 from coltile.table.making import empty_batch
 from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, value_type
-from coltile.types.schema import Schema
+from coltile.types.schema import Schema, as_names
 
 _TABLES_IN_A_BUDGET = 2
 
 
-def check_join(schema: Schema, table: Schema, on: Sequence[str], how: str) -> None:
+def checked_keys(schema: Schema, table: Schema, keys: str | Iterable[str], how: str) -> Sequence[str]:
     """Refuse what can be refused before the table is read."""
     if how not in ("left", "inner"):
         raise ArgumentError(must_be("how", "'left' or 'inner'", how))
-    if not on:
+    if isinstance(keys, Mapping):
+        raise ArgumentError("join() takes keys that have the same name on both sides: rename() them on one")
+    if not (on := as_names(keys)):
         raise ArgumentError("join() needs at least one key column in `on`")
     for name in on:
         schema.type_of(name)
-        table.type_of(name)
+        if name not in table.types:
+            raise ColumnNotFoundError(
+                f"the table to join has no column {name!r}, only {listed(table.names)}: give its key that name, "
+                "after reset_index() if it is a pandas index"
+            )
     if clashes := [name for name in table.types if name in schema.types and name not in on]:
-        raise ArgumentError(f"both sides of the join have a column {clashes[0]!r}: rename or drop one")
+        raise ArgumentError(f"both sides of the join have a column {listed(clashes)}: rename or drop one")
+    return on
 
 
 def held_table(batches: Iterable[Batch], schema: Schema, budget: int) -> Batch:

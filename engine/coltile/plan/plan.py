@@ -1,5 +1,6 @@
 """A source and the steps that follow it."""
 
+import hashlib
 import math
 import uuid
 from collections.abc import Collection, Iterator
@@ -19,6 +20,11 @@ from coltile.types.schema import Schema, require_flat
 
 def unique_name() -> str:
     return uuid.uuid4().hex
+
+
+def ancestry_of(fingerprint: object) -> tuple[str]:
+    """Of rows that their source can identify, so that two Datasets which open them are known to be the same."""
+    return (hashlib.sha256(repr(fingerprint).encode()).hexdigest(),)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from coltile.plan.sources.counted import Counted
 from coltile.plan.sources.source import Source
 from coltile.plan.sources.taken import Taken
 from coltile.plan.sources.windowed import Windowed
-from coltile.plan.steps.columns import Bin, Rename
+from coltile.plan.steps.columns import Bin, Recode, Rename
 from coltile.plan.steps.step import Step
 
 
@@ -37,6 +37,9 @@ def _exposed(plan: Plan, sought: Mapping[str, str]) -> tuple[Plan, set[str]]:
         steps.append(step)
         if isinstance(step, Rename):
             sought = {final: step.old_names.get(name, name) for final, name in sought.items()}
+            continue
+        if isinstance(step, Recode):
+            # Its bins nest in the earlier ones, so they give the raw values the same codes.
             continue
         written = {final: name for final, name in sought.items() if name in step.writes}
         sought = {final: name for final, name in sought.items() if final not in written}

@@ -1,5 +1,7 @@
 """Single lines of text. It imports nothing, so the command line can use it before NumPy is loaded."""
 
+from collections.abc import Sequence
+
 
 def escaped(value: object) -> str:
     """Text with its control characters spelled out, so that they cannot drive a terminal."""
@@ -14,3 +16,7 @@ def printable(value: object, length: int = 60) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(map(repr, names[:most])) + (", …" if len(names) > most else "")

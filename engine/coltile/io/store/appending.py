@@ -6,17 +6,17 @@ import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
 from coltile.io.files import Location
+from coltile.present.text import listed
 from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, label_type, value_type, widens
 from coltile.types.schema import Schema
 
 
 def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
     """The store's schema, with wider types where the new rows have them. They may be raw where it has codes."""
+    _check_names(old, new, store)
     types = dict(old.types)
-    for name in {**old.types, **new.types}:
-        if name not in old.types or name not in new.types:
-            problem = f"only {'the store' if name in old.types else 'the new data'} has column {name!r}"
-        elif name in new.bins and name not in old.bins:
+    for name in old.types:
+        if name in new.bins and name not in old.bins:
             problem = f"column {name!r} is binned here and not there"
         elif name in new.bins and not old.bins[name].extends(new.bins[name]):
             problem = f"column {name!r} has other bins; leave it unbinned, and it gets the store's"
@@ -29,6 +29,19 @@ def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
             continue
         raise ColumnTypeError(f"cannot append to {store}: {problem}")
     return replace(old, types=types)
+
+
+def _check_names(old: Schema, new: Schema, store: Location) -> None:
+    """Both sides at once, which shows a column that has been renamed."""
+    problems = [
+        f"only {side} has column {listed(names)}"
+        for side, ours, theirs in (("the store", old, new), ("the new data", new, old))
+        if (names := [name for name in ours.types if name not in theirs.types])
+    ]
+    if problems:
+        raise ColumnTypeError(
+            f"cannot append to {store}: {', and '.join(problems)}; an append needs the same columns"
+        )
 
 
 def _joint_type(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:

@@ -69,6 +69,13 @@ class ParquetSource(Origin):
             problems=survey.problems,
         )
 
+    def fingerprint(self) -> object:
+        """The same for two surveys of unchanged local files. Without a digest, a stamp may be too coarse."""
+        return [
+            (found.location.path, found.size, found.stamp, found.touched, found.digest or found.listing, keys)
+            for found, keys in ((file.source, file.keys) for file in self.chunks)
+        ]
+
     def describe(self) -> str:
         return plural(len(self.chunks), "Parquet file")
 

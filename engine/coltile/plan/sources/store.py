@@ -61,6 +61,10 @@ class StoreSource(Origin):
             part_rows=max((part.rows for part in manifest.parts), default=0),
         )
 
+    def fingerprint(self) -> object:
+        """The same for two openings of an unchanged store, whose files have random names."""
+        return self.location.path, self.generation, [part.files[:1] for part in self.chunks[-1:]]
+
     def describe(self) -> str:
         return f"the store at {self.location}, in {plural(len(self.chunks), 'part')}"
 

@@ -131,6 +131,8 @@ def _cast(term: Term, type: pa.DataType) -> Term:
     allowed = kinds <= set(_PLAIN) or (kinds <= set(_ORDERED) and len(kinds - {"int"}) == 1)
     if not allowed or pa.types.is_dictionary(type) or pa.types.is_null(type):
         raise ColumnTypeError(f"cannot cast {term.type} to {type}")
+    if pa.types.is_date(type) and calendar.zone_of(term.type) is not None:
+        term = Term(calendar.WALL_CLOCK, calendar.wall_clock, (term,))
     return _as(term, type)
 
 
