@@ -181,6 +181,8 @@ def test_a_projection_is_the_buffers_that_one_can_count_by_hand(device):
         "which bundles use each row, and one feature's rows": (16, "host"),
         "freed but not yet returned": (128, "host"),
     }
+    if device != "cpu":
+        expected["pinned memory"] = 64, "host"
     for name, (kib, place) in expected.items():
         assert lines[name] == f"{kib}.00 kiB on the {place}"
     assert f"({1024 * sum(kib for kib, _ in expected.values()):,} bytes)" in lines["projected peak"]
