@@ -109,7 +109,7 @@ def test_only_its_own_folders_are_replaced(tmp_path):
     for name in ("store", "foreign", "file.parquet", ""):
         with pytest.raises(DestinationExistsError, match="not a folder that write_parquet"):
             numbers(NEW).write_parquet(tmp_path / name, mode="overwrite")
-    with pytest.raises(DestinationExistsError, match="has Parquet files: mode='overwrite'"):
+    with pytest.raises(DestinationExistsError, match="has Parquet files: pass mode='overwrite'"):
         numbers(NEW).write_parquet(tmp_path / "own")
     with pytest.raises(ArgumentError, match="'create' or 'overwrite', not 'append'"):
         numbers(NEW).write_parquet(tmp_path / "own", mode="append")
