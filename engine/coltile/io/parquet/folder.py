@@ -82,10 +82,8 @@ class ParquetFolder:
             )
         if names and self._mode == "create":
             what = "an unfinished job's files" if any(map(UNFINISHED.fullmatch, names)) else "Parquet files"
-            overwrite = Remedy("mode", "overwrite")
-            raise DestinationExistsError(
-                Message(f"{location} has {what}: pass ", overwrite, ", or choose another path")
-            )
+            overwrite = Remedy("mode", "overwrite", "pass mode='overwrite'")
+            raise DestinationExistsError(Message(f"{location} has {what}: ", overwrite, ", or choose another path"))
         return names
 
     @contextmanager
