@@ -88,6 +88,14 @@ def test_long_labels_that_leave_the_sample_are_let_go(dataset_of):
     fitting.assert_fitted(feature, labels, fitting.fitting_sample(labels, range(12_000), 1_000, 0, 0), 0, 30)
 
 
+def test_a_label_that_a_large_sample_holds_many_times_is_counted_once(dataset_of):
+    labels = [str(number) if number % 10 else f"common {number % 70}" for number in range(60_000)]
+    ds = dataset_of(pa.table({"x": labels}), device="cpu", partition_rows=25_000)
+    with pytest.warns(ct.ColtileWarning, match="max_categories"):
+        feature = ds.fit_bins(sample_rows=40_000, max_categories=7)["x"]
+    assert feature.categories.tolist() == [f"common {number}" for number in range(0, 70, 10)]
+
+
 def test_repeats_of_a_few_rows_and_many_distinct_numbers_outgrow_the_first_buffers(device):
     ds = ct.from_arrow(pa.table({"x": np.arange(1.0, 20_001)}), device=device, memory="4MiB")
     assert ds.fit_bins(max_bins=20_000, sample_rows=10)["x"].values.tolist() == list(range(1, 20_001))

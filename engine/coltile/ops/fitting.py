@@ -122,7 +122,11 @@ class Sketch:
             sample = joined(self.samples, self.threshold)
             labels, counts = sample.labels, np.bincount(sample.values)
         order = pc.array_sort_indices(labels)
-        return labels.take(order), counts[host_values(order)]
+        labels, counts = labels.take(order), counts[host_values(order)]
+        if len(labels) < 2:
+            return labels, counts
+        begins = np.concatenate([[True], host_values(pc.not_equal(labels[1:], labels[:-1]))])
+        return labels.filter(host_array(begins)), np.add.reduceat(counts, np.flatnonzero(begins))
 
 
 def united(first: Any, second: Any, limit: int) -> Any:

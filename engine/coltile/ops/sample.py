@@ -19,6 +19,7 @@ LAST_HASH = (1 << 8 * HASH_BYTES) - 1
 HELD_SAMPLES = 1.5
 """A task drops the rows that have left a sample when it holds this many times the sample."""
 SPARE_TEXT_BYTES = 1 << 18
+_CHEAPLY_HASHED_LABELS = 1 << 14
 
 
 def thresholds(sample_rows: int, ordinary_rows: Any) -> Any:
@@ -47,15 +48,21 @@ class Sample(NamedTuple):
         return Sample(self.hashes.take(rows), self.values.take(rows), self.labels)
 
     def compacted(self) -> "Sample":
-        """With each label that its rows have once, and no other."""
+        """With only the labels that its rows have, and each once unless they are nearly as many as the rows."""
         if self.labels is None:
             return self
         used = np.zeros(len(self.labels), np.bool_)
         used[self.values] = True
-        encoded = pc.dictionary_encode(self.labels.filter(host_array(used)))
+        labels = self.labels.filter(host_array(used))
+        if isinstance(labels, pa.ChunkedArray):
+            labels = pa.concat_arrays([pa.nulls(0, labels.type), *labels.chunks])
         positions = np.zeros(len(used), np.int32)
-        positions[used] = host_values(encoded.indices)
-        return Sample(self.hashes, positions.take(self.values), encoded.dictionary)
+        if len(labels) > max(len(self.values) // 2, _CHEAPLY_HASHED_LABELS):
+            positions[used] = np.arange(len(labels), dtype=np.int32)
+        else:
+            encoded = pc.dictionary_encode(labels)
+            positions[used], labels = host_values(encoded.indices), encoded.dictionary
+        return Sample(self.hashes, positions.take(self.values), labels)
 
 
 def joined(samples: Sequence[Sample], threshold: int) -> Sample:
@@ -66,8 +73,7 @@ def joined(samples: Sequence[Sample], threshold: int) -> Sample:
     hashes = np.concatenate([part.hashes for part in parts])
     if parts[0].labels is None:
         return Sample(hashes, np.concatenate([part.values for part in parts]))
-    parts = [part.compacted() for part in parts]
     labels: list[pa.Array] = [part.labels for part in parts]
     starts = np.cumsum([0, *map(len, labels[:-1])], dtype=np.int32)
     positions = np.concatenate([part.values + start for part, start in zip(parts, starts, strict=True)])
-    return Sample(hashes, positions, pa.concat_arrays(labels)).compacted()
+    return Sample(hashes, positions, pa.chunked_array(labels)).compacted()

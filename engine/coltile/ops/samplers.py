@@ -117,7 +117,7 @@ class Samplers:
         hashes, values = (array[: self._records["held"][column]] for array in self._arrays[column])
         if column not in self._texts:
             return Sample(hashes, values)
-        return Sample(hashes, values - 1, pa.concat_arrays(self._texts[column].parts)).compacted()
+        return Sample(hashes, values - 1, pa.chunked_array(self._texts[column].parts)).compacted()
 
     def _tidy(self, column: int) -> None:
         """Let go of the labels that repeat, and of those that the sample has lost."""
