@@ -200,6 +200,8 @@ def import_arrow(
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     if isinstance(data, Dataset | ColumnStore) and data.bins:
         raise ColumnTypeError("as a stream, binned columns would lose their bins: use Dataset.save()")
+    if isinstance(data, Dataset) and query_of(data).plan.repeats:
+        warn("a stream does not say which rows are copies, so later folds may part them: use Dataset.save()")
     check_options(mode, new_categories, match, drop := as_names(drop))
     change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
     budget = open_executor(here).resources.budget

@@ -104,6 +104,15 @@ def test_rows_that_a_store_appends_to_itself_are_copies(tmp_path):
         later.select().save(tmp_path / "store", mode="update", drop=["id", "y"])
 
 
+def test_a_store_of_a_bootstrap_knows_the_rows_that_it_was_drawn_from(tmp_path):
+    ds = numbered(300)
+    ds.sample(1.0, replace=True).save(tmp_path / "store")
+    both = ds.save(tmp_path / "store", mode="append")
+    assert_no_leak(both, both.kfold(3))
+    with pytest.warns(ct.ColtileWarning, match="which rows are copies"):
+        ct.import_arrow(both, tmp_path / "streamed")
+
+
 def test_balanced_folds_of_ten_groups(device):
     ds = numbered(200, device, g=np.arange(200) % 10)
     pairs = ds.kfold(5, key="g", balanced=True)

@@ -160,6 +160,10 @@ def test_a_key_in_ranges_is_told():
     for draw in (lambda: ds.sample(0.5, key="id"), lambda: ds.kfold(2, key="id")):
         with pytest.warns(ColtileWarning, match="count as one group"):
             draw()
+    names = ct.from_arrow(pa.table({"id": ["a", "b", "c"]}))
+    assert names.bin(names.fit_bins()).sample(1.0, key="id").count() == 3
+    with pytest.warns(ColtileWarning, match="labels that its bins lack"):
+        names.bin(names.slice(0, 1).fit_bins()).kfold(2, key="id")
 
 
 def random_column(rng, kind, size):

@@ -39,7 +39,7 @@ def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
     """The rows to append, and the store, which first gets the hidden column if only they would have it."""
     plan, old, location = runner.unresolved, change.base, change.destination.store
     if not (plan.repeats or reads_store(plan, location)):
-        return _marked(runner, offset=old.rows) if COPY_OF in old.schema.types else runner, change
+        return _marked(runner) if COPY_OF in old.schema.types else runner, change
     if COPY_OF not in old.schema.types:
         # What does not fit is refused before the store changes.
         appended_schema(old.schema, plan.schema, location)
@@ -49,10 +49,10 @@ def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
     return _marked(runner), change
 
 
-def _marked(runner: Runner, offset: int = 0) -> Runner:
+def _marked(runner: Runner) -> Runner:
     plan = runner.unresolved
     number = col(plan.identity)
-    in_one_space = (number + number // _NUMBERS * _SPACE_STRIDE + offset) % _NUMBERS
+    in_one_space = (number + number // _NUMBERS * _SPACE_STRIDE) % _NUMBERS
     term = bind(in_one_space, Schema({plan.identity: pa.int64()}))
     plan = plan.then(Assign({COPY_OF: term}), plan.schema.adding({COPY_OF: term.type}))
     return Runner(plan, (*runner.names, COPY_OF), runner.executor)

@@ -76,12 +76,18 @@ def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, i
 
 def _check_key(schema: Schema, key: str) -> None:
     schema.type_of(as_names([key])[0])
-    feature = schema.bins.get(key)
-    if feature is not None and not feature.categorical and feature.values is None:
-        warn(
-            f"the key {key!r} is binned, so all values in one of its bins count as one group: "
-            "leave it out of the bins, or keep an unbinned copy for the key"
-        )
+    feature, covered = schema.bins.get(key), schema.lineage_of(key).covered
+    if (
+        feature is None
+        or (covered and feature.categorical and feature.shared is None)
+        or feature.values is not None
+    ):
+        return
+    joined = "any labels that its bins lack or merge" if feature.categorical else "all values in one of its bins"
+    warn(
+        f"the key {key!r} is binned, so {joined} count as one group: "
+        "leave it out of the bins, or keep an unbinned copy for the key"
+    )
 
 
 def sample(plan: Plan, fraction: float, seed: int, with_replacement: bool, key: str | None) -> Plan:
