@@ -14,7 +14,7 @@ import pyarrow as pa
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream
