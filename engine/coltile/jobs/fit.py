@@ -97,6 +97,8 @@ class Fit(MergingSink):
         rows, rules = int(block.source.length * block.growth), self._rules(block.schema).values()
         gathered = int(min(rows, HELD_SAMPLES * self.sample_rows))
         sizes = [storage_dtype(rule.type).itemsize for rule in rules]
+        sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
+        waiting = min(rows - gathered, gathered)
         tables = (
             table_slots(min(rows, rule.limit)) * storage_dtype(rule.type).itemsize
             for rule in rules
@@ -109,9 +111,8 @@ class Fit(MergingSink):
             scratch("hashes, as made and halved", WORD_BYTES + HASH_BYTES),
             scratch("the places and hashes of rows that may be sampled", 2 * (WORD_BYTES + HASH_BYTES)),
             scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
-            Buffer(
-                "output", "the sample and its hashes", "host", gathered * sum(HASH_BYTES + size for size in sizes)
-            ),
+            Buffer("output", "the sample and its hashes", "host", gathered * sample_row_bytes),
+            Buffer("output", "samples that wait to be merged", "host", waiting * sample_row_bytes),
             Buffer("output", "hash tables of distinct numbers", "host", sum(tables)),
             Buffer("output", "the text of both, in pieces and joined", "host", 2 * text_bytes),
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
@@ -124,7 +125,7 @@ class Fit(MergingSink):
                     "a batch's distinct numbers",
                     _SLOT_BYTES * sum(min(rows, each.limit) for each in rules if not each.labelled),
                 ),
-                *in_transfer("a batch's share of the sample", row_bytes=sum(HASH_BYTES + size for size in sizes)),
+                *in_transfer("a batch's share of the sample", row_bytes=sample_row_bytes),
             ),
         )
 

@@ -18,7 +18,7 @@ from coltile.ops.sample import Sample, joined, thresholds
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 
-_UNJOINED_SAMPLES = 3
+_UNJOINED_SAMPLES = 1.5
 _SLOTS_PER_VALUE = 16
 _CACHED_SLOTS = 1 << 16
 
