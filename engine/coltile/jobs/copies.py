@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from coltile.columns.column import Column
 from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
@@ -13,7 +14,7 @@ from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.source import COPY_OF, ROW_BITS
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.steps.columns import Assign
-from coltile.table.expr import bind, col
+from coltile.table.expr import Term, bind, col
 from coltile.types.schema import Schema
 
 _NUMBERS = 1 << ROW_BITS
@@ -51,8 +52,12 @@ def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
 
 def _marked(runner: Runner) -> Runner:
     plan = runner.unresolved
-    number = col(plan.identity)
-    in_one_space = (number + number // _NUMBERS * _SPACE_STRIDE) % _NUMBERS
-    term = bind(in_one_space, Schema({plan.identity: pa.int64()}))
+    numbers = bind(col(plan.identity), Schema({plan.identity: pa.int64()}))
+    term = Term(pa.int64(), _in_one_space, (numbers,))
     plan = plan.then(Assign({COPY_OF: term}), plan.schema.adding({COPY_OF: term.type}))
     return Runner(plan, (*runner.names, COPY_OF), runner.executor)
+
+
+def _in_one_space(numbers: Column) -> Column:
+    spaces = numbers.values >> ROW_BITS
+    return Column.of(numbers.backend, (numbers.values + spaces * _SPACE_STRIDE) % _NUMBERS)
