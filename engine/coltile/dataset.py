@@ -199,7 +199,7 @@ class Dataset(Displayed):
         sample_rows: int = 200_000,
         seed: int = 0,
     ) -> Bins:
-        """Bins for the named columns, or for all that are not binned yet, in one pass.
+        """Bins for the named columns, or for all that are not binned yet, as a rule in one pass.
 
         A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
         sample of about `sample_rows` that are neither missing nor zero. Strings, binary and dictionaries are

@@ -1,5 +1,7 @@
 """The fitting sample: which rows it has, and that it takes one pass."""
 
+from unittest import mock
+
 import dask
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.jobs.ledger import pooled_counts
+from coltile.jobs.runner import Runner
 from tests.support import fitting
 
 
@@ -78,6 +81,52 @@ def test_the_sample_is_the_ordinary_rows_with_the_least_hashes(dataset_of, devic
             feature, values, fitting.fitting_sample(values, range(len(values)), 400, 3, 0), **limits
         )
     assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=400, seed=3, **limits)
+
+
+def changing_table(rows):
+    """Columns whose first third misleads a forecast, and some that it does not."""
+    random = np.random.default_rng(2)
+    early, last = np.arange(rows) < rows // 3, np.arange(rows) == rows - 1
+    few, words = random.integers(1, 4, rows), np.array([f"w{number}" for number in random.zipf(1.3, rows)])
+    columns = {
+        "turns sparse": np.where(early, random.normal(size=rows), 0),
+        "turns crowded": np.where(early, few - 1, random.integers(0, 200, rows)),
+        "turns wordy": np.where(early, "same", words),
+        "turns dense": np.where(early & (few > 1), 0, random.normal(size=rows)),
+        "arrives late": pa.array(random.normal(size=rows), mask=early),
+        "a last zero": np.where(last, 0, few),
+        "a last NaN": np.where(last, np.nan, few - 1),
+        "a last value": np.where(last, 99, few - 1),
+        "a last label": np.where(last, "rare", "usual"),
+        "steady": random.normal(size=rows),
+    }
+    return pa.table(columns)
+
+
+@pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
+@pytest.mark.parametrize("partition_rows", [None, 20_000, 60_000])
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_a_table_that_changes_on_the_way_gets_the_same_bins(tmp_path, partition_rows, use_dictionary):
+    table, limits = changing_table(60_000), {"max_bins": 15, "max_categories": 20}
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=use_dictionary)
+    ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=partition_rows)
+    bins = ds.fit_bins(sample_rows=500, **limits)
+    assert list(bins) == table.column_names
+    for name, feature in bins.items():
+        values = table[name].to_pylist()
+        sample = fitting.fitting_sample(values, range(len(values)), 500, 0, 0)
+        fitting.assert_fitted(feature, values, sample, **limits)
+    assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=500, **limits)
+    assert [name for name, feature in bins.items() if feature.fitted and feature.fitted.had_nan] == ["a last NaN"]
+
+
+def test_only_columns_that_change_on_the_way_are_read_twice(tmp_path):
+    pq.write_table(changing_table(60_000), tmp_path / "rows.parquet", row_group_size=5_000)
+    ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=60_000)
+    with mock.patch.object(Runner, "merged", autospec=True, side_effect=Runner.merged) as merged:
+        ds.fit_bins(sample_rows=500, max_bins=15, max_categories=20, other=True)
+    _, again = (call.args[0].names for call in merged.call_args_list)
+    assert again == ["turns sparse", "turns crowded", "turns wordy"]
 
 
 def test_long_labels_that_leave_the_sample_are_let_go(dataset_of):

@@ -68,6 +68,7 @@ def test_nvrtc_compiles(kernel, architecture):
     assert ".local" not in ptx, "an array has left the registers"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [*catalog.BIN.values(), *catalog.LAYOUT.values()], ids=name_of)
 def test_wide_accesses_survive_the_compiler(kernel):
     ptx = compile_to_ptx(kernel, "sm_90")

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
     from coltile.io.parquet.stretches import Stretch
     from coltile.ops.sketching import Sketcher
 
+_FORESEEN_SAMPLES = 2
+"""A table with fewer rows than this many samples gains nothing from a forecast."""
 _HASHED_LABEL_BYTES = 64
 """What Arrow's hash table takes for each label while it grows."""
 _SLOT_BYTES = 4 * WORD_BYTES
@@ -44,8 +45,9 @@ class _Result(NamedTuple):
 
 
 def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
-    plan, features = runner.plan, {}
-    for name, (feature, crowded, has_nan) in chain.from_iterable(block.items() for block in runner.merged(sink)):
+    plan, features, results = runner.plan, {}, _results(runner, sink)
+    for name in runner.names:
+        feature, crowded, has_nan = results[name]
         if name in edges:
             feature = replace(feature, points=edges[name], values=None, extent=whole_range(edges[name].dtype))
         if other and feature.categorical:
@@ -55,6 +57,21 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
         fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name), has_nan)
         features[name] = replace(feature, fitted=fitted)
     return Bins(features)
+
+
+def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
+    """Where a second read is cheap, a forecast spares most of the sampling."""
+    source = runner.plan.source
+    is_near = not any(origin.fetched for origin in source.origins)
+    total_rows = source.length if is_near and source.length > _FORESEEN_SAMPLES * sink.sample_rows else 0
+    results = _joined(runner.merged(replace(sink, total_rows=total_rows)))
+    if missed := [name for name in runner.names if name not in results]:
+        results |= _joined(Runner(runner.plan, missed, runner.executor).merged(sink))
+    return results
+
+
+def _joined(blocks: Iterable[dict[str, _Result]]) -> dict[str, _Result]:
+    return {name: result for block in blocks for name, result in block.items()}
 
 
 def _warn_of_cap(name: str, max_categories: int) -> None:
@@ -76,6 +93,8 @@ class Fit(MergingSink):
     zero_as_missing: bool
     salt: int
     sample_rows: int
+    total_rows: int = 0
+    """The source's, to sample its pages by an `ops.forecast`. Columns for which that fails have no result."""
 
     @property
     def reads(self) -> Collection[str]:
@@ -134,32 +153,33 @@ class Fit(MergingSink):
             # pyarrow starts again on pages that the page reader does not understand.
             with suppress(IrregularError):
                 return self._consume_pages(partition, stretches)
-        sketcher = self._sketcher(partition)
+        sketcher = self._sketcher(partition, 0)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
         return sketcher.finish()
 
     def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
-        sketcher, row = self._sketcher(partition), partition.span.start
+        sketcher, row = self._sketcher(partition, self.total_rows), partition.span.start
         for rows, bands, others in stretches:
             sketcher.add_pages(bands, rows, others.columns(others.entries), row)
             row += len(rows)
             del others
         return sketcher.finish()
 
-    def _sketcher(self, partition: Partition) -> "Sketcher":
+    def _sketcher(self, partition: Partition, total_rows: int) -> "Sketcher":
         # It imports Numba.
         from coltile.ops.sketching import Sketcher
 
         pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
-        return Sketcher(self._rules(partition.schema), self.salt, len(partition.span), pooled)
+        return Sketcher(self._rules(partition.schema), self.salt, len(partition.span), pooled, total_rows)
 
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
 
     def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
-        return {name: _Result(*sketch.to_bins(), sketch.has_nan) for name, sketch in result.items()}
+        usable = {name: sketch for name, sketch in result.items() if not self.total_rows or sketch.suffices}
+        return {name: _Result(*sketch.to_bins(), sketch.has_nan) for name, sketch in usable.items()}
 
 
 def _text_bytes(block: Plan, rows: int) -> int:

@@ -18,6 +18,7 @@ from coltile.ops.sample import Sample, joined, thresholds
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 
+NO_SAMPLE = -1
 _UNJOINED_SAMPLES = 1.5
 _SLOTS_PER_VALUE = 16
 _CACHED_SLOTS = 1 << 16
@@ -51,6 +52,8 @@ class Sketch:
     """The values of all ordinary rows, as Arrow labels or a NumPy array. None if they are more than the limit."""
     samples: Sequence[Sample]
     """They may also hold rows above the threshold."""
+    reach: int
+    """They hold every ordinary row up to this hash. With `NO_SAMPLE`, counts tell only whether there is any row."""
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +69,11 @@ class Sketch:
         has_zero = self.zero_rows > 0 and not self.rule.zero_as_missing
         return self.distinct is not None and len(self.distinct) + has_zero <= self.rule.limit
 
+    @property
+    def suffices(self) -> bool:
+        """Whether bins can be made of it, which a forecast that failed prevents."""
+        return self._is_complete or self.threshold <= self.reach
+
     @classmethod
     def merged(cls, sketches: Sequence["Sketch"]) -> "Sketch":
         """A new sketch of all their rows. The given ones are left as they are, as Dask may retry."""
@@ -80,7 +88,8 @@ class Sketch:
         if sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
             samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows))]
         zero_rows, has_nan = sum(each.zero_rows for each in sketches), any(each.has_nan for each in sketches)
-        return cls(rule, ordinary_rows, zero_rows, has_nan, distinct, samples)
+        reach = min(sketch.reach for sketch in sketches)
+        return cls(rule, ordinary_rows, zero_rows, has_nan, distinct, samples, reach)
 
     def to_bins(self) -> tuple[FeatureBins, bool]:
         """The feature's bins, and whether some labels were left without a code."""

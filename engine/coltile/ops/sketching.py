@@ -13,11 +13,12 @@ from coltile.columns.column import Column, moved
 from coltile.kernels import Array, Backend, backend_for
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.sampling import hash_rows
-from coltile.kernels.cpu.plain.tally import COUNTED, EACH, TRIAL
+from coltile.kernels.cpu.plain.tally import COUNTED, EACH, LOOSE_TRIAL, TRIAL
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.cuda.sketching import Values, pick, tally
 from coltile.ops.entries import Entries, Pages, Usage
-from coltile.ops.fitting import Rule, Sketch, united
+from coltile.ops.fitting import NO_SAMPLE, Rule, Sketch, united
+from coltile.ops.forecast import Counts, Forecast
 from coltile.ops.hashing import mix_on
 from coltile.ops.rows import gather
 from coltile.ops.sample import thresholds
@@ -25,14 +26,19 @@ from coltile.ops.samplers import Candidates, Samplers
 from coltile.ops.tallies import Piece, Tallies, bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
-Counts = NDArray[np.int64]
-
 
 class Sketcher:
     """One task's sketches."""
 
-    def __init__(self, rules: Mapping[str, Rule], salt: int, rows: int, pooled: Callable[[Counts], Counts]) -> None:
-        """`rows` is about how many may come.
+    def __init__(
+        self,
+        rules: Mapping[str, Rule],
+        salt: int,
+        rows: int,
+        pooled: Callable[[Counts], Counts],
+        total_rows: int,
+    ) -> None:
+        """`rows` is about how many may come. With the whole job's `total_rows`, pages are sampled by a `Forecast`.
 
         `pooled` is told the ordinary rows that each column has had here so far. It returns how many the whole
         job has at least, which spares sampling rows that a merge would drop.
@@ -43,6 +49,8 @@ class Sketcher:
         self._sample_rows = listed[0].sample_rows
         self._tallies = Tallies([storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed])
         self._samplers = Samplers(listed, rows)
+        self._forecast = Forecast([rule.limit for rule in listed], total_rows)
+        self._foresees = total_rows > 0
         self._labels: dict[str, pa.Array | None] = {
             name: pa.nulls(0, label_type(rule.type)) for name, rule in rules.items() if rule.labelled
         }
@@ -78,6 +86,7 @@ class Sketcher:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
         host = backend_for("cpu")
         candidates = Candidates(hash_rows(range(first_row, first_row + len(rows)), self._salt), host)
+        self._forecast.advance(len(rows))
         for band in bands:
             self._settle([each for each in band.entries(rows) if each.is_dictionary and not each.settled])
             self._add_usages(band.usage(rows))
@@ -86,22 +95,35 @@ class Sketcher:
             band.release(rows.stop)
         if others:
             self._add_columns(others, candidates, host)
+        if self._foresees:
+            self._forecast.review(self._distinct_counts())
 
     def finish(self) -> dict[str, Sketch]:
-        self._thresholds(())
-        tallies, sketches = self._tallies, {}
+        reaches, tallies, sketches = self._thresholds(self._rules), self._tallies, {}
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
         for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
             distinct = self._labels[name] if name in self._labels else tallies.distinct(number)
-            samples, has_nan = [self._samplers.finish(number)], bool(tallies.nan_rows[number])
-            sketches[name] = Sketch(self._rules[name], ordinary_rows, zero_rows, has_nan, distinct, samples)
+            samples, has_nan = [self._samplers.finish(number)] if name in reaches else [], tallies.nan_rows[number]
+            reach = reaches.get(name, NO_SAMPLE)
+            sketches[name] = Sketch(
+                self._rules[name], ordinary_rows, zero_rows, bool(has_nan), distinct, samples, reach
+            )
         return sketches
 
     def _thresholds(self, names: Collection[str]) -> dict[str, int]:
-        """Lower them for the rows that have been counted, and return some."""
-        lowered = self._samplers.thresholds
-        lowered[:] = thresholds(self._sample_rows, self._pooled(self._tallies.ordinary_rows))
-        return dict(zip(names, lowered[[self._numbers[name] for name in names]].tolist(), strict=True))
+        """Lower them for the rows that have been counted, and return those of some columns, if they are sampled."""
+        counted, lowered = self._tallies.ordinary_rows, self._samplers.thresholds
+        expected = np.maximum(self._pooled(counted), self._forecast.ordinary_rows(counted))
+        np.minimum(lowered, thresholds(self._sample_rows, expected), out=lowered)
+        sampled = [name for name in names if not self._forecast.unsampled[self._numbers[name]]]
+        return dict(zip(sampled, lowered[[self._numbers[name] for name in sampled]].tolist(), strict=True))
+
+    def _distinct_counts(self) -> Counts:
+        """More than its limit, for a column that has outgrown it."""
+        counts: Counts = self._tallies.found.copy()
+        for name, known in self._labels.items():
+            counts[self._numbers[name]] = self._rules[name].limit + 1 if known is None else len(known)
+        return counts
 
     def _offer(self, columns: Mapping[str, Column], hashes: NDArray[np.uint32]) -> None:
         self._samplers.offer({self._numbers[name]: column for name, column in columns.items()}, hashes)
@@ -132,13 +154,15 @@ class Sketcher:
         self._labels[name] = united(self._labels[name], labels, self._rules[name].limit)
 
     def _settle(self, dictionaries: Sequence[Entries]) -> None:
-        numeric = []
+        numeric, trials = [], []
         for each in dictionaries:
             if each.name in self._labels:
                 each.settled = self._adds_no_label(each.name, each.values)
             else:
                 numeric.append(each)
-        trials = [Piece(self._numbers[each.name], each.address, len(each.values), TRIAL) for each in numeric]
+                number = self._numbers[each.name]
+                kind = LOOSE_TRIAL if self._forecast.unsampled[number] else TRIAL
+                trials.append(Piece(number, each.address, len(each.values), kind))
         for each, passed in zip(numeric, self._tallies.add(trials), strict=True):
             each.settled = bool(passed)
 

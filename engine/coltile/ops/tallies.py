@@ -41,8 +41,8 @@ class Tallies:
         ]
         self._records = np.array(records, TALLY)
         self.ordinary_rows, self.zero_rows = self._records["ordinary"], self._records["zeros"]
-        self.nan_rows = self._records["nans"]
-        self._dtypes, self._limits, self._found = dtypes, limits, self._records["found"]
+        self.nan_rows, self.found = self._records["nans"], self._records["found"]
+        self._dtypes, self._limits = dtypes, limits
         self._tables: dict[int, NDArray[Any]] = {}
         self._rooms = [0] * len(dtypes)
 
@@ -73,7 +73,7 @@ class Tallies:
 
     def open_limit(self, column: int) -> int | None:
         """A column's limit, or None once it has more distinct values than that."""
-        return self._limits[column] if self._found[column] <= self._limits[column] else None
+        return self._limits[column] if self.found[column] <= self._limits[column] else None
 
     def add_counted(self, columns: Mapping[int, Counted]) -> None:
         """Take in what a GPU has found under the `open_limit`s."""
@@ -81,21 +81,21 @@ class Tallies:
         known = {number: each.distinct for number, each in columns.items() if each.distinct is not None}
         self.add([Piece(number, address(found), len(found)) for number, found in known.items() if len(found)])
         for number in columns.keys() - known.keys():
-            self._found[number] = self._limits[number] + 1
+            self.found[number] = self._limits[number] + 1
         self.ordinary_rows[numbers] = before[numbers] + [each.ordinary_rows for each in columns.values()]
         self.zero_rows[numbers] += [each.zero_rows for each in columns.values()]
         self.nan_rows[numbers] += [each.nan_rows for each in columns.values()]
 
     def distinct(self, column: int) -> NDArray[Any] | None:
         """The ordinary values in any order, or None if they are more than the limit."""
-        if self._found[column] > self._limits[column]:
+        if self.found[column] > self._limits[column]:
             return None
         table = self._tables.get(column, np.empty(0, self._dtypes[column]))
         return table.compress(unsigned(table) != 0)
 
     def _make_room(self, column: int, items: int) -> None:
         limit = self._limits[column]
-        needed = min(max(int(self._found[column]) + items, _FIRST_ROOM), limit)
+        needed = min(max(int(self.found[column]) + items, _FIRST_ROOM), limit)
         if needed <= self._rooms[column] or (known := self.distinct(column)) is None:
             return
         self._rooms[column] = min(max(needed, 2 * self._rooms[column]), limit)

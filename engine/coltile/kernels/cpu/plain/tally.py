@@ -25,11 +25,11 @@ TALLY = record(
     "table_bits",
 )
 
-EACH, FLAGGED, COUNTED, TRIAL = 0, 1, 4, -1
+EACH, FLAGGED, COUNTED, TRIAL, LOOSE_TRIAL = 0, 1, 4, -1, -2
 """A piece's values are each that of one row, or have a byte that says whether they are, or have a uint32 count.
 
 The kind is the size of that weight. A trial's values are not added. Its `weights_address` becomes 1 if they
-are all ordinary and add no distinct value.
+are all ordinary and add no distinct value. A loose trial also allows zero and NaN, where some row has had them.
 """
 
 PIECE = record("column", "address", "items", "kind", "weights_address")
@@ -78,7 +78,7 @@ def _collect(piece: Any, tally: Any, weight_bytes: int) -> bool:
             held = item_at(table_at, slots, size, slot)
         if held == item or not is_ordinary(item, np.uint64(tally.magnitude), np.uint64(tally.greatest)):
             continue
-        if piece.kind == TRIAL:
+        if piece.kind <= TRIAL:
             return False
         if not weight_bytes or item_at(piece.weights_address, count, weight_bytes, place):
             tally.found += 1
@@ -94,11 +94,14 @@ def _adding() -> Loop:
         tallies, pieces = view(tallies_at, num_tallies, TALLY), view(pieces_at, num_pieces, PIECE)
         for number in range(num_pieces):
             piece = pieces[number]
-            tally, weight_bytes = tallies[piece.column], 0 if piece.kind == TRIAL else piece.kind
+            tally, weight_bytes = tallies[piece.column], 0 if piece.kind <= TRIAL else piece.kind
             rows, ordinary, zeros = _count(piece, tally, weight_bytes)
             is_known = tally.found > tally.limit or _collect(piece, tally, weight_bytes)
             if piece.kind == TRIAL:
                 piece.weights_address = is_known and ordinary == rows
+            elif piece.kind == LOOSE_TRIAL:
+                is_new = (zeros > 0 and tally.zeros == 0) or (ordinary + zeros < rows and tally.nans == 0)
+                piece.weights_address = is_known and not is_new
             else:
                 tally.ordinary += ordinary
                 tally.zeros += zeros
