@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.kernels import Array, Backend
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16
@@ -34,20 +33,21 @@ class Bundle:
     """The features that share a column. All of them have one-byte codes, and none owns the stored value 0."""
 
     slots: Mapping[str, Slot]
-    _uploaded: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def num_values(self) -> int:
         return 1 + max(slot.max_bin for slot in self.slots.values())
 
-    def table(self, backend: Backend) -> Array:
-        """For each stored value, 256 times the `min_bin` of its owner plus its code. Uploaded once."""
-        if backend.device not in self._uploaded:
-            table = np.zeros(self.num_values, np.int32)
-            for low, high, offset, _ in self.slots.values():
-                table[low : high + 1] = 256 * low + offset + np.arange(high + 1 - low)
-            self._uploaded[backend.device] = backend.upload(table)
-        return self._uploaded[backend.device]
+    @cached_property
+    def _table(self) -> NDArray[np.int32]:
+        """For each stored value, 256 times the `min_bin` of its owner plus its code.
+
+        It stays on the host, since tasks on other streams share the bundle.
+        """
+        table = np.zeros(self.num_values, np.int32)
+        for low, high, offset, _ in self.slots.values():
+            table[low : high + 1] = 256 * low + offset + np.arange(high + 1 - low)
+        return table
 
     def expand(self, column: Column, names: Sequence[str]) -> list[Column]:
         """The codes of some of the features, with one pass over the shared column."""
@@ -58,7 +58,7 @@ class Bundle:
         places = np.full(self.num_values, -1, np.int32)
         for place, slot in enumerate(slots):
             places[slot.min_bin : slot.max_bin + 1][:1] = place
-        entries = self.table(backend)[column.values]
+        entries = backend.upload(self._table)[column.values]
         owners = backend.upload(places)[entries >> 8]
         owned = xp.flatnonzero(owners >= 0)
         codes[owners[owned], owned] = entries[owned].astype(np.uint8)
