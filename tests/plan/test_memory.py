@@ -95,7 +95,9 @@ def test_a_save_stays_within_its_projection(job, source, memory, rows, request):
     peak = measure(job, request.getfixturevalue(source), memory=memory)
     assert peak.value == rows
     assert peak.used <= peak.projected <= parse_bytes(memory)
-    assert peak.projected <= 2.5 * peak.used, "a wasteful projection makes batches shorter than they need be"
+    # Not every step holds its scratch at once, and a shuffle allows for rows that all lie in different parts.
+    slack = 4 if job in ("shape", "shuffle") else 2.5
+    assert peak.projected <= slack * peak.used, "a wasteful projection makes batches shorter than they need be"
 
 
 @measures

@@ -71,6 +71,7 @@ class Write(Sink):
         return Cost.of(
             Buffer("output", "a part, in pieces and joined", "device", 2 * column_bytes),
             Buffer("output", "its text, in pieces and joined", "host", 2 * text_bytes),
+            Buffer("output", "the text of the part before, which Arrow's allocator keeps", "host", 2 * text_bytes),
             Buffer("output", "its encoded columns", "host", column_bytes + text_bytes),
             Buffer("output", "its file", "host", column_bytes + text_bytes),
             Buffer("output", "which bundles use each row, and one feature's rows", "host", 2 * rows * WORD_BYTES),
