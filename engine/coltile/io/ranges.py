@@ -42,7 +42,7 @@ class Ranges(ABC):
         """The bytes of some ranges, end to end, in a new array."""
         if any(each and not 0 <= each.start < each.stop <= self.source.size for each in ranges):
             raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
-        data = np.empty(sum(map(len, ranges)), np.uint8)
+        data = pooled_bytes(sum(map(len, ranges)))
         rest = data.data
         with self._reading, storage_errors("read", self.source.location):
             for run in _runs(ranges):
@@ -63,6 +63,11 @@ class Ranges(ABC):
 
     @abstractmethod
     def _fill(self, wanted: range, out: memoryview) -> None: ...
+
+
+def pooled_bytes(size: int) -> NDArray[np.uint8]:
+    """Unset bytes from Arrow's allocator. glibc returns such blocks at once, and every page then faults anew."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from coltile.columns.arrow import used_labels
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.sampling import PRUNE, SAMPLE, offer_rows
+from coltile.kernels.cpu.plain.sampling import PRUNE, SAMPLE, offer_rows, rows_within
 from coltile.ops.fitting import Rule
+from coltile.ops.hashing import mix_on
 from coltile.ops.sample import HELD_SAMPLES, LAST_HASH, SPARE_TEXT_BYTES, Sample
 from coltile.ops.tallies import bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
@@ -24,23 +25,40 @@ _ATTEMPTS = 3
 class Candidates:
     """The rows of a batch whose hashes are within one threshold or another."""
 
-    def __init__(self, hashes: Array, backend: Backend) -> None:
-        self._hashes, self._backend = hashes, backend
-        self._found: dict[int, tuple[int, Array, NDArray[np.uint32]]] = {}
+    def __init__(self, source_rows: range | Array, salt: int, backend: Backend) -> None:
+        """Only the CPU takes a range."""
+        self._source_rows, self._salt, self._backend = source_rows, salt, backend
+        self._reach = -1
+        self._widest: tuple[Array, NDArray[np.uint32]] = None, _NO_HASHES
+        """The places and host hashes of all rows up to the threshold `_reach`."""
 
     def groups(self, thresholds: Mapping[str, int]) -> Iterator[tuple[list[str], Array, NDArray[np.uint32]]]:
         """Columns with like thresholds, the rising places of the rows that they may want, and their host hashes."""
         groups: dict[int, list[str]] = {}
-        for name, threshold in thresholds.items():
-            groups.setdefault(threshold.bit_length(), []).append(name)
-        for bits, names in groups.items():
-            threshold = max(thresholds[name] for name in names)
-            if bits not in self._found or self._found[bits][0] < threshold:
-                (places,) = (self._hashes <= np.uint32(threshold)).nonzero()
-                self._found[bits] = threshold, places, self._backend.download(self._hashes.take(places))
-            _, places, hashes = self._found[bits]
+        for name in sorted(thresholds, key=thresholds.__getitem__, reverse=True):
+            groups.setdefault(thresholds[name].bit_length(), []).append(name)
+        for names in groups.values():
+            places, hashes = self._within(thresholds[names[0]])
             if len(hashes):
                 yield names, places, hashes
+
+    def _within(self, threshold: int) -> tuple[Array, NDArray[np.uint32]]:
+        """At least the rows up to a threshold, and at most about twice as many."""
+        if threshold > self._reach:
+            self._reach, self._widest = threshold, self._found(threshold)
+        places, hashes = self._widest
+        if threshold.bit_length() == self._reach.bit_length():
+            return places, hashes
+        (kept,) = (hashes <= np.uint32(threshold)).nonzero()
+        return places.take(self._backend.upload(kept)), hashes.take(kept)
+
+    def _found(self, threshold: int) -> tuple[Array, NDArray[np.uint32]]:
+        backend = self._backend
+        if backend.device == "cpu":
+            return rows_within(self._source_rows, self._salt, threshold)
+        hashes = (mix_on(backend, self._source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
+        (places,) = (hashes <= np.uint32(threshold)).nonzero()
+        return places, backend.download(hashes.take(places))
 
 
 def _size(labels: pa.Array) -> int:

@@ -12,14 +12,12 @@ from coltile.columns.arrow import decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column, moved
 from coltile.kernels import Array, Backend, backend_for
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.sampling import hash_rows
 from coltile.kernels.cpu.plain.tally import COUNTED, EACH, LOOSE_TRIAL, TRIAL
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.cuda.sketching import Values, pick, tally
 from coltile.ops.entries import Entries, Pages, Usage
 from coltile.ops.fitting import NO_SAMPLE, Rule, Sketch, united
 from coltile.ops.forecast import Counts, Forecast
-from coltile.ops.hashing import mix_on
 from coltile.ops.rows import gather
 from coltile.ops.sample import thresholds
 from coltile.ops.samplers import Candidates, Samplers
@@ -63,8 +61,7 @@ class Sketcher:
                 self._add_on_gpu(numeric, source_rows, backend)
             columns = {name: each for name, each in columns.items() if name in self._labels}
         if columns:
-            hashes = (mix_on(backend, source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
-            self._add_columns(columns, Candidates(hashes, backend), backend)
+            self._add_columns(columns, Candidates(source_rows, self._salt, backend), backend)
 
     def _add_on_gpu(self, columns: Mapping[str, Column], source_rows: Array, gpu: CudaBackend) -> None:
         """Only counts, a few distinct values and the rows of the samples come to the host."""
@@ -85,7 +82,7 @@ class Sketcher:
     def add_pages(self, bands: Sequence[Pages], rows: range, others: Mapping[str, Column], first_row: int) -> None:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
         host = backend_for("cpu")
-        candidates = Candidates(hash_rows(range(first_row, first_row + len(rows)), self._salt), host)
+        candidates = Candidates(range(first_row, first_row + len(rows)), self._salt, host)
         self._forecast.advance(len(rows))
         for band in bands:
             self._settle([each for each in band.entries(rows) if each.is_dictionary and not each.settled])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from coltile.errors import DataError
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import CODECS, WHOLE_CHUNK_BYTES, Chunk, IrregularError
-from coltile.io.ranges import Ranges
+from coltile.io.ranges import Ranges, pooled_bytes
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain import page_bodies, page_headers
 from coltile.kernels.cpu.plain.page_table import CHUNK, DICTIONARY, NO_CHECKSUM, OVERSIZED, PAGE, TABLE
@@ -90,7 +90,7 @@ class Loader:
             self._unused = raw[self._records["raw_at"][0] :].copy() if count else raw[self._records["raw_at"][0] :]
         if count == 0:
             return None
-        pages = pages[:count].copy()
+        pages.resize(count, refcheck=False)
         data, tables = self._unpacked(raw, pages)
         del raw
         plain, data_at = [], address(data)
@@ -115,7 +115,7 @@ class Loader:
     def _unpacked(self, raw: NDArray[np.uint8], pages: NDArray[Any]) -> tuple[NDArray[np.uint8], list[Any]]:
         """The bodies of the pages, and the `TABLE`s of entries among them."""
         _verify(raw, pages)
-        data = np.empty(page_bodies.buffer_bytes(pages), np.uint8)
+        data = pooled_bytes(page_bodies.buffer_bytes(pages))
         if codec := self._chunks[0].codec:
             _decompress(_DECOMPRESS[CODECS[codec]], raw, pages, data)
         tables = np.empty(len(pages), TABLE)
@@ -132,8 +132,11 @@ def _record(chunk: Chunk, rows: int) -> tuple[int, ...]:
 
 
 def _verify(raw: NDArray[np.uint8], pages: NDArray[Any]) -> None:
-    for page in pages[pages["checksum"] != NO_CHECKSUM]:
-        if zlib.crc32(raw[page["raw_at"] : page["raw_end"]].data) != page["checksum"]:
+    checksums = pages["checksum"].tolist()
+    if max(checksums) == NO_CHECKSUM:
+        return
+    for checksum, start, stop in zip(checksums, pages["raw_at"].tolist(), pages["raw_end"].tolist(), strict=True):
+        if checksum != NO_CHECKSUM and zlib.crc32(raw.data[start:stop]) != checksum:
             raise IrregularError
 
 

@@ -32,24 +32,45 @@ def offer_rows(samples: NDArray[Any], offers: NDArray[np.int64], hashes: NDArray
     _offering()(address(samples), len(samples), address(offers), len(offers), address(hashes), len(hashes))
 
 
-def hash_rows(rows: range, salt: int) -> NDArray[np.uint32]:
-    """The upper half of `ops.hashing.mix` for consecutive row numbers."""
-    hashes = np.empty(len(rows), np.uint32)
-    _hashing()(address(hashes), rows.start, len(rows), salt - (salt >> 63 << 64))
-    return hashes
+def rows_within(
+    rows: range | NDArray[np.int64], salt: int, threshold: int
+) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+    """The places of the row numbers whose hashes are at most `threshold`, and those hashes.
+
+    A hash is the upper half of `ops.hashing.mix`. A range has the step 1.
+    """
+    places, hashes = np.empty(len(rows), np.int64), np.empty(len(rows), np.uint32)
+    first, rows_at = (rows.start, 0) if isinstance(rows, range) else (0, address(rows))
+    signed_salt = salt - (salt >> 63 << 64)
+    count = _hashing()(first, rows_at, len(rows), signed_salt, threshold, address(places), address(hashes))
+    return places[:count], hashes[:count]
+
+
+@jit.inlined
+def _hash(row: Any, salt: int) -> Any:
+    state = np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (state ^ (state >> np.uint64(31))) >> np.uint64(32)
 
 
 @jit.kernel
 def _hashing() -> Loop:
-    def fill(hashes_at: int, first: int, rows: int, salt: int) -> None:
-        hashes = view(hashes_at, rows, np.uint32)
-        for row in range(rows):
-            state = np.uint64(first + row) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
-            state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            hashes[row] = (state ^ (state >> np.uint64(31))) >> np.uint64(32)
+    def keep(
+        first: int, rows_at: int, count: int, salt: int, threshold: int, places_at: int, hashes_at: int
+    ) -> int:
+        rows, places = view(rows_at, count, np.int64), view(places_at, count, np.int64)
+        hashes, kept = view(hashes_at, count, np.uint32), np.uint64(0)
+        # Hashing has a loop to itself, which the compiler turns into vector code.
+        for place in range(count):
+            hashes[place] = _hash(rows[place] if rows_at else first + place, salt)
+        for place in range(np.uint64(count)):
+            hash = hashes[kept] = hashes[place]
+            places[kept] = place
+            kept += np.uint64(hash <= threshold)
+        return np.int64(kept)  # type: ignore[return-value]
 
-    return fill
+    return keep
 
 
 @jit.subroutine
