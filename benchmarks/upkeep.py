@@ -14,19 +14,28 @@ def built(ds, path):
     return ds.bin(ds.fit_bins()).save(path, mode="overwrite")
 
 
-def new_column(source, folder):
-    import coltile as ct
-
-    rows = ct.read_parquet(source, device="cpu")
-    wider, store = rows.with_columns(ratio=ct.col("f0") / ct.col("f1")), folder / "store"
-    built(rows, store)
+def new_column(work, stored, wider, name, folder):
+    """The store has the columns of `stored`, and `wider` has `name` too."""
+    store = folder / "store"
+    built(stored, store)
 
     def update():
-        new = wider.select("ratio")
+        new = wider.select(name)
         new.bin(new.fit_bins()).save(store, mode="update")
 
     ours, rebuild = best_of([update, lambda: built(wider, folder / "rebuilt")], 5)
-    return Result(f"add one column to {rows.count() / 1e6:g}M x 32", ours, "s", "a rebuild", rebuild, 10)
+    return Result(work, ours, "s", "a rebuild", rebuild, 10)
+
+
+def new_columns(source, folder):
+    import coltile as ct
+
+    rows = ct.read_parquet(source, device="cpu")
+    with_ratio, millions = rows.with_columns(ratio=ct.col("f0") / ct.col("f1")), f"{rows.count() / 1e6:g}M"
+    return [
+        new_column(f"add a 32nd column from Parquet, {millions} rows", rows.drop("f0"), rows, "f0", folder),
+        new_column(f"add the ratio of two columns to {millions} x 32", rows, with_ratio, "ratio", folder),
+    ]
 
 
 def audited_append(source, folder):
@@ -66,4 +75,4 @@ def run(files=8):
     source = synthetic_folder(files)
     with tempfile.TemporaryDirectory(dir=DATA) as name:
         folder = Path(name)
-        return [new_column(source, folder), audited_append(source, folder), *compaction(folder)]
+        return [*new_columns(source, folder), audited_append(source, folder), *compaction(folder)]

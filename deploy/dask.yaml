@@ -23,9 +23,7 @@ distributed:
   nanny:
     # Read when a worker process starts. With --no-nanny, export them yourself.
     pre-spawn-environ:
-      # Dask counts memory that an allocator has freed but kept. Arrow's own keeps a lot, and malloc can be
-      # told to give it back.
-      ARROW_DEFAULT_MEMORY_POOL: system
+      # Dask counts memory that malloc has freed but kept.
       MALLOC_TRIM_THRESHOLD_: 65536
       # Dask supplies the threads. Arrow would otherwise start one for each core in every worker.
       OMP_NUM_THREADS: 1

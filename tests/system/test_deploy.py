@@ -76,9 +76,9 @@ def test_build_on_real_dask_processes(cluster, flights_folder, flights_table, tm
 @pytest.mark.cluster
 def test_the_settings_take_effect(cluster):
     def seen():
-        return pa.default_memory_pool().backend_name, pa.cpu_count(), dask.config.get("coltile.worker-timeout")
+        return os.environ["MALLOC_TRIM_THRESHOLD_"], pa.cpu_count(), dask.config.get("coltile.worker-timeout")
 
-    assert list(cluster.run(seen).values()) == [("system", 1, "120s")] * 2
+    assert list(cluster.run(seen).values()) == [("65536", 1, "120s")] * 2
     assert cluster.run_on_scheduler(lambda dask_scheduler: dask_scheduler.allowed_failures) == 5
 
 

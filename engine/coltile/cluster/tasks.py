@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from typing import Any
 
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.internals import task_was_cancelled
+from coltile.cluster.reuse import reusing
 from coltile.plan.allocator import trim
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sink import MergingSink, Sink
@@ -33,7 +35,7 @@ def consume(sink: Sink, work: Work, piece: Piece, inputs: Sequence[Any]) -> Any:
     """Put a partition together from what was shipped apart, and feed it to the sink."""
     register_hooks()
     partition = Partition(work, piece, inputs, stop_if_cancelled)
-    with partition.backend.task():
+    with nullcontext() if sink.returns_rows else reusing(work.allowance.slack_bytes), partition.backend.task():
         return sink.consume(partition)
 
 

@@ -92,6 +92,7 @@ class _File(NamedTuple):
 @dataclass(frozen=True)
 class _Write(Sink):
     name = "write-parquet"
+    returns_rows = False
     staging: Staging
     file_rows: int
     buffers: tuple[Buffer, ...]

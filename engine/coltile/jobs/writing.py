@@ -40,6 +40,7 @@ class Write(Sink):
     """Makes parts as long as the budget allows, cut at the same places for every block."""
 
     name = "save"
+    returns_rows = False
     budget: int
     destination: Destination | None = None
     ids: Mapping[str, int] = field(default_factory=dict)

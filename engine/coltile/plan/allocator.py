@@ -21,6 +21,11 @@ def trim() -> None:
     pa.default_memory_pool().release_unused()
 
 
+def reused_block_bytes(slack_bytes: int) -> int:
+    """The largest block that glibc is to keep for reuse once it is freed."""
+    return min(slack_bytes // 2, _GLIBC_BLOCK_BYTES)
+
+
 @lru_cache(maxsize=1)
 def _process(pid: int) -> psutil.Process:
     return psutil.Process(pid)
@@ -44,7 +49,7 @@ def _usage(job: str, slack_bytes: int) -> _Usage:
     trim()
     # glibc errs the other way: it returns freed memory at once, but for twice the largest block that it has
     # seen freed. This block is never touched.
-    np.empty(min(slack_bytes // 2, _GLIBC_BLOCK_BYTES), np.uint8)
+    np.empty(reused_block_bytes(slack_bytes), np.uint8)
     return _Usage(resident := _resident_bytes(), resident)
 
 

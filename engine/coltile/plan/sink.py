@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Partition
@@ -13,6 +13,9 @@ FAN_IN = 8
 
 
 class Sink(ABC):
+    returns_rows: ClassVar[bool] = True
+    """Whether a task's result is large, so that its memory must go back to the system once Dask spills it."""
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -37,6 +40,8 @@ class Sink(ABC):
 
 class MergingSink(Sink):
     """A sink whose results are merged in a tree, on the workers."""
+
+    returns_rows = False
 
     @abstractmethod
     def merge(self, results: Sequence[Any]) -> Any:
