@@ -7,6 +7,10 @@ BIN := $(VENV)/bin
 # Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
 pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
 QUICK := not slow and not shim
+# What is tested together with trainers, servers, other processes, DuckDB's CSV reader or a C++ compiler.
+OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py \
+	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
+	$(addprefix tests/kernels/test_,cuda.py shim.py batch_counts.py)
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := csv dataframe delta lightgbm plot s3 xgboost
 
@@ -19,9 +23,10 @@ test: $(VENV)/.has-test
 	$(call pytest,$(VENV)) $(ARGS)
 
 test-quick: $(VENV)/.has-test
-	$(call pytest,$(VENV)) -m "$(QUICK) and not cluster" $(ARGS)
+	COLTILE_PIPELINES=15 $(call pytest,$(VENV)) -m "$(QUICK) and not cluster" \
+		$(addprefix --ignore ,$(OUTER_TESTS)) $(ARGS)
 
-# The quick tests, with the quick ones on a cluster, on the lowest versions that pyproject.toml allows.
+# The quick tests, with the outer ones and those on a cluster, on the lowest versions that pyproject.toml allows.
 # PyTorch, CatBoost and CUDA's packages are left out.
 # Two releases of Numba would overwrite each other's cache.
 test-lowest: $(LOWEST)/.has-lowest

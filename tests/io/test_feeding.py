@@ -117,6 +117,7 @@ def test_a_task_has_its_share_of_the_cores(monkeypatch):
         query.runner()
 
 
+@pytest.mark.slow
 def test_a_slow_consumer_keeps_the_card_and_pinned_memory_within_the_budget(tmp_path):
     budget, random = 4 << 20, np.random.default_rng(0)
     table = pa.table({name: random.random(400_000) for name in "abcd"})

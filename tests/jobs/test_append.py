@@ -243,6 +243,7 @@ def test_a_number_that_the_categories_cannot_hold_is_told(tmp_path):
     assert "1 in 'x' (such as 1000)" in message and codes(store, "x") == [1, 0, 2]
 
 
+@pytest.mark.slow
 def test_codes_outgrow_their_width_and_no_file_is_rewritten(tmp_path, device):
     row = np.arange(90)
     # The first files have a bundle, a sparse column and nibbles.

@@ -106,6 +106,7 @@ def changing_table(rows):
 @pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
 @pytest.mark.parametrize("partition_rows", [None, 20_000, 60_000])
 @pytest.mark.parametrize("use_dictionary", [True, False])
+@pytest.mark.slow
 def test_a_table_that_changes_on_the_way_gets_the_same_bins(tmp_path, partition_rows, use_dictionary):
     table, limits = changing_table(60_000), {"max_bins": 15, "max_categories": 20}
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=use_dictionary)

@@ -134,6 +134,7 @@ def test_a_job_that_fails_leaves_things_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["create", "overwrite"])
+@pytest.mark.slow
 def test_a_job_that_is_cut_off_at_any_step_leaves_all_rows_or_an_error(tmp_path, mode):
     def fail():
         raise OSError(errno.EIO, "gone")

@@ -76,6 +76,7 @@ def test_concat_refuses_what_does_not_fit():
             ct.concat(wrong)
 
 
+@pytest.mark.slow
 def test_a_thousand_concats_one_after_another():
     ds = of(n=[0])
     for number in range(1, 1_000):

@@ -44,6 +44,7 @@ def test_the_largest_bin_budget_works():
     assert numbers(OLD).fit_bins(max_bins=limits.MAX_BINS)["x"].num_codes == len(OLD) + 1
 
 
+@pytest.mark.slow
 def test_columns(tmp_path):
     names = [f"c{number}" for number in range(limits.MAX_COLUMNS + 1)]
     table = pa.table([pa.array([1], pa.int8())] * len(names), names)
