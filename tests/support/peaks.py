@@ -90,11 +90,16 @@ def measure(job, source, *, memory, threads=1):
     """
     request = json.dumps([job, str(source), memory, threads])
     root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.peaks", request], cwd=root, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return Peak(*json.loads(done.stdout))
+    # Compiling leaves holes in the heap, which a job would fill unseen. The second run finds Numba's cache warm.
+    for _ in range(2):
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.support.peaks", request], cwd=root, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        peak, compiled = json.loads(done.stdout)
+        if not compiled:
+            break
+    return Peak(*peak)
 
 
 def small_twin(source):
@@ -135,10 +140,13 @@ def _prepare(job, source, memory):
     return lambda: _save(made), projected and int(projected[1].replace(",", ""))
 
 
-def _load_kernels():
-    """A few rows do not reach these, and Numba takes more memory than a small budget."""
+def _load_kernels(memory):
+    """A few rows do not reach these, and Numba takes more memory than a small budget.
+
+    A job with a larger budget would let glibc keep more for the rest of the process.
+    """
     table = pa.table({"x": np.arange(1000, dtype=np.float32), "label": ["a", "b"] * 500})
-    ds = ct.from_arrow(table, device="cpu")
+    ds = ct.from_arrow(table, memory=memory, device="cpu")
     ds.bin(ds.fit_bins(sample_rows=100)).sample(0.5).histogram()
 
 
@@ -146,7 +154,7 @@ def _main(job, source, memory, threads):
     warnings.simplefilter("ignore", ct.ColtileWarning)
     dask.config.set(num_workers=threads)
     _prepare(job, small_twin(source), memory)[0]()
-    _load_kernels()
+    _load_kernels(memory)
     run, projected = _prepare(job, source, memory)
     earlier = _status("VmHWM")
     # Memory that an allocator has kept would be used again unseen.
@@ -161,4 +169,8 @@ def _main(job, source, memory, threads):
 
 
 if __name__ == "__main__":
-    print(json.dumps(_main(*json.loads(sys.argv[1]))))
+    from numba.core import event
+
+    with event.install_recorder("numba:run_pass") as passes:
+        peak = _main(*json.loads(sys.argv[1]))
+    print(json.dumps([peak, bool(passes.buffer)]))

@@ -4,14 +4,12 @@ Dask's nanny sets `MALLOC_TRIM_THRESHOLD_`, which also makes glibc map each bloc
 all its pages fault. That slows a build by a third. The setting is lifted while tasks that keep nothing are running.
 """
 
-import ctypes
 import os
-import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coltile.plan.allocator import reused_block_bytes, trim
+from coltile.plan.allocator import glibc, reused_block_bytes, trim
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 """The parameters of mallopt(3)."""
@@ -26,10 +24,10 @@ def reusing(slack_bytes: int) -> Iterator[None]:
     """glibc may keep that much freed memory for a thread. It and Arrow return all when the last such task ends."""
     global _tasks
     asked_bytes = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
-    if not asked_bytes.isdecimal() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
+    if not asked_bytes.isdecimal() or "MALLOC_MMAP_THRESHOLD_" in os.environ or (libc := glibc()) is None:
         yield
         return
-    libc, block_bytes = ctypes.CDLL(None), reused_block_bytes(slack_bytes)
+    block_bytes = reused_block_bytes(slack_bytes)
     with _lock:
         _tasks += 1
         libc.mallopt(_MMAP_THRESHOLD, max(block_bytes, _DEFAULT_MMAP_BYTES))

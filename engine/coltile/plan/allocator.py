@@ -1,13 +1,15 @@
-"""Keep the memory that Arrow's allocator has freed, but not returned, from piling up.
+"""Keep the memory that allocators have freed, but not returned, from piling up.
 
 Returning it costs a page fault for every page that the next batch needs, so it is done only where the process
 would otherwise outgrow what the job's tasks were projected to hold.
 """
 
+import ctypes
 import os
+import platform
 import threading
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import psutil
@@ -15,6 +17,14 @@ import pyarrow as pa
 
 _LEAST_SLACK_BYTES = 1 << 20
 _GLIBC_BLOCK_BYTES = 1 << 24
+
+_earlier_start_bytes = 0
+"""The resident bytes when the last job began."""
+
+
+@cache
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def trim() -> None:
@@ -37,20 +47,27 @@ def _resident_bytes() -> int:
 
 @dataclass
 class _Usage:
-    """One job in this process."""
+    """One job in this process. Its *other* bytes are the resident ones that no Arrow buffer holds."""
 
     start_bytes: int
-    trimmed_bytes: int
+    start_other_bytes: int
+    trimmed_other_bytes: int
     threads: set[int] = field(default_factory=set)
 
 
 @lru_cache(maxsize=8)
 def _usage(job: str, slack_bytes: int) -> _Usage:
+    global _earlier_start_bytes
     trim()
-    # glibc errs the other way: it returns freed memory at once, but for twice the largest block that it has
-    # seen freed. This block is never touched.
+    # Arrow cannot use what the job before has left with glibc.
+    if (libc := glibc()) and _resident_bytes() > _earlier_start_bytes + slack_bytes:
+        libc.malloc_trim(0)
+    # glibc returns the end of its heap at once, but for twice the largest block that it has seen freed. This
+    # block is never touched.
     np.empty(reused_block_bytes(slack_bytes), np.uint8)
-    return _Usage(resident := _resident_bytes(), resident)
+    resident = _earlier_start_bytes = _resident_bytes()
+    other = resident - pa.total_allocated_bytes()
+    return _Usage(resident, other, other)
 
 
 @dataclass(frozen=True)
@@ -59,12 +76,17 @@ class Allowance:
     peak_bytes: int
     """The projection for one task, its slack included."""
     slack_bytes: int
+    decoding_bytes: int = 0
+    """What a task may take anew before the next check. The allocator need not put it where the last lay."""
 
     def check(self) -> None:
-        """Trim if the process is near the projection, and has grown by the slack since it was last trimmed."""
+        """Trim if the process is near the projection, and may have freed the slack since it was last trimmed."""
         usage, slack = _usage(self.job, self.slack_bytes), max(self.slack_bytes, _LEAST_SLACK_BYTES)
         usage.threads.add(threading.get_ident())
-        near = usage.start_bytes + len(usage.threads) * (self.peak_bytes - 2 * slack)
-        if _resident_bytes() > max(near, usage.trimmed_bytes + slack):
+        tasks, resident = len(usage.threads), _resident_bytes()
+        other = resident - pa.total_allocated_bytes()
+        is_near = resident - usage.start_bytes > tasks * (self.peak_bytes - 2 * slack)
+        lacks_room = other - usage.start_other_bytes > tasks * (self.peak_bytes - self.decoding_bytes - slack)
+        if (is_near or lacks_room) and other > usage.trimmed_other_bytes + slack:
             trim()
-            usage.trimmed_bytes = _resident_bytes()
+            usage.trimmed_other_bytes = _resident_bytes() - pa.total_allocated_bytes()

@@ -79,7 +79,8 @@ class Schedule:
         return [self._cut([block], self.spans) for block in self.blocks]
 
     def _cut(self, plans: Sequence[Plan], spans: Sequence[range]) -> list[Partition]:
-        allowance = Allowance(self._name, self.peak_bytes, self.resources.slack_bytes)
+        decoding_bytes = sum(buffer.fixed_bytes for buffer in self.cost.buffers if buffer.share == "decoding")
+        allowance = Allowance(self._name, self.peak_bytes, self.resources.slack_bytes, decoding_bytes)
         blocks = tuple(Block(plan.schema, plan.steps) for plan in plans)
         resources = self.resources
         work = Work(
