@@ -1,5 +1,6 @@
 """How CPU kernels come to be: compiled once, and in spite of a broken cache or a changed Numba."""
 
+import gc
 import os
 import shutil
 import warnings
@@ -35,6 +36,19 @@ backend, out = backend_for("cpu"), np.zeros(3, np.uint8)
 backend.bin([BinJob(np.arange(3.0), None, backend.prepare_search(np.ones(1)), False, out)])
 assert out.tolist() == [1, 2, 2]
 """
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(enabled):
+    @jit.loop
+    def doubled(number: int) -> int:
+        return 2 * number
+
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert (doubled(4), gc.isenabled()) == (8, enabled)
+    finally:
+        gc.enable()
 
 
 def test_opening_the_backend_does_not_import_numba():

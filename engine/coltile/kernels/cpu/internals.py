@@ -4,6 +4,7 @@ Any of it may fail on a later release. `jit` then compiles through the documente
 `target` the backend uses the plain forms.
 """
 
+from contextlib import suppress
 from typing import Any
 
 LEAN_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
@@ -18,6 +19,16 @@ def skip_compiler_set_up(dispatcher: Any) -> None:
     """
     cache = dispatcher._cache
     cache.load_overload = cache._load_overload
+
+
+def subroutine_options() -> dict[str, bool]:
+    """Leave out a subroutine's C entry point, which would be compiled with a copy of all that it calls."""
+    with suppress(ImportError):
+        from numba.core.cpu import CPUTargetOptions
+
+        if hasattr(CPUTargetOptions, "no_cfunc_wrapper"):
+            return {"no_cfunc_wrapper": True}
+    return {}
 
 
 def target() -> tuple[str, frozenset[str]]:

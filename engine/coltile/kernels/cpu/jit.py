@@ -7,11 +7,12 @@ The other files reach Numba and llvmlite through this one, so that threads which
 import instead of entering Numba's circular imports from different ends.
 """
 
+import gc
 import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -37,6 +38,7 @@ Output: TypeAlias = Annotated[NDArray[Any], "written"]
 UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+_SUBROUTINE_OPTIONS = _OPTIONS | internals.subroutine_options()
 _CODE_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_FEATURES", "NUMBA_CPU_NAME", "NUMBA_ENABLE_AVX")
 _compiling = threading.Lock()
 
@@ -109,16 +111,29 @@ def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
 
 def subroutine(function: Loop) -> Loop:
     """Decorate a function that only loops and kernels call. It is compiled, and cached, as a part of each."""
-    registered: Loop = extending.register_jitable(**_OPTIONS)(function)
+    registered: Loop = extending.register_jitable(**_SUBROUTINE_OPTIONS)(function)
     return registered
 
 
 def inlined(function: Loop) -> Loop:
     """Like `subroutine`, for one that an inner loop calls."""
-    registered: Loop = extending.register_jitable(forceinline=True, **_OPTIONS)(function)
+    registered: Loop = extending.register_jitable(forceinline=True, **_SUBROUTINE_OPTIONS)(function)
     return registered
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Numba's compiler makes so many objects that collecting garbage meanwhile would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -> Loop:
     """Try the quickest way first. Neither a cache that is out of order nor a change inside Numba stops a job."""
     # Numba names its cache files and symbols after the function. Processes that compile different variants
