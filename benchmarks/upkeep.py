@@ -16,6 +16,8 @@ def built(ds, path):
 
 def new_column(work, stored, wider, name, folder):
     """The store has the columns of `stored`, and `wider` has `name` too."""
+    import coltile as ct
+
     store = folder / "store"
     built(stored, store)
 
@@ -23,7 +25,11 @@ def new_column(work, stored, wider, name, folder):
         new = wider.select(name)
         new.bin(new.fit_bins()).save(store, mode="update")
 
-    ours, rebuild = best_of([update, lambda: built(wider, folder / "rebuilt")], 5)
+    def drop():
+        """So that the next turn adds the column again, and does not replace it."""
+        ct.open_store(store, device="cpu").drop(name).save(store, mode="update", drop=[name])
+
+    ours, _, rebuild = best_of([update, drop, lambda: built(wider, folder / "rebuilt")], 5)
     return Result(work, ours, "s", "a rebuild", rebuild, 10)
 
 

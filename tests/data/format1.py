@@ -103,7 +103,8 @@ def write(folder):
     save, empty = Save(Location.of(folder), "create"), Manifest.empty(query_of(first).schema)
     with save.writing():
         blocks = [batch_of(first.select(*block.column_names).collect()) for block in (features(), values())]
-        files = tuple(save.destination.write(block, empty.ids, 0) for block in blocks)
+        with save.destination.writer(empty.ids) as write:
+            files = tuple(write(block, 0) for block in blocks)
         save.publish(replace(empty, parts=(Part(FIRST_ROWS, files),)))
     binned.slice(FIRST_ROWS, None).save(folder, mode="append")
     return bins

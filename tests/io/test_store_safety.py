@@ -219,6 +219,21 @@ def test_files_reach_the_disk_before_the_manifest_that_replaces_older_rows(tmp_p
     assert early.count("fsync") == len(set(store.glob("*/*.arrow")) - old) + 2
 
 
+@pytest.mark.parametrize("mode", ["overwrite", "append", "update", "compact"])
+def test_a_part_that_the_disk_refuses_late_changes_nothing(tmp_path, monkeypatch, mode):
+    faults.prepare(store := tmp_path / "store", mode)
+    before, failures = snapshot(tmp_path), [OSError(errno.EIO, "Input/output error")]
+
+    def fail_first(descriptor):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fail_first)
+    with dask.config.set(num_workers=1), pytest.raises(StorageError, match=r"\.arrow.*Input/output error"):
+        faults.change(store, mode)
+    assert snapshot(tmp_path) == before
+
+
 # Several writers
 
 

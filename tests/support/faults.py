@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -76,12 +77,14 @@ class _HalvedWrites:
 @contextmanager
 def failing(folder, number, fail, lasting):
     """Call `fail` at step `number`, and if `lasting` at each later one. Yields the steps as they are taken."""
-    steps, real_open = [], open
+    steps, real_open, turn = [], open, threading.Lock()
 
     def step(name, path):
-        steps.append((name, path))
-        if len(steps) - 1 == number or (lasting and len(steps) > number):
-            fail()
+        # Parts are flushed on a thread of their own.
+        with turn:
+            steps.append((name, path))
+            if len(steps) - 1 == number or (lasting and len(steps) > number):
+                fail()
 
     def watched(name, call):
         def wrapper(path, *args, **options):

@@ -48,11 +48,12 @@ def ingest(stream: Iterator[pa.RecordBatch], schema: Schema, change: Save, budge
 
     with change.writing():
         batches = map(noted, chain((first.pop() for _ in range(len(first))), stream))
-        for part in _parts(batches, schema, part_bytes_of(budget)):
-            parts.append(Part(part.rows, (change.destination.write(part, empty.ids, rows),)))
-            rows, label_bytes = rows + part.rows, largest_label_bytes([label_bytes, part.label_bytes])
-            del part
-            allowance.check()
+        with change.destination.writer(empty.ids) as write:
+            for part in _parts(batches, schema, part_bytes_of(budget)):
+                parts.append(Part(part.rows, (write(part, rows),)))
+                rows, label_bytes = rows + part.rows, largest_label_bytes([label_bytes, part.label_bytes])
+                del part
+                allowance.check()
         floats = {name: found for name, found in reaches.items() if kind_of(types[name]) == "float"}
         for doubt in settle(dict(types), floats, fractional=floats).values():
             warn(doubt)

@@ -85,12 +85,12 @@ class Write(Sink):
         assert self.destination is not None
         self.destination.check_shared()
         names, written = [name for name in partition.schema.names if name in self.ids], []
-        for part in self.parts(map(Batch.compacted, batches), partition):
-            if names:
-                part = part.only(names).compacted()
-                file = self.destination.write(part, self.ids, partition.span.start)
-                written.append(Written(part.rows, file, part.label_bytes))
-            del part
+        with self.destination.writer(self.ids) as write:
+            for part in self.parts(map(Batch.compacted, batches), partition):
+                if names:
+                    part = part.only(names).compacted()
+                    written.append(Written(part.rows, write(part, partition.span.start), part.label_bytes))
+                del part
         return written
 
     def consume(self, partition: Partition) -> object:

@@ -5,7 +5,6 @@ their own. The last two fields say what the others mean and give their checksums
 """
 
 import json
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,7 +66,7 @@ def _runs(numbers: Iterable[int]) -> tuple[range, ...]:
     return tuple(range(group[0][1], group[-1][1] + 1) for group in groups)
 
 
-def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str, durable: bool) -> PartFile:
+def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str) -> PartFile:
     """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
     records = []
     arrays: list[pa.Array] = []
@@ -95,9 +94,6 @@ def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str, dur
     head, tail = starts[0], starts[-1]
     with storage_errors("write", store / path), store.fs.open((store / path).path, "wb") as file:
         file.write(data.data)
-        if durable and store.local:
-            file.flush()
-            os.fsync(file.fileno())
     return PartFile(path, _runs(ids), len(data), head, tail, _frame_checksum(data, head, tail))
 
 

@@ -4,7 +4,8 @@ import errno
 import os
 import posixpath
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -49,11 +50,31 @@ class Destination:
             "save to a shared file system or an object store"
         )
 
-    def write(self, batch: Batch, ids: Mapping[str, int], first_row: int) -> PartFile:
-        """A file of all the batch's columns. `ids` may name others too."""
-        # The random ending keeps a retry apart from a first attempt that is still running.
-        path = f"{self.folder}/{first_row:013d}-{secrets.token_hex(6)}.arrow"
-        return write_part(batch, [ids[name] for name in batch.entries], self.store, path, self.durable)
+    @contextmanager
+    def writer(self, ids: Mapping[str, int]) -> Iterator[Callable[[Batch, int], PartFile]]:
+        """A function that makes a file of a batch, given its first row. `ids` may name other columns too.
+
+        The disk takes one file while the next is being made, and has them all when the block ends.
+        """
+        flushes: list[Future[None]] = []
+
+        def write(batch: Batch, first_row: int) -> PartFile:
+            # The random ending keeps a retry apart from a first attempt that is still running.
+            path = f"{self.folder}/{first_row:013d}-{secrets.token_hex(6)}.arrow"
+            file = write_part(batch, [ids[name] for name in batch.entries], self.store, path)
+            if self.durable and self.store.local:
+                flushes.append(flusher.submit(_flush_file, self.store / path))
+            return file
+
+        with ThreadPoolExecutor(1, "coltile-flush") as flusher:
+            yield write
+        for flush in flushes:
+            flush.result()
+
+
+def _flush_file(location: Location) -> None:
+    with storage_errors("write", location), open(location.path, "r+b", buffering=0) as file:
+        os.fsync(file.fileno())
 
 
 def check_destination(store: Location, mode: str) -> int:
