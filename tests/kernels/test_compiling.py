@@ -57,11 +57,14 @@ def test_opening_the_backend_does_not_import_numba():
 
 
 @pytest.mark.slow
-def test_a_job_compiles_only_its_kernel_and_only_once(tmp_path):
+def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    assert python("-c", FIRST_JOB, **settings).count("data saved") == 1
+    saved = python("-c", FIRST_JOB, **settings).count("data saved")
+    modules = sorted(file.name.partition(".")[0] for file in tmp_path.rglob("*.nbc"))
+    # Without AVX-512 a search needs a guide, which another kernel fills.
+    assert modules in (["binning"], ["binning", "guide"])
     again = python("-c", FIRST_JOB, **settings)
-    assert (again.count("data saved"), again.count("data loaded")) == (0, 1)
+    assert (saved, again.count("data saved"), again.count("data loaded")) == (len(modules), 0, len(modules))
 
 
 @pytest.mark.slow
