@@ -155,6 +155,11 @@ def test_the_first_quote_can_come_late(load, field, options, expected):
 # Doubts
 
 
+def test_an_escape_outside_quotes_is_noticed_however_late(load):
+    _, (told,) = load(f'n,x\n{MANY}0,say \\"hi\\"\n1,end\n')
+    assert "backslash before a quote was kept as text (line 3,002)" in told
+
+
 @pytest.mark.parametrize(
     ("content", "message", "taken", "option", "mended"),
     [
@@ -165,6 +170,7 @@ def test_the_first_quote_can_come_late(load, field, options, expected):
         ("x,n\n'a b',1\nc,2\n", "taken for quotes", ["a b", "c"], {"quote": "'"}, ["a b", "c"]),
         ("'x','n'\n5,1\n6,2\n", "taken for quotes", [5, 6], {"quote": "'"}, [5, 6]),
         ("x,n\n'a',1\nb c,2\n", "around 'a'", ["'a'", "b c"], {"quote": "'"}, ["a", "b c"]),
+        ('x,n\n5\\" nail,1\n', "backslash .*line 2", ['5\\" nail'], {"quote": '"'}, ['5\\" nail']),
         ("Report\nx,n\na,1\n", "'Report' was skipped", ["a"], {"skip_rows": 1}, ["a"]),
         ("By: A, B\nnote\n\nx,n\na,1\n", "line 4 on", ["a"], {"skip_rows": 3}, ["a"]),
         ("x;n,m\na;b,1\n", "';' splits its lines as evenly", None, {"separator": ","}, None),

@@ -17,6 +17,8 @@ from coltile.io.csv.records import Record, lines_of
 from coltile.io.files import Location, storage_errors
 from coltile.present.text import plural
 
+_ESCAPED_QUOTE = '\\"'
+
 
 class Table(NamedTuple):
     """A file of nothing but records of one width, with one line ending."""
@@ -83,7 +85,7 @@ class _Scan:
         self._shown, self._options, self._target = shown, options, target
         self._number = guess.skip_lines + 1
         self._empty, self._headers, self._longer = _Lines(), _Lines(), _Lines()
-        self._spanning, self._merged = _Lines(), _Lines()
+        self._spanning, self._merged, self._escaped = _Lines(), _Lines(), _Lines()
         with lines_of(path, guess.skip_lines) as lines:
             if not (line := next(lines, "")):
                 raise DataError(f"{shown} is empty" + (" after the skipped lines" if guess.skip_lines else ""))
@@ -104,7 +106,7 @@ class _Scan:
         is_row, header = re.compile(row).fullmatch, self.first.lines[0]
         rows = 0
         for line in lines:
-            if is_row(line) and line != header:
+            if is_row(line) and line != header and _ESCAPED_QUOTE not in line:
                 rows += 1
                 if target:
                     target.write(line)
@@ -150,6 +152,8 @@ class _Scan:
             self._headers.add(self._number)
         elif len(record.fields) > self.guess.width:
             self._longer.add(self._number)
+        if any(_ESCAPED_QUOTE in field and not field.lstrip(" ").startswith('"') for field in record.fields):
+            self._escaped.add(self._number)
         if len(record.lines) == 1:
             return
         self._spanning.add(self._number)
@@ -172,6 +176,10 @@ class _Scan:
             found = f"in {self._shown}, a quote joins lines that look like rows into one field ({self._merged})"
             real, stray = Remedy("quote", self.guess.syntax.quote), Remedy("quote", "")
             doubts.append(Message(found, ". Pass ", real, " if it should, or ", stray, " if quotes are text"))
+        if self._options.quote is None and self.guess.syntax.quote == '"' and self._escaped.count:
+            found = f"in {self._shown}, a backslash before a quote was kept as text ({self._escaped})"
+            otherwise = " if it is text. If it is an escape, write the file with such fields in quotes"
+            doubts.append(Message(found, ". Pass ", Remedy("quote", '"'), otherwise))
         if 0 < self._longer.count < self.records - self._empty.count - 1:
             found = f"only some rows of {self._shown} end in a spare separator ({self._longer})"
             doubts.append(
