@@ -160,7 +160,10 @@ def test_a_search_builds_its_containers_once(trainer):
         params = {"max_depth": depth, "min_child_weight": child, "monotone_constraints": {"a": 1}}
         return trainer.train(data, rounds=5, params=params, offset="offset", evals=[evals])
 
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    # With several jobs Optuna reseeds its sampler, so the trials are given.
+    study = optuna.create_study()
+    for depth, child in enumerate([50, 40, 30, 20, 10, 1], start=1):
+        study.enqueue_trial({"depth": depth, "child": child})
     study.optimize(
         lambda t: run(shared, held_out, t.suggest_int("depth", 1, 6), t.suggest_int("child", 1, 50)).best_score,
         6,
