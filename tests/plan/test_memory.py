@@ -94,7 +94,7 @@ def strings(root):
 def test_a_save_stays_within_its_projection(job, source, memory, rows, request):
     # Not every step holds its scratch at once, and a shuffle allows for rows that all lie in different parts.
     slack = 4 if job in ("shape", "shuffle") else 2.5
-    # A projection is for the worst run, and the same job's peak varies from run to run, most on a busy machine.
+    # A projection is for the worst run, and the same job's peak varies from run to run.
     for _ in range(4):
         peak = measure(job, request.getfixturevalue(source), memory=memory)
         assert peak.value == rows
