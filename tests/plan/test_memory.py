@@ -92,17 +92,12 @@ def strings(root):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_save_stays_within_its_projection(job, source, memory, rows, request):
+    peak = measure(job, request.getfixturevalue(source), memory=memory)
+    assert peak.value == rows
+    assert peak.used <= peak.projected <= parse_bytes(memory)
     # Not every step holds its scratch at once, and a shuffle allows for rows that all lie in different parts.
     slack = 4 if job in ("shape", "shuffle") else 2.5
-    # A projection is for the worst run, and the same job's peak varies from run to run.
-    for _ in range(4):
-        peak = measure(job, request.getfixturevalue(source), memory=memory)
-        assert peak.value == rows
-        assert peak.used <= peak.projected <= parse_bytes(memory)
-        if peak.projected <= slack * peak.used:
-            break
-    else:
-        pytest.fail(f"a wasteful projection makes batches shorter than they need be: {peak}")
+    assert peak.projected <= slack * peak.used, "a wasteful projection makes batches shorter than they need be"
 
 
 @measures
