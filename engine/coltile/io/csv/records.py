@@ -78,6 +78,17 @@ class Syntax:
     def _open_field(self) -> re.Pattern[str]:
         return re.compile(f" ?{re.escape(self.quote)}{self._inside}")
 
+    @cached_property
+    def _bare_escape(self) -> re.Pattern[str]:
+        separator = re.escape(self.separator)
+        earlier_fields = f"(?:{self._field}{separator})*?"
+        start_of_bare_field = f'(?! *")(?:(?!{separator}).)*?'
+        return re.compile(rf'{earlier_fields}{start_of_bare_field}\\"')
+
+    def has_bare_escape(self, record: str) -> bool:
+        """Whether a backslash comes before a double quote outside quotes, where DuckDB keeps both as text."""
+        return '\\"' in record and self.quote == '"' and self._bare_escape.match(record) is not None
+
     def row_pattern(self, width: int) -> str:
         """A regular expression for `width` fields, without the end of their line."""
         return f"{self._field}(?:{re.escape(self.separator)}{self._field}){{{width - 1}}}+"

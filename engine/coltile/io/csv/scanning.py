@@ -17,8 +17,6 @@ from coltile.io.csv.records import Record, lines_of
 from coltile.io.files import Location, storage_errors
 from coltile.present.text import plural
 
-_ESCAPED_QUOTE = '\\"'
-
 
 class Table(NamedTuple):
     """A file of nothing but records of one width, with one line ending."""
@@ -106,7 +104,7 @@ class _Scan:
         is_row, header = re.compile(row).fullmatch, self.first.lines[0]
         rows = 0
         for line in lines:
-            if is_row(line) and line != header and _ESCAPED_QUOTE not in line:
+            if is_row(line) and line != header and not syntax.has_bare_escape(line):
                 rows += 1
                 if target:
                     target.write(line)
@@ -152,7 +150,7 @@ class _Scan:
             self._headers.add(self._number)
         elif len(record.fields) > self.guess.width:
             self._longer.add(self._number)
-        if any(_ESCAPED_QUOTE in field and not field.lstrip(" ").startswith('"') for field in record.fields):
+        if self.guess.syntax.has_bare_escape("".join(record.lines)):
             self._escaped.add(self._number)
         if len(record.lines) == 1:
             return
@@ -176,7 +174,7 @@ class _Scan:
             found = f"in {self._shown}, a quote joins lines that look like rows into one field ({self._merged})"
             real, stray = Remedy("quote", self.guess.syntax.quote), Remedy("quote", "")
             doubts.append(Message(found, ". Pass ", real, " if it should, or ", stray, " if quotes are text"))
-        if self._options.quote is None and self.guess.syntax.quote == '"' and self._escaped.count:
+        if self._options.quote is None and self._escaped.count:
             found = f"in {self._shown}, a backslash before a quote was kept as text ({self._escaped})"
             otherwise = " if it is text. If it is an escape, write the file with such fields in quotes"
             doubts.append(Message(found, ". Pass ", Remedy("quote", '"'), otherwise))
