@@ -17,8 +17,8 @@ from benchmarks.harness import (
 # coltile imports its kernel modules, and Numba with them, on first use. Loading their machine code is clocked.
 OUR_MODULES = [
     "readers",
-    "io.parquet.stretches",
-    "ops.sketching",
+    "io.parquet.making",
+    "ops.page_sketching",
     "kernels.cpu.simd.binning",
     "kernels.cpu.simd.gather",
 ]

@@ -12,7 +12,7 @@ import pytest
 import coltile as ct
 from coltile.errors import ArgumentError, DataError
 from coltile.io.ahead import abreast
-from coltile.io.parquet import feeding, loads, stretches
+from coltile.io.parquet import feeding, loads
 from coltile.io.parquet.paths import IrregularError
 from coltile.kernels.cuda.runtime import BLOCK_THREADS
 from tests.support import pages, reference, servers, shim
@@ -42,10 +42,7 @@ def test_a_random_table_is_expanded_to_pyarrows_rows(card, writer, seed, tmp_pat
     table = pages.random_table(random, rows, 7)
     pages.WRITERS[writer](random, table, path, int(random.integers(rows // 3, 2 * rows)))
     if seed % 2:
-        # Small files then take the ways of large ones.
-        for module in (loads, stretches):
-            monkeypatch.setattr(module, "WHOLE_CHUNK_BYTES", 600)
-        monkeypatch.setattr(loads, "PAGE_BYTES", 4_000)
+        pages.shrink_windows(monkeypatch, 4_000)
     if seed % 3:
         monkeypatch.setattr("coltile.plan.sizing._GPU_BATCH_ROWS", 32 + rows // 7)
     ds = ct.read_parquet(path, device=card, partition_rows=rows)
@@ -170,7 +167,7 @@ def test_pyarrow_takes_over_for_one_row_group(card, tmp_path, monkeypatch):
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=1_100)
 
     def load(self, first_row):
-        if self._records["rows"][0] < 1_100:
+        if self._chunks._of(self._run)["rows"][0] < 1_100:
             raise IrregularError
         return original(self, first_row)
 

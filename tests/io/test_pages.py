@@ -13,8 +13,9 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.errors import DataError
-from coltile.io.parquet import loads, stretches
+from coltile.io.parquet import loads
 from coltile.io.parquet.paths import IrregularError
+from coltile.kernels.cpu.plain.page_table import DICTIONARY, PAGE
 from tests.support import pages, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
@@ -28,13 +29,15 @@ def no_fallback(monkeypatch):
 @pytest.fixture
 def decompressed(monkeypatch):
     """The rows of each data page that is loaded."""
-    rows, original = [], loads._verify
+    rows, original = [], loads.Loader.load
 
-    def verify(raw, table):
-        rows.extend(table["rows"][table["kind"] != loads.DICTIONARY].tolist())
-        original(raw, table)
+    def load(self, first_row):
+        if (found := original(self, first_row)) is not None:
+            table = found.page_records[: found.pages.num_records].view(PAGE)
+            rows.extend(table["rows"][table["kind"] != DICTIONARY].tolist())
+        return found
 
-    monkeypatch.setattr(loads, "_verify", verify)
+    monkeypatch.setattr(loads.Loader, "load", load)
     return rows
 
 
@@ -71,10 +74,7 @@ def test_a_random_table_is_read_fitted_and_binned_as_through_pyarrow(
         random, pages.random_table(random, rows, 7), path, int(random.integers(rows // 3, 2 * rows))
     )
     if seed % 2:
-        # Small files then take the ways of large ones.
-        for module in (loads, stretches):
-            monkeypatch.setattr(module, "WHOLE_CHUNK_BYTES", 600)
-        monkeypatch.setattr(loads, "PAGE_BYTES", 400)
+        pages.shrink_windows(monkeypatch, 400)
     if seed % 3:
         monkeypatch.setattr("coltile.plan.sizing._CPU_BATCH_ROWS", 352)
     assert paths(ct.read_parquet(path))[0]
@@ -176,7 +176,7 @@ def test_pyarrow_takes_over_at_pages_that_are_not_understood(tmp_path, monkeypat
     pq.write_table(pages.random_table(random, 3_000, 6), tmp_path / "rows.parquet", row_group_size=1_100)
 
     def load(self, first_row):
-        if self._records["rows"][0] < 1_100:
+        if self._chunks._of(self._run)["rows"][0] < 1_100:
             raise IrregularError
         return original(self, first_row)
 

@@ -85,3 +85,10 @@ def by_fastparquet(random, table, path, group_rows):
 
 
 WRITERS = {"pyarrow": by_pyarrow, "polars": by_polars, "duckdb": by_duckdb, "fastparquet": by_fastparquet}
+
+
+def shrink_windows(monkeypatch, page_bytes):
+    """Small files then take the ways of large ones."""
+    monkeypatch.setattr("coltile.io.parquet.chunks.WHOLE_CHUNK_BYTES", 600)
+    for module in ("chunks", "loads"):
+        monkeypatch.setattr(f"coltile.io.parquet.{module}.PAGE_BYTES", page_bytes)

@@ -22,7 +22,7 @@ _SMALL_FILE_BYTES = 1 << 20
 
 
 class Ranges(ABC):
-    """An open file, for one thread. Only `read` can be called by several, which take turns."""
+    """An open file, for one thread. Only `read` and `read_into` can be called by several, which take turns."""
 
     fetches: ClassVar[bool] = False
     """Whether reads are requests, so that `expect` is worth the trouble."""
@@ -40,15 +40,22 @@ class Ranges(ABC):
 
     def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
         """The bytes of some ranges, end to end, in a new array."""
-        if any(each and not 0 <= each.start < each.stop <= self.source.size for each in ranges):
-            raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
+        self._check(ranges)
         data = pooled_bytes(sum(map(len, ranges)))
-        rest = data.data
-        with self._reading, storage_errors("read", self.source.location):
-            for run in _runs(ranges):
-                self._fill(run, rest[: len(run)])
-                rest = rest[len(run) :]
+        self.read_into(joined_runs(ranges), data.data)
         return data
+
+    def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
+        self._check(ranges)
+        with self._reading, storage_errors("read", self.source.location):
+            for run in filter(None, ranges):
+                self._fill(run, out[: len(run)])
+                out = out[len(run) :]
+
+    def _check(self, ranges: Sequence[range]) -> None:
+        for each in filter(None, ranges):
+            if each.start < 0 or each.stop > self.source.size:
+                raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
 
     @abstractmethod
     def handle(self) -> Any:
@@ -108,7 +115,8 @@ def fetched_ahead(sources: Sequence[SourceFile], room_bytes: int) -> Generator[S
     return in_advance(prepared, [(source, min(source.size, small_bytes)) for source in sources], room_bytes)
 
 
-def _runs(ranges: Sequence[range]) -> list[range]:
+def joined_runs(ranges: Iterable[range]) -> list[range]:
+    """The same bytes in the same order, as the fewest ranges."""
     runs: list[range] = []
     for each in filter(None, ranges):
         if runs and runs[-1].stop == each.start:

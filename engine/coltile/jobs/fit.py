@@ -1,6 +1,6 @@
 """Fit bins."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from coltile.errors import warn
 from coltile.errors.remedies import Message, argument
 from coltile.io.parquet.paths import IrregularError
-from coltile.jobs.ledger import pooled_counts
+from coltile.jobs.ledger import Counts, pooled_counts
 from coltile.jobs.runner import Runner
 from coltile.ops.chosen_edges import whole_range
 from coltile.ops.fitting import Rule, Sketch, table_slots
@@ -27,7 +27,6 @@ from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
     from coltile.io.parquet.stretches import Stretch
-    from coltile.ops.sketching import Sketcher
 
 _FORESEEN_SAMPLES = 2
 """A table with fewer rows than this many samples gains nothing from a forecast."""
@@ -118,11 +117,7 @@ class Fit(MergingSink):
         sizes = [storage_dtype(rule.type).itemsize for rule in rules]
         sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
         waiting = min(rows - gathered, gathered)
-        tables = (
-            table_slots(min(rows, rule.limit)) * storage_dtype(rule.type).itemsize
-            for rule in rules
-            if not rule.labelled
-        )
+        tables = (table_slots(min(rows, rule.limit)) * size for rule, size in zip(rules, sizes, strict=True))
         held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
         labelled = sum(rule.labelled for rule in rules)
         text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
@@ -132,7 +127,7 @@ class Fit(MergingSink):
             scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
             Buffer("output", "the sample and its hashes", "host", gathered * sample_row_bytes),
             Buffer("output", "samples that wait to be merged", "host", waiting * sample_row_bytes),
-            Buffer("output", "hash tables of distinct numbers", "host", sum(tables)),
+            Buffer("output", "hash tables of distinct values", "host", sum(tables)),
             Buffer("output", "the text of both, in pieces and joined", "host", 2 * text_bytes),
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
@@ -153,26 +148,28 @@ class Fit(MergingSink):
             # pyarrow starts again on pages that the page reader does not understand.
             with suppress(IrregularError):
                 return self._consume_pages(partition, stretches)
-        sketcher = self._sketcher(partition, 0)
+        # It imports Numba.
+        from coltile.ops.sketching import Sketcher
+
+        sketcher = Sketcher(*self._setting(partition), 0)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
         return sketcher.finish()
 
     def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
-        sketcher, row = self._sketcher(partition, self.total_rows), partition.span.start
+        from coltile.ops.page_sketching import PageSketcher
+
+        sketcher, row = PageSketcher(*self._setting(partition), self.total_rows), partition.span.start
         for rows, bands, others in stretches:
             sketcher.add_pages(bands, rows, others.columns(others.entries), row)
             row += len(rows)
             del others
         return sketcher.finish()
 
-    def _sketcher(self, partition: Partition, total_rows: int) -> "Sketcher":
-        # It imports Numba.
-        from coltile.ops.sketching import Sketcher
-
+    def _setting(self, partition: Partition) -> tuple[dict[str, Rule], int, int, Callable[[Counts], Counts]]:
         pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
-        return Sketcher(self._rules(partition.schema), self.salt, len(partition.span), pooled, total_rows)
+        return self._rules(partition.schema), self.salt, len(partition.span), pooled
 
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}

@@ -27,7 +27,7 @@ def has_gpu(device: str = "cuda") -> bool:
 
 def backend_for(device: str) -> Backend:
     """The one backend of a device in this process. "cuda" is the first visible GPU."""
-    if check_device(device) == "auto":
+    if device != "cpu" and check_device(device) == "auto":
         device = "cuda" if has_gpu() else "cpu"
     return _open("cuda:0" if device == "cuda" else device)
 

@@ -1,6 +1,6 @@
 """Turn values into codes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from coltile.columns.arrow import decoded, host_values
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
-from coltile.ops.entries import Entries
-from coltile.ops.meeting import as_met, categories_as, points_as
+from coltile.ops.meeting import as_met, categories_as, points_as, rounding_type
 from coltile.types.bins import FeatureBins, code_dtype
 from coltile.types.dtypes import kind_of
 
@@ -54,7 +53,6 @@ class Binner:
 
     def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
         self.bins = bins
-        self.dtypes = {name: feature.dtype for name, feature in bins.items()}
         self._backend = backend
         self._labels: dict[str, _Labels] = {}
         self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
@@ -65,29 +63,22 @@ class Binner:
 
     def some(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         """The codes of just these columns."""
-        codes = self._codes(list(columns.items()))
+        codes = self._codes(columns)
         return {name: Column.of(self._backend, array) for name, array in zip(columns, codes, strict=True)}
 
-    def bin_entries(self, tables: Sequence[Entries]) -> None:
-        """Set their `codes`. The backend is the CPU's."""
-        numeric = []
-        for each in tables:
-            if not isinstance(each.values, pa.Array):
-                numeric.append(each)
-            elif kind_of(self.bins[each.name].type) == "null":
-                each.codes = np.zeros(len(each.values), self.dtypes[each.name])
-            else:
-                each.codes = self._label_codes(each.name, each.values)
-        columns = [(each.name, Column(self._backend, each.type, each.values)) for each in numeric]
-        for each, codes in zip(numeric, self._codes(columns), strict=True):
-            each.codes = codes
+    def plain_search(self, name: str, type: pa.DataType) -> Any:
+        """The backend's search, if all that a column of numbers takes is to run it. Otherwise None."""
+        feature = self.bins[name]
+        if feature.categorical or kind_of(feature.type) == "null" or rounding_type(feature, type) is not None:
+            return None
+        return self._prepare(feature, type).index
 
-    def _codes(self, columns: Sequence[tuple[str, Column]]) -> list[Array]:
+    def _codes(self, columns: Mapping[str, Column]) -> list[Array]:
         backend, xp = self._backend, self._backend.xp
         codes: list[Array] = []
         jobs: dict[int, BinJob] = {}
         searches: dict[int, _Search] = {}
-        for place, (name, given) in enumerate(columns):
+        for place, (name, given) in enumerate(columns.items()):
             feature = self.bins[name]
             column = as_met(decoded(given), feature)
             if (search := self._searches.get((name, column.type))) is None:

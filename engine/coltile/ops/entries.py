@@ -1,58 +1,114 @@
-"""The values that a reader finds in a file before it makes rows of them."""
+"""Pages that a reader has loaded, before it makes rows of them. Kernels take them whole, by address."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.columns.column import Column
+from coltile.kernels.cpu.plain.page_bodies import split_strings
+from coltile.kernels.cpu.plain.page_table import PAGE, TABLE, Pages
+
+
+class PagedColumn(NamedTuple):
+    """A column that the page reader takes."""
+
+    number: int
+    """Its place among all the columns that are read."""
+    name: str
+    type: pa.DataType
+    dtype: np.dtype[Any]
+    label_type: pa.DataType | None
+    label_bytes: int
+    """The text that is planned for a row."""
+    note_bytes: int
+    """The room beside each entry: for its code if it is binned, and else for the position of a label."""
+
+
+class Entries(NamedTuple):
+    """A `TABLE` for Python: a dictionary, or the values of some plain pages. They hold no nulls."""
+
+    column: PagedColumn
+    values: Any
+    """An Arrow array of labels, or else a NumPy array."""
+    notes: NDArray[np.uint8]
+    record: Any
 
 
 @dataclass(eq=False, slots=True)
-class Entries:
-    """A dictionary, or the values of some plain pages. They are on the host and hold no nulls.
+class Load:
+    """Decompressed pages, and the tables of entries among them."""
 
-    Many batches can refer to them, so what has been worked out about them is kept here.
-    """
+    pages: Pages
+    tables: tuple[int, int]
+    """The address and the number of the `TABLE`s."""
+    stop: int
+    """Its pages hold no row from here on."""
+    longest_dictionary: int
+    """In entries. Unless it is -1, the pages of later loads refer to this one."""
+    memory: pa.Buffer
+    """It begins with the bodies, and has the tables and their notes."""
+    page_records: NDArray[np.int64]
+    is_binned: bool = False
+    made: dict[int, Entries] = field(default_factory=dict)
+    """By the table's number."""
 
-    name: str
-    type: pa.DataType
-    is_dictionary: bool
-    values: Any
-    """An Arrow array of labels, or else a NumPy array."""
-    address: int
-    """Of the NumPy array."""
-    codes: NDArray[Any] | None = None
-    settled: bool = False
-    """Whether a fit needs to know no more of the rows that refer to them than how many they are."""
+    @property
+    def table_records(self) -> NDArray[Any]:
+        tables_at, count = self.tables
+        return np.frombuffer(self.memory, TABLE, count, tables_at - self.memory.address)
+
+    @property
+    def columns(self) -> set[int]:
+        return set(self.page_records[: self.pages.num_records].view(PAGE)["column"].ravel().tolist())
+
+    def entries(self, columns: Mapping[int, PagedColumn], first_row: int) -> list[Entries]:
+        """Those of some columns, given by number, that the rows from `first_row` on may refer to."""
+        records, found = self.table_records, []
+        for number, (column, is_dictionary) in enumerate(records[["column", "is_dictionary"]].tolist()):
+            if column in columns and (is_dictionary or first_row < self.stop):
+                if number not in self.made:
+                    self.made[number] = self._entries(columns[column], records[number])
+                found.append(self.made[number])
+            elif column in columns:
+                self.made.pop(number, None)
+        return found
+
+    def _entries(self, column: PagedColumn, record: Any) -> Entries:
+        count, start = int(record["entries"]), self.memory.address
+        stored = np.frombuffer(self.memory, np.uint8, record["size_bytes"], record["address"] - start)
+        notes = np.frombuffer(self.memory, np.uint8, count * column.note_bytes, record["out_address"] - start)
+        if column.label_type is None:
+            return Entries(column, stored.view(column.dtype), notes, record)
+        buffers = map(pa.py_buffer, split_strings(stored, count))
+        return Entries(column, pa.Array.from_buffers(column.label_type, count, [None, *buffers]), notes, record)
 
 
-class Usage(NamedTuple):
-    """The rows that refer to some entries."""
-
-    entries: Entries
-    rows: int
-    first: int
-    """Of plain entries, the one that the first of those rows has."""
-    counts: NDArray[Any] | None
-    """For a dictionary that is not `settled`, the uint32 rows of each entry."""
-
-
-class Pages(Protocol):
+class Band(Protocol):
     """Some columns whose rows have not been made yet. Rows are asked for in rising order."""
 
-    names: Sequence[str]
+    texts: Mapping[int, PagedColumn]
+    """Its columns of strings, by number."""
 
-    def entries(self, rows: range) -> list[Entries]:
-        """Those among which all values of these rows are."""
+    def loaded(self, rows: range) -> list[Load]:
+        """The loads that have these rows, and their dictionaries."""
 
-    def usage(self, rows: range) -> list[Usage]:
-        """For each of those that some row refers to."""
+    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, pa.Array]:
+        """For some of the `texts`, labels that these rows are among. Entries stand for `first` plus their positions."""
 
-    def picked(self, rows: range, names: Collection[str], places: NDArray[Any]) -> dict[str, Column]:
-        """Host columns of the rows at some rising int64 places among `rows`."""
+    def check(self, fault: int) -> None:
+        """Raise the error for what a kernel has returned, if that is negative."""
 
     def release(self, row: int) -> None:
         """Let go of all that lies before a row."""
+
+
+def label_arrays(labels: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """The offsets and the text of large strings or large binaries."""
+    if not len(labels):
+        return np.zeros(1, np.int64), np.empty(0, np.uint8)
+    _, offsets, text = labels.buffers()
+    ends = np.frombuffer(offsets, np.int64)[labels.offset :][: len(labels) + 1]
+    return ends, np.frombuffer(text or b"", np.uint8)

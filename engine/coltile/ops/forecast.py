@@ -31,17 +31,25 @@ class Forecast:
         """These further rows are about to be counted."""
         self._rows += rows
 
-    def ordinary_rows(self, counted: Counts) -> Counts:
-        """How many the whole table has at least, unless the other rows are much unlike these."""
-        if self._rows < _LEAST_ROWS:
-            return counted
-        return (counted * (self._total_rows / (_MARGIN * self._rows))).astype(np.int64)
+    @property
+    def growth(self) -> tuple[int, int]:
+        """A fraction: the whole table has at least this many times the ordinary rows so far, or is much unlike them."""
+        return (self._total_rows, _MARGIN * self._rows) if self._rows >= _LEAST_ROWS else (0, 1)
 
-    def review(self, distinct: Counts) -> None:
-        """Find the columns that stay within their limit even if new values keep coming as they lately did."""
+    def ordinary_rows(self, counted: Counts) -> Counts:
+        total_rows, seen_rows = self.growth
+        return np.maximum(counted, (counted * (total_rows / seen_rows)).astype(np.int64))
+
+    def review(self, distinct: Counts) -> bool:
+        """Find the columns that stay within their limit even if new values keep coming as they lately did.
+
+        Returns whether there are more of them now.
+        """
         if (rows := self._rows - self._marked_rows) < _LEAST_ROWS:
-            return
+            return False
         still_to_come = (distinct - self._marked_distinct) * ((self._total_rows - self._rows) / rows)
         # A column with no value yet may only have been added to the table later.
-        self.unsampled |= (distinct > 0) & (distinct + still_to_come < self._limits)
-        self._marked_rows, self._marked_distinct = self._rows, distinct
+        found = (distinct > 0) & (distinct + still_to_come < self._limits) & ~self.unsampled
+        self.unsampled |= found
+        self._marked_rows, self._marked_distinct = self._rows, distinct.copy()
+        return bool(found.any())

@@ -19,7 +19,6 @@ from coltile.ops.tallies import bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
 _NO_HASHES = np.empty(0, np.uint32)
-_ATTEMPTS = 3
 
 
 class Candidates:
@@ -92,9 +91,11 @@ class Samplers:
     def __init__(self, rules: Sequence[Rule], rows: int) -> None:
         """`rows` is about how many may come."""
         dtypes = [storage_dtype(rule.type) for rule in rules]
-        self._records = np.array([(*bit_patterns(dtype), LAST_HASH, 0, 0, 0, 0, 0) for dtype in dtypes], SAMPLE)
+        self._records = np.array([(*bit_patterns(dtype), LAST_HASH, *[0] * 7) for dtype in dtypes], SAMPLE)
         self.thresholds = self._records["threshold"]
         """To be lowered by the caller."""
+        self.least_rows, self.is_paused = self._records["least_rows"], self._records["is_paused"]
+        self.records_at = address(self._records)
         self._arrays: dict[int, tuple[NDArray[np.uint32], NDArray[Any]]] = {}
         self._texts = {
             n: _Text(pa.nulls(0, label_type(rule.type))) for n, rule in enumerate(rules) if rule.labelled
@@ -109,13 +110,11 @@ class Samplers:
             [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
             np.int64,
         )
-        # A sample that had no room is pruned at the next offer, and grown if that was not enough.
-        for attempt in range(_ATTEMPTS):
+        offer_rows(self._records, offers, hashes)
+        if len(offers := offers[self._records["wanted"][offers[:, 0]] > 0]):
+            for column in offers[:, 0].tolist():
+                self.grow(column)
             offer_rows(self._records, offers, hashes)
-            if not len(offers := offers[self._records["wanted"][offers[:, 0]] > 0]):
-                break
-            for column in offers[:, 0].tolist() if attempt else ():
-                self._grow(column)
         for column in self._texts.keys() & columns.keys():
             if self._texts[column].nbytes > self._texts[column].most_bytes:
                 self._tidy(column)
@@ -149,7 +148,8 @@ class Samplers:
         record["hashes_address"], record["values_address"] = address(hashes), address(values)
         record["capacity"] = capacity
 
-    def _grow(self, column: int) -> None:
+    def grow(self, column: int) -> None:
+        """Make room for the offer that did not fit."""
         before, record = self._arrays[column], self._records[column]
         self._place(column, int(HELD_SAMPLES * record["wanted"]), before[1].dtype)
         for new, old in zip(self._arrays[column], before, strict=True):

@@ -1,6 +1,6 @@
 """Sketch a block's columns, batch by batch."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,20 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import decoded, host_array, host_values, used_labels
+from coltile.columns.arrow import decoded, host_values, used_labels
 from coltile.columns.column import Column, moved
 from coltile.kernels import Array, Backend, backend_for
-from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.tally import COUNTED, EACH, LOOSE_TRIAL, TRIAL
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.cuda.sketching import Values, pick, tally
-from coltile.ops.entries import Entries, Pages, Usage
 from coltile.ops.fitting import NO_SAMPLE, Rule, Sketch, united
 from coltile.ops.forecast import Counts, Forecast
 from coltile.ops.rows import gather
 from coltile.ops.sample import thresholds
 from coltile.ops.samplers import Candidates, Samplers
-from coltile.ops.tallies import Piece, Tallies, bit_patterns
+from coltile.ops.tallies import Tallies, bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
 
@@ -45,10 +42,12 @@ class Sketcher:
         self._numbers = {name: number for number, name in enumerate(rules)}
         listed = list(rules.values())
         self._sample_rows = listed[0].sample_rows
-        self._tallies = Tallies([storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed])
+        labelled = {number for number, rule in enumerate(listed) if rule.labelled}
+        self._tallies = Tallies(
+            [storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed], labelled
+        )
         self._samplers = Samplers(listed, rows)
         self._forecast = Forecast([rule.limit for rule in listed], total_rows)
-        self._foresees = total_rows > 0
         self._labels: dict[str, pa.Array | None] = {
             name: pa.nulls(0, label_type(rule.type)) for name, rule in rules.items() if rule.labelled
         }
@@ -79,22 +78,6 @@ class Sketcher:
             if len(hashes):
                 self._offer({name: column.with_arrays([picked], host)}, hashes)
 
-    def add_pages(self, bands: Sequence[Pages], rows: range, others: Mapping[str, Column], first_row: int) -> None:
-        """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
-        host = backend_for("cpu")
-        candidates = Candidates(range(first_row, first_row + len(rows)), self._salt, host)
-        self._forecast.advance(len(rows))
-        for band in bands:
-            self._settle([each for each in band.entries(rows) if each.is_dictionary and not each.settled])
-            self._add_usages(band.usage(rows))
-            for names, places, hashes in candidates.groups(self._thresholds(band.names)):
-                self._offer(band.picked(rows, names, places), hashes)
-            band.release(rows.stop)
-        if others:
-            self._add_columns(others, candidates, host)
-        if self._foresees:
-            self._forecast.review(self._distinct_counts())
-
     def finish(self) -> dict[str, Sketch]:
         reaches, tallies, sketches = self._thresholds(self._rules), self._tallies, {}
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
@@ -114,13 +97,6 @@ class Sketcher:
         np.minimum(lowered, thresholds(self._sample_rows, expected), out=lowered)
         sampled = [name for name in names if not self._forecast.unsampled[self._numbers[name]]]
         return dict(zip(sampled, lowered[[self._numbers[name] for name in sampled]].tolist(), strict=True))
-
-    def _distinct_counts(self) -> Counts:
-        """More than its limit, for a column that has outgrown it."""
-        counts: Counts = self._tallies.found.copy()
-        for name, known in self._labels.items():
-            counts[self._numbers[name]] = self._rules[name].limit + 1 if known is None else len(known)
-        return counts
 
     def _offer(self, columns: Mapping[str, Column], hashes: NDArray[np.uint32]) -> None:
         self._samplers.offer({self._numbers[name]: column for name, column in columns.items()}, hashes)
@@ -148,35 +124,6 @@ class Sketcher:
         return known is None or (len(labels) <= len(known) and bool(host_values(pc.is_in(labels, known)).all()))
 
     def _add_labels(self, name: str, labels: pa.Array) -> None:
-        self._labels[name] = united(self._labels[name], labels, self._rules[name].limit)
-
-    def _settle(self, dictionaries: Sequence[Entries]) -> None:
-        numeric, trials = [], []
-        for each in dictionaries:
-            if each.name in self._labels:
-                each.settled = self._adds_no_label(each.name, each.values)
-            else:
-                numeric.append(each)
-                number = self._numbers[each.name]
-                kind = LOOSE_TRIAL if self._forecast.unsampled[number] else TRIAL
-                trials.append(Piece(number, each.address, len(each.values), kind))
-        for each, passed in zip(numeric, self._tallies.add(trials), strict=True):
-            each.settled = bool(passed)
-
-    def _add_usages(self, usages: Sequence[Usage]) -> None:
-        pieces = []
-        for entries, rows, first, counts in usages:
-            number, values = self._numbers[entries.name], entries.values
-            if entries.settled:
-                self._tallies.ordinary_rows[number] += rows
-            elif entries.name in self._labels:
-                self._tallies.ordinary_rows[number] += rows
-                self._add_labels(
-                    entries.name,
-                    values.slice(first, rows) if counts is None else values.filter(host_array(counts > 0)),
-                )
-            elif counts is None:
-                pieces.append(Piece(number, entries.address + first * values.itemsize, rows, EACH))
-            else:
-                pieces.append(Piece(number, entries.address, len(values), COUNTED, address(counts)))
-        self._tallies.add(pieces)
+        limit = self._rules[name].limit
+        known = self._labels[name] = united(self._labels[name], labels, limit)
+        self._tallies.found[self._numbers[name]] = limit + 1 if known is None else len(known)

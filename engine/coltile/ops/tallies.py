@@ -1,6 +1,7 @@
 """Count the rows and collect the distinct values of a block's numeric columns, all in one kernel call."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.kernels.cpu.jit import address, unsigned
+from coltile.kernels.cpu.plain.page_tally import tally_pages
 from coltile.kernels.cpu.plain.tally import EACH, FLAGGED, TALLY, add_pieces
 from coltile.kernels.cuda.sketching import Counted
+from coltile.ops.entries import Load
 from coltile.ops.fitting import table_slots
 
 _FIRST_ROOM = 1 << 12
@@ -35,31 +38,35 @@ def bit_patterns(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 
 
 class Tallies:
-    def __init__(self, dtypes: Sequence[np.dtype[Any]], limits: Sequence[int]) -> None:
+    def __init__(self, dtypes: Sequence[np.dtype[Any]], limits: Sequence[int], labelled: Collection[int]) -> None:
+        """Of the `labelled` columns, only the rows are counted here. The caller sets what has been `found`."""
         records = [
-            (*bit_patterns(dtype), 0, 0, 0, limit, 0, 0, 0) for dtype, limit in zip(dtypes, limits, strict=True)
+            (*bit_patterns(dtype), 0, 0, 0, limit, 0, 0, 0, 0) for dtype, limit in zip(dtypes, limits, strict=True)
         ]
         self._records = np.array(records, TALLY)
         self.ordinary_rows, self.zero_rows = self._records["ordinary"], self._records["zeros"]
         self.nan_rows, self.found = self._records["nans"], self._records["found"]
+        self.is_rough = self._records["is_rough"]
+        self.place = address(self._records), len(self._records)
         self._dtypes, self._limits = dtypes, limits
         self._tables: dict[int, NDArray[Any]] = {}
-        self._rooms = [0] * len(dtypes)
+        self._rooms = {column: 0 for column in range(len(dtypes)) if column not in labelled}
+        """Of the hash tables that may still have to grow."""
+        self._counts, self._counts_place = np.empty(0, np.uint32), (0, 0)
 
-    def add(self, pieces: Sequence[Piece]) -> list[int]:
-        """Returns the `weights_address` that each piece has afterwards."""
-        if not pieces:
-            return []
-        incoming: dict[int, int] = {}
-        for piece in pieces:
-            if self._rooms[piece.column] < self._limits[piece.column]:
-                incoming[piece.column] = incoming.get(piece.column, 0) + piece.items
-        for column, items in incoming.items():
-            self._make_room(column, items)
-        table = np.array(pieces, np.int64)
-        add_pieces(self._records, table)
-        weights: list[int] = table[:, -1].tolist()
-        return weights
+    def add(self, pieces: Sequence[Piece]) -> None:
+        if pieces:
+            self._make_room((piece.column, piece.items) for piece in pieces)
+            add_pieces(self._records, np.array(pieces, np.int64))
+
+    def add_pages(self, load: Load, rows: range) -> int:
+        """Returns what `tally_pages` does. Dictionaries come before the loads that refer to them."""
+        if load.longest_dictionary > len(self._counts):
+            self._counts = np.empty(load.longest_dictionary, np.uint32)
+            self._counts_place = address(self._counts), len(self._counts)
+        if self._rooms:
+            self._make_room((column, len(rows)) for column in load.columns)
+        return tally_pages(load.pages, self.place, self._counts_place, rows)
 
     def add_columns(self, columns: dict[int, Column]) -> None:
         """They are on the host."""
@@ -93,15 +100,24 @@ class Tallies:
         table = self._tables.get(column, np.empty(0, self._dtypes[column]))
         return table.compress(unsigned(table) != 0)
 
-    def _make_room(self, column: int, items: int) -> None:
-        limit = self._limits[column]
-        needed = min(max(int(self.found[column]) + items, _FIRST_ROOM), limit)
-        if needed <= self._rooms[column] or (known := self.distinct(column)) is None:
-            return
-        self._rooms[column] = min(max(needed, 2 * self._rooms[column]), limit)
+    def _make_room(self, pieces: Iterable[tuple[int, int]]) -> None:
+        """For some more values of some columns."""
+        incoming: Counter[int] = Counter()
+        for column, items in pieces:
+            incoming[column] += items
+        for column in incoming.keys() & self._rooms.keys():
+            limit, room = self._limits[column], self._rooms[column]
+            needed = min(max(int(self.found[column]) + incoming[column], _FIRST_ROOM), limit)
+            if needed > room and (known := self.distinct(column)) is not None:
+                self._rooms[column] = min(max(needed, 2 * room), limit)
+                self._grow(column, known)
+            if self._rooms[column] == limit or self.found[column] > limit:
+                del self._rooms[column]
+
+    def _grow(self, column: int, known: NDArray[Any]) -> None:
         table = self._tables[column] = np.zeros(table_slots(self._rooms[column]), self._dtypes[column])
         record = self._records[column]
         record["table_address"], record["table_bits"] = address(table), len(table).bit_length() - 1
         if len(known):
             record["found"], record["ordinary"] = 0, record["ordinary"] - len(known)
-            self.add([Piece(column, address(known), len(known))])
+            add_pieces(self._records, np.array([Piece(column, address(known), len(known))], np.int64))

@@ -94,6 +94,7 @@ class Partition:
         (source,), (block,) = self.piece.sources, self.work.blocks
         if block.steps or self.work.device != "cpu" or not isinstance(source, ParquetSource) or not source.paged:
             return None
+        assert tuple(source.types) == tuple(block.schema.names)
         return source.stretches(self.span, self._context())
 
     def _context(self) -> Context:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +19,9 @@ from coltile.table.making import batch_from_arrow
 from coltile.table.streams import clip
 from coltile.types.dtypes import LABELS, kind_of
 
+if TYPE_CHECKING:
+    from coltile.ops.entries import PagedColumn
+
 _FOOTER = "the last Parquet footer"
 
 
@@ -27,8 +30,8 @@ class Request:
     """What a task wants of each file."""
 
     types: Mapping[str, pa.DataType]
-    paged: Mapping[str, int]
-    """The columns for the page reader, with the bytes of text that are planned for a row of each."""
+    paged: Mapping[str, "PagedColumn"]
+    """The columns for the page reader."""
     backend: Backend
     batch_rows: int
     ahead_bytes: int
@@ -52,6 +55,8 @@ def with_keys(file: ParquetFile, types: Mapping[str, pa.DataType]) -> Callable[[
         for name, value in file.keys.items()
         if name in types
     }
+    if not constants:
+        return lambda batch: batch
     return lambda batch: batch.adding({name: batch.repeated(single) for name, single in constants.items()})
 
 

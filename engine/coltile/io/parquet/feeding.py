@@ -78,7 +78,7 @@ class _Feeder:
         if request.paged:
             try:
                 for rows, bands, others in stretches(file, span, request):
-                    pack = partial(packed_band, rows=rows, types=request.types)
+                    pack = partial(packed_band, rows=rows)
                     yield self._send(others, self._each(pack, bands), file, request)
                     row += len(rows)
                     del others

@@ -29,20 +29,20 @@ class PackedBand(NamedTuple):
     data: NDArray[np.uint8]
 
 
-def packed_band(band: Band, rows: range, types: Mapping[str, pa.DataType]) -> PackedBand:
+def packed_band(band: Band, rows: range) -> PackedBand:
     """Read and decompress some rows of a band, and release it up to their end. Raises `IrregularError`."""
-    lookups, labels = band.lookups(rows, band.names)
-    loads = list(band.located(lookups))
+    labels, loads = band.labels(rows, band.texts), band.loaded(rows)
+    pieces_per_chunk = len(rows) // catalog.PIECE_ROWS
     packing = Packing(
-        [storage_dtype(types[name]).itemsize for name in band.names],
-        most_pieces=sum(len(load.pages) for load, _ in loads) + len(band.names) * (len(rows) // catalog.PIECE_ROWS),
-        most_bytes=sum(len(load.data) for load, _ in loads) + sum(items.nbytes for items in lookups.values()),
+        [column.dtype.itemsize for column in band.columns],
+        most_pieces=sum(load.pages.num_records for load in loads) + len(band.columns) * pieces_per_chunk,
+        most_bytes=sum(load.pages.data_bytes for load in loads),
         piece_rows=catalog.PIECE_ROWS,
     )
-    if not all(packing.add(load.data, load.pages, tables, rows) for load, tables in loads):
+    if not all(packing.add(load.pages, rows) for load in loads):
         raise IrregularError
     band.release(rows.stop)
-    return PackedBand(band.names, labels, *packing.finish())
+    return PackedBand([column.name for column in band.columns], labels, *packing.finish())
 
 
 class _Shape(NamedTuple):

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -30,30 +29,6 @@ _FEW_GROUPS = 8
 
 class IrregularError(Exception):
     """The pages are damaged or unusual. pyarrow is the judge of which."""
-
-
-class PagedColumn(NamedTuple):
-    """A column of one file that the page reader takes."""
-
-    name: str
-    type: pa.DataType
-    dtype: np.dtype[Any]
-    is_text: bool
-    is_optional: bool
-    label_bytes: int
-    """The text that is planned for a row."""
-
-
-class Chunk(NamedTuple):
-    """One column of one row group."""
-
-    column: PagedColumn
-    place: range
-    """Its bytes in the file."""
-    size: int
-    """Once decompressed."""
-    codec: int
-    """A place in `CODECS`."""
 
 
 class Form(NamedTuple):

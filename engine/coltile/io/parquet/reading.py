@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from coltile.io.parquet.decoding import Request, decode_file
 from coltile.io.parquet.paths import IrregularError
 from coltile.io.parquet.survey import ParquetFile
-from coltile.ops.binning import Binner
 from coltile.table.batch import Batch
 
 if TYPE_CHECKING:
+    from coltile.io.parquet.making import Maker
     from coltile.io.parquet.stretches import Stretch
 
 _DECODING_COPIES = 4
@@ -29,32 +29,15 @@ def after_pages(request: Request) -> Request:
     return replace(request, batch_rows=max(request.batch_rows // _DECODING_COPIES, 1))
 
 
-def read_file(file: ParquetFile, span: range, request: Request, binner: Binner) -> Iterator[Batch]:
-    """The rows in `span`, on the CPU. The columns that `binner` has bins for, which are paged, come as codes."""
-    if not request.paged:
-        yield from decode_file(file, span, request)
-        return
+def read_file(file: ParquetFile, span: range, request: Request, maker: "Maker") -> Iterator[Batch]:
+    """The rows in `span`, on the CPU, where some columns are paged."""
     row = span.start
     try:
         for stretch in read_stretches(file, span, request):
-            yield _made(stretch, binner)
+            yield maker(stretch)
             row += len(stretch.rows)
             del stretch
         return
     except IrregularError:
         request = after_pages(request)
-    rest = decode_file(file, range(row, span.stop), request)
-    yield from map(lambda batch: batch.adding(binner(batch.columns(binner.bins)), binner.bins), rest)
-
-
-def _made(stretch: "Stretch", binner: Binner) -> Batch:
-    rows = stretch.rows
-    # This file may lack a column that others have pages of.
-    columns = binner.some(stretch.others.columns([name for name in stretch.others.entries if name in binner.bins]))
-    for band in stretch.bands:
-        if binned := {name: None for name in band.names if name in binner.bins}:
-            columns |= band.codes(rows, binned, binner)
-        if raw := [name for name in band.names if name not in binned]:
-            columns |= band.columns(rows, raw)
-        band.release(rows.stop)
-    return stretch.others.adding(columns, binner.bins)
+    yield from map(maker.binned, decode_file(file, range(row, span.stop), request))

@@ -1,18 +1,23 @@
 """Cut the rows of a Parquet file into stretches, whose paged columns have not been made into rows yet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from coltile.io.parquet.band import Band
+from coltile.io.parquet.chunks import Chunks
 from coltile.io.parquet.decoding import Request, decode, opened_for, with_keys
 from coltile.io.parquet.opening import announce, leaves_of
-from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, Chunk, IrregularError, PagedColumn
-from coltile.io.parquet.places import IRREGULAR, Places, numbered
+from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.places import Places, numbered
 from coltile.io.parquet.survey import ParquetFile
 from coltile.io.ranges import open_ranges
+from coltile.ops.entries import PagedColumn
 from coltile.table.batch import Batch
 from coltile.table.streams import clip, slices
+from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype
 
 
@@ -24,6 +29,19 @@ class Stretch(NamedTuple):
     bands: Sequence[Band]
     others: Batch
     """The columns that are not paged."""
+
+
+def paged_columns(
+    types: Mapping[str, pa.DataType], paged: Mapping[str, int], bins: Mapping[str, FeatureBins]
+) -> dict[str, PagedColumn]:
+    """`paged` has the bytes of text that are planned for a row of each. Columns with `bins` are to come as codes."""
+    columns = {}
+    for number, (name, type) in enumerate(types.items()):
+        if name in paged:
+            dtype, labels = storage_dtype(type), label_type(type)
+            note_bytes = bins[name].dtype.itemsize if name in bins else 0 if labels is None else dtype.itemsize
+            columns[name] = PagedColumn(number, name, type, dtype, labels, paged[name], note_bytes)
+    return columns
 
 
 def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stretch]:
@@ -45,11 +63,11 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
             numbers = numbered([name for name in leaves if name in request.paged])
             places = places or Places.of(parquet, numbers, reach, file.source.size)
             leaves = {name: leaf for name, leaf in leaves.items() if name not in numbers}
-        paged = [_paged(*column, request) for column in zip(places.numbers, places.optional.tolist(), strict=True)]
+        chunks = Chunks(ranges, places, request.paged, file.group_rows)
         for group in groups:
             start, group_rows = file.group_starts[group], file.group_rows[group]
             within = range(max(span.start - start, 0), min(span.stop - start, group_rows))
-            bands = [Band(ranges, run, group_rows, within.stop) for run in _runs(_chunks(places, group, paged))]
+            bands = [Band(chunks, run, within.stop) for run in chunks.runs(group)]
             if leaves:
                 batches = clip(decode(ranges, parquet, [group], leaves, request, batch_rows), 0, within)
             else:
@@ -57,41 +75,12 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
             yield from _cut(map(keyed, batches), within, bands)
 
 
-def _paged(name: str, is_optional: bool, request: Request) -> PagedColumn:
-    type = request.types[name]
-    return PagedColumn(
-        name, type, storage_dtype(type), label_type(type) is not None, is_optional, request.paged[name]
-    )
-
-
-def _chunks(places: Places, group: int, columns: Sequence[PagedColumn]) -> Iterator[Chunk]:
-    for column, (start, stop, size, codec) in zip(columns, places.of_group(group), strict=True):
-        if codec == IRREGULAR:
-            raise IrregularError
-        yield Chunk(column, range(start, stop), size, codec)
-
-
-def _runs(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
-    """Small chunks share a band, and so Python's cost of each step."""
-    run: list[Chunk] = []
-    run_bytes = 0
-    for chunk in chunks:
-        size = BAND_BYTES if chunk.size > WHOLE_CHUNK_BYTES else max(chunk.size, len(chunk.place))
-        if run and (run_bytes + size > BAND_BYTES or chunk.codec != run[0].codec):
-            yield run
-            run, run_bytes = [], 0
-        run.append(chunk)
-        run_bytes += size
-    if run:
-        yield run
-
-
 def _cut(batches: Iterator[Batch], within: range, bands: Sequence[Band]) -> Iterator[Stretch]:
-    row = within.start
+    row, texts = within.start, [band for band in bands if band.is_windowed_text]
     for batch in batches:
         first, stop = row, row + batch.rows
         while row < stop:
-            rows = range(row, min((band.reach(range(row, stop)) for band in bands), default=stop))
+            rows = range(row, min([band.reach(range(row, stop)) for band in texts], default=stop))
             yield Stretch(rows, bands, batch.slice(rows.start - first, rows.stop - first))
             row = rows.stop
         del batch

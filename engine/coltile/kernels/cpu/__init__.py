@@ -57,6 +57,13 @@ class CpuBackend:
     def bin(self, jobs: Sequence[BinJob]) -> None:
         self._forms.run("binning", "bin_columns", jobs)
 
+    def prepare_runs(self, columns: Sequence[Any]) -> Any:
+        """Of a `plain.binning.ColumnSearch` or None for each column. Only the CPU bins runs."""
+        return self._forms.run("binning", "prepare_runs", columns)
+
+    def bin_runs(self, searches: Any, runs_at: int, count: int, stride_bytes: int) -> None:
+        self._forms.run("binning", "bin_runs", searches, runs_at, count, stride_bytes)
+
     def select(self, mask: Array) -> Array:
         return mask.nonzero()[0]
 

@@ -1,6 +1,7 @@
 """Run a kernel's vector form, or its plain form where this release of Numba cannot build the other."""
 
 import warnings
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -35,6 +36,7 @@ class Forms:
         return getattr(import_module(f"{__package__}.plain.{family}"), function)(*arguments)
 
 
+@cache
 def _vector_form(family: str) -> ModuleType:
     try:
         return import_module(f"{__package__}.simd.{family}")

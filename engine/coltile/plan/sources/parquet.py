@@ -11,16 +11,14 @@ import pyarrow as pa
 
 from coltile.errors import ColtileError
 from coltile.io.files import for_each_file
-from coltile.io.parquet.decoding import Request
+from coltile.io.parquet.decoding import Request, decode_file
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.reading import read_file, read_stretches
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import ParquetFile, Survey
 from coltile.io.ranges import fetched_ahead
-from coltile.kernels import backend_for
 from coltile.kernels.cuda import CudaBackend
-from coltile.ops.binning import Binner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
 from coltile.present.text import plural
@@ -33,6 +31,7 @@ from coltile.types.text_size import TextSize
 
 if TYPE_CHECKING:
     from coltile.io.parquet.stretches import Stretch
+    from coltile.ops.entries import PagedColumn
 
 _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
@@ -157,12 +156,17 @@ class ParquetSource(Origin):
         return replace(self, bins={**self.bins, **taken}), taken
 
     @cached_property
-    def _binner(self) -> Binner:
-        return Binner(self.bins, backend_for("cpu"))
+    def _paged_columns(self) -> dict[str, "PagedColumn"]:
+        if not self.paged:
+            return {}
+        # The page reader imports Numba.
+        from coltile.io.parquet.stretches import paged_columns
+
+        return paged_columns(self.types, self.paged, self.bins)
 
     def _request(self, context: Context) -> Request:
         return Request(
-            self.types, self.paged, context.backend, context.batch_rows, context.ahead_bytes, context.memo
+            self.types, self._paged_columns, context.backend, context.batch_rows, context.ahead_bytes, context.memo
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
@@ -175,7 +179,12 @@ class ParquetSource(Origin):
             return super().read_each(spans, context)
         if isinstance(context.backend, CudaBackend):
             return iter([self._fed(spans, context, context.backend)] if spans else [])
-        return (read_file(*arguments, self._binner) for arguments in self._files(spans, context))
+        if not self.paged:
+            return (decode_file(*arguments) for arguments in self._files(spans, context))
+        from coltile.io.parquet.making import Maker
+
+        maker = Maker(self._paged_columns, len(self.types), self.bins)
+        return (read_file(*arguments, maker) for arguments in self._files(spans, context))
 
     def _fed(self, spans: Mapping[int, range], context: Context, gpu: CudaBackend) -> Iterator[Batch]:
         # The page reader imports Numba.

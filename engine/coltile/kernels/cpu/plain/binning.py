@@ -1,13 +1,18 @@
 """Turn values into codes by a binary search of the edges."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Input, Output
 from coltile.kernels.protocol import BinJob
+
+RUN_FIELDS = "column", "address", "entries", "out_address"
+"""How a record of int64 begins that stands for some values of a column, and the room for their codes."""
 
 
 class Search(NamedTuple):
@@ -16,6 +21,16 @@ class Search(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.edges.nbytes
+
+
+class ColumnSearch(NamedTuple):
+    search: Any
+    zero_as_missing: bool
+    code_dtype: np.dtype[Any]
+
+
+class RunSearches(NamedTuple):
+    columns: Sequence[ColumnSearch | None]
 
 
 def prepare_search(edges: NDArray[Any]) -> Search:
@@ -27,6 +42,24 @@ def bin_columns(jobs: Sequence[BinJob]) -> None:
         _bin(values, search.edges, zero_as_missing, out)
         if valid is not None:
             out[~valid] = 0
+
+
+def prepare_runs(columns: Sequence[ColumnSearch | None]) -> RunSearches:
+    return RunSearches(columns)
+
+
+def bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
+    """Bin those runs whose column has a search."""
+    for number in range(count):
+        run = _array_at(runs_at + number * stride_bytes, len(RUN_FIELDS), np.dtype(np.int64))
+        column, values_at, entries, out_at = run.tolist()
+        if (found := searches.columns[column]) and entries:
+            edges, out = found.search.edges, _array_at(out_at, entries, found.code_dtype)
+            _bin(_array_at(values_at, entries, edges.dtype), edges, found.zero_as_missing, out)
+
+
+def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)), dtype)
 
 
 @jit.loop

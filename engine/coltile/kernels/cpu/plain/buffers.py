@@ -31,6 +31,19 @@ def view(_: Any, address: Any, count: Any, dtype: Any) -> Any:
     return result(types.int64, types.int64, dtype), emit
 
 
+@jit.intrinsic
+def on_stack(_: Any, size_bytes: Any) -> Any:
+    """The address of a constant number of unset bytes, which last until the calling function returns."""
+    words = -(-size_bytes.literal_value // WORD_BYTES)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(ir.ArrayType(_WORD, words))
+        return builder.ptrtoint(room, _WORD)
+
+    return types.int64(size_bytes), emit
+
+
 @jit.subroutine
 def item_at(address: int, count: int, size: int, place: Any) -> Any:
     """One of `count` unsigned items of `size` bytes, as a uint64. So one loop serves all sizes."""

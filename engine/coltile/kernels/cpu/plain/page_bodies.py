@@ -13,31 +13,26 @@ from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain import hybrid
 from coltile.kernels.cpu.plain.buffers import WORD_BYTES, move, view, word_at
-from coltile.kernels.cpu.plain.page_table import CHUNK, DICTIONARY, INDICES, IRREGULAR, PAGE, PLAIN, TABLE
+from coltile.kernels.cpu.plain.page_table import CHUNK, DICTIONARY, INDICES, IRREGULAR, PAGE, PLAIN, TABLE, Pages
 
-_LENGTH_BYTES = 4
-_LENGTH_MASK = 0xFFFFFFFF
-
-
-def buffer_bytes(pages: NDArray[Any]) -> int:
-    """The size of a buffer for the bodies of some pages, their levels, and a word of slack after each."""
-    return int(pages["end"][-1] + pages["level_room"][-1]) + 2 * WORD_BYTES
+LENGTH_BYTES = 4
+LENGTH_MASK = 0xFFFFFFFF
+_TABLE_BYTES = TABLE.itemsize
 
 
 def arrange_pages(
-    raw: NDArray[np.uint8], data: NDArray[np.uint8], chunks: NDArray[Any], pages: NDArray[Any], tables: NDArray[Any]
+    raw: tuple[int, int], chunks: tuple[int, int], pages: Pages, tables_at: int, notes_at: int
 ) -> int:
-    """Complete `pages`, whose compressed parts are in `data`. Fill `tables`, and return their number or a fault.
+    """Complete the pages, whose compressed parts are in place. Returns the number of their tables, or a fault.
 
-    The dictionary of chunk c is table c to its pages, and the plain tables are numbered on from the last chunk.
+    There must be room for a `TABLE` for each page, and for the notes that `list_pages` has measured.
     """
-    arrays = address(raw), len(raw), address(data), len(data), address(chunks), len(chunks)
-    return int(_arranging()(*arrays, address(pages), address(tables), len(pages)))
+    return int(_arranging()(*raw, *chunks, *pages, tables_at, notes_at))
 
 
 def split_strings(entries: NDArray[np.uint8], count: int) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     """The offsets and the text of a table of strings that `arrange_pages` has checked."""
-    offsets, text = np.empty(count + 1, np.int64), np.empty(len(entries) - _LENGTH_BYTES * count, np.uint8)
+    offsets, text = np.empty(count + 1, np.int64), np.empty(len(entries) - LENGTH_BYTES * count, np.uint8)
     _splitting()(address(entries), len(entries), address(offsets), count, address(text), len(text))
     return offsets, text
 
@@ -49,8 +44,8 @@ def _take_levels(raw: Any, data: Any, page: Any, spare_at: int) -> int:
     if size >= 0:
         move(data[spare_at:], raw[page.raw_at : page.raw_at + size])
     else:
-        size = word_at(data, page.at) & _LENGTH_MASK
-        values_at += _LENGTH_BYTES + size
+        size = word_at(data, page.at) & LENGTH_MASK
+        values_at += LENGTH_BYTES + size
         if values_at > page.end or spare_at + size + WORD_BYTES > len(data):
             return IRREGULAR
         move(data[spare_at:], data[values_at - size : values_at])
@@ -66,32 +61,36 @@ def _take_levels(raw: Any, data: Any, page: Any, spare_at: int) -> int:
 def _end_of_strings(data: Any, at: int, end: int, count: int) -> int:
     """Where `count` strings end, each after its length. Past `end` if they do not fit."""
     while count > 0 and at <= end:
-        at += _LENGTH_BYTES + (word_at(data, at) & _LENGTH_MASK)
+        at += LENGTH_BYTES + (word_at(data, at) & LENGTH_MASK)
         count -= 1
     return at
 
 
 @jit.subroutine
-def _add_entries(data: Any, at: int, page: Any, chunk: Any, table: Any) -> bool:
-    """Move a page's entries from `at` to the end of a table. False if they are not all there."""
+def _add_entries(data: Any, at: int, to: int, page: Any, chunk: Any) -> int:
+    """Move a page's entries from one place to another. Returns their size there, or a fault."""
     end = at + page.present * chunk.stored_bytes
     if chunk.stored_bytes == 0:
         end = _end_of_strings(data, at, page.end, page.present)
     if end > page.end:
-        return False
-    if chunk.item_bytes < chunk.stored_bytes:
+        return IRREGULAR
+    if chunk.entry_bytes < chunk.stored_bytes:
         # Parquet stores small integers in four bytes, the low ones first.
         for entry in range(page.present):
-            for byte in range(chunk.item_bytes):
-                data[table.end + byte] = data[at + entry * chunk.stored_bytes + byte]
-            table.end += chunk.item_bytes
-    else:
-        if table.end != at:
-            move(data[table.end :], data[at:end])
-        table.end += end - at
-    page.entry = table.entries
-    table.entries += page.present
-    return True
+            for byte in range(chunk.entry_bytes):
+                data[to + entry * chunk.entry_bytes + byte] = data[at + entry * chunk.stored_bytes + byte]
+        return int(page.present * chunk.entry_bytes)
+    if to != at:
+        move(data[to:], data[at:end])
+    return int(end - at)
+
+
+@jit.subroutine
+def _begin_table(table: Any, page: Any, chunk: Any, data_at: int, notes_at: int) -> None:
+    table.column, table.address = page.column, data_at + page.at
+    table.out_address = notes_at if chunk.note_bytes else table.address
+    table.is_text, table.is_dictionary = chunk.stored_bytes == 0, page.kind == DICTIONARY
+    table.entries = table.size_bytes = table.settled = table.rows = 0
 
 
 @jit.kernel
@@ -99,24 +98,25 @@ def _arranging() -> Loop:
     def arrange(
         raw_at: int,
         raw_bytes: int,
-        data_at: int,
-        data_bytes: int,
         chunks_at: int,
         num_chunks: int,
+        data_at: int,
+        data_bytes: int,
         pages_at: int,
-        tables_at: int,
         num_pages: int,
+        tables_at: int,
+        notes_at: int,
     ) -> int:
         raw, data = view(raw_at, raw_bytes, np.uint8), view(data_at, data_bytes, np.uint8)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, num_pages, PAGE)
         tables = view(tables_at, num_pages, TABLE)
-        num_tables, plain_table, spare_at = 0, num_chunks - 1, pages[num_pages - 1].end + WORD_BYTES
+        num_tables, spare_at = 0, pages[num_pages - 1].end + WORD_BYTES
         for number in range(num_pages):
             page = pages[number]
             chunk = chunks[page.chunk]
             if page.compressed_at == page.raw_end:
                 move(data[page.at : page.end], raw[page.raw_end - (page.end - page.at) : page.raw_end])
-            values_at, page.present, page.done = page.at, page.rows, 0
+            values_at, page.present, page.done, page.entry = page.at, page.rows, 0, 0
             if chunk.optional and page.kind != DICTIONARY:
                 values_at = _take_levels(raw, data, page, spare_at)
                 if values_at < 0:
@@ -129,23 +129,22 @@ def _arranging() -> Loop:
                 if width > hybrid.MAX_WIDTH:
                     return IRREGULAR
                 hybrid.begin(page.indices, least(values_at + 1, page.end), page.end, width)
-                page.table = page.chunk
+                page.table = chunk.dictionary
                 continue
             before = pages[number - 1 if number else 0]
             if not (number and page.kind == PLAIN and before.kind == PLAIN and before.chunk == page.chunk):
-                table = tables[num_tables]
-                table.chunk, table.kind, table.at, table.end, table.entries = (
-                    page.chunk,
-                    page.kind,
-                    page.at,
-                    page.at,
-                    0,
-                )
+                notes_at += -notes_at % WORD_BYTES
+                _begin_table(tables[num_tables], page, chunk, data_at, notes_at)
                 num_tables += 1
-                plain_table += page.kind == PLAIN
-            page.table = plain_table
-            if not _add_entries(data, values_at, page, chunk, tables[num_tables - 1]):
+            table, page.table = tables[num_tables - 1], tables_at + (num_tables - 1) * _TABLE_BYTES
+            if page.kind == DICTIONARY:
+                chunk.dictionary = page.table
+            size = _add_entries(data, values_at, table.address - data_at + table.size_bytes, page, chunk)
+            if size < 0:
                 return IRREGULAR
+            page.entry = table.entries
+            table.entries, table.size_bytes = table.entries + page.present, table.size_bytes + size
+            notes_at += page.present * chunk.note_bytes
         return num_tables
 
     return arrange
@@ -159,8 +158,8 @@ def _splitting() -> Loop:
         offsets, text = view(offsets_at, count + 1, np.int64), view(text_at, text_bytes, np.uint8)
         at = offsets[0] = 0
         for entry in range(count):
-            start = at + _LENGTH_BYTES
-            at = start + (word_at(entries, at) & _LENGTH_MASK)
+            start = at + LENGTH_BYTES
+            at = start + (word_at(entries, at) & LENGTH_MASK)
             move(text[offsets[entry] :], entries[start:at])
             offsets[entry + 1] = offsets[entry] + at - start
 

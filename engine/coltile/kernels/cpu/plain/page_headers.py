@@ -1,13 +1,12 @@
 """Walk the Thrift headers of Parquet pages, and list the pages. Nothing in them is trusted."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import Loop, address, least
-from coltile.kernels.cpu.plain.buffers import WORD_BYTES, view
+from coltile.kernels.cpu.jit import Loop, least
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES, on_stack, view
 from coltile.kernels.cpu.plain.page_table import (
     CHUNK,
     DICTIONARY,
@@ -27,6 +26,7 @@ _CUT_SHORT = -4
 
 # Field n of the header has slot n, and field n of the struct in its field s has slot s * _FIELDS + n.
 _FIELDS = 9
+_FIELDS_BYTES = _FIELDS * _FIELDS * WORD_BYTES
 _ABSENT = -(1 << 40)
 _TYPE, _BYTES, _STORED_BYTES, _CRC = 1, 2, 3, 4
 _V1, _ENTRIES, _V2 = 5 * _FIELDS, 7 * _FIELDS, 8 * _FIELDS
@@ -38,18 +38,36 @@ _V2_COMPRESSED = _V2 + 7
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
 
+_LEAST_ENTRY_BYTES = 4
+
+
+class Listing(NamedTuple):
+    pages: int
+    """How many there are, or a fault."""
+    data_bytes: int
+    """Enough for their bodies and their levels, and a word of slack after each."""
+    note_bytes: int
+    has_checksums: int
+    longest_dictionary: int
+    """In entries, or -1."""
+    least_row: int
+    """That any chunk has come to,"""
+    greatest_row: int
+    passed_bytes: int
+    """For a single chunk: how far it has moved,"""
+    wanted_bytes: int
+    """and how much must be read from there to get further, where that is known."""
+
 
 def list_pages(
-    raw: NDArray[np.uint8], chunks: NDArray[Any], rows: range, room_bytes: int, pages: NDArray[Any]
-) -> int:
-    """Fill `pages` with those that lie whole in `raw`, move `chunks` past them, and return their number or a fault.
+    raw: tuple[int, int], chunks: tuple[int, int], pages: tuple[int, int], rows: range, room_bytes: int
+) -> Listing:
+    """Fill `pages` with those that lie whole in `raw`, and move `chunks` past them. Each is an address and a length.
 
-    Only pages that have some of `rows` are listed. The bodies are laid out end to end, and a chunk gets no
-    further page that would take them past `room_bytes`.
+    `raw` has what is left of each chunk in turn, but may stop short. Only pages that have some of `rows` are
+    listed. Their bodies are laid out end to end, and none but the first may take them past `room_bytes`.
     """
-    fields = np.empty(_FIELDS * _FIELDS, np.int64)
-    arrays = address(raw), len(raw), address(chunks), len(chunks), address(pages), len(pages), address(fields)
-    return int(_kernel()(*arrays, rows.start, rows.stop, room_bytes))
+    return Listing(*_kernel()(*raw, *chunks, *pages, rows.start, rows.stop, room_bytes))
 
 
 @jit.subroutine
@@ -152,6 +170,17 @@ def _most_level_bytes(page: Any) -> int:
     return int(least(page.rows // 2 + 2 * WORD_BYTES, page.end - page.at))
 
 
+@jit.subroutine
+def _most_note_bytes(page: Any, chunk: Any) -> int:
+    entries = 0 if page.kind == INDICES else least(page.rows, (page.end - page.at) // _LEAST_ENTRY_BYTES)
+    return int(entries * chunk.note_bytes + WORD_BYTES)
+
+
+@jit.subroutine
+def _refusal(fault: Any) -> tuple[int, ...]:
+    return fault, 0, 0, 0, 0, 0, 0, 0, 0
+
+
 @jit.kernel
 def _kernel() -> Loop:
     def walk_headers(
@@ -161,57 +190,65 @@ def _kernel() -> Loop:
         num_chunks: int,
         pages_at: int,
         capacity: int,
-        fields_at: int,
         first_row: int,
         stop_row: int,
         room_bytes: int,
-    ) -> int:
-        raw, fields = view(raw_at, raw_bytes, np.uint8), view(fields_at, _FIELDS * _FIELDS, np.int64)
+    ) -> tuple[int, ...]:
+        raw, fields = view(raw_at, raw_bytes, np.uint8), view(on_stack(_FIELDS_BYTES), _FIELDS * _FIELDS, np.int64)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, capacity, PAGE)
-        count, used_bytes, level_room = 0, 0, 0
+        count = used_bytes = level_bytes = note_bytes = has_checksums = 0
+        least_row, greatest_row = chunks[0].rows, 0
+        longest = -1
+        at = share_end = wanted_bytes = 0
         for number in range(num_chunks):
             chunk = chunks[number]
+            at, share_end = share_end, least(share_end + chunk.end - chunk.position, raw_bytes)
             while chunk.row < stop_row and count < capacity:
                 page, bytes_left = pages[count], chunk.end - chunk.position
-                body_at = _read_header(raw[: chunk.raw_end], chunk.raw_at, fields)
-                if body_at == _CUT_SHORT and chunk.raw_end - chunk.raw_at < bytes_left:
-                    chunk.wanted_bytes = 2 * (chunk.raw_end - chunk.raw_at)
+                body_at = _read_header(raw[:share_end], at, fields)
+                if body_at == _CUT_SHORT and share_end - at < bytes_left:
+                    wanted_bytes = 2 * (share_end - at)
                     break
                 if body_at < 0 or not _describe(page, fields, chunk):
-                    return IRREGULAR
+                    return _refusal(np.int64(IRREGULAR))
 
                 outside = page.level_bytes if page.level_bytes > 0 else 0
                 size, stored_size = fields[_BYTES], fields[_STORED_BYTES]
-                whole_bytes = body_at + stored_size - chunk.raw_at
+                whole_bytes = body_at + stored_size - at
                 if size > chunk.most_page_bytes:
-                    return OVERSIZED
-                if size < outside or stored_size < outside or whole_bytes > bytes_left:
-                    return IRREGULAR
+                    return _refusal(np.int64(OVERSIZED))
                 is_bare = fields[_TYPE] == _DATA_PAGE_V2 and fields[_V2_COMPRESSED] == _FALSE
                 is_bare = is_bare or not chunk.codec or stored_size == outside
-                if is_bare and size != stored_size:
-                    return IRREGULAR
+                if (
+                    least(size, stored_size) < outside
+                    or whole_bytes > bytes_left
+                    or (is_bare and size != stored_size)
+                ):
+                    return _refusal(np.int64(IRREGULAR))
 
                 if page.kind == DICTIONARY or chunk.row + page.rows > first_row:
-                    if body_at + stored_size > chunk.raw_end or (count and used_bytes + size > room_bytes):
-                        chunk.wanted_bytes = whole_bytes
+                    if body_at + stored_size > share_end or (count and used_bytes + size > room_bytes):
+                        wanted_bytes = whole_bytes
                         break
-                    page.chunk, page.row = number, chunk.row
+                    page.chunk, page.column, page.row = number, chunk.column, chunk.row
                     page.checksum = NO_CHECKSUM if fields[_CRC] == _ABSENT else fields[_CRC] & 0xFFFFFFFF
                     page.raw_at, page.raw_end = body_at, body_at + stored_size
                     page.compressed_at = page.raw_end if is_bare else body_at + outside
                     page.at, page.end = used_bytes, used_bytes + size - outside
                     used_bytes = page.end + -page.end % WORD_BYTES
-                    level_room += _most_level_bytes(page)
-                    page.level_room = level_room
+                    level_bytes += _most_level_bytes(page)
+                    note_bytes += _most_note_bytes(page, chunk)
+                    has_checksums |= page.checksum != NO_CHECKSUM
                     count += 1
                 if page.kind == DICTIONARY:
-                    chunk.has_dictionary = 1
+                    chunk.has_dictionary, longest = 1, page.rows if page.rows > longest else longest
                 else:
                     chunk.row += page.rows
                 chunk.position += whole_bytes
-                chunk.raw_at += whole_bytes
-                chunk.wanted_bytes = 0
-        return count
+                at += whole_bytes
+            least_row = least(least_row, chunk.row)
+            greatest_row = chunk.row if chunk.row > greatest_row else greatest_row
+        data_bytes = used_bytes + level_bytes + -level_bytes % WORD_BYTES + 2 * WORD_BYTES
+        return count, data_bytes, note_bytes, has_checksums, longest, least_row, greatest_row, at, wanted_bytes
 
     return walk_headers

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain.buffers import WORD_BYTES, move, record, view
-from coltile.kernels.cpu.plain.page_rows import seek
-from coltile.kernels.cpu.plain.page_table import DICTIONARY, HYBRID, IRREGULAR, LOOKUP, PAGE, PLAIN
+from coltile.kernels.cpu.plain.page_rows import seek, table_of
+from coltile.kernels.cpu.plain.page_table import DICTIONARY, HYBRID, IRREGULAR, PAGE, PLAIN, Pages
 
 PIECE = record(
     "chunk",
@@ -51,11 +51,13 @@ class Packing:
         self._packed = np.empty(most_bytes + SPARE_BYTES * (most_pieces + len(item_bytes)), np.uint8)
         self._progress, self._piece_rows = np.zeros(1, _PROGRESS), piece_rows
 
-    def add(self, data: NDArray[np.uint8], pages: NDArray[Any], lookups: NDArray[np.int64], rows: range) -> bool:
+    def add(self, pages: Pages, rows: range) -> bool:
         """Like `expand_rows`, it moves the pages' cursors forward, and is False for irregular pages."""
-        given = data, pages, lookups, self._targets, self._pieces, self._packed
+        given = self._targets, self._pieces, self._packed
         arrays = [number for array in given for number in (address(array), len(array))]
-        return bool(_cutting()(*arrays, address(self._progress), rows.start, rows.stop, self._piece_rows) == 0)
+        return bool(
+            _cutting()(*pages, *arrays, address(self._progress), rows.start, rows.stop, self._piece_rows) == 0
+        )
 
     def finish(self) -> tuple[NDArray[Any], NDArray[np.uint8]]:
         """The pieces, and their bytes with a word of slack."""
@@ -90,7 +92,7 @@ def _take_runs(data: Any, start: Any, cursor: Any, packed: Any, progress: Any) -
 
 
 @jit.subroutine
-def _cut(data: Any, page: Any, lookup: Any, target: Any, piece: Any, packed: Any, progress: Any) -> bool:
+def _cut(data: Any, page: Any, target: Any, piece: Any, packed: Any, progress: Any) -> bool:
     """Complete a piece of a page's next rows."""
     entry, size = page.entry, target.item_bytes
     _note(piece.levels, page.levels)
@@ -102,17 +104,18 @@ def _cut(data: Any, page: Any, lookup: Any, target: Any, piece: Any, packed: Any
         return True
     if piece.present < piece.rows:
         _take_runs(data, piece.levels, page.levels, packed, progress)
-    table = view(lookup.address, lookup.items * size, np.uint8)
+    table = table_of(page)
+    items = view(table.out_address, table.entries * size, np.uint8)
     if page.kind == PLAIN:
         piece.items_at, piece.items = (
-            _append(packed, progress, table[entry * size : page.entry * size]),
+            _append(packed, progress, items[entry * size : page.entry * size]),
             piece.present,
         )
-        return bool(page.entry <= lookup.items)
+        return bool(page.entry <= table.entries)
     _take_runs(data, piece.indices, page.indices, packed, progress)
     if target.dictionary_at == NOWHERE:
-        target.dictionary_at = _append(packed, progress, table)
-    piece.items_at, piece.items = target.dictionary_at, lookup.items
+        target.dictionary_at = _append(packed, progress, items)
+    piece.items_at, piece.items = target.dictionary_at, table.entries
     return True
 
 
@@ -123,8 +126,6 @@ def _cutting() -> Loop:
         data_bytes: int,
         pages_at: int,
         num_pages: int,
-        lookups_at: int,
-        num_lookups: int,
         targets_at: int,
         num_targets: int,
         pieces_at: int,
@@ -137,7 +138,7 @@ def _cutting() -> Loop:
         piece_rows: int,
     ) -> int:
         data, pages = view(data_at, data_bytes, np.uint8), view(pages_at, num_pages, PAGE)
-        lookups, targets = view(lookups_at, num_lookups, LOOKUP), view(targets_at, num_targets, TARGET)
+        targets = view(targets_at, num_targets, TARGET)
         pieces, packed = view(pieces_at, capacity, PIECE), view(packed_at, packed_bytes, np.uint8)
         progress = view(progress_at, 1, _PROGRESS)[0]
         for number in range(num_pages):
@@ -152,7 +153,7 @@ def _cutting() -> Loop:
                     return IRREGULAR
                 piece = pieces[progress.pieces]
                 piece.chunk, piece.row, piece.rows = page.chunk, row - start, least(piece_rows, last - row)
-                is_sound = _cut(data, page, lookups[page.table], targets[page.chunk], piece, packed, progress)
+                is_sound = _cut(data, page, targets[page.chunk], piece, packed, progress)
                 if not is_sound or progress.size + WORD_BYTES > len(packed):
                     return IRREGULAR
                 progress.pieces += 1

@@ -1,16 +1,25 @@
-"""Expand the rows of Parquet pages, each to the item that its entry has in a lookup table."""
+"""Expand the rows of Parquet pages, each to the item that its entry stands for."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import Loop, address, least
+from coltile.kernels.cpu.jit import Loop, least
 from coltile.kernels.cpu.plain import hybrid
 from coltile.kernels.cpu.plain.buffers import item_at, move, set_item, view, word_at
-from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, LOOKUP, OUTPUT, PAGE, PLAIN, STRAY_INDEX
+from coltile.kernels.cpu.plain.page_table import (
+    DICTIONARY,
+    IRREGULAR,
+    OUTPUT,
+    PAGE,
+    PLAIN,
+    STRAY_INDEX,
+    TABLE,
+    Pages,
+)
 
+PAGE_RECORD_BYTES = PAGE.itemsize
 _BLOCK_ROWS = 2048
 """How many rows are expanded at a time, so that spreading them among their nulls stays in the cache."""
 _GROUP = 8
@@ -18,20 +27,26 @@ _GROUP = 8
 _EVERY_BYTE = 0x0101010101010101
 
 
-def expand_rows(
-    data: NDArray[np.uint8],
-    pages: NDArray[Any],
-    lookups: NDArray[np.int64],
-    outputs: NDArray[np.int64],
-    rows: range,
-) -> int:
+def expand_rows(pages: Pages, outputs: tuple[int, int], rows: range) -> int:
     """Write those of `rows` that the pages have to the outputs. Returns 0 or a fault.
 
     A null gets the item 0, and is marked as 0 among the valid flags, which the caller has set to 1. A page's
     cursors only move forward, so `rows` must follow those of earlier calls for the same chunks.
     """
-    tables = address(pages), len(pages), address(lookups), len(lookups), address(outputs), len(outputs)
-    return int(_expanding()(address(data), len(data), *tables, rows.start, rows.stop))
+    return int(_expanding()(*pages, *outputs, rows.start, rows.stop))
+
+
+@jit.subroutine
+def table_of(page: Any) -> Any:
+    return view(page.table, 1, TABLE)[0]
+
+
+@jit.subroutine
+def copy_of(pages_at: int, number: int, spare_at: int) -> Any:
+    """A page with cursors of its own."""
+    size = PAGE_RECORD_BYTES
+    move(view(spare_at, size, np.uint8), view(pages_at + number * size, size, np.uint8))
+    return view(spare_at, 1, PAGE)[0]
 
 
 @jit.subroutine
@@ -74,9 +89,10 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
 
 
 @jit.subroutine
-def _present_rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int) -> int:
+def _present_rows(data: Any, page: Any, out_at: int, rows: int, size: int) -> int:
     """Write a page's next `rows` that are not null. Returns 0 or a fault."""
-    table_at, items = lookup.address, lookup.items
+    table = table_of(page)
+    table_at, items = table.out_address, table.entries
     if page.kind == PLAIN:
         move(view(out_at, rows * size, np.uint8), view(table_at, items * size, np.uint8)[page.entry * size :])
         page.entry += rows
@@ -138,7 +154,7 @@ def _spread(data: Any, bit: int, present: int, out_at: int, rows: int, size: int
 
 
 @jit.subroutine
-def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, valid: Any) -> int:
+def _rows(data: Any, page: Any, out_at: int, rows: int, size: int, valid: Any) -> int:
     """Write a page's next `rows`, and mark the nulls in `valid` unless that is empty."""
     levels, done = page.levels, 0
     while done < rows:
@@ -150,7 +166,7 @@ def _rows(data: Any, page: Any, lookup: Any, out_at: int, rows: int, size: int, 
             count, bit = least(least(count, levels.left), _BLOCK_ROWS), levels.bit
             present = hybrid.skip_levels(data, levels, count)
         part_at, flags = out_at + done * size, valid[done : done + count]
-        fault = IRREGULAR if present < 0 else _present_rows(data, page, lookup, part_at, present, size)
+        fault = IRREGULAR if present < 0 else _present_rows(data, page, part_at, present, size)
         if fault:
             return fault
         if present == 0:
@@ -173,27 +189,25 @@ def _expanding() -> Loop:
         data_bytes: int,
         pages_at: int,
         num_pages: int,
-        lookups_at: int,
-        num_lookups: int,
         outputs_at: int,
         num_outputs: int,
         start: int,
         stop: int,
     ) -> int:
         data, pages = view(data_at, data_bytes, np.uint8), view(pages_at, num_pages, PAGE)
-        lookups, outputs = view(lookups_at, num_lookups, LOOKUP), view(outputs_at, num_outputs, OUTPUT)
+        outputs = view(outputs_at, num_outputs, OUTPUT)
         for number in range(num_pages):
             page = pages[number]
-            output = outputs[page.chunk]
+            output = outputs[page.column]
             first, last = start if start > page.row else page.row, least(stop, page.row + page.rows)
-            if page.kind == DICTIONARY or first >= last or not output.address:
+            if page.kind == DICTIONARY or first >= last:
                 continue
             size, rows = output.item_bytes, last - first
             valid = view(output.valid_address + first - start, rows if output.valid_address else 0, np.uint8)
             out_at = output.address + (first - start) * size
             if not seek(data, page, first):
                 return IRREGULAR
-            fault: int = _rows(data, page, lookups[page.table], out_at, rows, size, valid)
+            fault: int = _rows(data, page, out_at, rows, size, valid)
             if fault:
                 return fault
         return 0

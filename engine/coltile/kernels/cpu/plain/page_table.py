@@ -1,9 +1,12 @@
 """The records that describe Parquet's column chunks and pages to the loops. Places are byte offsets.
 
 `page_headers` fills a table of pages from a file's bytes, `page_bodies` completes it once they are decompressed,
-and `page_rows` and `page_picks` expand what it describes.
+and the other `page_` files work on what it describes. A *column* is a number that the caller has chosen.
 """
 
+from typing import NamedTuple
+
+from coltile.kernels.cpu.plain.binning import RUN_FIELDS
 from coltile.kernels.cpu.plain.buffers import record
 
 DICTIONARY, INDICES, PLAIN = 0, 1, 2
@@ -24,15 +27,15 @@ CHUNK = record(
     "rows",
     "most_page_bytes",
     "codec",  # 0 for none.
+    "column",
     "optional",  # Whether its pages have definition levels.
     "stored_bytes",  # Of one entry in the file, or 0 for strings.
-    "item_bytes",  # Of one entry in memory, likewise.
+    "entry_bytes",  # Of one entry in memory, likewise.
+    "note_bytes",  # Of the room beside each entry, such as for its code. It may be 0, but not for strings.
     # The rest begin as 0.
-    "raw_at",  # In the bytes that have been read: `position`,
-    "raw_end",  # and where this chunk's share of them ends.
-    "wanted_bytes",  # How much must be read from `position` to get further, where that is known.
     "row",  # The first row of the next page.
     "has_dictionary",
+    "dictionary",  # The address of its `TABLE`.
     "has_nulls",
 )
 
@@ -47,37 +50,49 @@ HYBRID = record(
 """A cursor in Parquet's mix of repeated and bit-packed runs."""
 
 PAGE = record(
+    "compressed_at",  # In the bytes that have been read: its compressed part, which may be empty.
+    "raw_end",
+    "at",  # Its body, once decompressed.
+    "end",
+    "raw_at",  # Where the bytes after its header begin, which the checksum is of.
+    "checksum",
     "chunk",
+    "column",
     "kind",
     "row",
     "rows",  # For a dictionary, its entries.
-    "checksum",
-    "raw_at",  # The page without its header, as it is in the file.
-    "raw_end",
-    "compressed_at",  # Its compressed part, which is empty if this is `raw_end`.
     "level_bytes",  # Of the levels that precede the compression in version 2. In version 1, -1.
-    "at",  # Its body, once decompressed.
-    "end",
-    "level_room",  # Enough for its levels and those of all pages before it.
     "present",  # How many of its rows are not null.
-    "table",  # The number of the table of entries that its rows refer to.
+    "table",  # The address of the `TABLE` that its rows refer to.
     "entry",  # In a plain page, the entry of the next row that is not null.
     "done",  # How many rows the cursors have passed.
     levels=HYBRID,
     indices=HYBRID,
 )
 
-TABLE = record("chunk", "kind", "at", "end", "entries")
-"""Entries that lie end to end: those of a dictionary, or of neighbouring plain pages."""
+TABLE = record(
+    *RUN_FIELDS,
+    "size_bytes",
+    "is_text",  # If so, each entry is four bytes of length and then that many of text.
+    "is_dictionary",
+    # The rest are a fit's.
+    "settled",  # Whether it needs to know no more of the rows that refer to the entries than how many they are.
+    "rows",  # How many rows referred to them at the last count,
+    "first",  # and of plain entries, the one that the first of those rows has.
+)
+"""Entries that lie end to end: those of a dictionary, or of neighbouring plain pages.
 
-LOOKUP = record("address", "items")
-"""What the entries of a table stand for in the output, such as themselves or their codes."""
+Rows are expanded to the items at `out_address`: the entries' notes if they have any, and else the entries.
+"""
 
 OUTPUT = record("address", "item_bytes", "valid_address")
-"""Where the rows of a chunk go. An address of 0 means that they are not wanted."""
+"""Where the rows of a column go. A `valid_address` may be 0."""
 
-USAGE = record("counts_address", "entries", "first", "rows")
-"""How many rows refer to a table, and for a plain one the first entry that they have.
 
-Where there is an address, a dictionary's rows are also counted entry by entry, as uint32.
-"""
+class Pages(NamedTuple):
+    """Decompressed bodies, and their `PAGE`s."""
+
+    data_at: int
+    data_bytes: int
+    records_at: int
+    num_records: int

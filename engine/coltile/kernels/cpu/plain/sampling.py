@@ -19,7 +19,9 @@ SAMPLE = record(
     "hashes_address",
     "capacity",
     "held",  # Rows above the threshold stay until their room is needed.
-    "wanted",  # The capacity that would have taken an offer that did not fit, or 0. It asks to prune.
+    "wanted",  # The capacity that would have taken an offer that did not fit, or 0.
+    "least_rows",  # The ordinary rows that the whole table is known to have.
+    "is_paused",  # Whether pages offer it nothing.
 )
 
 OFFER = record("column", "address", "valid_address")
@@ -86,18 +88,12 @@ def _prune(sample: Any) -> None:
 
 
 @jit.subroutine
-def _append(sample: Any, offer: Any, offered: Any) -> Any:
+def _append(sample: Any, at: int, valid_at: int, offered: Any) -> Any:
     """Add the rows that belong to a sample. Returns how many it has then, whether there was room or not."""
-    count, size, capacity, to, at = (
-        len(offered),
-        sample.item_bytes,
-        sample.capacity,
-        sample.values_address,
-        offer.address,
-    )
-    valid, hashes = view(offer.valid_address, count, np.uint8), view(sample.hashes_address, capacity, np.uint32)
+    count, size, capacity, to = len(offered), sample.item_bytes, sample.capacity, sample.values_address
+    valid, hashes = view(valid_at, count, np.uint8), view(sample.hashes_address, capacity, np.uint32)
     magnitude, greatest, threshold = np.uint64(sample.magnitude), np.uint64(sample.greatest), sample.threshold
-    held, last, all_valid = np.uint64(sample.held), np.uint64(capacity - 1), offer.valid_address == 0
+    held, last, all_valid = np.uint64(sample.held), np.uint64(capacity - 1), valid_at == 0
     for row in range(np.uint64(count)):
         item, hash, place = item_at(at, count, size, row), offered[row], held if held < last else last
         hashes[place] = hash
@@ -108,6 +104,20 @@ def _append(sample: Any, offer: Any, offered: Any) -> Any:
     return np.int64(held)
 
 
+@jit.subroutine
+def take_offer(sample: Any, at: int, valid_at: int, hashes: Any) -> bool:
+    """Add the rows that belong to a sample, pruning it if need be. If they do not fit, add none."""
+    for attempt in range(2):
+        if attempt or at == PRUNE:
+            _prune(sample)
+        held = _append(sample, at, valid_at, hashes)
+        if held < sample.capacity:
+            sample.held, sample.wanted = held, 0
+            return True
+        sample.wanted = held + 1
+    return False
+
+
 @jit.kernel
 def _offering() -> Loop:
     def add(samples_at: int, num_samples: int, offers_at: int, num_offers: int, hashes_at: int, rows: int) -> None:
@@ -115,12 +125,6 @@ def _offering() -> Loop:
         hashes = view(hashes_at, rows, np.uint32)
         for number in range(num_offers):
             offer = offers[number]
-            sample = samples[offer.column]
-            if offer.address == PRUNE or sample.wanted:
-                _prune(sample)
-            held = _append(sample, offer, hashes)
-            sample.wanted = 0 if held < sample.capacity else held + 1
-            if not sample.wanted:
-                sample.held = held
+            take_offer(samples[offer.column], offer.address, offer.valid_address, hashes)
 
     return add

@@ -23,13 +23,13 @@ TALLY = record(
     "found",  # How many distinct ordinary values there are, up to one more than `limit`.
     "table_address",  # Their hash table, in which 0 marks a free slot.
     "table_bits",
+    "is_rough",  # Whether it is enough to know if there is any zero, and any NaN.
 )
 
-EACH, FLAGGED, COUNTED, TRIAL, LOOSE_TRIAL = 0, 1, 4, -1, -2
+EACH, FLAGGED, COUNTED = 0, 1, 4
 """A piece's values are each that of one row, or have a byte that says whether they are, or have a uint32 count.
 
-The kind is the size of that weight. A trial's values are not added. Its `weights_address` becomes 1 if they
-are all ordinary and add no distinct value. A loose trial also allows zero and NaN, where some row has had them.
+The kind is the size of that weight.
 """
 
 PIECE = record("column", "address", "items", "kind", "weights_address")
@@ -49,10 +49,9 @@ def is_ordinary(item: Any, magnitude: Any, greatest: Any) -> Any:
 
 
 @jit.subroutine
-def _count(piece: Any, tally: Any, weight_bytes: int) -> tuple[Any, Any, Any]:
-    """The rows, and those of them that are ordinary and zero."""
+def _count_weighted(piece: Any, tally: Any) -> tuple[Any, Any, Any]:
     at, count, size, weights_at = piece.address, piece.items, tally.item_bytes, piece.weights_address
-    magnitude, greatest = np.uint64(tally.magnitude), np.uint64(tally.greatest)
+    magnitude, greatest, weight_bytes = np.uint64(tally.magnitude), np.uint64(tally.greatest), piece.kind
     rows, ordinary, zeros = 0, 0, 0
     for place in range(np.uint64(count)):
         item = item_at(at, count, size, place)
@@ -64,8 +63,15 @@ def _count(piece: Any, tally: Any, weight_bytes: int) -> tuple[Any, Any, Any]:
 
 
 @jit.subroutine
-def _collect(piece: Any, tally: Any, weight_bytes: int) -> bool:
-    """Put the new values in the table. Returns whether a trial has none."""
+def _count(piece: Any, tally: Any) -> tuple[Any, Any, Any]:
+    """The rows, and those of them that are ordinary and zero."""
+    counts: tuple[Any, Any, Any] = _count_weighted(piece, tally)
+    return counts
+
+
+@jit.subroutine
+def _collect(piece: Any, tally: Any, is_trial: bool) -> bool:
+    """Put the new values in the table. A trial only returns whether there are none."""
     at, count, size = piece.address, piece.items, tally.item_bytes
     table_at, slots = tally.table_address, 1 << tally.table_bits
     shift, last_slot = np.uint64(64 - tally.table_bits), np.uint64(slots - 1)
@@ -78,9 +84,9 @@ def _collect(piece: Any, tally: Any, weight_bytes: int) -> bool:
             held = item_at(table_at, slots, size, slot)
         if held == item or not is_ordinary(item, np.uint64(tally.magnitude), np.uint64(tally.greatest)):
             continue
-        if piece.kind <= TRIAL:
+        if is_trial:
             return False
-        if not weight_bytes or item_at(piece.weights_address, count, weight_bytes, place):
+        if piece.kind == EACH or item_at(piece.weights_address, count, piece.kind, place):
             tally.found += 1
             if tally.found > tally.limit:
                 break
@@ -88,23 +94,24 @@ def _collect(piece: Any, tally: Any, weight_bytes: int) -> bool:
     return True
 
 
+@jit.subroutine
+def take_in(piece: Any, tally: Any, is_trial: bool) -> bool:
+    """Add a piece, unless on trial. Returns whether any rows of its values can then be counted as ordinary ones."""
+    if tally.found <= tally.limit and not _collect(piece, tally, is_trial):
+        return False
+    rows, ordinary, zeros = _count(piece, tally)
+    nans = rows - ordinary - zeros
+    if not is_trial:
+        tally.ordinary, tally.zeros, tally.nans = tally.ordinary + ordinary, tally.zeros + zeros, tally.nans + nans
+    is_news = (zeros > 0 and tally.zeros == 0) or (nans > 0 and tally.nans == 0)
+    return bool(ordinary == rows or (tally.is_rough != 0 and not is_news))
+
+
 @jit.kernel
 def _adding() -> Loop:
     def add(tallies_at: int, num_tallies: int, pieces_at: int, num_pieces: int) -> None:
         tallies, pieces = view(tallies_at, num_tallies, TALLY), view(pieces_at, num_pieces, PIECE)
         for number in range(num_pieces):
-            piece = pieces[number]
-            tally, weight_bytes = tallies[piece.column], 0 if piece.kind <= TRIAL else piece.kind
-            rows, ordinary, zeros = _count(piece, tally, weight_bytes)
-            is_known = tally.found > tally.limit or _collect(piece, tally, weight_bytes)
-            if piece.kind == TRIAL:
-                piece.weights_address = is_known and ordinary == rows
-            elif piece.kind == LOOSE_TRIAL:
-                is_new = (zeros > 0 and tally.zeros == 0) or (ordinary + zeros < rows and tally.nans == 0)
-                piece.weights_address = is_known and not is_new
-            else:
-                tally.ordinary += ordinary
-                tally.zeros += zeros
-                tally.nans += rows - ordinary - zeros
+            take_in(pieces[number], tallies[pieces[number].column], False)
 
     return add

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
+from coltile.kernels.cpu.plain.binning import ColumnSearch
+from coltile.kernels.cpu.plain.buffers import on_stack
 from coltile.kernels.cpu.simd.guide import RUN_ROWS, make_guide, search_guided
 from coltile.kernels.cpu.simd.tree import fits_tree, make_tree, padded, search_tree
 from coltile.kernels.cpu.simd.vectors import (
@@ -32,8 +34,12 @@ _MAX_STRAYS = _BLOCK_ROWS // _ROWS_PER_STRAY + 2 * _WORD_ROWS
 # The search of a tree this shallow already keeps up with memory.
 _CHEAP_DEPTH = 5
 # The strays, their codes and their rows, and then the guided search's own.
-_SCRATCH_WORDS = 3 * _MAX_STRAYS + RUN_ROWS
-_VALUES, _ROWS, _VALID, _ZERO_AS_MISSING, _OUT, _TABLE, _ENDS, _NUM_EDGES, _STEPS, _JOB_FIELDS = range(10)
+_SCRATCH_BYTES = 8 * (3 * _MAX_STRAYS + RUN_ROWS)
+# A job is a run, as in the plain form, and then a search. Runs that lie elsewhere use the search of their column's job.
+_COLUMN, _VALUES, _ROWS, _OUT, _VARIANT, _VALID, _ZERO_AS_MISSING, _TABLE, _ENDS, _NUM_EDGES, _STEPS = range(11)
+_JOB_FIELDS = _STEPS + 1
+_JOB_BYTES = 8 * _JOB_FIELDS
+_NO_VARIANT = -1
 
 
 class Search(NamedTuple):
@@ -51,6 +57,14 @@ class Search(NamedTuple):
         return self.edges.nbytes + self.table.nbytes
 
 
+class RunSearches(NamedTuple):
+    columns: Sequence[ColumnSearch | None]
+    """All that the plain form needs."""
+    jobs: NDArray[np.int64]
+    jobs_at: int
+    kernels: Sequence[Loop]
+
+
 def prepare_search(edges: NDArray[Any]) -> Search:
     if fits_tree(edges):
         (table, steps), guide_code = make_tree(edges), None
@@ -63,15 +77,32 @@ def prepare_search(edges: NDArray[Any]) -> Search:
 
 def bin_columns(jobs: Sequence[BinJob]) -> None:
     """One call serves all the columns that share a kernel, so that threads seldom wait for the GIL."""
-    by_kernel: dict[tuple[Any, Any, Any], list[int]] = {}
-    for values, valid, search, zero_as_missing, out in jobs:
-        valid_at = 0 if valid is None else address(valid)
-        fields = by_kernel.setdefault((values.dtype.type, out.dtype.type, search.guide_code), [])
-        fields += address(values), len(values), valid_at, zero_as_missing, address(out), *search.fields
-    scratch = np.empty(_SCRATCH_WORDS, np.int64)
-    for variant, fields in by_kernel.items():
-        table = np.array(fields, np.int64)
-        _kernel(*variant)(address(table), len(table) // _JOB_FIELDS, address(scratch))
+    variants: dict[tuple[Any, Any, Any], int] = {}
+    fields: list[int] = []
+    for number, (values, valid, search, zero_as_missing, out) in enumerate(jobs):
+        variant = variants.setdefault((values.dtype.type, out.dtype.type, search.guide_code), len(variants))
+        fields += number, address(values), len(values), address(out)
+        fields += variant, 0 if valid is None else address(valid), zero_as_missing, *search.fields
+    table = np.array(fields, np.int64)
+    table_at = address(table)
+    for key, variant in variants.items():
+        _kernel(*key)(table_at, len(jobs), _JOB_BYTES, table_at, variant)
+
+
+def prepare_runs(columns: Sequence[ColumnSearch | None]) -> RunSearches:
+    variants: dict[tuple[Any, Any, Any], int] = {}
+    jobs = np.full((len(columns), _JOB_FIELDS), _NO_VARIANT, np.int64)
+    for job, column in zip(jobs, columns, strict=True):
+        if column is not None:
+            search, zero_as_missing, code_dtype = column
+            key = search.edges.dtype.type, code_dtype.type, search.guide_code
+            job[_VARIANT:] = variants.setdefault(key, len(variants)), 0, zero_as_missing, *search.fields
+    return RunSearches(columns, jobs, address(jobs), [_kernel(*key) for key in variants])
+
+
+def bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
+    for variant, kernel in enumerate(searches.kernels):
+        kernel(runs_at, count, stride_bytes, searches.jobs_at, variant)
 
 
 @jit.subroutine
@@ -129,16 +160,17 @@ def _kernel(item: Any, code: Any, guide_code: Any) -> Loop:
     by_tree = guide_code is None
     cheap_steps = _CHEAP_DEPTH if by_tree else -1
 
-    def bin_jobs(jobs_at: int, jobs: int, scratch_at: int) -> None:
-        search = _by_tree if by_tree else _by_guide
+    def bin_jobs(runs_at: int, runs: int, stride_bytes: int, jobs_at: int, variant: int) -> None:
+        search, scratch_at = _by_tree if by_tree else _by_guide, on_stack(_SCRATCH_BYTES)
         strays, stray_bits = pointer(scratch_at, item), pointer(scratch_at, unsigned)
         stray_codes = pointer(scratch_at + 8 * _MAX_STRAYS, code)
         places = pointer(scratch_at + 16 * _MAX_STRAYS, np.int64)
         spare_at = scratch_at + 24 * _MAX_STRAYS
-        for number in range(jobs):
-            job = pointer(jobs_at + 8 * _JOB_FIELDS * number, np.int64)
-            values_at, valid_at, out_at = job[_VALUES], job[_VALID], job[_OUT]
-            first, length = 0, job[_ROWS]
+        for number in range(runs):
+            run = pointer(runs_at + stride_bytes * number, np.int64)
+            job = pointer(jobs_at + _JOB_BYTES * run[_COLUMN], np.int64)
+            values_at, valid_at, out_at = run[_VALUES], job[_VALID], run[_OUT]
+            first, length = 0, run[_ROWS] if job[_VARIANT] == variant else 0
             while first < length:
                 rows = least(_BLOCK_ROWS, length - first)
                 if rows > _WORD_ROWS:

@@ -1,0 +1,97 @@
+"""Make the rows of stretches on the CPU: codes of the columns that have bins, and values of the others."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from coltile.columns.arrow import compacted
+from coltile.columns.column import Column
+from coltile.io.parquet.band import Band
+from coltile.io.parquet.stretches import Stretch
+from coltile.kernels import backend_for
+from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.page_rows import expand_rows
+from coltile.kernels.cpu.plain.page_table import OUTPUT
+from coltile.ops.binning import Binner
+from coltile.ops.entries import PagedColumn
+from coltile.ops.page_binning import PageBinner
+from coltile.table.batch import Batch, Entry
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import arrow_type
+
+
+class Maker:
+    """For one scan."""
+
+    def __init__(
+        self, columns: Mapping[str, PagedColumn], num_columns: int, bins: Mapping[str, FeatureBins]
+    ) -> None:
+        self._host = backend_for("cpu")
+        self._binner = Binner(bins, self._host)
+        binned = [column for name, column in columns.items() if name in bins]
+        self._page_binner = PageBinner(self._binner, binned, num_columns) if binned else None
+        self._has_raw_columns = len(binned) < len(columns)
+        dtypes = {name: feature.dtype for name, feature in bins.items()}
+        self._code_types = {name: (dtype, arrow_type(dtype)) for name, dtype in dtypes.items()}
+        self._outputs = np.zeros(num_columns, OUTPUT)
+        self._outputs_place = address(self._outputs), num_columns
+        for name, column in columns.items():
+            self._outputs["item_bytes"][column.number] = dtypes.get(name, column.dtype).itemsize
+        self._addresses, self._valid_addresses = self._outputs["address"], self._outputs["valid_address"]
+
+    def __call__(self, stretch: Stretch) -> Batch:
+        rows, bands, others = stretch
+        columns = self._room_for_codes(stretch)
+        for band in bands:
+            loads = band.loaded(rows)
+            raw = self._room_for_values(band, rows) if self._has_raw_columns else {}
+            for load in loads:
+                if self._page_binner is not None:
+                    self._page_binner.bin(load, rows.start)
+                band.check(expand_rows(load.pages, self._outputs_place, rows))
+                del load
+            del loads
+            band.release(rows.stop)
+            for name, column in raw.items():
+                columns[name] = _tidied(column)
+        if others.entries:
+            # This file may lack a column that others have pages of.
+            columns = {**self.binned(others).entries, **columns}
+        return Batch(self._host, len(rows), columns, self._binner.bins)
+
+    def binned(self, batch: Batch) -> Batch:
+        """Columns that have not come from pages, with codes for those that have bins."""
+        codes = self._binner.some(batch.columns([name for name in batch.entries if name in self._code_types]))
+        return batch.adding(codes, self._binner.bins)
+
+    def _room_for_codes(self, stretch: Stretch) -> dict[str, Entry]:
+        columns: dict[str, Entry] = {}
+        for band in stretch.bands:
+            for column in band.columns:
+                if column.name in self._code_types:
+                    dtype, type = self._code_types[column.name]
+                    codes = np.empty(len(stretch.rows), dtype)
+                    self._addresses[column.number] = address(codes)
+                    columns[column.name] = Column(self._host, type, codes)
+        return columns
+
+    def _room_for_values(self, band: Band, rows: range) -> dict[str, Column]:
+        texts = {number: column for number, column in band.texts.items() if column.name not in self._code_types}
+        labels, columns = band.labels(rows, texts), {}
+        for column, has_nulls in zip(band.columns, band.nullable, strict=True):
+            if column.name not in self._code_types:
+                values, valid = (
+                    np.empty(len(rows), column.dtype),
+                    np.ones(len(rows), np.bool_) if has_nulls else None,
+                )
+                self._addresses[column.number] = address(values)
+                self._valid_addresses[column.number] = 0 if valid is None else address(valid)
+                columns[column.name] = Column(self._host, column.type, values, valid, labels.get(column.name))
+        return columns
+
+
+def _tidied(column: Column) -> Column:
+    if column.valid is not None and column.valid.all():
+        column = column.with_arrays([column.values])
+    # Later steps take time for each label, and plain pages reach beyond the batch.
+    return compacted(column) if column.labels is not None and len(column.labels) > 2 * len(column) else column

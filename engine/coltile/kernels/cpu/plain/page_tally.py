@@ -1,0 +1,133 @@
+"""Tally the rows of Parquet pages, from their entries and how often each is used.
+
+The loop moves a page's cursors up to the first of `rows` and goes on with a copy, so the rows can be read again.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from coltile.kernels.cpu import jit
+from coltile.kernels.cpu.jit import Loop, least
+from coltile.kernels.cpu.plain import hybrid
+from coltile.kernels.cpu.plain.buffers import on_stack, view
+from coltile.kernels.cpu.plain.page_rows import PAGE_RECORD_BYTES, copy_of, seek, table_of
+from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, PAGE, STRAY_INDEX, Pages
+from coltile.kernels.cpu.plain.tally import COUNTED, EACH, PIECE, TALLY, take_in
+
+_PIECE_BYTES = PIECE.itemsize
+
+
+def tally_pages(pages: Pages, tallies: tuple[int, int], counts: tuple[int, int], rows: range) -> int:
+    """Add those of `rows` that the pages have to the tallies of their columns. `counts` is uint32 scratch space.
+
+    Labels are the caller's to collect. Returns how many tables of them that are not settled have got `rows`, or a
+    fault. The notes of such a dictionary then count the rows of each entry.
+    """
+    return int(_tallying()(*pages, *tallies, *counts, rows.start, rows.stop))
+
+
+@jit.subroutine
+def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> int:
+    entries = np.uint64(len(counts))
+    while rows > 0:
+        if indices.left == 0 and not hybrid.next_run(data, indices):
+            return IRREGULAR
+        count, bit, width = least(rows, indices.left), indices.bit, indices.width
+        if bit >= 0:
+            for place in range(count):
+                index = np.uint64(hybrid.bits_at(data, bit + place * width, width))
+                if index >= entries:
+                    return STRAY_INDEX
+                counts[index] += 1
+        elif indices.repeated < len(counts):
+            counts[indices.repeated] += count
+        else:
+            return STRAY_INDEX
+        hybrid.advance(indices, count)
+        rows -= count
+    return 0
+
+
+@jit.subroutine
+def _count_page(data: Any, page: Any, rows: int, table: Any, counts: Any) -> int:
+    """Count a page's next rows in its table, and in `counts` where those matter. Returns 0 or a fault."""
+    present = rows
+    if rows == page.rows:
+        present = page.present
+    elif page.present < page.rows:
+        present = hybrid.skip_levels(data, page.levels, rows)
+    if table.rows == 0:
+        table.first = page.entry
+    table.rows += present
+    return int(_count_indices(data, page.indices, present, counts)) if _is_open_dictionary(table) else 0
+
+
+@jit.subroutine
+def _is_open_dictionary(table: Any) -> bool:
+    return bool(table.is_dictionary != 0 and table.settled == 0)
+
+
+@jit.subroutine
+def _take_numbers(table: Any, tally: Any, counts_at: int, is_trial: bool) -> bool:
+    """`take_in` for all entries on trial, and else for the rows that have been counted."""
+    piece = view(on_stack(_PIECE_BYTES), 1, PIECE)[0]
+    piece.address, piece.items, piece.kind = table.address, table.entries, EACH
+    if not table.is_dictionary:
+        piece.address, piece.items = table.address + table.first * tally.item_bytes, table.rows
+    elif not is_trial:
+        piece.kind, piece.weights_address = COUNTED, counts_at
+    return bool(take_in(piece, tally, is_trial))
+
+
+@jit.kernel
+def _tallying() -> Loop:
+    def tally_tables(
+        data_at: int,
+        data_bytes: int,
+        pages_at: int,
+        num_pages: int,
+        tallies_at: int,
+        num_tallies: int,
+        scratch_at: int,
+        scratch_counts: int,
+        start: int,
+        stop: int,
+    ) -> int:
+        data, pages = view(data_at, data_bytes, np.uint8), view(pages_at, num_pages, PAGE)
+        tallies, spare_at = view(tallies_at, num_tallies, TALLY), on_stack(PAGE_RECORD_BYTES)
+        open_labels = number = 0
+        while number < num_pages:
+            page = pages[number]
+            if page.kind == DICTIONARY or page.row >= stop or page.row + page.rows <= start:
+                number += 1
+                continue
+            table_at, table, tally = page.table, table_of(page), tallies[page.column]
+            counts_at, room = (table.out_address, table.entries) if table.is_text else (scratch_at, scratch_counts)
+            if table.is_text:
+                table.settled |= tally.found > tally.limit
+            elif _is_open_dictionary(table):
+                table.settled = _take_numbers(table, tally, counts_at, np.bool_(True))
+            counts, table.rows = view(counts_at, room, np.uint32)[: table.entries], 0
+            for entry in range(table.entries if _is_open_dictionary(table) else 0):
+                counts[entry] = 0
+
+            while number < num_pages and pages[number].table == table_at and pages[number].row < stop:
+                page = pages[number]
+                first = start if start > page.row else page.row
+                if not seek(data, page, first):
+                    return IRREGULAR
+                rows = least(stop, page.row + page.rows) - first
+                fault: int = _count_page(data, copy_of(pages_at, number, spare_at), rows, table, counts)
+                if fault:
+                    return fault
+                number += 1
+
+            if table.settled or table.is_text:
+                tally.ordinary += table.rows
+                open_labels += table.settled == 0 and table.rows > 0
+            elif table.rows:
+                _take_numbers(table, tally, counts_at, np.bool_(False))
+        return open_labels
+
+    return tally_tables

@@ -1,0 +1,64 @@
+"""Bin the entries of pages where they lie. Rows then look their codes up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from coltile.columns.column import Column
+from coltile.kernels import backend_for
+from coltile.kernels.cpu import CpuBackend
+from coltile.kernels.cpu.plain.binning import ColumnSearch
+from coltile.kernels.cpu.plain.page_labels import KnownLabels
+from coltile.kernels.cpu.plain.page_table import TABLE
+from coltile.ops.binning import Binner
+from coltile.ops.entries import Load, PagedColumn, label_arrays
+from coltile.ops.fitting import table_slots
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import kind_of
+
+
+class PageBinner:
+    """For those of some paged columns that have bins. Numbers with edges take one call together, as do strings."""
+
+    def __init__(self, binner: Binner, columns: Sequence[PagedColumn], num_columns: int) -> None:
+        host = backend_for("cpu")
+        assert isinstance(host, CpuBackend)
+        self._host, self._binner = host, binner
+        self._labels: KnownLabels | None = None
+        self._others: dict[int, PagedColumn] = {}
+        searches: list[ColumnSearch | None] = [None] * num_columns
+        for column in columns:
+            feature = binner.bins[column.name]
+            if column.label_type is not None and kind_of(feature.type) != "null":
+                self._labels = self._labels or KnownLabels(num_columns)
+                _list_labels(self._labels, column.number, feature)
+            elif (search := binner.plain_search(column.name, column.type)) is not None:
+                searches[column.number] = ColumnSearch(search, feature.zero_as_missing, feature.dtype)
+            else:
+                self._others[column.number] = column
+        self._searches = host.prepare_runs(searches)
+
+    def bin(self, load: Load, first_row: int) -> None:
+        """Put the code of each entry in its note."""
+        if load.is_binned:
+            return
+        self._host.bin_runs(self._searches, *load.tables, TABLE.itemsize)
+        if self._labels is not None:
+            self._labels.look_up(load.tables)
+        for column, values, notes, _ in load.entries(self._others, first_row) if self._others else ():
+            if column.label_type is None:
+                codes = self._binner.some({column.name: Column(self._host, column.type, values)})[column.name]
+                notes[:] = codes.values.view(np.uint8)
+            else:
+                notes[:] = 0
+        load.is_binned = True
+
+
+def _list_labels(known: KnownLabels, column: int, feature: FeatureBins) -> None:
+    points, codes = feature.listed
+    known.set(
+        column,
+        *label_arrays(points),
+        table_slots(len(points)),
+        np.append(feature.other, codes).astype(feature.dtype),
+    )
