@@ -19,6 +19,7 @@ OUR_MODULES = [
     "readers",
     "io.parquet.making",
     "ops.page_sketching",
+    "kernels.cpu.plain.bundling",
     "kernels.cpu.simd.binning",
     "kernels.cpu.simd.gather",
 ]

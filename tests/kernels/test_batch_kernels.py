@@ -7,6 +7,7 @@ import pytest
 import coltile as ct
 from coltile.kernels.cuda import CudaBackend, catalog, encoding, open_runtime, sketching
 from coltile.kernels.cuda.runtime import BLOCK_THREADS
+from coltile.kernels.protocol import Form
 from coltile.ops.hashing import mix
 from tests.support import shim
 
@@ -74,7 +75,7 @@ def test_pick_takes_the_ordinary_rows_within_a_threshold(gpu, rng, copies):
 def test_small_forms_by_hand(gpu):
     codes = np.array([7, 7, 3, 7, 7, 7, 1], np.uint8)
     assert encoding.survey(gpu, [gpu.upload(codes)]) == [(7, 2, 4)]
-    forms = [encoding.Form("plain"), encoding.Form("nibbles"), encoding.Form("sparse", 7, 2, 2)]
+    forms = [Form("plain"), Form("nibbles"), Form("sparse", 7, 2, 2)]
     made = encoding.encode(gpu, [gpu.upload(codes)] * 3, forms)
     expected = [[codes.tolist()], [[0x77, 0x73, 0x77, 0x01]], [[2, 4], [3, 1]]]
     assert [[array.tolist() for array in arrays] for arrays in made] == expected

@@ -1,7 +1,7 @@
 """Sparse features that never collide, sharing one column."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
+from coltile.kernels.protocol import Survey
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16
-_OPEN_BUNDLES = 64
 
 
 class Slot(NamedTuple):
@@ -89,89 +89,35 @@ def by_bundle(
     return plain, list(shared.values())
 
 
-@dataclass
-class _Draft:
-    slots: dict[str, Slot] = field(default_factory=dict)
-    next_value: int = 1
-
-
-class _OpenDrafts:
-    """The drafts that can still take features, each with a bit. A row's word has the bits of those that use it."""
-
-    def __init__(self, rows: int, capacity: int) -> None:
-        self._capacity = capacity
-        self._word = np.min_scalar_type((1 << capacity) - 1).type
-        self._users = np.zeros(rows, self._word)
-        self._by_bit: dict[int, _Draft] = {}
-        """From the least to the most recently used."""
-        self.made: list[_Draft] = []
-
-    def claim(self, rows: NDArray[np.intp], width: int) -> _Draft:
-        """A draft that uses none of `rows` and has room for `width` more values. The rows are then its own."""
-        bit = self._fitting_bit(rows, width)
-        if bit is None:
-            bit = self._free_bit()
-            draft = _Draft()
-            self.made.append(draft)
-        else:
-            draft = self._by_bit.pop(bit)
-        self._by_bit[bit] = draft
-        self._users[rows] |= self._word(1 << bit)
-        return draft
-
-    def _fitting_bit(self, rows: NDArray[np.intp], width: int) -> int | None:
-        # One pass over the rows tests the feature against every open draft.
-        collisions = int(np.bitwise_or.reduce(self._users.take(rows)))
-        for bit, draft in reversed(self._by_bit.items()):
-            collides = collisions & (1 << bit)
-            if not collides and draft.next_value + width <= MAX_STORED_VALUES:
-                return bit
-        return None
-
-    def _free_bit(self) -> int:
-        """An unused bit, or else that of the least recently used draft, which is closed."""
-        if len(self._by_bit) < self._capacity:
-            return len(self._by_bit)
-        oldest = next(iter(self._by_bit))
-        del self._by_bit[oldest]
-        self._users &= ~self._word(1 << oldest)
-        return oldest
-
-
 def bundle_features(
-    codes_by_name: Mapping[str, NDArray[Any]], dominants: Mapping[str, int | None]
+    codes_by_name: Mapping[str, NDArray[Any]], surveys: Mapping[str, Survey | None]
 ) -> list[tuple[Bundle, NDArray[Any]]]:
-    """Share columns among the features that have one-byte codes and a `dominant_code`.
+    """Share columns among the host features that have one-byte codes and a dominant one.
 
     Collisions are checked on every row, so nothing is lost. Features that found no company are left out.
     """
-    features = {}
-    for name, codes in codes_by_name.items():
-        dominant = dominants[name]
-        if codes.itemsize == 1 and dominant is not None:
-            features[name] = codes, dominant
-    if len(features) < 2:
+    dominants = {
+        name: survey.code
+        for name, codes in codes_by_name.items()
+        if (survey := surveys[name]) and codes.itemsize == 1
+    }
+    if len(dominants) < 2:
         return []
-    length = len(next(iter(codes_by_name.values())))
-    drafts = _OpenDrafts(length, min(len(features), _OPEN_BUNDLES))
-    for name, (codes, dominant) in features.items():
-        rows = np.flatnonzero(codes != dominant)
-        others = codes.take(rows)
-        low, high = (int(others.min()), int(others.max())) if len(rows) else (1, 0)
-        width = high + 1 - low
-        draft = drafts.claim(rows, width)
-        draft.slots[name] = Slot(draft.next_value, draft.next_value + width - 1, low, dominant)
-        draft.next_value += width
-    bundles = [Bundle(draft.slots) for draft in drafts.made if len(draft.slots) > 1]
-    return [(bundle, _stored_values(bundle, features, length)) for bundle in bundles]
+    # It imports Numba.
+    from coltile.kernels.cpu.plain.bundling import deal
+
+    dealt = deal([codes_by_name[name] for name in dominants], list(dominants.values()), MAX_STORED_VALUES)
+    slots: dict[int, dict[str, Slot]] = {}
+    for (name, dominant), (number, min_bin, max_bin, offset) in zip(dominants.items(), dealt, strict=True):
+        slots.setdefault(number, {})[name] = Slot(min_bin, max_bin, offset, dominant)
+    bundles = [Bundle(shared) for shared in slots.values() if len(shared) > 1]
+    return [(bundle, _stored_values(bundle, codes_by_name)) for bundle in bundles]
 
 
-def _stored_values(
-    bundle: Bundle, features: Mapping[str, tuple[NDArray[np.uint8], int]], length: int
-) -> NDArray[Any]:
-    stored = np.zeros(length, code_dtype(bundle.num_values))
+def _stored_values(bundle: Bundle, codes_by_name: Mapping[str, NDArray[np.uint8]]) -> NDArray[Any]:
+    stored = np.zeros(len(next(iter(codes_by_name.values()))), code_dtype(bundle.num_values))
     for name, slot in bundle.slots.items():
-        codes = features[name][0]
+        codes = codes_by_name[name]
         rows = np.flatnonzero(codes != slot.most_freq_bin)
         stored[rows] = codes[rows].astype(np.int32) + (slot.min_bin - slot.offset)
     return stored

@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 
 from coltile.columns.column import Column
-from coltile.columns.encodings import SPARSE_PERCENT, Encoded, gap_dtype, smallest_encoding
+from coltile.columns.encodings import Encoded, most_others, smallest_form
 from coltile.kernels import Array, backend_for
 from coltile.kernels.cuda import CudaBackend, encoding
-from coltile.kernels.cuda.encoding import Form, Survey
+from coltile.kernels.protocol import Form, Survey
 
 
 def encoded_on(
     gpu: CudaBackend, codes: Mapping[str, tuple[Array, int]], others: Sequence[Column]
-) -> tuple[dict[str, Encoded], dict[str, int | None], list[Column]]:
+) -> tuple[dict[str, Encoded], dict[str, Survey | None], list[Column]]:
     """Bring columns to the host: `codes`, each given with its number of codes, in their smallest forms.
 
-    Returns those forms, each column's `dominant_code`, and the `others` as they are. There is at least one row.
+    Returns those forms, the surveys of the dominant codes, and the `others` as they are. There is a row.
     """
     arrays = [array for array, _ in codes.values()]
-    surveys = dict(zip(codes, encoding.survey(gpu, arrays), strict=True))
-    dominants = {name: _dominant(survey, len(arrays[0])) for name, survey in surveys.items()}
-    forms = [_form(*codes[name], None if dominants[name] is None else surveys[name]) for name in codes]
+    found, most = zip(codes, encoding.survey(gpu, arrays), strict=True), most_others(len(arrays[0]))
+    surveys = {name: survey if survey.other_rows <= most else None for name, survey in found}
+    forms = [smallest_form(*codes[name], surveys[name]) for name in codes]
     plain = [array for column in others for array in column.arrays()]
     results = iter(encoding.encode(gpu, arrays + plain, forms + [Form("plain")] * len(plain)))
     encoded = {
@@ -31,21 +31,9 @@ def encoded_on(
     host = backend_for("cpu")
     return (
         encoded,
-        dominants,
+        surveys,
         [each.with_arrays([next(results)[0] for _ in each.arrays()], host) for each in others],
     )
-
-
-def _dominant(survey: Survey, rows: int) -> int | None:
-    return survey.code if 100 * (rows - survey.other_rows) >= SPARSE_PERCENT * rows else None
-
-
-def _form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
-    if survey is None:
-        return Form(smallest_encoding(len(codes), num_codes, None))
-    gap_bytes = gap_dtype(survey.longest_gap).itemsize
-    name = smallest_encoding(len(codes), num_codes, survey.other_rows * (gap_bytes + codes.itemsize))
-    return Form(name, survey.code, survey.other_rows, gap_bytes) if name == "sparse" else Form(name)
 
 
 def widened_on(

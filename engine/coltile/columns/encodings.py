@@ -1,14 +1,16 @@
 """The compact forms of a column of codes: two to a byte, and sparse."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.kernels.protocol import Array, Form, Survey
 from coltile.types.bins import code_bits, code_dtype
 
-SPARSE_PERCENT = 70
-_GUESSING_ROWS = 64
+_SPARSE_PERCENT = 70
+_PLAIN, _NIBBLES = Form("plain"), Form("nibbles")
 
 
 class Encoded(NamedTuple):
@@ -21,47 +23,38 @@ class Encoded(NamedTuple):
     """The code of the rows that a sparse column leaves out."""
 
 
-def dominant_code(codes: NDArray[Any]) -> int | None:
-    """The code that at least 70% of the rows have, if there is one."""
-    rows, half = len(codes), len(codes) // 2
-    # Every other row spoils at most one pair, so one cheap pass clears most dense columns, sorted or not.
-    if not rows or 100 * np.count_nonzero(codes[:half] != codes[half : 2 * half]) > (100 - SPARSE_PERCENT) * rows:
-        return None
-    # A good guess either has enough rows or leaves too few for any other code.
-    few = np.sort(codes[:: rows // _GUESSING_ROWS + 1])
-    guess = few[len(few) // 2]
-    if 100 * (count := np.count_nonzero(codes == guess)) > (100 - SPARSE_PERCENT) * rows:
-        return int(guess) if 100 * count >= SPARSE_PERCENT * rows else None
-    # A majority has the majority of every bit.
-    bits = (1 << place for place in range(int(codes.max()).bit_length()))
-    code = sum(bit for bit in bits if 2 * np.count_nonzero(codes & bit) > rows)
-    return code if 100 * np.count_nonzero(codes == code) >= SPARSE_PERCENT * rows else None
+def most_others(rows: int) -> int:
+    """How many rows may lack a code that is to be *dominant*."""
+    return (100 - _SPARSE_PERCENT) * rows // 100
 
 
-def gap_dtype(longest_gap: int) -> np.dtype[Any]:
-    return code_dtype(longest_gap + 1)
+def surveys_of(columns: Sequence[NDArray[Any]]) -> list[Survey | None]:
+    """Of those host columns that have a dominant code. All have one length."""
+    if not columns:
+        return []
+    # It imports Numba.
+    from coltile.kernels.cpu.plain.encoding import survey
+
+    return survey(columns, most_others(len(columns[0])))
 
 
-def smallest_encoding(rows: int, num_codes: int, sparse_bytes: int | None) -> str:
-    """`sparse_bytes` is the size of the sparse form, which only a column with a dominant code has."""
+def smallest_form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
+    """Only a column with a dominant code has a `survey`."""
     bits = code_bits(num_codes)
-    if sparse_bytes is not None and 8 * sparse_bytes < rows * bits:
-        return "sparse"
-    return "plain" if bits > 4 else "nibbles"
+    if survey is not None:
+        gap_bytes = code_dtype(survey.longest_gap + 1).itemsize
+        if 8 * survey.other_rows * (gap_bytes + codes.itemsize) < len(codes) * bits:
+            return Form("sparse", survey.code, survey.other_rows, gap_bytes)
+    return _PLAIN if bits > 4 else _NIBBLES
 
 
-def encode(codes: NDArray[Any], num_codes: int, dominant: int | None) -> Encoded:
-    """The smallest form of a column whose `dominant_code` is given."""
-    if dominant is not None:
-        rows = np.flatnonzero(codes != dominant)
-        gaps = np.diff(rows, prepend=0)
-        gaps = gaps.astype(gap_dtype(int(gaps.max(initial=0))))
-        if smallest_encoding(len(codes), num_codes, len(rows) * (gaps.itemsize + codes.itemsize)) == "sparse":
-            return Encoded("sparse", (gaps, codes[rows]), dominant)
-    if smallest_encoding(len(codes), num_codes, None) == "plain":
-        return Encoded("plain", (codes,))
-    pairs = (np.append(codes, np.uint8(0)) if len(codes) % 2 else codes).view(np.uint16)
-    return Encoded("nibbles", ((pairs | (pairs >> 4)).astype(np.uint8),))
+def encode(columns: Sequence[NDArray[Any]], forms: Sequence[Form]) -> list[Encoded]:
+    if not columns:
+        return []
+    from coltile.kernels.cpu.plain import encoding
+
+    results = zip(forms, encoding.encode(columns, forms), strict=True)
+    return [Encoded(form.encoding, arrays, form.fill) for form, arrays in results]
 
 
 def widen(encoded: Encoded, rows: int) -> NDArray[Any]:

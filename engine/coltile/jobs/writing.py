@@ -45,6 +45,8 @@ class Write(Sink):
     destination: Destination | None = None
     ids: Mapping[str, int] = field(default_factory=dict)
     part_rows: int = PART_ROWS
+    spare_rows: int = 0
+    """How much shorter a part may be, to end with a batch. The batches of two blocks need not end together."""
 
     def stored(self, schema: Schema) -> Schema:
         """A block's columns as they are written."""
@@ -63,7 +65,8 @@ class Write(Sink):
         part_rows = min(self.longest_part(block) for block in schedule.blocks)
         # A batch that is a part already need not be joined to another.
         is_a_batch = part_rows // 2 < schedule.batch_rows < part_rows
-        return replace(self, part_rows=schedule.batch_rows if is_a_batch else part_rows)
+        part_rows = schedule.batch_rows if is_a_batch else part_rows
+        return replace(self, part_rows=part_rows, spare_rows=part_rows // 4 if len(schedule.blocks) == 1 else 0)
 
     def cost(self, block: Plan) -> Cost:
         rows, schema = self.longest_part(block), self.stored(block.schema)
@@ -79,7 +82,7 @@ class Write(Sink):
         )
 
     def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
-        return rebatch(batches, self.part_rows)
+        return rebatch(batches, self.part_rows, self.spare_rows)
 
     def write(self, batches: Iterable[Batch], partition: Partition) -> list[Written]:
         assert self.destination is not None

@@ -33,6 +33,23 @@ class BinJob(NamedTuple):
     """uint8, uint16 or uint32, wide enough for `len(edges) + 1`."""
 
 
+class Survey(NamedTuple):
+    code: int
+    """The one that over half the rows have, if there is one."""
+    other_rows: int
+    longest_gap: int
+    """Between those rows, the first of which counts from row 0. One below 64 may be given as less."""
+
+
+class Form(NamedTuple):
+    """How a column is to be encoded. All but the encoding describe a sparse one."""
+
+    encoding: str
+    fill: int = 0
+    other_rows: int = 0
+    gap_bytes: int = 1
+
+
 FEATURE, FIRST, COUNT, CHILD = range(4)
 """The fields of a node."""
 

@@ -96,7 +96,7 @@ class Band(Protocol):
         """The loads that have these rows, and their dictionaries."""
 
     def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, pa.Array]:
-        """For some of the `texts`, labels that these rows are among. Entries stand for `first` plus their positions."""
+        """For some `texts`, labels that these rows are among. Each entry's note is its position, from `first`."""
 
     def check(self, fault: int) -> None:
         """Raise the error for what a kernel has returned, if that is negative."""

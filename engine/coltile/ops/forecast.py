@@ -33,7 +33,7 @@ class Forecast:
 
     @property
     def growth(self) -> tuple[int, int]:
-        """A fraction: the whole table has at least this many times the ordinary rows so far, or is much unlike them."""
+        """A fraction: how many times the ordinary rows so far the table has at least, if its rows are alike."""
         return (self._total_rows, _MARGIN * self._rows) if self._rows >= _LEAST_ROWS else (0, 1)
 
     def ordinary_rows(self, counted: Counts) -> Counts:

@@ -27,6 +27,7 @@ class Piece(NamedTuple):
     items: int
     kind: int = EACH
     weights_address: int = 0
+    rows: int = 0
 
 
 @cache

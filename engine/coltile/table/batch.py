@@ -73,6 +73,8 @@ class Batch:
         return single.with_arrays(arrays, self.backend)
 
     def only(self, names: Collection[str]) -> "Batch":
+        if list(names) == list(self.entries):
+            return self
         bins = {name: self.bins[name] for name in names if name in self.bins}
         return Batch(self.backend, self.rows, {name: self.entries[name] for name in names}, bins)
 
@@ -102,6 +104,8 @@ class Batch:
 
     def compacted(self) -> "Batch":
         """Without the labels of rows that it has lost, so that keeping it keeps little else."""
+        if all(isinstance(entry, Member) or entry.labels is None for entry in self.entries.values()):
+            return self
         return self.over(self.backend, self.rows, [compacted(column) for column in self.physical()])
 
     def detached(self) -> "Batch":

@@ -7,7 +7,7 @@ import numpy as np
 from coltile.columns.arrow import concat_columns
 from coltile.columns.bundles import Member, bundle_features, by_bundle
 from coltile.columns.column import Column
-from coltile.columns.encodings import dominant_code
+from coltile.columns.encodings import surveys_of
 from coltile.errors import DataError
 from coltile.kernels import Backend
 from coltile.table.batch import Batch, Entry
@@ -46,7 +46,8 @@ def concat(batches: Sequence[Batch]) -> Batch:
     for member, names in shared:
         if names[0] in joined:
             entries |= dict.fromkeys(names, Member(joined[names[0]], member.bundle))
-    entries |= _bundled_anew(batches, [name for name in first.entries if name not in entries])
+    if rest := [name for name in first.entries if name not in entries]:
+        entries |= _bundled_anew(batches, rest)
     rows = sum(batch.rows for batch in batches)
     return Batch(first.backend, rows, {name: entries[name] for name in first.entries}, first.bins)
 
@@ -72,7 +73,7 @@ def _bundled_anew(batches: Sequence[Batch], names: Sequence[str]) -> dict[str, E
     columns = _joined({name: [part[name] for part in parts] for name in names}, backend)
     del parts
     codes = dict(zip(columns, backend.download_all([column.values for column in columns.values()]), strict=True))
-    bundles = bundle_features(codes, {name: dominant_code(array) for name, array in codes.items()})
+    bundles = bundle_features(codes, dict(zip(codes, surveys_of(list(codes.values())), strict=True)))
     entries: dict[str, Entry] = dict(columns)
     for (bundle, _), stored in zip(bundles, backend.upload_all([stored for _, stored in bundles]), strict=True):
         entries |= dict.fromkeys(bundle.slots, Member(Column.of(backend, stored), bundle))

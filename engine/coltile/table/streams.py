@@ -36,13 +36,16 @@ def clip(batches: Iterable[Batch], first_row: int, span: range) -> Iterator[Batc
             return
 
 
-def rebatch(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
-    """The same rows in batches of exactly `rows`, but for the last."""
-    return recut(batches, repeat(rows))
+def rebatch(batches: Iterable[Batch], rows: int, spare_rows: int = 0) -> Iterator[Batch]:
+    """The same rows in batches of `rows`, but for the last."""
+    return recut(batches, repeat(rows), spare_rows)
 
 
-def recut(batches: Iterable[Batch], sizes: Iterator[int]) -> Iterator[Batch]:
-    """The same rows in batches of the given sizes, of which there must be enough. The last may fall short."""
+def recut(batches: Iterable[Batch], sizes: Iterator[int], spare_rows: int = 0) -> Iterator[Batch]:
+    """The same rows in batches of the given sizes, of which there must be enough. The last may fall short.
+
+    So may any other by up to `spare_rows`, to end where a given batch does.
+    """
     pending: list[Batch] = []
     wanted = 0
 
@@ -60,7 +63,8 @@ def recut(batches: Iterable[Batch], sizes: Iterator[int]) -> Iterator[Batch]:
             wanted = wanted or next(sizes)
             pending.append(batch.slice(start, start + wanted))
             start, wanted = start + pending[-1].rows, wanted - pending[-1].rows
-            if not wanted:
+            if wanted <= spare_rows:
+                wanted = 0
                 yield flush()
         del batch
     if pending:

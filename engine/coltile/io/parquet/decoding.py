@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coltile.columns.arrow import single_column
 from coltile.errors import DataError
-from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened
+from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened, read_errors
 from coltile.io.parquet.survey import ParquetFile
 from coltile.io.ranges import Ranges, open_ranges
 from coltile.kernels import Backend
@@ -39,13 +39,29 @@ class Request:
     """It lasts as long as the task's scan, which may come back to a file for each of its row groups."""
 
 
+class Opened(NamedTuple):
+    ranges: Ranges
+    parquet: pq.ParquetFile
+    first_group: int
+    """The file's number for the row group that is 0 to `parquet`."""
+
+
 @contextmanager
-def opened_for(file: ParquetFile, request: Request) -> Iterator[tuple[Ranges, pq.ParquetFile]]:
-    source, metadata = request.memo.pop(_FOOTER, (None, None))
-    metadata = metadata if source == file.source else None
-    with open_ranges(file.source, request.ahead_bytes) as ranges, opened(ranges, metadata=metadata) as parquet:
-        request.memo[_FOOTER] = file.source, parquet.metadata
-        yield ranges, parquet
+def opened_for(file: ParquetFile, groups: Sequence[int], request: Request) -> Iterator[Opened]:
+    """With a footer that has at least the request's columns in these row groups."""
+    outline = file.outline and file.outline.only(request.types, range(groups[0], groups[-1] + 1))
+    with open_ranges(file.source, request.ahead_bytes) as ranges:
+        if outline and outline.numbers:
+            with read_errors(ranges):
+                excerpt = outline.excerpt(ranges, file.group_rows)
+            with opened(ranges, keep=False, metadata=excerpt) as parquet:
+                if outline.describes(parquet):
+                    yield Opened(ranges, parquet, groups[0])
+                    return
+        source, metadata = request.memo.pop(_FOOTER, (None, None))
+        with opened(ranges, metadata=metadata if source == file.source else None) as parquet:
+            request.memo[_FOOTER] = file.source, parquet.metadata
+            yield Opened(ranges, parquet, 0)
 
 
 def with_keys(file: ParquetFile, types: Mapping[str, pa.DataType]) -> Callable[[Batch], Batch]:
@@ -65,10 +81,10 @@ def decode_file(file: ParquetFile, span: range, request: Request) -> Iterator[Ba
     groups, keyed, rows = file.groups_in(span), with_keys(file, request.types), 0
     if not groups:
         return
-    with opened_for(file, request) as (ranges, parquet):
-        leaves = leaves_of(parquet, request.types)
-        batch_rows = announce(ranges, parquet.metadata, groups, leaves.values(), request.batch_rows)
-        batches = decode(ranges, parquet, groups, leaves, request, batch_rows)
+    with opened_for(file, groups, request) as (ranges, parquet, first_group):
+        leaves, numbers = leaves_of(parquet, request.types), [group - first_group for group in groups]
+        batch_rows = announce(ranges, parquet.metadata, numbers, leaves.values(), request.batch_rows)
+        batches = decode(ranges, parquet, numbers, leaves, request, batch_rows)
         for batch in clip(batches, file.group_starts[groups[0]], span):
             rows += batch.rows
             yield keyed(batch)

@@ -18,7 +18,7 @@ from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import CODECS, IrregularError
 from coltile.io.ranges import joined_runs
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.buffers import WORD_BYTES
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES, words_of
 from coltile.kernels.cpu.plain.page_bodies import arrange_pages
 from coltile.kernels.cpu.plain.page_headers import Listing, list_pages
 from coltile.kernels.cpu.plain.page_table import NO_CHECKSUM, OVERSIZED, PAGE, TABLE, Pages
@@ -36,8 +36,7 @@ _PAGES_PER_CHUNK = 4
 _RAW_BYTES_PER_PAGE = 512
 _SPARE_PAGES = 1024
 _PAGE_WORDS = PAGE.itemsize // WORD_BYTES
-_COMPRESSED_PLACES = PAGE.names.index("end") + 1
-"""A page's record begins with where its compressed part is, and where that goes."""
+_COMPRESSED_PLACES = words_of(PAGE, "compressed_at", "end")
 
 
 class Loader:
@@ -71,7 +70,7 @@ class Loader:
         tables_bytes = listing.pages * TABLE.itemsize
         memory = pa.allocate_buffer(listing.data_bytes + tables_bytes + listing.note_bytes)
         if run.codec:
-            places = records[: listing.pages, :_COMPRESSED_PLACES].tolist()
+            places = records[: listing.pages, _COMPRESSED_PLACES].T.tolist()
             _decompress(_DECOMPRESS[CODECS[run.codec]], raw, places, memoryview(memory))
         pages = Pages(memory.address, listing.data_bytes, address(records), listing.pages)
         tables_at = memory.address + listing.data_bytes
@@ -125,7 +124,7 @@ def _decompress(
     decompress: Callable[[Any, Any], int], raw: memoryview, places: list[list[int]], data: memoryview
 ) -> None:
     try:
-        for start, stop, at, end in places:
+        for start, stop, at, end in zip(*places, strict=True):
             if start < stop and decompress(raw[start:stop], data[at:end]) != end - at:
                 raise IrregularError
     except cramjam.DecompressionError as error:

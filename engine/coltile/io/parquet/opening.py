@@ -59,17 +59,23 @@ _KEPT = _Kept()
 @contextmanager
 def opened(ranges: Ranges, *, keep: bool = True, **options: Any) -> Iterator[OpenFile]:
     """`keep` says whether the file may be opened again soon."""
-    location = ranges.source.location
-    try:
+    with read_errors(ranges):
         if keep and not options.get("read_dictionary"):
             with _reopened(ranges, options) as file:
                 yield file
         else:
-            yield OpenFile(ranges.handle(), location.local, **options)
+            yield OpenFile(ranges.handle(), ranges.source.location.local, **options)
+
+
+@contextmanager
+def read_errors(ranges: Ranges) -> Iterator[None]:
+    """Report what pyarrow refuses with the path."""
+    try:
+        yield
     except (ColtileError, MemoryError):
         raise
     except (pa.ArrowException, OSError) as error:
-        raise DataError(f"cannot read {location} as Parquet: {error}") from error
+        raise DataError(f"cannot read {ranges.source.location} as Parquet: {error}") from error
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def _reopened(ranges: Ranges, options: Mapping[str, Any]) -> Iterator[OpenFile]:
     source = ranges.source
     file = _KEPT.files.pop(key := (source.location, source.listing), None)
     _KEPT.files.clear()
-    if file is None and _footer_bytes(ranges) < _LONG_FOOTER_BYTES:
+    if file is None and len(footer_range(ranges)) < _LONG_FOOTER_BYTES:
         yield OpenFile(ranges.handle(), source.location.local, **options)
         return
     file = file or OpenFile(Handle(ranges), source.location.local, **options)
@@ -89,10 +95,10 @@ def _reopened(ranges: Ranges, options: Mapping[str, Any]) -> Iterator[OpenFile]:
         _KEPT.files = {key: file}
 
 
-def _footer_bytes(ranges: Ranges) -> int:
-    """A file ends with this length, and four letters."""
-    size = ranges.source.size
-    return int.from_bytes(ranges.read([range(size - 8, size - 4)]).tobytes(), "little") if size >= 8 else 0
+def footer_range(ranges: Ranges) -> range:
+    """A file ends with its footer, the length of that, and four letters."""
+    stop = max(ranges.source.size - 8, 0)
+    return range(stop - (stop and int.from_bytes(ranges.read([range(stop, stop + 4)]).tobytes(), "little")), stop)
 
 
 def announce(

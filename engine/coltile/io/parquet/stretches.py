@@ -34,7 +34,7 @@ class Stretch(NamedTuple):
 def paged_columns(
     types: Mapping[str, pa.DataType], paged: Mapping[str, int], bins: Mapping[str, FeatureBins]
 ) -> dict[str, PagedColumn]:
-    """`paged` has the bytes of text that are planned for a row of each. Columns with `bins` are to come as codes."""
+    """`paged` has the bytes of text that are planned for a row of each. Those with `bins` come as codes."""
     columns = {}
     for number, (name, type) in enumerate(types.items()):
         if name in paged:
@@ -55,11 +55,12 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
         if places and all(name in places.numbers or name in file.keys for name in request.types):
             ranges, leaves = stack.enter_context(open_ranges(file.source, request.ahead_bytes)), {}
             ranges.expect(places.ranges(groups) if ranges.fetches else ())
-            batch_rows = request.batch_rows
+            batch_rows, first_group = request.batch_rows, 0
         else:
-            ranges, parquet = stack.enter_context(opened_for(file, request))
+            ranges, parquet, first_group = stack.enter_context(opened_for(file, groups, request))
             leaves = leaves_of(parquet, request.types)
-            batch_rows = announce(ranges, parquet.metadata, groups, leaves.values(), request.batch_rows)
+            described = [group - first_group for group in groups]
+            batch_rows = announce(ranges, parquet.metadata, described, leaves.values(), request.batch_rows)
             numbers = numbered([name for name in leaves if name in request.paged])
             places = places or Places.of(parquet, numbers, reach, file.source.size)
             leaves = {name: leaf for name, leaf in leaves.items() if name not in numbers}
@@ -69,7 +70,9 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
             within = range(max(span.start - start, 0), min(span.stop - start, group_rows))
             bands = [Band(chunks, run, within.stop) for run in chunks.runs(group)]
             if leaves:
-                batches = clip(decode(ranges, parquet, [group], leaves, request, batch_rows), 0, within)
+                batches = clip(
+                    decode(ranges, parquet, [group - first_group], leaves, request, batch_rows), 0, within
+                )
             else:
                 batches = slices(Batch(request.backend, group_rows, {}), within, batch_rows)
             yield from _cut(map(keyed, batches), within, bands)

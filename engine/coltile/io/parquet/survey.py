@@ -2,10 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
 from coltile.io.parquet.opening import OpenFile, leaves_of, opened
+from coltile.io.parquet.paths import IrregularError, obstacle
 from coltile.io.parquet.places import Places, numbered
 from coltile.io.parquet.remarks import Remarks, as_category, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
@@ -23,9 +25,12 @@ from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import common_type, kind_of, value_type, with_wide_index
 from coltile.types.schema import flat_types
 
+if TYPE_CHECKING:
+    from coltile.io.parquet.outline import Outline
+
 _WIDE_COLUMNS = 512
 _MOST_PLACES = 1 << 22
-"""They take 100 MiB. The files past this many column chunks have their footers parsed by each task."""
+"""They take 100 MiB, and outlines 64 more. Tasks parse the footers of the files past this many chunks."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,16 @@ class ParquetFile:
     """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
     places: Places | None = None
     """Of a wide file."""
+    outline: "Outline | None" = None
+    """Of a file with `places`, in a table that has columns for pyarrow to decode."""
 
-    def only(self, names: Collection[str], span: range) -> "ParquetFile":
-        """What a task must know to read some columns of some of its rows."""
+    def only(self, names: Collection[str], span: range, decodes: bool) -> "ParquetFile":
+        """What a task must know to read some rows of some columns. `decodes` is whether pyarrow takes any."""
         if self.places is None or not (groups := self.groups_in(span)):
-            return replace(self, places=None) if self.places else self
-        return replace(self, places=self.places.only(names, range(groups[0], groups[-1] + 1)))
+            return replace(self, places=None, outline=None) if self.places else self
+        reach = range(groups[0], groups[-1] + 1)
+        outline = self.outline.only(names, reach) if self.outline and decodes else None
+        return replace(self, places=self.places.only(names, reach), outline=outline)
 
     @cached_property
     def group_starts(self) -> list[int]:
@@ -104,12 +113,34 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
     if len(footers) > 1:
         types = {name: with_wide_index(type) for name, type in types.items()}
     doubts = _settle_decimals(footers, types)
+    if any(file.places for file in files) and any(obstacle(sizes[name].forms, types[name]) for name in types):
+        pairs = list(zip(files, footers, strict=True))
+        files = tuple(
+            for_each_file(lambda pair: _outlined(pair[0], pair[1].leaves), pairs, sources[0].location.local)
+        )
     row_labels = {name for footer in distinct for name in footer.remarks.row_labels}
     return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, doubts, row_labels)
 
 
+class _Leaves(NamedTuple):
+    flat: Mapping[str, int]
+    schema: pa.Schema
+    total: int
+
+
+def _outlined(file: ParquetFile, leaves: _Leaves) -> ParquetFile:
+    # It imports Numba.
+    from coltile.io.parquet.outline import Outline
+
+    if file.places is not None:
+        with suppress(IrregularError), open_ranges(file.source, checked=False) as ranges:
+            return replace(file, outline=Outline.of(ranges, *leaves))
+    return file
+
+
 class _Footer(NamedTuple):
     file: ParquetFile
+    leaves: _Leaves
     types: Mapping[str, pa.DataType]
     sizes: Mapping[str, ColumnSize]
     held_bytes: int
@@ -179,6 +210,7 @@ class _Shape(NamedTuple):
     decimals: dict[str, pa.DataType]
     numbers: dict[str, int]
     """Of the flat columns."""
+    leaves: _Leaves
 
 
 class _Footers:
@@ -202,7 +234,9 @@ class _Footers:
         found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys, places)
         whole = [name for name, type in shape.decimals.items() if type.scale <= 0]
         # A parsed footer takes about ten times its size on disk.
-        return _Footer(found, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches)
+        return _Footer(
+            found, shape.leaves, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches
+        )
 
     def _places(self, file: OpenFile, numbers: Mapping[str, int], file_bytes: int) -> Places | None:
         groups = range(file.metadata.num_row_groups)
@@ -223,7 +257,8 @@ class _Footers:
         values = zip(schema.names, map(value_type, schema.types), strict=True)
         decimals = {name: type for name, type in values if pa.types.is_decimal(type)}
         numbers = alike[-1].numbers if alike else numbered(file.leaves)
-        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, numbers)]
+        leaves = alike[-1].leaves if alike else _Leaves(file.leaves, schema, file.metadata.num_columns)
+        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, numbers, leaves)]
         return shape
 
 

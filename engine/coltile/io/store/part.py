@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,24 +18,16 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import (
     column_from_arrow,
-    compacted,
-    host_array,
     host_values,
-    positions_of,
-    seldom_repeats,
-    to_arrow,
 )
-from coltile.columns.bundles import Bundle, Slot, bundle_features
+from coltile.columns.bundles import Bundle, Slot
 from coltile.columns.column import Column
-from coltile.columns.device_encodings import encoded_on
-from coltile.columns.encodings import Encoded, dominant_code, encode, fits, widen
+from coltile.columns.encodings import Encoded, fits
 from coltile.errors import ColtileError, DataError
 from coltile.io.files import Location, storage_errors
 from coltile.io.store.fetching import Image
 from coltile.io.store.widening import Stored
 from coltile.kernels import backend_for
-from coltile.kernels.cuda import CudaBackend
-from coltile.table.batch import Batch
 from coltile.types.bins import code_dtype
 from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema
@@ -60,99 +52,16 @@ class PartFile:
         return any(id in run for run in self.ids)
 
 
-def _runs(numbers: Iterable[int]) -> tuple[range, ...]:
+def fewest_runs(numbers: Iterable[int]) -> tuple[range, ...]:
     """Distinct numbers as the fewest ranges."""
     groups = (list(group) for _, group in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
     return tuple(range(group[0][1], group[-1][1] + 1) for group in groups)
 
 
-def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str) -> PartFile:
-    """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
-    records = []
-    arrays: list[pa.Array] = []
-    for record, fields in _stored_columns(batch):
-        records.append({**record, "fields": list(range(len(arrays), len(arrays) + len(fields)))})
-        arrays += fields
-    layout = np.frombuffer(json.dumps(records, separators=(",", ":")).encode(), np.uint8)
-    names = [*map(str, range(len(arrays))), "layout", "checksums"]
-    arrays += [host_array(layout), host_array(np.zeros(2 * len(arrays), np.uint64))]
-    lists = [pa.LargeListArray.from_arrays(host_array(np.array([0, len(array)])), array) for array in arrays]
-    whole = pa.RecordBatch.from_arrays(lists, names=names)
-    # A buffer of the right size from the start: one that grows would be copied at every doubling.
-    measure = pa.MockOutputStream()
-    _serialise(whole, measure)
-    buffer = pa.allocate_buffer(measure.size())
-    _serialise(whole, pa.FixedSizeBufferWriter(buffer))
-    data = np.frombuffer(buffer, np.uint8)
-
-    written = pa.ipc.open_file(buffer).get_batch(0).columns
-    starts = [field.buffers()[1].address - buffer.address for field in written[:-1]]
-    sums = [(stop, xxhash.xxh3_64_intdigest(data[start:stop].data)) for start, stop in pairwise(starts)]
-    if sums:
-        place = written[-1].values.buffers()[1].address - buffer.address
-        data[place : place + 16 * len(sums)] = np.array(sums, np.uint64).ravel().view(np.uint8)
-    head, tail = starts[0], starts[-1]
-    with storage_errors("write", store / path), store.fs.open((store / path).path, "wb") as file:
-        file.write(data.data)
-    return PartFile(path, _runs(ids), len(data), head, tail, _frame_checksum(data, head, tail))
-
-
-def _serialise(records: pa.RecordBatch, sink: pa.NativeFile) -> None:
-    with pa.ipc.new_file(sink, records.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
-        writer.write_batch(records)
-
-
-def _frame_checksum(data: NDArray[np.uint8], head: int, tail: int) -> str:
+def frame_checksum(data: NDArray[np.uint8], head: int, tail: int) -> str:
     digest = xxhash.xxh3_64(data[:head].data)
     digest.update(data[tail:].data)
     return digest.hexdigest()
-
-
-def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, int | None]]:
-    """The columns that the host has work to do on, the forms that a GPU has made, and their dominant codes."""
-    gpu, host = batch.backend, backend_for("cpu")
-    codes = {
-        name: (entry.values, batch.bins[name].num_codes)
-        for name, entry in batch.entries.items()
-        if name in batch.bins and isinstance(entry, Column)
-    }
-    if not (isinstance(gpu, CudaBackend) and codes and batch.rows):
-        return batch.to_backend(host), {}, {}
-    others = batch.only([name for name in batch.entries if name not in codes])
-    ready, dominants, columns = encoded_on(gpu, codes, others.physical())
-    # Which features share a column is chosen for one after another, so that is the host's work.
-    sparse = [name for name, (array, _) in codes.items() if dominants[name] is not None and array.itemsize == 1]
-    left = others.over(host, batch.rows, columns)
-    left = left.adding({name: Column.of(host, widen(ready[name], batch.rows)) for name in sparse})
-    return left.only([name for name in batch.entries if name in left.entries]), ready, dominants
-
-
-def _stored_columns(batch: Batch) -> Iterator[tuple[dict[str, Any], list[pa.Array]]]:
-    host, ready, dominants = _on_host(batch)
-    columns, names = host.columns(host.entries), dict.fromkeys(batch.entries)
-    codes = {name: column.values for name, column in columns.items() if name in batch.bins}
-    dominants |= {name: dominant_code(array) for name, array in codes.items() if name not in ready}
-
-    def stored_codes(record: dict[str, Any], encoded: Encoded) -> tuple[dict[str, Any], list[pa.Array]]:
-        fill = {"fill": encoded.fill} if encoded.encoding == "sparse" else {}
-        return {**record, "encoding": encoded.encoding, **fill}, [host_array(array) for array in encoded.arrays]
-
-    for bundle, stored in bundle_features(codes, dominants):
-        yield stored_codes({"features": bundle.slots}, encode(stored, bundle.num_values, dominant_code(stored)))
-        for name in bundle.slots:
-            del names[name]
-    for name in names:
-        if name in ready:
-            yield stored_codes({"name": name}, ready[name])
-        elif name in codes:
-            yield stored_codes({"name": name}, encode(codes[name], batch.bins[name].num_codes, dominants[name]))
-        elif (labels := (column := compacted(columns[name])).labels) is None:
-            yield {"name": name, "encoding": "plain"}, [to_arrow(column)]
-        elif seldom_repeats(column):
-            yield {"name": name, "encoding": "plain"}, [labels.take(positions_of(column))]
-        else:
-            positions = host_array(column.values.astype(code_dtype(len(labels))), column.valid)
-            yield {"name": name, "encoding": "labels"}, [positions, labels]
 
 
 @contextmanager
@@ -182,7 +91,7 @@ class LoadedFile:
 
     def _load_frame(self, file: PartFile) -> None:
         self._image.fill([range(file.head), range(file.tail, file.size)])
-        if _frame_checksum(self._data, file.head, file.tail) != file.checksum:
+        if frame_checksum(self._data, file.head, file.tail) != file.checksum:
             raise ValueError("its header or footer does not match its checksum")
         self._batch = pa.ipc.open_file(pa.py_buffer(self._data)).get_batch(0)
         self._layout = json.loads(host_values(self._field(self._batch.num_columns - 2)).tobytes())
@@ -195,7 +104,7 @@ class LoadedFile:
         return values
 
     def _load(self, fields: list[int]) -> None:
-        self._image.fill([range(self._starts[run.start], self._starts[run.stop]) for run in _runs(fields)])
+        self._image.fill([range(self._starts[run.start], self._starts[run.stop]) for run in fewest_runs(fields)])
         for field in fields:
             data = self._data[self._starts[field] : self._starts[field + 1]]
             if xxhash.xxh3_64_intdigest(data.data) != self._digests[field]:

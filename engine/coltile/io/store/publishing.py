@@ -22,7 +22,8 @@ from coltile.io.store.manifest import (
     newest_generation,
     read_manifest,
 )
-from coltile.io.store.part import PartFile, write_part
+from coltile.io.store.part import PartFile
+from coltile.io.store.part_writing import write_part
 from coltile.table.batch import Batch
 from coltile.types.schema import Schema
 

@@ -1,7 +1,7 @@
 """Launch the kernels that make and widen the compact forms of codes, for all columns of a part at once."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,25 +9,8 @@ from numpy.typing import NDArray
 from coltile.kernels.cuda import catalog
 from coltile.kernels.cuda.backend import CudaBackend
 from coltile.kernels.cuda.parcels import Parcel
-from coltile.kernels.protocol import Array
+from coltile.kernels.protocol import Array, Form, Survey
 from tileplan import ceil_div
-
-
-class Survey(NamedTuple):
-    code: int
-    """The one that over half the rows have, if there is one."""
-    other_rows: int
-    longest_gap: int
-    """Between those rows, the first of which counts from row 0."""
-
-
-class Form(NamedTuple):
-    """How a column is to be encoded. All but the encoding describe a sparse one."""
-
-    encoding: str
-    fill: int = 0
-    other_rows: int = 0
-    gap_bytes: int = 1
 
 
 def survey(gpu: CudaBackend, columns: Sequence[Array]) -> list[Survey]:

@@ -101,7 +101,11 @@ class ParquetSource(Origin):
         piece = super().cut(span, inputs)
         spans = piece.spans_within(span).values()
         return replace(
-            piece, chunks=[file.only(self.names, rows) for file, rows in zip(piece.chunks, spans, strict=True)]
+            piece,
+            chunks=[
+                file.only(self.names, rows, bool(self.obstacles))
+                for file, rows in zip(piece.chunks, spans, strict=True)
+            ],
         )
 
     @cached_property

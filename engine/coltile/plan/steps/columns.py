@@ -55,6 +55,9 @@ class Bin(Step):
         )
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        if not self.bins:
+            # The source has done it all.
+            return iter(batches)
         binner = Binner(self.bins, context.backend)
         return map(lambda batch: batch.adding(binner(batch.columns(self.bins)), self.bins), batches)
 

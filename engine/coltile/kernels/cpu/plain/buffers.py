@@ -8,12 +8,19 @@ from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import ir, types
 
 WORD_BYTES = 8
+WORD_ITEMS = 64
 _WORD = ir.IntType(64)
 
 
 def record(*names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype of a table that Python and the loops share. Its fields are int64, or records of them."""
     return np.dtype([*((name, np.int64) for name in names), *nested.items()])
+
+
+def words_of(dtype: np.dtype[Any], first: str, last: str) -> slice:
+    """Where some neighbouring fields are, in a record that is seen as int64."""
+    assert dtype.fields is not None
+    return slice(dtype.fields[first][1] // WORD_BYTES, dtype.fields[last][1] // WORD_BYTES + 1)
 
 
 @jit.intrinsic
@@ -86,6 +93,32 @@ def word_at(data: Any, at: int) -> Any:
 
 
 @jit.intrinsic
+def _unequal_from(_: Any, items: Any, at: Any, item: Any, last_item: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, item = context.make_array(items)(context, builder, arguments[0]).data, arguments[2]
+        block = ir.VectorType(item.type, WORD_ITEMS)
+        found = builder.load(
+            builder.bitcast(builder.gep(start, [arguments[1]]), block.as_pointer()), align=1, typ=block
+        )
+        first = builder.insert_element(block(None), item, _WORD(0))
+        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WORD_ITEMS)(None))
+        return builder.bitcast(builder.icmp_unsigned("!=", found, repeated), _WORD)
+
+    return types.int64(items, types.int64, items.dtype, last_item), emit
+
+
+@jit.subroutine
+def unequal_at(items: Any, at: int, item: Any) -> Any:
+    """A bit for each of up to `WORD_ITEMS` integers from a place on: whether it differs from `item`."""
+    if at + WORD_ITEMS <= len(items):
+        return _unequal_from(items, at, item, items[np.uint64(at + WORD_ITEMS - 1)])
+    bits = 0
+    for place in range(len(items) - at):
+        bits |= (items[at + place] != item) << place
+    return bits
+
+
+@jit.intrinsic
 def move(_: Any, target: Any, source: Any) -> Any:
     """Copy as many bytes as both arrays have. They may overlap."""
 
@@ -107,5 +140,25 @@ def count_ones(_: Any, word: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), emit
+
+
+@jit.intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit of an int64 that has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
+
+
+@jit.intrinsic
+def highest_bit(_: Any, word: Any) -> Any:
+    """The position of the highest set bit of an int64 that has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(_WORD(63), builder.ctlz(arguments[0], ir.IntType(1)(1)))
 
     return types.int64(types.int64), emit

@@ -17,12 +17,9 @@ from coltile.kernels.cpu.plain.page_table import (
     PAGE,
     PLAIN,
 )
+from coltile.kernels.cpu.plain.thrift import BINARY, CUT_SHORT, FALSE, I16, I32, I64, STOP, STRUCT, TRUE, varint
 
-# The types of Thrift's compact protocol that a page header has.
-_STOP, _TRUE, _FALSE, _I16, _I32, _I64, _BINARY, _STRUCT = 0, 1, 2, 4, 5, 6, 8, 12
 _MAX_DEPTH = 2
-_MAX_VARINT_BITS = 63
-_CUT_SHORT = -4
 
 # Field n of the header has slot n, and field n of the struct in its field s has slot s * _FIELDS + n.
 _FIELDS = 9
@@ -62,28 +59,12 @@ class Listing(NamedTuple):
 def list_pages(
     raw: tuple[int, int], chunks: tuple[int, int], pages: tuple[int, int], rows: range, room_bytes: int
 ) -> Listing:
-    """Fill `pages` with those that lie whole in `raw`, and move `chunks` past them. Each is an address and a length.
+    """Fill `pages` with those that lie whole in `raw`, and move `chunks` past them. Each is (address, length).
 
     `raw` has what is left of each chunk in turn, but may stop short. Only pages that have some of `rows` are
     listed. Their bodies are laid out end to end, and none but the first may take them past `room_bytes`.
     """
     return Listing(*_kernel()(*raw, *chunks, *pages, rows.start, rows.stop, room_bytes))
-
-
-@jit.subroutine
-def _varint(raw: Any, at: int) -> tuple[int, int]:
-    """A number and the place after it, which is negative for a fault."""
-    number, shift = 0, 0
-    while at < len(raw):
-        byte: Any = np.int64(raw[at])
-        at += 1
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number, at
-        shift += 7
-        if shift > _MAX_VARINT_BITS:
-            return 0, IRREGULAR
-    return 0, _CUT_SHORT
 
 
 @jit.subroutine
@@ -96,7 +77,7 @@ def _read_header(raw: Any, at: int, fields: Any) -> int:
         byte: Any = np.int64(raw[at])
         step, kind = byte >> 4, byte & 0xF
         at += 1
-        if kind == _STOP:
+        if kind == STOP:
             if depth == 0:
                 return at
             depth -= 1
@@ -112,21 +93,21 @@ def _read_header(raw: Any, at: int, fields: Any) -> int:
             inner += step
             slot = outer * _FIELDS + inner if outer < _FIELDS and inner < _FIELDS else 0
 
-        if kind == _STRUCT and depth < _MAX_DEPTH:
+        if kind == STRUCT and depth < _MAX_DEPTH:
             depth += 1
-        elif kind == _TRUE or kind == _FALSE:  # noqa: SIM109
+        elif kind == TRUE or kind == FALSE:  # noqa: SIM109
             fields[slot if slot == _V2_COMPRESSED else 0] = kind
-        elif _I16 <= kind <= _I64 or kind == _BINARY:
-            number, at = _varint(raw, at)
-            if at >= 0 and kind != _I64 and number >> 32:
+        elif I16 <= kind <= I64 or kind == BINARY:
+            number, at = varint(raw, at)
+            if at >= 0 and kind != I64 and number >> 32:
                 return IRREGULAR
-            if at >= 0 and kind == _BINARY:
+            if at >= 0 and kind == BINARY:
                 at += number
-            elif kind == _I32 and slot != _V2_COMPRESSED:
+            elif kind == I32 and slot != _V2_COMPRESSED:
                 fields[slot] = (number >> 1) ^ -(number & 1)
         else:
             return IRREGULAR
-    return at if at < 0 else _CUT_SHORT
+    return at if at < 0 else CUT_SHORT
 
 
 @jit.subroutine
@@ -193,7 +174,7 @@ def _kernel() -> Loop:
         first_row: int,
         stop_row: int,
         room_bytes: int,
-    ) -> tuple[int, ...]:
+    ) -> Any:
         raw, fields = view(raw_at, raw_bytes, np.uint8), view(on_stack(_FIELDS_BYTES), _FIELDS * _FIELDS, np.int64)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, capacity, PAGE)
         count = used_bytes = level_bytes = note_bytes = has_checksums = 0
@@ -206,7 +187,7 @@ def _kernel() -> Loop:
             while chunk.row < stop_row and count < capacity:
                 page, bytes_left = pages[count], chunk.end - chunk.position
                 body_at = _read_header(raw[:share_end], at, fields)
-                if body_at == _CUT_SHORT and share_end - at < bytes_left:
+                if body_at == CUT_SHORT and share_end - at < bytes_left:
                     wanted_bytes = 2 * (share_end - at)
                     break
                 if body_at < 0 or not _describe(page, fields, chunk):
@@ -217,7 +198,7 @@ def _kernel() -> Loop:
                 whole_bytes = body_at + stored_size - at
                 if size > chunk.most_page_bytes:
                     return _refusal(np.int64(OVERSIZED))
-                is_bare = fields[_TYPE] == _DATA_PAGE_V2 and fields[_V2_COMPRESSED] == _FALSE
+                is_bare = fields[_TYPE] == _DATA_PAGE_V2 and fields[_V2_COMPRESSED] == FALSE
                 is_bare = is_bare or not chunk.codec or stored_size == outside
                 if (
                     least(size, stored_size) < outside

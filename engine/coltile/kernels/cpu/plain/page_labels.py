@@ -43,7 +43,7 @@ class KnownLabels:
         slots: int,
         codes: NDArray[Any] | None,
     ) -> None:
-        """`slots` is a power of two above the number of labels. `codes` has that of any other label, then theirs."""
+        """`slots` is a power of two above the number of labels. `codes` begins with that of all others."""
         table = np.zeros(slots, np.uint32)
         self._arrays[column] = offsets, text, table, codes
         labels = len(offsets) - 1, address(offsets), address(text), len(text)
@@ -56,7 +56,7 @@ class KnownLabels:
         self._arrays.pop(column, None)
 
     def look_up(self, tables: tuple[int, int]) -> None:
-        """Note the codes of the entries. For a column without codes, settle a dictionary that has no other label."""
+        """Note the codes of the entries. In a column without codes, settle each dictionary of known labels."""
         _finding()(*tables, self._at, len(self._records))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, least
 from coltile.kernels.cpu.plain import hybrid
-from coltile.kernels.cpu.plain.buffers import on_stack, view
+from coltile.kernels.cpu.plain.buffers import on_stack, view, word_at
 from coltile.kernels.cpu.plain.page_rows import PAGE_RECORD_BYTES, copy_of, seek, table_of
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, PAGE, STRAY_INDEX, Pages
 from coltile.kernels.cpu.plain.tally import COUNTED, EACH, PIECE, TALLY, take_in
@@ -35,8 +35,9 @@ def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> int:
             return IRREGULAR
         count, bit, width = least(rows, indices.left), indices.bit, indices.width
         if bit >= 0:
-            for place in range(count):
-                index = np.uint64(hybrid.bits_at(data, bit + place * width, width))
+            mask = (1 << width) - 1
+            for _ in range(count):
+                index, bit = np.uint64(word_at(data, bit >> 3) >> (bit & 7) & mask), bit + width
                 if index >= entries:
                     return STRAY_INDEX
                 counts[index] += 1
@@ -76,7 +77,7 @@ def _take_numbers(table: Any, tally: Any, counts_at: int, is_trial: bool) -> boo
     if not table.is_dictionary:
         piece.address, piece.items = table.address + table.first * tally.item_bytes, table.rows
     elif not is_trial:
-        piece.kind, piece.weights_address = COUNTED, counts_at
+        piece.kind, piece.weights_address, piece.rows = COUNTED, counts_at, table.rows
     return bool(take_in(piece, tally, is_trial))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import Loop, address
+from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain.buffers import item_at, record, set_item, view
 
 TALLY = record(
@@ -32,8 +32,10 @@ EACH, FLAGGED, COUNTED = 0, 1, 4
 The kind is the size of that weight.
 """
 
-PIECE = record("column", "address", "items", "kind", "weights_address")
+PIECE = record("column", "address", "items", "kind", "weights_address", "rows")
+"""Only a counted piece needs `rows`, the sum of its weights."""
 
+_BLOCK_ITEMS = 512
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -49,24 +51,47 @@ def is_ordinary(item: Any, magnitude: Any, greatest: Any) -> Any:
 
 
 @jit.subroutine
-def _count_weighted(piece: Any, tally: Any) -> tuple[Any, Any, Any]:
-    at, count, size, weights_at = piece.address, piece.items, tally.item_bytes, piece.weights_address
-    magnitude, greatest, weight_bytes = np.uint64(tally.magnitude), np.uint64(tally.greatest), piece.kind
-    rows, ordinary, zeros = 0, 0, 0
-    for place in range(np.uint64(count)):
-        item = item_at(at, count, size, place)
-        weight: Any = np.int64(item_at(weights_at, count, weight_bytes, place)) if weight_bytes else np.int64(1)
-        rows += weight
-        ordinary += weight if is_ordinary(item, magnitude, greatest) else 0
-        zeros += 0 if item & magnitude else weight
-    return rows, ordinary, zeros
+def _count_plainly(items: Any, word: Any, tally: Any) -> tuple[int, int]:
+    """The zeros and NaNs of a block. All numbers stay as narrow as a `word`, so that a vector holds many."""
+    magnitude, greatest, zeros, nans = word(tally.magnitude), word(tally.greatest), word(0), word(0)
+    for place in range(np.uint64(len(items))):
+        size = word(items[place] & magnitude)
+        zeros, nans = word(zeros + word(size == word(0))), word(nans + word(size > greatest))
+    return np.int64(zeros), np.int64(nans)  # type: ignore[return-value]
 
 
 @jit.subroutine
-def _count(piece: Any, tally: Any) -> tuple[Any, Any, Any]:
-    """The rows, and those of them that are ordinary and zero."""
-    counts: tuple[Any, Any, Any] = _count_weighted(piece, tally)
-    return counts
+def _count_weighted(piece: Any, tally: Any, start: int, stop: int) -> tuple[int, int, int]:
+    """The rows of some items, and their zeros and NaNs."""
+    at, count, size, weights_at = piece.address, piece.items, tally.item_bytes, piece.weights_address
+    magnitude, greatest, weight_bytes = np.uint64(tally.magnitude), np.uint64(tally.greatest), piece.kind
+    rows, zeros, nans = 0, 0, 0
+    for place in range(np.uint64(start), np.uint64(stop)):
+        item = item_at(at, count, size, place) & magnitude
+        weight: Any = np.int64(item_at(weights_at, count, weight_bytes, place)) if weight_bytes else np.int64(1)
+        rows += weight
+        zeros += 0 if item else weight
+        nans += weight if item > greatest else 0
+    return rows, zeros, nans
+
+
+@jit.subroutine
+def _count(piece: Any, tally: Any) -> tuple[int, int, int]:
+    """The rows, and those of them that are zero and NaN. Weights matter only in a block that has either."""
+    rows = zeros = nans = 0
+    size, kind = tally.item_bytes, piece.kind
+    for start in range(0, piece.items, _BLOCK_ITEMS):
+        length = least(_BLOCK_ITEMS, piece.items - start)
+        is_plain, block_at = kind != FLAGGED and size >= 4, piece.address + start * size
+        block_zeros = block_nans = 0
+        if is_plain and size == 4:
+            block_zeros, block_nans = _count_plainly(view(block_at, length, np.uint32), np.uint32, tally)
+        elif is_plain:
+            block_zeros, block_nans = _count_plainly(view(block_at, length, np.uint64), np.uint64, tally)
+        if not is_plain or (kind == COUNTED and block_zeros + block_nans):
+            length, block_zeros, block_nans = _count_weighted(piece, tally, start, start + length)
+        rows, zeros, nans = rows + length, zeros + block_zeros, nans + block_nans
+    return piece.rows if kind == COUNTED else rows, zeros, nans
 
 
 @jit.subroutine
@@ -99,8 +124,8 @@ def take_in(piece: Any, tally: Any, is_trial: bool) -> bool:
     """Add a piece, unless on trial. Returns whether any rows of its values can then be counted as ordinary ones."""
     if tally.found <= tally.limit and not _collect(piece, tally, is_trial):
         return False
-    rows, ordinary, zeros = _count(piece, tally)
-    nans = rows - ordinary - zeros
+    rows, zeros, nans = _count(piece, tally)
+    ordinary = rows - zeros - nans
     if not is_trial:
         tally.ordinary, tally.zeros, tally.nans = tally.ordinary + ordinary, tally.zeros + zeros, tally.nans + nans
     is_news = (zeros > 0 and tally.zeros == 0) or (nans > 0 and tally.nans == 0)

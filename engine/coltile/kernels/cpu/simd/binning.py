@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
 from coltile.kernels.cpu.plain.binning import ColumnSearch
-from coltile.kernels.cpu.plain.buffers import on_stack
+from coltile.kernels.cpu.plain.buffers import lowest_bit, on_stack
 from coltile.kernels.cpu.simd.guide import RUN_ROWS, make_guide, search_guided
 from coltile.kernels.cpu.simd.tree import fits_tree, make_tree, padded, search_tree
 from coltile.kernels.cpu.simd.vectors import (
@@ -21,7 +21,6 @@ from coltile.kernels.cpu.simd.vectors import (
     INT64,
     Emitter,
     Value,
-    lowest_bit,
     prefetch,
 )
 from coltile.kernels.protocol import BinJob
@@ -35,7 +34,7 @@ _MAX_STRAYS = _BLOCK_ROWS // _ROWS_PER_STRAY + 2 * _WORD_ROWS
 _CHEAP_DEPTH = 5
 # The strays, their codes and their rows, and then the guided search's own.
 _SCRATCH_BYTES = 8 * (3 * _MAX_STRAYS + RUN_ROWS)
-# A job is a run, as in the plain form, and then a search. Runs that lie elsewhere use the search of their column's job.
+# A job is a run, as in the plain form, and then a search. Any run uses the search of its column's job.
 _COLUMN, _VALUES, _ROWS, _OUT, _VARIANT, _VALID, _ZERO_AS_MISSING, _TABLE, _ENDS, _NUM_EDGES, _STEPS = range(11)
 _JOB_FIELDS = _STEPS + 1
 _JOB_BYTES = 8 * _JOB_FIELDS

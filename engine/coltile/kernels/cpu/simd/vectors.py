@@ -105,13 +105,3 @@ def prefetch_ahead(_: Any, items: Any, row: Any) -> Any:
         Emitter(builder).prefetch(builder.gep(items, [row]), AHEAD_BYTES)
 
     return types.void(items, types.int64), emit
-
-
-@intrinsic
-def lowest_bit(_: Any, word: Any) -> Any:
-    """The position of the lowest set bit of an int64 that has one."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Value:
-        return builder.cttz(arguments[0], BIT(1))
-
-    return types.int64(types.int64), emit

@@ -1,0 +1,108 @@
+"""Where each column is described in a wide file's footer, so that pyarrow can be given a footer of just a few.
+
+It is to the columns that pyarrow decodes what `places` is to the others.
+"""
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from coltile.io.parquet import thrift
+from coltile.io.parquet.opening import footer_range
+from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.places import numbered
+from coltile.io.ranges import Ranges
+
+# The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
+_VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER, _ORDERS, _ENCRYPTION = range(1, 9)
+_NAME, _CHILDREN = 4, 5
+_CHUNKS, _GROUP_BYTES, _GROUP_ROWS = 1, 2, 3
+_KEY, _VALUE = 1, 2
+_BEGINS_WITH_A_TYPE = 0x15
+"""The first byte of a leaf's SchemaElement."""
+_ORDER_OF_THE_TYPE = b"\x1c\x00\x00"
+_MAGIC = b"PAR1"
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    numbers: Mapping[str, int]
+    """Of the flat columns, in the file's order."""
+    schema: pa.Schema
+    """It has at least those, as pyarrow makes them of the whole footer."""
+    groups: range
+    spans: NDArray[np.int64]
+    """By column, for the schema and then each row group: the start and the stop of its struct in the file."""
+    kept: Mapping[int, thrift.Value]
+    """What every excerpt has of the footer's own fields."""
+    has_orders: bool
+
+    @classmethod
+    def of(cls, ranges: Ranges, leaves: Mapping[str, int], schema: pa.Schema, num_leaves: int) -> "Outline":
+        """`leaves` are the numbers of the flat columns. Raises `IrregularError`."""
+        footer = footer_range(ranges)
+        data = ranges.read([footer])
+        own = thrift.fields_of(data, 0)
+        elements = thrift.structs_of(data, own.get(_SCHEMA))
+        starts, stops = elements[1:-1], elements[2:]
+        is_leaf = data[starts] == _BEGINS_WITH_A_TYPE
+        spans = [(starts[is_leaf], stops[is_leaf])]
+        for start in thrift.structs_of(data, own.get(_GROUPS))[:-1].tolist():
+            chunks = thrift.structs_of(data, thrift.fields_of(data, start).get(_CHUNKS))
+            spans.append((chunks[:-1], chunks[1:]))
+        if _ENCRYPTION in own or any(len(starts) != num_leaves for starts, _ in spans):
+            raise IrregularError
+        flat = footer.start + np.array(spans).transpose(0, 2, 1)[:, list(leaves.values())]
+        kept = {id: own[id].value(data) for id in (_VERSION, _WRITER) if id in own}
+        return cls(numbered(leaves), schema, range(len(spans) - 1), flat, kept, _ORDERS in own)
+
+    def only(self, names: Iterable[str], groups: range) -> "Outline | None":
+        """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
+        if not self.groups.start <= groups.start <= groups.stop <= self.groups.stop:
+            return None
+        kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
+        columns = [self.numbers[name] for name in kept]
+        rows = [0, *(1 + group - self.groups.start for group in groups)]
+        schema = pa.schema(map(self.schema.field, kept))
+        return Outline(
+            numbered(kept), schema, groups, self.spans[np.ix_(rows, columns)], self.kept, self.has_orders
+        )
+
+    def excerpt(self, ranges: Ranges, group_rows: Sequence[int]) -> pq.FileMetaData:
+        """A footer of what `only` has left, whose row groups count from 0. `group_rows` has all the file's."""
+        wanted = [[range(*span) for span in spans] for spans in self.spans.tolist()]
+        ranges.expect([list(chain.from_iterable(wanted))] if ranges.fetches else ())
+        elements, *chunks = (ranges.read(each).tobytes() for each in wanted)
+        columns, rows = len(self.numbers), group_rows[self.groups.start : self.groups.stop]
+        root = thrift.struct({_NAME: thrift.binary(b"schema"), _CHILDREN: thrift.int32(columns)})
+        groups = [
+            _row_group(thrift.struct_list(columns, [data]), count) for data, count in zip(chunks, rows, strict=True)
+        ]
+        schema = base64.b64encode(self.schema.serialize())
+        note = thrift.struct({_KEY: thrift.binary(b"ARROW:schema"), _VALUE: thrift.binary(schema)})
+        own = {
+            **self.kept,
+            _SCHEMA: thrift.struct_list(1 + columns, [root, elements]),
+            _ROWS: thrift.int64(sum(rows)),
+            _GROUPS: thrift.struct_list(len(groups), groups),
+            _NOTES: thrift.struct_list(1, [note]),
+        }
+        if self.has_orders:
+            # Without them, pyarrow disregards the statistics of strings.
+            own[_ORDERS] = thrift.struct_list(columns, [_ORDER_OF_THE_TYPE] * columns)
+        footer = thrift.struct(own)
+        return pq.read_metadata(pa.BufferReader(_MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC))
+
+    def describes(self, file: pq.ParquetFile) -> bool:
+        """Whether pyarrow makes the same columns of the excerpt as of the whole footer."""
+        return bool(file.schema_arrow.equals(self.schema))
+
+
+def _row_group(chunks: thrift.Value, rows: int) -> bytes:
+    return thrift.struct({_CHUNKS: chunks, _GROUP_BYTES: thrift.int64(0), _GROUP_ROWS: thrift.int64(rows)})
