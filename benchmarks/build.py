@@ -27,11 +27,11 @@ OUR_IMPORTS = [f"coltile.{name}" for name in OUR_MODULES]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]
 
 
-def with_coltile(source, memory=None):
+def with_coltile(source, memory=None, store="built.coltile"):
     import coltile as ct
 
     ds = ct.read_parquet(source, device="cpu", memory=memory)
-    return ds.bin(ds.fit_bins()).save(DATA / "built.coltile").count()
+    return ds.bin(ds.fit_bins()).save(DATA / store).count()
 
 
 def _text_columns(schema):

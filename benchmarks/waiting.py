@@ -5,9 +5,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
-from benchmarks.build import OUR_IMPORTS, lightgbm_dataset, with_coltile
+from benchmarks.build import lightgbm_dataset, with_coltile
 from benchmarks.harness import (
     CORES,
     DATA,
@@ -116,11 +121,36 @@ def build_on_workers(source, workers):
     return sorted(times[1:])[2]
 
 
+def build_alone(source, name):
+    import dask
+
+    with dask.config.set(scheduler="sync"):
+        shutil.rmtree(DATA / name, ignore_errors=True)
+        with_coltile(source, store=name)
+
+
+def builds_without_a_cluster(source):
+    """The median times of two builds, each on one thread of its own process: side by side, and one after the other."""
+    names, together, apart = ["built.coltile", "built-too.coltile"], [], []
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in names]
+        starts = [partial(pool.submit, build_alone, source, name) for pool, name in zip(pools, names, strict=True)]
+        for _ in range(6):
+            together += best_of([lambda: [each.result() for each in [start() for start in starts]]], 1)
+            apart += best_of([lambda: [start().result() for start in starts]], 1)
+    shutil.rmtree(DATA / names[1])
+    return median(together[1:]), median(apart[1:])
+
+
 def scaling():
-    one, two = (
-        in_fresh_process(build_on_workers, synthetic_folder(), n, imports=OUR_IMPORTS).value for n in (1, 2)
-    )
-    return [Result("build 8M x 32 on two workers", two, "s", "one worker", one, 1.8)]
+    # Taking turns, both meet the same noise.
+    turns = [[in_fresh_process(build_on_workers, synthetic_folder(), n).value for n in (1, 2)] for _ in range(3)]
+    one, two = map(median, zip(*turns, strict=True))
+    together, apart = in_fresh_process(builds_without_a_cluster, synthetic_folder()).value
+    return [
+        Result("build 8M x 32 on two workers", two, "s", "one worker", one, 1.8),
+        Result("two such builds in two processes, without a cluster", together, "s", "one after the other", apart),
+    ]
 
 
 def run():

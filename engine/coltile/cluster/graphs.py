@@ -75,13 +75,15 @@ class Graph:
             key = self.add(sink.name, tasks.consume, shared_sink, work, partition.piece, self._inputs(partition))
             self.rows[key] = len(partition.span) * share
             keys.append(key)
-        return [self._tree(f"{sink.name}-merge", shared_sink, keys)] if isinstance(sink, MergingSink) else keys
+        if not isinstance(sink, MergingSink):
+            return keys
+        return [self._tree(f"{sink.name}-merge", shared_sink, keys, partitions[0].work.allowance.slack_bytes)]
 
-    def _tree(self, kind: str, sink: Any, keys: Sequence[Key]) -> Key:
+    def _tree(self, kind: str, sink: Any, keys: Sequence[Key], slack_bytes: int) -> Key:
         while True:
             last = len(keys) <= FAN_IN
             groups = [List(*map(TaskRef, keys[start : start + FAN_IN])) for start in range(0, len(keys), FAN_IN)]
-            keys = [self.add(kind, tasks.merge, sink, group, last) for group in groups]
+            keys = [self.add(kind, tasks.merge, sink, group, last, slack_bytes) for group in groups]
             if last:
                 return keys[0]
 

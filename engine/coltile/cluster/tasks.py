@@ -39,10 +39,11 @@ def consume(sink: Sink, work: Work, piece: Piece, inputs: Sequence[Any]) -> Any:
         return sink.consume(partition)
 
 
-def merge(sink: MergingSink, results: Sequence[Any], last: bool) -> Any:
+def merge(sink: MergingSink, results: Sequence[Any], last: bool, slack_bytes: int) -> Any:
     trim()
-    merged = sink.merge(results)
-    return sink.finish(merged) if last else merged
+    with reusing(slack_bytes):
+        merged = sink.merge(results)
+        return sink.finish(merged) if last else merged
 
 
 class Fetching(Sink):

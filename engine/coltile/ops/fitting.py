@@ -116,7 +116,7 @@ class Sketch:
             values = np.sort(np.append(self.distinct, np.zeros(int(zero_rows > 0), self.distinct.dtype)))
             return values, np.ones(len(values), np.int64)
         threshold = self.threshold
-        sample = np.concatenate([each.below(threshold).values for each in self.samples])
+        sample = np.concatenate([each.values_below(threshold) for each in self.samples])
         values, counts = _counted(sample)
         if not zero_rows:
             return values, counts

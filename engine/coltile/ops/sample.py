@@ -47,6 +47,9 @@ class Sample(NamedTuple):
         rows = np.flatnonzero(kept)
         return Sample(self.hashes.take(rows), self.values.take(rows), self.labels)
 
+    def values_below(self, threshold: int) -> NDArray[Any]:
+        return self.values.take(np.flatnonzero(self.hashes <= np.uint32(threshold)))
+
     def compacted(self) -> "Sample":
         """With only the labels that its rows have, and each once unless they are nearly as many as the rows."""
         if self.labels is None:

@@ -1,13 +1,13 @@
 """Read these rows of this plan: the one way in which tasks, trainers and loaders get at data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coltile.kernels import Backend, backend_for
 from coltile.kernels.cuda import CudaBackend
 from coltile.plan.allocator import Allowance
-from coltile.plan.plan import Plan
+from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.fetching import Fetch
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.source import Context, Feeding, Source
@@ -30,7 +30,17 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class _Shipped:
+    """It has a name of its own, since a scheduler would otherwise hash all that it holds, for every task."""
+
+    _name: str = field(default_factory=unique_name, init=False, compare=False)
+
+    def __dask_tokenize__(self) -> str:
+        return self._name
+
+
+@dataclass(frozen=True)
+class Work(_Shipped):
     """What all partitions of a job share. It is shipped once, since bins and side inputs can be large."""
 
     blocks: tuple[Block, ...]
@@ -49,7 +59,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Piece(_Shipped):
     """What is one partition's own: its span, and as little of each block's source as can read it."""
 
     span: range
