@@ -8,7 +8,18 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = ["build", "kernels", "waiting", "sources", "upkeep", "training", "scoring", "merging", "out_of_core"]
+SUITES = [
+    "build",
+    "kernels",
+    "waiting",
+    "threads",
+    "sources",
+    "upkeep",
+    "training",
+    "scoring",
+    "merging",
+    "out_of_core",
+]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 
 

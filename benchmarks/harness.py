@@ -22,7 +22,7 @@ class Result:
     work: str
     ours: float
     unit: str
-    """"s", "ms", "MiB" or "requests". Less is better."""
+    """"s", "ms", "MiB", "%" or "requests". Less is better."""
     peer_name: str = ""
     peer: float | None = None
     target: float | None = None

@@ -130,7 +130,7 @@ def build_alone(source, name):
 
 
 def builds_without_a_cluster(source):
-    """The median times of two builds, each on one thread of its own process: side by side, and one after the other."""
+    """The median times of two builds, each on one thread of its own process: side by side, and in turn."""
     names, together, apart = ["built.coltile", "built-too.coltile"], [], []
     with ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in names]

@@ -15,8 +15,11 @@ from coltile import col
 from coltile.errors import DataError
 from coltile.io.parquet import loads
 from coltile.io.parquet.paths import IrregularError
+from coltile.kernels import backend_for
+from coltile.kernels.cpu.forms import Forms
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, PAGE
 from tests.support import pages, reference
+from tests.support.stores import part_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
 
@@ -100,6 +103,51 @@ def test_a_large_chunk_that_outgrows_its_dictionary(version, tmp_path, no_fallba
     assert ds.slice(333_333, None).to_arrow().equals(table[333_333:])
     bins = ds.fit_bins(sample_rows=5_000, max_categories=9)
     assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=5_000, max_categories=9)
+
+
+def test_pages_are_binned_by_the_plain_form_too(tmp_path, no_fallback, monkeypatch):
+    monkeypatch.setattr(backend_for("cpu"), "_forms", Forms(vectors=False))
+    random = np.random.default_rng(1)
+    table = pa.table(
+        {type: pages.random_column(random, type, 900) for type in ("int8", "uint64", "float32", "string")}
+    )
+    pq.write_table(table, tmp_path / "rows.parquet", dictionary_pagesize_limit=200, write_batch_size=50)
+    ds = ct.read_parquet(tmp_path, device="cpu")
+    bins = ds.fit_bins(max_bins=300)
+    assert ds.bin(bins).to_arrow().equals(reference.binned(table, bins))
+
+
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_labels_that_differ_in_one_byte_or_in_length_get_their_own_codes(use_dictionary, tmp_path, no_fallback):
+    known = [b"a" * size for size in range(26)] + [b"a" * place + b"\0" + b"a" * 8 for place in range(18)]
+    unseen = [label + b"\0" for label in known] + [b"\xff" + label[1:] for label in known]
+    bins = ct.from_arrow(pa.table({"x": known}), device="cpu").fit_bins(other=True)
+    labels = [*unseen, None, *known]
+    pq.write_table(pa.table({"x": labels}), tmp_path / "rows.parquet", use_dictionary=use_dictionary)
+    expected = [len(known) + 1] * len(unseen) + [0] + [1 + sorted(known).index(label) for label in known]
+    assert ct.read_parquet(tmp_path, device="cpu").bin(bins).to_arrow()["x"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_thousands_of_categories_that_keep_coming(use_dictionary, tmp_path, no_fallback):
+    numbers = pa.array(np.random.default_rng(0).integers(0, np.arange(1, 40_001)) * 3)
+    table = pa.table({"number": numbers, "text": numbers.cast(pa.string())})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=use_dictionary)
+    ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=40_000)
+    bins = ds.fit_bins(categorical=["number"], max_categories=30_000, sample_rows=500)
+    codes = ds.bin(bins).to_arrow()
+    for name in table.column_names:
+        categories, places = np.unique(table[name].to_pylist(), return_inverse=True)
+        assert bins[name].categories.tolist() == categories.tolist()
+        assert codes[name].to_pylist() == (places + 1).tolist()
+
+
+def test_a_row_group_that_nearly_fills_a_part_becomes_one(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(700_000) % 251}), tmp_path / "rows.parquet", row_group_size=230_000)
+    ds = ct.read_parquet(tmp_path / "rows.parquet", device="cpu", partition_rows=700_000)
+    saved = ds.bin(ds.fit_bins()).save(tmp_path / "store")
+    assert part_rows(tmp_path / "store") == [230_000, 230_000, 230_000, 10_000]
+    assert np.array_equal(saved.to_arrow()["x"], np.arange(700_000) % 251 + 1)
 
 
 def test_entries_that_no_row_uses_get_no_bin(tmp_path, no_fallback):
