@@ -510,3 +510,22 @@ def test_a_file_rewritten_during_a_job_is_an_error(tmp_path):
     rows = ct.read_parquet(write(tmp_path / "a", {"x": [1]}))
     with pytest.raises(DataError, match="has changed"):
         rows.map_batches(rewrite, reads="x", adds={"x": "int64"}).to_arrow()
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dictionary": False}, {"compression": "lz4"}], ids=str)
+def test_text_that_is_not_utf8_is_shown_and_never_saved(options, tmp_path):
+    names = pa.array([b"ok", b"caf\xe9"] * 5).view(pa.string())
+    pq.write_table(pa.table({"name": names}), tmp_path / "rows.parquet", **options)
+    ds, earlier = ct.read_parquet(tmp_path / "rows.parquet", device="cpu"), pa.table({"x": [1, 2]})
+    ct.from_arrow(earlier, device="cpu").save(store := tmp_path / "store")
+    bins = ds.fit_bins()
+    for job in (
+        lambda: ds.save(store, mode="overwrite"),
+        lambda: ds.bin(bins).save(store, mode="overwrite"),
+        bins.to_json,
+    ):
+        with pytest.raises(DataError, match="column 'name' has text that is not UTF-8"):
+            job()
+    assert ct.open_store(store, device="cpu").to_arrow().equals(earlier)
+    assert bins == ds.fit_bins() and ds.describe()["min"].to_pylist() == ["caf\ufffd"]
+    assert "caf\ufffd" in repr(bins) and "caf\ufffd" in repr(ds.collect())

@@ -308,3 +308,12 @@ def test_bins_survive_json_and_pickle(flights_binned):
 def test_other_json_is_refused(old, new):
     with pytest.raises(DataError, match="cannot read this text as bins"):
         ct.Bins.from_json(ct.Bins({"x": fit(["a", "b"])[0]}).to_json().replace(old, new))
+
+
+def test_bins_are_equal_whichever_type_of_string_their_labels_came_in(tmp_path):
+    types = pa.string(), pa.large_string(), pa.string_view(), pa.binary()
+    *texts, binary = (ct.from_arrow(pa.table({"x": pa.array(["b", "a"], type)}), device="cpu") for type in types)
+    assert all(each.fit_bins() == texts[0].fit_bins() != binary.fit_bins() for each in texts)
+    short, large, view = (each.bin(each.fit_bins()) for each in texts)
+    ct.concat([short, large]).save(tmp_path / "store")
+    assert view.save(tmp_path / "store", mode="append").to_arrow()["x"].to_pylist() == [2, 1] * 3

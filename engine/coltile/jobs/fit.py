@@ -117,7 +117,12 @@ class Fit(MergingSink):
         sizes = [storage_dtype(rule.type).itemsize for rule in rules]
         sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
         waiting = min(rows - gathered, gathered)
-        tables = (table_slots(min(rows, rule.limit)) * size for rule, size in zip(rules, sizes, strict=True))
+        tables = [
+            (rule, table_slots(min(rows, rule.limit)) * size) for rule, size in zip(rules, sizes, strict=True)
+        ]
+        number_bytes = sum(size for rule, size in tables if not rule.labelled)
+        # One column's index of known labels fits in the room for Arrow's hash table, which is largest at the end.
+        index_bytes = sum([size for rule, size in tables if rule.labelled][1:])
         held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
         labelled = sum(rule.labelled for rule in rules)
         text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
@@ -127,7 +132,7 @@ class Fit(MergingSink):
             scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
             Buffer("output", "the sample and its hashes", "host", gathered * sample_row_bytes),
             Buffer("output", "samples that wait to be merged", "host", waiting * sample_row_bytes),
-            Buffer("output", "hash tables of distinct values", "host", sum(tables)),
+            Buffer("output", "hash tables of distinct values", "host", number_bytes + index_bytes),
             Buffer("output", "the text of both, in pieces and joined", "host", 2 * text_bytes),
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),

@@ -161,4 +161,4 @@ def _counted(items: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
 
 def table_slots(values: int) -> int:
     """The size of a hash table for distinct values. A collision is dear, so a small table is mostly empty."""
-    return 1 << (max(min(_SLOTS_PER_VALUE * values, _CACHED_SLOTS), 2 * values, 2) - 1).bit_length()
+    return 1 << (max(min(_SLOTS_PER_VALUE * values, _CACHED_SLOTS), 2 * values) - 1).bit_length()

@@ -12,7 +12,6 @@ from coltile.kernels.cpu.plain.page_labels import KnownLabels
 from coltile.kernels.cpu.plain.page_table import TABLE
 from coltile.ops.binning import Binner
 from coltile.ops.entries import Load, PagedColumn, label_arrays
-from coltile.ops.fitting import table_slots
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -56,9 +55,4 @@ class PageBinner:
 
 def _list_labels(known: KnownLabels, column: int, feature: FeatureBins) -> None:
     points, codes = feature.listed
-    known.set(
-        column,
-        *label_arrays(points),
-        table_slots(len(points)),
-        np.append(feature.other, codes).astype(feature.dtype),
-    )
+    known.set(column, *label_arrays(points), np.append(feature.other, codes).astype(feature.dtype))

@@ -12,14 +12,13 @@ from coltile.kernels import backend_for
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.page_labels import KnownLabels
 from coltile.kernels.cpu.plain.page_samples import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages
-from coltile.kernels.cpu.plain.sampling import SAMPLE, rows_within
+from coltile.kernels.cpu.plain.sampling import rows_within
 from coltile.ops.entries import Band, Load, PagedColumn, label_arrays
-from coltile.ops.fitting import Rule, table_slots
+from coltile.ops.fitting import Rule
 from coltile.ops.forecast import Counts
 from coltile.ops.sample import LAST_HASH
-from coltile.ops.samplers import Candidates
+from coltile.ops.samplers import Candidates, sample_records
 from coltile.ops.sketching import Sketcher
-from coltile.ops.tallies import bit_patterns
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
@@ -67,9 +66,8 @@ class PageSketcher(Sketcher):
         for band in bands:
             self._tally(band, rows)
             self._sample_numbers(band, rows, outlook, drawn)
-            for column in band.texts.values():
-                if not forecast.unsampled[column.number]:
-                    self._sample_labels(band, rows, column, outlook, drawn)
+            if texts := {number: each for number, each in band.texts.items() if not forecast.unsampled[number]}:
+                self._sample_labels(band, rows, texts, outlook, drawn)
             band.release(rows.stop)
         if others:
             source_rows = drawn.source_rows
@@ -108,36 +106,38 @@ class PageSketcher(Sketcher):
         if (known := self._labels[column.name]) is None:
             self._known.drop(column.number)
         else:
-            self._known.set(column.number, *label_arrays(known), table_slots(len(known)), None)
+            self._known.set(column.number, *label_arrays(known))
 
     def _sample_numbers(self, band: Band, rows: range, outlook: Outlook, drawn: _Drawn) -> None:
         samplers = self._samplers
+        state = samplers.records_at, self._tallies.place, outlook
         for load in band.loaded(rows):
-            page, column = sample_pages(
-                load.pages, 0, samplers.records_at, self._tallies.place, outlook, drawn.draw
-            )
+            page, column = sample_pages(load.pages, 0, *state, drawn.draw)
             while column >= 0:
                 if not drawn.widen(int(samplers.thresholds[column])):
                     samplers.grow(column)
-                page, column = sample_pages(
-                    load.pages, page, samplers.records_at, self._tallies.place, outlook, drawn.draw
-                )
+                page, column = sample_pages(load.pages, page, *state, drawn.draw)
             band.check(page)
 
-    def _sample_labels(self, band: Band, rows: range, column: PagedColumn, outlook: Outlook, drawn: _Drawn) -> None:
+    def _sample_labels(
+        self, band: Band, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook, drawn: _Drawn
+    ) -> None:
         """Positions go to a sample of their own first, so that only the labels that they have are kept."""
-        threshold = self._thresholds([column.name])[column.name]
-        drawn.widen(threshold)
+        thresholds = self._thresholds([column.name for column in texts.values()])
+        drawn.widen(max(thresholds.values()))
         # A sample holds no zero.
-        labels = band.labels(rows, {column.number: column}, first=1)[column.name]
-        capacity = drawn.draw.rows + 1
+        labels, capacity = band.labels(rows, texts, first=1), drawn.draw.rows + 1
         positions, hashes = np.empty(capacity, np.int32), np.empty(capacity, np.uint32)
-        samples = np.zeros(len(self._rules), SAMPLE)
-        samples["is_paused"] = 1
-        arrays = address(positions), address(hashes), capacity
-        samples[column.number] = *bit_patterns(positions.dtype), threshold, *arrays, 0, 0, 0, 0
-        for load in band.loaded(rows):
-            band.check(sample_pages(load.pages, 0, address(samples), self._tallies.place, outlook, drawn.draw)[0])
-        if held := samples["held"][column.number]:
-            picked = Column(self._host, column.type, positions[:held] - 1, None, labels)
-            self._offer({column.name: picked}, hashes[:held])
+        samples = sample_records([positions.dtype]).repeat(len(self._rules))
+        samples["values_address"], samples["hashes_address"] = address(positions), address(hashes)
+        samples["capacity"], samples["is_paused"] = capacity, True
+        state = address(samples), self._tallies.place, outlook, drawn.draw
+        for number, column in texts.items():
+            sample = samples[number]
+            sample["threshold"], sample["is_paused"] = thresholds[column.name], False
+            for load in band.loaded(rows):
+                band.check(sample_pages(load.pages, 0, *state)[0])
+            sample["is_paused"] = True
+            if held := sample["held"]:
+                picked = Column(self._host, column.type, positions[:held] - 1, None, labels[column.name])
+                self._offer({column.name: picked}, hashes[:held])

@@ -87,11 +87,19 @@ class _Text:
         return numbers
 
 
+def sample_records(dtypes: Sequence[np.dtype[Any]]) -> NDArray[Any]:
+    """`SAMPLE`s that take every row, once they have been given room."""
+    records = np.zeros(len(dtypes), SAMPLE)
+    records[["item_bytes", "magnitude", "greatest"]] = list(map(bit_patterns, dtypes))
+    records["threshold"] = LAST_HASH
+    return records
+
+
 class Samplers:
     def __init__(self, rules: Sequence[Rule], rows: int) -> None:
         """`rows` is about how many may come."""
         dtypes = [storage_dtype(rule.type) for rule in rules]
-        self._records = np.array([(*bit_patterns(dtype), LAST_HASH, *[0] * 7) for dtype in dtypes], SAMPLE)
+        self._records = sample_records(dtypes)
         self.thresholds = self._records["threshold"]
         """To be lowered by the caller."""
         self.least_rows, self.is_paused = self._records["least_rows"], self._records["is_paused"]

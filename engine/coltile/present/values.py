@@ -18,6 +18,10 @@ def texts(values: pa.Array) -> list[str | None]:
     if pa.types.is_temporal(type):
         # Python's own times have no nanoseconds, and no years past 9999.
         return [text and _without_zero_fraction(text) for text in values.cast(pa.string()).to_pylist()]
+    if type in (pa.string(), pa.large_string(), pa.string_view()):
+        # A file can hold text that is not UTF-8.
+        found = values.cast(pa.large_binary()).to_pylist()
+        return [None if text is None else text.decode(errors="replace") for text in found]
     return [None if value is None else str(value) for value in values.to_pylist()]
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from coltile.errors import ColumnNotFoundError, DataError
 from coltile.present.display import Displayed, Summary
 from coltile.present.text import plural
+from coltile.present.values import texts
 from coltile.types.dtypes import (
     LABELS,
     TEMPORAL,
@@ -25,6 +26,7 @@ from coltile.types.lineage import Fitted
 from coltile.types.records import (
     are_distinct,
     are_rising,
+    check_text,
     fitted_extent,
     fitted_values,
     points_from_json,
@@ -168,7 +170,12 @@ class FeatureBins:
         return self.points
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, FeatureBins) and self._rule() == other._rule())
+        return self is other or (isinstance(other, FeatureBins) and self._meaning() == other._meaning())
+
+    def _meaning(self) -> tuple[str, dict[str, Any]]:
+        """Labels are the same whichever of Arrow's types for strings they came in."""
+        kind = kind_of(self.type)
+        return kind, (replace(self, type=pa.large_binary()) if kind in LABELS else self)._rule()
 
     def __repr__(self) -> str:
         what = "categories" if self.categorical else "bins"
@@ -180,7 +187,10 @@ class FeatureBins:
         few = replace(
             self, points=self.points.take(np.arange(count) if count <= 4 else np.array([0, 1, 2, count - 1]))
         )
-        shown = [str(point) for point in (few.categories if self.categorical else few.shown_edges())]
+        if kind_of(self.type) in LABELS:
+            shown = list(map(str, texts(few.points)))
+        else:
+            shown = list(map(str, few.categories if self.categorical else few.shown_edges()))
         if count > 4:
             shown.insert(3, "…")
         return ", ".join(shown)
@@ -233,6 +243,13 @@ class FeatureBins:
         return feature
 
 
+def check_labels(features: Mapping[str, FeatureBins]) -> None:
+    """Refuse bins that JSON cannot hold."""
+    for name, feature in features.items():
+        if kind_of(feature.type) == "text":
+            check_text(name, feature.listed.points)
+
+
 class Bins(Displayed, Mapping[str, FeatureBins]):
     """The bins of several features, by column name."""
 
@@ -264,6 +281,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
     def to_json(self) -> str:
         """JSON text that `from_json` turns back into exactly these bins."""
+        check_labels(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
         version = VERSION if any(each.merges_labels or each.extended for each in self._features.values()) else 1
         return json.dumps({"format": "coltile-bins", "version": version, "features": features})

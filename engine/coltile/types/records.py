@@ -6,7 +6,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from coltile.errors import DataError
 from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype
+
+
+def check_text(name: str, labels: Any) -> None:
+    """Refuse to write a column's labels as text that could not be read back. Parquet's readers let it through."""
+    if isinstance(labels, pa.Array):
+        try:
+            labels.validate(full=True)
+        except pa.ArrowInvalid:
+            raise DataError(
+                f"column {name!r} has text that is not UTF-8: rewrite it as UTF-8 or as binary, or leave it out"
+            ) from None
 
 
 def points_to_json(points: Any, type: pa.DataType) -> Any:
@@ -14,7 +26,7 @@ def points_to_json(points: Any, type: pa.DataType) -> Any:
     if kind_of(type) == "text":
         return points.to_pylist()
     if kind_of(type) == "binary":
-        return [base64.b64encode(label).decode() for label in points.to_pylist()]
+        return [base64.b64encode(label).decode() for label in points.view(pa.large_binary()).to_pylist()]
     return base64.b64encode(points.tobytes()).decode()
 
 

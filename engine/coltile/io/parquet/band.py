@@ -31,8 +31,9 @@ class Band:
         self._loader = Loader(chunks, run, stop_row)
         self._loads: list[Load] = []
 
-    @property
-    def nullable(self) -> list[int]:
+    def nullable(self, rows: range) -> list[int]:
+        """For each column, whether these rows may have a null."""
+        self.loaded(rows)
         return self._chunks.nullable(self._run)
 
     def reach(self, rows: range) -> int:

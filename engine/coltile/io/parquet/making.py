@@ -43,14 +43,8 @@ class Maker:
         rows, bands, others = stretch
         columns = self._room_for_codes(stretch)
         for band in bands:
-            loads = band.loaded(rows)
             raw = self._room_for_values(band, rows) if self._has_raw_columns else {}
-            for load in loads:
-                if self._page_binner is not None:
-                    self._page_binner.bin(load, rows.start)
-                band.check(expand_rows(load.pages, self._outputs_place, rows))
-                del load
-            del loads
+            self._expand(band, rows)
             band.release(rows.stop)
             for name, column in raw.items():
                 columns[name] = _tidied(column)
@@ -63,6 +57,12 @@ class Maker:
         """Columns that have not come from pages, with codes for those that have bins."""
         codes = self._binner.some(batch.columns([name for name in batch.entries if name in self._code_types]))
         return batch.adding(codes, self._binner.bins)
+
+    def _expand(self, band: Band, rows: range) -> None:
+        for load in band.loaded(rows):
+            if self._page_binner is not None:
+                self._page_binner.bin(load, rows.start)
+            band.check(expand_rows(load.pages, self._outputs_place, rows))
 
     def _room_for_codes(self, stretch: Stretch) -> dict[str, Entry]:
         columns: dict[str, Entry] = {}
@@ -78,12 +78,10 @@ class Maker:
     def _room_for_values(self, band: Band, rows: range) -> dict[str, Column]:
         texts = {number: column for number, column in band.texts.items() if column.name not in self._code_types}
         labels, columns = band.labels(rows, texts), {}
-        for column, has_nulls in zip(band.columns, band.nullable, strict=True):
+        for column, has_nulls in zip(band.columns, band.nullable(rows), strict=True):
             if column.name not in self._code_types:
-                values, valid = (
-                    np.empty(len(rows), column.dtype),
-                    np.ones(len(rows), np.bool_) if has_nulls else None,
-                )
+                values = np.empty(len(rows), column.dtype)
+                valid = np.ones(len(rows), np.bool_) if has_nulls else None
                 self._addresses[column.number] = address(values)
                 self._valid_addresses[column.number] = 0 if valid is None else address(valid)
                 columns[column.name] = Column(self._host, column.type, values, valid, labels.get(column.name))

@@ -15,7 +15,7 @@ from coltile.errors import ColtileError, DataError, SourceNotFoundError
 from coltile.io.files import Location, storage_errors
 from coltile.io.names import PARQUET_NAME
 from coltile.io.store.part import PartFile
-from coltile.types.bins import FeatureBins
+from coltile.types.bins import FeatureBins, check_labels
 from coltile.types.dtypes import arrow_type, kind_of, type_from_json, type_to_json
 from coltile.types.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
 from coltile.types.lineage import Lineage
@@ -70,6 +70,7 @@ class Manifest:
         return dict(zip(names, count(max(ends, default=0))))
 
     def to_bytes(self) -> bytes:
+        check_labels(self.schema.bins)
         columns = [
             {"name": name, "id": self.ids[name], "type": type_to_json(type)}
             | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})

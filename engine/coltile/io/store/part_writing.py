@@ -23,6 +23,7 @@ from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.protocol import Survey
 from coltile.table.batch import Batch
 from coltile.types.bins import code_dtype
+from coltile.types.records import check_text
 
 _Stored = tuple[dict[str, Any], list[pa.Array]]
 """A record of the layout, and its fields."""
@@ -139,6 +140,7 @@ def _stored_values(name: str, column: Column) -> _Stored:
     column = compacted(column)
     if column.labels is None:
         return {"name": name, "encoding": "plain"}, [to_arrow(column)]
+    check_text(name, column.labels)
     if seldom_repeats(column):
         return {"name": name, "encoding": "plain"}, [column.labels.take(positions_of(column))]
     positions = host_array(column.values.astype(code_dtype(len(column.labels))), column.valid)

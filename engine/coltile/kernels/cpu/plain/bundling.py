@@ -70,6 +70,29 @@ def _other_codes(codes: Any, dominant: Any) -> tuple[Any, Any]:
     return (np.int64(low), np.int64(high) + 1 - low) if low <= high else (1, 0)
 
 
+@jit.subroutine
+def _latest_fit(bundles: Any, collisions: Any, most_next_value: int) -> int:
+    """The bit of the bundle that a feature is to join, or -1."""
+    chosen = -1
+    for bit in range(len(bundles)):
+        fits = not (collisions >> np.uint64(bit)) & np.uint64(1) and bundles[bit].next_value <= most_next_value
+        if fits and (chosen < 0 or bundles[bit].last_feature > bundles[chosen].last_feature):
+            chosen = bit
+    return chosen
+
+
+@jit.subroutine
+def _close_oldest(bundles: Any, users: Any) -> int:
+    """Returns the bit that is then free."""
+    oldest = 0
+    for bit in range(len(bundles)):
+        if bundles[bit].last_feature < bundles[oldest].last_feature:
+            oldest = bit
+    for row in range(len(users)):
+        users[row] &= ~(np.uint64(1) << np.uint64(oldest))
+    return oldest
+
+
 @jit.kernel
 def _dealing() -> Loop:
     def choose(features_at: int, count: int, users_at: int, word_bytes: int, rows: int, most_values: int) -> None:
@@ -80,20 +103,9 @@ def _dealing() -> Loop:
             codes, dominant = view(feature.address, rows, np.uint8), np.uint8(feature.dominant)
             collisions = _collisions(codes, dominant, users_at, word_bytes, open_bits)
             low, width = _other_codes(codes, dominant)
-            chosen, oldest = -1, 0
-            for bit in range(least(made, _OPEN_BUNDLES)):
-                each = bundles[bit]
-                fits = not (collisions >> np.uint64(bit)) & np.uint64(1) and each.next_value + width <= most_values
-                if fits and (chosen < 0 or each.last_feature > bundles[chosen].last_feature):
-                    chosen = bit
-                if each.last_feature < bundles[oldest].last_feature:
-                    oldest = bit
+            chosen = _latest_fit(bundles[: least(made, _OPEN_BUNDLES)], collisions, most_values - width)
             if chosen < 0:
-                chosen = made if made < _OPEN_BUNDLES else oldest
-                if made >= _OPEN_BUNDLES:
-                    users = view(users_at, rows, np.uint64)
-                    for row in range(rows):
-                        users[row] &= ~(np.uint64(1) << np.uint64(chosen))
+                chosen = made if made < _OPEN_BUNDLES else _close_oldest(bundles, view(users_at, rows, np.uint64))
                 bundles[chosen].bundle, bundles[chosen].next_value = made, 1
                 made, open_bits = made + 1, open_bits | np.uint64(1) << np.uint64(chosen)
             bundle = bundles[chosen]

@@ -36,19 +36,15 @@ class KnownLabels:
         self._arrays: dict[int, tuple[NDArray[Any] | None, ...]] = {}
 
     def set(
-        self,
-        column: int,
-        offsets: NDArray[np.int64],
-        text: NDArray[np.uint8],
-        slots: int,
-        codes: NDArray[Any] | None,
+        self, column: int, offsets: NDArray[np.int64], text: NDArray[np.uint8], codes: NDArray[Any] | None = None
     ) -> None:
-        """`slots` is a power of two above the number of labels. `codes` begins with that of all others."""
-        table = np.zeros(slots, np.uint32)
+        """`codes` has that of all other labels, and then theirs. It takes up to 16 bytes for each label."""
+        slot_bits = (2 * len(offsets) - 1).bit_length()
+        table = np.zeros(1 << slot_bits, np.uint32)
         self._arrays[column] = offsets, text, table, codes
         labels = len(offsets) - 1, address(offsets), address(text), len(text)
         given_codes = (0, 0) if codes is None else (address(codes), codes.itemsize)
-        self._records[column] = *labels, address(table), slots.bit_length() - 1, *given_codes, secrets.randbits(63)
+        self._records[column] = *labels, address(table), slot_bits, *given_codes, secrets.randbits(63)
         _indexing()(self._at + column * _KNOWN_BYTES)
 
     def drop(self, column: int) -> None:

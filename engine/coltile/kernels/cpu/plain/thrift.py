@@ -59,7 +59,7 @@ def _enter(data: Any, at: int, kind: int, inner: Any) -> int:
     if I16 <= kind <= I64 or kind == BINARY:
         number, at = varint(data, at)
         if kind == BINARY and at >= 0:
-            return int(at + number) if 0 <= number <= len(data) else IRREGULAR
+            at = at + number if 0 <= number <= len(data) else IRREGULAR
         return at
     if TRUE <= kind <= BYTE or kind == DOUBLE:
         return at + (8 if kind == DOUBLE else 1)
