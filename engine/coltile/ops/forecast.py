@@ -40,16 +40,11 @@ class Forecast:
         total_rows, seen_rows = self.growth
         return np.maximum(counted, (counted * (total_rows / seen_rows)).astype(np.int64))
 
-    def review(self, distinct: Counts) -> bool:
-        """Find the columns that stay within their limit even if new values keep coming as they lately did.
-
-        Returns whether there are more of them now.
-        """
+    def review(self, distinct: Counts) -> None:
+        """Find the columns that stay within their limit even if new values keep coming as they lately did."""
         if (rows := self._rows - self._marked_rows) < _LEAST_ROWS:
-            return False
+            return
         still_to_come = (distinct - self._marked_distinct) * ((self._total_rows - self._rows) / rows)
         # A column with no value yet may only have been added to the table later.
-        found = (distinct > 0) & (distinct + still_to_come < self._limits) & ~self.unsampled
-        self.unsampled |= found
+        self.unsampled |= (distinct > 0) & (distinct + still_to_come < self._limits)
         self._marked_rows, self._marked_distinct = self._rows, distinct.copy()
-        return bool(found.any())

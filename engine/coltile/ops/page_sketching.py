@@ -16,13 +16,12 @@ from coltile.kernels.cpu.plain.sampling import rows_within
 from coltile.ops.entries import Band, Load, PagedColumn, label_arrays
 from coltile.ops.fitting import Rule
 from coltile.ops.forecast import Counts
-from coltile.ops.sample import LAST_HASH
+from coltile.ops.sample import LAST_HASH, MOST_SAMPLE_ROWS
 from coltile.ops.samplers import Candidates, sample_records
 from coltile.ops.sketching import Sketcher
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
-_MOST_SAMPLE_ROWS = 1 << 62
 
 
 class _Drawn:
@@ -61,7 +60,7 @@ class PageSketcher(Sketcher):
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
         forecast, tallies, drawn = self._forecast, self._tallies, _Drawn(rows, first_row, self._salt)
         forecast.advance(len(rows))
-        outlook = Outlook(min(self._sample_rows, _MOST_SAMPLE_ROWS), *forecast.growth)
+        outlook = Outlook(min(self._sample_rows, MOST_SAMPLE_ROWS), *forecast.growth)
         self._samplers.least_rows[:] = self._pooled(tallies.ordinary_rows)
         for band in bands:
             self._tally(band, rows)
@@ -73,7 +72,8 @@ class PageSketcher(Sketcher):
             source_rows = drawn.source_rows
             del drawn
             self._add_columns(others, Candidates(source_rows, self._salt, self._host), self._host)
-        if self._foresees and forecast.review(tallies.found):
+        if self._foresees:
+            forecast.review(tallies.found)
             tallies.is_rough[:] = forecast.unsampled
             self._samplers.is_paused[:] = forecast.unsampled | self._is_text
 

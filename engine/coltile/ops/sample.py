@@ -16,6 +16,8 @@ from coltile.columns.arrow import host_array, host_values
 
 HASH_BYTES = 4
 LAST_HASH = (1 << 8 * HASH_BYTES) - 1
+MOST_SAMPLE_ROWS = 1 << 62
+"""More mean the same, and would not fit an int64."""
 HELD_SAMPLES = 1.5
 """A task drops the rows that have left a sample when it holds this many times the sample."""
 SPARE_TEXT_BYTES = 1 << 18
@@ -24,7 +26,7 @@ _CHEAPLY_HASHED_LABELS = 1 << 14
 
 def thresholds(sample_rows: int, ordinary_rows: Any) -> Any:
     """The greatest hash in a sample of about `sample_rows`, for one or several counts of ordinary rows."""
-    shares = float(min(sample_rows, 1 << 62)) / np.maximum(ordinary_rows, 1)
+    shares = float(min(sample_rows, MOST_SAMPLE_ROWS)) / np.maximum(ordinary_rows, 1)
     return np.minimum(shares * (LAST_HASH + 1), LAST_HASH).astype(np.int64)
 
 

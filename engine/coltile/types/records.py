@@ -10,15 +10,14 @@ from coltile.errors import DataError
 from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype
 
 
-def check_text(name: str, labels: Any) -> None:
+def check_text(name: str, labels: pa.Array) -> None:
     """Refuse to write a column's labels as text that could not be read back. Parquet's readers let it through."""
-    if isinstance(labels, pa.Array):
-        try:
-            labels.validate(full=True)
-        except pa.ArrowInvalid:
-            raise DataError(
-                f"column {name!r} has text that is not UTF-8: rewrite it as UTF-8 or as binary, or leave it out"
-            ) from None
+    try:
+        labels.validate(full=True)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"column {name!r} has text that is not UTF-8: rewrite it as UTF-8 or as binary, or leave it out"
+        ) from None
 
 
 def points_to_json(points: Any, type: pa.DataType) -> Any:

@@ -11,12 +11,11 @@ from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, IrregularErr
 from coltile.io.parquet.places import IRREGULAR, Places
 from coltile.io.ranges import Ranges, joined_runs
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.page_table import CHUNK
+from coltile.kernels.cpu.plain.page_table import CHUNK, LEAST_ENTRY_BYTES
 from coltile.ops.entries import PagedColumn
 
 _PLAUSIBLE_PAGE_BYTES = 1 << 26
 """Not all writers get the size of a chunk right, so only a page above this size is held to it."""
-_LEAST_STORED_BYTES = 4
 _USUAL_PAGE_ROWS = 1 << 13
 _SPARE_PAGES = 4
 
@@ -75,9 +74,7 @@ class Chunks:
 
     def _run(self, group: int, first: int, chunks: Sequence[tuple[int, int, int, int]]) -> Run:
         starts, stops, sizes, codecs = zip(*chunks, strict=True)
-        places = (
-            [range(starts[0], stops[-1])] if starts[1:] == stops[:-1] else joined_runs(map(range, starts, stops))
-        )
+        places = joined_runs(map(range, starts, stops))
         whole_bytes, read_bytes = sum(sizes), WHOLE_CHUNK_BYTES
         if sizes[0] > WHOLE_CHUNK_BYTES:
             whole_bytes, read_bytes = 0, PAGE_BYTES * len(places[0]) // sizes[0]
@@ -100,4 +97,4 @@ class Chunks:
 
 def _constants(column: PagedColumn) -> tuple[int, int, int, int]:
     entry_bytes = column.dtype.itemsize if column.label_type is None else 0
-    return column.number, entry_bytes, entry_bytes and max(entry_bytes, _LEAST_STORED_BYTES), column.note_bytes
+    return column.number, entry_bytes, entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES), column.note_bytes

@@ -97,8 +97,10 @@ def _reopened(ranges: Ranges, options: Mapping[str, Any]) -> Iterator[OpenFile]:
 
 def footer_range(ranges: Ranges) -> range:
     """A file ends with its footer, the length of that, and four letters."""
-    stop = max(ranges.source.size - 8, 0)
-    return range(stop - (stop and int.from_bytes(ranges.read([range(stop, stop + 4)]).tobytes(), "little")), stop)
+    if (stop := ranges.source.size - 8) <= 0:
+        return range(0)
+    footer_bytes = int.from_bytes(ranges.read([range(stop, stop + 4)]).tobytes(), "little")
+    return range(stop - footer_bytes, stop)
 
 
 def announce(

@@ -32,9 +32,7 @@ _VOTERS = 64
 
 
 def survey(columns: Sequence[NDArray[Any]], most_others: int) -> list[Survey | None]:
-    """For each column that has one code in all but `most_others` rows, which must be under half of them."""
-    if not columns:
-        return []
+    """For each column that has one code in all but `most_others` rows, under half of them. There is a column."""
     table = _run(
         [(address(each), len(each), each.itemsize, _SURVEY, 0, most_others, 0, 0, 0, 0) for each in columns]
     )

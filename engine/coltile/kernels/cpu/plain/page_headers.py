@@ -12,6 +12,7 @@ from coltile.kernels.cpu.plain.page_table import (
     DICTIONARY,
     INDICES,
     IRREGULAR,
+    LEAST_ENTRY_BYTES,
     NO_CHECKSUM,
     OVERSIZED,
     PAGE,
@@ -34,8 +35,6 @@ _V2_COMPRESSED = _V2 + 7
 
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
-
-_LEAST_ENTRY_BYTES = 4
 
 
 class Listing(NamedTuple):
@@ -153,7 +152,7 @@ def _most_level_bytes(page: Any) -> int:
 
 @jit.subroutine
 def _most_note_bytes(page: Any, chunk: Any) -> int:
-    entries = 0 if page.kind == INDICES else least(page.rows, (page.end - page.at) // _LEAST_ENTRY_BYTES)
+    entries = 0 if page.kind == INDICES else least(page.rows, (page.end - page.at) // LEAST_ENTRY_BYTES)
     return int(entries * chunk.note_bytes + WORD_BYTES)
 
 

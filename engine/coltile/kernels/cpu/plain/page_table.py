@@ -20,6 +20,8 @@ STRAY_INDEX = -3
 """And for an index outside its dictionary."""
 
 NO_CHECKSUM = -1
+LEAST_ENTRY_BYTES = 4
+"""In a file: a small integer takes this many, and so does the length of a string."""
 
 CHUNK = record(
     "position",  # In the file: the next page.
