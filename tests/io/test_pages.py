@@ -34,8 +34,8 @@ def decompressed(monkeypatch):
     """The rows of each data page that is loaded."""
     rows, original = [], loads.Loader.load
 
-    def load(self, first_row):
-        if (found := original(self, first_row)) is not None:
+    def load(self, *arguments):
+        if (found := original(self, *arguments)) is not None:
             table = found.page_records[: found.pages.num_records].view(PAGE)
             rows.extend(table["rows"][table["kind"] != DICTIONARY].tolist())
         return found
@@ -223,10 +223,10 @@ def test_pyarrow_takes_over_at_pages_that_are_not_understood(tmp_path, monkeypat
     random, original = np.random.default_rng(0), loads.Loader.load
     pq.write_table(pages.random_table(random, 3_000, 6), tmp_path / "rows.parquet", row_group_size=1_100)
 
-    def load(self, first_row):
+    def load(self, *arguments):
         if self._chunks._of(self._run)["rows"][0] < 1_100:
             raise IrregularError
-        return original(self, first_row)
+        return original(self, *arguments)
 
     monkeypatch.setattr(loads.Loader, "load", load)
     assert_read_as_by_pyarrow(random, tmp_path / "rows.parquet", "cpu")

@@ -47,10 +47,15 @@ class Ranges(ABC):
 
     def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
         self._check(ranges)
-        with self._reading, storage_errors("read", self.source.location):
-            for run in filter(None, ranges):
-                self._fill(run, out[: len(run)])
-                out = out[len(run) :]
+        try:
+            with self._reading:
+                for run in filter(None, ranges):
+                    self._fill(run, out[: len(run)])
+                    out = out[len(run) :]
+        except Exception:
+            # Around each read, it would hold the GIL for longer than the read does.
+            with storage_errors("read", self.source.location):
+                raise
 
     def _check(self, ranges: Sequence[range]) -> None:
         for each in filter(None, ranges):
@@ -131,6 +136,8 @@ class _Local(Ranges):
         super().__init__(source)
         with storage_errors("read", source.location):
             self._file = pa.OSFile(source.location.path)
+        # Its reads hold the GIL for a third as long.
+        self._plain = io.FileIO(self._file.fileno(), closefd=False)
 
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
         """The operating system reads ahead."""
@@ -145,9 +152,11 @@ class _Local(Ranges):
         self._file.close()
 
     def _fill(self, wanted: range, out: memoryview) -> None:
-        self._file.seek(wanted.start)
-        if self._file.readinto(out) != len(wanted):
-            raise DataError(f"{self.source.location} ends early")
+        self._plain.seek(wanted.start)
+        while out:
+            if not (size := self._plain.readinto(out)):
+                raise DataError(f"{self.source.location} ends early")
+            out = out[size:]
 
 
 class _Fetched(Ranges):

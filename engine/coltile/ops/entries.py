@@ -48,8 +48,8 @@ class Load:
     """Its pages hold no row from here on."""
     longest_dictionary: int
     """In entries. Unless it is -1, the pages of later loads refer to this one."""
-    memory: pa.Buffer
-    """It begins with the bodies, and has the tables and their notes."""
+    memory: memoryview
+    """It begins with the pages' data, and has the tables and their notes."""
     page_records: NDArray[np.int64]
     is_binned: bool = False
     made: dict[int, Entries] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Load:
     @property
     def table_records(self) -> NDArray[Any]:
         tables_at, count = self.tables
-        return np.frombuffer(self.memory, TABLE, count, tables_at - self.memory.address)
+        return np.frombuffer(self.memory, TABLE, count, tables_at - self.pages.data_at)
 
     @property
     def columns(self) -> set[int]:
@@ -77,7 +77,7 @@ class Load:
         return found
 
     def _entries(self, column: PagedColumn, record: Any) -> Entries:
-        count, start = int(record["entries"]), self.memory.address
+        count, start = int(record["entries"]), self.pages.data_at
         stored = np.frombuffer(self.memory, np.uint8, record["size_bytes"], record["address"] - start)
         notes = np.frombuffer(self.memory, np.uint8, count * column.note_bytes, record["out_address"] - start)
         if column.label_type is None:

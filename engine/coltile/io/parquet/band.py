@@ -11,6 +11,7 @@ from coltile.errors import DataError
 from coltile.io.parquet.chunks import Chunks, Run
 from coltile.io.parquet.loads import Loader
 from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.room import Room
 from coltile.kernels.cpu.plain.page_table import STRAY_INDEX
 from coltile.ops.entries import Entries, Load, PagedColumn
 
@@ -30,6 +31,8 @@ class Band:
         self._chunks, self._run, self._stop_row = chunks, run, stop_row
         self._loader = Loader(chunks, run, stop_row)
         self._loads: list[Load] = []
+        self._room: Room | None = None
+        """That its first load may be in."""
 
     def nullable(self, rows: range) -> list[int]:
         """For each column, whether these rows may have a null."""
@@ -42,17 +45,20 @@ class Band:
             sizes = [load.pages.data_bytes for load in self._loads if load.stop > rows.start]
             if self._loader.row > rows.start and sum(sizes[1:]) > len(rows) * self.columns[0].label_bytes:
                 return self._loader.row
-            self._load(rows.start)
+            self._load(rows.start, is_last_use=False)
         return rows.stop
 
     def loaded(self, rows: range) -> list[Load]:
         while self._loader.row < rows.stop:
-            self._load(rows.start)
+            self._load(rows.start, is_last_use=rows.stop >= self._stop_row)
         return self._loads
 
     def release(self, row: int) -> None:
         if row >= self._stop_row:
             self._loads = []
+            if self._room is not None:
+                self._chunks.spare_room.append(self._room)
+                self._room = None
         else:
             self._loads = [load for load in self._loads if load.stop > row or load.longest_dictionary >= 0]
 
@@ -71,9 +77,15 @@ class Band:
         if fault < 0:
             raise IrregularError
 
-    def _load(self, first_row: int) -> None:
-        if (load := self._loader.load(first_row)) is not None:
+    def _load(self, first_row: int, is_last_use: bool) -> None:
+        """Pages that are about to be released stay where they were read. Others get just the memory they need."""
+        room, may_stay = self._chunks.take_room(), is_last_use and self._run.whole_bytes > 0 and self._room is None
+        if (load := self._loader.load(first_row, room, may_stay)) is not None:
             self._loads.append(load)
+        if may_stay:
+            self._room = room
+        else:
+            self._chunks.spare_room.append(room)
 
 
 def _number_labels(tables: Sequence[Entries], first: int) -> pa.Array:

@@ -1,5 +1,6 @@
 """The paged column chunks of a file as the kernels take them, and which of them are read together."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, IrregularError
 from coltile.io.parquet.places import IRREGULAR, Places
+from coltile.io.parquet.room import Room
 from coltile.io.ranges import Ranges, joined_runs
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.page_table import CHUNK, LEAST_ENTRY_BYTES
@@ -47,6 +49,8 @@ class Chunks:
         rows = group_rows[places.groups.start : places.groups.stop]
         self.pages_per_chunk = min(max(rows), 1 << 20) // _USUAL_PAGE_ROWS + _SPARE_PAGES
         """A guess, which loaders raise."""
+        self.spare_room: deque[Room] = deque(maxlen=1)
+        """Threads that load side by side take turns with it, or make their own."""
 
         self._records = records = np.zeros(places.chunks.shape, CHUNK)
         self._records_at = address(records)
@@ -56,6 +60,12 @@ class Chunks:
         records["codec"], records["optional"] = places.chunks["codec"], places.optional
         constants = np.array(list(map(_constants, self._columns)), np.int64).reshape(-1, 4)
         records["column"], records["entry_bytes"], records["stored_bytes"], records["note_bytes"] = constants.T
+
+    def take_room(self) -> Room:
+        try:
+            return self.spare_room.pop()
+        except IndexError:
+            return Room()
 
     def runs(self, group: int) -> Iterator[Run]:
         """Small chunks share a run, and so Python's cost of each step. Raises `IrregularError`."""

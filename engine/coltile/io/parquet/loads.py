@@ -8,20 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cramjam
-import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import DataError
 from coltile.io.parquet.chunks import Chunks, Run
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import CODECS, IrregularError
+from coltile.io.parquet.room import Block, Records, Room
 from coltile.io.ranges import joined_runs
 from coltile.kernels.cpu.jit import address
-from coltile.kernels.cpu.plain.buffers import WORD_BYTES, words_of
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES
 from coltile.kernels.cpu.plain.page_bodies import arrange_pages
 from coltile.kernels.cpu.plain.page_headers import Listing, list_pages
-from coltile.kernels.cpu.plain.page_table import NO_CHECKSUM, OVERSIZED, PAGE, TABLE, Pages
+from coltile.kernels.cpu.plain.page_table import COMPRESSED, NO_CHECKSUM, OVERSIZED, PAGE, TABLE, Pages
 from coltile.ops.entries import Load
 
 _DECOMPRESS: dict[str, Callable[[Any, Any], int]] = {
@@ -35,8 +34,9 @@ _HEADER_BYTES = 1 << 10
 _PAGES_PER_CHUNK = 4
 _RAW_BYTES_PER_PAGE = 512
 _SPARE_PAGES = 1024
-_PAGE_WORDS = PAGE.itemsize // WORD_BYTES
-_COMPRESSED_PLACES = words_of(PAGE, "compressed_at", "end")
+_COMPRESSED_WORDS = COMPRESSED.itemsize // WORD_BYTES
+_BODY_GROWTH = 1.375
+"""How many times its chunks' size a load is expected to take at most, with its levels, tables and notes."""
 
 
 class Loader:
@@ -52,11 +52,15 @@ class Loader:
         self.row = 0
         """All pages before this row have been loaded or passed over."""
 
-    def load(self, first_row: int) -> Load | None:
-        """The next pages that reach `first_row`, and any dictionaries. None if more must be read first."""
+    def load(self, first_row: int, room: Room, may_stay: bool) -> Load | None:
+        """The next pages that reach `first_row`, and any dictionaries. None if more must be read first.
+
+        If the load `may_stay` in the room, it is good until the room's next use.
+        """
         run = self._run
-        raw, raw_place = self._read()
-        records, listing = self._list(raw_place, first_row)
+        block, raw_bytes = self._read(room, int(_BODY_GROWTH * run.whole_bytes) if may_stay else 0)
+        raw, raw_place = block.view[:raw_bytes], (block.at, raw_bytes)
+        records, listing = self._list(raw_place, first_row, room)
         self.row, self._is_begun = listing.least_row, True
         if len(run.columns) == 1:
             self._passed_bytes += listing.passed_bytes
@@ -64,23 +68,30 @@ class Loader:
             self._unused = raw[listing.passed_bytes :].tobytes() if self.row < self._stop_row else b""
         if not listing.pages:
             return None
+        page_records, records_at = records.pages, records.pages_at
         if listing.has_checksums:
-            _verify(raw, records[: listing.pages].view(PAGE).ravel())
+            _verify(raw, page_records[: listing.pages].view(PAGE).ravel())
 
         tables_bytes = listing.pages * TABLE.itemsize
-        memory = pa.allocate_buffer(listing.data_bytes + tables_bytes + listing.note_bytes)
-        if run.codec:
-            places = records[: listing.pages, _COMPRESSED_PLACES].T.tolist()
-            _decompress(_DECOMPRESS[CODECS[run.codec]], raw, places, memoryview(memory))
-        pages = Pages(memory.address, listing.data_bytes, address(records), listing.pages)
-        tables_at = memory.address + listing.data_bytes
-        tables = arrange_pages(raw_place, run.records, pages, tables_at, tables_at + tables_bytes)
+        size = listing.data_bytes + tables_bytes + listing.note_bytes
+        bodies_at = raw_bytes + WORD_BYTES + -raw_bytes % WORD_BYTES
+        if not may_stay or bodies_at + size > len(block.view):
+            block, bodies_at, page_records = Block(size), 0, page_records[: listing.pages].copy()
+            records_at = address(page_records)
+        if listing.compressed:
+            places = records.compressed[: listing.compressed * _COMPRESSED_WORDS]
+            _decompress(_DECOMPRESS[CODECS[run.codec]], raw, places, block.view[bodies_at:])
+        pages = Pages(block.at, bodies_at + listing.data_bytes, records_at, listing.pages)
+        tables_at = block.at + pages.data_bytes
+        tables = arrange_pages(raw_place, run.records, pages, bodies_at, tables_at, tables_at + tables_bytes)
         if tables < 0:
             raise IrregularError
-        return Load(pages, (tables_at, tables), listing.greatest_row, listing.longest_dictionary, memory, records)
+        return Load(
+            pages, (tables_at, tables), listing.greatest_row, listing.longest_dictionary, block.view, page_records
+        )
 
-    def _read(self) -> tuple[memoryview, tuple[int, int]]:
-        """The bytes, and their address and size."""
+    def _read(self, room: Room, spare_bytes: int) -> tuple[Block, int]:
+        """A block that begins with the bytes, and how many they are."""
         run, kept_bytes = self._run, len(self._unused)
         if len(run.columns) == 1:
             rest = run.places[0][self._passed_bytes :]
@@ -89,20 +100,20 @@ class Loader:
             wanted = joined_runs(self._chunks.rests(run))
         else:
             wanted = run.places
-        buffer = pa.allocate_buffer(kept_bytes + sum(map(len, wanted)))
-        raw = memoryview(buffer).cast("B")
-        raw[:kept_bytes] = self._unused
-        self._chunks.ranges.read_into(wanted, raw[kept_bytes:])
-        return raw, (buffer.address, buffer.size)
+        raw_bytes = kept_bytes + sum(map(len, wanted))
+        block = room.block(raw_bytes + spare_bytes)
+        block.view[:kept_bytes] = self._unused
+        self._chunks.ranges.read_into(wanted, block.view[kept_bytes:raw_bytes])
+        return block, raw_bytes
 
-    def _list(self, raw: tuple[int, int], first_row: int) -> tuple[NDArray[np.int64], Listing]:
+    def _list(self, raw: tuple[int, int], first_row: int, room: Room) -> tuple[Records, Listing]:
         """Pages that find no room in the table are left for the next load, whose table is longer."""
         run, chunks = self._run, self._chunks
         most_pages = _PAGES_PER_CHUNK * len(run.columns) + raw[1] // _RAW_BYTES_PER_PAGE + _SPARE_PAGES
         capacity = min(chunks.pages_per_chunk * len(run.columns), most_pages)
-        records = np.empty((capacity, _PAGE_WORDS), np.int64)
-        rows, room_bytes = range(first_row, self._stop_row), run.whole_bytes + PAGE_BYTES
-        listing = list_pages(raw, run.records, (address(records), capacity), rows, room_bytes)
+        records, rows = room.records(capacity), range(first_row, self._stop_row)
+        records_place = records.pages_at, records.compressed_at, capacity
+        listing = list_pages(raw, run.records, records_place, rows, run.whole_bytes + PAGE_BYTES)
         if listing.pages == OVERSIZED:
             raise DataError(
                 f"{chunks.ranges.source.location} is damaged: a page claims to be larger than its column"
@@ -121,11 +132,13 @@ def _verify(raw: memoryview, pages: NDArray[Any]) -> None:
 
 
 def _decompress(
-    decompress: Callable[[Any, Any], int], raw: memoryview, places: list[list[int]], data: memoryview
+    decompress: Callable[[Any, Any], int], raw: memoryview, places: memoryview, data: memoryview
 ) -> None:
+    """`places` has the words of `COMPRESSED`s."""
+    words = iter(places)
     try:
-        for start, stop, at, end in zip(*places, strict=True):
-            if start < stop and decompress(raw[start:stop], data[at:end]) != end - at:
+        for start, stop, at, end in zip(words, words, words, words, strict=True):
+            if decompress(raw[start:stop], data[at:end]) != end - at:
                 raise IrregularError
     except cramjam.DecompressionError as error:
         raise IrregularError from error

@@ -4,11 +4,15 @@ Any of it may fail on a later release. `jit` then compiles through the documente
 `target` the backend uses the plain forms.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 LEAN_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 """Leave out Numba's allocator and its C entry point. Numba refuses an option that it does not know."""
+
+_dispatchers: list[Any] = []
+"""They own the code of the entries."""
 
 
 def skip_compiler_set_up(dispatcher: Any) -> None:
@@ -19,6 +23,15 @@ def skip_compiler_set_up(dispatcher: Any) -> None:
     """
     cache = dispatcher._cache
     cache.load_overload = cache._load_overload
+
+
+def entry_of(dispatcher: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:
+    """A call that skips the search for its arguments' types, which holds the GIL four times as long as the rest."""
+    _dispatchers.append(dispatcher)
+    entry: Callable[..., Any] = dispatcher
+    with suppress(AttributeError):
+        entry = dispatcher.get_overload(signature)
+    return entry
 
 
 def subroutine_options() -> dict[str, bool]:

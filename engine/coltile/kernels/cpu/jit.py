@@ -103,7 +103,8 @@ def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
             with _compiling:
                 if key not in compiled:
                     function = factory(*key)
-                    compiled[key] = _compile(function, key, (types.int64,) * function.__code__.co_argcount)
+                    signature = (types.int64,) * function.__code__.co_argcount
+                    compiled[key] = internals.entry_of(_compile(function, key, signature), signature)
         return compiled[key]
 
     return variant

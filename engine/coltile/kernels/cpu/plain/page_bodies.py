@@ -21,13 +21,15 @@ _TABLE_BYTES = TABLE.itemsize
 
 
 def arrange_pages(
-    raw: tuple[int, int], chunks: tuple[int, int], pages: Pages, tables_at: int, notes_at: int
+    raw: tuple[int, int], chunks: tuple[int, int], pages: Pages, bodies_at: int, tables_at: int, notes_at: int
 ) -> int:
     """Complete the pages, whose compressed parts are in place. Returns the number of their tables, or a fault.
 
-    There must be room for a `TABLE` for each page, and for the notes that `list_pages` has measured.
+    There must be room for a `TABLE` for each page, and for the notes that `list_pages` has measured. The bodies'
+    places count from `bodies_at` in the data. Unless that is 0, the data begins with `raw` and a word of slack, and
+    indices that are not compressed stay there.
     """
-    return int(_arranging()(*raw, *chunks, *pages, tables_at, notes_at))
+    return int(_arranging()(*raw, *chunks, *pages, bodies_at, tables_at, notes_at))
 
 
 def split_strings(entries: NDArray[np.uint8], count: int) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
@@ -104,18 +106,22 @@ def _arranging() -> Loop:
         data_bytes: int,
         pages_at: int,
         num_pages: int,
+        bodies_at: int,
         tables_at: int,
         notes_at: int,
     ) -> int:
         raw, data = view(raw_at, raw_bytes, np.uint8), view(data_at, data_bytes, np.uint8)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, num_pages, PAGE)
         tables = view(tables_at, num_pages, TABLE)
-        num_tables, spare_at = 0, pages[num_pages - 1].end + WORD_BYTES
+        num_tables, spare_at = 0, bodies_at + pages[num_pages - 1].end + WORD_BYTES
         for number in range(num_pages):
             page = pages[number]
             chunk = chunks[page.chunk]
-            if page.compressed_at == page.raw_end:
-                move(data[page.at : page.end], raw[page.raw_end - (page.end - page.at) : page.raw_end])
+            size, stays = page.end - page.at, page.is_bare != 0 and bodies_at > 0 and page.kind == INDICES
+            page.at = page.raw_end - size if stays else bodies_at + page.at
+            page.end = page.at + size
+            if page.is_bare and not stays:
+                move(data[page.at : page.end], raw[page.raw_end - size : page.raw_end])
             values_at, page.present, page.done, page.entry = page.at, page.rows, 0, 0
             if chunk.optional and page.kind != DICTIONARY:
                 values_at = _take_levels(raw, data, page, spare_at)

@@ -9,6 +9,7 @@ from coltile.kernels.cpu.jit import Loop, least
 from coltile.kernels.cpu.plain.buffers import WORD_BYTES, on_stack, view
 from coltile.kernels.cpu.plain.page_table import (
     CHUNK,
+    COMPRESSED,
     DICTIONARY,
     INDICES,
     IRREGULAR,
@@ -40,6 +41,7 @@ _PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
 class Listing(NamedTuple):
     pages: int
     """How many there are, or a fault."""
+    compressed: int
     data_bytes: int
     """Enough for their bodies and their levels, and a word of slack after each."""
     note_bytes: int
@@ -56,14 +58,15 @@ class Listing(NamedTuple):
 
 
 def list_pages(
-    raw: tuple[int, int], chunks: tuple[int, int], pages: tuple[int, int], rows: range, room_bytes: int
+    raw: tuple[int, int], chunks: tuple[int, int], records: tuple[int, int, int], rows: range, room_bytes: int
 ) -> Listing:
-    """Fill `pages` with those that lie whole in `raw`, and move `chunks` past them. Each is (address, length).
+    """List the pages that lie whole in `raw`, and move `chunks` past them. Both are (address, length).
 
     `raw` has what is left of each chunk in turn, but may stop short. Only pages that have some of `rows` are
     listed. Their bodies are laid out end to end, and none but the first may take them past `room_bytes`.
+    `records` are the addresses of `PAGE`s and of `COMPRESSED`s, and how many there are of each.
     """
-    return Listing(*_kernel()(*raw, *chunks, *pages, rows.start, rows.stop, room_bytes))
+    return Listing(*_kernel()(*raw, *chunks, *records, rows.start, rows.stop, room_bytes))
 
 
 @jit.subroutine
@@ -158,7 +161,7 @@ def _most_note_bytes(page: Any, chunk: Any) -> int:
 
 @jit.subroutine
 def _refusal(fault: Any) -> tuple[int, ...]:
-    return fault, 0, 0, 0, 0, 0, 0, 0, 0
+    return fault, 0, 0, 0, 0, 0, 0, 0, 0, 0
 
 
 @jit.kernel
@@ -169,6 +172,7 @@ def _kernel() -> Loop:
         chunks_at: int,
         num_chunks: int,
         pages_at: int,
+        compressed_at: int,
         capacity: int,
         first_row: int,
         stop_row: int,
@@ -176,7 +180,8 @@ def _kernel() -> Loop:
     ) -> Any:
         raw, fields = view(raw_at, raw_bytes, np.uint8), view(on_stack(_FIELDS_BYTES), _FIELDS * _FIELDS, np.int64)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, capacity, PAGE)
-        count = used_bytes = level_bytes = note_bytes = has_checksums = 0
+        compressed = view(compressed_at, capacity, COMPRESSED)
+        count = jobs = used_bytes = level_bytes = note_bytes = has_checksums = 0
         least_row, greatest_row = chunks[0].rows, 0
         longest = -1
         at = share_end = wanted_bytes = 0
@@ -212,9 +217,16 @@ def _kernel() -> Loop:
                         break
                     page.chunk, page.column, page.row = number, chunk.column, chunk.row
                     page.checksum = NO_CHECKSUM if fields[_CRC] == _ABSENT else fields[_CRC] & 0xFFFFFFFF
-                    page.raw_at, page.raw_end = body_at, body_at + stored_size
-                    page.compressed_at = page.raw_end if is_bare else body_at + outside
+                    page.raw_at, page.raw_end, page.is_bare = body_at, body_at + stored_size, is_bare
                     page.at, page.end = used_bytes, used_bytes + size - outside
+                    if not is_bare:
+                        job, jobs = compressed[jobs], jobs + 1
+                        job.raw_at, job.raw_end, job.at, job.end = (
+                            body_at + outside,
+                            page.raw_end,
+                            page.at,
+                            page.end,
+                        )
                     used_bytes = page.end + -page.end % WORD_BYTES
                     level_bytes += _most_level_bytes(page)
                     note_bytes += _most_note_bytes(page, chunk)
@@ -229,6 +241,17 @@ def _kernel() -> Loop:
             least_row = least(least_row, chunk.row)
             greatest_row = chunk.row if chunk.row > greatest_row else greatest_row
         data_bytes = used_bytes + level_bytes + -level_bytes % WORD_BYTES + 2 * WORD_BYTES
-        return count, data_bytes, note_bytes, has_checksums, longest, least_row, greatest_row, at, wanted_bytes
+        return (
+            count,
+            jobs,
+            data_bytes,
+            note_bytes,
+            has_checksums,
+            longest,
+            least_row,
+            greatest_row,
+            at,
+            wanted_bytes,
+        )
 
     return walk_headers

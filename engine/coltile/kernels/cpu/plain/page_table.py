@@ -52,12 +52,12 @@ HYBRID = record(
 """A cursor in Parquet's mix of repeated and bit-packed runs."""
 
 PAGE = record(
-    "compressed_at",  # In the bytes that have been read: its compressed part, which may be empty.
+    "raw_at",  # In the bytes that have been read: all after its header, which the checksum is of.
     "raw_end",
+    "checksum",
+    "is_bare",  # Whether its body is not compressed.
     "at",  # Its body, once decompressed.
     "end",
-    "raw_at",  # Where the bytes after its header begin, which the checksum is of.
-    "checksum",
     "chunk",
     "column",
     "kind",
@@ -71,6 +71,9 @@ PAGE = record(
     levels=HYBRID,
     indices=HYBRID,
 )
+
+COMPRESSED = record("raw_at", "raw_end", "at", "end")
+"""A body that is to be decompressed."""
 
 TABLE = record(
     *RUN_FIELDS,
