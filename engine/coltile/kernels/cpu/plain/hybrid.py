@@ -104,3 +104,32 @@ def skip_levels(data: Any, cursor: Any, rows: int) -> int:
         advance(cursor, count)
         rows -= count
     return present
+
+
+@jit.subroutine
+def count_equal(data: Any, cursor: Any, count: int, number: int) -> int:
+    """Pass some numbers, and return how many of them are `number`, or a fault. A word's are compared at once."""
+    width, found = cursor.width, 0
+    per_word, ones = WORD_BITS // width if width else WORD_BITS, 0
+    for place in range(per_word if width else 0):
+        ones |= 1 << place * width
+    tops = (ones << width) >> 1
+    lows, wanted = tops - ones, number * ones
+    while count > 0:
+        if cursor.left == 0 and not next_run(data, cursor):
+            return IRREGULAR
+        left = passed = least(count, cursor.left)
+        bit = cursor.bit
+        if bit < 0:
+            found += passed if cursor.repeated == number else 0
+        elif number >> width == 0:
+            found += passed
+            while left > 0:
+                differences = (word_at(data, bit >> 3) >> (bit & 7)) ^ wanted
+                # Any difference in the low bits of a number carries into its top bit.
+                unequal = (((differences & lows) + lows) | differences) & tops
+                found -= count_ones(unequal if left >= per_word else unequal & ((1 << left * width) - 1))
+                bit, left = bit + per_word * width, left - per_word
+        advance(cursor, passed)
+        count -= passed
+    return found

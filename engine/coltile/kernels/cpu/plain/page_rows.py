@@ -42,10 +42,10 @@ def table_of(page: Any) -> Any:
 
 
 @jit.subroutine
-def copy_of(pages_at: int, number: int, spare_at: int) -> Any:
+def copy_of(page_at: int, spare_at: int) -> Any:
     """A page with cursors of its own."""
     size = PAGE_RECORD_BYTES
-    move(view(spare_at, size, np.uint8), view(pages_at + number * size, size, np.uint8))
+    move(view(spare_at, size, np.uint8), view(page_at, size, np.uint8))
     return view(spare_at, 1, PAGE)[0]
 
 

@@ -186,7 +186,8 @@ def _sampling() -> Loop:
                 count += np.uint64(hashes[place] <= threshold)
             if not seek(data, page, first):
                 return IRREGULAR, -1
-            fault = _fetch(data, copy_of(pages_at, number, spare_at), picks[:count], scratch_at, sample.item_bytes)
+            copy = copy_of(pages_at + number * PAGE_RECORD_BYTES, spare_at)
+            fault = _fetch(data, copy, picks[:count], scratch_at, sample.item_bytes)
             if fault:
                 return fault, -1
             if not take_offer(sample, scratch_at, np.int64(0), picked_hashes[:count]):

@@ -10,12 +10,15 @@ import numpy as np
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, least
 from coltile.kernels.cpu.plain import hybrid
-from coltile.kernels.cpu.plain.buffers import on_stack, view, word_at
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES, item_at, on_stack, set_item, view, word_at
 from coltile.kernels.cpu.plain.page_rows import PAGE_RECORD_BYTES, copy_of, seek, table_of
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, PAGE, STRAY_INDEX, Pages
-from coltile.kernels.cpu.plain.tally import COUNTED, EACH, PIECE, TALLY, take_in
+from coltile.kernels.cpu.plain.tally import COUNTED, EACH, PIECE, TALLY, find_unusual, take_in
 
 _PIECE_BYTES = PIECE.itemsize
+_FEW = 3
+"""Two zeros and a NaN."""
+_FEW_BYTES = _FEW * WORD_BYTES
 
 
 def tally_pages(pages: Pages, tallies: tuple[int, int], counts: tuple[int, int], rows: range) -> int:
@@ -51,9 +54,13 @@ def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> int:
 
 
 @jit.subroutine
-def _count_page(data: Any, page: Any, rows: int, table: Any, counts: Any) -> int:
-    """Count a page's next rows in its table, and in `counts` where those matter. Returns 0 or a fault."""
-    present = rows
+def _count_page(data: Any, page_at: int, rows: int, table: Any, counts: Any, chosen: Any) -> int:
+    """Count a page's next rows in its table. Returns 0 or a fault.
+
+    Those of a dictionary that is not settled also go to `counts`: of the `chosen` entries, or else of all.
+    """
+    spare_at = on_stack(PAGE_RECORD_BYTES)
+    page, present = copy_of(page_at, spare_at), rows
     if rows == page.rows:
         present = page.present
     elif page.present < page.rows:
@@ -61,7 +68,14 @@ def _count_page(data: Any, page: Any, rows: int, table: Any, counts: Any) -> int
     if table.rows == 0:
         table.first = page.entry
     table.rows += present
-    return int(_count_indices(data, page.indices, present, counts)) if _is_open_dictionary(table) else 0
+    if not _is_open_dictionary(table):
+        return 0
+    for place in range(len(chosen)):
+        found = hybrid.count_equal(data, copy_of(page_at, spare_at).indices, present, chosen[place])
+        if found < 0:
+            return IRREGULAR
+        counts[place] += found
+    return 0 if len(chosen) else int(_count_indices(data, page.indices, present, counts))
 
 
 @jit.subroutine
@@ -70,14 +84,19 @@ def _is_open_dictionary(table: Any) -> bool:
 
 
 @jit.subroutine
-def _take_numbers(table: Any, tally: Any, counts_at: int, is_trial: bool) -> bool:
+def _take_numbers(table: Any, tally: Any, counts_at: int, chosen: Any, is_trial: bool) -> bool:
     """`take_in` for all entries on trial, and else for the rows that have been counted."""
-    piece = view(on_stack(_PIECE_BYTES), 1, PIECE)[0]
+    piece, size = view(on_stack(_PIECE_BYTES), 1, PIECE)[0], tally.item_bytes
     piece.address, piece.items, piece.kind = table.address, table.entries, EACH
     if not table.is_dictionary:
-        piece.address, piece.items = table.address + table.first * tally.item_bytes, table.rows
+        piece.address, piece.items = table.address + table.first * size, table.rows
     elif not is_trial:
         piece.kind, piece.weights_address, piece.rows = COUNTED, counts_at, table.rows
+    if len(chosen):
+        piece.address, piece.items = on_stack(_FEW_BYTES), len(chosen)
+        for place in range(np.uint64(len(chosen))):
+            item = item_at(table.address, table.entries, size, np.uint64(chosen[place]))
+            set_item(piece.address, len(chosen), size, place, item)
     return bool(take_in(piece, tally, is_trial))
 
 
@@ -96,21 +115,25 @@ def _tallying() -> Loop:
         stop: int,
     ) -> int:
         data, pages = view(data_at, data_bytes, np.uint8), view(pages_at, num_pages, PAGE)
-        tallies, spare_at = view(tallies_at, num_tallies, TALLY), on_stack(PAGE_RECORD_BYTES)
+        tallies, few = view(tallies_at, num_tallies, TALLY), view(on_stack(_FEW_BYTES), _FEW, np.int64)
         open_labels = number = 0
         while number < num_pages:
             page = pages[number]
             if page.kind == DICTIONARY or page.row >= stop or page.row + page.rows <= start:
                 number += 1
                 continue
-            table_at, table, tally = page.table, table_of(page), tallies[page.column]
+            table_at, table, tally, chosen = page.table, table_of(page), tallies[page.column], few[:0]
             counts_at, room = (table.out_address, table.entries) if table.is_text else (scratch_at, scratch_counts)
             if table.is_text:
                 table.settled |= tally.found > tally.limit
+            elif _is_open_dictionary(table) and tally.found > tally.limit:
+                # The distinct values are too many to matter, so only the rows of zeros and NaNs do.
+                unusual = find_unusual(table.address, table.entries, tally, few)
+                table.settled, chosen = unusual == 0, few[: unusual if unusual > 0 else 0]
             elif _is_open_dictionary(table):
-                table.settled = _take_numbers(table, tally, counts_at, np.bool_(True))
-            counts, table.rows = view(counts_at, room, np.uint32)[: table.entries], 0
-            for entry in range(table.entries if _is_open_dictionary(table) else 0):
+                table.settled = _take_numbers(table, tally, counts_at, chosen, np.bool_(True))
+            counts, table.rows = view(counts_at, room, np.uint32)[: len(chosen) or table.entries], 0
+            for entry in range(len(counts) if _is_open_dictionary(table) else 0):
                 counts[entry] = 0
 
             while number < num_pages and pages[number].table == table_at and pages[number].row < stop:
@@ -119,7 +142,7 @@ def _tallying() -> Loop:
                 if not seek(data, page, first):
                     return IRREGULAR
                 rows = least(stop, page.row + page.rows) - first
-                fault: int = _count_page(data, copy_of(pages_at, number, spare_at), rows, table, counts)
+                fault: int = _count_page(data, pages_at + number * PAGE_RECORD_BYTES, rows, table, counts, chosen)
                 if fault:
                     return fault
                 number += 1
@@ -128,7 +151,7 @@ def _tallying() -> Loop:
                 tally.ordinary += table.rows
                 open_labels += table.settled == 0 and table.rows > 0
             elif table.rows:
-                _take_numbers(table, tally, counts_at, np.bool_(False))
+                _take_numbers(table, tally, counts_at, chosen, np.bool_(False))
         return open_labels
 
     return tally_tables

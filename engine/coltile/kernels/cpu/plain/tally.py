@@ -76,18 +76,39 @@ def _count_weighted(piece: Any, tally: Any, start: int, stop: int) -> tuple[int,
 
 
 @jit.subroutine
+def _count_block(at: int, count: int, tally: Any) -> tuple[int, int]:
+    """The zeros and NaNs among items of four or eight bytes."""
+    if tally.item_bytes == 4:
+        return _count_plainly(view(at, count, np.uint32), np.uint32, tally)  # type: ignore[no-any-return]
+    return _count_plainly(view(at, count, np.uint64), np.uint64, tally)  # type: ignore[no-any-return]
+
+
+@jit.subroutine
+def find_unusual(at: int, count: int, tally: Any, places: Any) -> int:
+    """Put down where the items are that are not ordinary. Returns how many, or -1 if `places` is too short."""
+    size, found = tally.item_bytes, 0
+    magnitude, greatest = np.uint64(tally.magnitude), np.uint64(tally.greatest)
+    for start in range(0, count, _BLOCK_ITEMS):
+        length = least(_BLOCK_ITEMS, count - start)
+        zeros, nans = _count_block(at + start * size, length, tally) if size >= 4 else (length, length)
+        for place in range(start, start + length if zeros + nans else start):
+            if not is_ordinary(item_at(at, count, size, np.uint64(place)), magnitude, greatest):
+                if found == len(places):
+                    return -1
+                places[found], found = place, found + 1
+    return found
+
+
+@jit.subroutine
 def _count(piece: Any, tally: Any) -> tuple[int, int, int]:
     """The rows, and those of them that are zero and NaN. Weights matter only in a block that has either."""
     rows = zeros = nans = 0
     size, kind = tally.item_bytes, piece.kind
     for start in range(0, piece.items, _BLOCK_ITEMS):
         length = least(_BLOCK_ITEMS, piece.items - start)
-        is_plain, block_at = kind != FLAGGED and size >= 4, piece.address + start * size
-        block_zeros = block_nans = 0
-        if is_plain and size == 4:
-            block_zeros, block_nans = _count_plainly(view(block_at, length, np.uint32), np.uint32, tally)
-        elif is_plain:
-            block_zeros, block_nans = _count_plainly(view(block_at, length, np.uint64), np.uint64, tally)
+        is_plain, block_zeros, block_nans = kind != FLAGGED and size >= 4, 0, 0
+        if is_plain:
+            block_zeros, block_nans = _count_block(piece.address + start * size, length, tally)
         if not is_plain or (kind == COUNTED and block_zeros + block_nans):
             length, block_zeros, block_nans = _count_weighted(piece, tally, start, start + length)
         rows, zeros, nans = rows + length, zeros + block_zeros, nans + block_nans
