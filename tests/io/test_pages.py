@@ -18,6 +18,7 @@ from coltile.io.parquet.paths import IrregularError
 from coltile.kernels import backend_for
 from coltile.kernels.cpu.forms import Forms
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, PAGE
+from coltile.ops.fitting import Sketch
 from tests.support import pages, reference
 from tests.support.stores import part_rows
 
@@ -140,6 +141,50 @@ def test_thousands_of_categories_that_keep_coming(use_dictionary, tmp_path, no_f
         categories, places = np.unique(table[name].to_pylist(), return_inverse=True)
         assert bins[name].categories.tolist() == categories.tolist()
         assert codes[name].to_pylist() == (places + 1).tolist()
+
+
+ODD_NAN = np.array([0x7FF8_4000_0000_0000]).view("f8")[0]
+
+
+@pytest.mark.parametrize("unusual", [[], [0], [np.nan], [0, -0.0, np.nan], [0, -0.0, np.nan, ODD_NAN]])
+@pytest.mark.parametrize("type", ["float32", "float64", "int16"])
+def test_zeros_and_nans_are_counted_in_dictionaries_of_every_width(
+    type, unusual, tmp_path, monkeypatch, no_fallback
+):
+    random, rows, found = np.random.default_rng(len(unusual)), 9_000, []
+    # The first row group has too many values for each to get a bin.
+    sizes = [5_000, 0, *(2 ** np.arange(13))]
+    values = np.concatenate([random.integers(1, size + 2, rows) for size in sizes]).astype("f8")
+    for value in unusual if type != "int16" else unusual[:1] * (unusual[:1] == [0]):
+        values[np.repeat(random.random(len(values) // 30) < 0.03, 30) | (random.random(len(values)) < 0.05)] = value
+    values, nulls = values.astype(type), random.random(len(values)) < np.repeat(np.arange(len(sizes)) % 3 / 9, rows)
+    table = pa.table({"x": pa.array(values, mask=nulls)})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=rows, data_page_size=2_000)
+
+    to_bins = Sketch.to_bins
+    monkeypatch.setattr(Sketch, "to_bins", lambda sketch: found.append(sketch) or to_bins(sketch))
+    monkeypatch.setattr("coltile.plan.sizing._CPU_BATCH_ROWS", 4_000)
+    ct.read_parquet(tmp_path, device="cpu", partition_rows=len(table)).fit_bins(max_bins=10, sample_rows=10**6)
+    zeros, nans = (values[~nulls] == 0).sum(), np.isnan(values[~nulls]).sum()
+    assert [(each.zero_rows, each.has_nan, each.ordinary_rows) for each in found] == [
+        (zeros, nans > 0, (~nulls).sum() - zeros - nans)
+    ]
+
+
+@pytest.mark.parametrize("options", [{"compression": "none"}, {"data_page_version": "2.0"}])
+def test_batches_that_are_kept_outlive_the_memory_that_their_pages_were_read_in(options, tmp_path, no_fallback):
+    random = np.random.default_rng(0)
+    numbers = pa.array(random.integers(0, 3_000, 60_000), mask=random.random(60_000) < 0.1)
+    # Codes of four bytes need more room than their pages lead one to expect.
+    table = pa.table({"number": numbers, "text": numbers.cast(pa.string()), "plain": random.random(60_000, "f4")})
+    pq.write_table(
+        table, tmp_path / "rows.parquet", row_group_size=7_000, use_dictionary=["number", "text"], **options
+    )
+    ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=60_000)
+    assert pa.concat_tables(batch.to_arrow() for batch in list(ds.batches(7_000))).equals(table)
+    bins = ds.fit_bins(edges={"plain": np.linspace(0, 1, 70_000)})
+    for names in table.column_names, ["plain"]:
+        assert ds.bin(bins).select(*names).to_arrow().equals(reference.binned(table, bins).select(names))
 
 
 def test_a_row_group_that_nearly_fills_a_part_becomes_one(tmp_path):

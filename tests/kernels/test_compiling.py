@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from coltile.errors import ColtileWarning
-from coltile.kernels.cpu import CpuBackend, jit
+from coltile.kernels.cpu import CpuBackend, internals, jit
 from coltile.kernels.cpu.simd import histogram
 from tests.support.kernels import python
 
@@ -49,6 +49,10 @@ def test_compiling_leaves_the_garbage_collector_as_it_was(enabled):
         assert (doubled(4), gc.isenabled()) == (8, enabled)
     finally:
         gc.enable()
+
+
+def test_a_kernel_is_called_through_its_dispatcher_where_that_gives_no_entry():
+    assert internals.entry_of(abs, ())(-3) == 3
 
 
 def test_opening_the_backend_does_not_import_numba():
