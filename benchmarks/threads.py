@@ -1,5 +1,6 @@
 """How much of their time a build's tasks hold the GIL. Its inverse bounds the cores that one process can use."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,19 +12,27 @@ from benchmarks.harness import ROOT, Result, synthetic_folder
 SAMPLES_A_SECOND = 500
 BUILDS = """
 import sys
+from benchmarks.bare import BareBuild
+from benchmarks.harness import DATA
 from benchmarks.waiting import build_alone
 
 def measured(source):
     build_alone(source, "built.coltile")
 
 build_alone(sys.argv[1], "built.coltile")
+bare = BareBuild(sys.argv[1], DATA / "built.coltile")
 for _ in range(int(sys.argv[2])):
     measured(sys.argv[1])
+    bare.clear()
+    bare.run()
 """
 
 
-def task_samples(source, builds, flag):
-    """How often py-spy finds a warm build in a task: with `--gil` only if it holds that, with `--idle` always."""
+def samples(source, builds, flag):
+    """How often py-spy finds a warm build in a task, and how often a bare one.
+
+    With `--gil` it counts only a thread that holds the GIL, and with `--idle` any.
+    """
     with tempfile.TemporaryDirectory() as folder:
         stacks, spy = Path(folder) / "stacks", Path(sys.executable).with_name("py-spy")
         options = ["--rate", str(SAMPLES_A_SECOND), "--nonblocking", "--format", "raw", "--output", stacks, flag]
@@ -31,17 +40,18 @@ def task_samples(source, builds, flag):
         # py-spy's status also tells of the race with its child's exit.
         output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         assert stacks.exists(), output.stderr
-        lines = stacks.read_text().splitlines()
-    return sum(
-        int(line.rpartition(" ")[2]) for line in lines if "measured (" in line and "cluster/tasks.py" in line
-    )
+        found = [line.rpartition(" ") for line in stacks.read_text().splitlines()]
+    in_tasks = sum(int(count) for stack, _, count in found if "measured (" in stack and "cluster/tasks.py" in stack)
+    return in_tasks, sum(int(count) for stack, _, count in found if re.search(r"run \([^;]*bare\.py", stack))
 
 
 def gil_share(work, source, builds):
-    # Taking turns, both meet the same noise.
-    turns = [[task_samples(source, builds, flag) for flag in ("--gil", "--idle")] for _ in range(3)]
-    held, running = map(sum, zip(*turns, strict=True))
-    return Result(f"build {work}: time that tasks hold the GIL", 100 * held / running, "%", target=4)
+    # Taking turns, all meet the same noise.
+    turns = [[*samples(source, builds, "--gil"), samples(source, builds, "--idle")[0]] for _ in range(3)]
+    held, bare_held, running = map(sum, zip(*turns, strict=True))
+    floor = 100 * bare_held / (running - held + bare_held)
+    work = f"build {work}: time that tasks hold the GIL"
+    return Result(work, 100 * held / running, "%", target=4, floor=floor, floor_name="library calls alone")
 
 
 def run():
