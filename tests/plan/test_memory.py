@@ -239,7 +239,10 @@ def test_what_cannot_fit_a_column_at_a_time_is_refused_with_the_numbers(job, sma
 
 def test_a_sample_or_a_window_beyond_the_budget_is_refused_and_not_made_smaller():
     ds = ct.from_arrow(pa.table({"x": np.arange(1e6)}), memory="4MiB")
-    with pytest.raises(BudgetError, match="'x'"):
+    with pytest.raises(BudgetError, match=r"'x'.*, or lower sample_rows"):
         ds.fit_bins(sample_rows=900_000)
+    with pytest.raises(BudgetError, match="halo of 899,999") as caught:
+        ds.with_columns(mean=col("x").rolling(900_000).mean()).fit_bins("mean", sample_rows=1_000)
+    assert "sample_rows" not in str(caught.value)
     with pytest.raises(BudgetError, match="halo of 899,999"):
         ds.with_columns(mean=col("x").rolling(900_000).mean()).to_arrow()

@@ -34,6 +34,7 @@ _WITHOUT_A_FLAG = {
     "leave_missing": "leave out --extend",
     "max_categories": "the limit",
     "reopen": "run the command again",
+    "sample_rows": "give --bins that were fitted in Python on a smaller sample",
     "wait": "run the command again when they are there",
 }
 

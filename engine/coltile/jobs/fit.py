@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from coltile.errors import warn
-from coltile.errors.remedies import Message, argument
+from coltile.errors.remedies import Message, Remedy, argument
 from coltile.io.parquet.paths import IrregularError
 from coltile.jobs.ledger import Counts, pooled_counts
 from coltile.jobs.runner import Runner
@@ -86,6 +86,7 @@ def _warn_of_cap(name: str, max_categories: int) -> None:
 @dataclass(frozen=True)
 class Fit(MergingSink):
     name = "fit-bins"
+    advice = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
     max_bins: Mapping[str, int]
     """For the numeric features. The others are categorical."""
     max_categories: int

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
+from coltile.errors.remedies import Remedy
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -15,6 +16,8 @@ FAN_IN = 8
 class Sink(ABC):
     returns_rows: ClassVar[bool] = True
     """Whether a task's result is large, so that its memory must go back to the system once Dask spills it."""
+    advice: ClassVar[Remedy | None] = None
+    """How to make its own cost smaller."""
 
     @property
     @abstractmethod

@@ -86,6 +86,7 @@ class _Blocks:
     resources: Resources
     read_rows: int
     """Batches are sized by the rows that are read, which can be many more than come out."""
+    sink: Sink
 
     @classmethod
     def of(cls, plan: Plan, names: Sequence[str], sink: Sink, resources: Resources, kept: Cost) -> "_Blocks":
@@ -102,7 +103,7 @@ class _Blocks:
             runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
             plans = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
             costs = tuple((block.cost() + sink.cost(block) + shared).on(resources.device) for block in plans)
-            blocks = cls(plan, plans, costs, resources, read_rows)
+            blocks = cls(plan, plans, costs, resources, read_rows, sink)
             room = resources.budget // 2 if blocks.kept_row_bytes else resources.budget
             need = max(blocks.peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo)) for cost in costs)
             if need > room and count >= len(names) and resources.reads_ahead:
@@ -185,6 +186,8 @@ class _Blocks:
         given = Remedy("memory", f"{budget:,}", wording=f"memory={budget:,}")
         message = Message(given, f" bytes cannot hold the work for {columns}: {error}")
         enough = _ADVISED_PEAKS * (self.peak(self.costs[worst], ALIGN) + ALIGN * self.kept_row_bytes)
-        if enough <= budget:
-            return message
-        return Message(message, "; try ", Remedy("memory", f"{tileplan.ceil_div(enough, 1 << 20)}MiB"))
+        if enough > budget:
+            message = Message(message, "; try ", Remedy("memory", f"{tileplan.ceil_div(enough, 1 << 20)}MiB"))
+        own = self.sink.cost(self.plans[worst]).on(self.resources.device)
+        is_to_blame = self.peak(self.costs[worst], ALIGN) - self.peak(own, ALIGN) < budget
+        return Message(message, ", or ", self.sink.advice) if self.sink.advice and is_to_blame else message
