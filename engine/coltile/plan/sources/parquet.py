@@ -37,6 +37,8 @@ _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
 _LEVEL_BYTES = 2
 _SHARE_OF_LATER_FILES = 4
+_BATCHES_IN_A_STRETCH = 2
+"""Where all pages are held whole. No rows are made of them, so a row takes under half of what is planned."""
 _TEXT_GROWTH = 4
 """Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
 _TEXT_COPIES = 2
@@ -213,6 +215,8 @@ class ParquetSource(Origin):
 
     def stretches(self, span: range, context: Context) -> Iterator["Stretch"]:
         """The rows of `scan` without their numbers, as `io.parquet.stretches` gives them."""
+        if all(name in self.paged and self.sizes[name].chunk_bytes <= WHOLE_CHUNK_BYTES for name in self.names):
+            context = replace(context, batch_rows=_BATCHES_IN_A_STRETCH * context.batch_rows)
         for arguments in self._files(self.spans_within(span), context):
             for stretch in read_stretches(*arguments):
                 context.pulse()
