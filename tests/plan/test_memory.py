@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from contextlib import suppress
 
 import dask
 import numpy as np
@@ -211,6 +212,20 @@ def test_partitions_that_are_kept_whole_fit_the_budget(small):
     stores = dask.compute(*ct.read_parquet(small, memory="4MiB", device="cpu").to_delayed())
     assert sum(store.num_rows for store in stores) == 50_000
     assert max(store.nbytes for store in stores) <= 2 * MIB
+
+
+def test_a_budget_that_leaves_only_crumbs_of_partitions_gets_a_warning(small, recwarn):
+    with pytest.raises(BudgetError) as refusal:
+        ct.read_parquet(small, memory=100_000, device="cpu").select("f0").to_delayed()
+    least = int(re.search(r"needs ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    for memory in range(least, 2 * least, 1_000):
+        with suppress(BudgetError):
+            crumbs = ct.read_parquet(small, memory=memory, device="cpu").select("f0").to_delayed()
+            break
+    advised = re.search(f"each of {len(crumbs):,} partitions, .* try memory='(.+)'", str(recwarn.pop().message))[1]
+    assert len(ct.read_parquet(small, memory=advised, device="cpu").select("f0").to_delayed()) < len(crumbs) / 10
+    assert len(ct.read_parquet(small, partition_rows=100, device="cpu").select("f0").to_delayed()) == 500
+    assert not recwarn
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import tileplan
-from coltile.errors import BudgetError, LimitError
+from coltile.errors import BudgetError, LimitError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
@@ -22,6 +22,9 @@ _LEAST_GOOD_BATCH_ROWS = 1 << 14
 _CPU_BATCH_ROWS = 1 << 18
 _GPU_BATCH_ROWS = 1 << 22
 _COUNTED_SPAN_ROWS = 1 << 15
+# A task takes longer to start than to read less than this, and that shows once there are many.
+_LEAST_GOOD_SPAN_BYTES = 1 << 16
+_MANY_SPANS = 100
 # The slack, what is fetched ahead and a save's part grow with the budget, and take up to three quarters of it.
 _ADVISED_PEAKS = 4
 
@@ -73,7 +76,19 @@ def _keeping(blocks: "_Blocks", workers: int) -> Schedule:
     schedule = blocks.schedule(tiling, batch_rows, replace(cost, declared=tuple(buffers)))
     kept_rows = max((budget - batch_bytes) // blocks.kept_row_bytes, 1)
     longest_rows = max(map(len, schedule.spans))
+    is_crumbled = len(schedule.spans) > _MANY_SPANS and kept_rows * blocks.kept_row_bytes < _LEAST_GOOD_SPAN_BYTES
+    if is_crumbled and not blocks.resources.partition_rows:
+        problem = f" leaves room for {kept_rows:,} rows in each of {len(schedule.spans):,} partitions"
+        warn(Message(_given(budget), problem, ", which is slow: try ", _advised(_ADVISED_PEAKS * budget)))
     return replace(schedule, kept_rows=kept_rows, held_rows=(schedule.held_rows[0], longest_rows))
+
+
+def _given(budget: int) -> Remedy:
+    return Remedy("memory", f"{budget:,}", wording=f"memory={budget:,}")
+
+
+def _advised(budget: int) -> Remedy:
+    return Remedy("memory", f"{tileplan.ceil_div(budget, 1 << 20)}MiB")
 
 
 @dataclass(frozen=True)
@@ -183,11 +198,10 @@ class _Blocks:
     def _too_small(self, error: tileplan.BudgetError) -> Message:
         worst, budget = self._worst(), self.resources.budget
         columns = ", ".join(map(repr, self.plans[worst].schema.names[:3])) or "this plan"
-        given = Remedy("memory", f"{budget:,}", wording=f"memory={budget:,}")
-        message = Message(given, f" bytes cannot hold the work for {columns}: {error}")
+        message = Message(_given(budget), f" bytes cannot hold the work for {columns}: {error}")
         enough = _ADVISED_PEAKS * (self.peak(self.costs[worst], ALIGN) + ALIGN * self.kept_row_bytes)
         if enough > budget:
-            message = Message(message, "; try ", Remedy("memory", f"{tileplan.ceil_div(enough, 1 << 20)}MiB"))
+            message = Message(message, "; try ", _advised(enough))
         own = self.sink.cost(self.plans[worst]).on(self.resources.device)
         is_to_blame = self.peak(self.costs[worst], ALIGN) - self.peak(own, ALIGN) < budget
         return Message(message, ", or ", self.sink.advice) if self.sink.advice and is_to_blame else message
