@@ -166,10 +166,10 @@ def test_pyarrow_takes_over_for_one_row_group(card, tmp_path, monkeypatch):
     table, original = pages.random_table(np.random.default_rng(0), 3_000, 6), loads.Loader.load
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=1_100)
 
-    def load(self, first_row):
+    def load(self, *arguments):
         if self._chunks._of(self._run)["rows"][0] < 1_100:
             raise IrregularError
-        return original(self, first_row)
+        return original(self, *arguments)
 
     monkeypatch.setattr(loads.Loader, "load", load)
     with reading_threads(3):
