@@ -172,3 +172,12 @@ def test_small_files_are_fetched_whole_and_one_that_changes_is_told(tmp_path):
             ct.read_parquet(server.url, memory="16MiB").map_batches(
                 rewrite, reads="x", adds={"x": "int64"}
             ).to_arrow()
+
+
+def test_a_closed_file_does_not_read_the_one_that_has_its_descriptor_now(tmp_path):
+    for name in "first", "other":
+        (tmp_path / name).write_text(name)
+    with open_ranges(find_files(tmp_path / "first")[0]) as ranges:
+        pass
+    with open(tmp_path / "other", "rb"), pytest.raises(ValueError, match="closed file"):
+        ranges.read([range(5)])

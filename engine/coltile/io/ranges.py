@@ -149,6 +149,7 @@ class _Local(Ranges):
         self.source.check_unchanged()
 
     def close(self) -> None:
+        self._plain.close()
         self._file.close()
 
     def _fill(self, wanted: range, out: memoryview) -> None:
