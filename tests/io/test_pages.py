@@ -155,7 +155,9 @@ def test_zeros_and_nans_are_counted_in_dictionaries_of_every_width(
     # The first row group has too many values for each to get a bin.
     sizes = [5_000, 0, *(2 ** np.arange(13))]
     values = np.concatenate([random.integers(1, size + 2, rows) for size in sizes]).astype("f8")
-    for value in unusual if type != "int16" else unusual[:1] * (unusual[:1] == [0]):
+    if type == "int16":
+        unusual = [0] if 0 in unusual else []
+    for value in unusual:
         values[np.repeat(random.random(len(values) // 30) < 0.03, 30) | (random.random(len(values)) < 0.05)] = value
     values, nulls = values.astype(type), random.random(len(values)) < np.repeat(np.arange(len(sizes)) % 3 / 9, rows)
     table = pa.table({"x": pa.array(values, mask=nulls)})
@@ -175,13 +177,13 @@ def test_zeros_and_nans_are_counted_in_dictionaries_of_every_width(
 def test_batches_that_are_kept_outlive_the_memory_that_their_pages_were_read_in(options, tmp_path, no_fallback):
     random = np.random.default_rng(0)
     numbers = pa.array(random.integers(0, 3_000, 60_000), mask=random.random(60_000) < 0.1)
-    # Codes of four bytes need more room than their pages lead one to expect.
     table = pa.table({"number": numbers, "text": numbers.cast(pa.string()), "plain": random.random(60_000, "f4")})
     pq.write_table(
         table, tmp_path / "rows.parquet", row_group_size=7_000, use_dictionary=["number", "text"], **options
     )
     ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=60_000)
     assert pa.concat_tables(batch.to_arrow() for batch in list(ds.batches(7_000))).equals(table)
+    # Codes of four bytes need more room than their pages lead one to expect.
     bins = ds.fit_bins(edges={"plain": np.linspace(0, 1, 70_000)})
     for names in table.column_names, ["plain"]:
         assert ds.bin(bins).select(*names).to_arrow().equals(reference.binned(table, bins).select(names))

@@ -202,6 +202,10 @@ class _Blocks:
         enough = _ADVISED_PEAKS * (self.peak(self.costs[worst], ALIGN) + ALIGN * self.kept_row_bytes)
         if enough > budget:
             message = Message(message, "; try ", _advised(enough))
-        own = self.sink.cost(self.plans[worst]).on(self.resources.device)
-        is_to_blame = self.peak(self.costs[worst], ALIGN) - self.peak(own, ALIGN) < budget
-        return Message(message, ", or ", self.sink.advice) if self.sink.advice and is_to_blame else message
+        if self.sink.advice and self._fits_without_sink(worst):
+            message = Message(message, ", or ", self.sink.advice)
+        return message
+
+    def _fits_without_sink(self, block: int) -> bool:
+        own = self.sink.cost(self.plans[block]).on(self.resources.device)
+        return self.peak(self.costs[block], ALIGN) - self.peak(own, ALIGN) < self.resources.budget

@@ -5,8 +5,8 @@ holds the GIL for tens of microseconds. With a room at hand, a load calls no all
 """
 
 import numpy as np
-import pyarrow as pa
 
+from coltile.io.ranges import pooled_bytes
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.buffers import WORD_BYTES
 from coltile.kernels.cpu.plain.page_table import COMPRESSED, PAGE
@@ -21,9 +21,8 @@ class Block:
     __slots__ = "at", "view"
 
     def __init__(self, size: int) -> None:
-        buffer = pa.allocate_buffer(size)
-        self.at: int = buffer.address
-        self.view = memoryview(buffer).cast("B")
+        data = pooled_bytes(size)
+        self.at, self.view = address(data), data.data
 
 
 class Records:

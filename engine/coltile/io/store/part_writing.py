@@ -24,7 +24,7 @@ from coltile.types.records import check_text
 _Stored = tuple[dict[str, Any], list[Field]]
 """A record of the layout, and its fields."""
 
-_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str) -> PartFile:
