@@ -85,16 +85,20 @@ def judge(path, original, bins):
     return "unharmed" if found == original else "changed"
 
 
-def outline_damaged_footers(random, path, data):
+def walk_damaged_footers(random, path, data):
     """coltile walks a footer only after pyarrow has parsed it, but the file may have changed since."""
     from coltile.io.parquet.outline import Outline
 
     schema, footer_bytes = pq.read_schema(path), pq.read_metadata(path).serialized_size
-    source = query_of(ct.read_parquet(path, device="cpu")).plan.source.chunks[0].source
-    for _ in range(MUTANTS_OF_A_FILE):
+    (file,) = query_of(ct.read_parquet(path, device="cpu")).plan.source.chunks
+    for number in range(MUTANTS_OF_A_FILE):
         mutant = np.frombuffer(data, np.uint8).copy()
         mutant[-9 - random.integers(footer_bytes, size=3)] = random.choice([0, 0x19, 0x1C, 0xFC, 0xFF, 0x18], 3)
-        with suppress(IrregularError), open_ranges(source._replace(content=mutant.tobytes())) as ranges:
+        source = file.source._replace(content=mutant.tobytes(), listing=f"{file.source.listing} {number}")
+        with suppress(IrregularError), open_ranges(source) as ranges:
+            chunks = file.places_of(schema.names, range(len(file.group_rows)), ranges).chunks
+            assert 0 <= chunks[..., :2].min() <= chunks[..., :2].max() <= len(data)
+        with suppress(IrregularError), open_ranges(source) as ranges:
             spans = Outline.of(ranges, {schema.names[0]: 0}, schema, len(schema)).spans
             assert len(data) - 8 - footer_bytes <= spans.min() <= spans.max() <= len(data) - 8
 
@@ -109,7 +113,7 @@ def run(seeds, folder):
         metadata, data, original = pq.read_metadata(path), path.read_bytes(), _by_pyarrow(path)
         chunks = [metadata.row_group(g).column(c) for g in range(metadata.num_row_groups) for c in range(3)]
         bins = ct.read_parquet(path, device="cpu").fit_bins()
-        outline_damaged_footers(random, path, data)
+        walk_damaged_footers(random, path, data)
         for number in range(MUTANTS_OF_A_FILE):
             path.write_bytes(mutated(random, data, chunks))
             faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)

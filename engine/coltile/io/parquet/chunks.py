@@ -2,22 +2,25 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, IrregularError
-from coltile.io.parquet.places import IRREGULAR, Places
+from coltile.io.parquet.paths import BAND_BYTES, CODECS, WHOLE_CHUNK_BYTES, IrregularError
+from coltile.io.parquet.places import Places
 from coltile.io.parquet.room import Room
 from coltile.io.ranges import Ranges, joined_runs
 from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES, words_of
 from coltile.kernels.cpu.plain.page_table import CHUNK, LEAST_ENTRY_BYTES
 from coltile.ops.entries import PagedColumn
 
-_PLAUSIBLE_PAGE_BYTES = 1 << 26
-"""Not all writers get the size of a chunk right, so only a page above this size is held to it."""
+_KNOWN_CODECS = frozenset(CODECS.values())
+_PLACE, _ROWS = words_of(CHUNK, "position", "codec"), words_of(CHUNK, "rows", "rows")
+_CONSTANTS = words_of(CHUNK, "column", "note_bytes")
 _USUAL_PAGE_ROWS = 1 << 13
 _SPARE_PAGES = 4
 
@@ -52,14 +55,12 @@ class Chunks:
         self.spare_room: deque[Room] = deque(maxlen=1)
         """Threads that load side by side take turns with it, or make their own."""
 
-        self._records = records = np.zeros(places.chunks.shape, CHUNK)
-        self._records_at = address(records)
-        records["position"], records["end"] = places.chunks["start"], places.chunks["stop"]
-        records["most_page_bytes"] = np.maximum(places.chunks["size"], _PLAUSIBLE_PAGE_BYTES)
-        records["rows"] = np.array(rows, np.int64)[:, None]
-        records["codec"], records["optional"] = places.chunks["codec"], places.optional
-        constants = np.array(list(map(_constants, self._columns)), np.int64).reshape(-1, 4)
-        records["column"], records["entry_bytes"], records["stored_bytes"], records["note_bytes"] = constants.T
+        self._records = words = np.zeros((len(rows), len(self._columns), CHUNK.itemsize // WORD_BYTES), np.int64)
+        self._records_at = address(words)
+        if self._columns:
+            words[:, :, _PLACE] = places.chunks
+            words[:, :, _ROWS] = [[[each]] for each in rows]
+            words[:, :, _CONSTANTS] = list(map(_constants, self._columns, places.optional.tolist()))
 
     def take_room(self) -> Room:
         try:
@@ -69,28 +70,20 @@ class Chunks:
 
     def runs(self, group: int) -> Iterator[Run]:
         """Small chunks share a run, and so Python's cost of each step. Raises `IrregularError`."""
-        chunks = self._places.of_group(group)
-        first, run_bytes = 0, 0
-        for number, (start, stop, size, codec) in enumerate(chunks):
-            if codec == IRREGULAR:
-                raise IrregularError
-            held_bytes = BAND_BYTES if size > WHOLE_CHUNK_BYTES else max(size, stop - start)
-            if run_bytes and (run_bytes + held_bytes > BAND_BYTES or codec != chunks[first][3]):
-                yield self._run(group, first, chunks[first:number])
-                first, run_bytes = number, 0
-            run_bytes += held_bytes
-        if chunks:
-            yield self._run(group, first, chunks[first:])
-
-    def _run(self, group: int, first: int, chunks: Sequence[tuple[int, int, int, int]]) -> Run:
-        starts, stops, sizes, codecs = zip(*chunks, strict=True)
-        places = joined_runs(map(range, starts, stops))
-        whole_bytes, read_bytes = sum(sizes), WHOLE_CHUNK_BYTES
-        if sizes[0] > WHOLE_CHUNK_BYTES:
-            whole_bytes, read_bytes = 0, PAGE_BYTES * len(places[0]) // sizes[0]
-        place = (group - self._places.groups.start) * len(self._columns) + first
-        records = self._records_at + place * CHUNK.itemsize, len(chunks)
-        return Run(self._columns[first : first + len(chunks)], records, codecs[0], places, whole_bytes, read_bytes)
+        starts, stops, sizes, codecs = self._places.of_group(group)
+        if not _KNOWN_CODECS.issuperset(codecs):
+            raise IrregularError
+        group_at = self._records_at + (group - self._places.groups.start) * len(codecs) * CHUNK.itemsize
+        for first, stop in pairwise(_cuts(starts, stops, sizes, codecs)):
+            if starts[first + 1 : stop] == stops[first : stop - 1]:
+                places = [range(starts[first], stops[stop - 1])]
+            else:
+                places = joined_runs(map(range, starts[first:stop], stops[first:stop]))
+            whole_bytes, read_bytes = sum(sizes[first:stop]), WHOLE_CHUNK_BYTES
+            if sizes[first] > WHOLE_CHUNK_BYTES:
+                whole_bytes, read_bytes = 0, PAGE_BYTES * len(places[0]) // sizes[first]
+            records = group_at + first * CHUNK.itemsize, stop - first
+            yield Run(self._columns[first:stop], records, codecs[first], places, whole_bytes, read_bytes)
 
     def rests(self, run: Run) -> list[range]:
         """What has not been loaded of each chunk."""
@@ -102,9 +95,22 @@ class Chunks:
 
     def _of(self, run: Run) -> NDArray[Any]:
         records_at, count = run.records
-        return self._records.reshape(-1)[(records_at - self._records_at) // CHUNK.itemsize :][:count]
+        return self._records.view(CHUNK).ravel()[(records_at - self._records_at) // CHUNK.itemsize :][:count]
 
 
-def _constants(column: PagedColumn) -> tuple[int, int, int, int]:
+def _cuts(starts: list[int], stops: list[int], sizes: list[int], codecs: list[int]) -> Iterator[int]:
+    """The first chunk of each run, and then the number of chunks."""
+    room_bytes, run_codec = 0, None
+    for number, (start, stop, size, codec) in enumerate(zip(starts, stops, sizes, codecs, strict=True)):
+        held_bytes = BAND_BYTES if size > WHOLE_CHUNK_BYTES else size if size > stop - start else stop - start
+        if held_bytes > room_bytes or codec != run_codec:
+            room_bytes, run_codec = BAND_BYTES, codec
+            yield number
+        room_bytes -= held_bytes
+    yield len(sizes)
+
+
+def _constants(column: PagedColumn, is_optional: bool) -> tuple[int, ...]:
     entry_bytes = column.dtype.itemsize if column.label_type is None else 0
-    return column.number, entry_bytes, entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES), column.note_bytes
+    stored_bytes = entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES)
+    return column.number, is_optional, stored_bytes, entry_bytes, column.note_bytes

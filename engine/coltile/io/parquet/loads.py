@@ -23,11 +23,11 @@ from coltile.kernels.cpu.plain.page_headers import Listing, list_pages
 from coltile.kernels.cpu.plain.page_table import COMPRESSED, NO_CHECKSUM, OVERSIZED, PAGE, TABLE, Pages
 from coltile.ops.entries import Load
 
-_DECOMPRESS: dict[str, Callable[[Any, Any], int]] = {
-    "SNAPPY": cramjam.snappy.decompress_raw_into,
-    "ZSTD": cramjam.zstd.decompress_into,
-    "GZIP": cramjam.gzip.decompress_into,
-    "BROTLI": cramjam.brotli.decompress_into,
+_DECOMPRESS: dict[int, Callable[[Any, Any], int]] = {
+    CODECS["SNAPPY"]: cramjam.snappy.decompress_raw_into,
+    CODECS["ZSTD"]: cramjam.zstd.decompress_into,
+    CODECS["GZIP"]: cramjam.gzip.decompress_into,
+    CODECS["BROTLI"]: cramjam.brotli.decompress_into,
 }
 _HEADER_BYTES = 1 << 10
 """Read beyond a page, so that the size of the next one is usually known."""
@@ -80,7 +80,7 @@ class Loader:
             records_at = address(page_records)
         if listing.compressed:
             places = records.compressed[: listing.compressed * _COMPRESSED_WORDS]
-            _decompress(_DECOMPRESS[CODECS[run.codec]], raw, places, block.view[bodies_at:])
+            _decompress(_DECOMPRESS[run.codec], raw, places, block.view[bodies_at:])
         pages = Pages(block.at, bodies_at + listing.data_bytes, records_at, listing.pages)
         tables_at = block.at + pages.data_bytes
         tables = arrange_pages(raw_place, run.records, pages, bodies_at, tables_at, tables_at + tables_bytes)

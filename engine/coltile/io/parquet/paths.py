@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.types.dtypes import LABELS, kind_of
 
-CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI")
+CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}
+"""With their numbers in a footer."""
 # A footer lists the encodings of the levels too.
 _ENCODINGS = frozenset({"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"})
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}

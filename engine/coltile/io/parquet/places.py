@@ -1,23 +1,38 @@
 """Where some column chunks lie in a file: all that the page reader needs of a footer.
 
-A footer can only be parsed whole. Were each block of a wide table to do that, time would grow with the square of
+A footer can only be walked whole. Were each block of a wide table to do that, time would grow with the square of
 the columns, so the places of a wide file are noted when it is surveyed, and each task gets those of its own.
 """
 
+import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from coltile.io.parquet.opening import OpenFile, chunk_range
-from coltile.io.parquet.paths import CODECS
+from coltile.io.parquet.paths import IrregularError
+from coltile.io.ranges import Ranges
 
-IRREGULAR = -1
-"""In place of the codec of a chunk that only pyarrow can read or judge."""
-_CHUNK = np.dtype([("start", "i8"), ("stop", "i8"), ("size", "i8"), ("codec", "i1")])
+
+class Leaf(NamedTuple):
+    """A flat column of a file."""
+
+    number: int
+    """Among all leaves of its schema."""
+    is_optional: bool
+
+
+class Footer(NamedTuple):
+    """What it takes to find chunks in a footer that pyarrow has accepted."""
+
+    place: range
+    num_leaves: int
+    leaves: Mapping[str, Leaf]
+
+    def only(self, names: Iterable[str]) -> "Footer":
+        return self._replace(leaves={name: self.leaves[name] for name in names if name in self.leaves})
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +41,19 @@ class Places:
     """Of the columns, in the file's order. The other fields are indexed by them."""
     groups: range
     optional: NDArray[np.bool_]
-    chunks: NDArray[Any]
-    """By row group and column: the start, the stop, the size once decompressed, and a place in `CODECS`."""
+    chunks: NDArray[np.int64]
+    """By row group and column: the `PLACE_FIELDS`."""
 
     @classmethod
-    def of(cls, file: OpenFile, numbers: Mapping[str, int], groups: range, file_bytes: int) -> "Places":
-        leaves, schema = [file.leaves[name] for name in numbers], file.schema
-        optional = np.array([schema.column(leaf).max_definition_level > 0 for leaf in leaves], np.bool_)
-        chunks = np.empty((len(groups), len(leaves)), _CHUNK)
-        for row, group in zip(chunks, map(file.metadata.row_group, groups), strict=True):
-            rows = group.num_rows
-            row[:] = [_record(group.column(leaf), rows, file_bytes) for leaf in leaves]
-        return cls(numbers, groups, optional, chunks)
+    def of(
+        cls, ranges: Ranges, footer: Footer, group_rows: Sequence[int], names: Iterable[str], groups: range
+    ) -> "Places":
+        """Of those of the names that the file has. Raises `IrregularError`."""
+        kept = sorted(filter(footer.leaves.__contains__, names), key=footer.leaves.__getitem__)
+        leaves = [footer.leaves[name] for name in kept]
+        chunks = _all_chunks(ranges, footer, group_rows)[groups.start : groups.stop]
+        optional = np.array([leaf.is_optional for leaf in leaves], np.bool_)
+        return cls(numbered(kept), groups, optional, chunks.take([leaf.number for leaf in leaves], axis=1))
 
     def only(self, names: Iterable[str], groups: range) -> "Places | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -47,24 +63,38 @@ class Places:
         columns, first = [self.numbers[name] for name in kept], groups.start - self.groups.start
         return Places(numbered(kept), groups, self.optional[columns], self.chunks[first:][: len(groups), columns])
 
-    def of_group(self, group: int) -> list[tuple[int, int, int, int]]:
-        return list(self.chunks[group - self.groups.start].tolist())
+    def of_group(self, group: int) -> list[list[int]]:
+        """A list for each of the `PLACE_FIELDS`."""
+        fields: list[list[int]] = self.chunks[group - self.groups.start].T.tolist()
+        return fields
 
     def ranges(self, groups: Sequence[int]) -> list[list[range]]:
-        return [[range(start, stop) for start, stop, _, _ in self.of_group(group)] for group in groups]
+        return [list(map(range, *self.of_group(group)[:2])) for group in groups]
 
 
 def numbered(names: Collection[str]) -> dict[str, int]:
     return dict(zip(names, range(len(names)), strict=True))
 
 
-def _record(chunk: pq.ColumnChunkMetaData, rows: int, file_bytes: int) -> tuple[int, int, int, int]:
-    place, size, codec = chunk_range(chunk), chunk.total_uncompressed_size, chunk.compression
-    if (
-        codec not in CODECS
-        or chunk.num_values != rows
-        or size <= 0
-        or not 0 < place.start < place.stop <= file_bytes
-    ):
-        return 0, 0, 0, IRREGULAR
-    return place.start, place.stop, size, CODECS.index(codec)
+class _Kept(threading.local):
+    """The chunks of the last file that this thread has read, which it may come back to for each row group."""
+
+    key: object = None
+    chunks: NDArray[np.int64]
+
+
+_KEPT = _Kept()
+
+
+def _all_chunks(ranges: Ranges, footer: Footer, group_rows: Sequence[int]) -> NDArray[np.int64]:
+    # They import Numba.
+    from coltile.kernels.cpu.plain.footer import find_chunks
+    from coltile.kernels.cpu.plain.page_table import PLACE_FIELDS
+
+    source = ranges.source
+    if (key := (source.listing, source.location)) != _KEPT.key:
+        chunks = np.empty((len(group_rows), footer.num_leaves, len(PLACE_FIELDS)), np.int64)
+        if not find_chunks(ranges.read([footer.place]), np.array(group_rows, np.int64), source.size, chunks):
+            raise IrregularError
+        _KEPT.key, _KEPT.chunks = key, chunks
+    return _KEPT.chunks

@@ -11,7 +11,6 @@ from coltile.io.parquet.chunks import Chunks
 from coltile.io.parquet.decoding import Request, decode, opened_for, with_keys
 from coltile.io.parquet.opening import announce, leaves_of
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.places import Places, numbered
 from coltile.io.parquet.survey import ParquetFile
 from coltile.io.ranges import open_ranges
 from coltile.ops.entries import PagedColumn
@@ -50,20 +49,19 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
     if not groups:
         return
     reach = range(groups[0], groups[-1] + 1)
-    places = file.places and file.places.only(request.paged, reach)
+    leaves: dict[str, int] = {}
     with ExitStack() as stack:
-        if places and all(name in places.numbers or name in file.keys for name in request.types):
-            ranges, leaves = stack.enter_context(open_ranges(file.source, request.ahead_bytes)), {}
+        if all(name in request.paged or name in file.keys for name in request.types):
+            ranges = stack.enter_context(open_ranges(file.source, request.ahead_bytes))
+            places = file.places_of(request.paged, reach, ranges)
             ranges.expect(places.ranges(groups) if ranges.fetches else ())
             batch_rows, first_group = request.batch_rows, 0
         else:
             ranges, parquet, first_group = stack.enter_context(opened_for(file, groups, request))
-            leaves = leaves_of(parquet, request.types)
+            places, leaves = file.places_of(request.paged, reach, ranges), leaves_of(parquet, request.types)
             described = [group - first_group for group in groups]
             batch_rows = announce(ranges, parquet.metadata, described, leaves.values(), request.batch_rows)
-            numbers = numbered([name for name in leaves if name in request.paged])
-            places = places or Places.of(parquet, numbers, reach, file.source.size)
-            leaves = {name: leaf for name, leaf in leaves.items() if name not in numbers}
+            leaves = {name: leaf for name, leaf in leaves.items() if name not in request.paged}
         chunks = Chunks(ranges, places, request.paged, file.group_rows)
         for group in groups:
             start, group_rows = file.group_starts[group], file.group_rows[group]

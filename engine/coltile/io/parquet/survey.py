@@ -16,12 +16,12 @@ from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.files import Location, SourceFile, for_each_file
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
-from coltile.io.parquet.opening import OpenFile, leaves_of, opened
+from coltile.io.parquet.opening import OpenFile, footer_range, leaves_of, opened
 from coltile.io.parquet.paths import IrregularError, obstacle
-from coltile.io.parquet.places import Places, numbered
+from coltile.io.parquet.places import Footer, Leaf, Places
 from coltile.io.parquet.remarks import Remarks, as_category, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
-from coltile.io.ranges import open_ranges
+from coltile.io.ranges import Ranges, open_ranges
 from coltile.types.dtypes import common_type, kind_of, value_type, with_wide_index
 from coltile.types.schema import flat_types
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _WIDE_COLUMNS = 512
 _MOST_PLACES = 1 << 22
-"""They take 100 MiB, and outlines 64 more. Tasks parse the footers of the files past this many chunks."""
+"""They take 128 MiB, and outlines 64 more. Tasks read the footers of the files past this many chunks."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ParquetFile:
     group_rows: tuple[int, ...]
     keys: Keys
     """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
+    footer: Footer
     places: Places | None = None
     """Of a wide file."""
     outline: "Outline | None" = None
@@ -48,11 +49,19 @@ class ParquetFile:
 
     def only(self, names: Collection[str], span: range, decodes: bool) -> "ParquetFile":
         """What a task must know to read some rows of some columns. `decodes` is whether pyarrow takes any."""
-        if self.places is None or not (groups := self.groups_in(span)):
-            return replace(self, places=None, outline=None) if self.places else self
-        reach = range(groups[0], groups[-1] + 1)
-        outline = self.outline.only(names, reach) if self.outline and decodes else None
-        return replace(self, places=self.places.only(names, reach), outline=outline)
+        if len(self.footer.leaves) < _WIDE_COLUMNS and self.places is None:
+            return self
+        places = outline = None
+        if self.places is not None and (groups := self.groups_in(span)):
+            reach = range(groups[0], groups[-1] + 1)
+            places = self.places.only(names, reach)
+            outline = self.outline.only(names, reach) if self.outline and decodes else None
+        return replace(self, footer=self.footer.only(names), places=places, outline=outline)
+
+    def places_of(self, names: Collection[str], groups: range, ranges: Ranges) -> Places:
+        """From the open file, unless they have been noted. Raises `IrregularError`."""
+        noted = self.places and self.places.only(names, groups)
+        return noted or Places.of(ranges, self.footer, self.group_rows, names, groups)
 
     @cached_property
     def group_starts(self) -> list[int]:
@@ -138,7 +147,7 @@ def _outlined(file: ParquetFile, leaves: _Leaves) -> ParquetFile:
     return file
 
 
-class _Footer(NamedTuple):
+class _Findings(NamedTuple):
     file: ParquetFile
     leaves: _Leaves
     types: Mapping[str, pa.DataType]
@@ -156,13 +165,13 @@ class _Footer(NamedTuple):
         return names.keys() - self.types.keys() - self.file.keys.keys()
 
 
-def _key_types(footers: Sequence[_Footer]) -> dict[str, pa.DataType]:
+def _key_types(footers: Sequence[_Findings]) -> dict[str, pa.DataType]:
     types, categories = hive_types([footer.file.keys for footer in footers]), footers[0].remarks.categories
     return {name: as_category(type) if name in categories else type for name, type in types.items()}
 
 
 def _matched(
-    distinct: Sequence[_Footer], key_types: Mapping[str, pa.DataType]
+    distinct: Sequence[_Findings], key_types: Mapping[str, pa.DataType]
 ) -> tuple[dict[str, pa.DataType], dict[str, ColtileError]]:
     """The narrowest type of each column, and the errors of those that have none."""
     types: dict[str, pa.DataType] = {}
@@ -185,7 +194,7 @@ def _matched(
     return types, problems
 
 
-def _lacks(distinct: Sequence[_Footer], types: Mapping[str, pa.DataType]) -> Iterator[tuple[str, ColtileError]]:
+def _lacks(distinct: Sequence[_Findings], types: Mapping[str, pa.DataType]) -> Iterator[tuple[str, ColtileError]]:
     unreported = dict(types)
     for footer in distinct:
         for name in footer.lacking(unreported):
@@ -195,7 +204,7 @@ def _lacks(distinct: Sequence[_Footer], types: Mapping[str, pa.DataType]) -> Ite
             yield name, ColumnNotFoundError(message)
 
 
-def _settle_decimals(footers: Sequence[_Footer], types: dict[str, pa.DataType]) -> dict[str, str]:
+def _settle_decimals(footers: Sequence[_Findings], types: dict[str, pa.DataType]) -> dict[str, str]:
     """Change the types of the decimals that need it. Returns the doubts about the others."""
     wide = {name for footer in footers for name in footer.reaches if name in types}
     reaches = {name: [each.reaches[name] for each in footers if name in each.reaches] for name in sorted(wide)}
@@ -208,8 +217,7 @@ class _Shape(NamedTuple):
     remarks: Remarks
     types: dict[str, pa.DataType]
     decimals: dict[str, pa.DataType]
-    numbers: dict[str, int]
-    """Of the flat columns."""
+    flat: dict[str, Leaf]
     leaves: _Leaves
 
 
@@ -220,7 +228,7 @@ class _Footers:
         self._known: list[_Shape] = []
         self._spare_places = _MOST_PLACES
 
-    def read(self, source: SourceFile, keys: Keys) -> _Footer:
+    def read(self, source: SourceFile, keys: Keys) -> _Findings:
         with open_ranges(source, checked=False) as ranges, opened(ranges, keep=False) as file:
             metadata, shape = file.metadata, self._shape(file, source.location)
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
@@ -229,21 +237,23 @@ class _Footers:
             _check_rows(file, groups, source.location)
             sizes = column_sizes(file, groups, shape.types) if any(group_rows) else {}
             reaches = _reaches(file, groups, shape.decimals)
-            places = self._places(file, shape.numbers, source.size)
+            footer = Footer(footer_range(ranges), metadata.num_columns, shape.flat)
+            places = self._places(ranges, footer, group_rows)
         keys = {name: value for name, value in keys.items() if name not in shape.types}
-        found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys, places)
+        found = ParquetFile(source.with_digest(), group_rows if any(group_rows) else (), keys, footer, places)
         whole = [name for name, type in shape.decimals.items() if type.scale <= 0]
         # A parsed footer takes about ten times its size on disk.
-        return _Footer(
+        return _Findings(
             found, shape.leaves, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches
         )
 
-    def _places(self, file: OpenFile, numbers: Mapping[str, int], file_bytes: int) -> Places | None:
-        groups = range(file.metadata.num_row_groups)
-        if len(numbers) < _WIDE_COLUMNS or len(numbers) * len(groups) > self._spare_places:
-            return None
-        self._spare_places -= len(numbers) * len(groups)
-        return Places.of(file, numbers, groups, file_bytes)
+    def _places(self, ranges: Ranges, footer: Footer, group_rows: Sequence[int]) -> Places | None:
+        count = len(footer.leaves) * len(group_rows)
+        if len(footer.leaves) >= _WIDE_COLUMNS and count <= self._spare_places:
+            self._spare_places -= count
+            with suppress(IrregularError):
+                return Places.of(ranges, footer, group_rows, footer.leaves, range(len(group_rows)))
+        return None
 
     def _shape(self, file: OpenFile, location: Location) -> _Shape:
         schema, notes = file.schema_arrow, file.metadata.metadata or {}
@@ -256,10 +266,15 @@ class _Footers:
         types = next((shape.types for shape in alike if shape.remarks == remarks), stored | remarks.types)
         values = zip(schema.names, map(value_type, schema.types), strict=True)
         decimals = {name: type for name, type in values if pa.types.is_decimal(type)}
-        numbers = alike[-1].numbers if alike else numbered(file.leaves)
+        flat = alike[-1].flat if alike else _flat_leaves(file)
         leaves = alike[-1].leaves if alike else _Leaves(file.leaves, schema, file.metadata.num_columns)
-        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, numbers, leaves)]
+        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, flat, leaves)]
         return shape
+
+
+def _flat_leaves(file: OpenFile) -> dict[str, Leaf]:
+    column = file.schema.column
+    return {name: Leaf(leaf, column(leaf).max_definition_level > 0) for name, leaf in file.leaves.items()}
 
 
 def _check_rows(file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], location: Location) -> None:

@@ -22,6 +22,8 @@ from coltile.kernels.cpu.plain.page_table import (
 from coltile.kernels.cpu.plain.thrift import BINARY, CUT_SHORT, FALSE, I16, I32, I64, STOP, STRUCT, TRUE, varint
 
 _MAX_DEPTH = 2
+_PLAUSIBLE_PAGE_BYTES = 1 << 26
+"""Not all writers get the size of a chunk right, so only a page above this size is held to it."""
 
 # Field n of the header has slot n, and field n of the struct in its field s has slot s * _FIELDS + n.
 _FIELDS = 9
@@ -200,7 +202,7 @@ def _kernel() -> Loop:
                 outside = page.level_bytes if page.level_bytes > 0 else 0
                 size, stored_size = fields[_BYTES], fields[_STORED_BYTES]
                 whole_bytes = body_at + stored_size - at
-                if size > chunk.most_page_bytes:
+                if size > chunk.size_bytes and size > _PLAUSIBLE_PAGE_BYTES:
                     return _refusal(np.int64(OVERSIZED))
                 is_bare = fields[_TYPE] == _DATA_PAGE_V2 and fields[_V2_COMPRESSED] == FALSE
                 is_bare = is_bare or not chunk.codec or stored_size == outside

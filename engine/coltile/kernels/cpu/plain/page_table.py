@@ -23,12 +23,17 @@ NO_CHECKSUM = -1
 LEAST_ENTRY_BYTES = 4
 """In a file: a small integer takes this many, and so does the length of a string."""
 
-CHUNK = record(
+PLACE_FIELDS = (
     "position",  # In the file: the next page.
     "end",  # In the file: the end of the chunk.
+    "size_bytes",  # Once decompressed.
+    "codec",  # Parquet's number for it: 0 for none.
+)
+"""What a footer says of a chunk."""
+
+CHUNK = record(
+    *PLACE_FIELDS,
     "rows",
-    "most_page_bytes",
-    "codec",  # 0 for none.
     "column",
     "optional",  # Whether its pages have definition levels.
     "stored_bytes",  # Of one entry in the file, or 0 for strings.

@@ -17,10 +17,10 @@ LONG_LIST = 15
 CUT_SHORT = -4
 
 _MAX_VARINT_BITS = 63
-_MAX_DEPTH = 32
-_LEVEL = record("kind", "left")
+MAX_DEPTH = 32
+LEVEL = record("kind", "left")
 """The items that a list still has. A struct has the kind `STOP`."""
-_LEVELS_BYTES = _MAX_DEPTH * _LEVEL.itemsize
+LEVELS_BYTES = MAX_DEPTH * LEVEL.itemsize
 
 
 def value_places(data: NDArray[np.uint8], at: int, kind: int, count: int) -> NDArray[np.int64] | None:
@@ -48,7 +48,7 @@ def varint(raw: Any, at: int) -> tuple[int, int]:
 
 
 @jit.subroutine
-def _enter(data: Any, at: int, kind: int, inner: Any) -> int:
+def enter(data: Any, at: int, kind: int, inner: Any) -> int:
     """Pass a value, or the header of one that has others, which `inner` then describes. Negative for a fault."""
     inner.kind, inner.left = STOP, kind == STRUCT
     if kind == LIST and at < len(data):
@@ -67,7 +67,7 @@ def _enter(data: Any, at: int, kind: int, inner: Any) -> int:
 
 
 @jit.subroutine
-def _pass_value(data: Any, at: int, kind: int, levels: Any) -> int:
+def pass_value(data: Any, at: int, kind: int, levels: Any) -> int:
     """The place after a value, which is negative for a fault."""
     levels[0].kind, levels[0].left, depth = kind, 1, 0
     while depth >= 0 and at >= 0:
@@ -75,7 +75,7 @@ def _pass_value(data: Any, at: int, kind: int, levels: Any) -> int:
         if level.left == 0:
             depth -= 1
             continue
-        if at >= len(data) or depth + 1 == _MAX_DEPTH:
+        if at >= len(data) or depth + 1 == MAX_DEPTH:
             return IRREGULAR
         kind = level.kind
         if kind != STOP:
@@ -88,7 +88,7 @@ def _pass_value(data: Any, at: int, kind: int, levels: Any) -> int:
             # The type of a field that is true or false is all there is of it.
             if kind <= FALSE or at < 0:
                 continue
-        at, depth = _enter(data, at, kind, levels[depth + 1]), depth + 1
+        at, depth = enter(data, at, kind, levels[depth + 1]), depth + 1
     return at if at <= len(data) else IRREGULAR
 
 
@@ -96,9 +96,9 @@ def _pass_value(data: Any, at: int, kind: int, levels: Any) -> int:
 def _passing() -> Loop:
     def pass_values(data_at: int, data_bytes: int, at: int, kind: int, places_at: int, count: int) -> bool:
         data, places = view(data_at, data_bytes, np.uint8), view(places_at, count + 1, np.int64)
-        levels, places[0] = view(on_stack(_LEVELS_BYTES), _MAX_DEPTH, _LEVEL), at
+        levels, places[0] = view(on_stack(LEVELS_BYTES), MAX_DEPTH, LEVEL), at
         for number in range(count):
-            places[number + 1] = _pass_value(data, places[number], kind, levels)
+            places[number + 1] = pass_value(data, places[number], kind, levels)
             if places[number + 1] < 0:
                 return False
         return True

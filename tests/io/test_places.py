@@ -1,0 +1,108 @@
+"""The chunks that a kernel finds in a footer, against pyarrow's parser."""
+
+import dask
+import fastparquet
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import coltile as ct
+from coltile.dataset import query_of
+from coltile.io.parquet.paths import IrregularError
+from coltile.io.ranges import open_ranges
+from coltile.kernels.cpu.plain import footer
+from tests.support import pages
+
+CODECS = ["UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4", "ZSTD"]
+"""In the order of Parquet's specification."""
+
+
+def found_by_coltile(path, names):
+    (file,) = query_of(ct.read_parquet(path, columns=names, device="cpu")).plan.source.chunks
+    with open_ranges(file.source) as ranges:
+        places = file.places_of(names, range(len(file.group_rows)), ranges)
+    return {
+        name: [(start, stop - start, size, CODECS[codec]) for start, stop, size, codec in places.chunks[:, number]]
+        for name, number in places.numbers.items()
+    }
+
+
+def found_by_pyarrow(path, names):
+    metadata, found = pq.read_metadata(path), {name: [] for name in names}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            sizes = chunk.total_compressed_size, chunk.total_uncompressed_size
+            found.get(chunk.path_in_schema, []).append((start, *sizes, chunk.compression))
+    return found
+
+
+def rewrite_footer(path, change):
+    data, described = path.read_bytes(), fastparquet.ParquetFile(path).fmd
+    change(described)
+    new = bytes(described.to_bytes())
+    path.write_bytes(
+        data[: -8 - int.from_bytes(data[-8:-4], "little")] + new + len(new).to_bytes(4, "little") + b"PAR1"
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("writer", pages.WRITERS)
+def test_every_writers_chunks_are_found(writer, seed, tmp_path):
+    random = np.random.default_rng(seed)
+    table = pages.random_table(random, 5_000, 17)
+    pages.WRITERS[writer](random, table, tmp_path / "a", int(random.choice([300, 2_048])))
+    names = random.permutation(table.column_names)[:9].tolist()
+    assert found_by_coltile(tmp_path / "a", names) == found_by_pyarrow(tmp_path / "a", names)
+
+
+def test_nested_columns_indexes_and_sorting_are_passed_over(tmp_path):
+    table = pa.table({"nested": [{"a": 1, "b": [2]}] * 40, "x": range(40), "list": [[1.5]] * 40, "y": ["a"] * 40})
+    options = {"write_page_index": True, "sorting_columns": [pq.SortingColumn(2)]}
+    pq.write_table(table, tmp_path / "a", row_group_size=2, **options)
+    assert found_by_coltile(tmp_path / "a", ["y", "x"]) == found_by_pyarrow(tmp_path / "a", ["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("total_compressed_size", 2**63 - 1), ("total_compressed_size", 0), ("total_uncompressed_size", -1)],
+)
+def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path):
+    pq.write_table(pa.table({"x": [1, 2], "y": [3, 4]}), tmp_path / "a")
+    rewrite_footer(tmp_path / "a", lambda each: setattr(each.row_groups[0].columns[1].meta_data, field, value))
+    (file,) = query_of(ct.read_parquet(tmp_path, device="cpu")).plan.source.chunks
+    with open_ranges(file.source) as ranges:
+        _, stops, _, codecs = file.places_of(["x", "y"], range(1), ranges).of_group(0)
+    assert (stops[1], codecs) == (0, [1, -1])
+
+
+def test_a_footer_that_the_kernel_refuses_is_read_by_pyarrow(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(footer, "find_chunks", lambda *_: False)
+    monkeypatch.setattr("coltile.io.parquet.survey._WIDE_COLUMNS", 2)
+    pq.write_table(table := pa.table({"x": [1.5, None, 3], "y": ["a", "b", None]}), tmp_path / "a")
+    ds = ct.read_parquet(tmp_path, device=device)
+    assert ds.to_arrow() == table
+    assert ds.bin(ds.fit_bins()).to_arrow().to_pydict() == {"x": [1, 0, 2], "y": [1, 2, 0]}
+
+
+def test_a_footer_is_walked_once_for_a_sparse_take_and_pyarrow_never_opens_the_file(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"x": np.arange(50_000)}), tmp_path / "a", row_group_size=5_000)
+    ds, walks, real = ct.read_parquet(tmp_path, device="cpu", partition_rows=50_000), [], footer.find_chunks
+    monkeypatch.setattr(footer, "find_chunks", lambda *arguments: walks.append(1) or real(*arguments))
+    monkeypatch.setattr(pq.ParquetFile, "__init__", lambda *_, **__: pytest.fail("pyarrow has opened the file"))
+    rows = np.arange(5, 50_000, 10_000)
+    with dask.config.set(scheduler="sync"):
+        assert ds.take(rows).to_arrow()["x"].to_pylist() == rows.tolist()
+    assert len(walks) == 1
+
+
+def test_files_with_one_arrow_schema_in_their_notes_can_differ_in_having_levels(tmp_path, monkeypatch):
+    """Some tools copy the notes of the file that they rewrite."""
+    monkeypatch.setattr(IrregularError, "__init__", lambda _: pytest.fail("the page reader gave up"))
+    required = pa.table({"x": [1, 2, 3]}, pa.schema([pa.field("x", pa.int64(), nullable=False)]))
+    pq.write_table(required, tmp_path / "a")
+    with pq.ParquetWriter(tmp_path / "b", pa.schema({"x": pa.int64()}), store_schema=False) as writer:
+        writer.add_key_value_metadata(pq.read_metadata(tmp_path / "a").metadata)
+        writer.write_table(pa.table({"x": [4, None, 6]}))
+    assert ct.read_parquet(tmp_path, device="cpu").to_arrow()["x"].to_pylist() == [1, 2, 3, 4, None, 6]
