@@ -5,9 +5,9 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -150,27 +150,31 @@ def _shown(url: str) -> str:
     return _PASSWORD.sub(r"\1@", web.without_query(url))
 
 
-@contextmanager
-def storage_errors(action: str, location: Location) -> Iterator[None]:
-    """Report a failure of the file system with the path."""
-    try:
-        yield
-    except ColtileError:
-        raise
-    except FileNotFoundError as error:
-        # Over HTTP, a refusal and a lost connection are reported as a missing file too.
-        if location.http and (cause := error.__cause__) and getattr(cause, "status", None) != 404:
-            raise StorageError(errno.EIO, f"cannot {action} {location}: {web.reason(cause)}") from error
-        raise SourceNotFoundError(f"cannot {action} {location}: there is no such file or folder") from error
-    except OSError as error:
-        raise StorageError(
-            error.errno or errno.EIO, f"cannot {action} {location}: {error.strerror or error}"
-        ) from error
-    except Exception as error:
+class storage_errors:
+    """Report a failure of the file system with the path. A generator would hold the GIL for longer than a read."""
+
+    __slots__ = "_action", "_location"
+
+    def __init__(self, action: str, location: Location) -> None:
+        self._action, self._location = action, location
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, ColtileError | MemoryError):
+            return
+        location, failure = self._location, f"cannot {self._action} {self._location}"
+        if isinstance(error, FileNotFoundError):
+            # Over HTTP, a refusal and a lost connection are reported as a missing file too.
+            if location.http and (cause := error.__cause__) and getattr(cause, "status", None) != 404:
+                raise StorageError(errno.EIO, f"{failure}: {web.reason(cause)}") from error
+            raise SourceNotFoundError(f"{failure}: there is no such file or folder") from error
+        if isinstance(error, OSError):
+            raise StorageError(error.errno or errno.EIO, f"{failure}: {error.strerror or error}") from error
         # The clients of object stores have errors of their own, for a lost connection or missing credentials.
-        if location.local or isinstance(error, MemoryError):
-            raise
-        raise StorageError(errno.EIO, f"cannot {action} {location}: {web.reason(error)}") from error
+        if not location.local:
+            raise StorageError(errno.EIO, f"{failure}: {web.reason(error)}") from error
 
 
 def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -> list[R]:

@@ -47,15 +47,10 @@ class Ranges(ABC):
 
     def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
         self._check(ranges)
-        try:
-            with self._reading:
-                for run in filter(None, ranges):
-                    self._fill(run, out[: len(run)])
-                    out = out[len(run) :]
-        except Exception:
-            # Around each read, it would hold the GIL for longer than the read does.
-            with storage_errors("read", self.source.location):
-                raise
+        with storage_errors("read", self.source.location), self._reading:
+            for run in filter(None, ranges):
+                self._fill(run, out[: len(run)])
+                out = out[len(run) :]
 
     def _check(self, ranges: Sequence[range]) -> None:
         for each in filter(None, ranges):
