@@ -100,7 +100,14 @@ def failing(folder, number, fail, lasting):
         step("open", path)
         return _HalvedWrites(real_open(path, mode, *args, **options), step)
 
+    def halved_writev(descriptor, pieces):
+        data = b"".join(pieces)
+        written = os.write(descriptor, data[: len(data) // 2])
+        step("write", descriptor)
+        return written + os.write(descriptor, data[written:])
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(os, "writev", halved_writev))
         stack.enter_context(dask.config.set(scheduler="sync"))
         stack.enter_context(patch.object(builtins, "open", watched_open))
         for name in _CALLS:

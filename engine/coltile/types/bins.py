@@ -39,7 +39,7 @@ VERSION = 2
 
 def code_bits(num_codes: int) -> int:
     """The least of 4, 8, 16 and 32 bits that tells `num_codes` codes apart."""
-    return next(bits for bits in (4, 8, 16, 32) if num_codes <= 1 << bits)
+    return 4 if num_codes <= 1 << 4 else 8 if num_codes <= 1 << 8 else 16 if num_codes <= 1 << 16 else 32
 
 
 def code_dtype(num_codes: int) -> np.dtype[Any]:

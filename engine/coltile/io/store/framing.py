@@ -1,11 +1,12 @@
 """Lay out the fields of a part as an Arrow IPC file, with their checksums.
 
 pyarrow's writer and its objects hold the GIL for each field. Files whose fields have the same types differ only in
-their bodies and in some lengths, so pyarrow writes one specimen, and each file fills in its own.
+their bodies and in some lengths, so pyarrow writes one specimen, and each file fills in its own. A file is a list
+of pieces, so the fields' buffers are not copied.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from coltile.io.ranges import pooled_bytes
+from coltile.io.store.part import frame_checksum
 
 _WORD_BYTES = 8
-_LIST_BYTES = 2 * _WORD_BYTES
-"""Each field begins with the offsets of its one list."""
+_OFFSETS = struct.Struct("<2q")
+"""Each field begins with those of its one list."""
+_LAYOUT_TYPE, _CHECKSUM_TYPE = np.dtype(np.uint8), np.dtype(np.uint64)
 _NO_NULLS = np.empty(0, np.uint8)
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
 
@@ -35,12 +37,13 @@ class Field(NamedTuple):
     type: pa.DataType | np.dtype[Any]
     length: int
     null_count: int
-    buffers: Sequence[NDArray[np.uint8]]
+    buffers: Sequence[Any]
+    """Contiguous NumPy arrays."""
 
 
 def number_field(numbers: NDArray[Any]) -> Field:
     """Of contiguous numbers."""
-    return Field(numbers.dtype, len(numbers), 0, (_NO_NULLS, numbers.view(np.uint8)))
+    return Field(numbers.dtype, len(numbers), 0, (_NO_NULLS, numbers))
 
 
 def arrow_field(array: pa.Array) -> Field:
@@ -55,64 +58,64 @@ def arrow_field(array: pa.Array) -> Field:
 
 
 class Framed(NamedTuple):
-    data: NDArray[np.uint8]
+    pieces: Sequence[Any]
+    """Bytes and contiguous arrays, which make the file when put end to end."""
+    size: int
     head: int
     tail: int
     """Where the data fields begin and end."""
+    checksum: str
+    """Of all but those."""
 
 
 def framed(fields: Sequence[Field], layout: bytes) -> Framed:
     """The file of some data fields. `layout` and their checksums follow them."""
-    checksums = np.empty(2 * len(fields), np.uint64)
-    closing_fields = number_field(np.frombuffer(layout, np.uint8)), number_field(checksums)
-    body = _Body([*fields, *closing_fields])
-    frame = _frame(tuple([field.type for field in body.fields]))
-    head, starts = len(frame.opening), body.starts
-    data = pooled_bytes(head + starts[-1] + len(frame.closing))
-    frame.write(data.data, body)
-
-    room = data[head:][: starts[-1]]
-    view, words = room.data, room.data.cast("q")
-    found: list[int] = []
-    for field, start, stop in zip(fields, starts, starts[1:], strict=False):
-        _put(field, start, room, words)
-        # Its bytes are in the processor's cache now.
-        found += head + stop, xxhash.xxh3_64_intdigest(view[start:stop])
-    checksums[:] = found
-    for number, field in enumerate(closing_fields, len(fields)):
-        _put(field, starts[number], room, words)
-    return Framed(data, head, head + starts[len(fields)])
+    frame = _frame((*[field.type for field in fields], _LAYOUT_TYPE, _CHECKSUM_TYPE))
+    head, body = len(frame.opening), _Body()
+    checksums = body.add(fields, head)
+    tail, data_pieces = head + body.size, len(body.pieces)
+    body.add([number_field(np.frombuffer(layout, _LAYOUT_TYPE))], head)
+    body.add([number_field(np.array(checksums, _CHECKSUM_TYPE))], head)
+    opening, closing = frame.around(body)
+    ending = b"".join([*body.pieces[data_pieces:], closing])
+    pieces = [opening, *body.pieces[:data_pieces], ending]
+    return Framed(pieces, tail + len(ending), head, tail, frame_checksum(opening, ending))
 
 
 class _Body:
-    """Where the fields go, end to end. Each buffer fills whole words."""
+    """Fields end to end. Each buffer fills whole words."""
 
-    def __init__(self, fields: Sequence[Field]) -> None:
-        self.fields, self.starts = fields, [0]
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self.size = 0
         self.nodes: list[int] = []
         """The length and the nulls of each list, and then of its values."""
         self.buffers: list[int] = []
         """The place and the size of each."""
-        at = 0
+
+    def add(self, fields: Iterable[Field], head: int) -> list[int]:
+        """Returns for each where it ends in a file whose body begins at `head`, and its checksum."""
+        checksums: list[int] = []
+        pieces, nodes, places, at = self.pieces, self.nodes, self.buffers, self.size
         for _, length, null_count, buffers in fields:
-            self.nodes += 1, 0, length, null_count
-            self.buffers += at, 0, at, _LIST_BYTES
-            at += _LIST_BYTES
-            for size in map(len, buffers):
-                self.buffers += at, size
-                at += size + -size % _WORD_BYTES
-            self.starts.append(at)
-
-
-def _put(field: Field, at: int, body: NDArray[np.uint8], words: memoryview) -> None:
-    words[at // _WORD_BYTES], words[at // _WORD_BYTES + 1] = 0, field.length
-    at += _LIST_BYTES
-    for buffer in field.buffers:
-        if size := len(buffer):
-            stop = at + size + -size % _WORD_BYTES
-            words[stop // _WORD_BYTES - 1] = 0
-            body[at : at + size] = buffer
-            at = stop
+            pieces.append(offsets := _OFFSETS.pack(0, length))
+            digest = xxhash.xxh3_64(offsets)
+            nodes += 1, 0, length, null_count
+            places += at, 0, at, len(offsets)
+            at += len(offsets)
+            for buffer in buffers:
+                places += at, (size := buffer.nbytes)
+                if size:
+                    pieces.append(buffer)
+                    digest.update(buffer)
+                    at += size
+                if at % _WORD_BYTES:
+                    pieces.append(padding := bytes(-at % _WORD_BYTES))
+                    digest.update(padding)
+                    at += len(padding)
+            checksums += head + at, digest.intdigest()
+        self.size = at
+        return checksums
 
 
 class _Frame(NamedTuple):
@@ -127,13 +130,13 @@ class _Frame(NamedTuple):
     last_body_length_at: int
     """and this is one in the closing."""
 
-    def write(self, file: memoryview, body: _Body) -> None:
-        opening, closing = file[: len(self.opening)], file[-len(self.closing) :]
-        opening[:], closing[:] = self.opening, self.closing
+    def around(self, body: _Body) -> tuple[bytearray, bytearray]:
+        opening, closing = bytearray(self.opening), bytearray(self.closing)
         struct.pack_into(f"<{len(body.nodes)}q", opening, self.nodes_at, *body.nodes)
         struct.pack_into(f"<{len(body.buffers)}q", opening, self.buffers_at, *body.buffers)
-        struct.pack_into("<q", opening, self.body_length_at, body.starts[-1])
-        struct.pack_into("<q", closing, self.last_body_length_at, body.starts[-1])
+        struct.pack_into("<q", opening, self.body_length_at, body.size)
+        struct.pack_into("<q", closing, self.last_body_length_at, body.size)
+        return opening, closing
 
 
 class _Specimen(bytes):

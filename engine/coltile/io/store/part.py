@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import NDArray
 
 from coltile.columns.arrow import (
     column_from_arrow,
@@ -58,9 +57,9 @@ def fewest_runs(numbers: Iterable[int]) -> tuple[range, ...]:
     return tuple(range(group[0][1], group[-1][1] + 1) for group in groups)
 
 
-def frame_checksum(data: NDArray[np.uint8], head: int, tail: int) -> str:
-    digest = xxhash.xxh3_64(data[:head].data)
-    digest.update(data[tail:].data)
+def frame_checksum(before_head: Any, from_tail: Any) -> str:
+    digest = xxhash.xxh3_64(before_head)
+    digest.update(from_tail)
     return digest.hexdigest()
 
 
@@ -91,7 +90,7 @@ class LoadedFile:
 
     def _load_frame(self, file: PartFile) -> None:
         self._image.fill([range(file.head), range(file.tail, file.size)])
-        if frame_checksum(self._data, file.head, file.tail) != file.checksum:
+        if frame_checksum(self._data[: file.head].data, self._data[file.tail :].data) != file.checksum:
             raise ValueError("its header or footer does not match its checksum")
         self._batch = pa.ipc.open_file(pa.py_buffer(self._data)).get_batch(0)
         self._layout = json.loads(host_values(self._field(self._batch.num_columns - 2)).tobytes())

@@ -1,7 +1,7 @@
 """Encode a batch's columns, and write them as the file that `part` describes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from coltile.columns.bundles import bundle_features
 from coltile.columns.column import Column
 from coltile.columns.device_encodings import encoded_on
 from coltile.columns.encodings import Encoded, encode, smallest_form, surveys_of, widen
-from coltile.io.files import Location, storage_errors
+from coltile.io.files import Location
+from coltile.io.pieces import write_pieces
 from coltile.io.store.framing import Field, arrow_field, framed, number_field
-from coltile.io.store.part import PartFile, fewest_runs, frame_checksum
+from coltile.io.store.part import PartFile
 from coltile.kernels import backend_for
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.protocol import Survey
@@ -24,10 +25,10 @@ from coltile.types.records import check_text
 _Stored = tuple[dict[str, Any], list[Field]]
 """A record of the layout, and its fields."""
 
-_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"))
+_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str) -> PartFile:
+def write_part(batch: Batch, ids: tuple[range, ...], store: Location, path: str) -> PartFile:
     """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
     records = []
     fields: list[Field] = []
@@ -35,11 +36,9 @@ def write_part(batch: Batch, ids: Iterable[int], store: Location, path: str) -> 
         record["fields"] = list(range(len(fields), len(fields) + len(own_fields)))
         records.append(record)
         fields += own_fields
-    data, head, tail = framed(fields, _COMPACT_JSON.encode(records).encode())
-    location = store / path
-    with storage_errors("write", location), store.fs.open(location.path, "wb") as file:
-        file.write(data.data)
-    return PartFile(path, fewest_runs(ids), len(data), head, tail, frame_checksum(data, head, tail))
+    pieces, size, head, tail, checksum = framed(fields, _COMPACT_JSON.encode(records).encode())
+    write_pieces(store / path, pieces, size)
+    return PartFile(path, ids, size, head, tail, checksum)
 
 
 def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Survey | None]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy
@@ -22,7 +23,7 @@ from coltile.io.store.manifest import (
     newest_generation,
     read_manifest,
 )
-from coltile.io.store.part import PartFile
+from coltile.io.store.part import PartFile, fewest_runs
 from coltile.io.store.part_writing import write_part
 from coltile.table.batch import Batch
 from coltile.types.schema import Schema
@@ -59,10 +60,14 @@ class Destination:
         """
         flushes: list[Future[None]] = []
 
+        @cache
+        def ids_of(names: tuple[str, ...]) -> tuple[range, ...]:
+            return fewest_runs(ids[name] for name in names)
+
         def write(batch: Batch, first_row: int) -> PartFile:
             # The random ending keeps a retry apart from a first attempt that is still running.
             path = f"{self.folder}/{first_row:013d}-{secrets.token_hex(6)}.arrow"
-            file = write_part(batch, [ids[name] for name in batch.entries], self.store, path)
+            file = write_part(batch, ids_of(tuple(batch.entries)), self.store, path)
             if self.durable and self.store.local:
                 flushes.append(flusher.submit(_flush_file, self.store / path))
             return file
