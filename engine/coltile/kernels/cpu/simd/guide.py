@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
-from coltile.kernels.cpu.simd.vectors import INT32, Value, prefetch_ahead
+from coltile.kernels.cpu.simd.vectors import AHEAD_BYTES, INT32, INT64, Emitter, Value, prefetch_ahead
 
 RUN_ROWS = 256
 """How many values take each stage of a search together. The scratch space holds an int32 for each."""
 
 # A guide starts with these int32 fields, and the codes of its cells follow.
 _FLOOR, _SHIFT, _LOWEST, _HIGHEST, _FIELDS = range(5)
+_LANES = 16
 _HEADER_BYTES = 4 * _FIELDS
 _CELLS_PER_CODE = 16
 # More than this would not stay in the first-level cache, unless the edges themselves do not.
@@ -131,6 +132,37 @@ def _guide_kernel(code: Any) -> Loop:
     return fill_guide
 
 
+@jit.intrinsic
+def _settle(_: Any, values: Any, row: Any, cells: Any, first_codes: Any, ends: Any, out: Any) -> Any:
+    """Write the codes of `_LANES` values from a row on, whose `cells` each hold one edge at most.
+
+    Only the look-ups go lane by lane. They are quicker than a gather instruction, which few CPUs do well.
+    """
+    item, kinds = values.dtype, (values.dtype, first_codes.dtype, out.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        values, row, cells, first_codes, ends, out = arguments
+        emitter = Emitter(builder)
+        items, codes, results = (ir.VectorType(context.get_data_type(kind), _LANES) for kind in kinds)
+        firsts, edges = codes(None), items(None)
+        for lane in range(_LANES):
+            cell = emitter.load(INT32, cells, lane)
+            first = emitter.load(codes.element, first_codes, builder.zext(cell, INT64))
+            edge = emitter.load(items.element, ends, builder.zext(first, INT64))
+            firsts = builder.insert_element(firsts, first, INT32(lane))
+            edges = builder.insert_element(edges, edge, INT32(lane))
+        if isinstance(item, types.Float):
+            compare = builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if item.signed else builder.icmp_unsigned
+        passed = compare(">=", emitter.load(items, values, row), edges)
+        emitter.store(emitter.resize(builder.add(firsts, builder.zext(passed, codes)), results), out, row)
+        for line in range(0, _LANES * item.bitwidth // 8, 64):
+            emitter.prefetch(builder.gep(values, [row]), AHEAD_BYTES + line)
+
+    return types.void(values, types.int64, cells, first_codes, ends, out), emit
+
+
 @jit.subroutine
 def search_guided(
     values: Any, rows: int, guide_at: int, code: Any, ends: Any, last: int, steps: int, scratch_at: int, out: Any
@@ -150,11 +182,10 @@ def search_guided(
         for row in range(run):
             found[row] = _cell(found[row], floor, shift, lowest, highest) - lowest
         # One or two comparisons are the usual cases, and quicker in one loop with the look-up.
-        if steps == 1:
-            for row in range(run):
-                prefetch_ahead(values, start + row)
-                first = first_codes[found[row]]
-                out[start + row] = first + (values[start + row] >= ends[first])
+        if steps == 1 and run >= _LANES:
+            run -= run % _LANES
+            for row in range(0, run, _LANES):
+                _settle(values, start + row, pointer(scratch_at + 4 * row, np.int32), first_codes, ends, out)
         elif steps == 2 and last > 3:
             for row in range(run):
                 prefetch_ahead(values, start + row)
