@@ -16,7 +16,9 @@ from coltile.errors import DataError
 from coltile.io.parquet import loads
 from coltile.io.parquet.paths import IrregularError
 from coltile.kernels import backend_for
+from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.forms import Forms
+from coltile.kernels.cpu.plain import hybrid
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, PAGE
 from coltile.ops.fitting import Sketch
 from tests.support import pages, reference
@@ -218,6 +220,31 @@ def test_an_index_outside_its_dictionary_is_refused(job, tmp_path):
     path.write_bytes(path.read_bytes().replace(bytes([2, 3, 0b10_10_01_00]), bytes([2, 3, 0b10_11_01_00])))
     with pytest.raises(DataError, match="an entry that its dictionary lacks"):
         job(ct.read_parquet(path, device="cpu"))
+
+
+def test_a_count_of_only_zeros_refuses_a_stray_index_too(tmp_path):
+    table = pa.table({"x": [*range(1, 5_001), 7.5, 0, 1.5, 1.5]})
+    pq.write_table(table, path := tmp_path / "rows.parquet", compression="none", row_group_size=5_000)
+    packed = bytes([2, 3, 0b10_10_01_00])
+    assert path.read_bytes().count(packed) == 1
+    path.write_bytes(path.read_bytes().replace(packed, bytes([2, 3, 0b10_11_01_00])))
+    with pytest.raises(DataError, match="an entry that its dictionary lacks"):
+        ct.read_parquet(path, device="cpu", partition_rows=len(table)).fit_bins(sample_rows=10)
+
+
+@pytest.mark.parametrize("width", range(33))
+def test_packed_numbers_of_every_width_are_unpacked_from_any_bit(width):
+    random = np.random.default_rng(width)
+    for bit, count in enumerate([0, 1, 7, 8, 9, 16, 61, 512, 100]):
+        numbers = random.integers(0, 2**width, count).tolist()
+        packed = sum(number << bit + place * width for place, number in enumerate(numbers)) | 2**bit - 1
+        data, out = np.frombuffer(packed.to_bytes(2_100, "little"), np.uint8), np.empty(count, np.uint32)
+        assert (unpacked(data, bit, width, out), out.tolist()) == (max(numbers, default=0), numbers)
+
+
+@jit.loop
+def unpacked(data: jit.Input, bit: int, width: int, out: jit.Output):
+    return hybrid.unpack(data, bit, width, out)
 
 
 def test_a_column_is_binned_early_only_if_no_step_needs_its_values(tmp_path):

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.jit import least
+from coltile.kernels.cpu.jit import ir, least, types
 from coltile.kernels.cpu.plain.buffers import count_ones, word_at
 from coltile.kernels.cpu.plain.page_table import IRREGULAR
 
 MAX_WIDTH = 32
 WORD_BITS = 56
 """How many bits of a word are there wherever in a byte they begin."""
+BLOCK_NUMBERS = 512
+BLOCK_BYTES = 4 * BLOCK_NUMBERS
+"""Room for `unpack`, as uint32."""
+_GROUP = 8
+"""This many packed numbers fill whole bytes."""
 _MAX_RUN = (1 << 31) - 1
 _MAX_HEADER_BITS = 28
 
@@ -82,8 +87,10 @@ def ones_in(data: Any, bit: int, count: int) -> int:
     """How many of `count` packed levels are 1."""
     ones = 0
     while count > 0:
-        ones += count_ones(bits_at(data, bit, least(count, WORD_BITS)))
-        bit, count = bit + WORD_BITS, count - WORD_BITS
+        # A step that depends on the place keeps LLVM from vector code, which short runs would only pay for.
+        step = least(count, WORD_BITS - (bit & 7))
+        ones += count_ones(bits_at(data, bit, step))
+        bit, count = bit + step, count - step
     return ones
 
 
@@ -106,30 +113,45 @@ def skip_levels(data: Any, cursor: Any, rows: int) -> int:
     return present
 
 
+@jit.intrinsic
+def _unpack_group(_: Any, words: Any, shifts: Any, width: Any, out: Any, at: Any, last_out: Any) -> Any:
+    """Write a group from four words that have two numbers each. LLVM fits the vectors to any CPU."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def vector(lanes: Any) -> Any:
+            value = ir.VectorType(ir.IntType(64), len(lanes))(None)
+            for number, lane in enumerate(lanes):
+                value = builder.insert_element(value, lane, ir.IntType(32)(number))
+            return value
+
+        words, shifts = (vector([builder.extract_value(each, n) for n in range(4)]) for each in arguments[:2])
+        width, one = arguments[2], arguments[2].type(1)
+        pairs, masks = builder.lshr(words, shifts), vector([builder.sub(builder.shl(one, width), one)] * 4)
+        firsts, seconds = builder.and_(pairs, masks), builder.and_(builder.lshr(pairs, vector([width] * 4)), masks)
+        numbers = builder.or_(firsts, builder.shl(seconds, pairs.type([32] * 4)))
+        place = builder.gep(context.make_array(out)(context, builder, arguments[3]).data, [arguments[4]])
+        builder.store(numbers, builder.bitcast(place, numbers.type.as_pointer()), align=1)
+
+    return types.void(words, shifts, types.int64, out, types.int64, last_out), emit
+
+
 @jit.subroutine
-def count_equal(data: Any, cursor: Any, count: int, number: int) -> int:
-    """Pass some numbers, and return how many of them are `number`, or a fault. A word's are compared at once."""
-    width, found = cursor.width, 0
-    per_word, ones = WORD_BITS // width if width else WORD_BITS, 0
-    for place in range(per_word if width else 0):
-        ones |= 1 << place * width
-    tops = (ones << width) >> 1
-    lows, wanted = tops - ones, number * ones
-    while count > 0:
-        if cursor.left == 0 and not next_run(data, cursor):
-            return IRREGULAR
-        left = passed = least(count, cursor.left)
-        bit = cursor.bit
-        if bit < 0:
-            found += passed if cursor.repeated == number else 0
-        elif number >> width == 0:
-            found += passed
-            while left > 0:
-                differences = (word_at(data, bit >> 3) >> (bit & 7)) ^ wanted
-                # Any difference in the low bits of a number carries into its top bit.
-                unequal = (((differences & lows) + lows) | differences) & tops
-                found -= count_ones(unequal if left >= per_word else unequal & ((1 << left * width) - 1))
-                bit, left = bit + per_word * width, left - per_word
-        advance(cursor, passed)
-        count -= passed
-    return found
+def unpack(data: Any, bit: int, width: int, out: Any) -> Any:
+    """Fill a uint32 array with the numbers that are packed from a bit on. Returns the greatest."""
+    at, groups = bit >> 3, len(out) // _GROUP if 2 * width <= WORD_BITS else 0
+    a, b, c, d = bit & 7, (bit & 7) + 2 * width, (bit & 7) + 4 * width, (bit & 7) + 6 * width
+    for start in range(0, groups * _GROUP, _GROUP):
+        words = (
+            word_at(data, at),
+            word_at(data, at + (b >> 3)),
+            word_at(data, at + (c >> 3)),
+            word_at(data, at + (d >> 3)),
+        )
+        _unpack_group(words, (a, b & 7, c & 7, d & 7), width, out, start, out[np.uint64(start + _GROUP - 1)])
+        at += width
+    for place in range(groups * _GROUP, len(out)):
+        out[place] = bits_at(data, bit + place * width, width)
+    greatest = np.uint32(0)
+    for number in range(np.uint64(len(out))):
+        greatest = out[number] if out[number] > greatest else greatest
+    return greatest

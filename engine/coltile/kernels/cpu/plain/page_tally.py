@@ -10,12 +10,13 @@ import numpy as np
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, least
 from coltile.kernels.cpu.plain import hybrid
-from coltile.kernels.cpu.plain.buffers import WORD_BYTES, item_at, on_stack, set_item, view, word_at
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES, item_at, on_stack, set_item, view
 from coltile.kernels.cpu.plain.page_rows import PAGE_RECORD_BYTES, copy_of, seek, table_of
 from coltile.kernels.cpu.plain.page_table import DICTIONARY, IRREGULAR, PAGE, STRAY_INDEX, Pages
 from coltile.kernels.cpu.plain.tally import COUNTED, EACH, PIECE, TALLY, find_unusual, take_in
 
 _PIECE_BYTES = PIECE.itemsize
+_BLOCK_BYTES = hybrid.BLOCK_BYTES
 _FEW = 3
 """Two zeros and a NaN."""
 _FEW_BYTES = _FEW * WORD_BYTES
@@ -31,23 +32,28 @@ def tally_pages(pages: Pages, tallies: tuple[int, int], counts: tuple[int, int],
 
 
 @jit.subroutine
-def _count_indices(data: Any, indices: Any, rows: int, counts: Any) -> int:
-    entries = np.uint64(len(counts))
+def _count_indices(data: Any, indices: Any, rows: int, entries: int, counts: Any, chosen: Any) -> int:
+    """Add to the counts of the `chosen` entries, or else of all. Returns 0 or a fault."""
+    block = view(on_stack(_BLOCK_BYTES), hybrid.BLOCK_NUMBERS, np.uint32)
     while rows > 0:
         if indices.left == 0 and not hybrid.next_run(data, indices):
             return IRREGULAR
-        count, bit, width = least(rows, indices.left), indices.bit, indices.width
-        if bit >= 0:
-            mask = (1 << width) - 1
-            for _ in range(count):
-                index, bit = np.uint64(word_at(data, bit >> 3) >> (bit & 7) & mask), bit + width
-                if index >= entries:
-                    return STRAY_INDEX
-                counts[index] += 1
-        elif indices.repeated < len(counts):
-            counts[indices.repeated] += count
+        count = least(rows, indices.left)
+        if indices.bit >= 0:
+            numbers, weight = block[: least(count, hybrid.BLOCK_NUMBERS)], 1
+            greatest, count = np.int64(hybrid.unpack(data, indices.bit, indices.width, numbers)), len(numbers)
         else:
+            numbers, weight = block[:1], count
+            greatest = numbers[0] = indices.repeated
+        if greatest >= entries:
             return STRAY_INDEX
+        for place in range(len(chosen)):
+            wanted, found = np.uint32(chosen[place]), np.uint32(0)
+            for number in range(np.uint64(len(numbers))):
+                found = np.uint32(found + (numbers[number] == wanted))
+            counts[place] += found * weight
+        for number in range(np.uint64(0 if len(chosen) else len(numbers))):
+            counts[numbers[number]] += weight
         hybrid.advance(indices, count)
         rows -= count
     return 0
@@ -59,8 +65,7 @@ def _count_page(data: Any, page_at: int, rows: int, table: Any, counts: Any, cho
 
     Those of a dictionary that is not settled also go to `counts`: of the `chosen` entries, or else of all.
     """
-    spare_at = on_stack(PAGE_RECORD_BYTES)
-    page, present = copy_of(page_at, spare_at), rows
+    page, present = copy_of(page_at, on_stack(PAGE_RECORD_BYTES)), rows
     if rows == page.rows:
         present = page.present
     elif page.present < page.rows:
@@ -70,12 +75,7 @@ def _count_page(data: Any, page_at: int, rows: int, table: Any, counts: Any, cho
     table.rows += present
     if not _is_open_dictionary(table):
         return 0
-    for place in range(len(chosen)):
-        found = hybrid.count_equal(data, copy_of(page_at, spare_at).indices, present, chosen[place])
-        if found < 0:
-            return IRREGULAR
-        counts[place] += found
-    return 0 if len(chosen) else int(_count_indices(data, page.indices, present, counts))
+    return int(_count_indices(data, page.indices, present, table.entries, counts, chosen))
 
 
 @jit.subroutine
