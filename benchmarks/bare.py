@@ -40,7 +40,7 @@ def compressed_pages(data, span):
 
 
 def reads_of(path):
-    """Runs of a row group's chunks, each with its compressed pages."""
+    """The footer, and runs of a row group's chunks, each with its compressed pages."""
     metadata, data, spans = pq.read_metadata(path), np.fromfile(path, np.uint8), []
     for group in range(metadata.num_row_groups):
         first, *others = chunk_ranges(metadata, group)
@@ -48,7 +48,8 @@ def reads_of(path):
         for chunk in others:
             joined = range(spans[-1].start, chunk.stop)
             spans[-1:] = [joined] if len(joined) <= READ_BYTES else [spans[-1], chunk]
-    return [(span, list(compressed_pages(data, span))) for span in spans]
+    footer = range(len(data) - 8 - metadata.serialized_size, len(data) - 8)
+    return [(footer, []), *((span, list(compressed_pages(data, span))) for span in spans)]
 
 
 def field_ends(path):
@@ -79,9 +80,6 @@ class BareBuild:
                 file.write(self.part[:size])
 
     def read(self, path, reads):
-        metadata = pq.read_metadata(path)
-        for group in range(metadata.num_row_groups):
-            list(chunk_ranges(metadata, group))
         with open(path, "rb", buffering=0) as file:
             for span, pages in reads:
                 file.seek(span.start)
