@@ -159,6 +159,10 @@ load = Cache._load_overload
 del Cache._load_overload
 Cache.load_overload = lambda self, signature, context: context.refresh() or load(self, signature, context)
 """,
+    "library": """
+from numba.core.codegen import CPUCodeLibrary
+del CPUCodeLibrary.get_defined_functions
+""",
 }
 
 
@@ -166,6 +170,13 @@ Cache.load_overload = lambda self, signature, context: context.refresh() or load
 @pytest.mark.parametrize("change", CHANGES)
 def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
     assert [cache_traffic(tmp_path, CHANGES[change] + SMALL_JOB) for _ in range(2)] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.slow
+def test_a_kernel_is_cached_without_its_bitcode(tmp_path, filled_cache):
+    cache_traffic(tmp_path, CHANGES["library"] + SMALL_JOB)
+    (lean,), (whole,) = (folder.rglob("*.nbc") for folder in (filled_cache, tmp_path))
+    assert lean.stat().st_size < 0.9 * whole.stat().st_size
 
 
 NO_TARGET = """

@@ -10,6 +10,7 @@ from typing import Any
 
 LEAN_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 """Leave out Numba's allocator and its C entry point. Numba refuses an option that it does not know."""
+_EMPTY_FUNCTION = 'define void @"{}"() {{ ret void }}'
 
 _dispatchers: list[Any] = []
 """They own the code of the entries."""
@@ -23,6 +24,25 @@ def skip_compiler_set_up(dispatcher: Any) -> None:
     """
     cache = dispatcher._cache
     cache.load_overload = cache._load_overload
+
+
+def cache_no_bitcode(dispatcher: Any) -> None:
+    """Save a function without the bitcode that lets others inline it, whose parsing is most of a load.
+
+    Numba also learns from the bitcode which entry points there are, so an empty function stands for each.
+    """
+    from llvmlite.binding import Linkage, parse_assembly
+
+    cache, save = dispatcher._cache, dispatcher._cache.save_overload
+
+    def save_without_bitcode(signature: Any, result: Any) -> None:
+        with suppress(AttributeError):
+            library = result.library
+            entries = [each.name for each in library.get_defined_functions() if each.linkage == Linkage.external]
+            library._shared_module = parse_assembly("\n".join(map(_EMPTY_FUNCTION.format, entries)))
+        save(signature, result)
+
+    cache.save_overload = save_without_bitcode
 
 
 def entry_of(dispatcher: Any, signature: tuple[Any, ...]) -> Callable[..., Any]:

@@ -148,6 +148,7 @@ def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -
             dispatcher = numba.njit(cache=cached, **options)(function)
             if cached and lean:
                 internals.skip_compiler_set_up(dispatcher)
+                internals.cache_no_bitcode(dispatcher)
             if cached:
                 _load_or_compile(dispatcher, signature)
             else:
