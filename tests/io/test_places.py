@@ -1,5 +1,7 @@
 """The chunks that a kernel finds in a footer, against pyarrow's parser."""
 
+import pickle
+
 import dask
 import fastparquet
 import numpy as np
@@ -79,7 +81,7 @@ def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path
 
 def test_a_footer_that_the_kernel_refuses_is_read_by_pyarrow(tmp_path, device, monkeypatch):
     monkeypatch.setattr(footer, "find_chunks", lambda *_: False)
-    monkeypatch.setattr("coltile.io.parquet.survey._WIDE_COLUMNS", 2)
+    monkeypatch.setattr("coltile.io.parquet.footers._WIDE_COLUMNS", 2)
     pq.write_table(table := pa.table({"x": [1.5, None, 3], "y": ["a", "b", None]}), tmp_path / "a")
     ds = ct.read_parquet(tmp_path, device=device)
     assert ds.to_arrow() == table
@@ -95,6 +97,12 @@ def test_a_footer_is_walked_once_for_a_sparse_take_and_pyarrow_never_opens_the_f
     with dask.config.set(scheduler="sync"):
         assert ds.take(rows).to_arrow()["x"].to_pylist() == rows.tolist()
     assert len(walks) == 1
+
+
+def test_a_task_carries_only_the_leaves_of_its_own_columns(tmp_path):
+    pq.write_table(pa.table({f"column {number}": [1] for number in range(400)}), tmp_path / "a")
+    plan = query_of(ct.read_parquet(tmp_path, device="cpu")).plan
+    assert b"column 6" not in pickle.dumps(plan.narrow(["column 5"]).cut(range(1), []).source)
 
 
 def test_files_with_one_arrow_schema_in_their_notes_can_differ_in_having_levels(tmp_path, monkeypatch):

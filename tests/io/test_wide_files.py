@@ -89,7 +89,7 @@ def test_a_cut_footer_keeps_every_type(store_schema, spark_times, tmp_path, monk
         [numbers.cast("timestamp[ms]")]
     )
 
-    monkeypatch.setattr("coltile.io.parquet.survey._WIDE_COLUMNS", 1)
+    monkeypatch.setattr("coltile.io.parquet.footers._WIDE_COLUMNS", 1)
     rows = ct.read_parquet(tmp_path, columns=names, device="cpu", partition_rows=3)
     footers.clear()
     reference.assert_same(rows.to_arrow(), expected)
@@ -98,7 +98,7 @@ def test_a_cut_footer_keeps_every_type(store_schema, spark_times, tmp_path, monk
 
 @pytest.mark.parametrize("writer", pages.WRITERS)
 def test_the_footer_of_every_writer_can_be_cut(writer, tmp_path, monkeypatch, footers):
-    monkeypatch.setattr("coltile.io.parquet.survey._WIDE_COLUMNS", 1)
+    monkeypatch.setattr("coltile.io.parquet.footers._WIDE_COLUMNS", 1)
     random = np.random.default_rng(len(writer))
     written = pages.random_table(random, 5_000, 20).append_column("flag", pa.array(random.random(5_000) < 0.5))
     pages.WRITERS[writer](random, written, tmp_path / "a", 2_048)
@@ -119,7 +119,7 @@ def test_a_remote_task_fetches_only_its_own_share_of_a_footer(tmp_path):
 
 
 def test_files_past_the_limit_on_places_share_one_opening_among_their_blocks(tmp_path, parses, monkeypatch):
-    monkeypatch.setattr("coltile.io.parquet.survey._MOST_PLACES", 0)
+    monkeypatch.setattr("coltile.io.parquet.footers._MOST_PLACES", 0)
     expected = table(0, "bool").append_column("paged", pa.array(range(60)))
     pq.write_table(expected, tmp_path / "a", row_group_size=30)
     rows = ct.read_parquet(tmp_path, memory="4MiB")

@@ -99,7 +99,7 @@ def walk_damaged_footers(random, path, data):
             chunks = file.places_of(schema.names, range(len(file.group_rows)), ranges).chunks
             assert 0 <= chunks[..., :2].min() <= chunks[..., :2].max() <= len(data)
         with suppress(IrregularError), open_ranges(source) as ranges:
-            spans = Outline.of(ranges, {schema.names[0]: 0}, schema, len(schema)).spans
+            spans = Outline.of(ranges, file.footer, file.leaves, schema).spans
             assert len(data) - 8 - footer_bytes <= spans.min() <= spans.max() <= len(data) - 8
 
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from coltile.columns.arrow import single_column
 from coltile.errors import DataError
+from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened, read_errors
-from coltile.io.parquet.survey import ParquetFile
 from coltile.io.ranges import Ranges, open_ranges
 from coltile.kernels import Backend
 from coltile.table.batch import Batch

@@ -13,11 +13,11 @@ from functools import partial
 from coltile.io.ahead import abreast
 from coltile.io.parquet.band import Band
 from coltile.io.parquet.decoding import Request, decode_file
+from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.packing import PackedBand, Shipment, packed_band
 from coltile.io.parquet.paths import IrregularError
 from coltile.io.parquet.reading import after_pages
 from coltile.io.parquet.stretches import stretches
-from coltile.io.parquet.survey import ParquetFile
 from coltile.kernels import backend_for
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.cuda.staging import SENDERS

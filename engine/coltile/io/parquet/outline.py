@@ -14,9 +14,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from coltile.io.parquet import thrift
-from coltile.io.parquet.opening import footer_range
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.places import numbered
+from coltile.io.parquet.places import Leaves, numbered
 from coltile.io.ranges import Ranges
 
 # The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
@@ -44,9 +43,8 @@ class Outline:
     has_orders: bool
 
     @classmethod
-    def of(cls, ranges: Ranges, leaves: Mapping[str, int], schema: pa.Schema, num_leaves: int) -> "Outline":
-        """`leaves` are the numbers of the flat columns. Raises `IrregularError`."""
-        footer = footer_range(ranges)
+    def of(cls, ranges: Ranges, footer: range, leaves: Leaves, schema: pa.Schema) -> "Outline":
+        """Raises `IrregularError`."""
         data = ranges.read([footer])
         own = thrift.fields_of(data, 0)
         elements = thrift.structs_of(data, own.get(_SCHEMA))
@@ -56,11 +54,11 @@ class Outline:
         for start in thrift.structs_of(data, own.get(_GROUPS))[:-1].tolist():
             chunks = thrift.structs_of(data, thrift.fields_of(data, start).get(_CHUNKS))
             spans.append((chunks[:-1], chunks[1:]))
-        if _ENCRYPTION in own or any(len(starts) != num_leaves for starts, _ in spans):
+        if _ENCRYPTION in own or any(len(starts) != leaves.total for starts, _ in spans):
             raise IrregularError
-        flat = footer.start + np.array(spans).transpose(0, 2, 1)[:, list(leaves.values())]
+        flat = footer.start + np.array(spans).transpose(0, 2, 1)[:, [leaf.number for leaf in leaves.flat.values()]]
         kept = {id: own[id].value(data) for id in (_VERSION, _WRITER) if id in own}
-        return cls(numbered(leaves), schema, range(len(spans) - 1), flat, kept, _ORDERS in own)
+        return cls(numbered(leaves.flat), schema, range(len(spans) - 1), flat, kept, _ORDERS in own)
 
     def only(self, names: Iterable[str], groups: range) -> "Outline | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""

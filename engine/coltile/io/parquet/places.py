@@ -7,6 +7,7 @@ the columns, so the places of a wide file are noted when it is surveyed, and eac
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,15 +25,18 @@ class Leaf(NamedTuple):
     is_optional: bool
 
 
-class Footer(NamedTuple):
-    """What it takes to find chunks in a footer that pyarrow has accepted."""
+@dataclass(frozen=True, eq=False)
+class Leaves:
+    """Files with one schema share them."""
 
-    place: range
-    num_leaves: int
-    leaves: Mapping[str, Leaf]
+    total: int
+    flat: Mapping[str, Leaf]
 
-    def only(self, names: Iterable[str]) -> "Footer":
-        return self._replace(leaves={name: self.leaves[name] for name in names if name in self.leaves})
+
+@lru_cache(maxsize=64)
+def only_leaves(leaves: Leaves, names: tuple[str, ...]) -> Leaves:
+    """Those of the names that are there. The results are shared too."""
+    return Leaves(leaves.total, {name: leaves.flat[name] for name in names if name in leaves.flat})
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +49,13 @@ class Places:
     """By row group and column: the `PLACE_FIELDS`."""
 
     @classmethod
-    def of(
-        cls, ranges: Ranges, footer: Footer, group_rows: Sequence[int], names: Iterable[str], groups: range
-    ) -> "Places":
-        """Of those of the names that the file has. Raises `IrregularError`."""
-        kept = sorted(filter(footer.leaves.__contains__, names), key=footer.leaves.__getitem__)
-        leaves = [footer.leaves[name] for name in kept]
-        chunks = _all_chunks(ranges, footer, group_rows)[groups.start : groups.stop]
-        optional = np.array([leaf.is_optional for leaf in leaves], np.bool_)
-        return cls(numbered(kept), groups, optional, chunks.take([leaf.number for leaf in leaves], axis=1))
+    def of(cls, chunks: NDArray[np.int64], leaves: Leaves, names: Iterable[str], groups: range) -> "Places":
+        """Of those of the names that are flat, from `all_chunks`."""
+        kept = sorted(filter(leaves.flat.__contains__, names), key=leaves.flat.__getitem__)
+        chosen = [leaves.flat[name] for name in kept]
+        optional = np.array([leaf.is_optional for leaf in chosen], np.bool_)
+        chunks = chunks[groups.start : groups.stop].take([leaf.number for leaf in chosen], axis=1)
+        return cls(numbered(kept), groups, optional, chunks)
 
     def only(self, names: Iterable[str], groups: range) -> "Places | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -86,15 +88,16 @@ class _Kept(threading.local):
 _KEPT = _Kept()
 
 
-def _all_chunks(ranges: Ranges, footer: Footer, group_rows: Sequence[int]) -> NDArray[np.int64]:
+def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_leaves: int) -> NDArray[np.int64]:
+    """By row group and leaf, from a footer that pyarrow has accepted. Raises `IrregularError`."""
     # They import Numba.
     from coltile.kernels.cpu.plain.footer import find_chunks
     from coltile.kernels.cpu.plain.page_table import PLACE_FIELDS
 
     source = ranges.source
     if (key := (source.listing, source.location)) != _KEPT.key:
-        chunks = np.empty((len(group_rows), footer.num_leaves, len(PLACE_FIELDS)), np.int64)
-        if not find_chunks(ranges.read([footer.place]), np.array(group_rows, np.int64), source.size, chunks):
+        chunks = np.empty((len(group_rows), num_leaves, len(PLACE_FIELDS)), np.int64)
+        if not find_chunks(ranges.read([footer]), np.array(group_rows, np.int64), source.size, chunks):
             raise IrregularError
         _KEPT.key, _KEPT.chunks = key, chunks
     return _KEPT.chunks

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from coltile.io.parquet.decoding import Request, decode_file
+from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.survey import ParquetFile
 from coltile.table.batch import Batch
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import pyarrow as pa
 from coltile.io.parquet.band import Band
 from coltile.io.parquet.chunks import Chunks
 from coltile.io.parquet.decoding import Request, decode, opened_for, with_keys
+from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.opening import announce, leaves_of
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.survey import ParquetFile
 from coltile.io.ranges import open_ranges
 from coltile.ops.entries import PagedColumn
 from coltile.table.batch import Batch

@@ -12,11 +12,12 @@ import pyarrow as pa
 from coltile.errors import ColtileError
 from coltile.io.files import for_each_file
 from coltile.io.parquet.decoding import Request, decode_file
+from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.reading import read_file, read_stretches
 from coltile.io.parquet.sizes import ColumnSize
-from coltile.io.parquet.survey import ParquetFile, Survey
+from coltile.io.parquet.survey import Survey
 from coltile.io.ranges import fetched_ahead
 from coltile.kernels.cuda import CudaBackend
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
