@@ -59,7 +59,7 @@ class Chunks:
         self._records_at = address(words)
         if self._columns:
             words[:, :, _PLACE] = places.chunks
-            words[:, :, _ROWS] = [[[each]] for each in rows]
+            words[:, :, _ROWS] = np.array(rows)[:, None, None]
             words[:, :, _CONSTANTS] = list(map(_constants, self._columns, places.optional.tolist()))
 
     def take_room(self) -> Room:
@@ -102,7 +102,7 @@ def _cuts(starts: list[int], stops: list[int], sizes: list[int], codecs: list[in
     """The first chunk of each run, and then the number of chunks."""
     room_bytes, run_codec = 0, None
     for number, (start, stop, size, codec) in enumerate(zip(starts, stops, sizes, codecs, strict=True)):
-        held_bytes = BAND_BYTES if size > WHOLE_CHUNK_BYTES else size if size > stop - start else stop - start
+        held_bytes = BAND_BYTES if size > WHOLE_CHUNK_BYTES else max(size, stop - start)
         if held_bytes > room_bytes or codec != run_codec:
             room_bytes, run_codec = BAND_BYTES, codec
             yield number

@@ -139,15 +139,18 @@ def _unpack_group(_: Any, words: Any, shifts: Any, width: Any, out: Any, at: Any
 def unpack(data: Any, bit: int, width: int, out: Any) -> Any:
     """Fill a uint32 array with the numbers that are packed from a bit on. Returns the greatest."""
     at, groups = bit >> 3, len(out) // _GROUP if 2 * width <= WORD_BITS else 0
-    a, b, c, d = bit & 7, (bit & 7) + 2 * width, (bit & 7) + 4 * width, (bit & 7) + 6 * width
+    # The bits at which a group's pairs begin, counted from its first byte.
+    pairs = bit & 7, (bit & 7) + 2 * width, (bit & 7) + 4 * width, (bit & 7) + 6 * width
+    shifts = pairs[0], pairs[1] & 7, pairs[2] & 7, pairs[3] & 7
     for start in range(0, groups * _GROUP, _GROUP):
         words = (
             word_at(data, at),
-            word_at(data, at + (b >> 3)),
-            word_at(data, at + (c >> 3)),
-            word_at(data, at + (d >> 3)),
+            word_at(data, at + (pairs[1] >> 3)),
+            word_at(data, at + (pairs[2] >> 3)),
+            word_at(data, at + (pairs[3] >> 3)),
         )
-        _unpack_group(words, (a, b & 7, c & 7, d & 7), width, out, start, out[np.uint64(start + _GROUP - 1)])
+        # The last place is indexed only so that a bounds check sees it.
+        _unpack_group(words, shifts, width, out, start, out[np.uint64(start + _GROUP - 1)])
         at += width
     for place in range(groups * _GROUP, len(out)):
         out[place] = bits_at(data, bit + place * width, width)
