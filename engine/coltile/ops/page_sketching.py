@@ -1,47 +1,57 @@
 """Sketch a block's columns from their pages. Only the rows of the samples are ever made."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from coltile.columns.arrow import host_array
 from coltile.columns.column import Column
 from coltile.kernels import backend_for
 from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.buffers import WORD_BYTES
 from coltile.kernels.cpu.plain.page_labels import KnownLabels
 from coltile.kernels.cpu.plain.page_samples import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages
-from coltile.kernels.cpu.plain.sampling import rows_within
+from coltile.kernels.cpu.plain.sampling import write_rows_within
 from coltile.ops.entries import Band, Load, PagedColumn, label_arrays
 from coltile.ops.fitting import Rule
 from coltile.ops.forecast import Counts
-from coltile.ops.sample import LAST_HASH, MOST_SAMPLE_ROWS
+from coltile.ops.sample import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS
 from coltile.ops.samplers import Candidates, sample_records
 from coltile.ops.sketching import Sketcher
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
+_DRAWN_ROW_BYTES = WORD_BYTES + SCRATCH_ROW_BYTES + HASH_BYTES
 
 
 class _Drawn:
-    """The rows of one batch that the samples so far have wanted."""
+    """The rows of a batch that the samples so far have wanted. One batch after another uses the same memory."""
 
-    def __init__(self, rows: range, first_row: int, salt: int) -> None:
-        self.source_rows, self._salt = range(first_row, first_row + len(rows)), salt
+    def __init__(self, salt: int) -> None:
+        self._salt, self._room = salt, np.empty(0, np.uint8)
+        self.begin(range(0), 0)
+
+    def begin(self, rows: range, first_row: int) -> None:
+        self.source_rows = range(first_row, first_row + len(rows))
         self.draw = Draw(rows.start, rows.stop, -1, 0, 0, 0, 0)
-        self._arrays: list[NDArray[Any]] = []
 
     def widen(self, threshold: int) -> bool:
         """Returns whether the threshold was beyond its reach."""
         if threshold <= self.draw.reach:
             return False
-        reach = min(int(threshold * _SPARE_REACH), LAST_HASH)
-        self._arrays.clear()
-        places, hashes = rows_within(self.source_rows, self._salt, reach)
-        self._arrays += places, hashes, np.empty(len(places) * SCRATCH_ROW_BYTES, np.uint8)
-        self.draw = Draw(self.draw.start, self.draw.stop, reach, len(places), *map(address, self._arrays))
+        reach, rows = min(int(threshold * _SPARE_REACH), LAST_HASH), len(self.source_rows)
+        if len(self._room) < rows * _DRAWN_ROW_BYTES:
+            self.release()
+            self._room = np.empty(rows * _DRAWN_ROW_BYTES, np.uint8)
+        places_at = address(self._room)
+        scratch_at, hashes_at = places_at + rows * WORD_BYTES, places_at + rows * (WORD_BYTES + SCRATCH_ROW_BYTES)
+        count = write_rows_within(self.source_rows, self._salt, reach, places_at, hashes_at)
+        self.draw = Draw(self.draw.start, self.draw.stop, reach, count, places_at, hashes_at, scratch_at)
         return True
+
+    def release(self) -> None:
+        """Let go of the memory, and so of the draw."""
+        self._room, self.draw = np.empty(0, np.uint8), self.draw._replace(reach=-1, rows=0)
 
 
 class PageSketcher(Sketcher):
@@ -52,13 +62,14 @@ class PageSketcher(Sketcher):
     ) -> None:
         super().__init__(rules, salt, rows, pooled, total_rows)
         self._host, self._foresees = backend_for("cpu"), total_rows > 0
-        self._known = KnownLabels(len(rules))
+        self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
         self._is_text = np.array([rule.labelled for rule in rules.values()])
         self._samplers.is_paused[:] = self._is_text
 
     def add_pages(self, bands: Sequence[Band], rows: range, others: Mapping[str, Column], first_row: int) -> None:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
-        forecast, tallies, drawn = self._forecast, self._tallies, _Drawn(rows, first_row, self._salt)
+        forecast, tallies, drawn = self._forecast, self._tallies, self._drawn
+        drawn.begin(rows, first_row)
         forecast.advance(len(rows))
         outlook = Outlook(min(self._sample_rows, MOST_SAMPLE_ROWS), *forecast.growth)
         self._samplers.least_rows[:] = self._pooled(tallies.ordinary_rows)
@@ -69,9 +80,8 @@ class PageSketcher(Sketcher):
                 self._sample_labels(band, rows, texts, outlook, drawn)
             band.release(rows.stop)
         if others:
-            source_rows = drawn.source_rows
-            del drawn
-            self._add_columns(others, Candidates(source_rows, self._salt, self._host), self._host)
+            drawn.release()
+            self._add_columns(others, Candidates(drawn.source_rows, self._salt, self._host), self._host)
         if self._foresees:
             forecast.review(tallies.found)
             tallies.is_rough[:] = forecast.unsampled

@@ -42,10 +42,17 @@ def rows_within(
     A hash is the upper half of `ops.hashing.mix`. A range has the step 1.
     """
     places, hashes = np.empty(len(rows), np.int64), np.empty(len(rows), np.uint32)
+    count = write_rows_within(rows, salt, threshold, address(places), address(hashes))
+    return places[:count], hashes[:count]
+
+
+def write_rows_within(
+    rows: range | NDArray[np.int64], salt: int, threshold: int, places_at: int, hashes_at: int
+) -> int:
+    """`rows_within`, into room for all the rows. Returns how many there are."""
     first, rows_at = (rows.start, 0) if isinstance(rows, range) else (0, address(rows))
     signed_salt = salt - (salt >> 63 << 64)
-    count = _hashing()(first, rows_at, len(rows), signed_salt, threshold, address(places), address(hashes))
-    return places[:count], hashes[:count]
+    return int(_hashing()(first, rows_at, len(rows), signed_salt, threshold, places_at, hashes_at))
 
 
 @jit.inlined
