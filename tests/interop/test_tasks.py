@@ -263,7 +263,7 @@ def test_features_choose_the_columns_and_their_order(trainer):
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])
 def test_a_lightgbm_model_is_continued_as_lightgbm_would(device, task):
     trainer, y = Trainer("lightgbm"), column("grade") % (2 if task == "binary" else 3)
-    library, params, ds = trainer.library, trainer.params(task), dataset(device, y=y)
+    library, params, ds = trainer.package, trainer.params(task), dataset(device, y=y)
     first = trainer.train(ds, task, rounds=3)
     model = trainer.train(ds.slice(300, None), task, rounds=4, init_model=first, evals=[ds])
     earlier = library.train(params, library.Dataset(MATRIX, y), 3)
@@ -341,7 +341,7 @@ def test_mistakes_are_refused_before_any_feature_is_read(trainer):
 
 
 def test_parameters_that_the_trainer_has_are_taken(trainer):
-    estimator = trainer.library.XGBRegressor if trainer.name == "xgboost" else trainer.library.LGBMRegressor
+    estimator = trainer.package.XGBRegressor if trainer.name == "xgboost" else trainer.package.LGBMRegressor
     params = estimator(n_jobs=1, random_state=0, reg_alpha=0.1, learning_rate=0.2).get_params()
     if trainer.name == "xgboost":
         names = set(params) - {"kwargs", "n_estimators", "callbacks", "early_stopping_rounds", "feature_types"}

@@ -225,7 +225,7 @@ def test_early_stopping_keeps_the_best_round(trainer, tmp_path):
     if trainer.name == "xgboost":
         options, first = {"early_stopping_rounds": 3, "evals_result": history}, 0
     else:
-        callbacks = [trainer.library.early_stopping(3, verbose=False), trainer.library.record_evaluation(history)]
+        callbacks = [trainer.package.early_stopping(3, verbose=False), trainer.package.record_evaluation(history)]
         options, first = {"callbacks": callbacks}, 1
     model = trainer.train(ds, rounds=300, evals=[(ct.from_arrow(held_out, device="cpu"), "held")], **options)
     (losses,) = history["held"].values()
@@ -401,7 +401,7 @@ def test_the_flights_are_exact_and_as_accurate_as_with_the_trainers_own_bins(tra
     table = flights_table.filter(pc.is_valid(flights_table["late"]))[::4]
     table = table.select(FEATURES).append_column("y", table["late"])
     ds, y, fold = binned(table), table["y"].to_numpy(), np.random.default_rng(0).integers(0, 5, len(table))
-    matrix, library = as_matrix(table, ds.bins), trainer.library
+    matrix, library = as_matrix(table, ds.bins), trainer.package
     params, ours, theirs = trainer.params("binary") | {"learning_rate": 0.2}, [], []
     for test in (fold == number for number in range(5)):
         model = trainer.train(ds.take(~test), "binary", rounds=15, params=params)

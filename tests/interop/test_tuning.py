@@ -53,7 +53,7 @@ def test_the_best_score_is_that_of_the_model_on_the_last_evaluation_set(trainer,
 @pytest.mark.parametrize("save_best", [None, True])
 def test_dart_with_early_stopping_gives_the_model_that_was_evaluated(save_best):
     trainer, held_out, history = Trainer("xgboost"), simple(300, seed=1), {}
-    callbacks = [trainer.library.callback.EarlyStopping(rounds=5, save_best=True)]
+    callbacks = [trainer.package.callback.EarlyStopping(rounds=5, save_best=True)]
     options = {"callbacks": callbacks} if save_best else stopping(trainer, 5)
     params = {"booster": "dart", "rate_drop": 0.3, "learning_rate": 0.8}
     evals = [ct.from_arrow(held_out, device="cpu")]
@@ -125,7 +125,7 @@ def test_contributions_are_the_boosters_and_sum_to_the_margin(trainer, device, t
     ds = binned(table, device, partition_rows=170)
     model, matrix = trainer.train(ds, task, rounds=4), as_matrix(table, ds.bins)
     if trainer.name == "xgboost":
-        rows = trainer.library.DMatrix(model.booster_input(table), enable_categorical=True)
+        rows = trainer.package.DMatrix(model.booster_input(table), enable_categorical=True)
         expected = model.booster.predict(rows, pred_contribs=True)
     else:
         expected = model.booster.predict(matrix, pred_contrib=True)
@@ -213,7 +213,7 @@ def test_containers_that_do_not_suit_the_training_are_refused(trainer):
 def test_a_booster_of_the_users_own_becomes_a_model(trainer, max_bins):
     table = simple(500).append_column("z[0]", pa.array(np.where(np.arange(500) % 2, np.nan, 1.0)))
     ds, features = binned(table.append_column("unused", table["y"]), max_bins=max_bins), ["z[0]", "tree", "x"]
-    booster = trainer.library.train(trainer.params(), container(trainer, ds, features=features), 20)
+    booster = trainer.package.train(trainer.params(), container(trainer, ds, features=features), 20)
     model, expected = trainer.module.from_booster(booster, ds.bins), trainer.train(ds, rounds=20, features=features)
     assert list(model.bins) == features
     np.testing.assert_allclose(model.predict(table), expected.predict(table), atol=1e-6)
@@ -228,11 +228,11 @@ def test_from_booster_keeps_the_best_round_and_takes_classes_and_offset(trainer)
     first = container(trainer, train, "class", offset="offset")
     second, params = container(trainer, test, "class", offset="offset", ref=first), trainer.params("binary")
     if trainer.name == "xgboost":
-        booster = trainer.library.train(
+        booster = trainer.package.train(
             params, first, 50, evals=[(second, "a")], verbose_eval=False, **stopping(trainer)
         )
     else:
-        booster = trainer.library.train(params | {"early_stopping": 3}, first, 50, valid_sets=[second])
+        booster = trainer.package.train(params | {"early_stopping": 3}, first, 50, valid_sets=[second])
     model = trainer.module.from_booster(booster, ds.bins, classes=["yes", "no"], offset="offset")
     expected = trainer.train(train, "binary", 50, label="class", offset="offset", evals=[test], **stopping(trainer))
     assert (model.best_iteration, model.best_score) == (expected.best_iteration, pytest.approx(expected.best_score))
@@ -247,13 +247,13 @@ def test_from_booster_warns_of_a_dart_that_went_past_its_best_round():
     first = container(trainer, ds)
     evals = [(container(trainer, ct.from_arrow(simple(300, seed=1), device="cpu"), ref=first), "a")]
     params = trainer.params() | {"booster": "dart", "rate_drop": 0.3, "learning_rate": 0.8}
-    booster = trainer.library.train(params, first, 60, evals=evals, verbose_eval=False, early_stopping_rounds=3)
+    booster = trainer.package.train(params, first, 60, evals=evals, verbose_eval=False, early_stopping_rounds=3)
     with pytest.warns(ct.ColtileWarning, match="reweighed"):
         trainer.module.from_booster(booster, ds.bins)
 
 
 def test_a_booster_that_was_not_trained_on_these_codes_is_refused(trainer):
-    ds, library, names = dataset(), trainer.library, ["a", "b", "c"]
+    ds, library, names = dataset(), trainer.package, ["a", "b", "c"]
     own, y = library.train(trainer.params(), container(trainer, ds), 5), TABLE["y"].to_numpy()
     if trainer.name == "xgboost":
         raw = library.DMatrix(MATRIX / 7, y, feature_names=names, feature_types=["q"] * 3)

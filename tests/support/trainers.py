@@ -20,7 +20,7 @@ class Trainer:
         return importlib.import_module(f"coltile.interop.{self.name}")
 
     @property
-    def library(self):
+    def package(self):
         return importlib.import_module(self.name)
 
     def params(self, task="regression"):
@@ -43,7 +43,7 @@ class Trainer:
 
     def reloaded(self, booster, folder):
         booster.save_model(path := folder / "booster.json")
-        return self.library.Booster(model_file=path)
+        return self.package.Booster(model_file=path)
 
 
 def binned(table, device="cpu", partition_rows=None, **options):
@@ -94,7 +94,7 @@ def task_table(rows):
 
 def alone(trainer, params, matrix, y, rounds, offset=None, **fields):
     """The predicting function of a model that the library makes of raw values, and its metric on those rows."""
-    library, params, history = trainer.library, trainer.params() | params, {}
+    library, params, history = trainer.package, trainer.params() | params, {}
     if trainer.name == "xgboost":
         rows = library.DMatrix(matrix, y, base_margin=offset, nthread=1, **fields)
         booster = library.train(params, rows, rounds, evals=[(rows, "a")], evals_result=history, verbose_eval=False)
