@@ -3,7 +3,6 @@
 import pickle
 
 import dask
-import fastparquet
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,7 +40,7 @@ def found_by_pyarrow(path, names):
 
 
 def rewrite_footer(path, change):
-    data, described = path.read_bytes(), fastparquet.ParquetFile(path).fmd
+    data, described = path.read_bytes(), pytest.importorskip("fastparquet").ParquetFile(path).fmd
     change(described)
     new = bytes(described.to_bytes())
     path.write_bytes(
