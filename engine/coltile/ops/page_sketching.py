@@ -75,9 +75,9 @@ class PageSketcher(Sketcher):
         self._samplers.least_rows[:] = self._pooled(tallies.ordinary_rows)
         for band in bands:
             self._tally(band, rows)
-            self._sample_numbers(band, rows, outlook, drawn)
+            self._sample_numbers(band, rows, outlook)
             if texts := {number: each for number, each in band.texts.items() if not forecast.unsampled[number]}:
-                self._sample_labels(band, rows, texts, outlook, drawn)
+                self._sample_labels(band, rows, texts, outlook)
             band.release(rows.stop)
         if others:
             drawn.release()
@@ -118,8 +118,8 @@ class PageSketcher(Sketcher):
         else:
             self._known.set(column.number, *label_arrays(known))
 
-    def _sample_numbers(self, band: Band, rows: range, outlook: Outlook, drawn: _Drawn) -> None:
-        samplers = self._samplers
+    def _sample_numbers(self, band: Band, rows: range, outlook: Outlook) -> None:
+        samplers, drawn = self._samplers, self._drawn
         state = samplers.records_at, self._tallies.place, outlook
         for load in band.loaded(rows):
             page, column = sample_pages(load.pages, 0, *state, drawn.draw)
@@ -129,11 +129,9 @@ class PageSketcher(Sketcher):
                 page, column = sample_pages(load.pages, page, *state, drawn.draw)
             band.check(page)
 
-    def _sample_labels(
-        self, band: Band, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook, drawn: _Drawn
-    ) -> None:
+    def _sample_labels(self, band: Band, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook) -> None:
         """Positions go to a sample of their own first, so that only the labels that they have are kept."""
-        thresholds = self._thresholds([column.name for column in texts.values()])
+        drawn, thresholds = self._drawn, self._thresholds([column.name for column in texts.values()])
         drawn.widen(max(thresholds.values()))
         # A sample holds no zero.
         labels, capacity = band.labels(rows, texts, first=1), drawn.draw.rows + 1

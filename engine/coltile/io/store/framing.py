@@ -71,11 +71,11 @@ class Framed(NamedTuple):
 def framed(fields: Sequence[Field], layout: bytes) -> Framed:
     """The file of some data fields. `layout` and their checksums follow them."""
     frame = _frame((*[field.type for field in fields], _LAYOUT_TYPE, _CHECKSUM_TYPE))
-    head, body = len(frame.opening), _Body()
-    checksums = body.add(fields, head)
+    body = _Body(head := len(frame.opening))
+    checksums = body.add(fields)
     tail, data_pieces = head + body.size, len(body.pieces)
-    body.add([number_field(np.frombuffer(layout, _LAYOUT_TYPE))], head)
-    body.add([number_field(np.array(checksums, _CHECKSUM_TYPE))], head)
+    body.add([number_field(np.frombuffer(layout, _LAYOUT_TYPE))])
+    body.add([number_field(np.array(checksums, _CHECKSUM_TYPE))])
     opening, closing = frame.around(body)
     ending = b"".join([*body.pieces[data_pieces:], closing])
     pieces = [opening, *body.pieces[:data_pieces], ending]
@@ -85,7 +85,9 @@ def framed(fields: Sequence[Field], layout: bytes) -> Framed:
 class _Body:
     """Fields end to end. Each buffer fills whole words."""
 
-    def __init__(self) -> None:
+    def __init__(self, head: int) -> None:
+        """It begins at `head` in its file."""
+        self._head = head
         self.pieces: list[Any] = []
         self.size = 0
         self.nodes: list[int] = []
@@ -93,8 +95,8 @@ class _Body:
         self.buffers: list[int] = []
         """The place and the size of each."""
 
-    def add(self, fields: Iterable[Field], head: int) -> list[int]:
-        """Returns for each where it ends in a file whose body begins at `head`, and its checksum."""
+    def add(self, fields: Iterable[Field]) -> list[int]:
+        """Returns for each where it ends in the file, and its checksum."""
         checksums: list[int] = []
         pieces, nodes, places, at = self.pieces, self.nodes, self.buffers, self.size
         for _, length, null_count, buffers in fields:
@@ -113,7 +115,7 @@ class _Body:
                     pieces.append(padding := bytes(-at % _WORD_BYTES))
                     digest.update(padding)
                     at += len(padding)
-            checksums += head + at, digest.intdigest()
+            checksums += self._head + at, digest.intdigest()
         self.size = at
         return checksums
 
