@@ -14,8 +14,9 @@ def task_was_cancelled() -> bool:
     Where that cannot be told, the answer is no, and an interrupted task then finishes its partition.
     """
     try:
-        thread = sys.modules["distributed.utils"].thread_state
-        return bool(thread.execution_state["worker"].state.tasks[thread.key].state == "cancelled")
+        # Most jobs have no worker, and an exception for each batch would hold the GIL for long.
+        thread = vars(utils.thread_state) if (utils := sys.modules.get("distributed.utils")) else None
+        return bool(thread and thread["execution_state"]["worker"].state.tasks[thread["key"]].state == "cancelled")
     except (AttributeError, LookupError, TypeError):
         return False
 

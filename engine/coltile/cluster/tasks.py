@@ -15,14 +15,18 @@ from coltile.plan.sink import MergingSink, Sink
 from coltile.table.batch import Batch
 from coltile.table.concat import concat
 
-local_job = threading.local()
-"""In the threads of a job without a cluster, `cancelled` is the event that tells them to stop."""
+
+class _LocalJob(threading.local):
+    cancelled: threading.Event | None = None
+    """In the threads of a job without a cluster, it tells them to stop."""
+
+
+local_job = _LocalJob()
 
 
 def stop_if_cancelled() -> None:
     """Stop a task whose job has ended."""
-    cancelled = getattr(local_job, "cancelled", None)
-    if cancelled is not None and cancelled.is_set():
+    if (cancelled := local_job.cancelled) is not None and cancelled.is_set():
         raise CancelledError
     if task_was_cancelled():
         from distributed import Reschedule

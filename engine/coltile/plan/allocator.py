@@ -17,6 +17,7 @@ import pyarrow as pa
 
 _LEAST_SLACK_BYTES = 1 << 20
 _GLIBC_BLOCK_BYTES = 1 << 24
+_MOST_SKIPPED_LOOKS = 15
 
 _earlier_start_bytes = 0
 """The resident bytes when the last job began."""
@@ -45,6 +46,12 @@ def _resident_bytes() -> int:
     return int(_process(os.getpid()).memory_info().rss)
 
 
+def _freed_bytes() -> int:
+    """All that Arrow's allocator has ever been given back."""
+    pool = pa.default_memory_pool()
+    return int(pool.total_bytes_allocated() - pool.bytes_allocated())
+
+
 @dataclass
 class _Usage:
     """One job in this process. Its *other* bytes are the resident ones that no Arrow buffer holds."""
@@ -52,7 +59,18 @@ class _Usage:
     start_bytes: int
     start_other_bytes: int
     trimmed_other_bytes: int
+    seen_freed_bytes: int
+    skipped_looks: int = 0
     threads: set[int] = field(default_factory=set)
+
+    def is_worth_a_look(self) -> bool:
+        """Asking for the resident bytes holds the GIL for long, and a trim returns only what Arrow has freed."""
+        freed_bytes = _freed_bytes()
+        if freed_bytes < self.seen_freed_bytes + _LEAST_SLACK_BYTES and self.skipped_looks < _MOST_SKIPPED_LOOKS:
+            self.skipped_looks += 1
+            return False
+        self.seen_freed_bytes, self.skipped_looks = freed_bytes, 0
+        return True
 
 
 @lru_cache(maxsize=8)
@@ -67,7 +85,7 @@ def _usage(job: str, slack_bytes: int) -> _Usage:
     np.empty(reused_block_bytes(slack_bytes), np.uint8)
     resident = _earlier_start_bytes = _resident_bytes()
     other = resident - pa.total_allocated_bytes()
-    return _Usage(resident, other, other)
+    return _Usage(resident, other, other, _freed_bytes())
 
 
 @dataclass(frozen=True)
@@ -81,9 +99,11 @@ class Allowance:
 
     def check(self) -> None:
         """Trim if the process is near the projection, and may have freed the slack since it was last trimmed."""
-        usage, slack = _usage(self.job, self.slack_bytes), max(self.slack_bytes, _LEAST_SLACK_BYTES)
+        usage = _usage(self.job, self.slack_bytes)
         usage.threads.add(threading.get_ident())
-        tasks, resident = len(usage.threads), _resident_bytes()
+        if not usage.is_worth_a_look():
+            return
+        tasks, resident, slack = len(usage.threads), _resident_bytes(), max(self.slack_bytes, _LEAST_SLACK_BYTES)
         other = resident - pa.total_allocated_bytes()
         is_near = resident - usage.start_bytes > tasks * (self.peak_bytes - 2 * slack)
         lacks_room = other - usage.start_other_bytes > tasks * (self.peak_bytes - self.decoding_bytes - slack)
