@@ -86,6 +86,7 @@ def _warn_of_cap(name: str, max_categories: int) -> None:
 @dataclass(frozen=True)
 class Fit(MergingSink):
     name = "fit-bins"
+    task_length = 4
     advice = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
     max_bins: Mapping[str, int]
     """For the numeric features. The others are categorical."""

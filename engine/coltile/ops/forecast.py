@@ -26,6 +26,8 @@ class Forecast:
         self._marked_distinct = np.zeros(len(limits), np.int64)
         self.unsampled = np.zeros(len(limits), np.bool_)
         """The columns that will have so few distinct values that each gets a code. Their counts may be rough."""
+        self.is_final = total_rows == 0
+        """Whether no `review` can find a further one."""
 
     def advance(self, rows: int) -> None:
         """These further rows are about to be counted."""
@@ -48,3 +50,4 @@ class Forecast:
         # A column with no value yet may only have been added to the table later.
         self.unsampled |= (distinct > 0) & (distinct + still_to_come < self._limits)
         self._marked_rows, self._marked_distinct = self._rows, distinct.copy()
+        self.is_final = bool((self.unsampled | (distinct >= self._limits)).all())

@@ -61,7 +61,7 @@ class PageSketcher(Sketcher):
         self, rules: Mapping[str, Rule], salt: int, rows: int, pooled: Callable[[Counts], Counts], total_rows: int
     ) -> None:
         super().__init__(rules, salt, rows, pooled, total_rows)
-        self._host, self._foresees = backend_for("cpu"), total_rows > 0
+        self._host = backend_for("cpu")
         self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
         self._is_text = np.array([rule.labelled for rule in rules.values()])
         self._samplers.is_paused[:] = self._is_text
@@ -82,7 +82,7 @@ class PageSketcher(Sketcher):
         if others:
             drawn.release()
             self._add_columns(others, Candidates(drawn.source_rows, self._salt, self._host), self._host)
-        if self._foresees:
+        if not forecast.is_final:
             forecast.review(tallies.found)
             tallies.is_rough[:] = forecast.unsampled
             self._samplers.is_paused[:] = forecast.unsampled | self._is_text

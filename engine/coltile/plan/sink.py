@@ -16,6 +16,8 @@ FAN_IN = 8
 class Sink(ABC):
     returns_rows: ClassVar[bool] = True
     """Whether a task's result is large, so that its memory must go back to the system once Dask spills it."""
+    task_length: ClassVar[int] = 1
+    """How many times the usual rows a task is to read, where each has a large result or much to set up."""
     advice: ClassVar[Remedy | None] = None
     """How to make its own cost smaller."""
 

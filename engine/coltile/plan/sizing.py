@@ -58,7 +58,9 @@ def _streaming(blocks: "_Blocks", workers: int) -> Schedule:
     with blocks.refusals():
         batch_rows, cost = blocks.batch()
         budget = blocks.resources.budget
-        tiling = blocks.tile(workers, cost.row_bytes, budget, fixed_bytes=cost.fixed_bytes, halo=cost.halo)
+        # The planner gives a task as many rows as would fill the budget several times.
+        row_bytes = cost.row_bytes // blocks.sink.task_length
+        tiling = blocks.tile(workers, row_bytes, budget, fixed_bytes=cost.fixed_bytes, halo=cost.halo)
     return blocks.schedule(tiling, batch_rows, cost)
 
 
