@@ -51,7 +51,7 @@ def test_pyarrow_reads_what_was_framed_as_a_file_and_as_a_stream(seed):
 def test_a_file_of_codes_is_the_one_that_pyarrow_writes(seed):
     random = np.random.default_rng(seed)
     arrays = [random.integers(0, 200, random.integers(40), dtype) for dtype in random.choice(["u1", "u2", "u4"], 9)]
-    data = file_of(list(map(framing.number_field, arrays)))
+    data = file_of(arrays)
     read = fields_of(data)
     lists = [pa.array([column.values.to_pylist()], column.type) for column in read.columns]
     sink = pa.BufferOutputStream()

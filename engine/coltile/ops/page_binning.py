@@ -35,13 +35,13 @@ class PageBinner:
                 searches[column.number] = ColumnSearch(search, feature.zero_as_missing, feature.dtype)
             else:
                 self._others[column.number] = column
-        self._searches = host.prepare_runs(searches)
+        self._bin_runs = host.run_binner(searches)
 
     def bin(self, load: Load, first_row: int) -> None:
         """Put the code of each entry in its note."""
         if load.is_binned:
             return
-        self._host.bin_runs(self._searches, *load.tables, TABLE.itemsize)
+        self._bin_runs(*load.tables, TABLE.itemsize)
         if self._labels is not None:
             self._labels.look_up(load.tables)
         for column, values, notes, _ in load.entries(self._others, first_row) if self._others else ():

@@ -4,6 +4,7 @@ import json
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +127,7 @@ class FeatureBins:
         """Whether some code other than 0 can stand for several labels."""
         return self.shared is not None or self.other > 0
 
-    @property
+    @cached_property
     def num_codes(self) -> int:
         """How many codes there are, the missing code included."""
         return max(len(self.points), self.other) + 1 if self.categorical else len(self.points) + 2

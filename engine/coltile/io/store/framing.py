@@ -8,7 +8,7 @@ of pieces, so the fields' buffers are not copied.
 import struct
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ _WORD_BYTES = 8
 _OFFSETS = struct.Struct("<2q")
 """Each field begins with those of its one list."""
 _LAYOUT_TYPE, _CHECKSUM_TYPE = np.dtype(np.uint8), np.dtype(np.uint64)
+_PADDINGS = [bytes(size) for size in range(_WORD_BYTES)]
 _NO_NULLS = np.empty(0, np.uint8)
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
 
@@ -34,16 +35,15 @@ _FOOTER_BATCHES, _BLOCK_BODY_LENGTH_AT = 3, 16
 class Field(NamedTuple):
     """The values of one list, as Arrow's format has them."""
 
-    type: pa.DataType | np.dtype[Any]
+    type: pa.DataType
     length: int
     null_count: int
     buffers: Sequence[Any]
     """Contiguous NumPy arrays."""
 
 
-def number_field(numbers: NDArray[Any]) -> Field:
-    """Of contiguous numbers."""
-    return Field(numbers.dtype, len(numbers), 0, (_NO_NULLS, numbers))
+AnyField: TypeAlias = Field | NDArray[Any]
+"""Contiguous numbers without nulls stand for themselves."""
 
 
 def arrow_field(array: pa.Array) -> Field:
@@ -68,14 +68,13 @@ class Framed(NamedTuple):
     """Of all but those."""
 
 
-def framed(fields: Sequence[Field], layout: bytes) -> Framed:
+def framed(fields: Sequence[AnyField], layout: bytes) -> Framed:
     """The file of some data fields. `layout` and their checksums follow them."""
-    frame = _frame((*[field.type for field in fields], _LAYOUT_TYPE, _CHECKSUM_TYPE))
+    frame = _frame(tuple([field.type if isinstance(field, Field) else field.dtype for field in fields]))
     body = _Body(head := len(frame.opening))
     checksums = body.add(fields)
     tail, data_pieces = head + body.size, len(body.pieces)
-    body.add([number_field(np.frombuffer(layout, _LAYOUT_TYPE))])
-    body.add([number_field(np.array(checksums, _CHECKSUM_TYPE))])
+    body.add([np.frombuffer(layout, _LAYOUT_TYPE), np.array(checksums, _CHECKSUM_TYPE)])
     opening, closing = frame.around(body)
     ending = b"".join([*body.pieces[data_pieces:], closing])
     pieces = [opening, *body.pieces[:data_pieces], ending]
@@ -95,26 +94,30 @@ class _Body:
         self.buffers: list[int] = []
         """The place and the size of each."""
 
-    def add(self, fields: Iterable[Field]) -> list[int]:
+    def add(self, fields: Iterable[AnyField]) -> list[int]:
         """Returns for each where it ends in the file, and its checksum."""
         checksums: list[int] = []
         pieces, nodes, places, at = self.pieces, self.nodes, self.buffers, self.size
-        for _, length, null_count, buffers in fields:
+        for field in fields:
+            if isinstance(field, Field):
+                _, length, null_count, buffers = field
+            else:
+                length, null_count, buffers = len(field), 0, (_NO_NULLS, field)
             pieces.append(offsets := _OFFSETS.pack(0, length))
             digest = xxhash.xxh3_64(offsets)
             nodes += 1, 0, length, null_count
-            places += at, 0, at, len(offsets)
-            at += len(offsets)
+            places += at, 0, at, _OFFSETS.size
+            at += _OFFSETS.size
             for buffer in buffers:
                 places += at, (size := buffer.nbytes)
                 if size:
                     pieces.append(buffer)
                     digest.update(buffer)
                     at += size
-                if at % _WORD_BYTES:
-                    pieces.append(padding := bytes(-at % _WORD_BYTES))
-                    digest.update(padding)
-                    at += len(padding)
+                    if padding := _PADDINGS[-size % _WORD_BYTES]:
+                        pieces.append(padding)
+                        digest.update(padding)
+                        at += len(padding)
             checksums += self._head + at, digest.intdigest()
         self.size = at
         return checksums
@@ -178,12 +181,13 @@ class _Specimen(bytes):
 
 
 @lru_cache(maxsize=16)
-def _frame(types: tuple[pa.DataType | np.dtype[Any], ...]) -> _Frame:
+def _frame(data_types: tuple[pa.DataType | np.dtype[Any], ...]) -> _Frame:
+    types = *data_types, _LAYOUT_TYPE, _CHECKSUM_TYPE
     lists = {
         type: pa.nulls(1, pa.large_list(pa.from_numpy_dtype(type) if isinstance(type, np.dtype) else type))
         for type in set(types)
     }
-    names = [*map(str, range(len(types) - 2)), "layout", "checksums"]
+    names = [*map(str, range(len(data_types))), "layout", "checksums"]
     records, sink = pa.RecordBatch.from_arrays([lists[type] for type in types], names), pa.BufferOutputStream()
     with pa.ipc.new_file(sink, records.schema, options=_OPTIONS) as writer:
         writer.write_batch(records)

@@ -1,19 +1,21 @@
 """Encode a batch's columns, and write them as the file that `part` describes."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain, count, islice
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from coltile.columns.arrow import compacted, host_array, positions_of, seldom_repeats, to_arrow
-from coltile.columns.bundles import bundle_features
+from coltile.columns.bundles import Slot, bundle_features
 from coltile.columns.column import Column
 from coltile.columns.device_encodings import encoded_on
 from coltile.columns.encodings import Encoded, encode, smallest_form, surveys_of, widen
 from coltile.io.files import Location
 from coltile.io.pieces import write_pieces
-from coltile.io.store.framing import Field, arrow_field, framed, number_field
+from coltile.io.store.framing import AnyField, arrow_field, framed
 from coltile.io.store.part import PartFile
 from coltile.kernels import backend_for
 from coltile.kernels.cuda import CudaBackend
@@ -22,23 +24,34 @@ from coltile.table.batch import Batch
 from coltile.types.bins import code_dtype
 from coltile.types.records import check_text
 
-_Stored = tuple[dict[str, Any], list[Field]]
-"""A record of the layout, and its fields."""
-
-_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_Owner: TypeAlias = str | tuple[tuple[str, Slot], ...]
+"""A column's name, or the features that share it."""
+_Stored: TypeAlias = tuple[_Owner, str, int, Sequence[AnyField]]
+"""Whose it is, its encoding, the fill of a sparse one, and its fields."""
 
 
 def write_part(batch: Batch, ids: tuple[range, ...], store: Location, path: str) -> PartFile:
     """Write all of a batch's columns, which have these ids, to `path` under the store's folder."""
-    records = []
-    fields: list[Field] = []
-    for record, own_fields in _stored_columns(batch):
-        record["fields"] = list(range(len(fields), len(fields) + len(own_fields)))
-        records.append(record)
-        fields += own_fields
-    pieces, size, head, tail, checksum = framed(fields, _COMPACT_JSON.encode(records).encode())
+    owners, encodings, fills, own_fields = zip(*_stored_columns(batch), strict=True)
+    layout = _layout(owners, encodings, fills, tuple(map(len, own_fields)))
+    pieces, size, head, tail, checksum = framed(list(chain.from_iterable(own_fields)), layout)
     write_pieces(store / path, pieces, size)
     return PartFile(path, ids, size, head, tail, checksum)
+
+
+@lru_cache(maxsize=16)
+def _layout(
+    owners: tuple[_Owner, ...], encodings: tuple[str, ...], fills: tuple[int, ...], field_counts: tuple[int, ...]
+) -> bytes:
+    """The JSON that says what the fields mean. It seldom changes from one part to the next."""
+    records, numbers = [], count()
+    for owner, encoding, fill, field_count in zip(owners, encodings, fills, field_counts, strict=True):
+        record: dict[str, Any] = {"name": owner} if isinstance(owner, str) else {"features": dict(owner)}
+        record["encoding"] = encoding
+        if encoding == "sparse":
+            record["fill"] = fill
+        records.append(record | {"fields": list(islice(numbers, field_count))})
+    return json.dumps(records, separators=(",", ":")).encode()
 
 
 def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Survey | None]]:
@@ -62,38 +75,39 @@ def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Survey 
     return left.only([name for name in batch.entries if name in left.entries]), ready, surveys
 
 
-def _stored_columns(batch: Batch) -> Iterator[_Stored]:
+def _stored_columns(batch: Batch) -> list[_Stored]:
     host, ready, surveys = _on_host(batch)
-    columns, names = host.columns(host.entries), dict.fromkeys(batch.entries)
-    codes = {name: np.ascontiguousarray(column.values) for name, column in columns.items() if name in batch.bins}
-    unknown = [name for name in codes if name not in ready]
-    surveys.update(zip(unknown, surveys_of([codes[name] for name in unknown]), strict=True))
+    columns, bins = host.columns(host.entries), batch.bins
+    codes = {name: np.ascontiguousarray(column.values) for name, column in columns.items() if name in bins}
+    left = {name: array for name, array in codes.items() if name not in ready} if ready else dict(codes)
+    surveys.update(zip(left, surveys_of(list(left.values())), strict=True))
 
-    for bundle, stored in bundle_features(codes, surveys):
-        (encoded,) = encode([stored], [smallest_form(stored, bundle.num_values, *surveys_of([stored]))])
-        yield _stored_codes({"features": bundle.slots}, encoded)
+    stored: list[_Stored] = []
+    names = dict.fromkeys(batch.entries)
+    for bundle, shared in bundle_features(codes, surveys):
+        ((encoding, arrays, fill),) = encode(
+            [shared], [smallest_form(shared, bundle.num_values, *surveys_of([shared]))]
+        )
+        stored.append((tuple(bundle.slots.items()), encoding, fill, arrays))
         for name in bundle.slots:
             del names[name]
-    left = [name for name in unknown if name in names]
-    forms = [smallest_form(codes[name], batch.bins[name].num_codes, surveys[name]) for name in left]
-    ready.update(zip(left, encode([codes[name] for name in left], forms), strict=True))
+            left.pop(name, None)
+    forms = [smallest_form(array, bins[name].num_codes, surveys[name]) for name, array in left.items()]
+    ready.update(zip(left, encode(list(left.values()), forms), strict=True))
     for name in names:
-        yield _stored_codes({"name": name}, ready[name]) if name in ready else _stored_values(name, columns[name])
-
-
-def _stored_codes(record: dict[str, Any], encoded: Encoded) -> _Stored:
-    record["encoding"] = encoded.encoding
-    if encoded.encoding == "sparse":
-        record["fill"] = encoded.fill
-    return record, list(map(number_field, encoded.arrays))
+        if encoded := ready.get(name):
+            stored.append((name, encoded.encoding, encoded.fill, encoded.arrays))
+        else:
+            stored.append(_stored_values(name, columns[name]))
+    return stored
 
 
 def _stored_values(name: str, column: Column) -> _Stored:
     column = compacted(column)
     if column.labels is None:
-        return {"name": name, "encoding": "plain"}, [arrow_field(to_arrow(column))]
+        return name, "plain", 0, [arrow_field(to_arrow(column))]
     check_text(name, column.labels)
     if seldom_repeats(column):
-        return {"name": name, "encoding": "plain"}, [arrow_field(column.labels.take(positions_of(column)))]
+        return name, "plain", 0, [arrow_field(column.labels.take(positions_of(column)))]
     positions = host_array(column.values.astype(code_dtype(len(column.labels))), column.valid)
-    return {"name": name, "encoding": "labels"}, [arrow_field(positions), arrow_field(column.labels)]
+    return name, "labels", 0, [arrow_field(positions), arrow_field(column.labels)]

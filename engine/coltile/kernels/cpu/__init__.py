@@ -1,6 +1,6 @@
 """The CPU backend. Each family of kernels, and Numba with it, is imported when first used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -57,12 +57,10 @@ class CpuBackend:
     def bin(self, jobs: Sequence[BinJob]) -> None:
         self._forms.run("binning", "bin_columns", jobs)
 
-    def prepare_runs(self, columns: Sequence[Any]) -> Any:
-        """Of a `plain.binning.ColumnSearch` or None for each column. Only the CPU bins runs."""
-        return self._forms.run("binning", "prepare_runs", columns)
-
-    def bin_runs(self, searches: Any, runs_at: int, count: int, stride_bytes: int) -> None:
-        self._forms.run("binning", "bin_runs", searches, runs_at, count, stride_bytes)
+    def run_binner(self, columns: Sequence[Any]) -> Callable[[int, int, int], None]:
+        """A `plain.binning.RunBinner` of a `ColumnSearch` or None for each column. Only the CPU bins runs."""
+        binner: Callable[[int, int, int], None] = self._forms.run("binning", "run_binner", columns)
+        return binner
 
     def select(self, mask: Array) -> Array:
         return mask.nonzero()[0]

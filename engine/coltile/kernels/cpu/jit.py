@@ -45,8 +45,10 @@ _compiling = threading.Lock()
 
 def address(array: NDArray[Any]) -> int:
     """Where a contiguous array starts."""
+    if not array.flags.c_contiguous:
+        raise _scattered(array)
     # This takes a fifth of the time of `array.ctypes.data`, all of which holds the GIL.
-    place: int = pa.py_buffer(_contiguous(array)).address
+    place: int = pa.py_buffer(array).address
     return place
 
 
@@ -61,8 +63,12 @@ def unsigned(array: NDArray[Any]) -> NDArray[Any]:
 
 def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
     if not array.flags.c_contiguous:
-        raise ValueError(f"a kernel needs a contiguous array, not one with strides {array.strides}")
+        raise _scattered(array)
     return array
+
+
+def _scattered(array: NDArray[Any]) -> ValueError:
+    return ValueError(f"a kernel needs a contiguous array, not one with strides {array.strides}")
 
 
 def loop(function: Loop) -> Loop:
@@ -97,14 +103,14 @@ def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
     """
     compiled: dict[tuple[Any, ...], Loop] = {}
 
+    @cache
     @wraps(factory)
     def variant(*key: Any) -> Loop:
-        if key not in compiled:
-            with _compiling:
-                if key not in compiled:
-                    function = factory(*key)
-                    signature = (types.int64,) * function.__code__.co_argcount
-                    compiled[key] = internals.entry_of(_compile(function, key, signature), signature)
+        with _compiling:
+            if key not in compiled:
+                function = factory(*key)
+                signature = (types.int64,) * function.__code__.co_argcount
+                compiled[key] = internals.entry_of(_compile(function, key, signature), signature)
         return compiled[key]
 
     return variant

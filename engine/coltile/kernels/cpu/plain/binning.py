@@ -1,8 +1,9 @@
 """Turn values into codes by a binary search of the edges."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +30,8 @@ class ColumnSearch(NamedTuple):
     code_dtype: np.dtype[Any]
 
 
-class RunSearches(NamedTuple):
-    columns: Sequence[ColumnSearch | None]
+RunBinner: TypeAlias = Callable[[int, int, int], None]
+"""Given the address, the number and the stride of some runs, bins those whose column has a search."""
 
 
 def prepare_search(edges: NDArray[Any]) -> Search:
@@ -44,16 +45,15 @@ def bin_columns(jobs: Sequence[BinJob]) -> None:
             out[~valid] = 0
 
 
-def prepare_runs(columns: Sequence[ColumnSearch | None]) -> RunSearches:
-    return RunSearches(columns)
+def run_binner(columns: Sequence[ColumnSearch | None]) -> RunBinner:
+    return partial(_bin_runs, columns)
 
 
-def bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
-    """Bin those runs whose column has a search."""
+def _bin_runs(columns: Sequence[ColumnSearch | None], runs_at: int, count: int, stride_bytes: int) -> None:
     for number in range(count):
         run = _array_at(runs_at + number * stride_bytes, len(RUN_FIELDS), np.dtype(np.int64))
         column, values_at, entries, out_at = run.tolist()
-        if (found := searches.columns[column]) and entries:
+        if (found := columns[column]) and entries:
             edges, out = found.search.edges, _array_at(out_at, entries, found.code_dtype)
             _bin(_array_at(values_at, entries, edges.dtype), edges, found.zero_as_missing, out)
 

@@ -1,5 +1,7 @@
 """What loops over raw bytes need beside indexing. All of it obeys `NUMBA_BOUNDSCHECK`, unlike `jit.pointer`."""
 
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,12 @@ def words_of(dtype: np.dtype[Any], first: str, last: str) -> slice:
     """Where some neighbouring fields are, in a record that is seen as int64."""
     assert dtype.fields is not None
     return slice(dtype.fields[first][1] // WORD_BYTES, dtype.fields[last][1] // WORD_BYTES + 1)
+
+
+def word_table(words: Iterable[int]) -> "tuple[array[int], int]":
+    """A few records for one call, and their address. With cold caches, NumPy takes several times as long."""
+    table = array("q", words)
+    return table, table.buffer_info()[0]
 
 
 @jit.intrinsic

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain.buffers import (
+    WORD_BYTES,
     WORD_ITEMS,
     item_at,
     lowest_bit,
@@ -17,25 +18,30 @@ from coltile.kernels.cpu.plain.buffers import (
     set_item,
     unequal_at,
     view,
+    word_table,
+    words_of,
 )
 
 _OPEN_BUNDLES = 64
 _FEATURE = record("address", "dominant", "bundle", "min_bin", "max_bin", "offset")
+_FEATURE_WORDS, _DEALT = _FEATURE.itemsize // WORD_BYTES, words_of(_FEATURE, "bundle", "offset")
 _OPEN = record("bundle", "next_value", "last_feature")
 """A bundle that can still take features. It has a bit, and each row's word has the bits of those that use it."""
 _OPEN_BYTES = _OPEN_BUNDLES * _OPEN.itemsize
 
 
-def deal(columns: Sequence[NDArray[np.uint8]], dominants: Sequence[int], most_values: int) -> list[tuple[int, ...]]:
+def deal(columns: Sequence[NDArray[np.uint8]], dominants: Sequence[int], most_values: int) -> list[Sequence[int]]:
     """For each feature its bundle's number, the least and greatest values that it owns, and the code of the least.
 
     It joins the open bundle that was last added to, of those that it fits. A new one closes the longest unused.
     """
-    features = np.zeros(len(columns), _FEATURE)
-    features["address"], features["dominant"] = list(map(address, columns)), dominants
+    words: list[int] = []
+    for column, dominant in zip(columns, dominants, strict=True):
+        words += address(column), dominant, 0, 0, 0, 0
+    features, features_at = word_table(words)
     users = np.zeros(len(columns[0]), np.min_scalar_type((1 << min(len(columns), _OPEN_BUNDLES)) - 1))
-    _dealing()(address(features), len(features), address(users), users.itemsize, len(users), most_values)
-    return list(features[["bundle", "min_bin", "max_bin", "offset"]].tolist())
+    _dealing()(features_at, len(columns), address(users), users.itemsize, len(users), most_values)
+    return [features[at + _DEALT.start : at + _DEALT.stop] for at in range(0, len(words), _FEATURE_WORDS)]
 
 
 @jit.subroutine

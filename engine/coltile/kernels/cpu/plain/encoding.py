@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, least
 from coltile.kernels.cpu.plain.buffers import (
+    WORD_BYTES,
     WORD_ITEMS,
     count_ones,
     highest_bit,
@@ -17,14 +18,16 @@ from coltile.kernels.cpu.plain.buffers import (
     set_item,
     unequal_at,
     view,
+    word_table,
     words_of,
 )
 from coltile.kernels.protocol import Form, Survey
 
 _JOB = record(
-    "address", "rows", "code_bytes", "task", "code", "other_rows", "longest_gap", "items_at", "gaps_at", "gap_bytes"
+    "code_bytes", "address", "rows", "task", "code", "other_rows", "longest_gap", "items_at", "gaps_at", "gap_bytes"
 )
 """A survey is given the most `other_rows` that are of interest. Its `code` becomes -1 if there are more."""
+_JOB_WORDS = _JOB.itemsize // WORD_BYTES
 _FOUND = words_of(_JOB, "code", "longest_gap")
 _SURVEY, _NIBBLES, _SPARSE = range(3)
 _PAIRED_ROWS = 1 << 12
@@ -32,38 +35,41 @@ _VOTERS = 64
 
 
 def survey(columns: Sequence[NDArray[Any]], most_others: int) -> list[Survey | None]:
-    """For each column that has one code in all but `most_others` rows, under half of them. There is a column."""
-    table = _run(
-        [(address(each), len(each), each.itemsize, _SURVEY, 0, most_others, 0, 0, 0, 0) for each in columns]
-    )
-    return [Survey(*found) if found[0] >= 0 else None for found in table[:, _FOUND].tolist()]
+    """For each column that has one code in all but `most_others` rows, under half of them."""
+    jobs: list[int] = []
+    for column in columns:
+        jobs += column.itemsize, address(column), len(column), _SURVEY, 0, most_others, 0, 0, 0, 0
+    table = _run(jobs)
+    return [
+        Survey(*table[at : at + len(Survey._fields)]) if table[at] >= 0 else None
+        for at in range(_FOUND.start, len(table), _JOB_WORDS)
+    ]
 
 
 def encode(columns: Sequence[NDArray[Any]], forms: Sequence[Form]) -> list[tuple[NDArray[Any], ...]]:
     """The arrays of each column's form."""
     results: list[tuple[NDArray[Any], ...]] = []
-    jobs = []
+    jobs: list[int] = []
     for column, (encoding, fill, other_rows, gap_bytes) in zip(columns, forms, strict=True):
         if encoding == "plain":
             results.append((column,))
             continue
+        jobs += column.itemsize, address(column), len(column)
         if encoding == "nibbles":
             results.append((items := np.empty((len(column) + 1) // 2, np.uint8),))
-            task = _NIBBLES, 0, 0, 0, address(items), 0, 0
+            jobs += _NIBBLES, 0, 0, 0, address(items), 0, 0
         else:
             gaps, items = np.empty(other_rows, jit.UNSIGNED[gap_bytes]), np.empty(other_rows, column.dtype)
             results.append((gaps, items))
-            task = _SPARSE, fill, other_rows, 0, address(items), address(gaps), gap_bytes
-        jobs.append((address(column), len(column), column.itemsize, *task))
-    if jobs:
-        _run(jobs)
+            jobs += _SPARSE, fill, other_rows, 0, address(items), address(gaps), gap_bytes
+    _run(jobs)
     return results
 
 
-def _run(jobs: Sequence[tuple[int, ...]]) -> NDArray[np.int64]:
-    table = np.array(jobs, np.int64)
-    for code_bytes in {job[2] for job in jobs}:
-        _working(jit.UNSIGNED[code_bytes])(address(table), len(table))
+def _run(jobs: list[int]) -> Sequence[int]:
+    table, table_at = word_table(jobs)
+    for code_bytes in set(jobs[::_JOB_WORDS]):
+        _working(jit.UNSIGNED[code_bytes])(table_at, len(jobs) // _JOB_WORDS)
     return table
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import jit
 from coltile.kernels.cpu.jit import Loop, address, ir, least, pointer, types
-from coltile.kernels.cpu.plain.binning import ColumnSearch
-from coltile.kernels.cpu.plain.buffers import lowest_bit, on_stack
+from coltile.kernels.cpu.plain.binning import ColumnSearch, RunBinner
+from coltile.kernels.cpu.plain.buffers import lowest_bit, on_stack, word_table
 from coltile.kernels.cpu.simd.guide import RUN_ROWS, make_guide, search_guided
 from coltile.kernels.cpu.simd.tree import fits_tree, make_tree, padded, search_tree
 from coltile.kernels.cpu.simd.vectors import (
@@ -56,12 +56,16 @@ class Search(NamedTuple):
         return self.edges.nbytes + self.table.nbytes
 
 
-class RunSearches(NamedTuple):
+class _RunJobs(NamedTuple):
     columns: Sequence[ColumnSearch | None]
-    """All that the plain form needs."""
-    jobs: NDArray[np.int64]
-    jobs_at: int
+    """They own the memory that the jobs point to."""
+    table: Sequence[int]
+    table_at: int
     kernels: Sequence[Loop]
+
+    def bin(self, runs_at: int, count: int, stride_bytes: int) -> None:
+        for variant, kernel in enumerate(self.kernels):
+            kernel(runs_at, count, stride_bytes, self.table_at, variant)
 
 
 def prepare_search(edges: NDArray[Any]) -> Search:
@@ -82,26 +86,22 @@ def bin_columns(jobs: Sequence[BinJob]) -> None:
         variant = variants.setdefault((values.dtype.type, out.dtype.type, search.guide_code), len(variants))
         fields += number, address(values), len(values), address(out)
         fields += variant, 0 if valid is None else address(valid), zero_as_missing, *search.fields
-    table = np.array(fields, np.int64)
-    table_at = address(table)
+    _table, table_at = word_table(fields)
     for key, variant in variants.items():
         _kernel(*key)(table_at, len(jobs), _JOB_BYTES, table_at, variant)
 
 
-def prepare_runs(columns: Sequence[ColumnSearch | None]) -> RunSearches:
+def run_binner(columns: Sequence[ColumnSearch | None]) -> RunBinner:
     variants: dict[tuple[Any, Any, Any], int] = {}
-    jobs = np.full((len(columns), _JOB_FIELDS), _NO_VARIANT, np.int64)
-    for job, column in zip(jobs, columns, strict=True):
-        if column is not None:
-            search, zero_as_missing, code_dtype = column
-            key = search.edges.dtype.type, code_dtype.type, search.guide_code
-            job[_VARIANT:] = variants.setdefault(key, len(variants)), 0, zero_as_missing, *search.fields
-    return RunSearches(columns, jobs, address(jobs), [_kernel(*key) for key in variants])
-
-
-def bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
-    for variant, kernel in enumerate(searches.kernels):
-        kernel(runs_at, count, stride_bytes, searches.jobs_at, variant)
+    fields: list[int] = []
+    for column in columns:
+        if column is None:
+            fields += [_NO_VARIANT] * _JOB_FIELDS
+            continue
+        search, zero_as_missing, code_dtype = column
+        variant = variants.setdefault((search.edges.dtype.type, code_dtype.type, search.guide_code), len(variants))
+        fields += 0, 0, 0, 0, variant, 0, zero_as_missing, *search.fields
+    return _RunJobs(columns, *word_table(fields), [_kernel(*key) for key in variants]).bin
 
 
 @jit.subroutine
