@@ -74,7 +74,7 @@ def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path
     rewrite_footer(tmp_path / "a", lambda each: setattr(each.row_groups[0].columns[1].meta_data, field, value))
     (file,) = query_of(ct.read_parquet(tmp_path, device="cpu")).plan.source.chunks
     with open_ranges(file.source) as ranges:
-        _, stops, _, codecs = file.places_of(["x", "y"], range(1), ranges).of_group(0)
+        _, stops, _, codecs = file.places_of(["x", "y"], range(1), ranges).chunks[0].T.tolist()
     assert (stops[1], codecs) == (0, [1, -1])
 
 

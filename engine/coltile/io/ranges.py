@@ -29,7 +29,7 @@ class Ranges(ABC):
 
     def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
         self.source, self.ahead_bytes = source, ahead_bytes
-        self._reading = threading.Lock()
+        self._reading, self._errors = threading.Lock(), storage_errors("read", source.location)
 
     @abstractmethod
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
@@ -40,22 +40,19 @@ class Ranges(ABC):
 
     def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
         """The bytes of some ranges, end to end, in a new array."""
-        self._check(ranges)
+        if any(each.start < 0 or each.stop > self.source.size for each in ranges if each):
+            raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
         data = pooled_bytes(sum(map(len, ranges)))
         self.read_into(joined_runs(ranges), data.data)
         return data
 
     def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
-        self._check(ranges)
-        with storage_errors("read", self.source.location), self._reading:
-            for run in filter(None, ranges):
-                self._fill(run, out[: len(run)])
-                out = out[len(run) :]
-
-    def _check(self, ranges: Sequence[range]) -> None:
-        for each in filter(None, ranges):
-            if each.start < 0 or each.stop > self.source.size:
-                raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
+        """The caller has checked that the file has these bytes."""
+        with self._errors, self._reading:
+            for run in ranges:
+                if size := len(run):
+                    self._fill(run, out[:size])
+                    out = out[size:]
 
     @abstractmethod
     def handle(self) -> Any:
@@ -129,28 +126,37 @@ def joined_runs(ranges: Iterable[range]) -> list[range]:
 class _Local(Ranges):
     def __init__(self, source: SourceFile) -> None:
         super().__init__(source)
-        with storage_errors("read", source.location):
-            self._file = pa.OSFile(source.location.path)
-        # Its reads hold the GIL for a third as long.
-        self._plain = io.FileIO(self._file.fileno(), closefd=False)
+        with self._errors:
+            self._file = io.FileIO(source.location.path)
+        self._handle: pa.OSFile | None = None
+        self._checked_status: tuple[int, ...] = ()
 
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
         """The operating system reads ahead."""
 
     def handle(self) -> Any:
-        return self._file
+        if self._handle is None:
+            with self._errors:
+                self._handle = pa.OSFile(self.source.location.path)
+        return self._handle
 
     def check_unchanged(self) -> None:
-        self.source.check_unchanged()
+        """The full check holds the GIL ten times as long, so it is made once for each status that the file has."""
+        with self._errors:
+            found = os.stat(self.source.location.path)
+        if (status := (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)) != self._checked_status:
+            self.source.check_unchanged()
+            self._checked_status = status
 
     def close(self) -> None:
-        self._plain.close()
         self._file.close()
+        if self._handle is not None:
+            self._handle.close()
 
     def _fill(self, wanted: range, out: memoryview) -> None:
-        self._plain.seek(wanted.start)
+        self._file.seek(wanted.start)
         while out:
-            if not (size := self._plain.readinto(out)):
+            if not (size := self._file.readinto(out)):
                 raise DataError(f"{self.source.location} ends early")
             out = out[size:]
 

@@ -1,8 +1,10 @@
 """Have pyarrow decode columns of one Parquet file."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
@@ -20,6 +22,7 @@ from coltile.table.streams import clip
 from coltile.types.dtypes import LABELS, kind_of
 
 if TYPE_CHECKING:
+    from coltile.io.parquet.room import Room
     from coltile.ops.entries import PagedColumn
 
 _FOOTER = "the last Parquet footer"
@@ -37,6 +40,8 @@ class Request:
     ahead_bytes: int
     memo: dict[str, Any]
     """It lasts as long as the task's scan, which may come back to a file for each of its row groups."""
+    spare_room: "deque[Room]" = field(default_factory=partial(deque, maxlen=1))
+    """For the pages of file after file. Threads that load side by side take turns with it, or make their own."""
 
 
 class Opened(NamedTuple):

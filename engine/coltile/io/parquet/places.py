@@ -8,6 +8,7 @@ import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +52,8 @@ class Places:
     @classmethod
     def of(cls, chunks: NDArray[np.int64], leaves: Leaves, names: Iterable[str], groups: range) -> "Places":
         """Of those of the names that are flat, from `all_chunks`."""
-        kept = sorted(filter(leaves.flat.__contains__, names), key=leaves.flat.__getitem__)
-        chosen = [leaves.flat[name] for name in kept]
-        optional = np.array([leaf.is_optional for leaf in chosen], np.bool_)
-        chunks = chunks[groups.start : groups.stop].take([leaf.number for leaf in chosen], axis=1)
-        return cls(numbered(kept), groups, optional, chunks)
+        numbers, optional, chosen = _chosen(leaves, tuple(names))
+        return cls(numbers, groups, optional, chunks[groups.start : groups.stop].take(chosen, axis=1))
 
     def only(self, names: Iterable[str], groups: range) -> "Places | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -63,15 +61,20 @@ class Places:
             return None
         kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
         columns, first = [self.numbers[name] for name in kept], groups.start - self.groups.start
-        return Places(numbered(kept), groups, self.optional[columns], self.chunks[first:][: len(groups), columns])
+        chunks = self.chunks[first:][: len(groups)].take(columns, axis=1)
+        return Places(numbered(kept), groups, self.optional[columns], chunks)
 
-    def of_group(self, group: int) -> list[list[int]]:
-        """A list for each of the `PLACE_FIELDS`."""
-        fields: list[list[int]] = self.chunks[group - self.groups.start].T.tolist()
-        return fields
+    def in_group(self, group: int, columns: slice = slice(None)) -> list[range]:
+        """The bytes of some chunks of a row group."""
+        return list(starmap(range, self.chunks[group - self.groups.start, columns, :2].tolist()))
 
-    def ranges(self, groups: Sequence[int]) -> list[list[range]]:
-        return [list(map(range, *self.of_group(group)[:2])) for group in groups]
+
+@lru_cache(maxsize=16)
+def _chosen(leaves: Leaves, names: tuple[str, ...]) -> tuple[dict[str, int], NDArray[np.bool_], NDArray[np.int64]]:
+    """The `numbers` and `optional` of some columns' `Places`, and the numbers of their leaves."""
+    kept = sorted(filter(leaves.flat.__contains__, names), key=leaves.flat.__getitem__)
+    chosen = np.array([leaves.flat[name] for name in kept], np.int64).reshape(-1, len(Leaf._fields))
+    return numbered(kept), chosen[:, 1].astype(np.bool_), chosen[:, 0].copy()
 
 
 def numbered(names: Collection[str]) -> dict[str, int]:

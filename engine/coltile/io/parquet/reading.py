@@ -26,6 +26,7 @@ def read_stretches(file: ParquetFile, span: range, request: Request) -> Iterator
 
 def after_pages(request: Request) -> Request:
     """What to ask of pyarrow where it takes over from the page reader."""
+    request.spare_room.clear()
     return replace(request, batch_rows=max(request.batch_rows // _DECODING_COPIES, 1))
 
 

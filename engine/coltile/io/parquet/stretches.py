@@ -54,7 +54,7 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
         if all(name in request.paged or name in file.keys for name in request.types):
             ranges = stack.enter_context(open_ranges(file.source, request.ahead_bytes))
             places = file.places_of(request.paged, reach, ranges)
-            ranges.expect(places.ranges(groups) if ranges.fetches else ())
+            ranges.expect(map(places.in_group, groups))
             batch_rows, first_group = request.batch_rows, 0
         else:
             ranges, parquet, first_group = stack.enter_context(opened_for(file, groups, request))
@@ -62,7 +62,7 @@ def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stre
             described = [group - first_group for group in groups]
             batch_rows = announce(ranges, parquet.metadata, described, leaves.values(), request.batch_rows)
             leaves = {name: leaf for name, leaf in leaves.items() if name not in request.paged}
-        chunks = Chunks(ranges, places, request.paged, file.group_rows)
+        chunks = Chunks(ranges, places, request.paged, file.group_rows, request.spare_room)
         for group in groups:
             start, group_rows = file.group_starts[group], file.group_rows[group]
             within = range(max(span.start - start, 0), min(span.stop - start, group_rows))

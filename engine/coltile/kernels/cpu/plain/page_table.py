@@ -31,14 +31,19 @@ PLACE_FIELDS = (
 )
 """What a footer says of a chunk."""
 
-CHUNK = record(
-    *PLACE_FIELDS,
-    "rows",
+CONSTANT_FIELDS = (
     "column",
     "optional",  # Whether its pages have definition levels.
     "stored_bytes",  # Of one entry in the file, or 0 for strings.
     "entry_bytes",  # Of one entry in memory, likewise.
     "note_bytes",  # Of the room beside each entry, such as for its code. It may be 0, but not for strings.
+)
+"""What all chunks of a column in one file have in common."""
+
+CHUNK = record(
+    *PLACE_FIELDS,
+    *CONSTANT_FIELDS,
+    "rows",
     # The rest begin as 0.
     "row",  # The first row of the next page.
     "has_dictionary",
