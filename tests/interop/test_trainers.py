@@ -116,7 +116,8 @@ def test_every_code_has_a_bin_of_its_own(trainer, count, categorical):
 def test_one_split_can_part_any_set_of_categories(trainer):
     table = simple().select(["tree"])
     table = table.append_column("y", pc.is_in(table["tree"], pa.array(["ash", "fir", "yew"])))
-    model = trainer.train(binned(table), rounds=1, params={"max_depth": 1, "learning_rate": 1.0})
+    params = {"max_depth": 1, "learning_rate": 1.0, "max_cat_to_onehot": 4}
+    model = trainer.train(binned(table), rounds=1, params=params)
     np.testing.assert_array_equal(model.predict(table) > 0.5, table["y"])
 
 

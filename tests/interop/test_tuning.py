@@ -51,11 +51,13 @@ def test_the_best_score_is_that_of_the_model_on_the_last_evaluation_set(trainer,
 
 
 @pytest.mark.parametrize("save_best", [None, True])
-def test_dart_with_early_stopping_gives_the_model_that_was_evaluated(save_best):
+@pytest.mark.parametrize("booster", ["dart", "gbtree"])
+def test_dart_with_early_stopping_gives_the_model_that_was_evaluated(save_best, booster):
+    """In XGBoost's later releases, `rate_drop` alone makes a DART."""
     trainer, held_out, history = Trainer("xgboost"), simple(300, seed=1), {}
     callbacks = [trainer.package.callback.EarlyStopping(rounds=5, save_best=True)]
     options = {"callbacks": callbacks} if save_best else stopping(trainer, 5)
-    params = {"booster": "dart", "rate_drop": 0.3, "learning_rate": 0.8}
+    params = {"booster": booster, "rate_drop": 0.3, "learning_rate": 0.8}
     evals = [ct.from_arrow(held_out, device="cpu")]
     model = trainer.train(
         binned(simple(300)), rounds=60, params=params, evals=evals, evals_result=history, **options

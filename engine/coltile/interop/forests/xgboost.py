@@ -35,10 +35,16 @@ def read(text: str, bins: Bins) -> Forest:
     model = booster.get("gbtree", booster)["model"]
     trees = [tree._replace(output=output) for tree, output in zip(model["trees"], model["tree_info"], strict=True)]
     base = _base(learner["learner_model_param"], shape)
-    if weights := booster.get("weight_drop", model.get("weight_drop")):
+    if weights := tree_weights(booster):
         rounding = base if document["version"] < [3, 3] else np.zeros_like(base)
         trees = [_weighed(tree, weight, rounding) for tree, weight in zip(trees, weights, strict=True)]
     return Forest.of(trees, bins, base, Link(shape))
+
+
+def tree_weights(booster: dict[str, Any]) -> list[float]:
+    """Those of a DART's `gradient_booster`, which later releases keep in its model. Empty for any other."""
+    weights: list[float] = booster.get("weight_drop") or booster.get("model", {}).get("weight_drop", [])
+    return weights
 
 
 def _weighed(tree: Tree, weight: float, base: NDArray[np.float32]) -> Tree:

@@ -37,9 +37,9 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: boo
     codes, frame = Binner(bins, cpu)(columns), {}
     for name, feature in bins.items():
         if feature.categorical:
-            categories = (
-                feature.categories if labelled and not feature.merges_labels else np.arange(feature.num_codes - 1)
-            )
+            # XGBoost refuses a column without categories.
+            positions = np.arange(max(feature.num_codes - 1, 1))
+            categories = feature.categories if labelled and not feature.merges_labels else positions
             frame[names[name]] = pd.Categorical.from_codes(codes[name].values.astype(np.int32) - 1, categories)
         else:
             frame[names[name]] = np.where(codes[name].values, _numbers(decoded(columns[name]), feature), np.nan)

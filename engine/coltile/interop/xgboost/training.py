@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coltile.errors import warn
+from coltile.interop.forests.xgboost import tree_weights
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
 from coltile.interop.training.survey import Reading
@@ -13,6 +14,9 @@ from coltile.interop.training.task import Outcome
 from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
 from coltile.interop.xgboost.parameters import objective_of
 from coltile.kernels import backend_for
+
+_DROPOUT = frozenset({"rate_drop", "one_drop"})
+"""In XGBoost's later releases, either makes the plain tree booster a DART."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Training:
         if recipe.inputs.classes is not None and objective_of(params).kind == "multiclass":
             params["num_class"] = len(recipe.inputs.classes.points)
         options, keeper = dict(self.options), _BestKeeper()
-        if params.get("booster") == "dart":
+        if params.get("booster") == "dart" or not _DROPOUT.isdisjoint(params):
             options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
         named = [(each, name) for name, each in evals.items()]
         booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
@@ -63,10 +67,10 @@ def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trai
     attributes = booster.attributes()
     best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
     if best is not None and best + 1 < booster.num_boosted_rounds():
-        if json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "dart":
-            warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
         booster = booster[: best + 1]
         booster.set_attr(**attributes)
+        if tree_weights(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]):
+            warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
     scores = [values[-1] for metrics in history.values() for values in metrics.values()]
     score = float(attributes["best_score"]) if "best_score" in attributes else scores[-1] if scores else None
     text = booster.save_raw("json").decode()
