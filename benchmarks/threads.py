@@ -1,58 +1,89 @@
-"""How much of their time a build's tasks hold the GIL. Its inverse bounds the cores that one process can use."""
+"""How much of their time a build's tasks hold the GIL. Its inverse bounds the cores that one process can use.
 
-import re
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
-from benchmarks.build import flights_folder
-from benchmarks.harness import ROOT, Result, synthetic_folder
-
-SAMPLES_A_SECOND = 500
-BUILDS = """
-import sys
-from benchmarks.bare import BareBuild
-from benchmarks.harness import DATA
-from benchmarks.waiting import build_alone
-
-def measured(source):
-    build_alone(source, "built.coltile")
-
-build_alone(sys.argv[1], "built.coltile")
-bare = BareBuild(sys.argv[1], DATA / "built.coltile")
-for _ in range(int(sys.argv[2])):
-    measured(sys.argv[1])
-    bare.clear()
-    bare.run()
+A timer interrupts the building thread, and a compiled handler asks whether that has the GIL. `py-spy --gil` is too
+rough here: with `--nonblocking` it loses a quarter of such samples, and without it its pauses add up to half.
 """
 
+import ctypes
+import signal
+import time
 
-def samples(source, builds, flag):
-    """How often py-spy finds a warm build in a task, and how often a bare one.
+from benchmarks.bare import BareBuild
+from benchmarks.build import flights_folder
+from benchmarks.harness import DATA, Result, in_fresh_process, synthetic_folder
+from benchmarks.waiting import build_alone
 
-    With `--gil` it counts only a thread that holds the GIL, and with `--idle` any.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        stacks, spy = Path(folder) / "stacks", Path(sys.executable).with_name("py-spy")
-        options = ["--rate", str(SAMPLES_A_SECOND), "--nonblocking", "--format", "raw", "--output", stacks, flag]
-        command = [spy, "record", *options, "--", sys.executable, "-c", BUILDS, source, str(builds)]
-        # py-spy's status also tells of the race with its child's exit.
-        output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-        assert stacks.exists(), output.stderr
-        found = [line.rpartition(" ") for line in stacks.read_text().splitlines()]
-    in_tasks = sum(int(count) for stack, _, count in found if "measured (" in stack and "cluster/tasks.py" in stack)
-    return in_tasks, sum(int(count) for stack, _, count in found if re.search(r"run \([^;]*bare\.py", stack))
+PERIOD_SECONDS = 0.001
+
+
+class GilClock:
+    """For the main thread. It takes over the process's SIGALRM."""
+
+    def __init__(self):
+        import numba
+        import numpy as np
+
+        from coltile.kernels.cpu.jit import pointer
+
+        self._ticks = ctypes.c_int64()
+        has_gil = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))
+        ticks_at = ctypes.addressof(self._ticks)
+
+        @numba.cfunc("void(intc)")
+        def on_timer(_):
+            pointer(ticks_at, np.int64)[0] += has_gil()
+
+        self._handler = on_timer
+        ctypes.CDLL(None).signal(signal.SIGALRM, on_timer.ctypes)
+        signal.setitimer(signal.ITIMER_REAL, PERIOD_SECONDS, PERIOD_SECONDS)
+
+    def stop(self):
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def held_seconds(self):
+        return self._ticks.value * PERIOD_SECONDS
+
+
+class Tally:
+    """Sums the time between each `begin` and `end`, and how much of it the GIL was held."""
+
+    def __init__(self, clock):
+        self._clock, self.seconds, self.held_seconds = clock, 0, 0
+
+    def begin(self, *_):
+        self.seconds -= time.perf_counter()
+        self.held_seconds -= self._clock.held_seconds()
+
+    def end(self, *_):
+        self.held_seconds += self._clock.held_seconds()
+        self.seconds += time.perf_counter()
+
+
+def shares(source, builds):
+    """The percentage for the tasks of warm builds on one thread, and what a bare build's would be in their place."""
+    from dask.callbacks import Callback
+
+    build_alone(source, "built.coltile")
+    bare_build, clock = BareBuild(source, DATA / "built.coltile"), GilClock()
+    tasks, bare = Tally(clock), Tally(clock)
+    # Taking turns, both meet the same noise.
+    for _ in range(builds):
+        with Callback(pretask=tasks.begin, posttask=tasks.end):
+            build_alone(source, "built.coltile")
+        bare_build.clear()
+        bare.begin()
+        bare_build.run()
+        bare.end()
+    clock.stop()
+    free_seconds = tasks.seconds - tasks.held_seconds
+    return 100 * tasks.held_seconds / tasks.seconds, 100 * bare.held_seconds / (free_seconds + bare.held_seconds)
 
 
 def gil_share(work, source, builds):
-    # Taking turns, all meet the same noise.
-    turns = [[*samples(source, builds, "--gil"), samples(source, builds, "--idle")[0]] for _ in range(3)]
-    held, bare_held, running = map(sum, zip(*turns, strict=True))
-    floor = 100 * bare_held / (running - held + bare_held)
+    share, floor = in_fresh_process(shares, source, builds).value
     work = f"build {work}: time that tasks hold the GIL"
-    return Result(work, 100 * held / running, "%", target=4, floor=floor, floor_name="library calls alone")
+    return Result(work, share, "%", target=4, floor=floor, floor_name="library calls alone")
 
 
 def run():
-    return [gil_share("8M x 32 float32", synthetic_folder(), 3), gil_share("10M flights", flights_folder(), 8)]
+    return [gil_share("8M x 32 float32", synthetic_folder(), 12), gil_share("10M flights", flights_folder(), 24)]
