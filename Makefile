@@ -1,4 +1,5 @@
 PYTHON ?= python3
+FREE_THREADED ?= python3.14t
 CUDA ?= cuda13
 JOBS ?= 2
 VENV := .venv
@@ -14,7 +15,7 @@ OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := csv dataframe delta lightgbm plot s3 xgboost
 
-.PHONY: demo test test-quick test-lowest test-newest test-gpu lint bench bench-gpu gpu-report
+.PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-gpu lint bench bench-gpu gpu-report
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -38,6 +39,13 @@ test-newest:
 	$(MAKE) VENV=.venv-newest .venv-newest/.has-cluster-test
 	.venv-newest/bin/python -m pip install --quiet --upgrade dask distributed
 	$(call pytest,.venv-newest) tests/*/test_cluster*.py $(ARGS)
+
+# Reading, fitting, clusters and trainers without the GIL. That Python also gets a later XGBoost than 3.11 does.
+test-free-threaded:
+	$(MAKE) PYTHON=$(FREE_THREADED) VENV=.venv-free .venv-free/.has-free-threaded-test
+	$(call pytest,.venv-free) -m "$(QUICK)" tests/cluster tests/interop tests/jobs/test_fit.py \
+		$(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py \
+		$(addprefix --ignore tests/interop/test_,other_types.py torch.py) $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.with-$(CUDA)
 	$(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)

@@ -61,7 +61,9 @@ def test_a_refusal_is_no_missing_file_and_its_signature_is_not_shown(folder):
 
 
 def test_a_server_without_ranges_serves_small_files_and_is_told_of_large_ones(folder):
-    ct.from_arrow(LARGE).save(folder / "store")
+    # More threads would write parts so small that each is fetched whole.
+    with dask.config.set(num_workers=2):
+        ct.from_arrow(LARGE).save(folder / "store")
     with http_server(folder, ranges=False) as server:
         assert read(f"{server.url}/my%20data")["x"] == [1, 2, 3]
         store = ct.open_store(f"{server.url}/store")

@@ -80,7 +80,7 @@ class Loader:
             records_at = address(page_records)
         if listing.compressed:
             places = records.compressed[: listing.compressed * _COMPRESSED_WORDS]
-            _decompress(_DECOMPRESS[run.codec], raw, places, block.view[bodies_at:])
+            _decompress(_DECOMPRESS[run.codec], raw, places, block.array[bodies_at:])
         pages = Pages(block.at, bodies_at + listing.data_bytes, records_at, listing.pages)
         tables_at = block.at + pages.data_bytes
         tables = arrange_pages(raw_place, run.records, pages, bodies_at, tables_at, tables_at + tables_bytes)
@@ -132,9 +132,9 @@ def _verify(raw: memoryview, pages: NDArray[Any]) -> None:
 
 
 def _decompress(
-    decompress: Callable[[Any, Any], int], raw: memoryview, places: memoryview, data: memoryview
+    decompress: Callable[[Any, Any], int], raw: memoryview, places: memoryview, data: NDArray[Any]
 ) -> None:
-    """`places` has the words of `COMPRESSED`s."""
+    """`places` has the words of `COMPRESSED`s. On free-threaded Python, cramjam refuses to write to a memoryview."""
     words = iter(places)
     try:
         for start, stop, at, end in zip(words, words, words, words, strict=True):

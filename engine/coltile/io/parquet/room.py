@@ -16,13 +16,13 @@ _GROWTH = 8
 
 
 class Block:
-    """Unset bytes. Kernels take their address, and libraries a view."""
+    """Unset bytes. Kernels take their address, and libraries the array or a view of it."""
 
-    __slots__ = "at", "view"
+    __slots__ = "array", "at", "view"
 
     def __init__(self, size: int) -> None:
-        data = pooled_bytes(size)
-        self.at, self.view = address(data), data.data
+        self.array = pooled_bytes(size)
+        self.at, self.view = address(self.array), self.array.data
 
 
 class Records:
