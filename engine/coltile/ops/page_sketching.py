@@ -1,6 +1,6 @@
 """Sketch a block's columns from their pages. Only the rows of the samples are ever made."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from coltile.ops.sketching import Sketcher
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
+_SHARED_REACH = 2
+"""Hashing a batch again takes longer than passing over this many times the rows that a column wants."""
 _DRAWN_ROW_BYTES = WORD_BYTES + SCRATCH_ROW_BYTES + HASH_BYTES
 
 
@@ -28,22 +30,24 @@ class _Drawn:
     """The rows of a batch that the samples so far have wanted. One batch after another uses the same memory."""
 
     def __init__(self, salt: int) -> None:
-        self._salt, self._room = salt, np.empty(0, np.uint8)
+        self._salt, self._room, self._room_at = salt, np.empty(0, np.uint8), 0
         self.begin(range(0), 0)
 
     def begin(self, rows: range, first_row: int) -> None:
         self.source_rows = range(first_row, first_row + len(rows))
         self.draw = Draw(rows.start, rows.stop, -1, 0, 0, 0, 0)
 
-    def widen(self, threshold: int) -> bool:
-        """Returns whether the threshold was beyond its reach."""
+    def widen(self, threshold: int, others: Iterable[int] = ()) -> bool:
+        """Returns whether the threshold was beyond its reach. It then takes in those `others` that are near."""
         if threshold <= self.draw.reach:
             return False
-        reach, rows = min(int(threshold * _SPARE_REACH), LAST_HASH), len(self.source_rows)
+        near = [other for other in others if other <= _SHARED_REACH * threshold]
+        reach, rows = min(max([int(threshold * _SPARE_REACH), *near]), LAST_HASH), len(self.source_rows)
         if len(self._room) < rows * _DRAWN_ROW_BYTES:
             self.release()
             self._room = np.empty(rows * _DRAWN_ROW_BYTES, np.uint8)
-        places_at = address(self._room)
+            self._room_at = address(self._room)
+        places_at = self._room_at
         scratch_at, hashes_at = places_at + rows * WORD_BYTES, places_at + rows * (WORD_BYTES + SCRATCH_ROW_BYTES)
         count = write_rows_within(self.source_rows, self._salt, reach, places_at, hashes_at)
         self.draw = Draw(self.draw.start, self.draw.stop, reach, count, places_at, hashes_at, scratch_at)
@@ -124,7 +128,7 @@ class PageSketcher(Sketcher):
         for load in band.loaded(rows):
             page, column = sample_pages(load.pages, 0, *state, drawn.draw)
             while column >= 0:
-                if not drawn.widen(int(samplers.thresholds[column])):
+                if not drawn.widen(int(samplers.thresholds[column]), samplers.active_thresholds()):
                     samplers.grow(column)
                 page, column = sample_pages(load.pages, page, *state, drawn.draw)
             band.check(page)

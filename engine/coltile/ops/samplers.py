@@ -111,6 +111,11 @@ class Samplers:
         for column, (rule, dtype) in enumerate(zip(rules, dtypes, strict=True)):
             self._place(column, int(min(HELD_SAMPLES * rule.sample_rows, rows)) + 1, dtype)
 
+    def active_thresholds(self) -> list[int]:
+        """Those of the samples that are not paused."""
+        pairs = zip(self.thresholds.tolist(), self.is_paused.tolist(), strict=True)
+        return [threshold for threshold, is_paused in pairs if not is_paused]
+
     def offer(self, columns: Mapping[int, Column], hashes: NDArray[np.uint32]) -> None:
         """Keep the rows of some host columns that belong to their samples."""
         arrays = {n: c.values if c.labels is None else self._texts[n].numbers(c) for n, c in columns.items()}
