@@ -60,7 +60,7 @@ class Tally:
 
 
 def shares(source, builds):
-    """The percentage for the tasks of warm builds on one thread, and what a bare build's would be in their place."""
+    """The percentage for the tasks of warm builds on one thread, and with a bare build's Python for theirs."""
     from dask.callbacks import Callback
 
     build_alone(source, "built.coltile")

@@ -1,7 +1,7 @@
 """Byte ranges are joined and fetched ahead, and are always the file's own bytes."""
 
-import threading
 import sysconfig
+import threading
 import weakref
 from contextlib import closing
 from itertools import accumulate, pairwise

@@ -134,7 +134,7 @@ def _verify(raw: memoryview, pages: NDArray[Any]) -> None:
 def _decompress(
     decompress: Callable[[Any, Any], int], raw: memoryview, places: memoryview, data: NDArray[Any]
 ) -> None:
-    """`places` has the words of `COMPRESSED`s. On free-threaded Python, cramjam refuses to write to a memoryview."""
+    """`places` has the words of `COMPRESSED`s. On free-threaded Python, cramjam writes to no memoryview."""
     words = iter(places)
     try:
         for start, stop, at, end in zip(words, words, words, words, strict=True):
