@@ -113,6 +113,15 @@ def test_every_code_has_a_bin_of_its_own(trainer, count, categorical):
     np.testing.assert_array_equal(trainer.raw(model.booster, as_matrix(table, model.bins)), model.predict(table))
 
 
+def test_a_first_training_and_its_raw_booster_give_no_warning(trainer):
+    code = (
+        "import sys; from tests.support.trainers import Trainer, binned, simple;"
+        "Trainer(sys.argv[1]).train(binned(simple(300))).booster"
+    )
+    ended = subprocess.run([sys.executable, "-c", code, trainer.name], capture_output=True, text=True, check=True)
+    assert "Warning" not in ended.stderr
+
+
 def test_one_split_can_part_any_set_of_categories(trainer):
     table = simple().select(["tree"])
     table = table.append_column("y", pc.is_in(table["tree"], pa.array(["ash", "fir", "yew"])))

@@ -42,7 +42,9 @@ def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
 def _known_names() -> frozenset[str]:
     """XGBoost lists its parameters nowhere but in a booster's configuration."""
     boosters = (xgb.Booster({"booster": "dart", "num_feature": 1, **objective}) for objective in _OBJECTIVES)
-    listed = [name for booster in boosters for name in re.findall(r'"(\w+)":"', booster.save_config())]
+    # Later releases warn of these boosters' parameters, which the user has not passed.
+    with xgb.config_context(verbosity=0):
+        listed = [name for booster in boosters for name in re.findall(r'"(\w+)":"', booster.save_config())]
     return frozenset([*listed, *_UNLISTED, *_IDLE])
 
 

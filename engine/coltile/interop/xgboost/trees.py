@@ -10,6 +10,7 @@ import numpy as np
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
 from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
+from coltile.interop.xgboost.matrix import xgb
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -23,6 +24,8 @@ _RAW = "coltile_raw_units"
 """The attribute that marks a booster as rewritten."""
 _INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
 """XGBoost's numbers for the types of integer category that it can both save and load."""
+_TEXT_KEY = "utf8_bytes" if tuple(map(int, xgb.__version__.split(".")[:2])) >= (3, 5) else "values"
+"""What the installed release calls the bytes of a feature's labels."""
 
 
 def warn_where_inexact(bins: Bins) -> None:
@@ -134,7 +137,7 @@ def booster_categories(bins: Bins) -> dict[str, Any] | None:
 
 def _labels(feature: FeatureBins) -> dict[str, Any] | None:
     if not feature.categorical:
-        return {"offsets": [], "values": []}
+        return {"offsets": [], _TEXT_KEY: []}
     if feature.merges_labels:
         return None
     labels = feature.categories.tolist()
@@ -142,5 +145,5 @@ def _labels(feature: FeatureBins) -> dict[str, Any] | None:
         return {"type": _INTEGER_TYPES[str(feature.type)], "values": labels}
     # XGBoost measures a frame's labels in characters and reads them in bytes, so it would match no others.
     if labels and kind_of(feature.type) == "text" and (joined := "".join(labels)).isascii() and "\0" not in joined:
-        return {"offsets": list(accumulate(map(len, labels), initial=0)), "values": list(joined.encode())}
+        return {"offsets": list(accumulate(map(len, labels), initial=0)), _TEXT_KEY: list(joined.encode())}
     return None
