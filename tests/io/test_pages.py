@@ -293,6 +293,20 @@ def test_explain_says_why_a_column_goes_through_pyarrow(tmp_path):
     }
 
 
+@pytest.mark.parametrize("job", [ct.Dataset.to_arrow, ct.Dataset.fit_bins])
+def test_a_file_that_is_cut_short_while_its_pages_are_read_is_said_to_have_changed(job, tmp_path, monkeypatch):
+    path, original = tmp_path / "rows.parquet", loads.Loader.load
+    pq.write_table(pa.table({"x": np.arange(9_000)}), path)
+
+    def load(self, *arguments):
+        path.write_bytes(b"PAR1")
+        return original(self, *arguments)
+
+    monkeypatch.setattr(loads.Loader, "load", load)
+    with pytest.raises(DataError, match="has changed since it was opened"):
+        job(ct.read_parquet(path, device="cpu"))
+
+
 def test_pyarrow_takes_over_at_pages_that_are_not_understood(tmp_path, monkeypatch):
     random, original = np.random.default_rng(0), loads.Loader.load
     pq.write_table(pages.random_table(random, 3_000, 6), tmp_path / "rows.parquet", row_group_size=1_100)

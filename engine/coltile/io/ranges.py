@@ -41,7 +41,7 @@ class Ranges(ABC):
     def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
         """The bytes of some ranges, end to end, in a new array."""
         if any(each.start < 0 or each.stop > self.source.size for each in ranges if each):
-            raise DataError(f"{self.source.location} is damaged: it refers to bytes that it does not have")
+            raise self.damage("it refers to bytes that it does not have")
         data = pooled_bytes(sum(map(len, ranges)))
         self.read_into(joined_runs(ranges), data.data)
         return data
@@ -53,6 +53,11 @@ class Ranges(ABC):
                 if size := len(run):
                     self._fill(run, out[:size])
                     out = out[size:]
+
+    def damage(self, problem: str) -> DataError:
+        """The error for what is wrong with the file. If it has been rewritten, that is raised instead."""
+        self.source.check_unchanged()
+        return DataError(f"{self.source.location} is damaged: {problem}")
 
     @abstractmethod
     def handle(self) -> Any:
@@ -157,7 +162,7 @@ class _Local(Ranges):
         self._file.seek(wanted.start)
         while out:
             if not (size := self._file.readinto(out)):
-                raise DataError(f"{self.source.location} ends early")
+                raise self.damage("it ends early")
             out = out[size:]
 
 

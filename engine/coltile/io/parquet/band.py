@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.columns.arrow import host_values
-from coltile.errors import DataError
 from coltile.io.parquet.chunks import Chunks, Run
 from coltile.io.parquet.loads import Loader
 from coltile.io.parquet.paths import IrregularError
@@ -72,8 +71,7 @@ class Band:
     def check(self, fault: int) -> None:
         if fault == STRAY_INDEX:
             # pyarrow notices this only at some batch sizes.
-            location = self._chunks.ranges.source.location
-            raise DataError(f"{location} is damaged: a page refers to an entry that its dictionary lacks")
+            raise self._chunks.ranges.damage("a page refers to an entry that its dictionary lacks")
         if fault < 0:
             raise IrregularError
 

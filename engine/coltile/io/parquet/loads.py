@@ -10,7 +10,6 @@ from typing import Any
 import cramjam
 from numpy.typing import NDArray
 
-from coltile.errors import DataError
 from coltile.io.parquet.chunks import Chunks, Run
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import CODECS, IrregularError
@@ -115,9 +114,7 @@ class Loader:
         records_place = records.pages_at, records.compressed_at, capacity
         listing = list_pages(raw, run.records, records_place, rows, run.whole_bytes + PAGE_BYTES)
         if listing.pages == OVERSIZED:
-            raise DataError(
-                f"{chunks.ranges.source.location} is damaged: a page claims to be larger than its column"
-            )
+            raise chunks.ranges.damage("a page claims to be larger than its column")
         if listing.pages < 0:
             raise IrregularError
         if listing.pages == capacity < most_pages:
