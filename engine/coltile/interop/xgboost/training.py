@@ -66,12 +66,14 @@ def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trai
     """Without the rounds after the best, with all of which a booster predicts unless told otherwise."""
     attributes = booster.attributes()
     best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
-    if best is not None and best + 1 < booster.num_boosted_rounds():
-        booster = booster[: best + 1]
+    rounds = booster.num_boosted_rounds()
+    kept_rounds = rounds if best is None else best + 1
+    if kept_rounds < rounds:
+        booster = booster[:kept_rounds]
         booster.set_attr(**attributes)
-        if tree_weights(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]):
-            warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
+    text = booster.save_raw("json").decode()
+    if kept_rounds < rounds and tree_weights(json.loads(text)["learner"]["gradient_booster"]):
+        warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
     scores = [values[-1] for metrics in history.values() for values in metrics.values()]
     score = float(attributes["best_score"]) if "best_score" in attributes else scores[-1] if scores else None
-    text = booster.save_raw("json").decode()
     return Trained("xgboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
