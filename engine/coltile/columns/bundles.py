@@ -107,9 +107,6 @@ def bundle_features(
     from coltile.kernels.cpu.plain.bundling import deal
 
     dealt = deal([codes_by_name[name] for name in dominants], list(dominants.values()), MAX_STORED_VALUES)
-    if dealt[-1][0] == len(dealt) - 1:
-        # Each has begun a bundle of its own.
-        return []
     slots: dict[int, dict[str, Slot]] = {}
     for (name, dominant), (number, min_bin, max_bin, offset) in zip(dominants.items(), dealt, strict=True):
         slots.setdefault(number, {})[name] = Slot(min_bin, max_bin, offset, dominant)

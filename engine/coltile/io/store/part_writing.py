@@ -79,7 +79,7 @@ def _stored_columns(batch: Batch) -> list[_Stored]:
     host, ready, surveys = _on_host(batch)
     columns, bins = host.columns(host.entries), batch.bins
     codes = {name: np.ascontiguousarray(column.values) for name, column in columns.items() if name in bins}
-    left = {name: array for name, array in codes.items() if name not in ready} if ready else dict(codes)
+    left = {name: array for name, array in codes.items() if name not in ready}
     surveys.update(zip(left, surveys_of(list(left.values())), strict=True))
 
     stored: list[_Stored] = []

@@ -45,10 +45,8 @@ _compiling = threading.Lock()
 
 def address(array: NDArray[Any]) -> int:
     """Where a contiguous array starts."""
-    if not array.flags.c_contiguous:
-        raise _scattered(array)
     # This takes a fifth of the time of `array.ctypes.data`, all of which holds the GIL.
-    place: int = pa.py_buffer(array).address
+    place: int = pa.py_buffer(_contiguous(array)).address
     return place
 
 
@@ -63,12 +61,8 @@ def unsigned(array: NDArray[Any]) -> NDArray[Any]:
 
 def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
     if not array.flags.c_contiguous:
-        raise _scattered(array)
+        raise ValueError(f"a kernel needs a contiguous array, not one with strides {array.strides}")
     return array
-
-
-def _scattered(array: NDArray[Any]) -> ValueError:
-    return ValueError(f"a kernel needs a contiguous array, not one with strides {array.strides}")
 
 
 def loop(function: Loop) -> Loop:
