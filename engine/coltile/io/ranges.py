@@ -146,7 +146,7 @@ class _Local(Ranges):
         return self._handle
 
     def check_unchanged(self) -> None:
-        """The full check holds the GIL ten times as long, so it is made once for each status that the file has."""
+        """The full check holds the GIL for longer, so it is made once for each status that the file has."""
         with self._errors:
             found = os.stat(self.source.location.path)
         if (status := (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)) != self._checked_status:
