@@ -13,7 +13,7 @@ OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py
 	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
 	$(addprefix tests/kernels/test_,cuda.py shim.py batch_counts.py)
 LOWEST := .venv-lowest
-LOWEST_EXTRAS := csv dataframe delta lightgbm plot s3 xgboost
+LOWEST_EXTRAS := dataframe delta lightgbm plot s3 xgboost
 
 .PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-gpu lint bench bench-gpu gpu-report
 

@@ -15,7 +15,8 @@ from coltile.io.finding import find_files
 from coltile.io.names import CSV_NAME, PARQUET_NAME
 from coltile.io.store.manifest import newest_generation
 from coltile.io.web import without_query
-from coltile.readers import import_csv, open_store, read_delta, read_parquet
+from coltile.readers import open_store, read_delta, read_parquet
+from coltile.readers.csv import import_csv
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 

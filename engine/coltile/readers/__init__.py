@@ -5,7 +5,7 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 """
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,16 +18,14 @@ from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream
-from coltile.io.csv.converting import csv_to_parquet
-from coltile.io.csv.options import CsvOptions
 from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
-from coltile.io.finding import find, find_files
+from coltile.io.finding import find
 from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
-from coltile.io.store.publishing import Save, check_destination
+from coltile.io.store.publishing import Save
 from coltile.jobs.compact import compact
 from coltile.jobs.ingest import ingest
 from coltile.jobs.save import check_options
@@ -40,7 +38,7 @@ from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import LABELS, kind_of, value_type, with_wide_index
 from coltile.types.limits import whole_number
-from coltile.types.schema import Schema, as_names, flat_types
+from coltile.types.schema import as_names, flat_types
 
 _GUESSED_LABEL_BYTES = 64
 
@@ -128,54 +126,6 @@ def compact_store(
     whole = Plan(StoreSource.of(location, change.generation, change.base), change.base.schema)
     manifest = compact(Query(whole, settings).runner(), change)
     return opened_store(location, change.generation, manifest, settings)
-
-
-def import_csv(
-    paths: PathLike | Iterable[PathLike],
-    dest: PathLike,
-    *,
-    separator: str | None = None,
-    quote: str | None = None,
-    decimal: str = ".",
-    header: bool | None = None,
-    skip_rows: int | None = None,
-    encoding: str = "utf-8",
-    null_values: str | Iterable[str] = ("NA", "N/A"),
-    types: Mapping[str, str | pa.DataType] | None = None,
-    mode: str = "create",
-    new_categories: str = "missing",
-    match: str | None = None,
-    drop: str | Iterable[str] = (),
-    device: str = "auto",
-    memory: int | str | None = None,
-    partition_rows: int | None = None,
-    storage_options: Options = None,
-) -> Dataset:
-    """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
-
-    The `separator`, `quote` ("" for none), `header` and `skip_rows` are found unless given. Each column is typed
-    on all its values. An empty field is null, as are the `null_values`. `types` maps a column's name to an Arrow
-    type, its name, or a date format such as "%d/%m/%Y". What may have been misread gives a ColtileWarning.
-    The work is done in this process, with a copy of the rows in the temporary folder. `mode`,
-    `new_categories`, `match` and `drop` are as for `save`.
-    """
-    settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
-    several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
-    nulls: tuple[Any, ...] = tuple(null_values) if several else (null_values,)
-    options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
-    check_options(mode, new_categories, match, drop := as_names(drop))
-    sources = find_files(paths, storage_options)
-    check_destination(location, mode)
-    kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
-    # A cluster's workers may not see this machine's temporary folder, nor this machine their GPUs.
-    here = replace(settings, device="cpu", in_process=True)
-    with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
-        found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
-        rows = Dataset(Query(Plan(ParquetSource.of(found), Schema(found.types)), here))
-        saved = rows.save(
-            dest, mode=mode, new_categories=new_categories, match=match, drop=drop, storage_options=storage_options
-        )
-    return Dataset(Query(query_of(saved).plan, settings))
 
 
 def import_arrow(
