@@ -1,10 +1,10 @@
-"""Tables with a log: `read_delta` follows it, and `read_parquet` says that it does not."""
+"""Tables with a log: `read_delta` follows it, and `read_parquet` refuses them."""
 
 import datetime as dt
 import json
+import os
 import struct
 import uuid
-import warnings
 import zlib
 from decimal import Decimal
 
@@ -156,13 +156,17 @@ def test_what_cannot_be_read_is_told(table, tmp_path, read):
         read(table)
 
 
-@pytest.mark.parametrize("part", ["", "/", "/year=2013", "/*/*.parquet", "/year=2013/*", "/**", "/.."])
-def test_read_parquet_says_that_it_passes_over_the_log(table, part):
-    with pytest.warns(ct.ColtileWarning, match=r"my table is a table of Delta Lake.*deleted.*use read_delta\(\)$"):
-        assert 0 in ct.read_parquet(f"{table}{part}").to_arrow()["x"].to_pylist()
+@pytest.mark.parametrize(
+    "part",
+    ["", "/", "/year=2013", "/*/*.parquet", "/year=2013/*", "/**", "/..", "/../*/*/*.parquet", "/../../link"],
+)
+def test_read_parquet_refuses_a_table(table, tmp_path, part):
+    (tmp_path / "link").symlink_to(table / "year=2013")
+    with pytest.raises(ArgumentError, match=r"my table is a table of Delta Lake.*deleted.*use read_delta\(\)$"):
+        ct.read_parquet(f"{table}{part}")
 
 
-def test_a_list_of_the_current_files_gives_no_warning(table):
+def test_a_list_of_the_current_files_is_read(table):
     files = [table / path for path in pa.table(deltalake.DeltaTable(table).get_add_actions())["path"].to_pylist()]
     assert ct.read_parquet(files).to_arrow().sort_by("x").to_pylist() == by_deltalake(table)
 
@@ -175,20 +179,24 @@ def test_a_list_of_the_current_files_gives_no_warning(table):
         ("../metadata/1.metadata.json", "Iceberg"),
     ],
 )
-def test_the_logs_of_other_formats_are_told_too(tmp_path, log, format):
-    (folder := tmp_path / "data" / "k=1").mkdir(parents=True)
-    pq.write_table(pa.table({"x": [1]}), folder / "a.parquet")
-    (folder.parent / log).parent.mkdir()
-    (folder.parent / log).write_text("{}")
-    for path in (folder.parent, folder, folder.parent / "*" / "*.parquet"):
-        with pytest.warns(ct.ColtileWarning, match=f"a table of {format}.*a list of its current files"):
-            assert ct.read_parquet(path).count() == 1
+@pytest.mark.parametrize("partition", ["k=1", "2024/01"])
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_tables_of_other_formats_are_refused_too(tmp_path, log, format, partition, protocol):
+    fs, folder = fsspec.filesystem(protocol, auto_mkdir=True), tmp_path / "lake" / "table" / "data"
+    for name in (folder / partition / "a.parquet", tmp_path / "lake" / "plain" / "data" / "a.parquet"):
+        with fs.open(str(name), "wb") as file:
+            pq.write_table(pa.table({"x": [1]}), file)
+    fs.pipe_file(os.path.normpath(folder / log), b"{}")
+    for path in (folder, folder.parent, folder / partition, folder / "**/*.parquet", tmp_path / "**/*.parquet"):
+        with pytest.raises(ArgumentError, match=f"a table of {format}.*a list of its current files"):
+            ct.read_parquet(f"{protocol}://{path}")
+    for path in (folder / partition / "a.parquet", tmp_path / "lake" / "plain" / "data"):
+        assert ct.read_parquet(f"{protocol}://{path}").count() == 1
 
 
 def test_the_command_line_names_its_flag_and_takes_it(table, tmp_path, capsys):
-    warnings.simplefilter("default", ct.ColtileWarning)
-    assert main(["build", str(table), str(tmp_path / "all")]) == 0
-    assert capsys.readouterr().err.endswith("use --delta\n")
+    assert main(["build", str(table), str(tmp_path / "all")]) == 1
+    assert capsys.readouterr().err.endswith("use --delta\n") and not (tmp_path / "all").exists()
     assert main(["build", str(table), str(tmp_path / "current"), "--delta", "--keep", "x"]) == 0
     assert sorted(ct.open_store(tmp_path / "current").to_arrow()["x"].to_pylist()) == [1, 2, 3, 4, 5]
     assert main(["build", str(table), str(table), str(tmp_path / "two"), "--delta"]) == 1

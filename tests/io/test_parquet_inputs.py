@@ -5,6 +5,7 @@ import os
 import uuid
 from decimal import Decimal
 
+import dask.dataframe as dd
 import duckdb
 import numpy as np
 import pandas as pd
@@ -151,7 +152,7 @@ def test_spark(tmp_path, device):
         (folder / f".{name}.crc").write_bytes(b"crc\0")
     assert pq.ParquetFile(folder / name).schema.column(0).physical_type == "INT96"
     write(folder / "_temporary" / "0" / "part-00009.parquet", columns)
-    for marker in ("_SUCCESS", "._SUCCESS.crc", "_committed_42", ".a=1.crc", "sub_$folder$"):
+    for marker in ("_SUCCESS", "._SUCCESS.crc", "_committed_42", ".a=1.crc", "sub_$folder$", "a.parquet._COPYING_"):
         (folder / marker).write_text("{}")
     check(folder, columns, tmp_path, device)
     assert read(folder / "*") == columns
@@ -371,12 +372,26 @@ def test_only_folders_below_the_given_path_are_keys(tmp_path):
 # Paths
 
 
-def test_files_come_in_sorted_order_and_once(tmp_path, monkeypatch):
-    files = [write(tmp_path / name, {"x": [name]}) for name in ("b.pq", "a9.pq", "a10.pq", "c/d.pq")]
+def test_files_come_in_natural_order_and_once(tmp_path, monkeypatch):
+    names = ["a.pq", "a9.pq", "a010.pq", "a10.pq", f"a{10**30}.pq", "b.pq", "c2/9.pq", "c2/10.pq", "c11/1.pq"]
+    files = [write(tmp_path / name, {"x": [name]}) for name in names[::-1]]
     monkeypatch.chdir(tmp_path)
-    for paths in (tmp_path, ".", "**/*.pq", files, iter(files), ["c", "*.pq", "b.pq"], f"file://{tmp_path}"):
-        assert read(paths) == {"x": ["a10.pq", "a9.pq", "b.pq", "c/d.pq"]}
-    assert read("[ab].pq") == {"x": ["b.pq"]}
+    for paths in (tmp_path, ".", "**/*.pq", set(files), ["*.pq", "b.pq", "c*"], f"file://{tmp_path}"):
+        assert read(paths) == {"x": names}
+    assert read("[bc].pq") == {"x": ["b.pq"]}
+
+
+def test_the_partitions_that_dask_wrote_come_as_written(tmp_path):
+    dd.from_pandas(pd.DataFrame({"x": range(24)}), 12).to_parquet(tmp_path)
+    assert read(tmp_path) == {"x": list(range(24))}
+
+
+def test_a_list_keeps_its_order_and_its_first_file_orders_the_columns(tmp_path):
+    files = [write(tmp_path / "jan.pq", {"x": [1], "y": [1]}), write(tmp_path / "feb.pq", {"y": [2], "x": [2]})]
+    for number in (9, 10):
+        write(tmp_path / "autumn" / f"{number}.pq", {"y": [number], "x": [number]})
+    for paths in ([*files, tmp_path / "autumn"], iter([*files, tmp_path / "**"])):
+        assert list(read(paths).items()) == [("x", [1, 2, 9, 10]), ("y", [1, 2, 9, 10])]
 
 
 @pytest.mark.parametrize("name", ["my data", "data[1]", "data*", "größe 日本", "a::b", "50%20 #1", "_own", ".own"])

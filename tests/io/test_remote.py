@@ -92,7 +92,7 @@ def test_files_folders_globs_and_lists(remote):
         assert remote.read(name).to_arrow().to_pydict() == expected
     urls = [f"{remote.url}/a b[1]/year={year}/0.parquet" for year in (2014, 2013)]
     rows = ct.read_parquet(urls, storage_options=remote.options)
-    assert rows.take([3, 0]).to_arrow()["x"].to_pylist() == [4, 1]
+    assert rows.take([3, 0]).to_arrow()["x"].to_pylist() == [3, 4]
     for name in ("lost.parquet", "lost/*.parquet"):
         with pytest.raises(SourceNotFoundError, match="lost"):
             remote.read(name)

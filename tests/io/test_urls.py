@@ -36,10 +36,10 @@ def read(paths, **options):
 def test_files_folders_globs_and_lists_over_http(folder, device):
     with http_server(folder) as server:
         root = f"{server.url}/my%20data"
-        files = [f"{root}/year={year}/a.parquet" for year in (2014, 2013)]
+        files = [f"{root}/year={year}/a.parquet" for year in (2013, 2014)]
         for paths in (root, f"{root}/", f"{root}/*/*.parquet", files):
             assert read(paths, device=device) == {"x": [1, 2, 3], "year": [2013, 2013, 2014]}
-        assert read(files[0]) == {"x": [3]}
+        assert read(files[1]) == {"x": [3]}
         with pytest.raises(SourceNotFoundError, match=r"lost\.parquet"):
             read(f"{root}/lost.parquet")
 

@@ -1,17 +1,19 @@
 """Find the data files that paths name, and pass over what other programs keep beside them."""
 
 import glob
+import os
 import posixpath
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
-from coltile.errors import ArgumentError, SourceNotFoundError, warn
+from coltile.errors import ArgumentError, SourceNotFoundError
 from coltile.errors.remedies import Message, Remedy
 from coltile.io.files import Location, Options, PathLike, SourceFile, for_each_file, storage_errors
 from coltile.io.store.manifest import MANIFEST_NAME, SAVE_FOLDER
@@ -23,33 +25,18 @@ _DELTA = "Delta Lake"
 _LOGS = {"_delta_log": _DELTA, ".hoodie": "Hudi", "_spark_metadata": "Spark Structured Streaming"}
 """The folders in which table formats say which of their files count."""
 _ICEBERG_LOG = re.compile(r".*\.metadata\.json(\.gz)?")
-
-
-@dataclass
-class Found:
-    files: list[SourceFile]
-    tables: dict[str, str]
-    """The format of each table whose files were taken by folder or pattern, without a look at its log."""
-
-    def warn_of_tables(self) -> None:
-        for table, format in self.tables.items():
-            remedy = Remedy("delta", wording="read_delta()") if format == _DELTA else "a list of its current files"
-            problem = (
-                f"{table} is a table of {format}, whose folder can also hold deleted, replaced and uncommitted"
-            )
-            warn(Message(problem, " rows, and all of them are being read: use ", remedy))
+_DIGITS = re.compile(r"[0-9]+")
 
 
 def find_files(paths: PathLike | Iterable[PathLike], storage_options: Options = None) -> list[SourceFile]:
-    return find(paths, storage_options).files
+    """The files that a file, folder, glob or list of them names, each once.
 
-
-def find(paths: PathLike | Iterable[PathLike], storage_options: Options = None) -> Found:
-    """The files that a file, folder, glob or list of them names, in sorted path order.
-
-    In a folder or a glob's matches, names that begin with "_" or "." are not data, and nor are coltile's stores.
+    A list keeps its order, and the files of a folder or glob come in natural order. Among those, names that begin
+    with "_" or "." are not data, and nor are coltile's stores. A table that has a log is refused.
     """
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if isinstance(paths, Set):
+        given.sort(key=lambda path: _natural(str(path)))
     if not given:
         raise ArgumentError("the list of paths is empty")
     locations = [Location.of(path, storage_options) for path in given]
@@ -60,11 +47,21 @@ def find(paths: PathLike | Iterable[PathLike], storage_options: Options = None) 
     for search in searches:
         # Hosts and archives can have the same paths.
         system = "" if search.root.local else repr((search.root.fs.protocol, search.root.fs.storage_options))
-        for path, info in search.files.items():
+        for path in sorted(search.files, key=_natural):
             location = Location(search.root.fs, path)
-            files[path, system] = SourceFile.of(location, info, _folders(location)[depth:-1], listing)
-    tables = {table: format for search in searches for table, format in search.tables.items()}
-    return Found([files[key] for key in sorted(files)], tables)
+            files[path, system] = SourceFile.of(location, search.files[path], _folders(location)[depth:-1], listing)
+    return list(files.values())
+
+
+def _natural(path: str) -> tuple[str, str]:
+    """A key by which part.9 comes before part.10. Each number is led by its length."""
+
+    def with_length(digits: re.Match[str]) -> str:
+        number = digits[0].lstrip("0")
+        return f"{len(number):04d}{number}"
+
+    # The digits of an escape such as %3D are no part of a number.
+    return _DIGITS.sub(with_length, unquote(path)), path
 
 
 def exact_files(locations: Sequence[Location]) -> list[SourceFile]:
@@ -90,7 +87,6 @@ class _Search:
     root: Location
     """The deepest folder that the path spells out."""
     files: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    tables: dict[str, str] = field(default_factory=dict)
     store: str | None = None
 
     @classmethod
@@ -108,13 +104,13 @@ class _Search:
                     root = posixpath.dirname(root)
                 found = fs.glob(glob.escape(root) + path[len(root) :], detail=True)
             search = cls(Location(fs, root))
+            search._look_for_logs(found)
             search._take(found)
         if search.store is not None and not search.files:
             store = Location(fs, search.store)
             raise ArgumentError(f"the only files at {location} are those of {store}, which is a coltile store")
         if not search.files:
             raise SourceNotFoundError(f"no data file is found at {location}")
-        search._look_above(listed=root == path.rstrip("/"))
         return search
 
     def _take(self, found: Entries) -> None:
@@ -131,15 +127,17 @@ class _Search:
             elif self.root.http:
                 self._take({url: {"type": "file", "size": None} for url in Links(fs, name).urls.values()})
             else:
-                self._take(
-                    {key: each for key, each in fs.find(name, detail=True).items() if key.rstrip("/") != name}
-                )
+                # An object store lists the markers of folders as if they were files.
+                under = fs.find(name, detail=True).items()
+                self._take({key: each for key, each in under if key != name and not key.endswith("/")})
 
     def _passes_over(self, path: str) -> bool:
         folder = self.root.path
         for name in filter(None, path[len(folder) :].split("/")):
             if name in _LOGS:
-                self.tables[str(Location(self.root.fs, folder))] = _LOGS[name]
+                raise _table_error(Location(self.root.fs, folder), _LOGS[name])
+            if _ICEBERG_LOG.fullmatch(name) and posixpath.basename(folder) == "metadata":
+                raise _table_error(Location(self.root.fs, posixpath.dirname(folder)), "Iceberg")
             if SAVE_FOLDER.fullmatch(name) or MANIFEST_NAME.fullmatch(name):
                 self.store = folder
                 return True
@@ -148,21 +146,53 @@ class _Search:
             folder = posixpath.join(folder, name)
         return False
 
-    def _look_above(self, listed: bool) -> None:
-        """Find the log of a table of which only some partitions, or only some names, were asked for."""
-        fs, top = self.root.fs, self.root.path
-        while "=" in posixpath.basename(top):
-            top, listed = posixpath.dirname(top), False
-        # What lies outside the path may be closed to this user.
-        with suppress(OSError), storage_errors("read", self.root):
-            for name in () if listed else _LOGS:
-                if fs.exists(posixpath.join(top, name)):
-                    self.tables[str(Location(fs, top))] = _LOGS[name]
-            table = Location(fs, posixpath.dirname(top))
-            if posixpath.basename(top) == "data" and any(
-                map(_ICEBERG_LOG.fullmatch, (table / "metadata").listing())
-            ):
-                self.tables[str(table)] = "Iceberg"
+    def _look_for_logs(self, found: Entries) -> None:
+        """Refuse a table of which only some folders, or only some names, were asked for."""
+        fs = self.root.fs
+        paths = [path for path in found if not self._passes_over(path)]
+        if self.root.local:
+            paths += [os.path.realpath(self.root.path)]
+        children = defaultdict(set)
+        for folder, name in chain.from_iterable(map(_steps_to, paths)):
+            # Hive folders can be very many, and lie inside a table.
+            if "=" not in posixpath.basename(folder):
+                children[folder].add(name)
+
+        def look(folder: str) -> None:
+            if format := _format_of(Location(fs, folder), children[folder], folder.startswith(self.root.path)):
+                raise _table_error(Location(fs, folder), format)
+
+        for_each_file(look, list(children), self.root.local)
+
+
+def _steps_to(path: str) -> Iterator[tuple[str, str]]:
+    """Each folder above a path, with the name in it that leads there."""
+    folder, name = posixpath.split(without_query(path).rstrip("/"))
+    while folder and name and not folder.endswith(":"):
+        yield folder, name
+        folder, name = posixpath.split(folder)
+
+
+def _format_of(folder: Location, children: Collection[str], was_listed: bool) -> str | None:
+    """That of the table which these names in a folder belong to, if any. Other folders may be too large to list."""
+    # What lies outside the path may be closed to this user.
+    with suppress(OSError), storage_errors("read", folder):
+        if "data" in children and any(map(_ICEBERG_LOG.fullmatch, (folder / "metadata").listing())):
+            return "Iceberg"
+        names = folder.listing() if was_listed else [name for name in _LOGS if _has_folder(folder / name)]
+        return next((format for name, format in _LOGS.items() if name in names), None)
+    return None
+
+
+def _has_folder(location: Location) -> bool:
+    # Some web servers answer any URL.
+    return location.fs.exists(location.path) and bool(location.listing())
+
+
+def _table_error(table: Location, format: str) -> ArgumentError:
+    remedy = Remedy("delta", wording="read_delta()") if format == _DELTA else "a list of its current files"
+    problem = f"{table} is a table of {format}, whose folder can also hold deleted, replaced and uncommitted rows"
+    return ArgumentError(Message(problem, ": use ", remedy))
 
 
 def _is_folder(info: Mapping[str, Any], location: Location) -> bool:
@@ -172,5 +202,6 @@ def _is_folder(info: Mapping[str, Any], location: Location) -> bool:
 
 
 def _hidden(name: str) -> bool:
-    """Spark's rule, and the markers that Hadoop leaves on object stores."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("_$folder$")
+    """Spark's rule, which covers Hadoop's unfinished copies, and Hadoop's markers on object stores."""
+    is_private = name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return is_private or name.endswith(("._COPYING_", "_$folder$"))

@@ -21,7 +21,7 @@ from coltile.io.arrow_inputs import frame_to_arrow, open_stream
 from coltile.io.decimals import Reach, is_wide, settle
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
-from coltile.io.finding import find
+from coltile.io.finding import find_files
 from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
@@ -53,17 +53,16 @@ def read_parquet(
     partition_rows: int | None = None,
     storage_options: Options = None,
 ) -> Dataset:
-    """The rows of a file, folder, glob, fsspec URL or list of them, in sorted path order.
+    """The rows of a file, folder, glob, fsspec URL or list of them.
 
+    A list keeps its order, and other files come in natural order: part.9 before part.10.
     Only the footers are read now. Files are matched by column name, and hive folders add their keys.
     With `missing_columns="null"`, a column is null in the rows of the files that lack it.
     """
     settings = Settings.of(device, memory, partition_rows)
     if missing_columns not in ("error", "null"):
         raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
-    listed = find(paths, storage_options)
-    listed.warn_of_tables()
-    found = survey(listed.files, fill_missing=missing_columns == "null")
+    found = survey(find_files(paths, storage_options), fill_missing=missing_columns == "null")
     schema = shown_schema(found.types, columns, found.doubts, found.row_labels)
     source = ParquetSource.of(found)
     return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))

@@ -53,8 +53,10 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
     reader = Footers()
     footers = for_each_file(lambda pair: reader.read(*pair), given, sources[0].location.local)
     footers = [footer for footer in footers if footer.file.group_rows] or footers[:1]
-    shapes = {(id(footer.types), *footer.file.keys): footer for footer in reversed(footers)}
-    distinct = sorted(shapes.values(), key=lambda footer: footer.file.source.location.path)
+    shapes: dict[object, Findings] = {}
+    for footer in footers:
+        shapes.setdefault((id(footer.types), *footer.file.keys), footer)
+    distinct = list(shapes.values())
     types, problems = (dict(catalog.types), {}) if catalog else _matched(distinct, _key_types(footers))
     files = tuple(footer.file for footer in footers)
     if fill_missing:
