@@ -1,20 +1,27 @@
 """Sources and stores behind fsspec URLs. S3 is a moto server on the loopback address."""
 
+import errno
 import gzip
 import io
 import uuid
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import count, repeat
+from typing import ClassVar
 
+import dask
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import coltile as ct
 from coltile.errors import ArgumentError, DataError, DestinationExistsError, SourceNotFoundError, StorageError
-from tests.support.faults import NEW, OLD, numbers
+from tests.support.faults import MODES, NEW, OLD, UPDATED, numbers
 from tests.support.fixtures import local_cluster
+from tests.support.servers import faulty_relay
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +194,164 @@ def test_csv_in_and_store_out(remote):
     assert remote.held() == [1, 2]
 
 
-def test_a_manifest_that_lands_after_its_request_has_failed_finds_its_parts(monkeypatch):
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("coltile.io.files._PAUSES", (0,) * 5)
+    monkeypatch.setattr("coltile.io.files._COPY_PAUSES", (0,) * 5)
+
+
+@pytest.fixture
+def relayed(s3_options, no_pauses):
+    """A bucket behind a relay, and the relay."""
+    with faulty_relay(s3_options["endpoint_url"]) as relay:
+        options = {"endpoint_url": relay.url, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
+        yield Remote(f"s3://{uuid.uuid4()}", s3_options | options), relay
+
+
+def at_the_next_manifest(remote, faults):
+    name = f"manifest-{sum('manifest' in path for path in remote.files()) + 1:08d}.json"
+    return lambda method, path: next(faults, None) if method == "PUT" and path.endswith(name) else None
+
+
+CONFLICT = 409, "ConditionalRequestConflict"
+
+
+@pytest.mark.parametrize("faults", [["lose the reply"], [CONFLICT, CONFLICT]], ids=["lost reply", "409"])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_save_that_reaches_s3_returns(relayed, mode, faults):
+    (remote, relay), (before, after) = relayed, MODES[mode]
+    if before:
+        remote.save(numbers(before))
+    relay.fault = at_the_next_manifest(remote, left := iter(faults))
+    if mode == "compact":
+        saved = ct.compact_store(f"{remote.url}/store", storage_options=remote.options)
+    else:
+        saved = remote.save(numbers(UPDATED if mode == "update" else NEW), mode=mode)
+    assert saved.to_arrow()["x"].to_pylist() == remote.held() == after and not list(left)
+
+
+@pytest.mark.parametrize("later", ["append", "overwrite"])
+def test_a_save_that_is_overtaken_while_its_reply_is_lost_is_never_said_to_have_failed(relayed, s3_options, later):
+    def overtake():
+        numbers([7]).save(f"{remote.url}/store", mode=later, storage_options=s3_options)
+
+    remote, relay = relayed
+    remote.save(numbers(OLD))
+    relay.fault = at_the_next_manifest(remote, iter([overtake]))
+    with nullcontext() if later == "append" else pytest.raises(StorageError, match="cannot tell"):
+        remote.save(numbers(NEW), mode="append")
+    assert remote.held() == ([*OLD, *NEW, 7] if later == "append" else [7])
+
+
+def test_a_manifest_that_s3_denies_changes_nothing(relayed):
+    remote, relay = relayed
+    remote.save(numbers(OLD))
+    before, relay.fault = remote.files(), at_the_next_manifest(remote, repeat((403, "AccessDenied")))
+    with pytest.raises(StorageError, match=r"cannot write .*AccessDenied"):
+        remote.save(numbers(NEW), mode="append")
+    assert remote.files() == before
+
+
+class ObjectStore(MemoryFileSystem):
+    """Has no folders. It lists a folder's marker as gcsfs does, and like adlfs it only starts a copy."""
+
+    protocol, cachable = "objects", False
+    store: ClassVar = {}
+    pseudo_dirs: ClassVar = [""]
+    markers: ClassVar = set()
+    copies: ClassVar = {}
+    looks_for_a_copy = 3
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("objects://"))
+
+    def mkdir(self, path, **_):
+        pass
+
+    def ls(self, path, detail=True, **options):
+        if path not in self.markers:
+            return super().ls(path, detail, **options)
+        found = super().ls(path) if any(name.startswith(f"{path}/") for name in self.store) else []
+        return [{"name": path, "size": 0, "type": "directory"}, *found]
+
+    def cp_file(self, source, target):
+        self.pipe_file(target, b"")
+        self.copies[target] = source, count(1)
+
+    def info(self, path, **options):
+        source, looks = self.copies.get(path, (None, None))
+        if source in self.store and next(looks) == self.looks_for_a_copy:
+            self.pipe_file(path, self.cat_file(source))
+        return super().info(path, **options)
+
+
+@pytest.fixture
+def objects(no_pauses):
+    fsspec.register_implementation("objects", ObjectStore)
+    return Remote(f"objects://{uuid.uuid4()}", {})
+
+
+def test_a_marker_that_is_listed_without_a_slash_leaves_its_folder_empty(objects):
+    ObjectStore.markers |= {f"{objects.root}/store", f"{objects.root}/out"}
+    objects.save(numbers(OLD))
+    numbers(NEW).write_parquet(f"{objects.url}/out")
+    assert objects.held() == OLD and objects.read("out").to_arrow()["x"].to_pylist() == NEW
+
+
+def test_a_move_waits_for_its_copy_and_one_that_never_ends_changes_nothing(objects, monkeypatch):
+    numbers(OLD).write_parquet(f"{objects.url}/out")
+    assert objects.read("out").to_arrow()["x"].to_pylist() == OLD
+    before = objects.files()
+    monkeypatch.setattr(ObjectStore, "looks_for_a_copy", 1000)
+    with pytest.raises(StorageError, match=r"cannot write .*has not finished"):
+        numbers(NEW).write_parquet(f"{objects.url}/out", mode="overwrite")
+    assert objects.files() == before
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])
+@pytest.mark.parametrize(
+    ("form", "mode"), [("store", "create"), ("store", "append"), ("parquet", "create"), ("parquet", "overwrite")]
+)
+def test_whichever_reply_is_lost_the_outcome_is_told_truly(objects, monkeypatch, form, mode, lasting):
+    def losing(name):
+        def call(fs, *arguments, **options):
+            result = getattr(MemoryFileSystem, name)(fs, *arguments, **options)
+            steps.append(name)
+            if len(steps) == step or (lasting and len(steps) > step):
+                raise ConnectionResetError(errno.ECONNRESET, "no reply")
+            return result
+
+        return call
+
+    def write(values, mode):
+        (numbers(values).save if form == "store" else numbers(values).write_parquet)(url, mode=mode)
+
+    def held():
+        with suppress(SourceNotFoundError):
+            return (ct.open_store if form == "store" else ct.read_parquet)(url).to_arrow()["x"].to_pylist()
+
+    before, after, outcomes = *MODES[mode], []
+    for step in count(1):
+        url, steps = f"{objects.url}/{step}", []
+        if before:
+            write(before, "create")
+        try:
+            with monkeypatch.context() as patch, dask.config.set(scheduler="sync"):
+                for name in ("pipe_file", "rm_file"):
+                    patch.setattr(ObjectStore, name, losing(name))
+                write(NEW, mode)
+        except StorageError as error:
+            outcomes.append("in doubt" if "cannot tell" in str(error) else "failed")
+        else:
+            outcomes.append("saved")
+        assert outcomes[-1] == "in doubt" or held() == (after if outcomes[-1] == "saved" else before)
+        if len(steps) < step:
+            break
+    assert outcomes[-1] == "saved" and len(set(outcomes)) > 1 and (lasting or "in doubt" not in outcomes)
+
+
+def test_a_manifest_that_lands_after_its_request_has_failed_finds_its_parts(monkeypatch, no_pauses):
     remote, delayed = Remote(f"memory://{uuid.uuid4()}", {}), []
     remote.save(numbers(OLD))
     pipe = type(remote.fs).pipe_file
@@ -198,7 +362,7 @@ def test_a_manifest_that_lands_after_its_request_has_failed_finds_its_parts(monk
         delayed.append((path, data))
         raise RuntimeError("the client's own timeout")
 
-    with monkeypatch.context() as patch, pytest.raises(StorageError, match="store: the client's own timeout"):
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"cannot tell.*own timeout"):
         patch.setattr(type(remote.fs), "pipe_file", time_out)
         remote.save(numbers(NEW), mode="overwrite")
     assert remote.held() == OLD

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -189,6 +190,7 @@ def test_a_full_disk_at_any_step_leaves_the_old_or_the_new_store(tmp_path, mode,
         untouched = snapshot(tmp_path) == before
         outcomes.append(check_survivor(store, mode))
         assert outcomes[-1] or (failure is not None and (lasting or untouched))
+        assert outcomes[-1] == (failure is None or "cannot tell" in str(failure))
         shutil.rmtree(store)
     assert outcomes.count(False) > 10 and outcomes.count(True) > 1
 
@@ -208,18 +210,52 @@ def test_a_job_that_fails_part_way_changes_nothing(store, tmp_path, mode, error)
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize("mode", ["overwrite", "update", "compact"])
-def test_files_reach_the_disk_before_the_manifest_that_replaces_older_rows(tmp_path, mode):
-    faults.prepare(store := tmp_path / "store", mode)
-    old = set(store.glob("*/*.arrow"))
-    with faults.failing(store, -1, None, False) as steps:
-        faults.change(store, mode)
-    early = [name for name, _ in steps[: [name for name, _ in steps].index("link")]]
-    # Each part, the manifest, and the folder that has them.
-    assert early.count("fsync") == len(set(store.glob("*/*.arrow")) - old) + 2
+@pytest.mark.parametrize("mode", [*MODES, "Parquet"])
+def test_files_reach_the_disk_before_they_are_published_and_their_folders_before_the_return(
+    tmp_path, monkeypatch, mode
+):
+    def flush(descriptor):
+        is_published = newest_names() != old_names if mode != "Parquet" else (store / "_SUCCESS").exists()
+        (late if is_published else early).add(os.fstat(descriptor).st_ino)
+
+    def newest_names():
+        return set(store.glob("manifest-*"))
+
+    store, early, late = tmp_path / "new" / "store", set(), set()
+    faults.prepare(store, "create" if mode == "Parquet" else mode)
+    old, old_names = set(tmp_path.rglob("*")), newest_names()
+    monkeypatch.setattr(os, "fsync", flush)
+    numbers(NEW).write_parquet(store) if mode == "Parquet" else faults.change(store, mode)
+    new = set(tmp_path.rglob("*")) - old
+    files = {path.stat().st_ino for path in new if path.is_file() and path.name != "_SUCCESS"}
+    assert len(files) > 1 and files <= early
+    for folder in {path.parent for path in new}:
+        assert folder.stat().st_ino in (early if folder.parent == store else late)
 
 
-@pytest.mark.parametrize("mode", ["overwrite", "append", "update", "compact"])
+def test_a_disk_that_cannot_flush_folders_takes_saves(tmp_path, monkeypatch):
+    def flush(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", flush)
+    numbers(OLD).save(tmp_path / "store").write_parquet(tmp_path / "out")
+    assert ct.read_parquet(tmp_path / "out").to_arrow()["x"].to_pylist() == OLD
+
+
+def test_a_link_that_is_made_although_it_fails_is_a_save(store, monkeypatch):
+    """NFS does that when its reply is lost."""
+
+    def link(*paths, real=os.link):
+        real(*paths)
+        raise FileExistsError
+
+    monkeypatch.setattr(os, "link", link)
+    numbers(NEW).save(store, mode="append")
+    assert held(store) == OLD + NEW
+
+
+@pytest.mark.parametrize("mode", MODES)
 def test_a_part_that_the_disk_refuses_late_changes_nothing(tmp_path, monkeypatch, mode):
     faults.prepare(store := tmp_path / "store", mode)
     before, failures = snapshot(tmp_path), [OSError(errno.EIO, "Input/output error")]

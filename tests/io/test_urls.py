@@ -4,6 +4,8 @@ import gzip
 import os
 import pickle
 import zipfile
+from collections import defaultdict
+from itertools import cycle
 
 import dask
 import numpy as np
@@ -14,7 +16,7 @@ import pytest
 import coltile as ct
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
 from tests.support.faults import NEW, OLD, numbers
-from tests.support.servers import http_server
+from tests.support.servers import faulty_relay, http_server
 
 LARGE = pa.table({name: np.random.default_rng(0).random(40_000) for name in "abcd"})
 
@@ -60,6 +62,26 @@ def test_a_refusal_is_no_missing_file_and_its_signature_is_not_shown(folder):
     assert "stale" not in str(caught.value)
 
 
+@pytest.mark.parametrize("fault", [(503, "Busy"), (429, "SlowDown"), "lose the reply", "cut the body"], ids=str)
+def test_a_passing_failure_over_http_is_retried(folder, monkeypatch, fault):
+    def two_of_three(method, path):
+        if fault != "cut the body" or (method == "GET" and path.endswith(".parquet")):
+            return next(turns[method, path])
+        return None
+
+    monkeypatch.setattr("coltile.io.web._PAUSES", (0,) * 9)
+    numbers(OLD).save(folder / "store")
+    turns = defaultdict(lambda: cycle([fault, fault, None]))
+    with http_server(folder) as server, faulty_relay(server.url) as relay, dask.config.set(scheduler="sync"):
+        relay.fault = two_of_three
+        assert read(f"{relay.url}/large.parquet", columns="b") == LARGE.select(["b"]).to_pydict()
+        assert read(f"{relay.url}/my%20data")["x"] == [1, 2, 3]
+        assert ct.open_store(f"{relay.url}/store").to_arrow()["x"].to_pylist() == OLD
+        relay.fault = lambda *_: (503, "Busy")
+        with pytest.raises(StorageError, match=r"large\.parquet: the server answered 503"):
+            read(f"{relay.url}/large.parquet")
+
+
 def test_a_server_without_ranges_serves_small_files_and_is_told_of_large_ones(folder):
     # More threads would write parts so small that each is fetched whole.
     with dask.config.set(num_workers=2):
@@ -101,6 +123,10 @@ def test_the_same_path_in_two_archives_is_two_files(folder):
         with zipfile.ZipFile(folder / f"{year}.zip", "w") as archive:
             archive.write(folder / "my data" / f"year={year}" / "a.parquet", "a.parquet")
     assert read([f"zip://a.parquet::file://{folder}/{year}.zip" for year in (2013, 2014)]) == {"x": [1, 2, 3]}
+    with http_server(folder) as server, faulty_relay(server.url) as relay:
+        faults = iter([(503, "Busy")] * 2)
+        relay.fault = lambda *_: next(faults, None)
+        assert read(f"zip://a.parquet::{relay.url}/2014.zip") == {"x": [3]}
 
 
 @pytest.fixture

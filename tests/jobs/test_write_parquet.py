@@ -15,7 +15,7 @@ import pytest
 
 import coltile as ct
 from coltile import col
-from coltile.errors import ArgumentError, ColumnTypeError, DestinationExistsError
+from coltile.errors import ArgumentError, ColumnTypeError, DestinationExistsError, StorageError
 from tests.data import format1
 from tests.support.faults import NEW, OLD, failing, numbers
 from tests.support.fixtures import local_cluster
@@ -162,6 +162,30 @@ def test_a_job_that_is_cut_off_at_any_step_leaves_all_rows_or_an_error(tmp_path,
         numbers([1]).write_parquet(folder, mode="overwrite")
         assert len(list(folder.iterdir())) == 2
     assert outcomes >= {"error", NEW[0]} and number > 10
+
+
+@pytest.mark.parametrize("mode", ["create", "overwrite"])
+def test_a_job_that_fails_at_any_one_step_changes_nothing_or_says_that_it_cannot_tell(tmp_path, mode):
+    def fail():
+        raise OSError(errno.EIO, "gone")
+
+    undone = 0
+    for number in count():
+        folder = tmp_path / str(number) / "out"
+        if mode == "overwrite":
+            numbers(OLD).write_parquet(folder)
+        before = snapshot(tmp_path)
+        try:
+            with failing(folder, number, fail, lasting=False) as steps:
+                numbers(NEW).write_parquet(folder, mode=mode)
+        except StorageError as error:
+            undone += snapshot(tmp_path) == before
+            assert snapshot(tmp_path) == before or "cannot tell" in str(error), steps[number]
+        else:
+            assert pq.read_table(folder)["x"].to_pylist() == NEW
+        if len(steps) <= number:
+            break
+    assert undone > 15
 
 
 @pytest.mark.parametrize("mode", ["create", "overwrite"])

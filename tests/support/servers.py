@@ -4,9 +4,11 @@ import os
 import re
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 
 class _Handler(SimpleHTTPRequestHandler):
@@ -64,6 +66,60 @@ def http_server(folder, *, delay=0.0, ranges=True, lists=True):
     with _Server(("127.0.0.1", 0), partial(_Handler, directory=str(folder))) as server:
         server.delay, server.ranges, server.lists, server.requests = delay, ranges, lists, []
         server.folder, server.url = folder, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        fault = self.server.fault(self.command, self.path)
+        if isinstance(fault, tuple):
+            status, code = fault
+            text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            return self._answer(status, [("Content-Length", len(text))], b"" if self.command == "HEAD" else text)
+        with closing(HTTPConnection("127.0.0.1", self.server.target_port)) as target:
+            headers = {key: value for key, value in self.headers.items() if key != "Expect"}
+            target.request(self.command, self.path, body, headers)
+            response = target.getresponse()
+            data = response.read()
+        self.close_connection = fault is not None
+        if callable(fault):
+            fault()
+        elif fault != "lose the reply":
+            data = data[: len(data) // 2] if fault == "cut the body" else data
+            self._answer(response.status, response.getheaders(), data)
+        return None
+
+    do_DELETE = do_GET = do_HEAD = do_POST = do_PUT = relay
+
+    def _answer(self, status, headers, data):
+        self.send_response_only(status)
+        for key, value in headers:
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+
+@contextmanager
+def faulty_relay(url):
+    """Stands at its own `url` in front of a loopback server, and asks `fault(method, path)` about each request.
+
+    That gives None, a status and an S3 error code to refuse with, "lose the reply", "cut the body", or a function
+    to call before the reply is lost.
+    """
+    with _Server(("127.0.0.1", 0), _Relay) as server:
+        server.target_port, server.fault = urlsplit(url).port, lambda *_: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -6,6 +6,8 @@ from typing import Any
 from fsspec import AbstractFileSystem
 from fsspec.core import split_protocol, url_to_fs
 
+from coltile.io import web
+
 _SSH = ("sftp", "ssh")
 _ONE_CONNECTION = (*_SSH, "ftp")
 """Their clients mix up the answers to requests from several threads, and then wait for ever."""
@@ -14,6 +16,11 @@ _TURNS = threading.RLock()
 
 def connect(url: str, options: dict[str, Any]) -> tuple[AbstractFileSystem, str]:
     protocol = split_protocol(url)[0]
+    if web.is_web(url):
+        options = web.with_retries(options)
+    elif web.is_web(archive := url.rpartition("::")[2]):
+        scheme = split_protocol(archive)[0]
+        options = {**options, scheme: web.with_retries(options.get(scheme, {}))}
     # A cached listing would hide another writer's manifest, or a rewritten file. SSH has no cache, nor its option.
     fs, path = url_to_fs(url, **(options if protocol in _SSH else {"use_listings_cache": False, **options}))
     return _InTurns(fs) if protocol in _ONE_CONNECTION else fs, path

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,6 +27,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 TAIL_BYTES = 1 << 16
 """What pyarrow reads of a Parquet file in the hope that it holds the whole footer."""
+_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
+_COPY_PAUSES = (*_PAUSES, *[3.0] * 200)
+_CANNOT_FLUSH = (errno.EINVAL, errno.EBADF, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+"""From Windows and some mounts, which cannot flush a folder, and for a folder that may not be listed."""
 _PASSWORD = re.compile(r"(?<=://)([^/:@]*):[^/]*@")
 
 
@@ -82,6 +87,14 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, name))
 
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.fs, posixpath.dirname(self.path.rstrip("/")))
+
     def __str__(self) -> str:
         return self.path if self.local else _shown(self.fs.unstrip_protocol(self.path))
 
@@ -93,12 +106,48 @@ class Location:
             found = self.fs.ls(self.path, detail=True)
         except FileNotFoundError:
             return {}
-        # An object store may list the marker of the folder itself.
-        return {
-            posixpath.basename(info["name"].rstrip("/")): info["size"]
-            for info in found
-            if info["name"] != f"{self.path}/"
-        }
+        # An object store may list the marker of the folder itself, with or without a slash.
+        sizes = {info["name"].rstrip("/"): info["size"] for info in found}
+        if not self.local and not sizes.get(own := self.path.rstrip("/")):
+            sizes.pop(own, None)
+        return {posixpath.basename(path): size for path, size in sizes.items()}
+
+    def missing_folders(self) -> list["Location"]:
+        """This local folder and those above it, as far as they do not exist."""
+        if not self.local or os.path.exists(self.path):
+            return []
+        return [self, *self.parent.missing_folders()]
+
+    def flush_file(self) -> None:
+        """Wait until a local file is on the disk."""
+        if self.local:
+            with storage_errors("write", self), open(self.path, "r+b", buffering=0) as file:
+                os.fsync(file.fileno())
+
+    def flush_folder(self) -> None:
+        """Wait until the names in a local folder are on the disk."""
+        if not self.local:
+            return
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _CANNOT_FLUSH:
+                raise
+
+    def retry(self, change: Callable[[], R]) -> R:
+        """Make a change that can be repeated. On a remote file system, a failure may be passing."""
+        for pause in () if self.local else _PAUSES:
+            try:
+                with storage_errors("write", self):
+                    return change()
+            except StorageError:
+                time.sleep(pause)
+        with storage_errors("write", self):
+            return change()
 
     def put(self, data: bytes) -> None:
         """Write a small file, and the folders above it if they are missing."""
@@ -111,16 +160,23 @@ class Location:
             self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
             self.fs.pipe_file(self.path, data)
 
-    def move(self, target: "Location") -> None:
+    def move(self, target: "Location", size: int) -> None:
         """Move a file. On an object store, fsspec's own mv() would take brackets in the path for a pattern."""
+        if self.local:
+            return os.replace(self.path, target.path)
         try:
-            if self.local:
-                return os.replace(self.path, target.path)
             self.fs.cp_file(self.path, target.path)
         except NotImplementedError:
             self.fs.mv(self.path, target.path)
-        else:
-            self.fs.rm_file(self.path)
+            return None
+        # Azure only starts a copy, and its target is empty until that has ended.
+        for pause in _COPY_PAUSES:
+            with suppress(FileNotFoundError):
+                if self.fs.size(target.path) == size:
+                    self.fs.rm_file(self.path)
+                    return None
+            time.sleep(pause)
+        raise TimeoutError(errno.ETIMEDOUT, f"the copy to {target} has not finished")
 
     def remove_folder(self) -> None:
         """Remove a folder of files. fsspec's recursive removal would take brackets in the path for a pattern."""
@@ -175,6 +231,12 @@ class storage_errors:
         # The clients of object stores have errors of their own, for a lost connection or missing credentials.
         if not location.local:
             raise StorageError(errno.EIO, f"{failure}: {web.reason(error)}") from error
+
+
+def in_doubt(place: Location, error: OSError, remedy: str) -> StorageError:
+    """For a change that failed when it may already have taken effect."""
+    problem = f"cannot tell whether the rows were saved to {place} ({error.strerror or error})"
+    return StorageError(error.errno or errno.EIO, f"{problem}: {remedy}")
 
 
 def for_each_file(function: Callable[[T], R], items: Sequence[T], local: bool) -> list[R]:

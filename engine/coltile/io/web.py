@@ -1,11 +1,19 @@
 """What is particular to HTTP: a path has a query, a folder is a page of links, and ranges are optional."""
 
-from collections.abc import Iterator, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
 from urllib.parse import unquote
 
 from fsspec import AbstractFileSystem
 
 from coltile.errors import StorageError
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PAUSES = (0.2, 0.4, 0.8, 1.6, 3.2)
+_LONGEST_PAUSE = 60
 
 
 def is_web(path: str) -> bool:
@@ -21,6 +29,32 @@ def reason(error: BaseException) -> str:
     """An error's text, which for a status would repeat the URL with its query."""
     status, message = getattr(error, "status", None), getattr(error, "message", None)
     return f"the server answered {status} {message}" if status and message else str(error)
+
+
+def with_retries(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for fsspec's HTTP file system, which of itself gives up at the first failure."""
+    client = dict(options.get("client_kwargs") or {})
+    client["middlewares"] = (_retry, *client.get("middlewares", ()))
+    return {**options, "client_kwargs": client}
+
+
+async def _retry(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    import aiohttp
+
+    # fsspec follows a HEAD that has failed by a GET.
+    for pause in () if request.method == "HEAD" else _PAUSES:
+        with suppress(aiohttp.ClientOSError, aiohttp.ServerConnectionError, aiohttp.ClientPayloadError):
+            response = await send(request)
+            if response.status == HTTPStatus.PARTIAL_CONTENT:
+                # The response keeps it. Other bodies may be streams of any length.
+                await response.read()
+            if response.status not in _PASSING_STATUSES:
+                return response
+            response.close()
+            if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                pause = min(max(pause, int(asked)), _LONGEST_PAUSE)
+        await asyncio.sleep(pause)
+    return await send(request)
 
 
 def fetch(fs: AbstractFileSystem, url: str, wanted: range, size: int) -> bytes:

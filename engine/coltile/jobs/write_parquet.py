@@ -51,8 +51,8 @@ def write_parquet(runner: Runner, folder: ParquetFolder) -> None:
         (spans,) = runner.executor.feed(sink, [schedule.partitions()])
         # A folder without rows still tells its columns.
         files = list(chain(*spans)) or [sink.write(empty_batch(runner.plan.schema, backend_for("cpu")))]
-        older = folder.check(dict(files))
-    folder.publish([file.name for file in files], older)
+        older = folder.place(dict(files))
+    folder.publish(len(files), older)
 
 
 def _sized(runner: Runner, staging: Staging) -> tuple["_Write", Schedule]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy, must_be
-from coltile.io.files import Location, for_each_file, storage_errors
+from coltile.io.files import Location, for_each_file, in_doubt, storage_errors
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")
 _STAGING = re.compile(r"_writing-[0-9a-f]{16}")
@@ -24,6 +24,7 @@ UNFINISHED = re.compile(r"0-unfinished-[0-9a-f]{16}\.parquet")
 _UNFINISHED_TEXT = b"coltile has not finished writing this folder. If its job has ended, run it again.\n"
 _SUCCESS = "_SUCCESS"
 _MARKER = "begun"
+_WRITE_AGAIN = "the folder may be unreadable until it is overwritten"
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,6 @@ class Staging:
     """Where the tasks of one job put their files."""
 
     folder: Location
-    durable: bool
-    """Whether files are flushed to the disk, as they must be before they replace older ones."""
 
     def check_shared(self) -> None:
         with storage_errors("write", self.folder):
@@ -50,9 +49,7 @@ class Staging:
         target = self.folder / (name := f"{secrets.token_hex(8)}.tmp")
         with storage_errors("write", target), target.fs.open(target.path, "wb") as file:
             file.write(memoryview(data))
-            if self.durable and target.local:
-                file.flush()
-                os.fsync(file.fileno())
+        target.flush_file()
         return name
 
 
@@ -65,9 +62,10 @@ class ParquetFolder:
         location.check_writable()
         self._location, self._mode, self._run = location, mode, secrets.token_hex(8)
         self._unfinished = location / f"0-unfinished-{self._run}.parquet"
-        self._created = location.local and not os.path.exists(location.path)
+        self._created = location.missing_folders()
         self._replaces = bool(self._older_names())
-        self.staging = Staging(location / f"_writing-{self._run}", durable=self._replaces)
+        self._takes_success = False
+        self.staging = Staging(location / f"_writing-{self._run}")
 
     def _older_names(self) -> list[str]:
         """What other jobs have left here, if this one may remove it."""
@@ -88,47 +86,74 @@ class ParquetFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Make the hidden folder. If the block fails, the destination is left as it was."""
+        """Make the hidden folder, for a block that ends with `place`. If it fails, all is put back."""
         try:
             with storage_errors("write", self._location):
                 if not self._replaces:
                     self._unfinished.put(_UNFINISHED_TEXT)
                 (self.staging.folder / _MARKER).put(b"")
             yield
-        except BaseException:
-            with suppress(OSError), storage_errors("clear", self._location):
-                self.staging.folder.remove_folder()
-                with suppress(FileNotFoundError):
-                    self._location.fs.rm_file(self._unfinished.path)
-                if self._created:
-                    os.rmdir(self._location.path)
+        except BaseException as error:
+            try:
+                self._location.retry(self._undo)
+            except OSError:
+                if isinstance(error, StorageError):
+                    raise in_doubt(self._location, error, _WRITE_AGAIN) from error
+            for folder in self._created:
+                with suppress(OSError):
+                    os.rmdir(folder.path)
             raise
 
-    def check(self, sizes: Mapping[str, int]) -> list[str]:
-        """The last step of `writing`: the files must all be there. Returns the names that they replace."""
-        with storage_errors("write", self._location):
+    def _undo(self) -> None:
+        location = self._location
+        own = [name for name in location.listing() if self._run in name]
+        for_each_file(self._remove, [name for name in own if name != self._unfinished.name], location.local)
+        if self._takes_success:
+            (location / _SUCCESS).put(b"")
+        if self._unfinished.name in own:
+            self._remove(self._unfinished.name)
+
+    def place(self, sizes: Mapping[str, int]) -> list[str]:
+        """Move the staged files beside the older ones, in this order. Returns the names that they replace."""
+        location, staged, digits = self._location, list(sizes), max(len(str(len(sizes))), 5)
+
+        def move(number: int) -> None:
+            part = location / f"part-{number:0{digits}d}-{self._run}.parquet"
+            (self.staging.folder / staged[number]).move(part, sizes[staged[number]])
+
+        with storage_errors("write", location):
             if not sizes.items() <= self.staging.folder.listing().items():
                 raise self.staging.unshared()
-        return self._older_names()
-
-    def publish(self, staged: list[str], older: list[str]) -> None:
-        """Put the files in place, in this order. If that fails, the folder stays unreadable."""
-        location, digits = self._location, max(len(str(len(staged))), 5)
-        moves = [(name, f"part-{number:0{digits}d}-{self._run}.parquet") for number, name in enumerate(staged)]
-        with storage_errors("write", location):
+            older = self._older_names()
             self._unfinished.put(_UNFINISHED_TEXT)
+            location.flush_folder()
             if _SUCCESS in older:
+                self._takes_success = True
                 self._remove(_SUCCESS)
-            for_each_file(
-                lambda move: (self.staging.folder / move[0]).move(location / move[1]), moves, location.local
-            )
+            for_each_file(move, range(len(staged)), location.local)
+            location.flush_folder()
+        return older
+
+    def publish(self, count: int, older: list[str]) -> None:
+        """Leave only the `count` files that were placed. This cannot be undone."""
+        location = self._location
+
+        def finish() -> None:
             self.staging.folder.remove_folder()
             for_each_file(self._remove, older, location.local)
-            if set(filter(_PART.fullmatch, location.listing())) != {name for _, name in moves}:
+            if [self._run in name for name in location.listing() if _PART.fullmatch(name)] != [True] * count:
                 self._unfinished.put(_UNFINISHED_TEXT)
-                raise DestinationExistsError(f"another job wrote to {location} at the same time: try again")
-            self._remove(f"0-unfinished-{self._run}.parquet")
+                raise DestinationExistsError(f"another job wrote to {location} at the same time: {_WRITE_AGAIN}")
+            location.flush_folder()
+            self._remove(self._unfinished.name)
             (location / _SUCCESS).put(b"")
+            for changed in (location, *(made.parent for made in self._created)):
+                changed.flush_folder()
+
+        try:
+            location.retry(finish)
+        except StorageError as error:
+            raise in_doubt(location, error, _WRITE_AGAIN) from error
 
     def _remove(self, name: str) -> None:
         if _STAGING.fullmatch(name):

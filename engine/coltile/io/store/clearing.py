@@ -19,7 +19,7 @@ def clear(own: Location, generation: int, old: Manifest, new: Manifest) -> None:
 
     Old manifests are emptied last, so one that is not empty tells the next save that this did not finish.
     """
-    store, used = Location(own.fs, posixpath.dirname(own.path)), folders_of(new.files)
+    store, used = own.parent, folders_of(new.files)
     listing = store.listing()
     matches = (MANIFEST_NAME.fullmatch(name) or SAVE_FOLDER.fullmatch(name) for name in listing)
     older = {match.string: int(match[1]) for match in matches if match and int(match[1]) <= generation}
@@ -44,7 +44,7 @@ def clear(own: Location, generation: int, old: Manifest, new: Manifest) -> None:
         # An old manifest keeps its name, or a slow writer could take that number again.
         with suppress(OSError):
             _empty(store / name, own)
-    if posixpath.basename(own.path) not in used:
+    if own.name not in used:
         own.remove_folder()
 
 

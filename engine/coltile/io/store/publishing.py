@@ -12,7 +12,7 @@ from functools import cache
 
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.files import Location, storage_errors
+from coltile.io.files import Location, in_doubt, storage_errors
 from coltile.io.store import clearing
 from coltile.io.store.manifest import (
     OPENING_BYTES,
@@ -38,8 +38,6 @@ class Destination:
 
     store: Location
     folder: str
-    durable: bool
-    """Whether files are flushed to the disk, as they must be before they replace or extend older data."""
 
     def check_shared(self) -> None:
         """Fail on a worker that does not see the folder that the client has made."""
@@ -68,19 +66,13 @@ class Destination:
             # The random ending keeps a retry apart from a first attempt that is still running.
             path = f"{self.folder}/{first_row:013d}-{secrets.token_hex(6)}.arrow"
             file = write_part(batch, ids_of(tuple(batch.entries)), self.store, path)
-            if self.durable and self.store.local:
-                flushes.append(flusher.submit(_flush_file, self.store / path))
+            flushes.append(flusher.submit((self.store / path).flush_file))
             return file
 
         with ThreadPoolExecutor(1, "coltile-flush") as flusher:
             yield write
         for flush in flushes:
             flush.result()
-
-
-def _flush_file(location: Location) -> None:
-    with storage_errors("write", location), open(location.path, "r+b", buffering=0) as file:
-        os.fsync(file.fileno())
 
 
 def check_destination(store: Location, mode: str) -> int:
@@ -123,15 +115,17 @@ class Save:
     def __init__(self, store: Location, mode: str) -> None:
         self._generation = check_destination(store, mode)
         self._store = store
-        self._created = store.local and not os.path.exists(store.path)
+        self._created = store.missing_folders()
         self.base = Manifest.empty(Schema({}))
         """What an append or an update starts from."""
         if mode in ("append", "update"):
             self._generation, self.base = read_manifest(store)
         folder = f"data-{self._generation:08d}-{secrets.token_hex(8)}"
-        self.destination = Destination(store, folder, durable=self._generation > 0)
-        self._folder = store / folder
-        self._in_doubt = self._published = False
+        self.destination = Destination(store, folder)
+        self._folder, self._draft = store / folder, store / folder / "manifest"
+        self._published = False
+        self._in_doubt = False
+        """Whether the manifest may be there, or may yet arrive, although that is not known."""
 
     @property
     def generation(self) -> int:
@@ -146,22 +140,20 @@ class Save:
                 self._begin()
             yield
         except BaseException as error:
+            if self._published or self._in_doubt:
+                if isinstance(error, OSError):
+                    raise in_doubt(self._store, error, "open the store and look before you save again") from error
+                raise
             overtaken = False
             # If the store cannot be examined now, the parts stay for a later save to clear.
             with suppress(OSError), storage_errors("clear", self._store):
                 overtaken = newest_generation(self._store.listing()) > self._generation
-                if self._published or (overtaken and self._is_in_use()):
-                    overtaken = False
-                elif overtaken or not self._in_doubt:
-                    self._discard()
+                self._discard()
             if overtaken and isinstance(error, OSError):
                 raise DestinationExistsError(
                     f"another writer changed the store at {self._store} first, so nothing was saved: try again"
                 ) from error
             raise
-
-    def _is_in_use(self) -> bool:
-        return self.destination.folder in clearing.folders_of(read_manifest(self._store)[1].files)
 
     def _begin(self) -> None:
         fs, marker = self._store.fs, (self._folder / _MARKER).path
@@ -178,53 +170,61 @@ class Save:
 
     def _discard(self) -> None:
         self._folder.remove_folder()
-        if self._created:
-            os.rmdir(self._store.path)
+        for folder in self._created:
+            with suppress(OSError):
+                os.rmdir(folder.path)
 
     def publish(self, manifest: Manifest) -> None:
         """Make it the store's manifest, if its new files are all there and nobody else has published meanwhile."""
-        folder = self.destination.folder
-        written = [file for file in manifest.files if posixpath.dirname(file.path) == folder]
+        folder, text = self.destination.folder, manifest.to_bytes()
+        sizes = {posixpath.basename(f.path): f.size for f in manifest.files if posixpath.dirname(f.path) == folder}
         with storage_errors("write", self._store):
-            found = self._folder.listing()
-            if any(found.get(posixpath.basename(file.path)) != file.size for file in written):
+            if not {_MARKER: 0, **sizes}.items() <= self._folder.listing().items():
                 raise self.destination.unshared()
-            self._create(self._store / manifest_name(self._generation + 1), manifest.to_bytes())
+            if self._store.local:
+                self._draft.put(text)
+                self._draft.flush_file()
+                self._folder.flush_folder()
+            self._store.retry(lambda: self._try_to_create(text))
+            for changed in (self._store, *(made.parent for made in self._created)):
+                changed.flush_folder()
         # The save has happened. Whatever cannot be cleared now, the next one clears.
         with suppress(OSError), storage_errors("clear", self._store):
             clearing.clear(self._folder, self._generation, self.base, manifest)
 
+    def _try_to_create(self, text: bytes) -> None:
+        """An error may be only a lost reply, or a client's own second attempt that met its first. So look."""
+        target = self._store / manifest_name(self._generation + 1)
+        may_arrive, self._in_doubt = self._in_doubt, True
+        try:
+            self._create(target, text)
+        except Exception as error:
+            try:
+                found = target.fs.cat_file(target.path)
+            except FileNotFoundError:
+                # A request that was not refused may still take effect, and must then find its parts.
+                self._in_doubt = may_arrive or not (target.local or isinstance(error, PermissionError))
+                raise error from None
+            if found != text and (target.local or not text.startswith(found)):
+                self._in_doubt = False
+                raise DestinationExistsError(f"{target} is another writer's") from error
+            # If it is not whole, it was cut short, or a later save has emptied it.
+            if found != text and not self._is_in_use():
+                raise
+        self._published = True
+
+    def _is_in_use(self) -> bool:
+        return self.destination.folder in clearing.folders_of(read_manifest(self._store)[1].files)
+
     def _create(self, target: Location, text: bytes) -> None:
         """Create a file whole or not at all, and fail if it exists."""
         if not target.local:
-            # A request that fails here may still take effect there, and must then find its parts.
-            self._in_doubt = True
             target.fs.pipe_file(target.path, text, mode="create")
-            self._published = True
             return
-        draft = (self._folder / "manifest").path
-        with open(draft, "wb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        self._flush_folder(self._folder)
         try:
-            os.link(draft, target.path)
+            os.link(self._draft.path, target.path)
         except OSError as error:
             # FAT and many FUSE mounts have no hard links. A rename is as atomic, but would replace a rival's file.
             if error.errno not in _NO_HARD_LINKS or os.path.lexists(target.path):
                 raise
-            os.rename(draft, target.path)
-        self._published = True
-        self._flush_folder(self._store)
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
-
-    def _flush_folder(self, folder: Location) -> None:
-        # Windows cannot open a folder.
-        if self.destination.durable and os.name == "posix":
-            descriptor = os.open(folder.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            os.rename(self._draft.path, target.path)
