@@ -4,13 +4,17 @@ import gc
 import os
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import coltile
+import tileplan
 from coltile.errors import ColtileWarning
 from coltile.kernels.cpu import CpuBackend, internals, jit
 from coltile.kernels.cpu.simd import histogram
+from tests.data import release1
 from tests.support.kernels import python
 
 USE_EVERY_KERNEL = """
@@ -75,6 +79,26 @@ def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
 def test_kernels_run_with_nowhere_to_cache_them():
     # With no NUMBA_CACHE_DIR, this locator finds no folder.
     python("-c", FIRST_JOB, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", NUMBA_CACHE_DIR="")
+
+
+SCORE_A_RECORD = """
+import sys, coltile as ct
+assert ct.__file__.startswith(sys.argv[2])
+print(ct.load_model(sys.argv[1]).predict({"size": 12.5, "count": 6, "day": None, "wood": "elm"}))
+"""
+
+
+@pytest.mark.slow
+def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code(tmp_path):
+    for package in coltile, tileplan:
+        folder = Path(package.__file__).parent
+        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+    arguments = "-B", "-c", SCORE_A_RECORD, str(release1.FOLDER / "xgboost.model"), str(tmp_path)
+    settings = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    before = python(*arguments, **settings)
+    with (tmp_path / "coltile/kernels/protocol.py").open("a") as file:
+        file.write("FIRST, COUNT = COUNT, FIRST\n")
+    assert python(*arguments, **settings) == before
 
 
 # A cache that is out of order

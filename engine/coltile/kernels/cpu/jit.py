@@ -10,14 +10,15 @@ import instead of entering Numba's circular imports from different ends.
 import gc
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
-from importlib import resources
-from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
+import llvmlite
 import numba
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,7 @@ from numpy.typing import NDArray
 
 from coltile.kernels.cpu import internals
 from coltile.kernels.cpu.forms import CompileError
+from coltile.version import __version__
 
 __all__ = ["ir", "types"]
 
@@ -40,6 +42,7 @@ UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _SUBROUTINE_OPTIONS = _OPTIONS | internals.subroutine_options()
 _CODE_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_FEATURES", "NUMBA_CPU_NAME", "NUMBA_ENABLE_AVX")
+_OWN_IMPORT = re.compile(rb"^ *from coltile\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
 _compiling = threading.Lock()
 
 
@@ -177,8 +180,10 @@ def _fingerprint() -> str:
     """Stands for all that the machine code depends on: the sources, the CPU and Numba's settings."""
     settings = sorted(item for item in os.environ.items() if item[0] in _CODE_SETTINGS)
     machine = binding.get_process_triple(), binding.get_host_cpu_name(), _host_features()
-    digest = hashlib.sha256(repr((numba.__version__, machine, settings)).encode())
-    for source in _sources(resources.files("coltile.kernels.cpu")):
+    # The release that is running counts too, since an upgrade may have replaced its files meanwhile.
+    releases = __version__, numba.__version__, llvmlite.__version__, np.__version__
+    digest = hashlib.sha256(repr((releases, machine, settings)).encode())
+    for source in _sources():
         digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -191,12 +196,19 @@ def _host_features() -> str:
         return ""
 
 
-def _sources(folder: Traversable) -> Iterator[bytes]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith(".py"):
-            yield entry.read_bytes()
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _sources(entry)
+def _sources() -> list[bytes]:
+    """The kernels' files and all that those import from coltile, whose constants are frozen into the code."""
+    kernels = Path(__file__).parent
+    waiting, sources = list(kernels.rglob("*.py")), dict[Path, bytes]()
+    while waiting:
+        if (path := waiting.pop()) in sources or not path.is_file():
+            continue
+        sources[path] = path.read_bytes()
+        for module, names in _OWN_IMPORT.findall(sources[path]):
+            origin = kernels.parents[1].joinpath(*module.decode().split("."))
+            submodules = [origin / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
+            waiting += [origin.with_suffix(".py"), origin / "__init__.py", *submodules]
+    return [sources[path] for path in sorted(sources)]
 
 
 def intrinsic(definition: Callable[..., tuple[Any, Callable[..., Any]]]) -> Loop:
