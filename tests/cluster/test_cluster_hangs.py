@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from dask.utils import parse_bytes
+from distributed import Client
 
 import coltile as ct
 from coltile import col
@@ -33,11 +34,40 @@ def budget(explained):
     return parse_bytes(re.search(r"memory: +(.*) for each task", explained)[1])
 
 
-def test_an_adaptive_cluster_without_workers_scales_up(path):
-    with dask.config.set({"coltile.worker-timeout": "120s"}), local_cluster(n_workers=0) as client:
-        client.cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=1_000)
-        assert ct.read_parquet(path).filter(col("x") < 5).count() == ROWS // 10
+@pytest.mark.parametrize(("start", "options"), [("adapt", {"minimum": 0, "maximum": 1}), ("scale", {"n": 1})])
+def test_a_job_waits_past_the_timeout_for_workers_that_are_coming(path, start, options):
+    options = options | ({"interval": "1s", "wait_count": 1_000} if start == "adapt" else {})
+    slow = local_cluster(n_workers=0, preload=["import time; time.sleep(1)"])
+    with dask.config.set({"coltile.worker-timeout": "100ms"}), slow as client:
+        getattr(client.cluster, start)(**options)
+        with pytest.warns(ct.ColtileWarning, match="waiting for one to start"):
+            assert ct.read_parquet(path).filter(col("x") < 5).count() == ROWS // 10
         assert len(client.nthreads()) == 1
+
+
+def test_workers_that_have_gone_for_good_are_not_waited_for(path):
+    ds = ct.read_parquet(path).filter(col("x") < 5)
+    with dask.config.set({"coltile.worker-timeout": "100ms"}), local_cluster(n_workers=1) as client:
+        assert ds.count() == ROWS // 10
+        client.retire_workers(list(client.nthreads()), close_workers=True)
+        with pytest.raises(ClusterError, match="no worker"):
+            ds.count()
+
+
+def test_a_cluster_that_is_known_by_its_address_alone_may_be_scaled_by_others(path, monkeypatch):
+    ds = ct.read_parquet(path).filter(col("x") < 5)
+    monkeypatch.setattr("coltile.cluster.workers._TIMEOUT_SECONDS", 0.1)
+    with local_cluster(n_workers=0) as owner:
+        with pytest.raises(ClusterError, match="no worker"):
+            ds.count()
+        with Client(owner.scheduler.address):
+            with (
+                dask.config.set({"coltile.worker-timeout": "100ms"}),
+                pytest.raises(ClusterError, match="no worker"),
+            ):
+                ds.count()
+            monkeypatch.setattr("coltile.cluster.workers.warn", lambda message: owner.cluster.scale(1))
+            assert ds.count() == ROWS // 10
 
 
 @pytest.mark.parametrize("held", ["files", "persisted", "frame"])

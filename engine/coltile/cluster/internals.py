@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 
 def task_was_cancelled() -> bool:
@@ -19,6 +20,11 @@ def task_was_cancelled() -> bool:
         return bool(thread and thread["execution_state"]["worker"].state.tasks[thread["key"]].state == "cancelled")
     except (AttributeError, LookupError, TypeError):
         return False
+
+
+def adapts(cluster: Any) -> bool:
+    """Whether `adapt()` is at work. Where that cannot be told, only workers that were asked for are waited for."""
+    return getattr(getattr(cluster, "_adaptive", None), "periodic_callback", None) is not None
 
 
 @cache

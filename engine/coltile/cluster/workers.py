@@ -1,5 +1,6 @@
 """Ask a cluster's processes what they have, and notice when none of them can work."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
@@ -11,34 +12,55 @@ import dask
 from dask.utils import parse_timedelta
 from distributed import Client
 
+from coltile.cluster.internals import adapts
 from coltile.cluster.settings import Settings, task_share
-from coltile.errors import ClusterError, DeviceError
+from coltile.errors import ClusterError, DeviceError, warn
 from coltile.errors.remedies import Message, Remedy, argument
 from coltile.plan.schedule import Resources
 from coltile.version import __version__
 
 _POLL_SECONDS = 0.2
 _SLOW_START = "; if it adapts slowly, raise coltile.worker-timeout in Dask's configuration"
+_TIMEOUT_SECONDS = 15
+_UNKNOWN_CLUSTER_SECONDS = 600
 _UNLIMITED_BYTES = 16 << 30
 
 
 class Watchdog:
-    """Raises once a cluster has been unable to run tasks for `coltile.worker-timeout`."""
+    """Raises once a cluster has been unable to run tasks for `coltile.worker-timeout`, and no worker is coming."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self.timeout = parse_timedelta(dask.config.get("coltile.worker-timeout", "15s"))
+        self._chosen_timeout = parse_timedelta(dask.config.get("coltile.worker-timeout", None))
+        self.timeout = _TIMEOUT_SECONDS if self._chosen_timeout is None else self._chosen_timeout
         self._last_seen = time.monotonic()
+        self._demand: Any = None
+        self._has_warned = False
 
     def workers(self) -> Mapping[str, Any]:
         if self._client.status != "running":
             raise ClusterError(f"the connection to the scheduler is {self._client.status}")
         workers = self._ask_scheduler()
+        if not workers and self._demand is None:
+            # An adaptive cluster starts a worker only for a task that waits, and tasks cannot be sized without one.
+            self._demand = self._client.submit(int, key=f"coltile-wait-{uuid.uuid4().hex}")
         if (problem := _standstill(workers)) is None:
             self._last_seen = time.monotonic()
-        elif time.monotonic() - self._last_seen > self.timeout:
-            raise ClusterError(Message(f"for {self.timeout:g} s, ", problem))
+        elif (waited := time.monotonic() - self._last_seen) > self.timeout:
+            if waited > (patience := self.timeout if workers else self._patience_without_workers()):
+                raise ClusterError(Message(f"for {patience:g} s, ", problem))
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"the cluster has had no worker for {self.timeout:g} s: the job is waiting for one to start")
         return workers
+
+    def _patience_without_workers(self) -> float:
+        if (cluster := self._client.cluster) is None:
+            # The scheduler does not know whether something scales it.
+            return _UNKNOWN_CLUSTER_SECONDS if self._chosen_timeout is None else self.timeout
+        # Workers that have come and gone stay in the plan.
+        is_starting = getattr(cluster, "plan", None) and not _known.get(self._client)
+        return math.inf if is_starting or adapts(cluster) else self.timeout
 
     def _ask_scheduler(self) -> Mapping[str, Any]:
         # `scheduler_info` answers from a cache, which a timer overwrites with a list of no workers.
@@ -123,12 +145,9 @@ def cluster_resources(client: Client, settings: Settings) -> Resources:
     watchdog, device = Watchdog(client), settings.device
     if not _known.get(client):
         _check_version("the scheduler", client.run_on_scheduler(_make_probe(), "cpu")[0])
-    demand = None
     while not (gpus := check_workers(client, workers := watchdog.workers(), device)):
         if workers and workers.keys() == watchdog.workers().keys():
             raise ClusterError(f"the scheduler cannot reach its workers: {', '.join(workers)}")
-        # An adaptive cluster starts a worker only for a task that waits, and tasks cannot be sized without one.
-        demand = demand or client.submit(int, key=f"coltile-wait-{uuid.uuid4().hex}")
         time.sleep(_POLL_SECONDS)
     if device == "auto":
         device = "cuda" if all(gpus.values()) else "cpu"
