@@ -1,6 +1,8 @@
 """Dask frames in, and Dask frames and arrays out: lazily, and on the workers."""
 
+import datetime as dt
 import os
+from decimal import Decimal
 from functools import partial
 
 import dask
@@ -70,6 +72,56 @@ def test_from_dask_joins_categories_that_differ_between_partitions(scheduler):
     trees = pd.DataFrame({"tree": ["oak", "elm", "ash", None, "oak", "yew"]})
     ds = ct.from_dask(dd.from_pandas(trees, npartitions=3).astype("category"))
     assert ds.bin(ds.fit_bins()).to_arrow()["tree"].to_pylist() == [3, 2, 1, 0, 3, 4]
+
+
+def lazily(*columns, meta):
+    """A frame with a partition for each, which Dask has not turned into text."""
+    with dask.config.set({"dataframe.convert-string": False}):
+        parts = [dask.delayed(pd.DataFrame({"x": pd.Series(each, dtype=object), "n": 1})) for each in columns]
+        frame = dd.from_delayed(parts, meta={"x": meta, "n": "int64"}, verify_meta=False)
+        return ct.from_dask(frame)
+
+
+def test_unknown_categories_of_numbers_and_times_keep_their_types(scheduler):
+    frame = pd.DataFrame({"k": [30, 4, 100, 4], "f": [np.nan, np.nan, 0.5, 2], "t": pd.to_datetime([1, 2, 3, 4])})
+    ds = ct.from_dask(dd.from_pandas(frame, npartitions=2).astype("category"))
+    assert ds.to_arrow().to_pydict() == values(frame)
+    assert ds.fit_bins()["k"].categories.tolist() == [4, 30, 100]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ([Decimal("1.50")], [Decimal("-20.125")]),
+        ([Decimal(1)], [Decimal(2**60 + 1)]),
+        ([None], [], [1], [0.5]),
+        ([dt.date(2024, 1, 2)], [None]),
+        ([True, None], [False]),
+        ([b"\xff"], [b"a"]),
+        ([None], ["007"]),
+    ],
+    ids=str,
+)
+def test_an_object_column_has_the_type_of_its_values(scheduler, columns):
+    assert lazily(*columns, meta=object).to_arrow()["x"].to_pylist() == [each for part in columns for each in part]
+
+
+@pytest.mark.parametrize(
+    ("columns", "meta"),
+    [
+        ((["a", 1],), object),
+        ((["1"], [1]), object),
+        (([1], ["1"]), object),
+        (([1],), "string"),
+        ((["1"],), "int64"),
+    ],
+    ids=str,
+)
+def test_text_and_numbers_are_not_taken_for_each_other(columns, meta):
+    ds = lazily(*columns, meta=meta)
+    assert set(ds.select("n").to_arrow()["n"].to_pylist()) == {1}
+    with pytest.raises(DataError, match=r"column 'x'|column x"):
+        ds.to_arrow()
 
 
 def test_a_frame_without_rows_goes_both_ways(scheduler, frame):

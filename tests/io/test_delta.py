@@ -6,7 +6,9 @@ import os
 import struct
 import uuid
 import zlib
+from contextlib import nullcontext
 from decimal import Decimal
+from urllib.parse import quote
 
 import fsspec
 import pyarrow as pa
@@ -116,13 +118,77 @@ def test_a_table_without_rows_has_its_columns(tmp_path, read):
     assert read(tmp_path).to_arrow() == pa.table({"x": [1], "s": ["a"]})[:0]
 
 
+def by_hand(folder, fields, files, partitions=(), configuration=None, reader_version=1):
+    """A table with a log as other writers make it. `files` has each path in the log, with its partition values."""
+    columns = [{"name": name, "type": type, "nullable": True, "metadata": notes} for name, type, notes in fields]
+    metadata = {
+        "id": str(uuid.uuid4()),
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps({"type": "struct", "fields": columns}),
+        "partitionColumns": list(partitions),
+        "configuration": configuration or {},
+    }
+    protocol = {"minReaderVersion": reader_version, "minWriterVersion": 5 if reader_version == 2 else 2}
+    actions = [{"protocol": protocol}, {"metaData": metadata}]
+    for time, (path, values) in enumerate(files.items()):
+        added = {"path": path, "partitionValues": values, "size": 1, "modificationTime": time, "dataChange": True}
+        actions.append({"add": added})
+    (folder / "_delta_log").mkdir(parents=True)
+    (folder / "_delta_log" / f"{0:020d}.json").write_text("\n".join(map(json.dumps, actions)))
+    return folder
+
+
+def test_the_log_outranks_a_files_own_partition_column_and_the_case_of_its_names(tmp_path, device, read):
+    pq.write_table(pa.table({"K": pa.array([None, 1], pa.int64()), "AMOUNT": [1, 2]}), tmp_path / "a")
+    pq.write_table(pa.table({"amount": [3], "k": [5]}), tmp_path / "b")
+    by_hand(tmp_path, [("amount", "long", {}), ("k", "long", {})], {"a": {"k": "7"}, "b": {"k": None}}, ["k"])
+    assert read(tmp_path, device=device).to_arrow().to_pydict() == {"amount": [1, 2, 3], "k": [7, 7, None]}
+
+
+@pytest.mark.parametrize("first", [2**60, 10**20])
+def test_long_decimal_ids_as_partition_values_stay_apart_or_are_refused(tmp_path, first):
+    for name in "ab":
+        pq.write_table(pa.table({"x": [1]}), tmp_path / name)
+    files = {"a": {"id": str(first + 1)}, "b": {"id": str(first + 2)}}
+    rows = ct.read_delta(by_hand(tmp_path, [("x", "long", {}), ("id", "decimal(38,0)", {})], files, ["id"]))
+    with nullcontext() if first < 2**63 else pytest.raises(DataError, match=r"column 'id'.*would merge"):
+        assert rows.to_arrow()["id"].to_pylist() == [first + 1, first + 2]
+
+
+@pytest.mark.parametrize("prefix", ["file:", "file://", ""])
+def test_a_log_may_name_a_file_by_its_absolute_path(tmp_path, prefix):
+    pq.write_table(pa.table({"x": [1]}), tmp_path / "a b")
+    by_hand(tmp_path / "clone", [("x", "long", {})], {f"{prefix}{tmp_path}/a%20b": {}})
+    assert ct.read_delta(tmp_path / "clone").to_arrow()["x"].to_pylist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("mode", "reader_version", "expected"),
+    [("name", 2, 2), ("Name", 2, 2), ("NONE", 2, 1), ("name", 1, 1), ("id", 1, 1), ("ID", 2, None)],
+)
+def test_the_mapping_mode_has_any_case_and_counts_only_with_the_protocol(tmp_path, mode, reader_version, expected):
+    pq.write_table(pa.table({"x": [1], "col-1": [2]}), tmp_path / "a")
+    notes = {} if expected == 1 else {"delta.columnMapping.id": 1, "delta.columnMapping.physicalName": "col-1"}
+    by_hand(tmp_path, [("x", "long", notes)], {"a": {}}, (), {"delta.columnMapping.mode": mode}, reader_version)
+    with nullcontext() if expected else pytest.raises(ArgumentError, match="column mapping by id"):
+        assert ct.read_delta(tmp_path).to_arrow().to_pydict() == {"x": [expected]}
+
+
+@pytest.mark.parametrize("hint", ["", '{"vers', "[]", '{"version": "2"}'])
+def test_a_hint_of_the_last_checkpoint_that_is_unreadable_is_passed_over(table, read, hint):
+    deltalake.DeltaTable(table).create_checkpoint()
+    (table / "_delta_log" / "_last_checkpoint").write_text(hint)
+    assert sorted(read(table).to_arrow()["x"].to_pylist()) == [1, 2, 3, 4, 5]
+
+
 def z85(data):
     digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
     words = struct.unpack(f">{len(data) // 4}I", data)
     return "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
 
 
-def test_rows_that_a_deletion_vector_marks_are_gone(tmp_path, device, read):
+@pytest.mark.parametrize("absolute", [False, True])
+def test_rows_that_a_deletion_vector_marks_are_gone(tmp_path, device, read, absolute):
     folder = tmp_path / "a table"
     options = {"partition_by": "k", "configuration": {"delta.enableDeletionVectors": "true"}}
     write(folder, {"x": range(12), "k": ["a b%"] * 8 + ["c"] * 4}, **options)
@@ -135,6 +201,8 @@ def test_rows_that_a_deletion_vector_marks_are_gone(tmp_path, device, read):
     (folder / f"deletion_vector_{name}.bin").write_bytes(framed)
     vector = {"storageType": "u", "pathOrInlineDv": z85(name.bytes), "offset": 1, "sizeInBytes": len(bitmap)}
     removed = {"path": added["path"], "dataChange": True}
+    if absolute:
+        added["path"] = f"file:{quote(str(folder))}/{added['path']}"
     commit(folder, {"remove": removed}, {"add": added | {"deletionVector": vector | {"cardinality": 2}}})
     found = read(folder, device=device).to_arrow().sort_by("x")
     assert found.to_pylist() == by_deltalake(folder) and found["x"].to_pylist() == [0, 2, 3, *range(5, 12)]

@@ -319,6 +319,40 @@ def test_times_with_and_without_a_zone_are_not_mixed(tmp_path):
         read(write_each(tmp_path, pa.array([NOON]), pa.array([NOON], pa.timestamp("us", "UTC"))))
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", None])
+def test_int96_times_are_in_utc_beside_times_with_a_zone(tmp_path, device, zone, order):
+    files = [
+        write(tmp_path / "old", {"x": [NOON]}, flavor="spark", store_schema=False),
+        write(tmp_path / "new", {"x": pa.array([NOON], pa.timestamp("ms", zone))}),
+    ]
+    found = ct.read_parquet(files[::order], device=device).to_arrow()["x"]
+    assert found.combine_chunks() == pa.array([NOON, NOON], pa.timestamp("us", zone and "UTC"))
+    if zone:
+        with pytest.raises(ColumnTypeError, match="'x' has type timestamp"):
+            read([*files[::order], write(tmp_path / "naive", {"x": [NOON]})])
+
+
+@pytest.mark.parametrize("wide_columns", [1, 512])
+@pytest.mark.parametrize("compression", ["snappy", "lz4"])
+def test_names_that_differ_only_in_case_are_one_column(tmp_path, device, monkeypatch, compression, wide_columns):
+    monkeypatch.setattr("coltile.io.parquet.footers._WIDE_COLUMNS", wide_columns)
+    long = pa.array([Decimal(2**60 + 1)], pa.decimal128(38, 0))
+    write(tmp_path / "Day=1" / "a", {"Amount": [1], "Größe": ["a"], "id": [7]}, compression=compression)
+    write(tmp_path / "day=2" / "a", {"GRÖßE": ["b"], "amount": [2.5], "ID": long}, compression=compression)
+    write(tmp_path / "day=3" / "AMOUNT=3" / "a", {"größe": ["a"], "Id": [8]}, compression=compression)
+    expected = {"Amount": [1, 2.5, 3], "Größe": ["a", "b", "a"], "id": [7, 2**60 + 1, 8], "Day": [1, 2, 3]}
+    check(tmp_path, expected, tmp_path, device)
+    assert read(tmp_path, missing_columns="null") == expected
+
+
+def test_names_that_one_file_has_in_two_cases_stay_apart(tmp_path):
+    write(tmp_path / "1", {"a": [1]})
+    write(tmp_path / "2", {"A": [2], "a": [3]})
+    write(tmp_path / "3", {"A": [4]})
+    assert read(tmp_path, missing_columns="null") == {"a": [1, 3, None], "A": [None, 2, 4]}
+
+
 def test_empty_files_have_no_say(tmp_path, device):
     write(tmp_path / "0", {"x": pa.array([], pa.string()), "other": pa.array([], pa.int8())})
     (tmp_path / "1").touch()

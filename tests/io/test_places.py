@@ -67,7 +67,7 @@ def test_nested_columns_indexes_and_sorting_are_passed_over(tmp_path):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("total_compressed_size", 2**63 - 1), ("total_compressed_size", 0), ("total_uncompressed_size", -1)],
+    [("total_compressed_size", 2**62 - 1), ("total_compressed_size", 0), ("total_uncompressed_size", -1)],
 )
 def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path):
     pq.write_table(pa.table({"x": [1, 2], "y": [3, 4]}), tmp_path / "a")
@@ -78,19 +78,10 @@ def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path
     assert (stops[1], codecs) == (0, [1, -1])
 
 
-def test_a_footer_that_the_kernel_refuses_is_read_by_pyarrow(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(footer, "find_chunks", lambda *_: False)
-    monkeypatch.setattr("coltile.io.parquet.footers._WIDE_COLUMNS", 2)
-    pq.write_table(table := pa.table({"x": [1.5, None, 3], "y": ["a", "b", None]}), tmp_path / "a")
-    ds = ct.read_parquet(tmp_path, device=device)
-    assert ds.to_arrow() == table
-    assert ds.bin(ds.fit_bins()).to_arrow().to_pydict() == {"x": [1, 0, 2], "y": [1, 2, 0]}
-
-
 def test_a_footer_is_walked_once_for_a_sparse_take_and_pyarrow_never_opens_the_file(tmp_path, monkeypatch):
     pq.write_table(pa.table({"x": np.arange(50_000)}), tmp_path / "a", row_group_size=5_000)
-    ds, walks, real = ct.read_parquet(tmp_path, device="cpu", partition_rows=50_000), [], footer.find_chunks
-    monkeypatch.setattr(footer, "find_chunks", lambda *arguments: walks.append(1) or real(*arguments))
+    ds, walks, real = ct.read_parquet(tmp_path, device="cpu", partition_rows=50_000), [], footer.chunk_fields
+    monkeypatch.setattr(footer, "chunk_fields", lambda *arguments: walks.append(1) or real(*arguments))
     monkeypatch.setattr(pq.ParquetFile, "__init__", lambda *_, **__: pytest.fail("pyarrow has opened the file"))
     rows = np.arange(5, 50_000, 10_000)
     with dask.config.set(scheduler="sync"):

@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from functools import partial
 
 import dask.dataframe as dd
 import duckdb
@@ -11,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import coltile as ct
 from coltile import col
@@ -69,6 +71,75 @@ def test_dasks_index_stays_out_after_another_program_has_copied_it(tmp_path, wri
     writer(table, tmp_path / "copy")
     assert "__null_dask_index__" in table.column_names
     assert ct.read_parquet(tmp_path / "copy").schema.names == ct.from_arrow(table).schema.names == ["x"]
+
+
+def through_a_file(writer):
+    def read(frame, folder):
+        writer(frame, folder / "frame")
+        return ct.read_parquet(folder / "frame", partition_rows=2)
+
+    return read
+
+
+def through_feather(frame, folder):
+    feather.write_feather(frame, folder / "frame", chunksize=2)
+    return ct.import_arrow(folder / "frame", folder / "store")
+
+
+ROUTES = {
+    "from_arrow": lambda frame, folder: ct.from_arrow(frame),
+    "an Arrow table": lambda frame, folder: ct.from_arrow(pa.table(frame)),
+    "import_arrow": lambda frame, folder: ct.import_arrow(frame, folder / "store"),
+    "Feather": through_feather,
+    "from_dask": lambda frame, folder: ct.from_dask(dd.from_pandas(frame, 2, sort=False)),
+    "pandas' file": through_a_file(partial(pd.DataFrame.to_parquet, row_group_size=3)),
+    "a file for pyarrow to decode": through_a_file(partial(pd.DataFrame.to_parquet, compression="lz4")),
+    "fastparquet's file": through_a_file(by_fastparquet),
+    "Dask's files": through_a_file(by_dask),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("ids", [range(1, 6), range(5), range(-4, 10, 3), [2, 3, 7, 8, 20], list("abcde")], ids=str)
+def test_a_named_index_is_a_column_by_every_route(tmp_path, route, ids):
+    frame = pd.DataFrame({"x": [0.5, 0.1, 0.3, 0.2, 0.9]}, pd.Index(ids, name="id"))
+    rows = ROUTES[route](frame, tmp_path)
+    assert rows.to_arrow().to_pydict() == {"x": frame["x"].tolist(), "id": list(ids)}
+    assert rows.select("id").take([4, 1]).to_arrow()["id"].to_pylist() == [ids[4], ids[1]]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_unnamed_range_is_no_column_by_any_route(tmp_path, route):
+    assert ROUTES[route](pd.DataFrame({"x": [5, 6, 7]}), tmp_path).schema.names == ["x"]
+
+
+def test_files_with_a_range_and_with_stored_ids_make_one_column(tmp_path, device):
+    for number, ids in enumerate([range(1, 4), [9, 5, 7], range(20, 14, -2)]):
+        pd.DataFrame({"x": [1, 2, 3]}, pd.Index(ids, name="id")).to_parquet(tmp_path / str(number))
+    rows, ids = ct.read_parquet(tmp_path, device=device, partition_rows=4), [1, 2, 3, 9, 5, 7, 20, 18, 16]
+    assert rows.to_arrow()["id"].to_pylist() == ids
+    assert rows.fit_bins() == ct.from_arrow({"x": [1, 2, 3] * 3, "id": ids}).fit_bins()
+    assert rows.bin(rows.fit_bins()).filter(col("id").raw() == 18).count() == 1
+
+
+def test_a_range_that_has_outlived_a_filter_gives_no_wrong_ids(tmp_path):
+    table = pa.table(pd.DataFrame({"x": [5, 6, 7]}, pd.RangeIndex(1, 4, name="id"))).slice(1)
+    pq.write_table(table, tmp_path / "a")
+    for rows in (ct.from_arrow(table), ct.read_parquet(tmp_path), ct.import_arrow(table, tmp_path / "store")):
+        assert rows.to_arrow().to_pydict() == {"x": [6, 7]}
+    assert ct.open_store(tmp_path / "store").schema.names == ["x"]
+
+
+def test_the_keys_of_a_group_by_are_columns_and_can_be_joined_on():
+    frame = pd.DataFrame({"shop": list("abab"), 0: [1, 1, 1, 2], "x": [1.0, 2.0, 3.0, 4.0]})
+    means = frame.groupby(["shop", 0])["x"].mean().to_frame("mean")
+    assert ct.from_arrow(frame).join(means, on=["shop", "0"]).to_arrow()["mean"].to_pylist() == [2, 2, 2, 4]
+    lazy = dd.from_pandas(frame.rename(columns=str), 2).groupby(["shop", "0"]).sum()
+    assert ct.from_dask(lazy).to_arrow().sort_by("x").to_pylist()[0] == {"x": 2, "shop": "b", "0": 1}
+    assert ct.from_arrow(frame.groupby("shop")[["x"]].agg(["max"])).to_arrow()["shop"].to_pylist() == ["a", "b"]
+    assert ct.from_arrow(frame.set_index(0)).schema.names == ["shop", "x", "0"]
+    assert ct.from_arrow(frame.set_index("shop", append=True)).schema.names == ["0", "x", "shop"]
+    assert ct.from_arrow(frame.set_index("shop", drop=False)).schema.names == ["shop", "0", "x"]
 
 
 def test_a_column_named_index_is_a_column(tmp_path):
@@ -159,7 +230,7 @@ def test_notes_that_are_stale_or_malformed_change_nothing(tmp_path):
     assert ct.read_parquet(tmp_path / "stale").schema.types == [pa.int64()]
 
 
-@pytest.mark.parametrize("writer", FRAME_WRITERS)
+@pytest.mark.parametrize("writer", [*FRAME_WRITERS, partial(by_pyarrow, use_deprecated_int96_timestamps=True)])
 def test_zones_and_durations_are_as_pandas_had_them(tmp_path, device, writer):
     frame = pd.DataFrame(
         {
@@ -206,31 +277,48 @@ def test_decimals_that_float64_holds_stay_float64_without_a_word(tmp_path):
     assert ct.read_parquet(tmp_path).schema.types == [pa.float64()] * 2
 
 
-@pytest.mark.parametrize(
-    ("table", "options", "finding"),
-    [
-        (decimals(10**20, pa.decimal128(38, 0)), {}, "reaches 100000000000000000005"),
-        (decimals(10**18, pa.decimal128(38, 9)), {}, "reaches 1000000000000000005"),
-        (decimals(10**18, pa.decimal128(38, 0)), {"write_statistics": False}, "may have more than 15 digits"),
-    ],
-    ids=["past int64", "with a scale", "no statistics"],
-)
-def test_ids_that_cannot_be_kept_apart_are_told(tmp_path, table, options, finding):
-    by_pyarrow(table.append_column("x", pa.array(range(7))), tmp_path / "a", **options)
-    with pytest.warns(ct.ColtileWarning, match=f"decimal column 'id' {finding}.*cast them to text"):
-        assert ct.read_parquet(tmp_path).schema.field("id").type == pa.float64()
-    with pytest.warns(ct.ColtileWarning, match="decimal column 'id'"):
-        ct.from_dask(dd.from_pandas(table.to_pandas(types_mapper=pd.ArrowDtype))) if options else ct.from_arrow(
-            table
-        )
-    assert ct.read_parquet(tmp_path, columns="x").count() == 7
+def without_statistics(table, folder):
+    by_pyarrow(table, folder / "a", write_statistics=False)
+    return ct.read_parquet(folder / "a")
 
 
-def test_ids_beside_a_file_of_fractions_are_told(tmp_path):
-    by_pyarrow(decimals(10**18, pa.decimal128(38, 0)), tmp_path / "a")
-    by_pyarrow({"id": [0.5]}, tmp_path / "b")
-    with pytest.warns(ct.ColtileWarning, match="'id' reaches"):
-        assert ct.read_parquet(tmp_path).to_arrow()["id"][-1].as_py() == 0.5
+def with_statistics(table, folder):
+    by_pyarrow(table, folder / "a")
+    return ct.read_parquet(folder / "a")
+
+
+DECIMAL_ROUTES = [
+    with_statistics,
+    without_statistics,
+    lambda table, folder: ct.from_arrow(table),
+    lambda table, folder: ct.from_dask(dd.from_pandas(table.to_pandas(types_mapper=pd.ArrowDtype), 3)),
+    lambda table, folder: ct.import_arrow(table.to_reader(2), folder / "store"),
+]
+
+
+@pytest.mark.parametrize("route", DECIMAL_ROUTES)
+def test_long_ids_stay_apart_by_every_route_even_after_short_ones(tmp_path, route):
+    table = pa.concat_tables([decimals(first, pa.decimal128(38, 0)) for first in (1, 2**60)])
+    assert route(table, tmp_path).to_arrow()["id"].to_pylist() == table["id"].to_pylist()
+
+
+@pytest.mark.parametrize("route", DECIMAL_ROUTES)
+@pytest.mark.parametrize(("first", "scale"), [(10**20, 0), (2**60, 9), (Decimal(2**60) + Decimal("0.5"), 9)])
+def test_ids_past_int64_or_with_a_scale_are_exact_or_refused(tmp_path, route, first, scale):
+    table = decimals(first, pa.decimal128(38, scale))
+    if first == 2**60 and route in (with_statistics, DECIMAL_ROUTES[2]):
+        assert route(table, tmp_path).to_arrow()["id"].to_pylist() == table["id"].to_pylist()
+        return
+    with pytest.raises(DataError, match=r"column 'id' .* would merge .*cast ids to text"):
+        route(table, tmp_path).to_arrow()
+
+
+def test_decimals_that_no_type_holds_stop_only_the_jobs_that_read_them(tmp_path):
+    by_pyarrow(decimals(10**18, pa.decimal128(38, 0)).append_column("x", [range(7)]), tmp_path / "a")
+    by_pyarrow({"id": [0.5], "x": [7]}, tmp_path / "b")
+    assert ct.read_parquet(tmp_path, columns="x").to_arrow()["x"].to_pylist() == list(range(8))
+    with pytest.raises(DataError, match=r"column 'id' of .*b does not fit"):
+        ct.read_parquet(tmp_path).to_arrow()
 
 
 # Row counts

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import weakref
-from decimal import Decimal
 
 import duckdb
 import fsspec
@@ -154,16 +153,6 @@ def test_bad_input_is_told_and_a_taken_destination_spares_the_stream(tmp_path):
         with pytest.raises(error, match=text):
             ct.import_arrow(bad, tmp_path / "store")
     assert not (tmp_path / "store").exists()
-
-
-def test_long_decimal_ids_stay_apart_or_are_told(tmp_path):
-    small, large = (pa.array(map(Decimal, range(n, n + 6)), pa.decimal128(38, 0)) for n in (0, 10**18))
-    rows = ct.import_arrow(stream(large, small), tmp_path / "first")
-    assert rows.to_arrow()["x"].to_pylist() == [*range(10**18, 10**18 + 6), *range(6)]
-    with pytest.warns(ct.ColtileWarning, match="'x' reaches 1000000000000000005"):
-        ct.import_arrow(stream(small, large, small), tmp_path / "later")
-    with pytest.raises(DataError, match="'x' of the stream does not fit"):
-        ct.import_arrow(stream(large, pa.array([Decimal(10**20)], large.type)), tmp_path / "past")
 
 
 def test_a_producer_that_holds_far_more_than_the_budget_is_told(tmp_path):

@@ -11,7 +11,6 @@ import tempfile
 import tracemalloc
 import warnings
 from collections import Counter
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,10 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import coltile as ct
-from coltile.dataset import query_of
 from coltile.errors import DataError
-from coltile.io.parquet.paths import IrregularError
-from coltile.io.ranges import open_ranges
 from tests.support import pages, reference
 
 MUTANTS_OF_A_FILE = 25
@@ -85,24 +81,6 @@ def judge(path, original, bins):
     return "unharmed" if found == original else "changed"
 
 
-def walk_damaged_footers(random, path, data):
-    """coltile walks a footer only after pyarrow has parsed it, but the file may have changed since."""
-    from coltile.io.parquet.outline import Outline
-
-    schema, footer_bytes = pq.read_schema(path), pq.read_metadata(path).serialized_size
-    (file,) = query_of(ct.read_parquet(path, device="cpu")).plan.source.chunks
-    for number in range(MUTANTS_OF_A_FILE):
-        mutant = np.frombuffer(data, np.uint8).copy()
-        mutant[-9 - random.integers(footer_bytes, size=3)] = random.choice([0, 0x19, 0x1C, 0xFC, 0xFF, 0x18], 3)
-        source = file.source._replace(content=mutant.tobytes(), listing=f"{file.source.listing} {number}")
-        with suppress(IrregularError), open_ranges(source) as ranges:
-            chunks = file.places_of(schema.names, range(len(file.group_rows)), ranges).chunks
-            assert 0 <= chunks[..., :2].min() <= chunks[..., :2].max() <= len(data)
-        with suppress(IrregularError), open_ranges(source) as ranges:
-            spans = Outline.of(ranges, file.footer, file.leaves, schema).spans
-            assert len(data) - 8 - footer_bytes <= spans.min() <= spans.max() <= len(data) - 8
-
-
 def run(seeds, folder):
     writers = [write for name, write in pages.WRITERS.items() if find_spec(name)]
     outcomes = Counter()
@@ -113,7 +91,6 @@ def run(seeds, folder):
         metadata, data, original = pq.read_metadata(path), path.read_bytes(), _by_pyarrow(path)
         chunks = [metadata.row_group(g).column(c) for g in range(metadata.num_row_groups) for c in range(3)]
         bins = ct.read_parquet(path, device="cpu").fit_bins()
-        walk_damaged_footers(random, path, data)
         for number in range(MUTANTS_OF_A_FILE):
             path.write_bytes(mutated(random, data, chunks))
             faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)

@@ -1,6 +1,7 @@
 """Columns to and from Arrow arrays, and the operations on labels that go through Arrow."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from coltile.columns.column import Column
 from coltile.kernels import Backend, backend_for
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, label_type, storage_dtype
+
+EXACT_FLOAT = 2**53
+"""Up to here, float64 has every whole number."""
 
 
 def _bits(buffer: pa.Buffer, offset: int, rows: int) -> NDArray[np.bool_]:
@@ -47,12 +51,34 @@ def _conform(array: pa.Array, type: pa.DataType) -> pa.Array:
     if pa.types.is_time64(array.type) and pa.types.is_duration(type):
         # fastparquet stores a duration as a time of day.
         array = array.view(pa.duration(array.type.unit))
-    elif pa.types.is_decimal(array.type) and pa.types.is_integer(type):
-        array = array.cast(pa.large_string())
     elif pa.types.is_decimal(array.type):
-        # Arrow's direct cast can miss the nearest float64; its parser does not.
-        array = array.cast(pa.large_string()).cast(pa.float64())
+        array = _from_decimals(array, type)
     return array.cast(type)
+
+
+def whole_ends(decimals: pa.Array) -> tuple[int, ...]:
+    """The least and the greatest without their fractions, or nothing if all are null."""
+    ends = pc.min_max(decimals.cast(pa.decimal256(decimals.type.precision, decimals.type.scale))).as_py()
+    return tuple(int(end) for end in ends.values() if end is not None)
+
+
+def _from_decimals(decimals: pa.Array, type: pa.DataType) -> pa.Array:
+    """Integers, or the nearest float64 where that keeps whole numbers apart."""
+    if pa.types.is_integer(type):
+        with suppress(pa.ArrowInvalid):
+            return decimals.cast(pa.decimal256(decimals.type.precision, decimals.type.scale)).cast(type)
+    else:
+        # Arrow's direct cast can miss the nearest float64; its parser does not.
+        floats = decimals.cast(pa.large_string()).cast(pa.float64())
+        # Finding the exact ends is slow.
+        if (pc.max(pc.abs(floats)).as_py() or 0) < EXACT_FLOAT or max(
+            map(abs, whole_ends(decimals))
+        ) <= EXACT_FLOAT:
+            return floats
+    raise pa.ArrowInvalid(
+        "float64 would merge such long decimals, and they are not all known to fit int64. Where the data is made, "
+        "cast ids to text or int64, and amounts to float64"
+    )
 
 
 def column_from_arrow(array: pa.Array, type: pa.DataType, backend: Backend) -> Column:

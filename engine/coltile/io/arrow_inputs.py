@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
 from coltile.io.files import Location, Options, storage_errors
+from coltile.io.parquet.remarks import range_array, range_indexes
 from coltile.types.schema import as_names
 
 _FILE_MAGIC, _PARQUET_MAGIC = b"ARROW1", b"PAR1"
@@ -21,6 +22,7 @@ _BATCH_ROWS = range(1 << 10, 1 << 17)
 class Stream(NamedTuple):
     schema: pa.Schema
     batches: Iterator[pa.RecordBatch]
+    origin: str
 
 
 def frame_to_arrow(frame: Any) -> pa.Table:
@@ -28,6 +30,17 @@ def frame_to_arrow(frame: Any) -> pa.Table:
     if hasattr(type(frame), "to_arrow"):
         return frame.to_arrow(preserve_index=False)
     return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+
+
+def with_named_index(frame: Any) -> Any:
+    """A pandas or cuDF frame with the named levels of its index as its last columns, unless it has such columns."""
+    index, labels = frame.index, [str(label) for label in frame.columns]
+    names = [name for name in index.names if name is not None and str(name) not in labels]
+    if not names:
+        return frame
+    levels = {str(name): index.get_level_values(name) if index.nlevels > 1 else index for name in names}
+    # Under columns of several levels, a name would be filled up to a tuple.
+    return (frame.set_axis(labels, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)
 
 
 def _is(data: Any, module: str, *classes: str) -> bool:
@@ -41,10 +54,14 @@ def whole_table(data: Any, caller: str) -> pa.Table:
     _require_stream(data, caller)
     try:
         if _is(data, "pandas", "DataFrame"):
-            return frame_to_arrow(data)
-        return data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
-    except (pa.ArrowException, ValueError) as error:
+            return frame_to_arrow(with_named_index(data))
+        table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    for name, index in range_indexes(table.schema.metadata, table.column_names).items():
+        if len(index) == len(table):
+            table = table.append_column(name, range_array(index, 0, len(table)))
+    return table
 
 
 def _require_stream(data: Any, caller: str) -> None:
@@ -92,7 +109,7 @@ def open_stream(data: Any, batch_bytes: int, storage_options: Options) -> Iterat
         else:
             with _producer_errors(shown := f"this {type(data).__name__}"):
                 reader = _reader(data, batch_bytes)
-        yield Stream(reader.schema, _batches(stack.enter_context(reader), shown))
+        yield Stream(reader.schema, _batches(stack.enter_context(reader), shown), shown)
 
 
 @contextmanager
@@ -100,9 +117,10 @@ def _producer_errors(shown: str) -> Iterator[None]:
     """Every library has errors of its own, which a stream passes on as any of Arrow's."""
     try:
         yield
-    except (ColtileError, MemoryError):
-        raise
     except Exception as error:
+        # Arrow runs out of memory for a size that is damaged.
+        if isinstance(error, ColtileError | MemoryError) and not isinstance(error, pa.ArrowException):
+            raise
         raise DataError(f"cannot read {shown}: {error}") from error
 
 
@@ -163,5 +181,5 @@ def _from_file(location: Location, stack: ExitStack) -> pa.RecordBatchReader:
         raise DataError(f"{location} is not an Arrow IPC file but Parquet, which read_parquet() opens")
     try:
         return _in_turn(pa.ipc.open_file(file)) if opening == _FILE_MAGIC else pa.ipc.open_stream(file)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"cannot read {location} as an Arrow IPC file: {error}") from error

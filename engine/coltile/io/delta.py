@@ -4,10 +4,10 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError
 from coltile.errors.extras import optional_module
+from coltile.io.decimals import reaches_of, settle
 from coltile.io.files import Location, Options, SourceFile, for_each_file, storage_errors
 from coltile.io.finding import exact_files
 from coltile.io.parquet.hive import Keys
@@ -57,22 +58,39 @@ def snapshot(table: Location, version: int | None, storage_options: Options) -> 
             _check_readable(log, table)
             schema, actions = pa.schema(log.schema().to_arrow()), pa.table(log.get_add_actions())
             actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
-            selections = _selections(log, actions, table, folder)
+            selections = _selections(log, table, folder)
         except (deltalake.exceptions.DeltaError, OSError) as error:
             raise DataError(f"cannot read the log of the Delta table at {table}: {error}") from error
-    mapped = log.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
-    stored = {field.name: _stored_name(field) if mapped else field.name for field in schema}
+    is_mapped = _column_mapping(log) == "name"
+    stored = {field.name: _stored_name(field) if is_mapped else field.name for field in schema}
     types = {stored[name]: type for name, type in flat_types(schema, str(table)).items()}
-    paths = [unquote(path) for path in actions["path"].to_pylist()]
-    # A shallow clone names the files of another table.
-    locations = [Location.of(path, storage_options) if "://" in path else table / path for path in paths]
-    kept = {
-        location.path: selections[path]
-        for path, location in zip(paths, locations, strict=True)
-        if path in selections
-    }
-    catalog = Catalog(types, _keys(actions, stored))
+    values = _partition_values(actions, stored)
+    settle(types, reaches_of(values))
+    keys: list[Keys] = [{name: values[name][row] for name in values.column_names} for row in range(len(actions))]
+    # Delta's names have no case.
+    in_files = {name.lower(): name for name in types if name not in values.column_names}
+    locations = [_located(path, table, storage_options) for path in actions["path"].to_pylist()]
+    kept = {_located(uri, table, storage_options).path: selection for uri, selection in selections.items()}
+    if strays := kept.keys() - {location.path for location in locations}:
+        raise DataError(
+            f"the Delta table at {table} has deleted rows in {min(strays)}, which is not among its files"
+        )
+    catalog = Catalog(types, keys, lambda name: in_files.get(name.lower()))
     return Snapshot(exact_files(locations), catalog, {name: shown for shown, name in stored.items()}, kept)
+
+
+def _located(uri: str, table: Location, storage_options: Options) -> Location:
+    """A shallow clone names the files of another table, and Hadoop spells a local one as file:/x."""
+    path = re.sub("^file:/+", "file:///", unquote(uri))
+    return Location.of(path, storage_options) if "://" in path else table / path
+
+
+def _column_mapping(log: Any) -> str:
+    """The table's setting counts only if its protocol has the feature."""
+    protocol = log.protocol()
+    if protocol.min_reader_version != 2 and "columnMapping" not in (protocol.reader_features or ()):
+        return "none"
+    return str(log.metadata().configuration.get("delta.columnMapping.mode", "none")).lower()
 
 
 def _stored_name(field: pa.Field) -> str:
@@ -81,7 +99,7 @@ def _stored_name(field: pa.Field) -> str:
 
 def _check_readable(log: Any, table: Location) -> None:
     unknown = sorted(set(log.protocol().reader_features or ()) - _FEATURES)
-    if log.metadata().configuration.get("delta.columnMapping.mode") == "id":
+    if _column_mapping(log) == "id":
         unknown.append("column mapping by id")
     if unknown:
         raise ArgumentError(
@@ -90,17 +108,14 @@ def _check_readable(log: Any, table: Location) -> None:
         )
 
 
-def _keys(actions: pa.Table, stored: Mapping[str, str]) -> list[Keys]:
-    """The partition values of each file. Its folders need not spell them out."""
+def _partition_values(actions: pa.Table, stored: Mapping[str, str]) -> pa.Table:
+    """A row for each file. Its folders need not spell them out."""
     values = actions.select([name for name in actions.column_names if name == "partition"]).flatten()
-    texts = {
-        stored[name.removeprefix("partition.")]: values[name].cast(pa.string()) for name in values.column_names
-    }
-    return pa.table(texts).to_pylist() or [{}] * actions.num_rows
+    return values.rename_columns([stored[name.removeprefix("partition.")] for name in values.column_names])
 
 
-def _selections(log: Any, actions: pa.Table, table: Location, folder: str) -> dict[str, NDArray[np.bool_]]:
-    """By the path that the log has for the file."""
+def _selections(log: Any, table: Location, folder: str) -> dict[str, NDArray[np.bool_]]:
+    """By the file's URI, which inside the table is relative."""
     if "deletionVectors" not in (log.protocol().reader_features or ()):
         return {}
     if not table.local:
@@ -108,9 +123,7 @@ def _selections(log: Any, actions: pa.Table, table: Location, folder: str) -> di
             paths = [path for path in table.fs.find(table.path) if _VECTORS.fullmatch(path)]
         _copy(table, [path[len(table.path) :].lstrip("/") for path in paths], folder)
     vectors, root = pa.table(log.deletion_vectors()), unquote(log.table_uri)
-    paths = [unquote(uri).removeprefix(root) for uri in vectors["filepath"].to_pylist()]
-    if strays := set(paths).difference(map(unquote, actions["path"].to_pylist())):
-        raise OSError(f"it has deleted rows in {min(strays)}, which is not among its files")
+    paths = [quote(unquote(uri).removeprefix(root)) for uri in vectors["filepath"].to_pylist()]
     selections = (selection.values.to_numpy(zero_copy_only=False) for selection in vectors["selection_vector"])
     return dict(zip(paths, selections, strict=True))
 
@@ -135,10 +148,16 @@ def _log_here(table: Location, version: int | None) -> Iterator[str]:
 def _needed(log: Location, names: Mapping[str, int], version: int | None) -> list[str]:
     """The log from its last checkpoint on, or all of it for a version before that."""
     with storage_errors("read", log):
-        last = json.loads(log.fs.cat_file((log / "_last_checkpoint").path)) if "_last_checkpoint" in names else {}
+        last = log.fs.cat_file((log / "_last_checkpoint").path) if "_last_checkpoint" in names else b""
         sidecars = [f"_sidecars/{name}" for name in (log / "_sidecars").listing()] if "_sidecars" in names else []
-    first = last.get("version", 0)
-    first = first if version is None or version >= first else 0
+    first = 0
+    # It is only a hint, which may be half written or out of date.
+    with suppress(ValueError, LookupError, TypeError):
+        hint = json.loads(last)["version"]
+        if (version is None or version >= hint) and any(
+            name.startswith(f"{hint:020d}.checkpoint") for name in names
+        ):
+            first = hint
     return sidecars + [name for name in names if (match := _NUMBERED.fullmatch(name)) and int(match[1]) >= first]
 
 

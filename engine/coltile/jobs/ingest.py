@@ -1,14 +1,13 @@
 """Write a stream of Arrow batches as a store: in one pass, in the calling thread, and a part at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
 
+from coltile.columns.arrow import column_from_arrow
 from coltile.errors import ArgumentError, ColumnTypeError, warn
-from coltile.io.decimals import Reach, is_wide, reach_of, settle
+from coltile.io.parquet.remarks import range_array
 from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.jobs.writing import PART_ROWS, part_bytes_of
@@ -26,44 +25,38 @@ _PIECE_COLUMN_BYTES = 512
 _LEAST_ALARMING_BYTES = 128 << 20
 
 
-def ingest(stream: Iterator[pa.RecordBatch], schema: Schema, change: Save, budget: int) -> Manifest:
-    """The batches have at least the schema's columns. The first with rows decides which decimals are int64."""
-    if not schema.types:
+def ingest(
+    stream: Iterator[pa.RecordBatch],
+    schema: Schema,
+    change: Save,
+    budget: int,
+    indexes: Mapping[str, range] | None = None,
+) -> Manifest:
+    """The batches have at least the schema's columns. Each of `indexes` is one more, if its length is theirs."""
+    indexes = indexes or {}
+    if not schema.types and not indexes:
         raise ArgumentError("there is no column to save")
     for name, type in schema.types.items():
         if kind_of(type) == "nested":
             raise ColumnTypeError(f"column {name!r} has type {type}, which is not flat: leave it out of the stream")
-    stream = map(lambda records: records.select(schema.names), filter(len, _watched(stream, budget)))
-    first, types = list(islice(stream, 1)), {name: with_wide_index(type) for name, type in schema.types.items()}
-    reaches: dict[str, list[Reach]] = {}
-    settle(types, _reaches(first[0]) if first else {})
-    empty, parts, label_bytes = Manifest.empty(schema := Schema(types)), [], dict[str, int]()
-    allowance, rows = Allowance(change.destination.folder, budget, budget // 8), 0
-
-    def noted(records: pa.RecordBatch) -> pa.RecordBatch:
-        for name, (reach,) in _reaches(records).items():
-            ends = [end for each in (reach, *reaches.get(name, ())) for end in each.ends or ()]
-            reaches[name] = [reach._replace(ends=(min(ends), max(ends)) if ends else ())]
-        return records
-
+    types = {name: with_wide_index(type) for name, type in schema.types.items()}
+    empty, parts = Manifest.empty(Schema(types | dict.fromkeys(indexes, pa.int64()))), []
+    allowance, rows, label_bytes = Allowance(change.destination.folder, budget, budget // 8), 0, dict[str, int]()
+    batches = map(lambda records: records.select(schema.names), filter(len, _watched(stream, budget)))
     with change.writing():
-        batches = map(noted, chain((first.pop() for _ in range(len(first))), stream))
         with change.destination.writer(empty.ids) as write:
-            for part in _parts(batches, schema, part_bytes_of(budget)):
+            for part in _parts(batches, Schema(types), part_bytes_of(budget)):
+                for name, index in indexes.items():
+                    numbers = column_from_arrow(range_array(index, rows, part.rows), pa.int64(), part.backend)
+                    part = part.adding({name: numbers})
                 parts.append(Part(part.rows, (write(part, rows),)))
                 rows, label_bytes = rows + part.rows, largest_label_bytes([label_bytes, part.label_bytes])
                 del part
                 allowance.check()
-        floats = {name: found for name, found in reaches.items() if kind_of(types[name]) == "float"}
-        for doubt in settle(dict(types), floats, fractional=floats).values():
-            warn(doubt)
-        change.publish(manifest := replace(empty, parts=tuple(parts), label_bytes=label_bytes))
+        kept = [*types, *(name for name, index in indexes.items() if len(index) == rows)]
+        ids = {name: empty.ids[name] for name in kept}
+        change.publish(manifest := Manifest(empty.schema.select(kept), ids, label_bytes, tuple(parts)))
     return manifest
-
-
-def _reaches(records: pa.RecordBatch) -> Mapping[str, list[Reach]]:
-    wide = (field.name for field in records.schema if is_wide(field.type))
-    return {name: [reach_of(pa.chunked_array([records[name]]))] for name in wide}
 
 
 def _watched(stream: Iterable[pa.RecordBatch], budget: int) -> Iterator[pa.RecordBatch]:

@@ -5,9 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.errors import warn
 from coltile.io.arrow_inputs import whole_table
-from coltile.io.decimals import is_wide, reach_of, settle
+from coltile.io.decimals import reaches_of, settle
 from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
@@ -17,21 +16,14 @@ from coltile.types.schema import Schema, as_names, flat_types
 def shown_schema(
     types: Mapping[str, pa.DataType],
     columns: str | Iterable[str] | None = None,
-    doubts: Mapping[str, str] | None = None,
     row_labels: Collection[str] = (),
 ) -> Schema:
-    """The columns that were asked for, or all but unnamed row labels, after any warnings about them."""
+    """The columns that were asked for, or all but unnamed row labels."""
     named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
-    schema = Schema(types).select(tuple(named) if columns is None else as_names(columns))
-    for name, doubt in (doubts or {}).items():
-        if name in schema.types:
-            warn(doubt)
-    return schema
+    return Schema(types).select(tuple(named) if columns is None else as_names(columns))
 
 
 def arrow_plan(data: Any, caller: str) -> Plan:
     table = whole_table(data, caller)
-    types = flat_types(table.schema, "the table")
-    wide = {field.name: [reach_of(table[field.name])] for field in table.schema if is_wide(field.type)}
-    doubts = settle(types, wide)
-    return Plan(ArrowSource.of(table, types), shown_schema(types, None, doubts))
+    settle(types := flat_types(table.schema, "the table"), reaches_of(table))
+    return Plan(ArrowSource.of(table, types), shown_schema(types))

@@ -7,6 +7,7 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,12 +18,14 @@ from coltile.dataset import Dataset, opened_store, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
-from coltile.io.arrow_inputs import frame_to_arrow, open_stream
-from coltile.io.decimals import Reach, is_wide, settle
+from coltile.io.arrow_inputs import frame_to_arrow, open_stream, with_named_index
+from coltile.io.decimals import settle, unseen_reaches
 from coltile.io.delta import snapshot
 from coltile.io.files import Location, Options, PathLike
 from coltile.io.finding import find_files
+from coltile.io.frames import seen_in, seen_types
 from coltile.io.names import warn_of_store_name
+from coltile.io.parquet.remarks import range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save
@@ -36,7 +39,7 @@ from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
-from coltile.types.dtypes import LABELS, kind_of, value_type, with_wide_index
+from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.limits import whole_number
 from coltile.types.schema import as_names, flat_types
 
@@ -63,7 +66,7 @@ def read_parquet(
     if missing_columns not in ("error", "null"):
         raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
     found = survey(find_files(paths, storage_options), fill_missing=missing_columns == "null")
-    schema = shown_schema(found.types, columns, found.doubts, found.row_labels)
+    schema = shown_schema(found.types, columns, found.row_labels)
     source = ParquetSource.of(found)
     return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))
 
@@ -89,7 +92,7 @@ def read_delta(
             Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), shown_schema(types)), settings)
         )
     found = survey(table.files, fill_missing=True, catalog=table.catalog)
-    rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types, None, found.doubts)), settings))
+    rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types)), settings))
     if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
         rows = rows.rename(renamed)
     return rows.take(table.kept_rows(found)) if table.selections else rows
@@ -155,13 +158,14 @@ def import_arrow(
     change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
     budget = open_executor(here).resources.budget
     with open_stream(data, part_bytes_of(budget), storage_options) as stream:
-        schema = shown_schema(flat_types(stream.schema, "the stream"))
+        settle(types := flat_types(stream.schema, stream.origin), unseen_reaches(stream.schema))
+        schema, indexes = shown_schema(types), range_indexes(stream.schema.metadata, types)
         if mode in ("create", "overwrite"):
             warn_of_store_name(location)
-            manifest = ingest(stream.batches, schema, change, budget)
+            manifest = ingest(stream.batches, schema, change, budget, indexes)
             return opened_store(location, change.generation, manifest, settings)
         with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
-            ingest(stream.batches, schema, Save(Location.of(scratch), "create"), budget)
+            ingest(stream.batches, schema, Save(Location.of(scratch), "create"), budget, indexes)
             rows = opened_store(Location.of(scratch), *read_manifest(Location.of(scratch)), here)
             saved = rows.save(
                 dest,
@@ -180,7 +184,7 @@ def from_arrow(
     """The rows of a mapping of arrays, or of anything with `__arrow_c_stream__`, which is read to its end now.
 
     Memory is shared where it can be.
-    A ColumnStore or Dataset gives its codes as plain integers. A pandas frame's index is left out.
+    A ColumnStore or Dataset gives its codes as plain integers. A pandas index is a column if it has a name.
     """
     settings = Settings.of(device, memory, partition_rows)
     return Dataset(Query(arrow_plan(data, "from_arrow"), settings))
@@ -189,21 +193,27 @@ def from_arrow(
 def from_dask(
     frame: Any, *, device: str = "auto", memory: int | str | None = None, partition_rows: int | None = None
 ) -> Dataset:
-    """The rows of a Dask frame, without its index. Each job first counts them, so persist a costly frame."""
+    """The rows of a Dask frame, with its index if that has a name. Each job counts them, so persist a costly frame.
+
+    Object columns and unknown categories do not tell their types. If there are any, one pass finds those now.
+    """
     settings = Settings.of(device, memory, partition_rows)
     if not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
         raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
     utils = optional_module("dask.dataframe.utils", "dataframe")
-    sample = utils.meta_nonempty(utils.make_meta(frame))
-    # An object column tells nothing of its values, and is taken for text.
-    for name in sample.columns[sample.dtypes.astype(str) == "object"]:
-        sample[name] = "text"
+    meta = with_named_index(utils.make_meta(frame))
+    if len(meta.columns) > len(frame.columns):
+        frame = frame.map_partitions(with_named_index, meta=meta, enforce_metadata=False)
+    sample, chunks = utils.meta_nonempty(meta), frame.to_delayed()
+    objects = [label for label, dtype in meta.dtypes.items() if str(dtype) == "object"]
+    categories = [label for label, dtype in meta.dtypes.items() if str(dtype) == "category"]
+    for label in objects:
+        sample[label] = "text"
     fields = frame_to_arrow(sample).schema
     types = {name: with_wide_index(type) for name, type in flat_types(fields, "the frame").items()}
-    unseen = {field.name: [Reach(value_type(field.type).scale, None)] for field in fields if is_wide(field.type)}
-    doubts = settle(types, unseen)
+    settle(types, unseen_reaches(fields))
+    if untold := [*objects, *(label for label in categories if not utils.has_known_categories(meta[label]))]:
+        types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
     label_bytes = {name: _GUESSED_LABEL_BYTES for name, type in types.items() if kind_of(type) in LABELS}
-    source = FrameSource(
-        names=tuple(types), chunks=frame.to_delayed(), starts=(), types=types, label_bytes=label_bytes
-    )
-    return Dataset(Query(Plan(source, shown_schema(types, None, doubts)), settings))
+    source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
+    return Dataset(Query(Plan(source, shown_schema(types)), settings))

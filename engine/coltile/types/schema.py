@@ -153,7 +153,11 @@ def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:
     """The types that an outside table's columns have in coltile."""
     check_limit(f"columns in {origin}", len(schema), MAX_COLUMNS)
     types: dict[str, pa.DataType] = {}
-    for name, type in zip(schema.names, schema.types, strict=True):
+    try:
+        names, _ = schema.names, list(map(_zoned, schema.types))
+    except UnicodeDecodeError as error:
+        raise DataError(f"{origin} is damaged: a column's name or time zone is not UTF-8") from error
+    for name, type in zip(names, schema.types, strict=True):
         if name in types:
             raise DataError(f"{origin} has two columns named {name!r}: rename one")
         types[name] = admit(type)

@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coltile.columns.arrow import single_column
+from coltile.columns.arrow import column_from_arrow
 from coltile.errors import DataError
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.opening import PAGE_BYTES, announce, leaves_of, opened, read_errors
+from coltile.io.parquet.opening import opened, read_errors
+from coltile.io.parquet.places import Places
+from coltile.io.parquet.remarks import range_array
 from coltile.io.ranges import Ranges, open_ranges
-from coltile.kernels import Backend
+from coltile.kernels import Backend, backend_for
 from coltile.table.batch import Batch
 from coltile.table.making import batch_from_arrow
 from coltile.table.streams import clip
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from coltile.ops.entries import PagedColumn
 
 _FOOTER = "the last Parquet footer"
+_BATCHES_AHEAD = 4
+_LEAST_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,10 @@ class Request:
 
 class Opened(NamedTuple):
     ranges: Ranges
+    places: Places
     parquet: pq.ParquetFile
+    leaves: Mapping[str, int]
+    """Where `parquet` has the columns of `places`."""
     first_group: int
     """The file's number for the row group that is 0 to `parquet`."""
 
@@ -54,42 +62,67 @@ class Opened(NamedTuple):
 @contextmanager
 def opened_for(file: ParquetFile, groups: Sequence[int], request: Request) -> Iterator[Opened]:
     """With a footer that has at least the request's columns in these row groups."""
-    outline = file.outline and file.outline.only(request.types, range(groups[0], groups[-1] + 1))
+    reach = range(groups[0], groups[-1] + 1)
+    outline = file.outline and file.outline.only(request.types, reach)
     with open_ranges(file.source, request.ahead_bytes) as ranges:
+        places = file.places_of(request.types, reach, ranges)
         if outline and outline.numbers:
             with read_errors(ranges):
                 excerpt = outline.excerpt(ranges, file.group_rows)
             with opened(ranges, keep=False, metadata=excerpt) as parquet:
                 if outline.describes(parquet):
-                    yield Opened(ranges, parquet, groups[0])
+                    yield Opened(ranges, places, parquet, outline.numbers, groups[0])
                     return
         source, metadata = request.memo.pop(_FOOTER, (None, None))
         with opened(ranges, metadata=metadata if source == file.source else None) as parquet:
             request.memo[_FOOTER] = file.source, parquet.metadata
-            yield Opened(ranges, parquet, 0)
+            yield Opened(
+                ranges, places, parquet, {name: file.leaves.flat[name].number for name in places.numbers}, 0
+            )
 
 
-def with_keys(file: ParquetFile, types: Mapping[str, pa.DataType]) -> Callable[[Batch], Batch]:
-    """A function that adds the columns that have one value for the whole file."""
-    constants = {
-        name: single_column(pa.scalar(value, pa.string()), types[name])
-        for name, value in file.keys.items()
-        if name in types
-    }
-    if not constants:
+def announce(file: ParquetFile, opened: Opened, groups: Sequence[int], batch_rows: int) -> int:
+    """Say that the columns of these row groups will be read. Returns the batch size to read them with.
+
+    pyarrow reads a batch a column at a time, across row groups, so a batch must lie in what is fetched ahead.
+    """
+    if not opened.ranges.fetches:
+        return batch_rows
+    opened.ranges.expect(chunks := list(map(opened.places.in_group, groups)))
+    rows, stored_bytes = sum(file.group_rows[group] for group in groups), sum(map(len, chain(*chunks)))
+    fitting_rows = rows * opened.ranges.ahead_bytes // max(_BATCHES_AHEAD * stored_bytes, 1)
+    return min(batch_rows, max(fitting_rows, _LEAST_BATCH_ROWS))
+
+
+def with_keys(file: ParquetFile, types: Mapping[str, pa.DataType], row: int) -> Callable[[Batch], Batch]:
+    """A function that adds the columns which the file does not store, to each batch in turn from `row` on."""
+    keys = {name: value for name, value in file.keys.items() if name in types}
+    if not keys:
         return lambda batch: batch
-    return lambda batch: batch.adding({name: batch.repeated(single) for name, single in constants.items()})
+    indexes = {name: value for name, value in keys.items() if isinstance(value, range)}
+    values = {name: pa.repeat(value, 1) for name, value in keys.items() if name not in indexes}
+    origin = str(file.source.location)
+    singles = batch_from_arrow(pa.record_batch(values), types, backend_for("cpu"), origin).columns(values)
+
+    def keyed(batch: Batch) -> Batch:
+        nonlocal row
+        columns = {name: batch.repeated(single) for name, single in singles.items()}
+        for name, index in indexes.items():
+            columns[name] = column_from_arrow(range_array(index, row, batch.rows), types[name], batch.backend)
+        row += batch.rows
+        return batch.adding(columns)
+
+    return keyed
 
 
 def decode_file(file: ParquetFile, span: range, request: Request) -> Iterator[Batch]:
     """All columns, with batches that may span row groups."""
-    groups, keyed, rows = file.groups_in(span), with_keys(file, request.types), 0
+    groups, keyed, rows = file.groups_in(span), with_keys(file, request.types, span.start), 0
     if not groups:
         return
-    with opened_for(file, groups, request) as (ranges, parquet, first_group):
-        leaves, numbers = leaves_of(parquet, request.types), [group - first_group for group in groups]
-        batch_rows = announce(ranges, parquet.metadata, numbers, leaves.values(), request.batch_rows)
-        batches = decode(ranges, parquet, numbers, leaves, request, batch_rows)
+    with opened_for(file, groups, request) as found:
+        batch_rows = announce(file, found, groups, request.batch_rows)
+        batches = decode(found, groups, list(found.leaves), request, batch_rows)
         for batch in clip(batches, file.group_starts[groups[0]], span):
             rows += batch.rows
             yield keyed(batch)
@@ -99,21 +132,21 @@ def decode_file(file: ParquetFile, span: range, request: Request) -> Iterator[Ba
 
 
 def decode(
-    ranges: Ranges,
-    parquet: pq.ParquetFile,
-    groups: Sequence[int],
-    leaves: Mapping[str, int],
-    request: Request,
-    batch_rows: int,
+    found: Opened, groups: Sequence[int], names: list[str], request: Request, batch_rows: int
 ) -> Iterator[Batch]:
-    metadata, origin = parquet.metadata, str(ranges.source.location)
-    text = [leaf for name, leaf in leaves.items() if kind_of(request.types[name]) in LABELS]
-    coded = [leaf for leaf in text if all(_few_labels(metadata.row_group(g).column(leaf)) for g in groups)]
-    with opened(ranges, metadata=metadata, read_dictionary=coded) if coded else nullcontext(parquet) as file:
+    """The names are in the file's order, and need not be spelled as there."""
+    ranges, places, parquet, leaves, first_group = found
+    few_labels = places.few_labels[[group - places.groups.start for group in groups]]
+    text = [name for name in names if kind_of(request.types[name]) in LABELS]
+    coded = [leaves[name] for name in text if few_labels[:, places.numbers[name]].all()]
+    numbers, origin = [group - first_group for group in groups], str(ranges.source.location)
+    with (
+        opened(ranges, metadata=parquet.metadata, read_dictionary=coded) if coded else nullcontext(parquet) as file
+    ):
         # Dask supplies the threads; Arrow's own pool would ignore the worker's settings.
-        reader = file.reader.iter_batches(batch_rows, groups, list(leaves.values()), use_threads=False)
-        checked = map(_check_indices, reader) if text else reader
-        yield from map(lambda records: batch_from_arrow(records, request.types, request.backend, origin), checked)
+        reader = file.reader.iter_batches(batch_rows, numbers, [leaves[name] for name in names], use_threads=False)
+        named = map(lambda records: records.rename_columns(names), map(_check_indices, reader) if text else reader)
+        yield from map(lambda records: batch_from_arrow(records, request.types, request.backend, origin), named)
 
 
 def _check_indices(records: pa.RecordBatch) -> pa.RecordBatch:
@@ -123,15 +156,3 @@ def _check_indices(records: pa.RecordBatch) -> pa.RecordBatch:
             # This raises ArrowIndexError.
             pa.DictionaryArray.from_arrays(array.indices, array.dictionary, safe=True)
     return records
-
-
-def _few_labels(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether to read strings as a dictionary. That grows over a row group, so it must be known to stay small."""
-    size, plain = chunk.total_uncompressed_size, not any("DELTA" in encoding for encoding in chunk.encodings)
-    if not (plain and chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY"):
-        return False
-    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
-    if size < 3 * chunk.num_values:
-        return bool(size < 16 * PAGE_BYTES)
-    # Writers leave very long strings out of the statistics, and nothing then tells their size once spelled out.
-    return bool(size <= 2 * PAGE_BYTES and not (chunk.is_stats_set and chunk.statistics.has_min_max))

@@ -23,14 +23,14 @@ class ParquetFile:
     source: SourceFile
     group_rows: tuple[int, ...]
     keys: Keys
-    """The columns that the file does not store, with the one value of each: hive keys, and nulls."""
+    """The columns that the file does not store, with the one value of each, as of a hive key, or with a range."""
     footer: range
     """Where it lies in the file."""
     leaves: Leaves
     places: Places | None = None
     """Of a wide file."""
     outline: "Outline | None" = None
-    """Of a file with `places`, in a table that has columns for pyarrow to decode."""
+    """Of a file with `places`, for the columns that pyarrow decodes."""
 
     def only(self, names: tuple[str, ...], span: range, decodes: bool) -> "ParquetFile":
         """What a task must know to read some rows of some columns. `decodes` is whether pyarrow takes any."""
@@ -43,7 +43,7 @@ class ParquetFile:
         return ParquetFile(self.source, self.group_rows, self.keys, self.footer, leaves, places, outline)
 
     def places_of(self, names: Collection[str], groups: range, ranges: Ranges) -> Places:
-        """From the open file, unless they have been noted. Raises `IrregularError`."""
+        """From the open file, unless they have been noted."""
         if noted := self.places and self.places.only(names, groups):
             return noted
         chunks = all_chunks(ranges, self.footer, self.group_rows, self.leaves.total)

@@ -1,27 +1,31 @@
 """Learn what one Parquet file holds from its footer."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+import posixpath
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from coltile.errors import DataError
 from coltile.io.decimals import Reach, is_wide
 from coltile.io.files import Location, SourceFile
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.hive import Keys
-from coltile.io.parquet.opening import OpenFile, footer_range, leaves_of, opened
-from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.places import Leaf, Leaves
-from coltile.io.parquet.remarks import Remarks, remarks_of
+from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, chunk_table, string_at
+from coltile.io.parquet.opening import OpenFile, footer_range, read_errors
+from coltile.io.parquet.places import Leaf, Leaves, Located, Places, numbered
+from coltile.io.parquet.remarks import Remarks, range_indexes, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
-from coltile.io.ranges import Ranges, open_ranges
+from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import flat_types
 
+T = TypeVar("T")
+Naming: TypeAlias = Callable[[str], str | None]
+"""The table's name for a stored column, or None if it does not count."""
 _WIDE_COLUMNS = 512
 _MOST_PLACES = 1 << 22
 """They take 128 MiB, and outlines 64 more. Tasks read the footers of the files past this many chunks."""
@@ -29,7 +33,6 @@ _MOST_PLACES = 1 << 22
 
 class Findings(NamedTuple):
     file: ParquetFile
-    schema: pa.Schema
     types: Mapping[str, pa.DataType]
     sizes: Mapping[str, ColumnSize]
     held_bytes: int
@@ -37,6 +40,8 @@ class Findings(NamedTuple):
     whole_decimals: Collection[str]
     reaches: Mapping[str, Reach]
     """Of the decimals that float64 may be too short for."""
+    int96: frozenset[str]
+    encrypted: Collection[str]
 
     def has_fractions(self, name: str) -> bool:
         return name in self.types and kind_of(self.types[name]) == "float" and name not in self.whole_decimals
@@ -51,42 +56,69 @@ class _Shape(NamedTuple):
     remarks: Remarks
     types: dict[str, pa.DataType]
     decimals: dict[str, pa.DataType]
+    indexes: dict[str, range]
     leaves: Leaves
+    fields: list[pa.Field]
+    """Of the flat columns."""
 
 
 class Footers:
     """Reads footers. Files with one schema, as most are, share one mapping of types."""
 
-    def __init__(self) -> None:
+    def __init__(self, naming: Naming) -> None:
+        self._naming = naming
         self._known: list[_Shape] = []
         self._spare_places = _MOST_PLACES
 
     def read(self, source: SourceFile, keys: Keys) -> Findings:
-        with open_ranges(source, checked=False) as ranges, opened(ranges, keep=False) as file:
+        with open_ranges(source, checked=False) as ranges, read_errors(ranges):
+            place = footer_range(ranges)
+            footer = ranges.read([range(place.start, source.size)])
+            # A list is no longer than the footer, whatever it claims.
+            file = OpenFile(pa.BufferReader(footer.data), local=True, thrift_container_size_limit=len(footer))
             metadata, shape = file.metadata, self._shape(file, source.location)
-            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             # The footer's own total is not to be trusted: some writers leave it at 0.
-            group_rows = tuple(group.num_rows for group in groups)
+            group_rows = tuple(metadata.row_group(number).num_rows for number in range(metadata.num_row_groups))
+            table = chunk_table(ranges, footer, len(group_rows), metadata.num_columns)
+            chunks = as_arrays(table[1:])
+            _check_own_data(chunks, footer, source.location)
+            _check_columns(file, chunks, group_rows, source.location)
             group_rows = group_rows if any(group_rows) else ()
-            _check_rows(file, groups, source.location)
-            sizes = column_sizes(file, groups, shape.types) if group_rows else {}
-            reaches = _reaches(file, groups, shape.decimals)
+            sizes = column_sizes(file, table[1:], group_rows, shape.leaves, shape.types) if group_rows else {}
+            keys = {name: index for name, index in shape.indexes.items() if len(index) == sum(group_rows)} | keys
             keys = {name: value for name, value in keys.items() if name not in shape.types}
-            found = ParquetFile(source.with_digest(), group_rows, keys, footer_range(ranges), shape.leaves)
-            found = self._with_places(found, ranges)
-        whole = [name for name, type in shape.decimals.items() if type.scale <= 0]
-        # A parsed footer takes about ten times its size on disk.
+            found = ParquetFile(source.with_digest(), group_rows, keys, place, shape.leaves)
+            found = self._with_places(found, table, shape.fields, metadata.created_by or "")
+        flat, is_encrypted = shape.leaves.flat, chunks.encrypted.any(axis=0).tolist()
+        wide = {name: type for name, type in shape.decimals.items() if is_wide(type) and name in flat}
+        is_int96 = (chunks.physical == PHYSICAL_TYPES.index("INT96")).any(axis=0).tolist()
         return Findings(
-            found, shape.schema, shape.types, sizes, 10 * metadata.serialized_size, shape.remarks, whole, reaches
+            file=found,
+            types=shape.types,
+            sizes=sizes,
+            # A parsed footer takes about ten times its size on disk.
+            held_bytes=10 * len(place),
+            remarks=shape.remarks,
+            whole_decimals=[name for name, type in shape.decimals.items() if type.scale <= 0],
+            reaches={name: _reach(table[1:, flat[name].number], footer, type) for name, type in wide.items()},
+            int96=frozenset(name for name, leaf in flat.items() if is_int96[leaf.number]),
+            encrypted=[name for name, leaf in flat.items() if is_encrypted[leaf.number]],
         )
 
-    def _with_places(self, file: ParquetFile, ranges: Ranges) -> ParquetFile:
-        names, groups = file.leaves.flat, range(len(file.group_rows))
-        if len(names) >= _WIDE_COLUMNS and 0 < len(names) * len(groups) <= self._spare_places:
-            self._spare_places -= len(names) * len(groups)
-            with suppress(IrregularError):
-                return replace(file, places=file.places_of(names, groups, ranges))
-        return file
+    def _with_places(
+        self, file: ParquetFile, table: NDArray[np.int64], fields: Sequence[pa.Field], writer: str
+    ) -> ParquetFile:
+        flat, groups = file.leaves.flat, range(len(file.group_rows))
+        if len(flat) < _WIDE_COLUMNS or not 0 < len(flat) * len(groups) <= self._spare_places:
+            return file
+        # It imports Numba.
+        from coltile.io.parquet.outline import Outline
+
+        self._spare_places -= len(flat) * len(groups)
+        located = Located.of(as_arrays(table[1:]), file.group_rows, file.source.size)
+        spans = file.footer.start + table[:, [leaf.number for leaf in flat.values()], :2]
+        outline = Outline(numbered(flat), fields, groups, spans, writer) if table[0, :, 1].all() else None
+        return replace(file, places=Places.of(located, file.leaves, flat, groups), outline=outline)
 
     def _shape(self, file: OpenFile, location: Location) -> _Shape:
         schema, notes = file.schema_arrow, file.metadata.metadata or {}
@@ -94,46 +126,61 @@ class Footers:
         if alike and alike[-1].notes == notes:
             return alike[-1]
         stored = flat_types(schema, str(location))
-        remarks = remarks_of(notes, stored)
+        remarks, indexes = remarks_of(notes, stored), self._renamed(range_indexes(notes, stored))
         # pandas' notes differ from file to file, if only in the length of the index.
-        types = next((shape.types for shape in alike if shape.remarks == remarks), stored | remarks.types)
-        values = zip(schema.names, map(value_type, schema.types), strict=True)
-        decimals = {name: type for name, type in values if pa.types.is_decimal(type)}
-        # Files that are alike share the objects, and so the memory.
-        schema, leaves = (alike[-1].schema, alike[-1].leaves) if alike else (schema, _leaves(file))
-        self._known = [*self._known[-7:], shape := _Shape(schema, notes, remarks, types, decimals, leaves)]
+        if same := next((shape for shape in alike if shape.remarks == remarks), None):
+            # Files that are alike share the objects, and so the memory.
+            shape = same._replace(notes=notes, indexes=indexes)
+        else:
+            leaves = Leaves(file.metadata.num_columns, self._renamed(_flat_leaves(file)))
+            fields = self._renamed(dict(zip(schema.names, schema, strict=True)))
+            types = self._renamed(stored | remarks.types)
+            values = {name: value_type(field.type) for name, field in fields.items()}
+            decimals = {name: type for name, type in values.items() if pa.types.is_decimal(type)}
+            shape = _Shape(
+                schema, notes, remarks, types, decimals, indexes, leaves, [fields[name] for name in leaves.flat]
+            )
+        self._known = [*self._known[-7:], shape]
         return shape
 
-
-def _leaves(file: OpenFile) -> Leaves:
-    column = file.schema.column
-    flat = {name: Leaf(leaf, column(leaf).max_definition_level > 0) for name, leaf in file.leaves.items()}
-    return Leaves(file.metadata.num_columns, flat)
+    def _renamed(self, columns: Mapping[str, T]) -> dict[str, T]:
+        return {name: each for stored, each in columns.items() if (name := self._naming(stored)) is not None}
 
 
-def _check_rows(file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], location: Location) -> None:
+def _flat_leaves(file: OpenFile) -> dict[str, Leaf]:
+    """pyarrow's own lookup takes a dot in a name for nesting."""
+    paths, column = enumerate(file.reader.column_paths), file.schema.column
+    return {path[0]: Leaf(leaf, column(leaf).max_definition_level > 0) for leaf, path in paths if len(path) == 1}
+
+
+def _check_own_data(chunks: Chunk, footer: NDArray[np.uint8], location: Location) -> None:
+    for string in chunks.file[chunks.file != 0].tolist():
+        if posixpath.basename(path := string_at(footer, string).decode(errors="replace")) not in (
+            "",
+            location.name,
+        ):
+            raise DataError(f"{location} only describes rows that are in other files, such as {path!r}: read those")
+
+
+def _check_columns(file: OpenFile, chunks: Chunk, group_rows: Sequence[int], location: Location) -> None:
     """Rows are counted and cut by what the row groups say, while pyarrow reads what their columns hold."""
-    flat = next((leaf for leaf in range(file.metadata.num_columns) if not _repeats(file, leaf)), None)
-    for number, group in enumerate(groups):
-        if flat is not None and (values := group.column(flat).num_values) != group.num_rows:
-            raise DataError(
-                f"{location} is damaged: row group {number} claims {group.num_rows:,} rows and holds {values:,}"
-            )
+    columns = map(file.schema.column, range(file.metadata.num_columns))
+    flat = next((leaf for leaf, column in enumerate(columns) if not column.max_repetition_level), None)
+    for number, rows in enumerate(group_rows):
+        if (values := max(rows, 0) if flat is None else chunks.values[number, flat]) != rows:
+            raise DataError(f"{location} is damaged: row group {number} claims {rows:,} rows and holds {values:,}")
 
 
-def _repeats(file: pq.ParquetFile, leaf: int) -> bool:
-    return bool(file.schema.column(leaf).max_repetition_level)
-
-
-def _reaches(
-    file: pq.ParquetFile, groups: Sequence[pq.RowGroupMetaData], decimals: Mapping[str, pa.DataType]
-) -> dict[str, Reach]:
-    wide = {name: type for name, type in decimals.items() if is_wide(type)}
-    reaches = {}
-    for name, leaf in leaves_of(file, wide).items() if wide else ():
-        found = [(group.column(leaf).statistics, group.num_rows) for group in groups if group.num_rows]
-        filled = [each for each, rows in found if each is None or each.null_count != rows]
-        known = all(each is not None and each.has_min_max for each in filled)
-        ends = tuple(end for each in filled for end in (each.min, each.max)) if known else None
-        reaches[name] = Reach(wide[name].scale, ends)
-    return reaches
+def _reach(chunks: NDArray[np.int64], footer: NDArray[np.uint8], type: pa.DataType) -> Reach:
+    """Of a column of decimals, from the statistics of its chunks."""
+    ends = []
+    for chunk in map(Chunk._make, chunks.tolist()):
+        if chunk.nulls == chunk.values:
+            continue
+        if not (chunk.min and chunk.max):
+            return Reach(type.scale, None)
+        is_integer = chunk.physical == PHYSICAL_TYPES.index("INT64")
+        for end in (chunk.min, chunk.max):
+            digits = int.from_bytes(string_at(footer, end), "little" if is_integer else "big", signed=True)
+            ends.append(digits // 10 ** max(type.scale, 0))
+    return Reach(type.scale, tuple(ends))

@@ -9,7 +9,7 @@ import pyarrow as pa
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _CANONICAL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
-Keys = dict[str, str | None]
+Keys = dict[str, str | pa.Scalar | range | None]
 
 
 def hive_keys(folders: Sequence[str]) -> Keys:
@@ -22,6 +22,6 @@ def hive_types(all_keys: Sequence[Keys]) -> dict[str, pa.DataType]:
     types: dict[str, pa.DataType] = {}
     for keys in all_keys:
         for name, value in keys.items():
-            text = value is not None and not _CANONICAL_INTEGER.fullmatch(value)
+            text = isinstance(value, str) and not _CANONICAL_INTEGER.fullmatch(value)
             types[name] = pa.string() if text else types.get(name, pa.int64())
     return types

@@ -1,10 +1,8 @@
-"""Open a Parquet file with pyarrow, and find its flat columns."""
+"""Open a Parquet file with pyarrow."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -17,8 +15,6 @@ from coltile.io.ranges import Handle, Ranges
 READ_BUFFER_BYTES = 1 << 16
 PAGE_BYTES = 1 << 20
 _LONG_FOOTER_BYTES = 1 << 17
-_BATCHES_AHEAD = 4
-_LEAST_BATCH_ROWS = 1024
 
 
 class OpenFile(pq.ParquetFile):  # type: ignore[misc]
@@ -34,11 +30,6 @@ class OpenFile(pq.ParquetFile):  # type: ignore[misc]
             page_checksum_verification=True,
             **options,
         )
-
-    @cached_property
-    def leaves(self) -> dict[str, int]:
-        """Where the flat columns are. pyarrow's own lookup takes a dot in a name for nesting."""
-        return {path[0]: leaf for leaf, path in enumerate(self.reader.column_paths) if len(path) == 1}
 
 
 class _Kept(threading.local):
@@ -74,7 +65,7 @@ def read_errors(ranges: Ranges) -> Iterator[None]:
         yield
     except (ColtileError, MemoryError):
         raise
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"cannot read {ranges.source.location} as Parquet: {error}") from error
 
 
@@ -97,38 +88,11 @@ def _reopened(ranges: Ranges, options: Mapping[str, Any]) -> Iterator[OpenFile]:
 
 def footer_range(ranges: Ranges) -> range:
     """A file ends with its footer, the length of that, and four letters."""
-    if (stop := ranges.source.size - 8) <= 0:
-        return range(0)
-    footer_bytes = int.from_bytes(ranges.read([range(stop, stop + 4)]).tobytes(), "little")
-    return range(stop - footer_bytes, stop)
-
-
-def announce(
-    ranges: Ranges, metadata: pq.FileMetaData, groups: Sequence[int], leaves: Collection[int], batch_rows: int
-) -> int:
-    """Say which columns of which row groups will be read. Returns the batch size to read them with.
-
-    pyarrow reads a batch a column at a time, across row groups, so a batch must lie in what is fetched ahead.
-    """
-    if not ranges.fetches:
-        return batch_rows
-    described = [metadata.row_group(group) for group in groups]
-    chunks = [[chunk_range(group.column(leaf)) for leaf in leaves] for group in described]
-    ranges.expect(chunks)
-    rows, stored_bytes = sum(group.num_rows for group in described), sum(map(len, chain(*chunks)))
-    fitting_rows = rows * ranges.ahead_bytes // max(_BATCHES_AHEAD * stored_bytes, 1)
-    return min(batch_rows, max(fitting_rows, _LEAST_BATCH_ROWS))
-
-
-def chunk_range(chunk: pq.ColumnChunkMetaData) -> range:
-    # Some writers give 0 for a dictionary that is not there.
-    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-    return range(start, start + chunk.total_compressed_size)
-
-
-def leaves_of(file: OpenFile, types: Mapping[str, pa.DataType]) -> dict[str, int]:
-    """Where the flat ones among some columns are, in the file's order."""
-    return {
-        name: file.leaves[name]
-        for name in sorted(filter(file.leaves.__contains__, types), key=file.leaves.__getitem__)
-    }
+    stop = ranges.source.size - 8
+    ending = ranges.read([range(stop, stop + 8)]).tobytes() if stop > 0 else b""
+    if not ending.endswith(b"PAR1"):
+        cause = (
+            "it is encrypted: decrypt it first" if ending.endswith(b"PARE") else "it does not end as Parquet does"
+        )
+        raise DataError(f"cannot read {ranges.source.location} as Parquet: {cause}")
+    return range(stop - int.from_bytes(ending[:4], "little"), stop)

@@ -14,18 +14,14 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from coltile.io.parquet import thrift
-from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.places import Leaves, numbered
+from coltile.io.parquet.places import numbered
 from coltile.io.ranges import Ranges
 
 # The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
-_VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER, _ORDERS, _ENCRYPTION = range(1, 9)
+_VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER = range(1, 7)
 _NAME, _CHILDREN = 4, 5
 _CHUNKS, _GROUP_BYTES, _GROUP_ROWS = 1, 2, 3
 _KEY, _VALUE = 1, 2
-_BEGINS_WITH_A_TYPE = 0x15
-"""The first byte of a leaf's SchemaElement."""
-_ORDER_OF_THE_TYPE = b"\x1c\x00\x00"
 _MAGIC = b"PAR1"
 
 
@@ -33,32 +29,13 @@ _MAGIC = b"PAR1"
 class Outline:
     numbers: Mapping[str, int]
     """Of the flat columns, in the file's order."""
-    schema: pa.Schema
-    """It has at least those, as pyarrow makes them of the whole footer."""
+    fields: Sequence[pa.Field]
+    """Those columns, as pyarrow makes them of the whole footer."""
     groups: range
     spans: NDArray[np.int64]
     """By column, for the schema and then each row group: the start and the stop of its struct in the file."""
-    kept: Mapping[int, thrift.Value]
-    """What every excerpt has of the footer's own fields."""
-    has_orders: bool
-
-    @classmethod
-    def of(cls, ranges: Ranges, footer: range, leaves: Leaves, schema: pa.Schema) -> "Outline":
-        """Raises `IrregularError`."""
-        data = ranges.read([footer])
-        own = thrift.fields_of(data, 0)
-        elements = thrift.structs_of(data, own.get(_SCHEMA))
-        starts, stops = elements[1:-1], elements[2:]
-        is_leaf = data[starts] == _BEGINS_WITH_A_TYPE
-        spans = [(starts[is_leaf], stops[is_leaf])]
-        for start in thrift.structs_of(data, own.get(_GROUPS))[:-1].tolist():
-            chunks = thrift.structs_of(data, thrift.fields_of(data, start).get(_CHUNKS))
-            spans.append((chunks[:-1], chunks[1:]))
-        if _ENCRYPTION in own or any(len(starts) != leaves.total for starts, _ in spans):
-            raise IrregularError
-        flat = footer.start + np.array(spans).transpose(0, 2, 1)[:, [leaf.number for leaf in leaves.flat.values()]]
-        kept = {id: own[id].value(data) for id in (_VERSION, _WRITER) if id in own}
-        return cls(numbered(leaves.flat), schema, range(len(spans) - 1), flat, kept, _ORDERS in own)
+    writer: str
+    """pyarrow makes up for the known faults of some."""
 
     def only(self, names: Iterable[str], groups: range) -> "Outline | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -67,10 +44,8 @@ class Outline:
         kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
         columns = [self.numbers[name] for name in kept]
         rows = [0, *(1 + group - self.groups.start for group in groups)]
-        schema = pa.schema(map(self.schema.field, kept))
-        return Outline(
-            numbered(kept), schema, groups, self.spans[np.ix_(rows, columns)], self.kept, self.has_orders
-        )
+        fields = [self.fields[column] for column in columns]
+        return Outline(numbered(kept), fields, groups, self.spans[np.ix_(rows, columns)], self.writer)
 
     def excerpt(self, ranges: Ranges, group_rows: Sequence[int]) -> pq.FileMetaData:
         """A footer of what `only` has left, whose row groups count from 0. `group_rows` has all the file's."""
@@ -82,24 +57,22 @@ class Outline:
         groups = [
             _row_group(thrift.struct_list(columns, [data]), count) for data, count in zip(chunks, rows, strict=True)
         ]
-        schema = base64.b64encode(self.schema.serialize())
+        schema = base64.b64encode(pa.schema(self.fields).serialize())
         note = thrift.struct({_KEY: thrift.binary(b"ARROW:schema"), _VALUE: thrift.binary(schema)})
         own = {
-            **self.kept,
+            _VERSION: thrift.int32(1),
             _SCHEMA: thrift.struct_list(1 + columns, [root, elements]),
             _ROWS: thrift.int64(sum(rows)),
             _GROUPS: thrift.struct_list(len(groups), groups),
             _NOTES: thrift.struct_list(1, [note]),
+            _WRITER: thrift.binary(self.writer.encode()),
         }
-        if self.has_orders:
-            # Without them, pyarrow disregards the statistics of strings.
-            own[_ORDERS] = thrift.struct_list(columns, [_ORDER_OF_THE_TYPE] * columns)
         footer = thrift.struct(own)
         return pq.read_metadata(pa.BufferReader(_MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC))
 
     def describes(self, file: pq.ParquetFile) -> bool:
         """Whether pyarrow makes the same columns of the excerpt as of the whole footer."""
-        return bool(file.schema_arrow.equals(self.schema))
+        return bool(file.schema_arrow.equals(pa.schema(self.fields)))
 
 
 def _row_group(chunks: thrift.Value, rows: int) -> bytes:

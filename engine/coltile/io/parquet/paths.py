@@ -8,13 +8,12 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from coltile.io.parquet.metadata import CODEC_NAMES, ENCODING_NAMES, USUAL_ENCODINGS, Chunk
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.types.dtypes import LABELS, kind_of
 
 CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}
 """With their numbers in a footer."""
-# A footer lists the encodings of the levels too.
-_ENCODINGS = frozenset({"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"})
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 _UNANNOTATED = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
 
@@ -42,15 +41,15 @@ class Form(NamedTuple):
     """What keeps the page reader from it, its type aside."""
 
 
-def form_of(column: pq.ColumnSchema, chunk: pq.ColumnChunkMetaData, groups: int, rows: int) -> Form:
+def form_of(column: pq.ColumnSchema, chunk: Chunk, groups: int, rows: int) -> Form:
     """`chunk` stands for all of a column's chunks, in a file of that many row `groups` and `rows`."""
     obstacle = None
     if groups > _FEW_GROUPS and rows < _LEAST_GROUP_ROWS * groups:
         obstacle = "short row groups"
-    elif chunk.compression not in CODECS:
-        obstacle = f"{chunk.compression} compression"
-    elif not _ENCODINGS.issuperset(encodings := chunk.encodings):
-        obstacle = f"{min(set(encodings) - _ENCODINGS)} encoding"
+    elif (codec := CODEC_NAMES.get(chunk.codec, "unknown")) not in CODECS:
+        obstacle = f"{codec} compression"
+    elif unusual := chunk.encodings & ~USUAL_ENCODINGS:
+        obstacle = f"{ENCODING_NAMES.get(unusual.bit_length() - 1, 'unknown')} encoding"
     return Form(column.physical_type, column.logical_type.to_json(), obstacle)
 
 

@@ -1,4 +1,4 @@
-"""Where some column chunks lie in a file: all that the page reader needs of a footer.
+"""Where some column chunks lie in a file: all that a task needs of a footer.
 
 A footer can only be walked whole. Were each block of a wide table to do that, time would grow with the square of
 the columns, so the places of a wide file are noted when it is surveyed, and each task gets those of its own.
@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.metadata import PHYSICAL_TYPES, USUAL_ENCODINGS, Chunk, as_arrays, chunk_table
+from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.ranges import Ranges
 
 
@@ -48,12 +49,16 @@ class Places:
     optional: NDArray[np.bool_]
     chunks: NDArray[np.int64]
     """By row group and column: the `PLACE_FIELDS`."""
+    few_labels: NDArray[np.bool_]
+    """Likewise: whether pyarrow may read its strings as a dictionary."""
 
     @classmethod
-    def of(cls, chunks: NDArray[np.int64], leaves: Leaves, names: Iterable[str], groups: range) -> "Places":
-        """Of those of the names that are flat, from `all_chunks`."""
+    def of(cls, chunks: "Located", leaves: Leaves, names: Iterable[str], groups: range) -> "Places":
+        """Of those of the names that are flat."""
         numbers, optional, chosen = _chosen(leaves, tuple(names))
-        return cls(numbers, groups, optional, chunks[groups.start : groups.stop].take(chosen, axis=1))
+        rows = slice(groups.start, groups.stop)
+        places, few_labels = chunks.chunks[rows].take(chosen, axis=1), chunks.few_labels[rows].take(chosen, axis=1)
+        return cls(numbers, groups, optional, places, few_labels)
 
     def only(self, names: Iterable[str], groups: range) -> "Places | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -61,8 +66,9 @@ class Places:
             return None
         kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
         columns, first = [self.numbers[name] for name in kept], groups.start - self.groups.start
-        chunks = self.chunks[first:][: len(groups)].take(columns, axis=1)
-        return Places(numbered(kept), groups, self.optional[columns], chunks)
+        rows = slice(first, first + len(groups))
+        chunks, few_labels = self.chunks[rows].take(columns, axis=1), self.few_labels[rows].take(columns, axis=1)
+        return Places(numbered(kept), groups, self.optional[columns], chunks, few_labels)
 
     def in_group(self, group: int, columns: slice = slice(None)) -> list[range]:
         """The bytes of some chunks of a row group."""
@@ -81,26 +87,48 @@ def numbered(names: Collection[str]) -> dict[str, int]:
     return dict(zip(names, range(len(names)), strict=True))
 
 
+class Located(NamedTuple):
+    """All chunks of a file by row group and leaf, as `Places` has some."""
+
+    chunks: NDArray[np.int64]
+    few_labels: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, chunk: Chunk, group_rows: Sequence[int], file_bytes: int) -> "Located":
+        """A chunk that does not fit its row group or the file gets no bytes and no codec: pyarrow judges it."""
+        # Some writers give 0 for a dictionary that is not there.
+        start = np.where(chunk.dictionary_at > 0, np.minimum(chunk.dictionary_at, chunk.data_at), chunk.data_at)
+        is_inside = (start > 0) & (chunk.stored_bytes > 0) & (chunk.stored_bytes <= file_bytes - start)
+        is_whole = (chunk.values == np.array(group_rows, np.int64)[:, None]) & (chunk.size_bytes > 0)
+        places = np.stack([start, start + chunk.stored_bytes, chunk.size_bytes, chunk.codec], axis=-1)
+        places[~(is_inside & is_whole)] = 0, 0, 0, -1
+        return cls(places, _few_labels(chunk))
+
+
+def _few_labels(chunk: Chunk) -> NDArray[np.bool_]:
+    """A dictionary grows over a row group, so it must be known to stay small."""
+    is_text = chunk.physical == PHYSICAL_TYPES.index("BYTE_ARRAY")
+    is_coded = (chunk.dictionary_at > 0) & (chunk.encodings & ~USUAL_ENCODINGS == 0)
+    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
+    has_only_indices = (chunk.size_bytes < 3 * chunk.values) & (chunk.size_bytes < 16 * PAGE_BYTES)
+    # Writers leave very long strings out of the statistics, and nothing then tells their size once spelled out.
+    may_be_long = (chunk.size_bytes <= 2 * PAGE_BYTES) & ((chunk.min == 0) | (chunk.max == 0))
+    return np.asarray(is_text & is_coded & (has_only_indices | may_be_long))
+
+
 class _Kept(threading.local):
     """The chunks of the last file that this thread has read, which it may come back to for each row group."""
 
     key: object = None
-    chunks: NDArray[np.int64]
+    chunks: Located
 
 
 _KEPT = _Kept()
 
 
-def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_leaves: int) -> NDArray[np.int64]:
-    """By row group and leaf, from a footer that pyarrow has accepted. Raises `IrregularError`."""
-    # They import Numba.
-    from coltile.kernels.cpu.plain.footer import find_chunks
-    from coltile.kernels.cpu.plain.page_table import PLACE_FIELDS
-
+def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_leaves: int) -> Located:
     source = ranges.source
     if (key := (source.listing, source.location)) != _KEPT.key:
-        chunks = np.empty((len(group_rows), num_leaves, len(PLACE_FIELDS)), np.int64)
-        if not find_chunks(ranges.read([footer]), np.array(group_rows, np.int64), source.size, chunks):
-            raise IrregularError
-        _KEPT.key, _KEPT.chunks = key, chunks
+        table = chunk_table(ranges, ranges.read([footer]), len(group_rows), num_leaves)
+        _KEPT.key, _KEPT.chunks = key, Located.of(as_arrays(table[1:]), group_rows, source.size)
     return _KEPT.chunks

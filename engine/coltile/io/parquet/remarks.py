@@ -3,18 +3,22 @@
 import base64
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from coltile.columns.arrow import host_array
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
+from coltile.types.limits import MAX_ROWS
 
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 """How pandas and Dask store row labels that nobody named. As a feature they would leak the row order."""
 _FASTPARQUET_INDEX = ("index", "level_0")
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 
 
 class Remarks(NamedTuple):
@@ -30,7 +34,7 @@ def remarks_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]
     """A remark that cannot be understood is passed over, as other readers do."""
     meant: dict[str, pa.DataType] = {}
     categories = row_labels = frozenset[str]()
-    with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
+    with suppress(*_MALFORMED):
         notes = json.loads(metadata[b"pandas"])
         columns = {column.get("field_name") or column["name"]: column for column in notes["columns"]}
         categories = frozenset(name for name, column in columns.items() if column["pandas_type"] == "categorical")
@@ -44,7 +48,27 @@ def remarks_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]
         for name, type in zip(written.names, written.types, strict=True):
             if pa.types.is_dictionary(type) and name in types:
                 meant[name] = as_category(types[name], type.ordered, type.index_type)
+            elif getattr(type, "tz", None) and types.get(name) == pa.timestamp("us"):
+                # INT96 has no room for it.
+                meant[name] = pa.timestamp("us", type.tz)
     return Remarks({name: type for name, type in meant.items() if type != types[name]}, categories, row_labels)
+
+
+def range_indexes(metadata: Mapping[bytes, bytes] | None, stored: Collection[str]) -> dict[str, range]:
+    """The named index that pandas has noted as a range instead of storing it, if there is one.
+
+    The note outlives a filter, so it holds only for a table of the range's length.
+    """
+    with suppress(*_MALFORMED):
+        (index,) = json.loads((metadata or {})[b"pandas"])["index_columns"]
+        values = range(*(np.int64(index[key]) for key in ("start", "stop", "step")))
+        if index["name"] is not None and str(index["name"]) not in stored and len(values) <= MAX_ROWS:
+            return {str(index["name"]): values}
+    return {}
+
+
+def range_array(index: range, first_row: int, rows: int) -> pa.Array:
+    return host_array(index.start + index.step * np.arange(first_row, first_row + rows, dtype=np.int64))
 
 
 def as_category(type: pa.DataType, ordered: bool = False, index: pa.DataType | None = None) -> pa.DataType:

@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from coltile.io.parquet.band import Band
 from coltile.io.parquet.chunks import Chunks
-from coltile.io.parquet.decoding import Request, decode, opened_for, with_keys
+from coltile.io.parquet.decoding import Request, announce, decode, opened_for, with_keys
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.opening import announce, leaves_of
 from coltile.io.parquet.paths import IrregularError
 from coltile.io.ranges import open_ranges
 from coltile.ops.entries import PagedColumn
@@ -45,32 +44,29 @@ def paged_columns(
 
 def stretches(file: ParquetFile, span: range, request: Request) -> Iterator[Stretch]:
     """Raises `IrregularError`, as the bands may, where pyarrow must take over."""
-    groups, keyed = file.groups_in(span), with_keys(file, request.types)
+    groups, keyed = file.groups_in(span), with_keys(file, request.types, span.start)
     if not groups:
         return
     reach = range(groups[0], groups[-1] + 1)
-    leaves: dict[str, int] = {}
+    decoded: list[str] = []
     with ExitStack() as stack:
         if all(name in request.paged or name in file.keys for name in request.types):
             ranges = stack.enter_context(open_ranges(file.source, request.ahead_bytes))
             places = file.places_of(request.paged, reach, ranges)
             ranges.expect(map(places.in_group, groups))
-            batch_rows, first_group = request.batch_rows, 0
+            batch_rows = request.batch_rows
         else:
-            ranges, parquet, first_group = stack.enter_context(opened_for(file, groups, request))
-            places, leaves = file.places_of(request.paged, reach, ranges), leaves_of(parquet, request.types)
-            described = [group - first_group for group in groups]
-            batch_rows = announce(ranges, parquet.metadata, described, leaves.values(), request.batch_rows)
-            leaves = {name: leaf for name, leaf in leaves.items() if name not in request.paged}
+            found = stack.enter_context(opened_for(file, groups, request))
+            ranges, places = found.ranges, file.places_of(request.paged, reach, found.ranges)
+            batch_rows = announce(file, found, groups, request.batch_rows)
+            decoded = [name for name in found.leaves if name not in request.paged]
         chunks = Chunks(ranges, places, request.paged, file.group_rows, request.spare_room)
         for group in groups:
             start, group_rows = file.group_starts[group], file.group_rows[group]
             within = range(max(span.start - start, 0), min(span.stop - start, group_rows))
             bands = [Band(chunks, run, within.stop) for run in chunks.runs(group)]
-            if leaves:
-                batches = clip(
-                    decode(ranges, parquet, [group - first_group], leaves, request, batch_rows), 0, within
-                )
+            if decoded:
+                batches = clip(decode(found, [group], decoded, request, batch_rows), 0, within)
             else:
                 batches = slices(Batch(request.backend, group_rows, {}), within, batch_rows)
             yield from _cut(map(keyed, batches), within, bands)

@@ -1,23 +1,21 @@
 """Read the footers of some Parquet files, and match their columns by name."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError
+from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
 from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.decimals import settle
 from coltile.io.files import SourceFile, for_each_file
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.footers import Findings, Footers
+from coltile.io.parquet.footers import Findings, Footers, Naming
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
-from coltile.io.parquet.paths import IrregularError, obstacle
 from coltile.io.parquet.remarks import as_category
 from coltile.io.parquet.sizes import ColumnSize
-from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import common_type, kind_of, with_wide_index
 
 
@@ -31,8 +29,6 @@ class Survey:
     footer_bytes: int
     problems: Mapping[str, ColtileError]
     """The error to raise if a result turns out to need the column."""
-    doubts: Mapping[str, str] = field(default_factory=dict)
-    """The warning to give if the column is among those asked for."""
     row_labels: Collection[str] = ()
 
 
@@ -41,7 +37,8 @@ class Catalog(NamedTuple):
 
     types: Mapping[str, pa.DataType]
     keys: Sequence[Keys]
-    """For each file."""
+    """For each file. They count even where it stores such a column."""
+    name_of: Naming
 
 
 def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: Catalog | None = None) -> Survey:
@@ -50,13 +47,10 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
     given = list(zip(sources, all_keys, strict=True))
     # A log names only files that have rows, so an empty one there is damaged.
     given = [(source, keys) for source, keys in given if source.size != 0 or catalog] or given
-    reader = Footers()
-    footers = for_each_file(lambda pair: reader.read(*pair), given, sources[0].location.local)
-    footers = [footer for footer in footers if footer.file.group_rows] or footers[:1]
-    shapes: dict[object, Findings] = {}
-    for footer in footers:
-        shapes.setdefault((id(footer.types), *footer.file.keys), footer)
-    distinct = list(shapes.values())
+    footers, distinct = _read(given, catalog.name_of if catalog else str)
+    if not catalog and (respelled := _respellings(distinct)):
+        given = [(source, {respelled.get(name, name): keys[name] for name in keys}) for source, keys in given]
+        footers, distinct = _read(given, lambda name: respelled.get(name, name))
     types, problems = (dict(catalog.types), {}) if catalog else _matched(distinct, _key_types(footers))
     files = tuple(footer.file for footer in footers)
     if fill_missing:
@@ -65,30 +59,38 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
         )
     else:
         problems = dict(_lacks(distinct, types)) | problems
+    problems |= _encrypted(footers)
     sizes = dict.fromkeys(types, ColumnSize(0))
     for footer in footers:
         for name in footer.sizes.keys() & sizes.keys():
             sizes[name] = sizes[name].joined(footer.sizes[name])
     if len(footers) > 1:
         types = {name: with_wide_index(type) for name, type in types.items()}
-    doubts = _settle_decimals(footers, types)
-    if any(file.places for file in files) and any(obstacle(sizes[name].forms, types[name]) for name in types):
-        pairs = list(zip(files, footers, strict=True))
-        files = tuple(
-            for_each_file(lambda pair: _outlined(pair[0], pair[1].schema), pairs, sources[0].location.local)
-        )
+    _settle_decimals(footers, types)
     row_labels = {name for footer in distinct for name in footer.remarks.row_labels}
-    return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, doubts, row_labels)
+    return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, row_labels)
 
 
-def _outlined(file: ParquetFile, schema: pa.Schema) -> ParquetFile:
-    # It imports Numba.
-    from coltile.io.parquet.outline import Outline
+def _read(given: Sequence[tuple[SourceFile, Keys]], naming: Naming) -> tuple[list[Findings], list[Findings]]:
+    """The footers that count, and the first of them that has each set of columns."""
+    reader = Footers(naming)
+    footers = for_each_file(lambda pair: reader.read(*pair), given, given[0][0].location.local)
+    footers = [footer for footer in footers if footer.file.group_rows] or footers[:1]
+    distinct: dict[object, Findings] = {}
+    for footer in footers:
+        distinct.setdefault((id(footer.types), footer.int96, *footer.file.keys), footer)
+    return footers, list(distinct.values())
 
-    if file.places is not None:
-        with suppress(IrregularError), open_ranges(file.source, checked=False) as ranges:
-            return replace(file, outline=Outline.of(ranges, file.footer, file.leaves, schema))
-    return file
+
+def _respellings(distinct: Sequence[Findings]) -> dict[str, str]:
+    """Names that differ only in case get the first spelling, unless some file has them as two columns."""
+    first: dict[str, str] = {}
+    respelled, ambiguous = dict[str, str](), set[str]()
+    for footer in distinct if len(distinct) > 1 else ():
+        names = [*footer.types, *footer.file.keys]
+        ambiguous.update(name for name, count in Counter(map(str.lower, names)).items() if count > 1)
+        respelled |= {name: first[name.lower()] for name in names if first.setdefault(name.lower(), name) != name}
+    return {name: spelling for name, spelling in respelled.items() if name.lower() not in ambiguous}
 
 
 def _key_types(footers: Sequence[Findings]) -> dict[str, pa.DataType]:
@@ -103,7 +105,8 @@ def _matched(
     types: dict[str, pa.DataType] = {}
     problems: dict[str, ColtileError] = {}
     for footer in distinct:
-        for name, type in {**footer.types, **{key: key_types[key] for key in footer.file.keys}}.items():
+        keys = {key: key_types[key] for key in footer.file.keys}
+        for name, type in {**footer.types, **_instants(footer, distinct), **keys}.items():
             if (wider := common_type(types.setdefault(name, type), type)) is not None:
                 types[name] = wider
             elif name not in problems:
@@ -120,6 +123,24 @@ def _matched(
     return types, problems
 
 
+def _instants(footer: Findings, distinct: Sequence[Findings]) -> dict[str, pa.DataType]:
+    """INT96 does not say whether its times are in UTC. They are where another file has the column with a zone."""
+
+    def zoned(name: str, other: Findings) -> bool:
+        return getattr(other.types.get(name), "tz", None) is not None
+
+    unsaid = (name for name in footer.int96 if not zoned(name, footer))
+    return {name: pa.timestamp("us", "UTC") for name in unsaid if any(zoned(name, other) for other in distinct)}
+
+
+def _encrypted(footers: Sequence[Findings]) -> dict[str, ColtileError]:
+    places = {name: footer.file.source.location for footer in footers for name in footer.encrypted}
+    return {
+        name: DataError(Message(f"column {name!r} of {place} is encrypted: leave it out with ", LEAVE_OUT))
+        for name, place in places.items()
+    }
+
+
 def _lacks(distinct: Sequence[Findings], types: Mapping[str, pa.DataType]) -> Iterator[tuple[str, ColtileError]]:
     unreported = dict(types)
     for footer in distinct:
@@ -130,8 +151,7 @@ def _lacks(distinct: Sequence[Findings], types: Mapping[str, pa.DataType]) -> It
             yield name, ColumnNotFoundError(message)
 
 
-def _settle_decimals(footers: Sequence[Findings], types: dict[str, pa.DataType]) -> dict[str, str]:
-    """Change the types of the decimals that need it. Returns the doubts about the others."""
+def _settle_decimals(footers: Sequence[Findings], types: dict[str, pa.DataType]) -> None:
     wide = {name for footer in footers for name in footer.reaches if name in types}
     reaches = {name: [each.reaches[name] for each in footers if name in each.reaches] for name in sorted(wide)}
-    return settle(types, reaches, {name for name in wide if any(each.has_fractions(name) for each in footers)})
+    settle(types, reaches, {name for name in wide if any(each.has_fractions(name) for each in footers)})

@@ -196,5 +196,7 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
         raise ValueError("two columns have one name or one id")
     parts = tuple(_part(part, version, sorted_ids) for part in document["parts"])
     label_bytes = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
+    if not all(0 <= size < 1 << 32 for size in label_bytes.values()):
+        raise ValueError("the size of a column's text is out of range")
     lineage = {column["name"]: Lineage.from_dict(column) for column in columns}
     return Manifest(Schema(types, bins, lineage), ids, label_bytes, parts)

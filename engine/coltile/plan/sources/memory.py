@@ -9,7 +9,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from coltile.errors import DataError
-from coltile.io.arrow_inputs import frame_to_arrow
+from coltile.io.frames import partition_to_arrow
 from coltile.kernels import backend_for
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.side_inputs import ChunkLengths, Supply
@@ -153,8 +153,7 @@ class FrameSource(_Results):
         frame = context.inputs[self.chunks[index]]
         if len(frame) != self.starts[index + 1] - self.starts[index]:
             raise DataError("a partition of the Dask frame changed its length between two passes: persist() it")
-        places = {str(label): place for place, label in enumerate(frame.columns)}
         for start in range(span.start, span.stop, context.batch_rows):
             rows = range(start, min(start + context.batch_rows, span.stop))
-            table = frame_to_arrow(frame.iloc[rows.start : rows.stop, [places[name] for name in self.names]])
+            table = partition_to_arrow(frame, rows, self.types)
             yield from self._from_table(table, range(len(rows)), context)
