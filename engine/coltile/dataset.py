@@ -277,7 +277,8 @@ class Dataset(Displayed):
             raise ArgumentError("there is no column to save")
         warn_of_store_name(location)
         change = Save(location, mode)
-        runner = self._query.runner()
+        plan = building.as_in_store(self._plan, change.base.schema, by_any_case=mode == "append")
+        runner = self._with(plan)._query.runner()
         if mode == "update":
             manifest = update(runner, change, match, drop)
         elif mode == "append":

@@ -26,12 +26,13 @@ TABLE = pa.table({"secret": [1, 2, 3], "x": [4, 5, 6], "s": list("abc"), "flag":
         ("remote", 100),
         pytest.param("shim", 60, marks=pytest.mark.shim),
         ("delta", 60),
+        ("checkpoint", 400),
         ("ipc", 260),
         ("manifest", 500),
     ],
 )
 def test_damaged_metadata_gives_rows_or_an_error_of_coltiles(route, mutants):
-    if route == "delta":
+    if route in ("delta", "checkpoint"):
         pytest.importorskip("deltalake")
     command = [sys.executable, "-m", "tests.support.metadata_fuzzing", route, "0", str(mutants)]
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

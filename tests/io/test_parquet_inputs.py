@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
+from coltile.cli import main
 from coltile.errors import ColumnNotFoundError, ColumnTypeError, DataError, SourceNotFoundError
 from tests.data import format1
 
@@ -390,6 +391,65 @@ def test_hive_folders_as_each_program_writes_them(tmp_path, device, writer):
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
             connection.from_arrow(table).write_parquet(str(folder), partition_by=keys)
     assert ct.read_parquet(folder, device=device).to_arrow().sort_by("x").to_pydict() == table.to_pydict()
+
+
+def months(folder, names, **columns):
+    for name in names:
+        write(folder / f"month={name}" / "a.parquet", columns or {"x": [1]})
+    return folder
+
+
+@pytest.mark.parametrize("way", ["raw", "binned by the append", "binned before", "by the command"])
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [(["08", "09", "10"], ["10"], ["08", "09", "10", "10"]), (["1", "10"], ["01"], [1, 10, 1])],
+    ids=["to text", "to integers"],
+)
+def test_a_key_of_digits_is_appended_as_the_store_has_it(tmp_path, device, way, old, new, expected):
+    first, store = ct.read_parquet(months(tmp_path / "old", old), device=device), tmp_path / "store"
+    bins = first.fit_bins("x" if way == "raw" else None)
+    first.bin(bins).save(store)
+    rows = ct.read_parquet(months(tmp_path / "new", new), device=device)
+    if way == "by the command":
+        assert main(["build", str(tmp_path / "new"), str(store), "--append", "--device", "cpu"]) == 0
+    else:
+        (rows.bin(bins) if way == "binned before" else rows).save(store, mode="append")
+    assert ct.open_store(store).with_columns(m=ct.col("month").raw()).to_arrow()["m"].to_pylist() == expected
+
+
+def test_a_tenth_month_is_appended_to_nine_and_only_distinct_folders_become_numbers(tmp_path):
+    names = [f"{month:02d}" for month in range(1, 11)]
+    ct.read_parquet(months(tmp_path / "old", names[:9])).save(tmp_path / "text")
+    store = ct.read_parquet(months(tmp_path / "new", ["10"])).save(tmp_path / "text", mode="append")
+    assert store.to_arrow()["month"].to_pylist() == names
+    ct.read_parquet(tmp_path / "new").save(tmp_path / "numbers")
+    for rows, dest in (
+        (ct.read_parquet(months(tmp_path / "twins", ["07", "7"])), "numbers"),
+        (ct.read_parquet(tmp_path / "new").with_columns(month=ct.col("month") - 3), "text"),
+    ):
+        with pytest.raises(ColumnTypeError, match="column 'month' is"):
+            rows.save(tmp_path / dest, mode="append")
+
+
+def test_a_model_scores_a_key_of_digits_as_it_learnt_it(tmp_path):
+    from coltile.interop import xgboost
+
+    months(months(tmp_path / "old", ["09"], y=[0.0] * 50), ["10"], y=[8.0] * 50)
+    old, new = ct.read_parquet(tmp_path / "old"), ct.read_parquet(months(tmp_path / "new", ["10"]))
+    model = xgboost.train({}, old.bin(old.fit_bins("month")), label="y", num_boost_round=30)
+    assert model.predict(new).round().tolist() == [8]
+    assert new.with_predictions(model).to_arrow().to_pylist() == [
+        {"x": 1, "month": 10, "prediction": pytest.approx(8, abs=0.1)}
+    ]
+
+
+def test_an_append_takes_the_stores_spelling_of_a_name(tmp_path):
+    first = ct.read_parquet(write(tmp_path / "old", {"Amount": [1], "ID": [1]}))
+    first.bin(first.fit_bins("Amount")).save(store := tmp_path / "store")
+    ct.read_parquet(write(tmp_path / "new", {"id": [2], "amount": [1]})).save(store, mode="append")
+    assert main(["build", str(tmp_path / "new"), str(store), "--append"]) == 0
+    rows = ct.open_store(store).with_columns(Amount=ct.col("Amount").raw())
+    assert rows.to_arrow().to_pydict() == {"Amount": [1, 1, 1], "ID": [1, 2, 2]}
 
 
 def test_only_folders_below_the_given_path_are_keys(tmp_path):

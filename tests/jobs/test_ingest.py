@@ -250,6 +250,13 @@ def test_an_import_takes_the_options_of_a_save(tmp_path, form):
         imported({"id": [1], "z": [7]}, mode="overwrite", match="id")
 
 
+def test_a_dataset_with_a_damaged_page_is_a_data_error(tmp_path):
+    pq.write_table(TABLE, path := tmp_path / "a.parquet")
+    path.write_bytes(b"PAR1" + bytes(40) + path.read_bytes()[44:])
+    with pytest.raises(DataError, match="cannot read this FileSystemDataset"):
+        ct.import_arrow(pads.dataset(path), tmp_path / "store")
+
+
 def test_a_file_of_another_kind_is_named(tmp_path):
     (tmp_path / "rows.csv").write_text("x,y\n1,2\n")
     with pytest.raises(DataError, match=r"rows\.csv as an Arrow IPC file"):

@@ -117,6 +117,21 @@ def _delta(folder):
     return attempt
 
 
+def _checkpoint(folder):
+    import deltalake
+
+    deltalake.write_deltalake(folder, TABLE.drop_columns("tree"), partition_by="s")
+    deltalake.DeltaTable(folder).create_checkpoint()
+    (path,) = folder.glob("_delta_log/*.parquet")
+    data = path.read_bytes()
+
+    def attempt(random):
+        path.write_bytes(_damaged_parquet(random, data))
+        ct.read_delta(folder, device="cpu")
+
+    return attempt
+
+
 def _ipc(folder):
     path, originals = folder / "rows.arrow", []
     for new in (pa.ipc.new_file, pa.ipc.new_stream):
@@ -178,6 +193,7 @@ ROUTES = {
     "wide": (_parquet, partial(patch, "coltile.io.parquet.footers._WIDE_COLUMNS", 1)),
     "shim": (partial(_parquet, device="cuda:0"), shim.installed),
     "delta": (_delta, nullcontext),
+    "checkpoint": (_checkpoint, nullcontext),
     "ipc": (_ipc, nullcontext),
     "manifest": (_manifest, nullcontext),
 }

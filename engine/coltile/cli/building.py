@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.copies import visible
 from coltile.jobs.update import check_same_length
+from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
 from coltile.present.text import escaped, plural, printable
 from coltile.types.bins import Bins, FeatureBins
@@ -77,6 +78,10 @@ class _Checked:
             implied.pop(name, None)
         return implied
 
+    def matched(self, ds: Dataset) -> Dataset:
+        query = query_of(ds)
+        return Dataset(replace(query, plan=as_in_store(query.plan, self.stored, self.request.mode == "append")))
+
     def columns(self, ds: Dataset) -> _Columns:
         request, found = self.request, dict.fromkeys(ds.schema.names)
         keep, drop, categorical = (
@@ -126,7 +131,7 @@ def build(request: Request, site: Site) -> str:
     with site.connected(), ExitStack() as stack:
         _resources(site)
         ds = stack.enter_context(checked.files.opened(checked.dest, checked.csv_types(), site))
-        columns = checked.columns(ds)
+        columns = checked.columns(ds := checked.matched(ds))
         ds = ds.select(*columns.saved)
         # A column that cannot be read should stop the command before the fit, even if it is only kept.
         query_of(ds).check()
@@ -179,7 +184,7 @@ def plan(request: Request, site: Site) -> str:
             lines["memory"] = f"{format_bytes(resources.budget)} for each task"
             lines["partitions"] = "sized once the conversion has found the columns and rows"
             return _aligned(lines)
-        ds = checked.files.parquet(site)
+        ds = checked.matched(checked.files.parquet(site))
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping, Set
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +109,12 @@ def open_stream(data: Any, batch_bytes: int, storage_options: Options) -> Iterat
         else:
             with _producer_errors(shown := f"this {type(data).__name__}"):
                 reader = _reader(data, batch_bytes)
-        yield Stream(reader.schema, _batches(stack.enter_context(reader), shown), shown)
+        try:
+            yield Stream(reader.schema, _batches(reader, shown), shown)
+        finally:
+            # A scanner repeats the error that it has already given.
+            with suppress(pa.ArrowException, OSError):
+                reader.close()
 
 
 @contextmanager

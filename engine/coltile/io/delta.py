@@ -59,7 +59,11 @@ def snapshot(table: Location, version: int | None, storage_options: Options) -> 
             schema, actions = pa.schema(log.schema().to_arrow()), pa.table(log.get_add_actions())
             actions = actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
             selections = _selections(log, table, folder)
-        except (deltalake.exceptions.DeltaError, OSError) as error:
+        except BaseException as error:
+            # A panic in Rust, as at some damaged checkpoints, has no class that can be imported.
+            is_panic = type(error).__name__ == "PanicException"
+            if not (is_panic or isinstance(error, deltalake.exceptions.DeltaError | OSError)):
+                raise
             raise DataError(f"cannot read the log of the Delta table at {table}: {error}") from error
     is_mapped = _column_mapping(log) == "name"
     stored = {field.name: _stored_name(field) if is_mapped else field.name for field in schema}

@@ -12,6 +12,7 @@ from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.ops.recoding import recoding_tables
 from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
+from coltile.plan.matching import stored_names, with_keys_as
 from coltile.plan.plan import Plan
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
@@ -53,11 +54,20 @@ def rename(plan: Plan, mapping: Mapping[str, str]) -> Plan:
 
 def bin(plan: Plan, bins: Bins) -> Plan:
     pending = plan.schema.unbinned(bins)
+    plan = with_keys_as(plan, {name: feature.type for name, feature in pending.items()})
     if tables := recoding_tables(plan.schema, bins):
         coarser = {name: bins[name] for name in tables}
         lineage = {name: tracing.recoded(plan.schema, name, bins[name]) for name in tables}
         plan = plan.then(Recode(tables, coarser), plan.schema.binned(coarser).noting(lineage))
     return plan.then(Bin(pending), plan.schema.binned(pending).noting(tracing.binned(plan, pending)))
+
+
+def as_in_store(plan: Plan, stored: Schema, by_any_case: bool) -> Plan:
+    """For rows that are about to be appended to a store, or matched with its rows."""
+    if by_any_case and (names := stored_names(plan.schema, stored)):
+        plan = rename(plan, names)
+    types = {name: stored.bins[name].type if name in stored.bins else type for name, type in stored.types.items()}
+    return with_keys_as(plan, {name: type for name, type in types.items() if name in plan.schema.types})
 
 
 def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:

@@ -40,8 +40,7 @@ def checked_keys(schema: Schema, table: Schema, keys: str | Iterable[str], how: 
         schema.type_of(name)
         if name not in table.types:
             raise ColumnNotFoundError(
-                f"the table to join has no column {name!r}, only {listed(table.names)}: give its key that name, "
-                "after reset_index() if it is a pandas index"
+                f"the table to join has no column {name!r}, only {listed(table.names)}: give its key that name"
             )
     if clashes := [name for name in table.types if name in schema.types and name not in on]:
         raise ArgumentError(f"both sides of the join have a column {listed(clashes)}: rename or drop one")

@@ -25,6 +25,7 @@ from coltile.io.files import Location, Options, PathLike
 from coltile.io.finding import find_files
 from coltile.io.frames import seen_in, seen_types
 from coltile.io.names import warn_of_store_name
+from coltile.io.parquet.hive import digit_keys
 from coltile.io.parquet.remarks import range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
@@ -41,6 +42,7 @@ from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.limits import whole_number
+from coltile.types.lineage import Lineage
 from coltile.types.schema import as_names, flat_types
 
 _GUESSED_LABEL_BYTES = 64
@@ -67,7 +69,8 @@ def read_parquet(
         raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
     found = survey(find_files(paths, storage_options), fill_missing=missing_columns == "null")
     schema = shown_schema(found.types, columns, found.row_labels)
-    source = ParquetSource.of(found)
+    keys = [name for name in digit_keys([file.keys for file in found.files]) if name in schema.types]
+    schema, source = schema.noting(dict.fromkeys(keys, Lineage(is_digit_key=True))), ParquetSource.of(found)
     return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))
 
 

@@ -29,6 +29,8 @@ class Lineage:
     """Code 0 is known to stand for NaN too."""
     draws: frozenset[int] = frozenset()
     """The salts of the samples and folds that have had these values for their key."""
+    is_digit_key: bool = field(default=False, compare=False)
+    """The column is a hive key whose folders spell distinct whole numbers. It is never stored."""
     version: str | None = field(default=None, compare=False)
     """A name for the values of a column that was computed or renamed. It is never stored."""
 

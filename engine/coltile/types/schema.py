@@ -95,6 +95,11 @@ class Schema:
         """The columns that are not binned, but were computed from the codes of one that is."""
         return frozenset(name for name, lineage in self.lineage.items() if lineage.from_codes)
 
+    def can_respell(self, name: str, wanted: pa.DataType) -> bool:
+        """Whether a column is a hive key of digits, which is text where `wanted` is integers or the reverse."""
+        is_key = self.lineage_of(name).is_digit_key and name not in self.bins
+        return is_key and {kind_of(self.types[name]), kind_of(wanted)} == {"int", "text"}
+
     def noting(self, lineage: Mapping[str, Lineage]) -> "Schema":
         return replace(self, lineage={**self.lineage, **lineage})
 
@@ -117,7 +122,7 @@ class Schema:
             raise ColumnTypeError(f"bin() takes the Bins that fit_bins() returned, not {type(bins).__name__}")
         for name, feature in bins.items():
             found = self.type_of(name)
-            if name in self.bins:
+            if name in self.bins or self.can_respell(name, feature.type):
                 continue
             if "null" not in (kind_of(found), kind_of(feature.type)) and not comparable(found, feature.type):
                 raise ColumnTypeError(

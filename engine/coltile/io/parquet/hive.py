@@ -8,6 +8,7 @@ import pyarrow as pa
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _CANONICAL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DIGITS = re.compile(r"-?[0-9]{1,18}")
 
 Keys = dict[str, str | pa.Scalar | range | None]
 
@@ -25,3 +26,14 @@ def hive_types(all_keys: Sequence[Keys]) -> dict[str, pa.DataType]:
             text = isinstance(value, str) and not _CANONICAL_INTEGER.fullmatch(value)
             types[name] = pa.string() if text else types.get(name, pa.int64())
     return types
+
+
+def digit_keys(all_keys: Sequence[Keys]) -> list[str]:
+    """The keys that every file has, and that as integers would be as distinct as they are as text."""
+    names = []
+    for name in set.intersection(*map(set, all_keys)):
+        spellings = {keys[name] for keys in all_keys} - {None}
+        numbers = {int(each) for each in spellings if isinstance(each, str) and _DIGITS.fullmatch(each)}
+        if len(numbers) == len(spellings):
+            names.append(name)
+    return names

@@ -7,7 +7,7 @@ from typing import Self
 from coltile.columns.column import Column
 from coltile.plan.cost import Buffer, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
-from coltile.plan.steps.columns import Bin
+from coltile.plan.steps.columns import Assign, Bin
 from coltile.plan.steps.step import Step
 from coltile.table.batch import Batch
 from coltile.trees.scorer import Scorer
@@ -23,7 +23,11 @@ class Predict(Step):
 
     @property
     def reads(self) -> Collection[str]:
-        return (*self.scorer.bins, *self.scorer.offsets)
+        return (*self.scorer.bins, *self.scorer.offsets, *(n for step in self._unbinning for n in step.reads))
+
+    @property
+    def _unbinning(self) -> list[Assign]:
+        return [step for step in self.coding if isinstance(step, Assign)]
 
     @property
     def writes(self) -> Collection[str]:
@@ -34,6 +38,7 @@ class Predict(Step):
 
     def apart(self, live: Collection[str]) -> tuple[Bin, Self]:
         """The same as two steps, if only the `live` columns are used after it. The first bins all the others."""
+        live = {*live, *(name for step in self._unbinning for name in step.writes)}
         pending = {name: f for step in self.coding if isinstance(step, Bin) for name, f in step.bins.items()}
         own = Bin({name: feature for name, feature in pending.items() if name in live})
         coding = tuple(own if isinstance(step, Bin) else step for step in self.coding)
