@@ -18,12 +18,12 @@ CMD ["coltile", "--help"]
 # CUDA's libraries and headers come as wheels, and the NVIDIA container runtime brings the driver.
 FROM base AS cuda
 ARG CUDA=cuda13
-ARG EXTRAS=csv,s3
+ARG EXTRAS=s3
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN pip install --no-cache-dir "/opt/coltile[${CUDA},${EXTRAS}]"
 USER 1000
 
 FROM base AS cpu
-ARG EXTRAS=csv,s3
+ARG EXTRAS=s3
 RUN pip install --no-cache-dir "/opt/coltile[${EXTRAS}]"
 USER 1000

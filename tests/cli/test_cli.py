@@ -127,28 +127,27 @@ def test_csv_flags(run):
     assert saved() == {"column0": [1.5, None], "column1": ["é", "a"], "column2": [7, 8]}
 
 
-def test_the_quote_flag_that_a_warning_names_mends_the_rows(run):
+def test_the_quote_flag_that_a_refusal_names_mends_the_rows(run):
     Path("stray.csv").write_text('size,y\n"big,0\nsmall,1\n12",1\n')
-    assert "--quote ''" in run("build stray.csv store").err
-    assert "warning" not in run("build stray.csv store --overwrite --quote ''").err
+    assert "--quote ''" in run("build stray.csv store", 1).err
+    run("build stray.csv store --quote ''")
     assert ct.open_store("store").bins["size"].categories.tolist() == ['"big', '12"', "small"]
 
 
 def test_csv_that_is_appended_is_read_as_the_store_needs(run):
-    Path("first.csv").write_text("zip,price\nN1,0.5\n10001,1.5\n")
-    Path("second.csv").write_text("zip,price\n10001,2\n")
+    Path("first.csv").write_text("zip,price,n\nN1,0.5,7\n10001,1.5,8\n")
+    Path("second.csv").write_text("ZIP,Price,N\n10001,2,7\n")
     run("build first.csv store --keep price")
     run("build second.csv store --append")
-    assert saved() == {"zip": [2, 1, 1], "price": [0.5, 1.5, 2.0]}
+    assert saved() == {"zip": [2, 1, 1], "price": [0.5, 1.5, 2.0], "n": [1, 2, 1]}
 
 
-def test_a_warning_names_flags_that_work(run):
-    Path("odd.csv").write_text("the price,y\n1,0\n2,0\n3,1\n?,1\n")
-    (warning,) = [line for line in run("build odd.csv store").err.splitlines() if "warning" in line]
-    assert "--type 'the price=string'" in warning
-    flags = warning[warning.index("--null") : warning.index(" if ")]
-    assert "warning" not in run(f"build odd.csv store --overwrite {flags}").err
-    assert ct.open_store("store").bins["the price"].edges.tolist() == [2, 3]
+def test_a_refusal_names_flags_that_work(run):
+    Path("odd.csv").write_text("the price,y\n" + "".join(f"{n},0\n" for n in range(200)) + "ask,1\n5,NA\n")
+    error = run("build odd.csv store", 1).err
+    assert "--type 'the price=string'" in error
+    run(f"build odd.csv store --keep 'the price,y' {error[error.index('--null') : error.index(' if ')]}")
+    assert saved() == {"the price": [*range(200), None, 5], "y": [*[0] * 200, 1, None]}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""import_csv: dialects, types that lose nothing, and warnings that name the value and the remedy."""
+"""import_csv: options, several files, appends, paths and mistakes."""
 
 import bz2
 import datetime as dt
@@ -6,14 +6,10 @@ import gzip
 import io
 import logging
 import lzma
-import re
-import sys
 import tempfile
-import warnings
 import zipfile
 
 import dask
-import duckdb
 import pyarrow as pa
 import pytest
 
@@ -22,7 +18,6 @@ from coltile.errors import (
     ArgumentError,
     ColumnNotFoundError,
     DataError,
-    DependencyError,
     DestinationExistsError,
     SourceNotFoundError,
 )
@@ -119,20 +114,13 @@ def test_an_archive_of_several_files_is_refused(load):
 def test_csv_blocks(load, device):
     count = 60_000
     lines = "".join(f'{n},"line\n{n},""two""",{n}\n' for n in range(count))
-    table = load(f"row,text,late\n{lines}{count},end,0.5\n", device=device, partition_rows=25_000)
+    table = load(f"row,text,late\n{lines}{count},end,0.5\n", device=device, partition_rows=25_000, memory="16MiB")
     assert table.schema == pa.schema({"row": pa.int64(), "text": pa.string(), "late": pa.float64()})
     assert table.to_pydict() == {
         "row": [*range(count + 1)],
         "text": [*(f'line\n{n},"two"' for n in range(count)), "end"],
         "late": [*range(count), 0.5],
     }
-
-
-@pytest.mark.slow
-def test_rows_keep_their_order_across_the_buffers_of_several_threads(load):
-    count = 400_000
-    table = load("x,y\n" + "".join(f"{n},{'a' * 170}\n" for n in range(count)))
-    assert table["x"].to_pylist() == list(range(count))
 
 
 @pytest.mark.slow
@@ -149,87 +137,6 @@ def test_a_row_that_begins_with_a_hash_is_never_dropped(load):
 
 
 # Types
-
-
-@pytest.mark.parametrize(
-    ("values", "type", "expected"),
-    [
-        ([2**63 - 1, -(2**63)], pa.int64(), [2**63 - 1, -(2**63)]),
-        ([2**64 - 1, 1], pa.uint64(), [2**64 - 1, 1]),
-        ([2**53, "0.30000000000000004"], pa.float64(), [2**53, 0.1 + 0.2]),
-        (["inf", "-inf", "1e-3"], pa.float64(), [float("inf"), float("-inf"), 0.001]),
-        (["TRUE", "false", ""], pa.bool_(), [True, False, None]),
-        (["F", "F"], pa.string(), ["F", "F"]),
-        (["NA", ""], pa.null(), [None, None]),
-        (["10:00", "23:59:59.5"], pa.time64("us"), [dt.time(10), dt.time(23, 59, 59, 500_000)]),
-        (["2024-01-02"], pa.date32(), [dt.date(2024, 1, 2)]),
-        (["01/02/2024", "13/02/2024"], pa.date32(), [dt.date(2024, 2, 1), dt.date(2024, 2, 13)]),
-        (["01/02/2024", "02/13/2024"], pa.date32(), [dt.date(2024, 1, 2), dt.date(2024, 2, 13)]),
-        (["1970-01-01 00:00:01"], pa.timestamp("us"), [10**6]),
-        (["1970-01-01 00:00:00.123456789"], pa.timestamp("ns"), [123_456_789]),
-        (["1970-01-01 02:00:00+02:00", "1970-01-01T00:00:01Z"], pa.timestamp("us", "UTC"), [0, 10**6]),
-        (["1970-01-01 01:59:59.1234567+02:00", "1970-01-01T00:00Z"], pa.timestamp("ns", "UTC"), [-876_543_300, 0]),
-        (["9999-12-31 00:00:00"], pa.timestamp("us"), [dt.datetime(9999, 12, 31)]),
-        (["9999-12-31 00:00:00Z"], pa.timestamp("us", "UTC"), [dt.datetime(9999, 12, 31, tzinfo=dt.UTC)]),
-    ],
-)
-def test_the_type_found_keeps_every_value(load, values, type, expected):
-    assert load(column(*values))["x"].combine_chunks().equals(pa.array(expected, type))
-
-
-@pytest.mark.parametrize(
-    ("values", "fault", "options", "expected"),
-    [
-        ([1, "?", 3], "?", {"null_values": ["NA", "N/A", "?"]}, [1, None, 3]),
-        (["1,5", "2"], "1,5", {"decimal": ","}, [1.5, 2]),
-        (["12", "007"], "007", {"types": {"x": "float64"}}, [12, 7]),
-        ([0.5, 2**53 + 1], 2**53 + 1, {"types": {"x": "float64"}}, [0.5, 2**53]),
-        ([1, 10**30 + 1], 10**30 + 1, {"types": {"x": "float64"}}, [1, 1e30]),
-        (["01/02/2024"], "01/02/2024", {"types": {"x": "%m/%d/%Y"}}, [dt.date(2024, 1, 2)]),
-        (
-            ["01/02/2024 10:00:00"],
-            "01/02/2024 10:00:00",
-            {"types": {"x": "%d/%m/%Y %H:%M:%S"}},
-            [dt.datetime(2024, 2, 1, 10)],
-        ),
-        (["13/02/24"], "13/02/24", {"types": {"x": "%d/%m/%y"}}, [dt.date(2024, 2, 13)]),
-        (
-            ["2024-01-01 10:00:00", "2024-01-01 11:00:00+02:00"],
-            "2024-01-01 10:00:00",
-            {"types": {"x": "string"}},
-            None,
-        ),
-    ],
-)
-def test_doubtful_values_stay_text_and_the_warning_has_the_remedy(load, values, fault, options, expected):
-    texts = [str(value) for value in values]
-    with pytest.warns(ct.ColtileWarning) as caught:
-        assert load(column(*values))["x"].to_pylist() == texts
-    ((option, setting),), (warning,) = options.items(), caught
-    for piece in ("column 'x'", repr(str(fault)), "0-rows.csv", f"{option}={setting!r}"):
-        assert piece in str(warning.message)
-    assert load(column(*values), **options)["x"].to_pylist() == (expected or texts)
-
-
-@pytest.mark.parametrize(
-    ("content", "message", "options", "expected"),
-    [
-        ("a~b\nx~1\n", "one column, from 'a~b' on. Pass separator=", {"separator": "~"}, {"a": ["x"], "b": [1]}),
-        ("1,2\n3,4\n", "no header .* '1,2' is .* header=True", {"header": True}, {"1": [3], "2": [4]}),
-        ("1,2\n", "no header .* header=False", {"header": False}, {"column0": [1], "column1": [2]}),
-        (
-            "a,b\nx,y,z\n1,2,3\n",
-            "'a,b' was skipped .* skip_rows=1",
-            {"skip_rows": 1},
-            {"x": [1], "y": [2], "z": [3]},
-        ),
-    ],
-)
-def test_a_doubtful_dialect_warns_and_the_option_mends_it(load, content, message, options, expected):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        load(content)
-    assert any(re.search(message, str(warning.message)) for warning in caught)
-    assert load(content, **options).to_pydict() == expected
 
 
 def test_types_can_be_given(load):
@@ -251,7 +158,11 @@ def test_types_can_be_given(load):
         ("1.5", "int64"),
         ("300", "int8"),
         ("-1", "uint8"),
-        ("1,5", "float64"),
+        ("0x1F", "int64"),
+        ("inf", "int64"),
+        ("2", "bool"),
+        ("2024-01-01 10:00:00.5", "timestamp[s]"),
+        ("9999-01-01", "timestamp[ns]"),
         ("1e+39", "float32"),
         ("70000", "float16"),
         ("2024-01-01 10:00:00", "date32"),
@@ -268,7 +179,12 @@ def test_a_value_that_a_given_type_would_change_is_an_error(load, value, type):
 
 
 def test_null_values_replace_the_default_spellings_but_not_the_empty_field(load):
-    assert load(column("NA", "ZA", ""), null_values=[])["x"].to_pylist() == ["NA", "ZA", None]
+    assert load(column("NA", 1, ""), null_values=[])["x"].to_pylist() == ["NA", "1", None]
+    assert load(column(-999, 1, ""), null_values="-999")["x"].to_pylist() == [None, 1, None]
+
+
+def test_null_values_that_are_given_count_in_text_too(load):
+    assert load(column("NA", "ZA", "?"), null_values=["?"])["x"].to_pylist() == ["NA", "ZA", None]
 
 
 def test_the_types_are_logged(load, caplog):
@@ -292,8 +208,13 @@ def test_files_are_matched_by_name_and_typed_together(load):
 
 
 def test_a_stray_word_in_one_of_the_files_is_named(load):
-    with pytest.warns(ct.ColtileWarning, match=r"'\?' in .*1-rows\.csv.*null_values="):
-        assert load(column(1, 2), column(3, "?"))["x"].to_pylist() == ["1", "2", "3", "?"]
+    with pytest.raises(DataError, match=r"'oops' in .*1-rows\.csv.*null_values=\['oops'\]"):
+        load(column(*range(200)), column(3, "oops"))
+
+
+def test_files_may_differ_in_their_dialect_and_in_the_case_of_names(load):
+    files = "Amount,n\n1.5,1\n", "N;amount;\n2;1.234,5;\n", "Report;\nAMOUNT;n\n1.500;3\n", " \n\n"
+    assert load(*files).to_pydict() == {"Amount": [1.5, 1234.5, 1500], "n": [1, 2, 3]}
 
 
 def test_a_file_that_lacks_a_column_is_named(load):
@@ -305,6 +226,38 @@ def test_an_append_takes_the_types_of_the_store(load):
     load("a,b,c\n0.5,x,2024-01-02\n")
     table = load("a,b,c\n2,007,\n", mode="append")
     assert table.to_pydict() == {"a": [0.5, 2.0], "b": ["x", "007"], "c": [dt.date(2024, 1, 2), None]}
+
+
+def test_an_append_takes_the_names_of_the_store(load):
+    load("Amount,2024\n1,2\n")
+    assert load("2024,amount\n4.0,3\n", mode="append").to_pydict() == {"Amount": [1, 3], "2024": [2, 4]}
+
+
+@pytest.mark.parametrize("rows", ["1.5,2024-01-02", "1,01/02/2024", "x,2024-01-02"])
+def test_an_append_that_the_types_of_the_store_would_change_is_refused(load, tmp_path, rows):
+    load("a,b\n1,2024-01-02\n")
+    with pytest.raises(DataError, match="cannot read column"):
+        load(f"a,b\n{rows}\n", mode="append")
+    assert ct.open_store(tmp_path / "store").count() == 1
+
+
+def test_a_file_with_only_a_header_has_columns_and_no_rows(load):
+    assert load("a,b\n").to_pydict() == {"a": [], "b": []}
+    assert load("a,b\n1,x\n", mode="append").to_pydict() == {"a": [1], "b": ["x"]}
+
+
+def test_a_file_that_changes_between_the_passes_is_refused(load, tmp_path, caplog):
+    class Rewriter(logging.Handler):
+        def emit(self, record):
+            (tmp_path / "0-rows.csv").write_text(TEXT + "3,Bern,2.5\n", encoding="utf-8")
+
+    logging.getLogger("coltile").addHandler(rewriter := Rewriter())
+    try:
+        with caplog.at_level(logging.INFO, "coltile"), pytest.raises(DataError, match="has changed"):
+            load(TEXT)
+    finally:
+        logging.getLogger("coltile").removeHandler(rewriter)
+    assert not (tmp_path / "store").exists()
 
 
 # Names, mistakes and limits
@@ -326,36 +279,17 @@ def test_names_formats_and_spellings_are_only_ever_text(load):
     assert table.to_pydict() == {'a" FROM x; --': [1], "it's": [dt.date(2024, 1, 2)], "v": [None], "c0": [4]}
 
 
-def test_duckdb_has_a_memory_limit_and_may_not_fetch_extensions(load, monkeypatch):
-    connect, seen = duckdb.connect, {}
-
-    def spy(**options):
-        connection = connect(**options)
-        seen.update(connection.execute("SELECT name, value FROM duckdb_settings()").fetchall())
-        return connection
-
-    monkeypatch.setattr(duckdb, "connect", spy)
-    load(TEXT, memory="300MiB")
-    assert (seen["autoinstall_known_extensions"], seen["autoload_known_extensions"]) == ("false", "false")
-    assert seen["memory_limit"] == "300.0 MiB"
-
-
-def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path, monkeypatch):
-    connect, graphs, seen = duckdb.connect, [], []
+def test_an_import_does_not_use_the_scheduler_of_other_jobs(tmp_path):
+    graphs = []
 
     def scheduler(graph, keys, **options):
         graphs.append(graph)
         return dask.get(graph, keys)
 
-    def spy(**options):
-        seen.append(dask.config.get("scheduler"))
-        return connect(**options)
-
-    monkeypatch.setattr(duckdb, "connect", spy)
     (tmp_path / "rows.csv").write_bytes(TEXT.encode())
     with dask.config.set(scheduler=scheduler):
         imported = ct.import_csv(tmp_path / "rows.csv", tmp_path / "store")
-        assert (seen, graphs) == ([scheduler], [])
+        assert not graphs
         assert imported.to_arrow().to_pydict() == ROWS
     assert len(graphs) == 1
 
@@ -371,6 +305,7 @@ def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path
         (TEXT, {"encoding": "klingon"}, ArgumentError, "encoding must be"),
         (TEXT, {"types": {"prize": "float32"}}, ColumnNotFoundError, "did you mean 'price'"),
         (TEXT, {"types": {"price": "money"}}, ArgumentError, "'money' for column 'price'"),
+        (TEXT, {"types": {"price": "%Q"}}, ArgumentError, "'%Q' for column 'price'"),
         (TEXT, {"decimal": ";"}, ArgumentError, "decimal must be"),
         (TEXT, {"separator": ""}, ArgumentError, "separator must be"),
         (TEXT, {"quote": "''"}, ArgumentError, "quote must be"),
@@ -387,15 +322,11 @@ def test_an_import_neither_uses_nor_changes_the_scheduler_of_other_jobs(tmp_path
 )
 def test_a_mistake_is_a_clear_error_and_changes_nothing(load, tmp_path, content, options, error, message):
     load(TEXT)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(error, match=message):
+    with pytest.raises(error, match=message):
         load(content, **options)
     assert ct.open_store(tmp_path / "store").to_arrow().to_pydict() == ROWS
 
 
-def test_a_missing_file_or_extra_is_named(load, tmp_path, monkeypatch):
+def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SourceNotFoundError, match=r"lost\.csv"):
         ct.import_csv(tmp_path / "lost.csv", tmp_path / "store")
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    with pytest.raises(DependencyError, match=r"\[csv\]"):
-        load(TEXT)
-    assert not (tmp_path / "store").exists()

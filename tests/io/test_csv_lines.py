@@ -1,11 +1,10 @@
-"""import_csv drops, merges and splits no line without a word, and reads real writers' files as they were meant."""
+"""import_csv drops, merges and splits no row, and reads real writers' files as they were meant."""
 
-import datetime as dt
+import csv
+import logging
 import random
 import re
-import warnings
 
-import duckdb
 import pyarrow as pa
 import pyarrow.csv
 import pytest
@@ -13,6 +12,8 @@ import pytest
 import coltile as ct
 from coltile.errors import DataError
 from coltile.errors.remedies import Remedy, pieces_of
+
+pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
 
 TEXT = "id,city,price\n1,Bern,1.5\n2,Oslo,\n3,Rome,2.5\n"
 ROWS = {"id": [1, 2, 3], "city": ["Bern", "Oslo", "Rome"], "price": [1.5, None, 2.5]}
@@ -28,12 +29,9 @@ def path(tmp_path):
 @pytest.fixture
 def load(path):
     def load(content=None, **options):
-        """The columns, and the message of each warning."""
         if content is not None:
             path.write_bytes(content.encode())
-        with warnings.catch_warnings(record=True, action="always", category=ct.ColtileWarning) as caught:
-            table = ct.import_csv(path, path.with_name("store"), mode="overwrite", **options).to_arrow()
-        return table.to_pydict(), [each.message.args[0] for each in caught if each.category is ct.ColtileWarning]
+        return ct.import_csv(path, path.with_name("store"), mode="overwrite", **options).to_arrow().to_pydict()
 
     return load
 
@@ -58,7 +56,7 @@ def by_polars(table, path, separator):
 
 
 def by_duckdb(table, path, separator):
-    with duckdb.connect() as connection:
+    with pytest.importorskip("duckdb").connect() as connection:
         connection.from_arrow(table).write_csv(str(path), sep=separator)
 
 
@@ -74,8 +72,8 @@ def test_two_apostrophes_swallow_no_rows(load, path, write):
     titles = [f"Song {n}" for n in range(500)]
     titles[20], titles[400] = "'Til Dawn", "Keep Rollin'"
     write(table := pa.table({"id": range(500), "title": titles, "plays": range(500)}), path, ",")
-    assert load() == (table.to_pydict(), [])
-    assert load(quote='"') == (table.to_pydict(), [])
+    assert load() == table.to_pydict()
+    assert load(quote='"') == table.to_pydict()
 
 
 PIECES = [*"\"\"'',;\t|\\# ", "\n", "\r\n", "\n\n", "\n \n", "a", "word", "é", "sep=;", '\\"', "\x1a", "\u2028"]
@@ -90,13 +88,13 @@ def test_any_text_comes_back_from_a_real_writer(load, path, write, separator):
         first, last = (["".join(draw.choices(pieces, k=draw.randint(1, 4))) for _ in range(30)] for _ in range(2))
         table = pa.table({"first": first, "two\nlines": range(30), "last": last})
         write(table, path, separator)
-        assert load()[0] == table.to_pydict()
+        assert load() == table.to_pydict()
 
 
 @pytest.mark.parametrize("write", WRITERS)
 def test_the_nulls_of_a_single_column_are_rows(load, path, write):
     write(table := pa.table({"x": [None, 1.5, None, None, 2.5]}), path, ",")
-    assert load(separator=",", header=True) == (table.to_pydict(), [])
+    assert load() == table.to_pydict()
 
 
 # Files that mean the same as a clean one
@@ -119,21 +117,41 @@ def test_the_nulls_of_a_single_column_are_rows(load, path, write):
         TEXT + "\x1a",
         TEXT.replace("\n", ",\n").replace("price,", "price"),
         TEXT.replace("Bern", ' "Bern" '),
+        "Report,,\n" + TEXT,
+        "Report,,\n,,\n" + TEXT,
+        "Report\n" + TEXT,
+        "Exported,2024-01-01,\n" + TEXT,
+        "# Exported: 2024-01-01\n# By: A, B\n" + TEXT,
+        "Account:,123\nBank:,ABC\nFrom:,today\nTo:,today\nNote\n\n" + TEXT,
+        TEXT + ",,\n,,\n",
+        TEXT.replace("\n2", '\n"","",""\n,\n2'),
+        TEXT.replace("\n2", "\nid,city,price\n2"),
+        TEXT.replace("\n2", '\n\ufeff"id","city","price"\r\n2'),
+        TEXT.replace("\n1", "\n--,----,-----\n1"),
+        TEXT.replace("\n", ",\n"),
+        TEXT.replace("\n", ",,,\n"),
+        TEXT.replace("price", "price,"),
+        "," + TEXT.replace("\n", "\n,"),
+        TEXT.replace(",", ", "),
+        TEXT.replace(",", ", ").replace("Rome", '"Rome"').replace("id, city, ", "id,city,"),
+        TEXT.replace(",", "   | "),
+        TEXT.replace("id,city", " id ,city "),
+        re.sub(r"([A-Za-z]+)", r"'\1'", TEXT),
     ],
 )
 def test_untidy_lines_give_the_rows_of_the_clean_file(load, content):
-    assert load(content) == (ROWS, [])
+    assert load(content) == ROWS
 
 
 @pytest.mark.parametrize(
     ("notes", "skip_rows"), [("sep=,\n", 1), ('"open\nnote\n', 2), ('"two\nlines",,\n', 1), ("note\n\n", 1)]
 )
 def test_notes_are_skipped_whatever_they_hold(load, notes, skip_rows):
-    assert load(notes + TEXT, skip_rows=skip_rows) == (ROWS, [])
+    assert load(notes + TEXT, skip_rows=skip_rows) == ROWS
 
 
 def test_mending_the_lines_leaves_quoted_text_alone(load):
-    assert load('"a\r\nb",n\n"x\r\n \n\ry",1\r\n \nz,2') == ({"a\r\nb": ["x\r\n \n\ry", "z"], "n": [1, 2]}, [])
+    assert load('"a\r\nb",n\n"x\r\n \n\ry",1\r\n \nz,2') == {"a\r\nb": ["x\r\n \n\ry", "z"], "n": [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -141,6 +159,7 @@ def test_mending_the_lines_leaves_quoted_text_alone(load):
     [
         (r'"say \"a,b\" \\"', {}, 'say "a,b" \\'),
         ('"C:\\a,\\"', {}, "C:\\a,\\"),
+        ('5\\" nail', {}, '5\\" nail'),
         ('5" nail', {}, '5" nail'),
         ("'a,b''s'", {"quote": "'"}, "a,b's"),
         ("~a,b~", {"quote": "~"}, "a,b"),
@@ -148,98 +167,128 @@ def test_mending_the_lines_leaves_quoted_text_alone(load):
     ],
 )
 def test_the_first_quote_can_come_late(load, field, options, expected):
-    columns, told = load(f"n,x\n{MANY}0,{field}\n1,end\n", **options)
-    assert (columns["x"][2999:], told) == (["plain", expected, "end"], [])
+    columns = load(f"n,x\n{MANY}0,{field}\n1,end\n", **options)
+    assert columns["x"][2999:] == ["plain", expected, "end"]
 
 
-# Doubts
+@pytest.mark.parametrize("seed", range(12))
+def test_text_comes_back_wherever_the_blocks_end(load, path, seed):
+    draw = random.Random(seed)
+    pieces = draw.sample(PIECES, 6)
+    rows = [[n, *("a" + "".join(draw.choices(pieces, k=draw.randint(0, 30))) for _ in "xy")] for n in range(4000)]
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        csv.writer(file, delimiter=draw.choice(",;\t|"), quoting=quoting).writerows([["n", "x", "y"], *rows])
+    assert list(map(list, zip(*load(memory="8MiB").values(), strict=True))) == rows
 
 
-def test_an_escape_outside_quotes_is_noticed_however_late(load):
-    _, (told,) = load(f'n,x\n{MANY}0,say \\"hi\\"\n1,end\n')
-    assert "backslash before a quote was kept as text (line 3,002)" in told
+def test_blank_lines_in_a_single_column_are_nulls_wherever_the_blocks_end(load):
+    values = [n if n % 9 == 8 else None for n in range(90_000)]
+    assert load("x\r\n" + "".join(f"{value or ''}\r\n" for value in values) + "\r\n", memory="8MiB") == {
+        "x": values
+    }
 
 
-@pytest.mark.parametrize(
-    ("content", "message", "taken", "option", "mended"),
-    [
-        ('x,n\n"a,1\nb,2\nc",3\n', r"joins lines .*line 2", ["a,1\nb,2\nc"], {"quote": ""}, ['"a', "b", 'c"']),
-        ('x\tn\n"Al" Y\t1\n"b"\t2\n', "kept as text", ['"Al" Y', '"b"'], {"quote": ""}, ['"Al" Y', '"b"']),
-        ("x,n\n'a',1\n'b',2\n", "taken for quotes", ["a", "b"], {"quote": '"'}, ["'a'", "'b'"]),
-        ("x,n\n'a,b',1\nc,2\nd,3\n", "taken for quotes", ["a,b", "c", "d"], {"quote": "'"}, ["a,b", "c", "d"]),
-        ("x,n\n'a b',1\nc,2\n", "taken for quotes", ["a b", "c"], {"quote": "'"}, ["a b", "c"]),
-        ("'x','n'\n5,1\n6,2\n", "taken for quotes", [5, 6], {"quote": "'"}, [5, 6]),
-        ("x,n\n'a',1\nb c,2\n", "around 'a'", ["'a'", "b c"], {"quote": "'"}, ["a", "b c"]),
-        ('x,n\n5\\" nail,1\n', "backslash .*line 2", ['5\\" nail'], {"quote": '"'}, ['5\\" nail']),
-        ("Report\nx,n\na,1\n", "'Report' was skipped", ["a"], {"skip_rows": 1}, ["a"]),
-        ("By: A, B\nnote\n\nx,n\na,1\n", "line 4 on", ["a"], {"skip_rows": 3}, ["a"]),
-        ("x;n,m\na;b,1\n", "';' splits its lines as evenly", None, {"separator": ","}, None),
-        ("x,y\na,b\n", "'x,y' was taken for the header", ["a"], {"header": True}, ["a"]),
-    ],
-)
-def test_a_guess_in_doubt_is_told_with_an_option_that_settles_it(load, content, message, taken, option, mended):
-    columns, (told,) = load(content)
-    assert re.search(message, told)
-    assert option in remedies(told)
-    assert columns.get("x") == taken
-    columns, told = load(**option)
-    assert (columns.get("x"), told) == (mended, [])
+# Separators and headers
 
 
 @pytest.mark.parametrize(
-    ("content", "message", "ids"),
+    ("content", "expected"),
     [
-        (TEXT + ",,\n,,\n", r"without any value \(line 5 and 1 more\)", [1, 2, 3, None, None]),
-        (TEXT.replace("\n2", '\n"","",""\n2'), r"without any value \(line 3\)", [1, None, 2, 3]),
-        ("id\n1\n\n", r"without any value \(line 3\)", [1, None]),
-        ("id,x\na,b\n\ufeffid,x\r\nc,d\n", r"header .* comes again \(line 3\)", ["a", "\ufeffid", "c"]),
-        ("id,x\na,b\nid,x\nc,d\n", r"header .* comes again \(line 3\)", ["a", "id", "c"]),
-        ("id,name,x\n1,Al,\n2,Bo, Jr,\n3,Cy,\n", r"spare separator \(line 3\)", [1, 2, 3]),
+        ("x,y\na,b\n", {"x": ["a"], "y": ["b"]}),
+        ("Report,,\nx,y,z\na,b,c\n", {"x": ["a"], "y": ["b"], "z": ["c"]}),
+        ("Report\n\nx,y\na,b\n", {"x": ["a"], "y": ["b"]}),
+        ("word\nthe\nword\n", {"word": ["the", "word"]}),
+        ("note\nfine\nwell, yes\nno\n", {"note": ["fine", "well, yes", "no"]}),
+        ("x\n1\nx\n2\n", {"x": [1, 2]}),
+        ("1,2\n3,4\n", {"column0": [1, 3], "column1": [2, 4]}),
+        ("Rome|7|\nOslo|8|\n", {"column0": ["Rome", "Oslo"], "column1": [7, 8]}),
+        ("# made today\n7,a\n8,b\n", {"column0": [7, 8], "column1": ["a", "b"]}),
+        ("1,5;2,5\n3,5;4,5\n", {"column0": [1.5, 3.5], "column1": [2.5, 4.5]}),
+        ("Name;Price, net\na;1,5\n", {"Name": ["a"], "Price, net": [1.5]}),
+        ("Last, first\tn\nDoe, Jo\t1\n", {"Last, first": ["Doe, Jo"], "n": [1]}),
+        ("land,2023,2024\nPeru,5,6.5\n", {"land": ["Peru"], "2023": [5], "2024": [6.5]}),
+        ("id,0,1,2\n9,5,6,3\n", {"id": [9], "0": [5], "1": [6], "2": [3]}),
+        ("shop,2024-01-31\na,5\n", {"shop": ["a"], "2024-01-31": [5]}),
+        (",x\n0,a\n1,b\n", {"column0": [0, 1], "x": ["a", "b"]}),
+        ("x,x,X\n1,2,3\n", {"x": [1], "x_1": [2], "X_2": [3]}),
+        ("A,,B,\nw,x,y,z\n1,2,3,4\n", {"w": [1], "x": [2], "y": [3], "z": [4]}),
+        ("x,y\nNA,NA\n1,2\n", {"x": [None, 1], "y": [None, 2]}),
+        ('n,x\n1,"Main St\nRome, Italy"\n', {"n": [1], "x": ["Main St\nRome, Italy"]}),
+        ('n, x\n1, " a, b "\n2, c\n', {"n": [1, 2], "x": [" a, b ", "c"]}),
+        ('n,x\n1,"{\\"a\\",\\"b\\"}"\n', {"n": [1], "x": ['{"a","b"}']}),
+        ("sex,n\nmale,1\nTotal,3\nmale,2\nTotal,5\n", {"sex": ["male", "Total"] * 2, "n": [1, 3, 2, 5]}),
+        ("x\n1\n2\n3\n", {"x": [1, 2, 3]}),
     ],
 )
-def test_rows_that_may_be_none_are_kept_and_told(load, content, message, ids):
-    columns, (told,) = load(content, separator=",", header=True)
-    assert re.search(message, told)
-    assert columns["id"] == ids
+def test_the_layout_is_found(load, content, expected):
+    assert load(content) == expected
+
+
+def test_skipped_notes_and_kept_spaces_are_logged(load, caplog):
+    with caplog.at_level(logging.INFO, "coltile"):
+        assert load("Report\nn,x\n1, a \n2,b\n") == {"n": [1, 2], "x": [" a ", "b"]}
+    assert re.search(r"(?s)line 1 of .*'Report', is a note.*column 'x' has text that begins or ends", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "option", "expected"),
+    [
+        ('x,n\n"a,1\nb,2\nc",3\n', "line 2 has a quote that joins", {"quote": ""}, ['"a', "b", 'c"']),
+        ('x,n\n"a,1\nb,2\nc",3\n', "line 2 has a quote that joins", {"quote": '"'}, ["a,1\nb,2\nc"]),
+        ('x,n\n1,"a\n2,b"\n3,c\n', "line 2 has a quote that joins", {"quote": ""}, [1, 2, 3]),
+        ('x\tn\n"Al" Y\t1\n"b"\t2\n', "line 2 opens a quote", {"quote": ""}, ['"Al" Y', '"b"']),
+        ("x;n,m\na;b,1\n", "two separators", {"separator": ";"}, ["a"]),
+        ("x,y\nx,z\nw,y\n", "line 1 .* header or a row", {"header": True}, ["x", "w"]),
+        ("L1,Rome\nL2,Oslo\n", "line 1 .* header or a row", {"header": False}, ["L1", "L2"]),
+        ("0,1,2\n5,3,4\n", "line 1 .* header or a row", {"header": True}, [5]),
+        ("1,a\n2,b,c\n3,d,e\n", "line 1 .*'1,a'", {"skip_rows": 1}, [2, 3]),
+        ("Report\nx,y\na,b\n", "line 1 .*'Report'", {"skip_rows": 1}, ["a"]),
+        ("Place,Money\nx,y\n1,2\n3,4\n", "line 2 .* second header", {"skip_rows": 1}, [1, 3]),
+        ("x,y\nlow,few\n1,2\n3,4\n", "line 2 .* second header", {"header": True}, ["low", "1", "3"]),
+    ],
+)
+def test_a_layout_in_doubt_is_refused_with_an_option_that_settles_it(load, content, message, option, expected):
+    with pytest.raises(DataError, match=message) as caught:
+        load(content)
+    assert option in remedies(caught.value.args[0])
+    assert next(iter(load(**option).values())) == expected
+
+
+def test_a_name_over_decimal_commas_is_not_two_columns(load):
+    with pytest.raises(DataError, match=r"line 1 .*'price'.* separator="):
+        load("price\n1,5\n2,5\n")
+    assert load(separator=";") == {"price": [1.5, 2.5]}
+
+
+LOANS = "id,amount,bad\n" + "".join(f"L{n},{10 * n},{n % 2}\n" for n in range(12))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TEXT + "4,Ba", "line 5 has 2 fields, but line 1 has 3: '4,Ba'"),
-        (TEXT + "\n3 rows exported\n", "line 6 has 1 field, but"),
-        ("sep=,\n" + TEXT.replace("Rome", "Rome, Italy"), "line 5 has 4 fields, but line 2 has 3"),
-        (f'n,x\n0,"two\nlines"\n{MANY}1,a,b\n', "line 3,004 has 3 fields"),
+        (TEXT + "4,Ba", "line 5 has 2 fields, not 3: '4,Ba'"),
+        (TEXT + "\n3 rows exported\n", "line 6 has 1 field, not 3"),
+        (TEXT.replace("Oslo,", "Oslo, Norway,"), "line 3 has 4 fields, not 3"),
+        ("sep=,\n" + TEXT.replace("Rome", "Rome, Italy"), "line 5 has 4 fields"),
+        ("n,x\n" + MANY.replace("\n", ",\n") + "1,Bo, Jr\n", "' Jr' after its last column"),
+        (f'n,x\n0,"two\nlines"\n{MANY * 4}1,a,b\n', "line 12,004 has 3 fields"),
+        (f"n,x\n{MANY * 4}1,a,b\n".replace("\n", "\r\n"), "line 12,002 has 3 fields"),
         ('n,x\n0,"a,b"\n1,"open\n2,c\n3,d\n', "line 3 opens a quote that is not closed"),
-        (f'n,x\n0,"a,b"\n{MANY}1,"open\n2,"c"\n', "line 3,003 opens a quote whose end"),
+        (f'n,x\n0,"a,b"\n{MANY * 4}1,"open\n2,"c"\n', "line 12,003 opens a quote whose end"),
+        (f'n,x\n1,"open\n{MANY * 100}', "line 2 opens a quote that is not closed"),
         (f"n,x\n{MANY}1,'Til\n2,a\n3,b,c\n4,Rollin'\n", "line 3,004 has 3 fields"),
-        (f"n,x\n{MANY}1,'Til\n2,a\n3,b,c\n4,Rollin'\n".replace(MANY, "0,a\n"), "line 5 has 3 fields"),
-        ("x\na\rb\n", "line 2 ends differently"),
-        ("n,x\n1,a\n2," + "a" * 2_000_001, "line 3 is longer than 2,000,000"),
+        ("n,x\n1,a\n2," + "a" * 2_100_000, "line 3 is longer than 2,000,000"),
+        ("id,amount,bad\nL1,100,1\nL2,300,1\nTotal,400,2\n", "'Total, 400, 2', looks like totals"),
+        (LOANS + "GRAND TOTAL:,55,\n", "looks like totals"),
+        (LOANS + "Yhteensä,660,6\n", "looks like totals"),
+        (LOANS + ",660,\n", "looks like totals"),
+        (LOANS.replace("L", "") + "Sum,660,6\n", "looks like totals"),
+        (LOANS.replace("bad\n", "bad\n,EUR,-\n"), "looks like units"),
+        (LOANS.replace("bad\n", "bad\ntext,[kg],flag\n"), "looks like units"),
     ],
     ids=lambda value: value[:40],
 )
-def test_a_line_that_cannot_be_read_is_named(load, content, message):
+def test_a_line_that_is_no_row_is_named(load, content, message):
     with pytest.raises(DataError, match=re.escape(message)):
-        load(content)
-
-
-@pytest.mark.parametrize(
-    "format", ["%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%a, %d %b %Y", "%d%b%Y", "%d %B %Y %I:%M %p", "%m/%d/%Y %H:%M"]
-)
-def test_dates_that_stay_text_are_told_with_their_format(load, format):
-    days = [dt.datetime(2024, 1, 15), dt.datetime(2024, 11, 30)]
-    columns, (told,) = load("day;n\n" + "".join(f"{day:{format}};1\n" for day in days))
-    assert columns["day"] == [f"{day:{format}}" for day in days]
-    assert remedies(told)[0] == {"types": {"day": format}}
-    expected = days if ":" in format else [day.date() for day in days]
-    assert load(types={"day": format}) == ({"day": expected, "n": [1, 1]}, [])
-
-
-def test_a_word_among_dates_is_named(load):
-    _, (told,) = load("day,n\n2024-01-15,1\nunknown,2\n2024-01-16,3\n")
-    assert load(**remedies(told)[0])[0]["day"] == [dt.date(2024, 1, 15), None, dt.date(2024, 1, 16)]
-
-
-def test_text_that_is_only_near_to_a_date_is_not_told(load):
-    assert load("a,b,c,n\nMay,v1.2.3,Marketing 12 24,1\nJune,v2.0.1,Decathlon 10 20,2\n")[1] == []
+        load(content, memory="8MiB")

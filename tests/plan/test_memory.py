@@ -143,14 +143,14 @@ def test_the_peak_of_a_build_does_not_grow_with_its_rows(numbers, root):
 
 @measures
 @pytest.mark.slow
-def test_a_csv_import_stays_within_duckdbs_share_and_the_budget(root):
+def test_a_csv_import_stays_within_twice_the_budget(root):
     lines = [f"{number},{number / 7},{'x' * 1_000}{number}\n" for number in range(10_000)]
     for folder, block, repeats in ((root / "csv", lines, 64), (small_twin(root / "csv"), lines[:100], 1)):
         folder.mkdir()
         with open(folder / "0.csv", "w") as file:
             file.writelines(["n,ratio,text\n", *block * repeats])
-    bound = (256 + 64) * MIB
-    assert (root / "csv" / "0.csv").stat().st_size > 1.9 * bound
+    bound = 2 * 64 * MIB
+    assert (root / "csv" / "0.csv").stat().st_size > 4 * bound
     peak = measure("import", root / "csv", memory="64MiB")
     assert peak.value == 640_000
     assert peak.used <= bound

@@ -31,7 +31,7 @@ def cuda_releases(packages):
 
 @pytest.mark.parametrize("python", ["3.11", "3.13"])
 def test_beside_mlflow_and_cudf(python):
-    extras = "csv,cuda13,dataframe,lightgbm,plot,s3"
+    extras = "cuda13,dataframe,lightgbm,plot,s3"
     packages = resolved(python, extras, "mlflow==3.18.*", "cudf-cu13==26.10.*")
     assert packages.keys() >= {"mlflow", "cudf-cu13", "numba", "pyarrow"}
     assert cuda_releases(packages) == {"13"}

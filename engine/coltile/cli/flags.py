@@ -22,11 +22,13 @@ MissingColumns = Annotated[
 Delta = Annotated[bool, flag("--delta", None, "SOURCE is a Delta table: read its current rows.")]
 Separator = Annotated[str | None, flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)]
 Quote = Annotated[str | None, flag("--quote", "CHAR", "What encloses a field; '' means nothing does.", _CSV)]
-Decimal = Annotated[str | None, flag("--decimal", "CHAR", "The decimal mark, if not a point.", _CSV)]
+Decimal = Annotated[str | None, flag("--decimal", "CHAR", "The decimal mark, . or , (found).", _CSV)]
 Header = Annotated[bool | None, flag("--header/--no-header", None, "Whether the first line has names.", _CSV)]
 SkipRows = Annotated[int | None, flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)]
 Encoding = Annotated[str | None, flag("--encoding", "NAME", "The encoding, if not UTF-8.", _CSV)]
-Nulls = Annotated[Names, flag("--null", "TEXT", "Means missing (NA, N/A). Repeatable.", _CSV)]
+Nulls = Annotated[
+    Names, flag("--null", "TEXT", "Means missing, in place of NA, NULL and the like. Repeatable.", _CSV)
+]
 Types = Annotated[Names, flag("--type", "NAME=TYPE", "A column's type: zip=string. Repeatable.", _CSV)]
 Scheduler = Annotated[str | None, flag("--scheduler", "ADDRESS", "Run on this Dask scheduler's cluster.", _JOB)]
 Workers = Annotated[int | None, flag("--workers", "N", "Start N local worker processes for this job.", _JOB)]

@@ -93,11 +93,15 @@ def are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
 
 
 def implied_types(expected: Schema) -> dict[str, Any]:
-    """The types that CSV columns must be read as to fit a store or its bins, whatever the new rows look like."""
+    """The types that CSV columns must be read as to fit a store or its bins, whatever the new rows look like.
+
+    None leaves a type to be found, and gives only the spelling of the name.
+    """
     kept = {name: value_type(type) for name, type in expected.types.items() if name not in expected.bins}
     labels = {name: "string" for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
     readable = ("text", "int", "float", "bool", "time", "instant")
-    return labels | {name: type for name, type in kept.items() if kind_of(type) in readable}
+    typed = {name: type for name, type in kept.items() if kind_of(type) in readable}
+    return dict.fromkeys(expected.bins) | labels | typed
 
 
 @contextmanager

@@ -7,18 +7,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.cluster.query import Query
+from coltile.cluster.query import open_executor
 from coltile.cluster.settings import Settings
-from coltile.dataset import Dataset, query_of
-from coltile.io.csv.converting import csv_to_parquet
+from coltile.dataset import Dataset
+from coltile.io.csv.converting import CsvTable
 from coltile.io.csv.options import CsvOptions
 from coltile.io.files import Location, Options, PathLike
 from coltile.io.finding import find_files
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.save import check_options
-from coltile.plan.plan import Plan
-from coltile.plan.sources.parquet import ParquetSource
+from coltile.readers import import_arrow
 from coltile.types.schema import Schema, as_names
 
 
@@ -28,11 +27,11 @@ def import_csv(
     *,
     separator: str | None = None,
     quote: str | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     header: bool | None = None,
     skip_rows: int | None = None,
     encoding: str = "utf-8",
-    null_values: str | Iterable[str] = ("NA", "N/A"),
+    null_values: str | Iterable[str] | None = None,
     types: Mapping[str, str | pa.DataType] | None = None,
     mode: str = "create",
     new_categories: str = "missing",
@@ -45,26 +44,34 @@ def import_csv(
 ) -> Dataset:
     """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
 
-    The `separator`, `quote` ("" for none), `header` and `skip_rows` are found unless given. Each column is typed
-    on all its values. An empty field is null, as are the `null_values`. `types` maps a column's name to an Arrow
-    type, its name, or a date format such as "%d/%m/%Y". What may have been misread gives a ColtileWarning.
-    The work is done in this process, with a copy of the rows in the temporary folder. `mode`,
+    The `separator`, `quote` ("" for none), `decimal`, `header` and `skip_rows` are found unless given. Each column
+    gets the type that fits all its values, and one that is ambiguous is refused. `types` maps a column's name to an
+    Arrow type, its name, or a date format such as "%d/%m/%Y". An empty field is null. So are `null_values`, or by
+    default the usual words such as NA in the columns that are not text. The work is done in this process. `mode`,
     `new_categories`, `match` and `drop` are as for `save`.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
-    nulls: tuple[Any, ...] = tuple(null_values) if several else (null_values,)
+    nulls: Any = None if null_values is None else tuple(null_values) if several else (null_values,)
     options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
     check_options(mode, new_categories, match, drop := as_names(drop))
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
-    # A cluster's workers may not see this machine's temporary folder, nor this machine their GPUs.
-    here = replace(settings, device="cpu", in_process=True)
-    with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
-        found = csv_to_parquet(sources, options, kept, scratch, settings.memory or 0)
-        rows = Dataset(Query(Plan(ParquetSource.of(found), Schema(found.types)), here))
-        saved = rows.save(
-            dest, mode=mode, new_categories=new_categories, match=match, drop=drop, storage_options=storage_options
+    budget = open_executor(replace(settings, device="cpu", in_process=True)).resources.budget
+    with (
+        tempfile.TemporaryDirectory(prefix="coltile-") as scratch,
+        CsvTable(sources, options, kept, scratch, budget).stream() as rows,
+    ):
+        return import_arrow(
+            rows,
+            dest,
+            mode=mode,
+            new_categories=new_categories,
+            match=match,
+            drop=drop,
+            device=device,
+            memory=memory,
+            partition_rows=partition_rows,
+            storage_options=storage_options,
         )
-    return Dataset(Query(query_of(saved).plan, settings))

@@ -1,1 +1,1 @@
-"""CSV files, converted once through DuckDB."""
+"""CSV files. pyarrow cuts them into text, one pass chooses each column's type, and a second converts."""

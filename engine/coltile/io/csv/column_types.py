@@ -1,282 +1,165 @@
-"""The types of CSV columns. DuckDB proposes them, and one is taken only if every value survives it."""
+"""Choose the one reading that fits every value of a column, or refuse."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, NamedTuple
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from coltile.errors import ArgumentError, DataError
 from coltile.errors.remedies import Message, Remedy, argument
-from coltile.io.csv.dates import DATE_LIKE, format_of
-from coltile.types.dtypes import kind_of, value_type
+from coltile.io.csv.dates import CLOCK, DATES, format_of, pattern_of
+from coltile.io.csv.spellings import READINGS, TEXT, Reading, Values, kind_of_text, number_of, shape_of
+from coltile.types.dtypes import NUMBERS, kind_of, value_type
 
-_WHOLE = r"'\s*[-+]?\d+\s*'"
-_DAY = r"\s*\d{4}[-/]\d\d?[-/]\d\d?"
-_CLOCK = r"\d\d?:\d\d(:\d\d(\.\d{1,6}0*)?)?\s*"
-_FINE_CLOCK = r"\d\d?:\d\d(:\d\d(\.\d{1,9}0*)?)?\s*"
-_ZONE = r"(Z|UTC|[-+]\d\d(:?\d\d)?)\s*"
-_NUMBER_LIKE = r"'\s*[-+(]?[$€£]?\s*[-+]?\d[\d.,'' \x{a0}\x{202f}]*[%$€£)]?\s*'"
-
-
-class Reading(NamedTuple):
-    """One way to read a column."""
-
-    sql: str
-    """Of the column's text `v`. It is NULL for a value that this way would refuse or change."""
-    type: pa.DataType
-    format: str = ""
+_SAMPLE_VALUES = 1000
+_MANY, _FEW = 100, 10
+"""So many distinct numbers or dates are no categories, if only so few other values are among them."""
+_WIDEST = {"number": [pa.float64(), pa.int64(), pa.string()], "time": [pa.time64("us")]}
+_WIDEST["instant"] = _WIDEST["other date"] = [pa.timestamp("us"), pa.timestamp("us", "UTC")]
+"""The types to try on a column that is mostly of one kind, so that the value at fault is one that none takes."""
+_ORDERS = {patterns: order for order, patterns in DATES.items()}
 
 
-def _matching(pattern: str, sql_type: str, type: pa.DataType) -> Reading:
-    # DuckDB's casts round 1.5 to 2, and drop a zone or a time of day, so the spelling is checked first.
-    return Reading(f"CASE WHEN regexp_full_match(v, {pattern}) THEN TRY_CAST(v AS {sql_type}) END", type)
-
-
-TEXT = Reading("v", pa.string())
-_SIGNED = _matching(_WHOLE, "BIGINT", pa.int64())
-_UNSIGNED = _matching(_WHOLE, "UBIGINT", pa.uint64())
-_BOOLEAN = Reading("TRY_CAST(trim(v) AS BOOLEAN)", pa.bool_())
-_TIME = _matching(rf"'\s*{_CLOCK}'", "TIME", pa.time64("us"))
-_ISO = (
-    _matching(rf"'{_DAY}\s*'", "DATE", pa.date32()),
-    _matching(rf"'{_DAY}([ T]{_CLOCK})?'", "TIMESTAMP", pa.timestamp("us")),
-    _matching(rf"'{_DAY}([ T]{_FINE_CLOCK})?'", "TIMESTAMP_NS", pa.timestamp("ns")),
-    _matching(rf"'{_DAY}[ T]{_CLOCK}{_ZONE}'", "TIMESTAMPTZ", pa.timestamp("us", "UTC")),
-    # A cast to TIMESTAMP_NS would ignore the offset, so the seconds and their fraction are read apart.
-    Reading(
-        rf"CASE WHEN regexp_full_match(v, '{_DAY}[ T]{_FINE_CLOCK}{_ZONE}') THEN TRY("
-        r"1000 * epoch_us(CAST(regexp_replace(v, '\.\d+', '') AS TIMESTAMPTZ)) + "
-        r"CAST(rpad(regexp_extract(v, '\.(\d+)', 1), 9, '0') AS BIGINT)) END",
-        pa.timestamp("ns", "UTC"),
-    ),
-)
-
-
-def _float(decimal: str, exact: bool) -> Reading:
-    text = "v" if decimal == "." else "translate(v, ',.', '.,')"
-    number = f"TRY_CAST({text} AS DOUBLE)"
-    if not exact:
-        return Reading(number, pa.float64())
-    rounded = (
-        f"regexp_full_match(v, {_WHOLE}) "
-        f"AND NOT coalesce(TRY_CAST(v AS HUGEINT) = TRY_CAST({number} AS HUGEINT), false)"
-    )
-    return Reading(f"CASE WHEN length(v) < 16 THEN {number} WHEN NOT ({rounded}) THEN {number} END", pa.float64())
-
-
-def _formatted(format: str) -> Reading:
-    if "%z" in format or "%Z" in format:
-        type = pa.timestamp("us", "UTC")
-    else:
-        type = pa.timestamp("us") if any(code in format for code in ("%H", "%I", "%X", "%c")) else pa.date32()
-    parsed = "try_strptime(trim(v), '{}')".format(format.replace("'", "''"))
-    if "%y" not in format:
-        # %Y would take 24 for the year 24.
-        parsed = f"CASE WHEN regexp_matches(v, '\\d{{4}}') THEN {parsed} END"
-    return Reading(f"CAST({parsed} AS DATE)" if type == pa.date32() else parsed, type, format)
-
-
-def _swapped(format: str) -> str:
-    """The format with day and month exchanged. Nobody writes the year, then the day."""
-    return format if format.startswith("%Y") else "%m".join(p.replace("%m", "%d") for p in format.split("%d"))
-
-
-def proposed(sql_type: str, formats: Collection[str], decimal: str) -> list[Reading]:
-    """The readings to try, narrowest first, for a type and the date formats that DuckDB found in a file."""
-    if sql_type in ("BIGINT", "UBIGINT", "HUGEINT", "UHUGEINT", "BIGNUM"):
-        return [_SIGNED, _UNSIGNED]
-    if sql_type == "DOUBLE":
-        return [_float(decimal, exact=True)]
-    if sql_type == "BOOLEAN":
-        # A column of "F" or "N" is as likely to hold a sex or a direction.
-        return [Reading(f"CASE WHEN length(trim(v)) > 1 THEN {_BOOLEAN.sql} END", pa.bool_())]
-    if sql_type.startswith(("DATE", "TIMESTAMP")):
-        return [*_ISO, *(_formatted(each) for format in formats for each in (format, _swapped(format)))]
-    return [_TIME] if sql_type == "TIME" else []
-
-
-def requested(name: str, spec: Any, found: Sequence[Reading], decimal: str) -> list[Reading]:
-    """The readings for an entry of `types`: an Arrow type, its name, or a strptime format."""
-    if isinstance(spec, str) and "%" in spec:
-        return [_formatted(spec)]
+def _requested(name: str, spec: Any) -> list[Reading]:
+    """For an entry of `types`: an Arrow type, its name, or a format of strptime."""
+    if isinstance(spec, str) and "%" in spec and (pattern := pattern_of(spec)):
+        parts = pattern.groupindex
+        if "hour" not in parts:
+            return [Reading(pa.date32(), (pattern,), given=True)]
+        timestamp = pa.timestamp("us", "UTC" if "zone" in parts else None)
+        return [Reading(timestamp if {"year", "day"} & parts.keys() else pa.time64("us"), (pattern,), given=True)]
     try:
-        type = spec if isinstance(spec, pa.DataType) else pa.type_for_alias(spec)
+        type = value_type(spec) if isinstance(spec, pa.DataType) else pa.type_for_alias(spec)
     except (TypeError, ValueError):
         type = pa.null()
-    readings: Sequence[Reading]
-    match kind_of(type):
-        case "text":
-            readings = [TEXT]
-        case "int":
-            readings = [_UNSIGNED if pa.types.is_unsigned_integer(type) else _SIGNED]
-        case "float":
-            readings = [_float(decimal, exact=False)]
-        case "bool":
-            readings = [_BOOLEAN]
-        case "time":
-            readings = [_TIME]
-        case "instant":
-            zoned = bool(getattr(type, "tz", None))
-            readings = [
-                reading
-                for reading in dict.fromkeys((*_ISO, *(reading for reading in found if reading.format)))
-                if bool(getattr(reading.type, "tz", None)) == zoned
-                and (pa.types.is_timestamp(type) or pa.types.is_date(reading.type))
-            ]
-        case _:
-            raise ArgumentError(
-                Message(
-                    argument("types"),
-                    f" gives {spec!r} for column {name!r}: use a type such as 'int64', 'float32', 'string', "
-                    "'bool', 'date32' or 'timestamp[ms]', or a date format such as '%d/%m/%Y'",
-                )
-            )
-    return [reading._replace(type=value_type(type)) for reading in readings]
+    if kind_of(type) == "instant":
+        return [Reading(type, patterns, given=True) for patterns in DATES.values()]
+    if kind_of(type) in ("text", "bool", "time", *NUMBERS):
+        return [Reading(type, CLOCK if kind_of(type) == "time" else (), given=True)]
+    types = "'int64', 'float32', 'string', 'bool', 'date32' or 'timestamp[ms]'"
+    problem = f" gives {spec!r} for column {name!r}: use a type such as {types}, or a format such as '%d/%m/%Y'"
+    raise ArgumentError(Message(argument("types"), problem))
 
 
-@dataclass
-class Audit:
-    """What all the files' values in one column say about its readings."""
+class Census:
+    """The readings that fit all of a column's values so far."""
 
-    name: str
-    readings: Sequence[Reading]
-    forced: bool
-    """Whether the user chose the type, so that a value that does not fit is an error."""
-    textual: bool
-    """Whether DuckDB took it for text in some file."""
-    decimal: str
-    values: int = 0
-    numbers: int = 0
-    dates: int = 0
-    examples: dict[Any, tuple[str, str]] = field(default_factory=dict)
-    """For each test that some value has met, such a value and its file."""
-
-    def _tests(self) -> dict[Any, str]:
-        tests: dict[Any, str] = {"any": "true"} | {r: f"({r.sql}) IS NULL" for r in self.readings}
-        if self.textual:
-            number, other = (_float(mark, exact=False).sql for mark in (self.decimal, self._other_mark))
-            tests |= {
-                "word": f"({number}) IS NULL",
-                "word either way": f"({other}) IS NULL",
-                "padded": r"regexp_matches(v, '^\s*(-?0\d|\+\d)|_')",
-                "date": f"regexp_full_match(v, {DATE_LIKE})",
-                "no date": f"NOT regexp_full_match(v, {DATE_LIKE})",
-                "infinite": f"isinf({number})",
-                "rounded": f"({_float(self.decimal, exact=True).sql}) IS NULL",
-            }
-        return tests
+    def __init__(self, name: str, spec: Any) -> None:
+        self.name, self._spec = name, spec
+        self._candidates = READINGS if spec is None else _requested(name, spec)
+        self.fitting: dict[tuple[str, str], Sequence[Reading]] = {}
+        """For the files with one separator, under one decimal mark."""
+        self._sample = pa.nulls(0, pa.string())
+        """The first distinct values."""
+        self._units: set[str] = set()
 
     @property
-    def _other_mark(self) -> str:
-        return "," if self.decimal == "." else "."
+    def settled(self) -> bool:
+        """Whether no later value can change the choice."""
+        given_text = kind_of(self._candidates[0].type) == "text"
+        return given_text or (len(self._sample) == _SAMPLE_VALUES and not any(self.fitting.values()))
 
-    def aggregates(self) -> list[str]:
-        """SQL over the column's text `v`, whose results for each file go to `add`."""
-        like = f"regexp_full_match(v, {_NUMBER_LIKE}) OR TRY_CAST(v AS DOUBLE) IS NOT NULL"
-        numbers = f"count(CASE WHEN {like} THEN 1 END)" if self.textual else "0"
-        dates = f"count(CASE WHEN regexp_full_match(v, {DATE_LIKE}) THEN 1 END)" if self.textual else "0"
-        return [
-            "count(v)",
-            numbers,
-            dates,
-            *(f"min(CASE WHEN {test} THEN v END)" for test in self._tests().values()),
-        ]
+    def add(self, strings: pa.Array, separator: str) -> None:
+        if len(self._sample) < _SAMPLE_VALUES:
+            seen = pa.concat_arrays([self._sample, pc.utf8_slice_codeunits(strings, 0, 100)])
+            self._sample = pa.concat_arrays([pc.unique(seen)[:_SAMPLE_VALUES]])
+        values = Values(strings)
+        for decimal in ".,":
+            readings = self.fitting.get((separator, decimal), self._candidates)
+            self.fitting[separator, decimal] = readings = [each for each in readings if each.fits(values, decimal)]
+            if any(kind_of(each.type) in NUMBERS for each in readings):
+                self._units.update(number.unit for shape in values.shapes if (number := number_of(shape, decimal)))
 
-    def add(self, results: Sequence[Any], file: str) -> None:
-        self.values += results[0]
-        self.numbers += results[1]
-        self.dates += results[2]
-        for test, value in zip(self._tests(), results[3:], strict=True):
-            if value is not None:
-                self.examples.setdefault(test, (value, file))
+    def _refusal(self, found: str, *remedy: str | Remedy) -> DataError:
+        as_text = Message("or " if remedy else "", Remedy("types", {self.name: "string"}), " to keep the text")
+        return DataError(Message(f"cannot read column {self.name!r}: {found}. Pass ", *remedy, as_text))
 
-    def _shown(self, test: Any) -> str:
-        value, file = self.examples[test]
-        return f"{value[:80]!r} in {file}"
+    def choose(self, decimals: Mapping[str, str]) -> Reading:
+        """Where no reading fits but the column must not be text, the nearest: it fails at the value at fault."""
+        given = self._spec is not None
+        if not len(self._sample):
+            return self._candidates[0] if given else Reading(pa.null())
+        groups = [self.fitting[key] for key in decimals.items() if key in self.fitting]
+        fitting = [reading for reading in self._candidates if all(reading in group for group in groups)]
+        if not given and all(re.fullmatch(r"\(\d+\)", text.as_py()) for text in self._sample):
+            # These are as likely to be area codes or footnotes as debts.
+            return TEXT
+        # A price may lack its currency, but 0.5 beside 5% is in doubt.
+        if fitting and len(units := self._units if "%" in self._units else self._units - {""}) > 1:
+            if given or len(self._sample) >= _MANY:
+                raise self._refusal(f"its numbers have different units, {' and '.join(map(repr, sorted(units)))}")
+        elif fitting:
+            return self._one_order(fitting) if fitting[0].patterns in _ORDERS else fitting[0]
+        return self._nearest(min(decimals.values()))
 
-    def _option(self, spec: str) -> Remedy:
-        return Remedy("types", {self.name: spec})
+    def _nearest(self, decimal: str) -> Reading:
+        values, kind = Values(self._sample), self._usual_kind()
+        widest = [each for type in _WIDEST.get(kind, ()) for each in READINGS if each.type == type]
+        readings = widest if self._spec is None else self._candidates
+        misfits = {each: each.read(values, decimal).null_count for each in readings}
+        best = min(readings, key=misfits.__getitem__, default=TEXT)
+        # Codes such as 20-45-77 have only the shape of dates.
+        are_codes = self._spec is None and kind in ("instant", "time") and 2 * misfits[best] > len(self._sample)
+        return TEXT if are_codes else best
 
-    def verdict(self, null_values: Sequence[str]) -> tuple[Reading, str | None]:
-        """How to read the column, and what to warn of."""
-        fitting = [reading for reading in self.readings if reading not in self.examples]
-        if not self.values:
-            return fitting[0] if self.forced else Reading("NULL", pa.null()), None
-        if self.textual and not fitting:
-            # DuckDB takes "inf" for a date, and then the numbers beside it for text.
-            if "infinite" in self.examples and not {"padded", "rounded"} & self.examples.keys():
-                return _float(self.decimal, exact=True), None
-            return TEXT, self._dates_as_text(null_values) or self._numbers_as_text(null_values)
-        doubt = self._doubt(fitting)
-        if doubt is None:
-            return fitting[0], None
-        if self.forced:
-            raise DataError(Message(f"cannot read column {self.name!r}: ", doubt))
-        if self.readings[0].type == pa.bool_():
-            return TEXT, None
-        return TEXT, Message(f"column {self.name!r} was kept as text: ", doubt)
+    def _usual_kind(self) -> str:
+        """That of nearly all its values, if they are dates or too many for categories. Else it is "word"."""
+        texts = self._sample.to_pylist()
+        kind, count = Counter(kind_of_text(text) or "word" for text in texts).most_common(1)[0]
+        # Whole numbers among words may be ids, but fractions and dates are not.
+        measures = sum(bool(re.search(r"\d[.,]\d", text)) for text in texts) if kind == "number" else count
+        few_others = len(texts) - count <= max(_FEW, 0.03 * count) or 2 * min(measures, count) > len(texts)
+        return kind if (count >= _MANY and few_others) or (kind == "instant" and count == len(texts)) else "word"
 
-    def _doubt(self, fitting: Sequence[Reading]) -> str | None:
-        if not fitting:
-            return self._misfit()
-        format = fitting[0].format
-        if not format or (self.forced and len(self.readings) == 1):
-            return None
-        if "%y" in format:
-            found = f"{self._shown('any')} has a two-digit year"
-            return Message(found, ". Pass its format, as in ", self._option("%d/%m/%y"))
-        if _swapped(format) != format and any(reading.format == _swapped(format) for reading in fitting):
-            found = f"{self._shown('any')} may have the day or the month first"
-            return Message(found, ". Pass ", self._option(format), " or ", self._option(_swapped(format)))
-        return None
+    def _one_order(self, fitting: Sequence[Reading]) -> Reading:
+        """Of day, month and year. It must be the only one that fits, or give the same dates as the others."""
+        values, example = Values(self._sample), self._sample[0].as_py()
+        orders = [each for each in fitting if each.type == fitting[0].type]
+        dates = {each: each.read(values, ".").to_numpy(zero_copy_only=False) for each in orders}
+        # Days that are taken for years spread the dates over a longer time.
+        shortest = [each for each in orders if np.ptp(dates[each]) == min(map(np.ptp, dates.values()))]
+        best, *rivals = (each for each in orders if _ORDERS[each.patterns] != "year" or each in shortest)
 
-    def _misfit(self) -> str:
-        last, as_text = self.readings[-1], self._option("string")
-        if self.forced:
-            found = f"{self._shown(last)} is no {last.format or last.type}"
-            types, nulls = argument("types"), argument("null_values")
-            return Message(found, ". Name another type in ", types, ", or add the value to ", nulls)
-        if kind_of(last.type) in ("int", "float"):
-            found = f"{self._shown(last)} fits no number type exactly beside the other values"
-            return Message(found, ". Pass ", self._option("float64"), " to round, or ", as_text)
-        found = f"its values, such as {self._shown('any')}, do not all have one form, or only some have a time zone"
-        return Message(found, ". Pass their format, as in ", self._option("%Y-%m-%d %H:%M:%S"), ", or ", as_text)
+        def format(reading: Reading) -> Remedy:
+            return Remedy("types", {self.name: format_of(example, reading.patterns)})
 
-    def _dates_as_text(self, null_values: Sequence[str]) -> str | None:
-        if 2 * self.dates <= self.values:
-            return None
-        opening = f"column {self.name!r} looks like dates but was read as text"
-        keep = Message("or ", self._option("string"), " to keep the text")
-        if "no date" in self.examples:
-            as_null = Remedy("null_values", [*null_values, self.examples["no date"][0][:80]])
-            return Message(
-                f"{opening}, because of {self._shown('no date')}. Pass ", as_null, " if that means missing, ", keep
-            )
-        format = self._option(format_of(self.examples["date"][0]))
-        return Message(f"{opening}, such as {self._shown('date')}. Pass their format, as in ", format, ", ", keep)
+        for rival in rivals:
+            if len(self._sample) == _SAMPLE_VALUES or (dates[rival] != dates[best]).any():
+                found = f"{example!r} may have the {_ORDERS[best.patterns]} or the {_ORDERS[rival.patterns]} first"
+                raise self._refusal(found, format(best), " or ", format(rival), ", ")
+        if "%y" in format_of(example, best.patterns) and dates[best].max() >= np.datetime64("2030"):
+            found = f"the year of {self._sample[dates[best].argmax()].as_py()!r} may be of either century"
+            raise self._refusal(found, format(best), " for the years 1969 to 2068, ")
+        return best
 
-    def _numbers_as_text(self, null_values: Sequence[str]) -> str | None:
-        if 2 * self.numbers <= self.values:
-            return None
-        opening = f"column {self.name!r} is mostly numbers but was read as text, because of"
-        keep = Message("or ", self._option("string"), " to keep the text")
-        if "word" not in self.examples:
-            shown = self._shown(next(test for test in ("padded", "rounded", "any") if test in self.examples))
-            return Message(f"{opening} {shown}. Pass ", self._option("float64"), " for numbers, ", keep)
-        found = f"{opening} {self._shown('word')}"
-        if "word either way" not in self.examples:
-            return Message(found, ". If that is a decimal mark, pass ", Remedy("decimal", self._other_mark))
-        as_null = Remedy("null_values", [*null_values, self.examples["word"][0][:80]])
-        as_header = Message(Remedy("skip_rows"), " if it belongs to a header further down, ")
-        return Message(found, ". Pass ", as_null, " if that means missing, ", as_header, keep)
+    def misfit(self, value: str, shown: str, decimal: str, null_words: Collection[str]) -> DataError:
+        """The error for a value that the chosen reading does not take. `null_words` are those in use."""
+        found = f"{value[:80]!r} in {shown} is " + (f"no {self._spec}" if self._spec else "unlike the other values")
+        if kind_of_text(value) in ("instant", "other date"):
+            found += ", by its spelling or time zone, or the calendar lacks it"
+            return self._refusal(found, "their format, as in ", Remedy("types", {self.name: "%d/%m/%Y"}), ", ")
+        if number_of(shape_of(value), decimal):
+            return self._refusal(found, Remedy("types", {self.name: "float64"}), " for plain numbers, ")
+        if kind_of_text(value) == "number":
+            return self._refusal(found, Remedy("decimal", ".,".replace(decimal, "")), " if that is their mark, ")
+        return self._refusal(
+            found, Remedy("null_values", [*sorted(null_words), value[:80]]), " if that means missing, "
+        )
 
 
-def audit_of(name: str, found: Sequence[Sequence[Reading]], spec: Any, decimal: str) -> Audit:
-    """An empty audit, from the readings proposed in each file and the column's entry in `types`, or None."""
-    # Integers before floats, whichever file came first.
-    readings = sorted(dict.fromkeys(chain(*found)), key=lambda reading: kind_of(reading.type) == "float")
-    if spec is None:
-        return Audit(name, readings, forced=False, textual=not all(found), decimal=decimal)
-    return Audit(name, requested(name, spec, readings, decimal), forced=True, textual=False, decimal=decimal)
+def decimal_mark(censuses: Collection[Census], separator: str) -> str:
+    """That of the files with this separator: the point, unless a column reads only with the comma."""
+    needing = {}
+    for census in censuses:
+        if len(marks := [mark for mark in ".," if census.fitting.get((separator, mark))]) == 1:
+            needing[marks[0]] = census.name
+    if len(needing) < 2:
+        return next(iter(needing), ".")
+    if separator not in (",", ";"):
+        found = f"column {needing['.']!r} has decimal points, and column {needing[',']!r} decimal commas. Pass "
+        raise DataError(Message(found, Remedy("decimal", "."), " or ", Remedy("decimal", ",")))
+    return "." if separator == "," else ","

@@ -1,133 +1,164 @@
-"""Convert CSV files to Parquet through DuckDB, in file order and in bounded memory."""
+"""Read CSV files as one stream of typed batches: match their columns, choose the types, and convert."""
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import islice, product
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from coltile.errors import ColumnNotFoundError, DataError, warn
-from coltile.errors.extras import optional_module
-from coltile.io.csv.column_types import Reading, audit_of
-from coltile.io.csv.dialect import CsvFile, csv_errors, sniff
+from coltile.errors import ColumnNotFoundError, DataError
+from coltile.io.csv.column_types import Census, decimal_mark
+from coltile.io.csv.layout import Layout, find_layout
 from coltile.io.csv.options import CsvOptions
-from coltile.io.csv.scanning import scan
+from coltile.io.csv.rows import Rows
+from coltile.io.csv.spellings import NULL_WORDS, Values
 from coltile.io.csv.text import plain_text
-from coltile.io.files import Location, SourceFile, storage_errors
-from coltile.io.finding import find_files
-from coltile.io.parquet.survey import Survey, survey
+from coltile.io.csv.totals import refusing_totals
+from coltile.io.files import SourceFile
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, require
 
 _LOG = logging.getLogger("coltile")
-_THREAD_BYTES = 128 << 20
-"""What one of DuckDB's threads needs for its read buffers."""
-_COLUMN_BYTES = 1 << 18
-"""What DuckDB needs for each column's vectors, whatever the budget."""
-_AUDIT_COLUMNS = 250
-"""How many columns one query checks. DuckDB takes minutes to plan one over thousands."""
-_BATCH_CELLS = 1 << 20
 
 
-def csv_to_parquet(
-    sources: Sequence[SourceFile], options: CsvOptions, kept: Schema, scratch: str, budget: int
-) -> Survey:
-    """Write all rows to one file in the folder `scratch`.
+class CsvTable:
+    """Making it reads every row to choose the types, and `stream` reads them again.
 
     `kept` is the schema of a store that the rows are to extend. Its types stand in for missing `options.types`.
+    Files that are remote, compressed or not UTF-8 are copied into the folder `scratch`.
     """
-    duckdb = optional_module("duckdb", "csv")
-    limit = max(budget, 2 * _THREAD_BYTES)
-    config = {
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-        "temp_directory": os.path.join(scratch, "spill"),
-        "memory_limit": f"{limit}B",
-        "threads": min(limit // _THREAD_BYTES, os.cpu_count() or 1),
-    }
-    with duckdb.connect(config=config) as connection:
-        connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-        files = []
-        for number, source in enumerate([source for source in sources if source.size] or sources):
-            text = plain_text(source.location, options.encoding, os.path.join(scratch, f"{number}.csv"))
-            table = scan(text, str(source.location), options, os.path.join(scratch, f"{number}-mended.csv"))
-            files.append(sniff(connection, table, str(source.location), options, limit))
-        # Names are borne out by a second file, by the store, or by the user's own use of them.
-        if files[0].header_doubt and len(files) == 1 and not kept.types and not options.types:
-            warn(files[0].header_doubt)
-        connection.execute(f"SET memory_limit = '{limit + _COLUMN_BYTES * len(files[0].readings)}B'")
-        readings = _choose(connection, files, options, kept)
-        _LOG.info("CSV types: %s", ", ".join(f"{name!r} {reading.type}" for name, reading in readings.items()))
-        path = os.path.join(scratch, "rows.parquet")
-        with storage_errors("write", Location.of(path)):
-            _write(connection, files, readings, path)
-    for source in sources:
-        source.check_unchanged()
-    # Parquet has no unit of seconds, so the file does not have every type as it was asked for.
-    return replace(survey(find_files(path)), types={name: reading.type for name, reading in readings.items()})
+
+    def __init__(
+        self, sources: Sequence[SourceFile], options: CsvOptions, kept: Schema, scratch: str, budget: int
+    ) -> None:
+        self._sources, self._options = sources, options
+        self._null_words = pa.array(["", *(NULL_WORDS if options.null_values is None else options.null_values)])
+        known = {str(name).casefold(): name for name in (*options.types, *kept.types)}
+        layouts = _layouts(sources, options, known, scratch)
+        self._files = [(Rows(each, budget, options.quote is not None), _names(each, known)) for each in layouts]
+        names = dict.fromkeys(name for _, names in self._files for name in names)
+        types = _types(names, options, kept, known)
+        self._censuses = {name: Census(name, types.get(name)) for name in names}
+        self._spaced: set[str] = set()
+        self._null_words_seen = set(options.null_values or ())
+        wanted = self._take_census() | types.keys() & names.keys()
+        for rows, own_names in self._files:
+            if lacking := wanted.difference(own_names):
+                raise ColumnNotFoundError(
+                    f"{rows.layout.shown} lacks column {min(lacking)!r}: import it on its own"
+                )
+        separators = {layout.dialect.separator for layout in layouts}
+        self._decimals = {
+            each: options.decimal or decimal_mark(self._censuses.values(), each) for each in separators
+        }
+        self._readings = {name: self._censuses[name].choose(self._decimals) for name in names if name in wanted}
+        self.schema = pa.schema((name, reading.type) for name, reading in self._readings.items())
+        _LOG.info("CSV types: %s", ", ".join(f"{f.name!r} {f.type}" for f in self.schema))
+
+    def _take_census(self) -> set[str]:
+        """Returns the columns that have a name or a value. Another is no more than a spare separator."""
+        wanted = set[str]()
+        for rows, names in self._files:
+            header = rows.layout.header or [*names[1:], ""]
+            wanted.update(name for name, given in zip(names, header, strict=True) if given or len(names) == 1)
+            for batch in rows:
+                for name, column in zip(names, batch.columns, strict=True):
+                    if column.null_count < len(column):
+                        wanted.add(name)
+                    if not self._censuses[name].settled and len(strings := self._present(column)[0]):
+                        self._censuses[name].add(strings, rows.layout.dialect.separator)
+        return wanted
+
+    def _present(self, column: pa.Array) -> tuple[pa.Array, pa.Array]:
+        """The values that are no null words, without the spaces around them, and the mask of their rows."""
+        column = pc.utf8_trim_whitespace(column)
+        if (nulls := pc.is_in(column, self._null_words)).true_count:
+            self._null_words_seen.update(filter(None, pc.unique(column.filter(nulls)).to_pylist()))
+        present = pc.and_not(column.is_valid(), nulls)
+        return column.filter(present) if present.false_count else column, present
+
+    @contextmanager
+    def stream(self) -> Iterator[pa.RecordBatchReader]:
+        """Arrow hands on only the text of an error, so the error itself is raised again at the end."""
+        errors: list[BaseException] = []
+        try:
+            yield pa.RecordBatchReader.from_batches(self.schema, self._batches(errors))
+        except DataError as error:
+            raise (errors[0] if errors else error) from None
+
+    def _batches(self, errors: list[BaseException]) -> Iterator[pa.RecordBatch]:
+        try:
+            for rows, names in self._files:
+                batches = (self._convert(batch.rename_columns(names), rows.layout) for batch in rows)
+                yield from refusing_totals(batches, self.schema, rows.layout.shown)
+            for source in self._sources:
+                source.check_unchanged()
+        except BaseException as error:
+            errors.append(error)
+            raise
+
+    def _convert(self, batch: pa.RecordBatch, layout: Layout) -> pa.RecordBatch:
+        return pa.record_batch([self._read(name, batch[name], layout) for name in self._readings], self.schema)
+
+    def _read(self, name: str, column: pa.Array, layout: Layout) -> pa.Array:
+        reading, decimal = self._readings[name], self._decimals[layout.dialect.separator]
+        if kind_of(reading.type) == "text":
+            if self._options.null_values:
+                column = pc.if_else(pc.is_in(column, self._null_words), None, column)
+            if name not in self._spaced and pc.not_equal(pc.ascii_trim(column, " "), column).true_count:
+                _LOG.info("column %r has text that begins or ends with a space, which is kept", name)
+                self._spaced.add(name)
+            return column.cast(reading.type)
+        strings, present = self._present(column)
+        if not len(strings):
+            return pa.nulls(len(column), reading.type)
+        if (read := reading.read(Values(strings), decimal)).null_count:
+            value = strings.filter(read.is_null())[0].as_py()
+            raise self._censuses[name].misfit(value, layout.shown, decimal, self._null_words_seen)
+        mask = present.to_numpy(zero_copy_only=False)
+        return read if mask.all() else read.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
 
 
-def _choose(connection: Any, files: Sequence[CsvFile], options: CsvOptions, kept: Schema) -> dict[str, Reading]:
-    names = files[0].readings.keys()
-    for file in files:
-        if odd := names ^ file.readings.keys():
-            lacking = file if min(odd) in names else files[0]
-            raise ColumnNotFoundError(f"{lacking.shown} lacks column {min(odd)!r}: import it on its own")
-    for name in options.types:
-        require(name, names)
+def _layouts(
+    sources: Sequence[SourceFile], options: CsvOptions, known: Collection[str], scratch: str
+) -> list[Layout]:
+    layouts = []
+    for number, source in enumerate([source for source in sources if source.size] or sources):
+        path = plain_text(source.location, options.encoding, os.path.join(scratch, f"{number}.csv"))
+        if layout := find_layout(path, str(source.location), options, known):
+            layouts.append(layout)
+    if not layouts:
+        raise DataError(
+            f"{sources[0].location} is empty" + (" after the skipped lines" if options.skip_rows else "")
+        )
+    return layouts
+
+
+def _names(layout: Layout, known: dict[str, str]) -> list[str]:
+    """A file's columns. `known` has the first spelling of each name in any case, and gains the new ones."""
+    header = layout.header or [""] * layout.width
+    digits, names = len(str(len(header) - 1)), dict[str, str]()
+    for place, given in enumerate(header):
+        name = stem = given or f"column{place:0{digits}}"
+        repeats = 0
+        while name.casefold() in names:
+            repeats += 1
+            name = f"{stem}_{repeats}"
+        names[name.casefold()] = known.setdefault(name.casefold(), name)
+    return list(names.values())
+
+
+def _types(
+    names: Mapping[str, None], options: CsvOptions, kept: Schema, known: Mapping[str, str]
+) -> dict[str, Any]:
     types = {name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins}
     types |= {name: bins.type for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
-    types |= options.types
-    columns = {
-        name: audit_of(name, [file.readings[name] for file in files], types.get(name), options.decimal)
-        for name in names
-    }
-    aggregates = {name: audit.aggregates() for name, audit in columns.items()}
-    order = list(names)
-    for file, start in product(files, range(0, len(order), _AUDIT_COLUMNS)):
-        block = order[start : start + _AUDIT_COLUMNS]
-        query = file.query((name, sql) for name in block for sql in aggregates[name])
-        with csv_errors(file.shown):
-            results = iter(connection.execute(query, file.arguments).fetchall()[0])
-        for name in block:
-            columns[name].add(list(islice(results, len(aggregates[name]))), file.shown)
-    readings = {}
-    for name, audit in columns.items():
-        readings[name], doubt = audit.verdict(options.null_values)
-        if doubt:
-            warn(doubt)
-    return readings
-
-
-def _write(connection: Any, files: Sequence[CsvFile], readings: Mapping[str, Reading], path: str) -> None:
-    schema = pa.schema((name, reading.type) for name, reading in readings.items())
-    labels = [name for name, reading in readings.items() if reading.type == pa.string()]
-    with pq.ParquetWriter(path, schema, use_dictionary=labels, compression="lz4") as writer:
-        for file in files:
-            query = file.query((name, reading.sql) for name, reading in readings.items())
-            rows = 0
-            with csv_errors(file.shown):
-                result = connection.sql(query, params=file.arguments)
-                for batch in result.to_arrow_reader(min(max(_BATCH_CELLS // len(schema), 2048), 1 << 16)):
-                    arrays = [_cast(*pair, file.shown) for pair in zip(batch.columns, schema, strict=True)]
-                    writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=schema))
-                    rows += batch.num_rows
-            if rows != file.rows:
-                raise DataError(f"cannot read {file.shown} as CSV: DuckDB finds {rows:,} of its {file.rows:,} rows")
-
-
-def _cast(array: pa.Array, field: pa.Field, shown: str) -> pa.Array:
-    try:
-        cast = pa.nulls(len(array)) if field.type == pa.null() else array.cast(field.type)
-        if field.type in (pa.float16(), pa.float32()):
-            lost = array.filter(pc.not_equal(pc.is_inf(array), pc.is_inf(cast.cast(pa.float64()))))
-            if len(lost):
-                raise pa.ArrowInvalid(f"{lost[0].as_py():g} is too large")
-    except pa.ArrowInvalid as error:
-        raise DataError(f"column {field.name!r} of {shown} does not fit the type {field.type}: {error}") from error
-    return cast
+    for name, spec in options.types.items():
+        if spec is not None:
+            require(name := known[str(name).casefold()], names)
+            types[name] = spec
+    return types

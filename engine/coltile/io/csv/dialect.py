@@ -1,135 +1,171 @@
-"""Hand a checked CSV file to DuckDB, whose sniffer finds the header and proposes the types."""
+"""A file's separator and quotes, and its text in the standard form that pyarrow parses.
 
-import glob
+pyarrow checks the number of fields but not the quotes: it reads `"a"b` as `ab`, and all that follows an open quote
+as one field. So the quoted fields of each block are found and checked here first.
+"""
+
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TextIO
 
-import pyarrow as pa
+import pyarrow.compute as pc
 
-from coltile.errors import DataError, warn
-from coltile.errors.extras import optional_module
-from coltile.errors.remedies import Message, Remedy
-from coltile.io.csv.column_types import Reading, proposed
-from coltile.io.csv.options import CsvOptions
-from coltile.io.csv.scanning import Table
-from coltile.types.limits import MAX_COLUMNS, check_limit
-
-_MOST_SNIFFER_BYTES = 2 << 30
-_TEXT = re.compile(r"'(?:[^']|'')*'|\bv\b")
-_LIKE_A_VALUE = re.compile(r"[-+]?\.?\d[-+\d.,:/ eTZ]*")
-_NEW_LINES = {"\n": r"\n", "\r\n": r"\r\n", "\r": r"\r"}
+MAX_RECORD_LENGTH = 2_000_000
+UNIT_SEPARATOR = "\x1f"
+"""It stands for a separator that pyarrow does not take, and for none at all in a file of one column."""
+_LEAST_FOR_ARROW = 10_000
 
 
-class CsvFile(NamedTuple):
-    """A file whose dialect is known."""
+class Record(NamedTuple):
+    """One of a file's first rows."""
 
-    shown: str
-    arguments: dict[str, Any]
-    """With these, DuckDB's `read_csv` gives the text of columns c0, c1 and so on."""
-    readings: dict[str, list[Reading]]
-    rows: int
-    header_doubt: Message | None
-    """What to warn of unless something else shows that the first line has the names."""
-
-    def query(self, name_sql: Iterable[tuple[str, str]]) -> str:
-        """A query over the file from SQL in terms of `v`, so that no column's name is ever part of one."""
-        places = {name: f"c{place}" for place, name in enumerate(self.readings)}
-        select = ", ".join(_of_column(sql, places[name]) for name, sql in name_sql)
-        return f"SELECT {select} FROM {_call('read_csv', self.arguments)}"
+    number: int
+    start: int
+    end: int
+    fields: list[str]
+    """Without their quotes, and without the spaces around them."""
+    spaced: set[bool]
+    """For the fields after the first that are neither quoted nor empty, whether they begin with a space."""
 
 
-def _of_column(sql: str, column: str) -> str:
-    return _TEXT.sub(lambda match: column if match[0] == "v" else match[0], sql)
+class Block(NamedTuple):
+    """Whole records, each of them after a line end."""
+
+    text: str
+    lines_before: int
+    quoted: list[str]
+    """Its quoted fields, each with its opening quote."""
+
+    def line_at(self, offset: int) -> int:
+        return self.lines_before + count_lines(self.text[:offset])
 
 
-@contextmanager
-def csv_errors(shown: str) -> Iterator[None]:
-    """Give DuckDB's finding, but not its advice, which names options of its own."""
-    try:
-        yield
-    except (optional_module("duckdb", "csv").Error, pa.ArrowException) as error:
-        lines = re.split("Possible|The search space|\n\n", str(error))[0].splitlines()
-        finding = " ".join(line.strip()[: 100 if line.startswith("Original") else 300] for line in lines[:6])
-        if "Out of Memory" in finding:
-            remedy = Message("Pass a larger ", Remedy("memory"))
-        else:
-            options = Message(Remedy("separator"), ", ", Remedy("quote"), " or ", Remedy("skip_rows"))
-            remedy = Message("Check its quotes, or pass ", options)
-        raise DataError(Message(f"cannot read {shown} as CSV: {finding.rstrip('.')}. ", remedy)) from error
+class BrokenLine(Exception):
+    """Its arguments are the line's number, and the fault in words that follow it."""
 
 
-def _call(function: str, arguments: Mapping[str, Any]) -> str:
-    return f"{function}($path, {', '.join(f'{key} = ${key}' for key in arguments if key != 'path')})"
+def count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
-def _run_sniffer(connection: Any, arguments: dict[str, Any], limit: int) -> Any:
-    fields = "HasHeader, Columns, DateFormat, TimestampFormat"
-    connection.execute(f"SET memory_limit = '{limit}B'")
-    try:
-        return connection.execute(f"SELECT {fields} FROM {_call('sniff_csv', arguments)}", arguments).fetchall()[0]
-    except optional_module("duckdb", "csv").OutOfMemoryException:
-        # Each column needs its share, and DuckDB does not say how much.
-        if limit >= _MOST_SNIFFER_BYTES:
-            raise
-        return _run_sniffer(connection, arguments, 2 * limit)
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quote: str
+    """Empty where nothing is quoted."""
+    backslash: bool = False
+    """Whether a quote inside quotes can follow a backslash, besides being doubled."""
+    padded: bool = False
+    """Whether the spaces around separators are no part of the fields."""
 
+    @property
+    def delimiter(self) -> str:
+        """The separator in blocks."""
+        return self.separator if len(self.separator.encode()) == 1 else UNIT_SEPARATOR
 
-def sniff(connection: Any, table: Table, shown: str, options: CsvOptions, limit: int) -> CsvFile:
-    """Find the header and propose the types, and warn of all that is in doubt about the file's lines."""
-    syntax, width = table.guess.syntax, table.guess.width
-    check_limit(f"columns in {shown}", width, MAX_COLUMNS)
-    fixed = {
-        "path": glob.escape(table.path),
-        "delim": syntax.separator,
-        "quote": syntax.quote,
-        "escape": syntax.escape,
-        "new_line": _NEW_LINES[table.ending],
-        "skip": 0,
-        # A row that begins with "#" is data: DuckDB could take it for a comment and drop it.
-        "comment": "",
-        "nullstr": list({"", *options.null_values}),
-        "hive_partitioning": False,
-    }
-    given = {} if options.header is None else {"header": options.header}
-    with csv_errors(shown):
-        arguments = fixed | given | {"decimal_separator": options.decimal, "sample_size": -1}
-        header, columns, *formats = _run_sniffer(connection, arguments, limit)
-    if len(columns) != width:
-        raise DataError(f"cannot read {shown} as CSV: DuckDB finds {len(columns):,} of its {width:,} columns")
-    for doubt in (*table.doubts, *_header_doubts(table, shown, options, header)):
-        warn(doubt)
-    text = {f"c{place}": "VARCHAR" for place in range(width)}
-    guessed = header and options.header is None and table.records > 1
-    return CsvFile(
-        shown,
-        fixed | {"header": header, "columns": text, "auto_detect": False},
-        {c["name"]: proposed(c["type"], [f for f in formats if f], options.decimal) for c in columns},
-        table.records - header,
-        _unproven_header(table, shown, columns) if guessed else None,
-    )
+    @cached_property
+    def _parts(self) -> tuple[str, str, str]:
+        """Regular expressions for what ends a field, for a quote, and for the spaces that may stand around one."""
+        end = rf"{re.escape(self.separator)}|\r|\n"
+        return end, re.escape(self.quote) or "(?!)", "" if " " in self.separator else " *+"
 
+    def _inside(self, backslash: bool) -> str:
+        quote = re.escape(self.quote or '"')
+        if backslash:
+            return rf"(?:[^{quote}\\]++|\\[\s\S]|{quote}{quote})*+"
+        return f"[^{quote}]*+(?:{quote}{quote}[^{quote}]*+)*+"
 
-def _header_doubts(table: Table, shown: str, options: CsvOptions, header: bool) -> Iterator[Message]:
-    if not header and options.header is None:
-        found = (
-            f"no header was found in {shown}, so {table.first.shown} is its first row and the columns are numbered"
+    def _unescaped(self, inside: str) -> str:
+        """The inside of a quoted field, with its quotes doubled instead."""
+        escape = rf"\\([\\{re.escape(self.quote)}])"
+        return re.sub(escape, lambda found: "\\" if found[1] == "\\" else 2 * self.quote, inside)
+
+    def records(self, text: str) -> Iterator[Record]:
+        """A lenient reading for finding the layout. It takes either escape, and a broken quote for text."""
+        end, quote, spaces = self._parts
+        inside = f"(?:({self._inside(False)})|({self._inside(True)}))"
+        field = rf"(?:{spaces}{quote}{inside}{quote}{spaces}|((?:(?!{end}).)*+))(\r\n|{end}|\Z)"
+        record = Record(0, 0, 0, [], set())
+        for found in re.finditer(field, text):
+            doubled, escaped, bare, ending = found.groups()
+            if bare and record.fields:
+                record.spaced.add(bare.startswith(" "))
+            quoted = self._unescaped(escaped) if escaped else doubled or ""
+            record.fields.append((bare or quoted.replace(2 * self.quote, self.quote)).strip())
+            if ending != self.separator:
+                yield record._replace(end=found.end())
+                record = Record(record.number + 1, found.end(), 0, [], set())
+
+    @cached_property
+    def _quoted_field(self) -> re.Pattern[str]:
+        end, quote, spaces = self._parts
+        return re.compile(
+            rf"({end}){spaces}({quote}{self._inside(self.backslash)})(?:({quote}){spaces}(?={end}|\Z))?"
         )
-        yield Message(
-            found, ". Pass ", Remedy("header", True), " if that line has the names, or ", Remedy("header", False)
-        )
-    if header and table.repeats:
-        found = f"the header of {shown} comes again ({table.repeats}), and was kept as a row there"
-        yield Message(found, ". If it was joined from several files, import those instead")
+
+    def _split(self, text: str) -> list[str]:
+        """Unquoted text, then for each quoted field: the mark before it, the field, its closing quote, more text.
+
+        The closing quote is None where there is none at the field's end.
+        """
+        if not self.quote or self.quote not in text or (len(text) > _LEAST_FOR_ARROW and self._is_plain(text)):
+            return [text]
+        return self._quoted_field.split(text)
+
+    def _is_plain(self, text: str) -> bool:
+        """Whether its quotes only enclose fields of one line that need no change. Arrow tells that far sooner."""
+        if self.backslash or self.padded or self.delimiter != self.separator:
+            return False
+        quote, separator = (rf"\x{ord(mark):02x}" for mark in (self.quote, self.separator))
+        field = rf"(?:{quote}(?:[^{quote}\r\n]|{quote}{quote})*{quote}|[^{quote}{separator}\r\n]*)"
+        return bool(pc.match_substring_regex(text, rf"^(?:[{separator}\r\n]{field})*$").as_py())
+
+    def blocks(self, file: TextIO, length: int, lines_before: int) -> Iterator[Block]:
+        """The rest of a file, about `length` characters at a time, without the blank lines at its end."""
+        line_ends = "\n"
+        while text := file.read(length):
+            pieces = self._whole_records(line_ends + text, file, lines_before)
+            text = self._standard(pieces).removesuffix("\x1a")
+            records = text.rstrip("\r\n")
+            line_ends = text[len(records) :]
+            if records:
+                yield Block(records, lines_before, pieces[2::4])
+            lines_before += count_lines(records)
+
+    def _whole_records(self, text: str, file: TextIO, lines_before: int) -> list[str]:
+        """The split of `text` and of as much more of the file as ends its last record."""
+        line = file.readline(MAX_RECORD_LENGTH)
+        if len(line) == MAX_RECORD_LENGTH:
+            raise BrokenLine(lines_before + count_lines(text), f"is longer than {MAX_RECORD_LENGTH:,} characters")
+        lines, room = [text + line], MAX_RECORD_LENGTH
+        pieces = last = self._split(lines[0])
+        while _ends_in_quotes(last) and (line := file.readline(MAX_RECORD_LENGTH)) and len(line) < room:
+            lines.append(line)
+            room -= len(line)
+            last = self._split(f"\n{self.quote}{line}")
+        if len(lines) > 1:
+            pieces = self._split("".join(lines))
+        if not all(closing := pieces[3::4]):
+            opening = 4 * [*map(bool, closing)].index(False) + 2
+            fault = "whose end has text after it" if pieces[opening + 2] else "that is not closed"
+            number = lines_before + count_lines("".join(pieces[:opening]))
+            raise BrokenLine(number, f"opens a quote {fault}: {pieces[opening].splitlines()[0][:80]!r}")
+        return pieces
+
+    def _standard(self, pieces: list[str]) -> str:
+        if self.backslash:
+            pieces[2::4] = [self._unescaped(field) if "\\" in field else field for field in pieces[2::4]]
+        if self.delimiter != self.separator:
+            for unquoted in slice(0, None, 4), slice(1, None, 4):
+                pieces[unquoted] = [text.replace(self.separator, self.delimiter) for text in pieces[unquoted]]
+        if self.padded:
+            end = rf"[{re.escape(self.delimiter)}\r\n]"
+            padding = re.compile(rf" (?:(?<={end} ) *+| *+(?={end}|\Z))")
+            pieces[0::4] = [padding.sub("", text) for text in pieces[0::4]]
+        return "".join(pieces)
 
 
-def _unproven_header(table: Table, shown: str, columns: list[dict[str, str]]) -> Message | None:
-    """A header shows by having words above numbers or times. Without that, DuckDB assumes one."""
-    typed = [column["name"] for column in columns if column["type"] != "VARCHAR"]
-    if 2 * sum(bool(_LIKE_A_VALUE.fullmatch(name)) for name in typed) < len(typed):
-        return None
-    found = f"{table.first.shown} was taken for the header of {shown}, though it looks like the rows"
-    as_names, as_data = Remedy("header", True), Remedy("header", False)
-    lower = Message(Remedy("skip_rows"), " if the names are further down")
-    return Message(found, ". Pass ", as_names, " if it has the names, ", as_data, " if it is a row, or ", lower)
+def _ends_in_quotes(pieces: list[str]) -> bool:
+    return len(pieces) > 1 and not pieces[-2] and not pieces[-1]

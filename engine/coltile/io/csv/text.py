@@ -6,7 +6,9 @@ import lzma
 import shutil
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 import pyarrow as pa
 from fsspec.compression import compr
@@ -19,15 +21,13 @@ from coltile.io.web import without_query
 
 
 def plain_text(location: Location, encoding: str, copy: str) -> str:
-    """The path of the file as local, uncompressed UTF-8, which DuckDB reads without any extension.
+    """The path of the file as local, uncompressed UTF-8, which is quick to read twice.
 
     A file that is not so already is written to the path `copy`.
     """
     name = without_query(location.path)
     compression = "zstd" if name.endswith(".zst") else infer_compression(name)
-    # DuckDB's patterns take a backslash for the end of a folder's name, and it cannot be escaped.
-    plain = not (compression or "\\" in location.path)
-    if location.local and plain and codecs.lookup(encoding).name == "utf-8":
+    if location.local and not compression and codecs.lookup(encoding).name == "utf-8":
         return location.path
     with storage_errors("read", location), open(copy, "w", encoding="utf-8", newline="") as target:
         try:
@@ -40,6 +40,21 @@ def plain_text(location: Location, encoding: str, copy: str) -> str:
         except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(f"{location} is damaged: {error}") from error
     return copy
+
+
+@contextmanager
+def open_text(path: str, shown: str) -> Iterator[TextIO]:
+    """A file from `plain_text`, with its line endings as they are."""
+    try:
+        with storage_errors("read", Location.of(path)), open(path, encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeError as error:
+        raise not_utf8(shown, str(error)) from error
+
+
+def not_utf8(shown: str, cause: str) -> DataError:
+    remedy = Message("Pass ", Remedy("encoding"), ", such as 'cp1252' or 'utf-16'")
+    return DataError(Message(f"{shown} is not UTF-8 ({cause}). ", remedy))
 
 
 def _unpacked(raw: Any, compression: str | None, location: Location) -> Any:

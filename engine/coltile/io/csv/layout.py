@@ -1,0 +1,237 @@
+"""Find a file's separator, quotes and header from its first records."""
+
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from typing import TextIO
+
+from coltile.errors import DataError
+from coltile.errors.remedies import Message, Remedy
+from coltile.io.csv.dialect import MAX_RECORD_LENGTH, UNIT_SEPARATOR, BrokenLine, Dialect, Record, count_lines
+from coltile.io.csv.options import CsvOptions
+from coltile.io.csv.spellings import kind_of_text, shape_of
+from coltile.io.csv.text import not_utf8, open_text
+from coltile.types.limits import MAX_COLUMNS, check_limit
+
+AROUND_NAMES = ' "\ufeff'
+"""What a header that comes again may have gained, where files were joined."""
+_SEPARATORS = "\t,;|"
+_SAMPLE_RECORDS, _SAMPLE_FIELDS = range(8, 200), 10_000
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]* *[\r\n]', re.IGNORECASE)
+_IN_APOSTROPHES = re.compile(r"(^|[,;\t|]) *'([^']|'')*' *([,;\t|]|$)")
+_COMMA_IN_TEXT = re.compile(r"(?<!\d),|,(?!\d)")
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: str
+    shown: str
+    dialect: Dialect
+    start: int
+    """The characters before the first row."""
+    width: int
+    """The fields of a row, which may have spare ones past the header's."""
+    header: list[str] | None
+    typed: set[int]
+    """The columns whose first rows hold numbers, dates or the like."""
+
+
+def find_layout(path: str, shown: str, options: CsvOptions, known: Collection[str]) -> Layout | None:
+    """None for a file without any record. A line that has most of the `known` names, in lower case, is a header."""
+    with open_text(path, shown) as file:
+        text = "".join(islice(file, options.skip_rows or 0)) + file.read(2 * MAX_RECORD_LENGTH)
+        if "\0" in text[:4]:
+            raise not_utf8(shown, "it has zero bytes")
+        dialect, records = _find_dialect(text, shown, options)
+        if not records:
+            return None
+        check_limit(f"columns in {shown}", width := _usual_width(records), MAX_COLUMNS)
+        top = _Top(text, shown, options, records, width)
+        header, start = top.header_and_start(known)
+        padded = set().union(*(row.spaced for row in top.rows)) == {True}
+        dialect = replace(dialect, padded=padded, backslash=_needs_backslash(file, dialect, start))
+    typed = {place for place, kinds in enumerate(_kinds(top.rows, width)) if _is_typed(kinds)}
+    return Layout(path, shown, dialect, start, max(width, len(header or ())), header, typed)
+
+
+def _sample(text: str, dialect: Dialect, skipped: int) -> list[Record]:
+    """The first records that have a value. Those that start later than the longest record ends may be cut off."""
+    records, fields = list[Record](), 0
+    for record in (record for record in islice(dialect.records(text), skipped, None) if any(record.fields)):
+        enough = len(records) >= (_SAMPLE_RECORDS.start if fields > _SAMPLE_FIELDS else _SAMPLE_RECORDS.stop)
+        if enough or (records and record.start - records[0].start > MAX_RECORD_LENGTH):
+            break
+        records.append(record)
+        fields += len(record.fields)
+    return records
+
+
+def _usual_width(records: Sequence[Record]) -> int:
+    """Notes may outnumber the rows of a short table, and some values of a single column may have commas."""
+    widths = [len(record.fields) for record in records] or [1]
+    if 2 * (later := widths[len(widths) // 2 :]).count(1) >= len(later):
+        return widths[0]
+    return max(dict.fromkeys(widths), key=lambda width: (width - 1) * widths.count(width))
+
+
+def _misfits(records: Sequence[Record], quote: str) -> tuple[int, int]:
+    """The records of another width, and the quotes that are left in the fields."""
+    width, text = _usual_width(records), "".join(field for record in records for field in record.fields)
+    return sum(len(record.fields) != width for record in records), text.count(quote) if quote else 0
+
+
+def _find_dialect(text: str, shown: str, options: CsvOptions) -> tuple[Dialect, list[Record]]:
+    """The separator that leaves the fewest misfits. A tab is seldom text, and a comma often."""
+    hint, lines = _EXCEL_HINT.match(text), text[:10_000].splitlines()[1:-1]
+    given, skipped = options.separator or (hint and hint[1]), max(options.skip_rows or 0, bool(hint))
+    apostrophes = '"' not in text and len(lines) > 0 and all(map(_IN_APOSTROPHES.search, lines))
+    quote = options.quote if options.quote is not None else "'" if apostrophes else '"'
+    separators = [given] if given else [*(each for each in _SEPARATORS if each in text), UNIT_SEPARATOR]
+    samples = {each: _sample(text, Dialect(each, quote), skipped) for each in separators}
+    misfits = {each: _misfits(records, quote) for each, records in samples.items() if _usual_width(records) > 1}
+    best, *rivals = [each for each in misfits if misfits[each] == min(misfits.values())] or separators[-1:]
+    if rivals and best == "," and not any(map(_COMMA_IN_TEXT.search, samples[rivals[0]][-1].fields)):
+        best, *rivals = rivals
+    if rivals and best != "\t":
+        one, other = Remedy("separator", best), Remedy("separator", rivals[0])
+        raise DataError(Message(f"two separators split the lines of {shown} evenly. Pass ", one, " or ", other))
+    return Dialect(best, "" if quote in best else quote), samples[best]
+
+
+def _needs_backslash(file: TextIO, dialect: Dialect, start: int) -> bool:
+    """Whether a backslash comes before a quote anywhere, and the standard cannot read the file."""
+    file.seek(0)
+    texts = iter(lambda: file.read(MAX_RECORD_LENGTH) + file.readline(MAX_RECORD_LENGTH), "")
+    try:
+        if any("\\" in text and f"\\{dialect.quote}" in text for text in texts):
+            file.seek(0)
+            file.read(start)
+            deque(dialect.blocks(file, MAX_RECORD_LENGTH // 8, 0), maxlen=0)
+    except BrokenLine:
+        return bool(dialect.quote)
+    return False
+
+
+def _kinds(rows: Sequence[Record], width: int) -> list[Counter[str]]:
+    columns = zip(*(row.fields for row in rows if len(row.fields) == width), strict=True)
+    return [Counter(filter(None, map(kind_of_text, column))) for column in columns] or [Counter()] * width
+
+
+def _is_typed(kinds: Counter[str]) -> bool:
+    return 4 * kinds["word"] < kinds.total()
+
+
+def _are_years(fields: Sequence[str]) -> bool:
+    return bool(fields) and all(re.fullmatch(r"(19|20)\d\d", field) for field in fields)
+
+
+def _has_labels(record: Record) -> bool:
+    """Whether its numbers are years, or count up as the names of columns do."""
+    numbers = [field for field in record.fields if kind_of_text(field) == "number"]
+    steps = {int(b) - int(a) if (a + b).isdecimal() else 0 for a, b in pairwise(numbers)}
+    return _are_years(numbers) or numbers == ["0", "1"] or (len(numbers) > 2 and len(steps) == 1 and min(steps) > 0)
+
+
+class _Top:
+    """The first records as `notes`, the `first` of the table, and the `rows` below it."""
+
+    def __init__(self, text: str, shown: str, options: CsvOptions, records: list[Record], width: int) -> None:
+        self._text, self._shown, self._options, self._width = text, shown, options, width
+        notes = self._count_notes(records) if options.skip_rows is None else 0
+        self.notes, self.first = records[:notes], records[notes]
+        names = [field.strip(AROUND_NAMES) for field in self.first.fields]
+        self.rows = [row for row in records[notes:] if [field.strip(AROUND_NAMES) for field in row.fields] != names]
+
+    def _count_notes(self, records: Sequence[Record]) -> int:
+        """A header names most columns that have values. The first may go without a name, as an index does."""
+        rows = [record.fields for record in records[len(records) // 2 :] if len(record.fields) == self._width]
+        used = [place for place in range(1, self._width) if any(row[place] for row in rows)]
+        for count, fields in enumerate(record.fields for record in records):
+            fits = len(fields) > max(used, default=self._width > 1) and not any(fields[self._width :])
+            if fits and (
+                2 * sum(bool(fields[at]) for at in used) > len(used) or not used or self._options.header is False
+            ):
+                return count
+        return 0
+
+    def _compare(self, record: Record, rows: Sequence[Record]) -> tuple[list[str], list[str]]:
+        """The fields that stand above another kind of value, and those that stand above their own kind."""
+        names, values = [], []
+        for field, kinds in zip(record.fields, _kinds(rows, self._width), strict=False):
+            if (kind := kind_of_text(field)) not in (None, "word") and (kind in kinds or not rows):
+                values.append(field)
+            elif kind and _is_typed(kinds):
+                names.append(field)
+        return names, values
+
+    def _line(self, record: Record) -> str:
+        text = self._text[record.start : record.end].rstrip("\r\n")
+        return f"line {count_lines(self._text[: record.start]) + 1:,} of {self._shown}, {text[:80]!r},"
+
+    def header_and_start(self, known: Collection[str]) -> tuple[list[str] | None, int]:
+        """The names, if there are any, and the offset of the first row."""
+        last_of_header = self.first
+        if self.rows and self._width > 1 and set("".join(self.rows[0].fields)) <= set("-="):
+            last_of_header = self.rows.pop(0)
+        names, values = self._compare(self.first, self.rows)
+        if (is_header := self._options.header) is None:
+            self._check_second_header()
+            familiar = sum(field.casefold() in known for field in self.first.fields)
+            is_header = 2 * familiar > len(known) or self._is_header(names, values)
+        if self.notes and len(names) <= len(values):
+            self._check_notes(is_header)
+        for note in self.notes[-1:]:
+            logging.getLogger("coltile").info("%s is a note above the table", self._line(note))
+        if is_header:
+            fields = self.first.fields
+            return (fields if any(fields[self._width :]) else fields[: self._width]), last_of_header.end
+        # The blank lines above the first value of a single column are nulls.
+        return None, 0 if self._width == 1 and not self._text[: self.first.start].strip(
+            '\r\n"'
+        ) else self.first.start
+
+    def _check_notes(self, above_header: bool) -> None:
+        """Where no types show the header, lines are skipped only if they cannot be part of the table."""
+        note = self.notes[-1]
+        set_apart = note.end < self.first.start
+        title = len(note.fields) == self._width > 2 and not any(note.fields[1:])
+        if not (note.fields[0].startswith("#") or (above_header and (set_apart or title))):
+            found = f"{self._line(note)} does not have a field for each column below it. Pass "
+            as_note, as_table = Remedy("skip_rows", self.first.number), Remedy("skip_rows", self.notes[0].number)
+            remedy = Message(as_note, " if it is a note, or else ", as_table, " or another ", Remedy("separator"))
+            raise DataError(Message(found, remedy))
+
+    def _check_second_header(self) -> None:
+        if len(self.rows) < 2:
+            return
+        second, *below = self.rows
+        names, values = self._compare(second, below)
+        words = {name for name in names if not re.search(r"\d", name)}
+        alone = len(second.fields) == self._width and not any(words.intersection(row.fields) for row in below)
+        if words and alone and not values and (len(names) * len(below) > 3 or not all(second.fields)):
+            found = f"{self._line(second)} looks like units or a second header. Delete it, or pass "
+            as_names, as_row = Remedy("skip_rows", second.number), Remedy("header", True)
+            raise DataError(Message(found, as_names, " if it has the names, or ", as_row, " if it is a row"))
+
+    def _is_header(self, names: list[str], values: list[str]) -> bool:
+        if len(names) > len(values):
+            return True
+        if values:
+            labels, alike = _has_labels(self.first), sum(map(_has_labels, self.rows))
+            if labels and (names or (len(values) > 1 and _are_years(values) and self.rows and not alike)):
+                return True
+            if not names and (not labels or alike == len(self.rows)):
+                return False
+        else:
+            columns = zip(self.first.fields, *(row.fields for row in self.rows), strict=False)
+            if (
+                2 * sum(bool(name) and shape_of(name) in map(shape_of, below) for name, *below in columns)
+                < self._width
+            ):
+                return True
+        found = f"{self._line(self.first)} may be the header or a row. Pass "
+        split = Message(", or ", Remedy("separator"), " if it has several fields") if self._width == 1 else ""
+        raise DataError(Message(found, Remedy("header", True), " or ", Remedy("header", False), split))
