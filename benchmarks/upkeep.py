@@ -23,7 +23,7 @@ def new_column(work, stored, wider, name, folder):
 
     def update():
         new = wider.select(name)
-        new.bin(new.fit_bins()).save(store, mode="update")
+        new.bin(new.fit_bins()).save(store, mode="update", by_position=True)
 
     def drop():
         """So that the next turn adds the column again, and does not replace it."""

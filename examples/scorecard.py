@@ -45,7 +45,7 @@ def scorecard(folder):
     card = {name: woe[woe["feature"] == name].reset_index(drop=True) for name in features}
 
     def looked_up(rows, column):
-        codes = rows.bin(bins).to_arrow()
+        codes = rows.bin(bins).codes().to_arrow()
         return np.column_stack([card[name][column].to_numpy()[codes[name]] for name in features]), codes["bad"]
 
     model = LogisticRegression().fit(*looked_up(train, "woe"))

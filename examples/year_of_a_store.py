@@ -28,7 +28,7 @@ def live_a_year(path):
     # Raw rows get the store's bins. New aircraft get codes of their own, and a warning tells what else is lost.
     for number in range(2, 13):
         with warnings.catch_warnings(record=True, action="always") as told:
-            store = month(number).save(path, mode="append", new_categories="extend")
+            store = month(number).save(path, mode="append")
         if number == 7:
             print(*(f"July: {warning.message}" for warning in told), sep="\n")
     print(f"December: {store.count():,} flights of {len(store.bins['tailnum'].categories):,} aircraft")
@@ -53,7 +53,7 @@ def live_a_year(path):
 
 
 def check_with_pandas(store, drift):
-    frame, stored = year.to_pandas(), store.to_arrow().to_pandas()
+    frame, stored = year.to_pandas(), store.codes().to_arrow().to_pandas()
     frame["speed"] = frame["distance"] / frame["air_time"] * 60
     codes = {}
     for name, bins in store.bins.items():

@@ -1,6 +1,7 @@
 """The Dataset: an immutable plan over rows that it does not hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -22,22 +23,23 @@ from coltile.jobs.append import append
 from coltile.jobs.count import count
 from coltile.jobs.describe import describe, head
 from coltile.jobs.fit import Fit, fit_bins
-from coltile.jobs.fit_options import chosen_edges, columns_to_fit, numeric_limits
-from coltile.jobs.histogram import histogram
+from coltile.jobs.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
+from coltile.jobs.histogram import audited, histogram
 from coltile.jobs.save import check_options, save
 from coltile.jobs.time_folds import time_folds
 from coltile.jobs.update import update
-from coltile.jobs.write_parquet import check_writable, write_parquet
+from coltile.jobs.write_parquet import writable, write_parquet
 from coltile.ops.hashing import salt
 from coltile.plan import building, choosing, concatenating, joining, scoring
 from coltile.plan.plan import Plan
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.tables import arrow_plan
+from coltile.plan.values import for_export, unbinned
 from coltile.present.display import Displayed, Summary
 from coltile.present.text import printable
-from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.table.concat import concat as concat_batches
+from coltile.table.export import Export
 from coltile.table.expr import Expr
 from coltile.table.histogram import Histogram, histogram_inputs
 from coltile.table.streams import rebatch, spelled_slices
@@ -62,8 +64,8 @@ class Dataset(Displayed):
 
     @property
     def schema(self) -> pa.Schema:
-        """The columns, in which a binned one has the type of its codes."""
-        return self._plan.schema.to_arrow()
+        """That of `to_arrow()`."""
+        return Export(for_export(self._plan).schema).schema
 
     @property
     def bins(self) -> Bins | None:
@@ -110,6 +112,10 @@ class Dataset(Displayed):
         """Replace each column that `bins` names by its codes. A binned one is recoded, if `bins` are coarser."""
         return self._with(building.bin(self._plan, bins))
 
+    def codes(self) -> "Dataset":
+        """Each binned column as plain unsigned integers, with 0 for missing."""
+        return self._with(building.codes(self._plan))
+
     def with_predictions(self, model: Predictor, name: str = "prediction", *, margin: bool = False) -> "Dataset":
         """Add what `model.predict` gives, from raw or binned features, which stay as they are.
 
@@ -144,10 +150,7 @@ class Dataset(Displayed):
         return [(self._with(train), self._with(test)) for train, test in pairs]
 
     def split(self, name: str, threshold: Any, *, missing: str = "left") -> tuple["Dataset", "Dataset"]:
-        """The rows below a threshold in raw units, or with one of a set of labels, and the others.
-
-        For a binned column, the threshold must be an edge.
-        """
+        """The rows below a threshold or with one of a set of values, and the others."""
         left, right = building.split(self._plan, name, threshold, missing)
         return self._with(left), self._with(right)
 
@@ -164,8 +167,10 @@ class Dataset(Displayed):
         )
         on = joining.checked_keys(self._plan.schema, other.schema, on, how)
         budget = self._query.runner(()).resources.budget
-        rows = joining.held_table(hold.stream(other.runner()), other.schema, budget)
-        return self._with(joining.join(self._plan, rows, other.schema, on, how))
+        runner = audited(replace(other, plan=unbinned(other.plan, on)).runner())
+        schema = runner.unresolved.schema.without_raw()
+        rows = joining.held_table(hold.stream(runner), schema, budget)
+        return self._with(joining.join(self._plan, rows, schema, on, how))
 
     def time_folds(self, k: int, *, by: str, gap: Any = None) -> list[tuple["Dataset", "Dataset"]]:
         """`k` pairs of (train, test), from `k` + 1 ranges of time with near-equal rows. One pass finds them.
@@ -204,9 +209,13 @@ class Dataset(Displayed):
         A column with at most `max_bins` distinct values gets a bin for each. Others get near-equal bins from a
         sample of about `sample_rows` that are neither missing nor zero. Strings, binary and dictionaries are
         categorical, as are those named. `edges` gives columns the lowest values of their second and later bins.
-        With `other`, the labels that get no code of their own share one, apart from the missing code.
+        Categories past `max_categories` share a code, which with `other` is there for unseen ones in any case.
         """
-        schema, categorical = self._plan.schema, frozenset(as_names(categorical))
+        categorical = frozenset(as_names(categorical))
+        columns = None if columns is None else as_names(columns)
+        named = [*(columns or ()), *(edges if isinstance(edges, Mapping) else ())]
+        query = replace(self._query, plan=unbinned(self._plan, named))
+        schema = query.schema
         chosen = chosen_edges(schema, edges, categorical)
         names = columns_to_fit(schema, columns, categorical, chosen)
         sink = Fit(
@@ -216,7 +225,8 @@ class Dataset(Displayed):
             salt(whole_number("seed", seed), "fit", self._plan.draws),
             whole_number("sample_rows", sample_rows, 1),
         )
-        return fit_bins(self._query.runner(names), sink, chosen, bool(other))
+        check_options_apply(schema, names, sink.max_bins, bool(other), sink.zero_as_missing)
+        return fit_bins(query.runner(names), sink, chosen, bool(other))
 
     def histogram(
         self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
@@ -227,25 +237,29 @@ class Dataset(Displayed):
 
     def collect(self) -> ColumnStore:
         """All rows in this process: on the job's device, or on the host if this process has no GPU."""
-        batches = hold.collect(self._query.runner())
+        runner = audited(self._query.runner())
+        batches = hold.collect(runner)
         with batches[0].backend.activate():
-            return ColumnStore(batches[0] if len(batches) == 1 else concat_batches(batches))
+            rows = batches[0] if len(batches) == 1 else concat_batches(batches)
+        return hold.as_store(runner.unresolved, is_whole=True)(rows)
 
     def to_arrow(self) -> pa.Table:
-        """All rows as a table in this process. Codes are unsigned integers without nulls."""
+        """All rows in this process. A binned column has its values if the codes tell them, or its bins as text."""
         if not self._plan.schema.types:
             return self.collect().to_arrow()
-        return concat_tables(hold.collect(self._query.runner(), Batch.to_arrow))
+        query = replace(self._query, plan=for_export(self._plan))
+        return concat_tables(hold.collect(query.runner(), Export(query.schema)))
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""
         rows = whole_number("rows", rows, 1)
-        return map(ColumnStore, rebatch(hold.stream(self._query.runner()), rows))
+        return map(hold.as_store(self._plan), rebatch(hold.stream(self._query.runner()), rows))
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        schema = self.schema
-        batches = (each for batch in hold.stream(self._query.runner()) for each in spelled_slices(batch))
-        whole = (each for batch in batches for each in batch.to_arrow().to_batches())
+        query = replace(self._query, plan=for_export(self._plan))
+        export = Export(query.schema)
+        batches = (each for batch in hold.stream(query.runner()) for each in spelled_slices(export.decoded(batch)))
+        schema, whole = export.schema, (each for batch in batches for each in batch.to_arrow().to_batches())
         records = (piece for each in whole for piece in in_schema(each, schema))
         return pa.RecordBatchReader.from_batches(schema, records).__arrow_c_stream__(requested_schema)
 
@@ -258,21 +272,23 @@ class Dataset(Displayed):
         path: PathLike,
         *,
         mode: str = "create",
-        new_categories: str = "missing",
+        new_categories: str = "extend",
         match: str | None = None,
+        by_position: bool = False,
         drop: str | Iterable[str] = (),
         storage_options: Options = None,
     ) -> "Dataset":
         """Write a store atomically and return it opened. `mode` is "create", "overwrite", "append" or "update".
 
-        An append bins raw columns with the store's bins, and warns of what those lose. Labels that they lack are
-        missing, or with `new_categories="extend"` get codes after the old ones.
+        An append bins raw columns with the store's bins. Categories that those lack get codes after the old ones,
+        or with `new_categories="missing"` the missing code.
 
         An update adds or replaces these columns in a store that has the same rows in the same order, and removes
-        those in `drop`. `match` names a column of both, which must agree row by row.
+        those in `drop`. Rows that were not read from that store need `match`, a column of both that must agree row
+        by row, or `by_position=True`.
         """
         location, drop = Location.of(path, storage_options), as_names(drop)
-        check_options(mode, new_categories, match, drop)
+        check_options(mode, new_categories, match, drop, by_position)
         if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
         warn_of_store_name(location)
@@ -280,7 +296,7 @@ class Dataset(Displayed):
         plan = building.as_in_store(self._plan, change.base.schema, by_any_case=mode == "append")
         runner = self._with(plan)._query.runner()
         if mode == "update":
-            manifest = update(runner, change, match, drop)
+            manifest = update(runner, change, match, drop, by_position)
         elif mode == "append":
             runner, change = copies.for_append(runner, change)
             manifest = append(runner, change, new_categories)
@@ -291,12 +307,12 @@ class Dataset(Displayed):
     def write_parquet(self, path: PathLike, *, mode: str = "create", storage_options: Options = None) -> None:
         """Write a folder of Parquet files, whose names sort in row order. `mode` is "create" or "overwrite".
 
-        A binned column is refused, since its codes would pass for values.
+        A binned column is written as its values, and refused if its codes stand for several each.
         """
-        check_writable(self._plan.schema)
+        query = replace(self._query, plan=writable(self._plan))
         folder = ParquetFolder(location := Location.of(path, storage_options), mode)
         warn_of_parquet_name(location)
-        write_parquet(self._query.runner(), folder)
+        write_parquet(query.runner(), folder)
 
     # These describe the plan or hand it to Dask. Only a counting pass, where one is needed, runs at once.
 

@@ -66,7 +66,7 @@ def no_jobs(monkeypatch):
 
 
 def saved(path="store"):
-    return ct.open_store(path).to_arrow().to_pydict()
+    return ct.open_store(path).codes().to_arrow().to_pydict()
 
 
 def tree():
@@ -97,7 +97,7 @@ def test_append_takes_the_columns_and_bins_of_the_store(run, flags):
     run("build in.parquet store --keep y --drop n")
     pq.write_table(pa.table({"y": [5], "n": [1], "s": ["new"], "x": [100.0]}), "more.parquet")
     assert "appended 1 row, for 5" in run(f"build more.parquet store --append {flags}").out
-    assert saved() == {"x": [2, 0, 1, 2, 2], "s": [2, 1, 2, 3, 0], "y": [0, 1, 1, 0, 5]}
+    assert saved() == {"x": [2, 0, 1, 2, 2], "s": [2, 1, 2, 3, 4], "y": [0, 1, 1, 0, 5]}
 
 
 @pytest.mark.parametrize("origin", ["store", "bins.json"])
@@ -249,7 +249,7 @@ def test_a_folder_that_gained_a_column_and_a_store_builds_again(run):
     pq.write_table(TABLE.append_column("new", pa.array([1, 2, 1, 2])), "later.parquet")
     assert "null there with --missing-columns null," in run("build . store --overwrite", 1).err
     run("build . store --overwrite --missing-columns null")
-    assert ct.open_store("store").to_arrow()["new"].to_pylist() == [0, 0, 0, 0, 1, 2, 1, 2]
+    assert ct.open_store("store").codes().to_arrow()["new"].to_pylist() == [0, 0, 0, 0, 1, 2, 1, 2]
 
 
 @pytest.mark.parametrize(

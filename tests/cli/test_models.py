@@ -116,7 +116,6 @@ def test_a_store_or_csv_is_scored_as_parquet_is(run):
     run("train old model --label word --rounds 3 --folds 0 --param nthread=1")
     pyarrow.csv.write_csv(rows(0), "old.csv", pyarrow.csv.WriteOptions(quoting_style="none"))
     expected = ct.load_model("model").predict(rows(0), margin=True)
-    pytest.importorskip("duckdb")
     for source in "old.parquet", "old", "old.csv":
         run(f"score model {source} scores --name p --margin --overwrite")
         written = pq.read_table("scores")

@@ -35,23 +35,28 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def write(name, **columns):
-    if name.endswith(".csv"):
-        pytest.importorskip("duckdb")
     (pyarrow.csv.write_csv if name.endswith(".csv") else pq.write_table)(pa.table(columns), name)
     return name
 
 
 def saved(name):
-    return ct.open_store("store").to_arrow()[name].to_pylist()
+    return ct.open_store("store").codes().to_arrow()[name].to_pylist()
 
 
-def test_an_append_names_the_flag_that_keeps_new_labels(run):
+def test_an_append_keeps_new_categories_unless_it_is_told_not_to(run):
     write("more.parquet", id=[400], x=[1], zip=["new"], y=[0])
-    assert run("build more.parquet store --append").err == (
-        "coltile: warning: of 1 new rows, some have labels that the store's bins lack, which count as missing: "
-        "1 in 'zip' (such as 'new'); --extend gives new labels codes\n"
+    assert run("build more.parquet store --append --new-categories missing").err == (
+        "coltile: warning: of 1 new rows, some have values that the store's bins were not made for: 1 in 'zip'\n"
     )
-    assert saved("zip")[-1] == 0
+    assert run("build more.parquet store --append").err == ""
+    assert saved("zip")[-2:] == [0, 3]
+
+
+def test_drift_sees_what_the_bins_fold_away(run):
+    write("scaled.parquet", x=ROW % 2 * 100, zip=TABLE["zip"])
+    assert json.loads(run("drift store scaled.parquet --json", 3).out)["drifted"] == ["x"]
+    run("build scaled.parquet scaled --bins store")
+    assert json.loads(run("drift store scaled --json", 3).out)["drifted"] == ["x"]
 
 
 @pytest.mark.parametrize(("source", "flags"), [("more.parquet", "--extend"), ("more.csv", "--append --extend")])
@@ -72,21 +77,24 @@ def test_update_bins_new_columns_and_leaves_a_label_unbinned(run, source):
 
 
 def test_update_takes_given_bins_and_a_binned_key(run):
-    write("new.parquet", zip=TABLE["zip"], x=ROW * 0)
-    assert "replaced: x" in run("plan new.parquet store --update --match zip --bins store").out
-    run("build new.parquet store --update --match zip --bins store")
-    assert saved("x") == [1] * 400 and ct.open_store("store").bins["x"].num_codes == 3
+    write("new.parquet", x=TABLE["x"], zip=["e1"] * 400)
+    assert "replaced: zip" in run("plan new.parquet store --update --match x --bins store").out
+    run("build new.parquet store --update --match x --bins store")
+    assert saved("zip") == [2] * 400 and ct.open_store("store").bins["zip"].num_codes == 3
 
 
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("build short.parquet store --update", 1, "it has 400 rows and the new columns have 1"),
-        ("plan short.parquet store --update", 1, "it has 400 rows and the new columns have 1"),
+        ("build short.parquet store --update --by-position", 1, "it has 400 rows and the new columns have 1"),
+        ("plan short.parquet store --update --by-position", 1, "it has 400 rows and the new columns have 1"),
         ("build backwards.parquet store --update --match id", 1, "in row 0, column 'id' has 0 there and 399 here"),
         ("build backwards.parquet store --update --match di", 1, "no column 'di'"),
         ("build backwards.parquet store --update --match y", 1, "--match needs column 'y'"),
         ("build backwards.parquet store --update --match id --drop z", 1, "no column is left"),
+        ("build backwards.parquet store --update", 1, "with --match, or vouch for the order with --by-position"),
+        ("build in.parquet store --update --match id --keep x", 1, "'x' is binned in the store"),
+        ("build in.parquet other --new-categories missing", 2, "--new-categories goes with --append"),
         ("build in.parquet nowhere --update", 1, "there is no store at"),
         ("build in.parquet store --match id", 2, "--match has no meaning without --update"),
         ("build in.parquet store --update --extend", 2, "--extend and --update cannot be used together"),
@@ -110,7 +118,10 @@ def test_a_mistake_is_one_line_and_changes_nothing(run, tmp_path, line, status, 
 
 def test_a_store_of_copied_rows_counts_only_its_own_columns(run):
     ct.from_arrow(TABLE).select("id").take([0, 0, 1]).save("copies")
-    assert "1 binned column, 1 kept" in run(f"build {write('z.parquet', z=[1, 2, 3])} copies --update").out
+    assert (
+        "1 binned column, 1 kept"
+        in run(f"build {write('z.parquet', z=[1, 2, 3])} copies --update --by-position").out
+    )
 
 
 def test_compact(run):

@@ -74,7 +74,7 @@ def shaping(ds, folder):
 def upkeep(ds, folder):
     """An append that extends the categories, an update and a compaction."""
     first = binned(ds.filter(col("tree") != "elm")).save(folder)
-    with pytest.warns(ct.ColtileWarning, match="outside the range") as told:
+    with pytest.warns(ct.ColtileWarning, match="were not made for") as told:
         ds.with_columns(n=col("n") + 1).save(folder, mode="append", new_categories="extend")
     rows = ct.concat([first.select("row"), ds.select("row")]).with_columns(twice=col("row") * 2)
     rows.save(folder, mode="update", match="row", drop="x")
@@ -90,9 +90,9 @@ JOBS = {
     "count": lambda ds, _: ds.filter(col("x") > 0).count(),
     "fit_bins": lambda ds, _: ds.fit_bins(sample_rows=3_000).to_json(),
     "histogram": histogram,
-    "collect": lambda ds, _: binned(ds).collect().to_arrow(),
+    "collect": lambda ds, _: binned(ds).collect().codes().to_arrow(),
     "batches": lambda ds, _: [store.to_arrow() for store in ds.batches(3_333)],
-    "save": lambda ds, folder: binned(ds).save(folder).to_arrow(),
+    "save": lambda ds, folder: binned(ds).save(folder).codes().to_arrow(),
     "persist": lambda ds, _: ds.sample(0.5).persist().sample(2, replace=True).to_arrow(),
     "take": lambda ds, _: ds.take(INDEX).to_arrow(),
     "slice after filter": lambda ds, _: ds.filter(col("n") == 1).slice(-5, 5, -3).to_arrow(),

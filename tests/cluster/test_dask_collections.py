@@ -71,7 +71,7 @@ def test_from_dask_keeps_nulls_and_categories_across_empty_partitions(scheduler,
 def test_from_dask_joins_categories_that_differ_between_partitions(scheduler):
     trees = pd.DataFrame({"tree": ["oak", "elm", "ash", None, "oak", "yew"]})
     ds = ct.from_dask(dd.from_pandas(trees, npartitions=3).astype("category"))
-    assert ds.bin(ds.fit_bins()).to_arrow()["tree"].to_pylist() == [3, 2, 1, 0, 3, 4]
+    assert ds.bin(ds.fit_bins()).codes().to_arrow()["tree"].to_pylist() == [3, 2, 1, 0, 3, 4]
 
 
 def lazily(*columns, meta):
@@ -168,11 +168,11 @@ def test_to_dask_dataframe_has_the_same_types_in_every_partition(persisted, sche
     assert ct.from_dask(result).to_arrow().to_pydict() == values(frame.iloc[np.r_[0:100, 300:600]])
 
 
-def test_codes_go_out_as_plain_unsigned_integers(scheduler, frame):
+def test_an_array_holds_codes_and_a_frame_does_if_asked(scheduler, frame):
     ds = ct.from_arrow(frame, partition_rows=250).select("tree", "flag")
     binned = ds.bin(ds.fit_bins())
     expected = np.c_[np.repeat([3, 2, 0, 1], 150), np.r_[np.tile([2, 1], 300)[:-1], 0]].astype(np.uint8)
-    np.testing.assert_array_equal(binned.to_dask_dataframe().compute().to_numpy(), expected, strict=True)
+    np.testing.assert_array_equal(binned.codes().to_dask_dataframe().compute().to_numpy("u1"), expected)
     array = binned.to_dask_array()
     assert (array.shape, array.numblocks) == ((ROWS, 2), (3, 1))
     np.testing.assert_array_equal(array.compute(), expected, strict=True)

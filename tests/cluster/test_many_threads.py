@@ -24,7 +24,7 @@ def test_sixteen_threads_build_what_one_does(codec, tmp_path):
         expected = ds.fit_bins(sample_rows=3_000)
     with dask.config.set(num_workers=16):
         bins = ds.fit_bins(sample_rows=3_000)
-        saved = ds.bin(bins).save(tmp_path / "store").to_arrow()
+        saved = ds.bin(bins).save(tmp_path / "store").codes().to_arrow()
     assert bins == expected
     assert saved.equals(reference.binned(table, bins))
     if sysconfig.get_config_var("Py_GIL_DISABLED"):

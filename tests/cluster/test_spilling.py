@@ -76,7 +76,7 @@ def test_persisted_partitions_spill_from_device_to_host_to_disk_and_back(table, 
 
     partitions[:] = [data[str(place)] for place in range(8)]
     assert {partition.device for partition in partitions} == {device}
-    assert held.to_arrow() == binned.to_arrow()
+    assert held.codes().to_arrow() == binned.codes().to_arrow()
     assert np.array_equal(held.histogram()["x"].counts, binned.histogram()["x"].counts)
 
 

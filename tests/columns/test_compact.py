@@ -54,8 +54,8 @@ def test_a_column_takes_its_smallest_form_on_disk(device, tmp_path, distinct, co
     size = disk_bytes(tmp_path / "store") - disk_bytes(tmp_path / "overhead")
     assert size / rows == pytest.approx(bytes_a_row, rel=0.08)
     store = ct.open_store(tmp_path / "store", device=device)
-    np.testing.assert_array_equal(store.to_arrow()["x"], values + 1)
-    np.testing.assert_array_equal(store.slice(3, 10).to_arrow()["x"], values[3:10] + 1)
+    np.testing.assert_array_equal(store.codes().to_arrow()["x"], values + 1)
+    np.testing.assert_array_equal(store.slice(3, 10).codes().to_arrow()["x"], values[3:10] + 1)
     np.testing.assert_array_equal(store.histogram()["x"].counts, np.bincount(values + 1))
 
 
@@ -64,7 +64,7 @@ def test_sparse_rows_at_the_limits_of_each_gap_width(device, tmp_path, rare_rows
     values = np.full(70_000, np.nan)
     values[rare_rows] = 1
     store, _ = saved(pa.table({"x": values}), tmp_path / "store", device, partition_rows=70_000)
-    assert np.flatnonzero(store.to_arrow()["x"]).tolist() == rare_rows
+    assert np.flatnonzero(store.codes().to_arrow()["x"]).tolist() == rare_rows
 
 
 @pytest.fixture
@@ -98,26 +98,29 @@ def test_bundles_lose_nothing(bundled, tmp_path):
     index = np.random.default_rng(1).integers(0, 900, 500)
     store = ds.collect()
     for whole in (ds, store, ds.persist(), ds.save(tmp_path / "copy"), pickle.loads(pickle.dumps(store))):
-        reference.assert_same(whole.to_arrow(), table)
-        reference.assert_same(whole.take(index).to_arrow(), table.take(index))
-        reference.assert_same(whole.select("f5", "f1").to_arrow(), table.select(["f5", "f1"]))
-    reference.assert_same(ds.slice(299, 777, 3).collect().to_arrow(), table.take(np.arange(299, 777, 3)))
-    reference.assert_same(pa.concat_tables(batch.to_arrow() for batch in ds.batches(211)), table)
+        reference.assert_same(whole.codes().to_arrow(), table)
+        reference.assert_same(whole.take(index).codes().to_arrow(), table.take(index))
+        reference.assert_same(whole.select("f5", "f1").codes().to_arrow(), table.select(["f5", "f1"]))
+    reference.assert_same(ds.slice(299, 777, 3).collect().codes().to_arrow(), table.take(np.arange(299, 777, 3)))
+    reference.assert_same(pa.concat_tables(batch.codes().to_arrow() for batch in ds.batches(211)), table)
     reference.assert_same(
-        ds.with_columns(f1=ct.col("f5")).collect().to_arrow(), table.set_column(1, "f1", table["f5"])
+        ds.with_columns(f1=ct.col("f5").codes()).collect().codes().to_arrow(),
+        table.set_column(1, "f1", table["f5"]),
     )
-    assert ds.with_columns(f1=ct.col("f1").shift(5)).to_arrow()["f1"].equals(reference.shifted(table["f1"], 5))
+    assert (
+        ds.with_columns(f1=ct.col("f1").codes().shift(5)).to_arrow()["f1"].equals(reference.shifted(table["f1"], 5))
+    )
     matrix = store.select(*features_of(table)).to_layout("col")
     np.testing.assert_array_equal(matrix.backend.download(matrix.data), np.concatenate(table.columns[:-1]))
 
 
-def test_histogram_and_split_leave_bundles_unexpanded(bundled):
+def test_histograms_and_splits_of_bundles(bundled):
     ds, table = bundled
     with mock.patch.object(Bundle, "expand", side_effect=AssertionError("expanded")):
         found = ds.histogram(weights="w")
-        splits = {(name, to): ds.split(name, 0, missing=to) for name in ("f3", "f4") for to in ("left", "right")}
-        lefts = {key: left.histogram("f0")["f0"].counts for key, (left, _) in splits.items()}
-        rights = {key: right.select("w").to_arrow() for key, (_, right) in splits.items()}
+    splits = {(name, to): ds.split(name, 0, missing=to) for name in ("f3", "f4") for to in ("left", "right")}
+    lefts = {key: left.histogram("f0")["f0"].counts for key, (left, _) in splits.items()}
+    rights = {key: right.select("w").to_arrow() for key, (_, right) in splits.items()}
     for name, feature in ds.bins.items():
         np.testing.assert_array_equal(found[name].counts, reference.histogram(table[name], feature.num_codes))
         expected = reference.histogram(table[name], feature.num_codes, table["w"])
@@ -142,7 +145,7 @@ def test_a_bundle_of_more_than_256_values(device, tmp_path, features, levels):
     )
     store = ds.collect()
     assert store.nbytes == 2 * 6000
-    assert store.to_arrow().equals(table)
+    assert store.codes().to_arrow().equals(table)
 
 
 def test_more_colliding_features_than_open_bundles(tmp_path):
@@ -150,8 +153,8 @@ def test_more_colliding_features_than_open_bundles(tmp_path):
     ds, table = saved(
         pa.table({f"f{n}": rng.random(400) < 0.01 + n % 2 / 5 for n in range(300)}), tmp_path / "store"
     )
-    assert ds.to_arrow().equals(table)
-    assert ds.collect().to_arrow().equals(table)
+    assert ds.codes().to_arrow().equals(table)
+    assert ds.collect().codes().to_arrow().equals(table)
 
 
 @pytest.mark.parametrize("zero_as_missing", [False, True])
@@ -183,7 +186,7 @@ def test_the_feature_record(device, tmp_path, zero_as_missing):
         }
     for each in (store, store.take([9, 2, 3, 0])):
         assert {n: tuple(getattr(each.feature(n), field) for field in fields + flags) for n in columns} == expected
-    assert store.to_arrow().equals(table)
+    assert store.codes().to_arrow().equals(table)
     with pytest.raises(ColumnTypeError, match="not binned"):
         ct.from_arrow(table).collect().feature("dense")
 

@@ -154,7 +154,7 @@ def test_polars_and_duckdb_read_the_stream(collected, device):
     ds = ct.from_arrow(table, device=device, partition_rows=3)
     ds = ds.bin(ds.fit_bins("x"))
     source = ds.collect() if collected else ds
-    expected = [(2, "a", 1), (0, None, 2), (1, "b", None), (2, "a", 4)]
+    expected = [(3.0, "a", 1), (None, None, 2), (1.0, "b", None), (3.0, "a", 4)]
     assert polars.DataFrame(source).rows() == expected
     assert duckdb.connect().sql("select * from source").fetchall() == expected
     assert pa.table(source).schema == ds.schema

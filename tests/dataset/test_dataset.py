@@ -25,9 +25,9 @@ def test_a_dataset_is_immutable_and_knows_its_schema(ds):
     bins = ds.fit_bins(["label", "x"])
     binned = ds.bin(bins)
     assert (ds.schema, ds.bins, list(bins)) == (TABLE.schema, None, ["label", "x"])
-    assert binned.schema == pa.schema({"n": pa.int64(), "x": pa.uint8(), "label": pa.uint8()})
+    assert binned.codes().schema == pa.schema({"n": pa.int64(), "x": pa.uint8(), "label": pa.uint8()})
     assert (binned.bins, list(binned.select("x").bins), binned.select("n").bins) == (bins, ["x"], None)
-    reference.assert_same(pickle.loads(pickle.dumps(binned)).to_arrow(), reference.binned(TABLE, bins))
+    reference.assert_same(pickle.loads(pickle.dumps(binned)).codes().to_arrow(), reference.binned(TABLE, bins))
     reference.assert_same(ds.to_arrow(), TABLE)
 
 
@@ -177,7 +177,7 @@ def test_an_unknown_column_is_refused_at_plan_time(use):
         (lambda ds: ds.fit_bins("x", categorical="n"), ValueError, "not among the columns"),
         (lambda ds: ds.fit_bins(max_bins=2**25), ValueError, "past the limit"),
         (lambda ds: ds.take([100]), IndexError, "row 100 is out of range for 100 rows"),
-        (lambda ds: ds.map_batches(dict, reads="label", adds={"y": int}), TypeError, "bin column 'label' first"),
+        (lambda ds: ds.map_batches(dict, reads="label", adds={"y": int}), TypeError, "'label' is text: bin it"),
         (lambda ds: ds.map_batches(dict, reads="n", adds={"y": str}), TypeError, "'y'"),
         (lambda ds: ds.map_batches(dict, reads="n", adds=["y"]), ValueError, "a dict"),
         (lambda ds: ct.from_arrow(TABLE, memory=100).to_arrow(), MemoryError, "memory=100 bytes"),

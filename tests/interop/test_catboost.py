@@ -183,7 +183,7 @@ def test_early_stopping_keeps_the_best_round(table, ds):
         np.argmin(errors),
         np.argmin(errors) + 4,
     )
-    found = np.abs(model.predict(held) - held.to_arrow()["y"].to_numpy()).mean()
+    found = np.abs(model.predict(held) - held.codes().to_arrow()["y"].to_numpy()).mean()
     assert model.best_score == min(errors) == pytest.approx(found, abs=1e-5)
     last = train(rows, params={"use_best_model": False}, evals=[held], evals_result=history)
     assert (last.best_iteration, last.best_score) == (None, history["valid_0"]["RMSE"][-1])
@@ -203,7 +203,7 @@ def test_the_best_score_is_that_of_the_last_round_kept(ds, params, options):
     rows, held = ds.slice(0, 150), ds.slice(150, 400)
     for earlier in None, train(rows, rounds=1):
         model = train(rows, "y", {"learning_rate": 1, **params}, 30, evals=[held], init_model=earlier, **options)
-        found = np.sqrt(np.mean((model.predict(held) - held.to_arrow()["y"].to_numpy()) ** 2))
+        found = np.sqrt(np.mean((model.predict(held) - held.codes().to_arrow()["y"].to_numpy()) ** 2))
         assert model.best_score == pytest.approx(found, abs=1e-5)
 
 

@@ -47,7 +47,7 @@ def way_in(request, monkeypatch):
 
 def test_the_dataset_has_a_bin_for_each_code(way_in, device, tmp_path):
     ds = widths(device)
-    built, table = ctl.dataset(ds, label="y", weight="w"), ds.to_arrow()
+    built, table = ctl.dataset(ds, label="y", weight="w"), ds.codes().to_arrow()
     assert (built.reference.template is not None) == (way_in == "file")
     assert built.get_feature_name() == list(ds.bins)
     np.testing.assert_array_equal(built.get_field("label"), table["y"].to_numpy().astype(np.float32))
@@ -151,7 +151,7 @@ def test_rows_that_differ_from_their_count_are_an_error(way_in, change):
 def test_one_row_trains_and_no_file_is_left(tmp_path, monkeypatch):
     ds = widths().slice(1, 2)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert ctl.train(PARAMS, ds, label="y").predict(ds) == pytest.approx(ds.to_arrow()["y"].to_numpy())
+    assert ctl.train(PARAMS, ds, label="y").predict(ds) == pytest.approx(ds.codes().to_arrow()["y"].to_numpy())
     assert not list(tmp_path.iterdir())
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.raises(errors.StorageError, match="TMPDIR"):

@@ -39,12 +39,13 @@ def test_decimals_have_the_codes_of_the_narrow_floats_that_they_round_to(device,
     narrow = ct.from_arrow(pa.table({"x": (TENTHS - 1).round(1).astype(dtype)}), device=device)
     bins = narrow.fit_bins(**options)
     wide = np.where(TENTHS == 1, 1e-60, (TENTHS - 1).round(1))
-    expected = narrow.bin(bins).to_arrow()["x"].to_pylist()
+    expected = narrow.bin(bins).codes().to_arrow()["x"].to_pylist()
     assert len(set(expected)) == 20
     exact = pa.array([decimal.Decimal(f"{value:.1f}") for value in wide])
     for column in (pa.array(wide), pa.array(wide).dictionary_encode(), exact):
         assert (
-            ct.from_arrow(pa.table({"x": column}), device=device).bin(bins).to_arrow()["x"].to_pylist() == expected
+            ct.from_arrow(pa.table({"x": column}), device=device).bin(bins).codes().to_arrow()["x"].to_pylist()
+            == expected
         )
 
 
@@ -169,7 +170,8 @@ def test_booster_input_keeps_the_index_and_drops_what_the_bins_call_missing(trai
     assert (list(given.columns), list(given.index)) == (["a%5B0%5D", "tree"], [7, 3])
     assert given.isna().to_numpy().tolist() == [[True, True], [False, False]]
     np.testing.assert_allclose(trainer.raw(model.booster, given), model.predict(frame), atol=1e-5)
-    for codes in (ds, ds.collect()):
+    ranges = binned(table, max_bins=2)
+    for codes in (ranges, ranges.collect(), ds.codes()):
         with pytest.raises(errors.ColumnTypeError, match="holds codes"):
             model.booster_input(codes)
 

@@ -162,8 +162,8 @@ def test_predictions_are_a_column_beside_raw_or_binned_features(either, table, b
         assert scored.schema == ds.schema.append(pa.field("prediction", pa.float32()))
         store = scored.collect()
         assert store["prediction"].device == device
-        assert store.to_arrow().drop_columns("prediction") == ds.to_arrow()
-        np.testing.assert_allclose(store.to_arrow()["prediction"], expected, rtol=1e-6)
+        assert store.codes().to_arrow().drop_columns("prediction") == ds.codes().to_arrow()
+        np.testing.assert_allclose(store.codes().to_arrow()["prediction"], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("kept", [[], ["x"], FEATURES])
@@ -245,7 +245,7 @@ def test_categories_that_were_added_after_the_training_are_missing(either, table
     expected = boosters_scores("xgboost", either, pa.concat_tables([table, newer]), margin=True)
     scored = store.with_predictions(either, margin=True)
     assert scored.bins == store.bins
-    np.testing.assert_array_equal(scored.to_arrow()["prediction"], expected)
+    np.testing.assert_array_equal(scored.codes().to_arrow()["prediction"], expected)
     np.testing.assert_array_equal(either.predict(store.collect(), margin=True), expected)
     np.testing.assert_allclose(
         either.predict(store.slice(-9, None), contribs=True).sum(1), expected[-9:], atol=1e-5
@@ -255,16 +255,15 @@ def test_categories_that_were_added_after_the_training_are_missing(either, table
     np.testing.assert_array_equal(later.predict(records), later.predict(store.slice(ROWS, ROWS + 40)))
 
 
-@pytest.mark.filterwarnings("ignore:column .x. is binned")
 def test_what_cannot_be_scored_is_refused_at_once(model, table, bins):
     raw = ct.from_arrow(table, device="cpu")
     for ds, given, message in [
         (raw, model.booster, "takes a Model, not .*Booster"),
         (raw.select(*FEATURES[:-1]), model, "no column 'unused'"),
         (raw.with_columns(x=ct.col("tree")), model, "'x' has type string"),
-        (raw.bin(raw.fit_bins("x", max_bins=3)), model, "codes of other bins"),
-        (ct.from_arrow(raw.bin(bins).to_arrow()), model, "type of its codes.*binned=True"),
-        (raw.bin(bins).map_batches(dict, reads="x", adds={"x": "f8"}), model, "computed from codes"),
+        (raw.bin(raw.fit_bins("x", max_bins=3)).persist(), model, "codes of other bins"),
+        (ct.from_arrow(raw.bin(bins).codes().to_arrow().to_pandas()), model, "type of its codes"),
+        (raw.bin(bins).codes().map_batches(dict, reads="x", adds={"x": "f8"}), model, "computed from some"),
     ]:
         with pytest.raises(ct.ColtileError, match=message):
             ds.with_predictions(given)

@@ -53,7 +53,9 @@ VALUES = [
 @pytest.mark.parametrize("options", [{}, {"zero_as_missing": True}, {"categorical": "x"}, {"max_bins": 2}], ids=str)
 @pytest.mark.parametrize("fitted", FITTED)
 def test_a_value_gets_the_code_that_it_gets_in_a_table(fitted, options):
-    bins = ct.from_arrow(pa.table({"x": FITTED[fitted]}), device="cpu").fit_bins(**options)
+    table = pa.table({"x": FITTED[fitted]})
+    bins = ct.from_arrow(table.append_column("n", [range(len(table))]), device="cpu").fit_bins(**options)
+    bins = ct.Bins({"x": bins["x"]})
     reader = RecordReader(bins, ())
 
     def outcome(find_code):
@@ -115,7 +117,7 @@ def test_tables_of_other_types_can_follow_each_other(model):
 
 
 def test_records_of_codes_are_not_taken_for_values(model, expected):
-    codes = ct.from_arrow(release1.scored_rows()).bin(model.bins).to_arrow()
+    codes = ct.from_arrow(release1.scored_rows()).bin(model.bins).codes().to_arrow()
     row = codes.to_pandas().iloc[1]
     assert model.predict(codes.to_pylist(), binned=True) == pytest.approx(expected, rel=1e-6)
     assert model.predict(row, binned=True) == pytest.approx(expected[1:2], rel=1e-6)

@@ -71,7 +71,7 @@ def test_queries_may_be_unsorted_text_or_codes_and_longer_than_a_partition(train
     [
         (np.arange(ROWS) % 7, "not next to each other"),
         (np.append(column("query")[:-1], 0), "sort the source by 'query'"),
-        ([None, *column("query")[1:].tolist()], "group 'query' has nulls"),
+        ([None, *column("query")[1:].tolist()], "group 'query' is missing"),
         (np.append(column("query")[:-1], np.nan), "belong to no query"),
     ],
     ids=["mixed", "a stray row in another partition", "null", "NaN"],
@@ -86,8 +86,14 @@ def test_rows_that_are_not_grouped_are_told(trainer, query, message):
 def test_a_ranking_needs_its_group(trainer):
     with pytest.raises(errors.ArgumentError, match="group="):
         trainer.train(dataset(), params=ranking(trainer), label="grade")
-    with pytest.raises(errors.ColumnTypeError, match="queries share codes"):
-        trainer.train(dataset(), params=ranking(trainer), label="grade", group="a")
+    ds = dataset()
+    with pytest.raises(errors.ArgumentError, match="each hold a range"):
+        trainer.train(
+            ds.bin(ds.fit_bins("query", max_bins=2)).persist(),
+            params=ranking(trainer),
+            label="grade",
+            group="query",
+        )
 
 
 def test_xgboost_refuses_weights_that_differ_within_a_query():
@@ -151,8 +157,8 @@ def test_a_model_with_an_offset_never_scores_without_it(trainer):
     for data in (TABLE.drop_columns("offset"), ds.select("a", "b", "c"), ds.select("a", "b", "c").collect()):
         with pytest.raises(errors.ColumnNotFoundError, match="'offset'"):
             model.predict(data)
-    with pytest.raises(errors.ColumnTypeError, match="'offset' is binned"):
-        model.predict(ds.bin(ds.fit_bins("offset")))
+    with pytest.raises(errors.ArgumentError, match="'offset' is binned"):
+        model.predict(ds.bin(ds.fit_bins("offset", max_bins=2)).persist())
     gappy = dataset(offset=[None, *column("offset")[1:].tolist()])
     for call in (lambda: model.predict(gappy), lambda: trainer.train(gappy, offset="offset")):
         with pytest.raises(errors.ArgumentError, match="offset 'offset' has nulls"):
@@ -362,26 +368,10 @@ def test_an_empty_fold_names_the_way_to_even_ones(trainer):
         assert trainer.train(train, rounds=1, evals=[test]).best_score > 0
 
 
-def test_a_feature_that_was_computed_from_its_codes_is_told(trainer):
-    ds = dataset()
-    with pytest.warns(ct.ColtileWarning):
-        filled = ds.with_columns(a=ct.col("a").fill_null(50))
-    with pytest.warns(ct.ColtileWarning, match="'a' was computed from codes .* so it is no feature"):
-        assert list(trainer.train(filled, rounds=1).bins) == ["b", "c"]
-    model = trainer.train(ds, rounds=1)
-    for call in (
-        model.predict,
-        lambda data: model.predict(data.persist()),
-        lambda data: trainer.train(ds, evals=[data]),
-    ):
-        with pytest.raises(errors.ColumnTypeError, match="'a' was computed from codes"):
-            call(filled)
-
-
 def test_unmarked_codes_are_no_evaluation_set(trainer):
     ds = dataset()
-    codes = ct.from_arrow(ds.to_arrow(), device="cpu")
-    with pytest.raises(errors.ArgumentError, match="'valid_0', every feature has the type of its codes"):
+    codes = ct.from_arrow(ds.codes().to_arrow().to_pandas(), device="cpu")
+    with pytest.raises(errors.ArgumentError, match=r"has the type of its codes.*'valid_0'"):
         trainer.train(ds, evals=[codes])
     as_bytes = codes.bin(ds.bins)
     assert (

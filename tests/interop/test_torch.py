@@ -49,8 +49,20 @@ def test_without_shuffling_rows_come_in_order(store):
     assert ids_of(data) == list(range(ROWS))
 
 
+def test_a_binned_label_weight_or_float_is_its_values():
+    rows = ct.from_arrow({"x": [5, 7, 5], "y": [0, 1, 1], "w": [10.0, 20.0, 30.0]}, device="cpu")
+    data = TorchDataset(rows.bin(rows.fit_bins()).persist(), label="y", weight="w", floats="x", shuffle=False)
+    assert [tensor.flatten().tolist() for tensor in next(iter(data))] == [
+        [1, 2, 1],
+        [5, 7, 5],
+        [0, 1, 1],
+        [10, 20, 30],
+    ]
+
+
 def test_what_a_batch_holds(store):
-    codes, label, weight = next(iter(TorchDataset(store, label="b", weight="w")))
+    classes = store.with_columns(b=ct.col("b").codes().cast("int64"))
+    codes, label, weight = next(iter(TorchDataset(classes, label="b", weight="w")))
     assert (codes.dtype, label.dtype, weight.dtype) == (torch.int64, torch.int64, torch.float64)
     expected = expected_codes((2 * weight).long().numpy())
     assert codes.tolist() == expected[:, [0, 2]].tolist()
@@ -94,7 +106,7 @@ def test_ranks_default_to_the_process_group(store, monkeypatch):
 def test_a_bag_keeps_its_rows(store, persisted):
     bag = store.filter(ct.col("id") > 500).sample(0.7, replace=True)
     data = TorchDataset(bag.persist() if persisted else bag, label="id", buffer_rows=2048)
-    assert sorted(ids_of(data)) == bag.to_arrow()["id"].to_pylist()
+    assert sorted(ids_of(data)) == bag.codes().to_arrow()["id"].to_pylist()
 
 
 def test_no_rows_give_no_batches(store):
@@ -164,7 +176,9 @@ def test_refusals(raw, store):
         (raw, {}, r"call bin\(\)"),
         (raw, {"label": "b"}, "'b' has type"),
         (raw, {"floats": "b"}, "'b' has type"),
-        (store, {"floats": "a"}, "'a' is binned"),
+        (store, {"label": "b"}, r"'b' has type string.*codes\(\)"),
+        (raw.bin(raw.fit_bins("a", max_bins=2)).persist(), {"floats": "a"}, "'a' is binned"),
+        (store.with_columns(a=1), {}, "'a' was binned, but has been replaced"),
         (store, {"label": []}, "must name a column"),
         (store, {"label": "di"}, "no column 'di'"),
         (store, {"rank": 2, "world_size": 2}, "below world_size"),

@@ -144,7 +144,7 @@ def test_all_kinds_of_input_give_one_answer(trainer, task, device):
     raw = ct.from_arrow(table.drop_columns("y"), device=device, partition_rows=333)
     for data in (ds, raw, ds.collect(), raw.collect(), table, frame):
         np.testing.assert_allclose(model.predict(data), expected, rtol=1e-5 if device != "cpu" else 0)
-    np.testing.assert_array_equal(model.predict(ds.to_arrow(), binned=True), expected)
+    np.testing.assert_array_equal(model.predict(ds.codes().to_arrow(), binned=True), expected)
     for nothing in (table[:0], frame[:0], ds.filter(ct.col("y").is_null())):
         assert model.predict(nothing).shape == expected[:0].shape
     if task == "binary":
@@ -153,7 +153,7 @@ def test_all_kinds_of_input_give_one_answer(trainer, task, device):
 
 def test_codes_are_not_taken_for_values(trainer):
     ds = binned(simple(200).drop_columns("tree"))
-    model, codes = trainer.train(ds), ds.to_arrow()
+    model, codes = trainer.train(ds), pa.table(ds.codes().to_arrow().to_pandas())
     for data in (codes, codes.to_pandas(), ct.from_arrow(codes), ct.from_arrow(codes).collect()):
         with pytest.raises(errors.ArgumentError, match="type of its codes"):
             model.predict(data)
@@ -320,13 +320,13 @@ def test_bad_inputs_are_refused(trainer):
     for data, options, message in [
         (raw, {}, "no column is binned"),
         (table, {}, "must be a coltile Dataset"),
-        (raw.bin(raw.fit_bins()), {}, "label 'y' is binned"),
+        (raw.bin(raw.fit_bins(max_bins=9)).persist(), {}, "'y' is binned"),
         (ds, {"label": "why"}, "no column 'why'"),
         (ds, {"weight": "w"}, "'w' has negative"),
-        (ds, {"weight": "x"}, "weight 'x' is binned"),
+        (ds, {"weight": "x", "features": "x"}, "weight 'x' cannot also be a feature"),
         (nothing, {}, "training set has no rows"),
         (ds, {"evals": [nothing]}, "'valid_0' has no rows"),
-        (ds, {"evals": [binned(table, max_bins=4)]}, "'x' already holds the codes of other bins"),
+        (ds, {"evals": [binned(table, max_bins=4).persist()]}, "'x' already holds the codes of other bins"),
         (ds, {"evals": [ds.select("x", "y")]}, "no column 'tree'"),
         (ds, {"evals": [(ds, "a"), (ds, "a")]}, "a name of its own"),
         (ds, {"evals": ds}, "must be a list"),
@@ -342,7 +342,7 @@ def test_bad_inputs_are_refused(trainer):
         (np.zeros((1, 2)), {}, "takes a Dataset"),
         (table.select(["x"]), {}, "no column 'tree'"),
         (pa.table({"x": ["a"], "tree": ["a"]}), {}, "'x' has type string"),
-        (binned(table, max_bins=4), {}, "other bins"),
+        (binned(table, max_bins=4).persist(), {}, "other bins"),
         (pa.table({"x": [1], "tree": [6]}), {"binned": True}, "'tree' must hold codes from 0 to 5"),
     ]:
         with pytest.raises(ct.ColtileError, match=message):

@@ -61,10 +61,10 @@ def test_matrices_work_with_xgboosts_own_train():
     matrix, history = ctx.dmatrix(first, label="y"), {}
     evals = [(ctx.dmatrix(second, label="y", ref=matrix), "test")]
     xgboost.train(PARAMS, matrix, 5, evals=evals, evals_result=history, verbose_eval=False)
-    error = train(first).predict(second) - second.to_arrow()["y"].to_numpy()
+    error = train(first).predict(second) - second.codes().to_arrow()["y"].to_numpy()
     assert history["test"]["rmse"][-1] == pytest.approx(np.mean(error**2) ** 0.5, rel=1e-5)
     with pytest.raises(errors.ColumnTypeError, match="other bins"):
-        ctx.dmatrix(dataset(*sample(), max_bins=4), label="y", ref=matrix)
+        ctx.dmatrix(dataset(*sample(), max_bins=4).persist(), label="y", ref=matrix)
     with pytest.raises(errors.ArgumentError, match="ref must be"):
         ctx.dmatrix(second, label="y", ref=xgboost.DMatrix(np.zeros((1, 3))))
 

@@ -110,7 +110,7 @@ def test_added_columns_are_null_in_older_files_and_a_nested_one_can_be_left_out(
     table.alter.add_columns(deltalake.Field("later", "double"))
     rows = ct.read_delta(tmp_path, device=device).select("x", "s", "later")
     assert rows.to_arrow().to_pydict() == {"x": [1, 2], "s": [None, "a"], "later": [None, None]}
-    assert rows.bin(rows.fit_bins()).to_arrow()["s"].to_pylist() == [0, 1]
+    assert rows.bin(rows.fit_bins()).codes().to_arrow()["s"].to_pylist() == [0, 1]
 
 
 def test_a_table_without_rows_has_its_columns(tmp_path, read):
@@ -266,6 +266,6 @@ def test_the_command_line_names_its_flag_and_takes_it(table, tmp_path, capsys):
     assert main(["build", str(table), str(tmp_path / "all")]) == 1
     assert capsys.readouterr().err.endswith("use --delta\n") and not (tmp_path / "all").exists()
     assert main(["build", str(table), str(tmp_path / "current"), "--delta", "--keep", "x"]) == 0
-    assert sorted(ct.open_store(tmp_path / "current").to_arrow()["x"].to_pylist()) == [1, 2, 3, 4, 5]
+    assert sorted(ct.open_store(tmp_path / "current").codes().to_arrow()["x"].to_pylist()) == [1, 2, 3, 4, 5]
     assert main(["build", str(table), str(table), str(tmp_path / "two"), "--delta"]) == 1
     assert "--delta takes one source" in capsys.readouterr().err

@@ -80,7 +80,7 @@ def test_the_documented_reader_reads_every_type_and_encoding(store, doc):
 
 
 def test_coltile_reads_every_type_and_encoding(store, device):
-    found = ct.open_store(store, device=device).to_arrow()
+    found = ct.open_store(store, device=device).codes().to_arrow()
     assert_holds_the_table(found)
     assert found.select(format1.values().column_names).schema == format1.values().schema
 
@@ -141,13 +141,15 @@ def test_the_frozen_bins_load_and_give_the_frozen_codes(device):
     assert bins == frozen.bins
     assert bins["code:string"].categories.tolist() == ["", "oak", "日本"]
     assert [bins[f"code:{bits} bits"].bits for bits in (4, 8, 16)] == [4, 8, 16]
-    codes = ct.from_arrow(format1.features(), device=device).bin(bins).to_arrow()
-    assert codes.equals(frozen.select(*bins).to_arrow())
+    codes = ct.from_arrow(format1.features(), device=device).bin(bins).codes().to_arrow()
+    assert codes.equals(frozen.select(*bins).codes().to_arrow())
 
 
 def test_the_frozen_store_can_be_moved_and_appended_to(tmp_path):
     moved = shutil.copytree(format1.STORE, tmp_path / "moved")
-    longer = ct.from_arrow(format1.table()).bin(ct.open_store(moved).bins).save(moved, mode="append").to_arrow()
+    longer = (
+        ct.from_arrow(format1.table()).bin(ct.open_store(moved).bins).save(moved, mode="append").codes().to_arrow()
+    )
     assert_holds_the_table(longer.slice(0, format1.ROWS))
     assert_holds_the_table(longer.slice(format1.ROWS))
 
@@ -159,18 +161,18 @@ def test_the_frozen_store_can_be_updated_and_compacted(tmp_path, doc, compacted)
     old, row = data_files(moved), np.arange(format1.ROWS)
     # The replaced and the dropped feature stay in their bundle, beside two that live on.
     new = pa.table({"code:one-hot 0": row * 0.5, "added": row, "int32": format1.table()["int32"]})
-    with pytest.warns(ct.ColtileWarning, match="raw values in place of the codes of 'code:one-hot 0'"):
-        ct.from_arrow(new).save(moved, mode="update", match="int32", drop=["code:one-hot 1", "string"])
+    ct.open_store(moved).save(moved, mode="update", drop="code:one-hot 0")
+    ct.from_arrow(new).save(moved, mode="update", match="int32", drop=["code:one-hot 1", "string"])
     assert old.items() < data_files(moved).items()
     if compacted:
         ct.compact_store(moved)
         assert len(data_files(moved)) == 1
     assert doc.read_manifest(moved)["version"] == 2
-    expected = doc.read_store(format1.STORE).drop_columns(["code:one-hot 1", "string"])
-    expected = expected.set_column(expected.column_names.index("code:one-hot 0"), "code:one-hot 0", new[0])
+    expected = doc.read_store(format1.STORE).drop_columns(["code:one-hot 0", "code:one-hot 1", "string"])
+    expected = expected.append_column("code:one-hot 0", new[0])
     expected = expected.append_column("added", new["added"])
     assert doc.read_store(moved).equals(expected)
-    found = ct.open_store(moved).to_arrow()
+    found = ct.open_store(moved).codes().to_arrow()
     assert pa.table(list(map(plain, found.columns)), found.column_names).equals(expected)
 
 
@@ -191,9 +193,9 @@ def test_what_format_2_added(doc, tmp_path, frozen):
     if not frozen:
         format2.write(tmp_path)
     ds = ct.open_store(path := format2.STORE if frozen else tmp_path)
-    assert ds.to_arrow().to_pydict() == format2.EXPECTED
+    assert ds.codes().to_arrow().to_pydict() == format2.EXPECTED
     assert doc.read_store(path).select(list(format2.EXPECTED)).to_pydict() == format2.EXPECTED
     assert ds.bins["tree"].categories.tolist() == ["elm", "oak", "yew", "ash"]
     assert (ds.bins["kind"].groups[0].tolist(), ds.bins["kind"].other) == (["a", "b", "c", "d"], 1)
     for seed in range(8):
-        assert ds.kfold(2, seed=seed)[0][1].to_arrow()["id"].to_pylist().count(3) in (0, 2)
+        assert ds.kfold(2, seed=seed)[0][1].codes().to_arrow()["id"].to_pylist().count(3) in (0, 2)

@@ -64,8 +64,14 @@ def assert_read_as_by_pyarrow(random, path, device, **options):
     in_memory = ct.from_arrow(expected, device="cpu")
     bins = in_memory.fit_bins(**limits)
     assert ds.fit_bins(**limits).to_json() == bins.to_json()
-    assert ds.bin(bins).to_arrow().equals(in_memory.bin(bins).to_arrow())
-    assert ds.slice(start, stop).bin(bins).to_arrow().equals(in_memory.bin(bins).to_arrow()[start:stop])
+    assert ds.bin(bins).codes().to_arrow().equals(in_memory.bin(bins).codes().to_arrow())
+    assert (
+        ds.slice(start, stop)
+        .bin(bins)
+        .codes()
+        .to_arrow()
+        .equals(in_memory.bin(bins).codes().to_arrow()[start:stop])
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +123,7 @@ def test_pages_are_binned_by_the_plain_form_too(tmp_path, no_fallback, monkeypat
     pq.write_table(table, tmp_path / "rows.parquet", dictionary_pagesize_limit=200, write_batch_size=50)
     ds = ct.read_parquet(tmp_path, device="cpu")
     bins = ds.fit_bins(max_bins=300)
-    assert ds.bin(bins).to_arrow().equals(reference.binned(table, bins))
+    assert ds.bin(bins).codes().to_arrow().equals(reference.binned(table, bins))
 
 
 @pytest.mark.parametrize("use_dictionary", [True, False])
@@ -128,7 +134,7 @@ def test_labels_that_differ_in_one_byte_or_in_length_get_their_own_codes(use_dic
     labels = [*unseen, None, *known]
     pq.write_table(pa.table({"x": labels}), tmp_path / "rows.parquet", use_dictionary=use_dictionary)
     expected = [len(known) + 1] * len(unseen) + [0] + [1 + sorted(known).index(label) for label in known]
-    assert ct.read_parquet(tmp_path, device="cpu").bin(bins).to_arrow()["x"].to_pylist() == expected
+    assert ct.read_parquet(tmp_path, device="cpu").bin(bins).codes().to_arrow()["x"].to_pylist() == expected
 
 
 @pytest.mark.parametrize("use_dictionary", [True, False])
@@ -138,7 +144,7 @@ def test_thousands_of_categories_that_keep_coming(use_dictionary, tmp_path, no_f
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=5_000, use_dictionary=use_dictionary)
     ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=40_000)
     bins = ds.fit_bins(categorical=["number"], max_categories=30_000, sample_rows=500)
-    codes = ds.bin(bins).to_arrow()
+    codes = ds.bin(bins).codes().to_arrow()
     for name in table.column_names:
         categories, places = np.unique(table[name].to_pylist(), return_inverse=True)
         assert bins[name].categories.tolist() == categories.tolist()
@@ -170,9 +176,7 @@ def test_zeros_and_nans_are_counted_in_dictionaries_of_every_width(
     monkeypatch.setattr("coltile.plan.sizing._CPU_BATCH_ROWS", 4_000)
     ct.read_parquet(tmp_path, device="cpu", partition_rows=len(table)).fit_bins(max_bins=10, sample_rows=10**6)
     zeros, nans = (values[~nulls] == 0).sum(), np.isnan(values[~nulls]).sum()
-    assert [(each.zero_rows, each.has_nan, each.ordinary_rows) for each in found] == [
-        (zeros, nans > 0, (~nulls).sum() - zeros - nans)
-    ]
+    assert [(each.zero_rows, each.ordinary_rows) for each in found] == [(zeros, (~nulls).sum() - zeros - nans)]
 
 
 @pytest.mark.parametrize("options", [{"compression": "none"}, {"data_page_version": "2.0"}])
@@ -188,7 +192,7 @@ def test_batches_that_are_kept_outlive_the_memory_that_their_pages_were_read_in(
     # Codes of four bytes need more room than their pages lead one to expect.
     bins = ds.fit_bins(edges={"plain": np.linspace(0, 1, 70_000)})
     for names in table.column_names, ["plain"]:
-        assert ds.bin(bins).select(*names).to_arrow().equals(reference.binned(table, bins).select(names))
+        assert ds.bin(bins).select(*names).codes().to_arrow().equals(reference.binned(table, bins).select(names))
 
 
 def test_a_row_group_that_nearly_fills_a_part_becomes_one(tmp_path):
@@ -196,7 +200,7 @@ def test_a_row_group_that_nearly_fills_a_part_becomes_one(tmp_path):
     ds = ct.read_parquet(tmp_path / "rows.parquet", device="cpu", partition_rows=700_000)
     saved = ds.bin(ds.fit_bins()).save(tmp_path / "store")
     assert part_rows(tmp_path / "store") == [230_000, 230_000, 230_000, 10_000]
-    assert np.array_equal(saved.to_arrow()["x"], np.arange(700_000) % 251 + 1)
+    assert np.array_equal(saved.codes().to_arrow()["x"], np.arange(700_000) % 251 + 1)
 
 
 def test_entries_that_no_row_uses_get_no_bin(tmp_path, no_fallback):
@@ -252,7 +256,12 @@ def test_a_column_is_binned_early_only_if_no_step_needs_its_values(tmp_path):
     pq.write_table(table, tmp_path / "rows.parquet")
     ds = ct.read_parquet(tmp_path, device="cpu")
     changed = ds.filter(col("x") > 10).with_columns(z=col("z") + 1, w=col("y") * 2).bin(ds.fit_bins())
-    assert changed.to_arrow().to_pydict() == {"x": [2, 3, 4], "y": [2, 3, 4], "z": [2, 2, 2], "w": [12, 14, 16]}
+    assert changed.codes().to_arrow().to_pydict() == {
+        "x": [2, 3, 4],
+        "y": [2, 3, 4],
+        "z": [2, 2, 2],
+        "w": [12, 14, 16],
+    }
 
 
 def test_a_range_of_rows_skips_the_pages_around_it(tmp_path, decompressed):

@@ -45,7 +45,7 @@ def check(source, expected, tmp_path, device):
     for found in (rows.to_arrow(), rows.save(tmp_path / "_store").to_arrow()):
         assert found.schema == rows.schema
         assert found.to_pydict() == expected
-    codes = rows.bin(rows.fit_bins()).to_arrow().to_pydict()
+    codes = rows.bin(rows.fit_bins()).codes().to_arrow().to_pydict()
     for name, values in expected.items():
         assert [code == 0 for code in codes[name]] == [value is None for value in values], name
         assert len(set(codes[name])) == len(set(values)), name
@@ -63,7 +63,10 @@ def test_every_flat_type_is_read_as_pyarrow_reads_it(tmp_path, device, options):
     path = write(tmp_path / "all.parquet", format1.values(40), row_group_size=17, **options)
     expected = pq.read_table(path)
     *types, numbers = ct.read_parquet(path).schema.types
-    assert types == expected.schema.types[:-1]
+    # Without its dictionary page, a category has no order.
+    kept = (str(type) for type in expected.schema.types[:-1])
+    is_plain = "use_dictionary" in options
+    assert list(map(str, types)) == [type.replace("ordered=1", "ordered=0") if is_plain else type for type in kept]
     # pyarrow reads this one as plain numbers, whatever its own note says.
     assert pa.types.is_dictionary(numbers) == options.get("store_schema", True)
     check(path, expected.to_pydict(), tmp_path, device)
@@ -267,7 +270,7 @@ def test_differing_dictionaries_give_one_code_a_label(tmp_path, device):
     files = [("oak", "elm"), ("elm", "oak"), ("ash",), *many]
     rows = ct.read_parquet(write_each(tmp_path, *(dictionary(*labels) for labels in files)), device=device)
     assert rows.to_arrow()["x"].to_pylist() == [label for labels in files for label in labels]
-    assert rows.bin(rows.fit_bins()).to_arrow()["x"].to_pylist() == [3, 2, 2, 3, 1, *range(4, 204)]
+    assert rows.bin(rows.fit_bins()).codes().to_arrow()["x"].to_pylist() == [3, 2, 2, 3, 1, *range(4, 204)]
 
 
 @pytest.mark.parametrize("place", [0, 2, 4])
@@ -301,7 +304,7 @@ def test_a_column_of_any_type_that_a_file_lacks_is_null_on_request(tmp_path, dev
         rows.to_arrow().to_pydict() == rows.save(tmp_path / "store").to_arrow().to_pydict() == expected.to_pydict()
     )
     lacked = rows.select("string", "int8")
-    codes = lacked.bin(lacked.fit_bins()).to_arrow()["int8"].to_pylist()
+    codes = lacked.bin(lacked.fit_bins()).codes().to_arrow()["int8"].to_pylist()
     assert [code == 0 for code in codes] == expected["int8"].is_null().to_pylist()
 
 
@@ -376,7 +379,7 @@ def test_hive_folders(tmp_path, device):
     (tmp_path / "_SUCCESS").touch()
     check(tmp_path, {"x": [0, 1, 2, 3], "key": ["007", "7", "7b", None]}, tmp_path, device)
     keys = ct.read_parquet(tmp_path, columns="key", device=device)
-    assert keys.bin(keys.fit_bins()).to_arrow()["key"].to_pylist() == [1, 2, 3, 0]
+    assert keys.bin(keys.fit_bins()).codes().to_arrow()["key"].to_pylist() == [1, 2, 3, 0]
 
 
 @pytest.mark.parametrize("writer", ["pandas", "polars", "duckdb"])

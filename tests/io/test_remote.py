@@ -72,7 +72,9 @@ class Remote:
         return ct.read_parquet(f"{self.url}/{name}", storage_options=self.options)
 
     def save(self, rows, name="store", mode="create"):
-        return rows.save(f"{self.url}/{name}", mode=mode, storage_options=self.options)
+        return rows.save(
+            f"{self.url}/{name}", mode=mode, by_position=mode == "update", storage_options=self.options
+        )
 
     def held(self, name="store"):
         return ct.open_store(f"{self.url}/{name}", storage_options=self.options).to_arrow()["x"].to_pylist()

@@ -96,10 +96,10 @@ def test_any_damage_to_a_part_names_it(mixed):
 
 def test_a_damaged_column_stops_the_jobs_that_read_it_and_no_other(mixed, tmp_path, device):
     rows = ct.open_store(mixed, device=device)
-    others = rows.select("code", "rare", "x").to_arrow()
+    others = rows.select("code", "rare", "x").codes().to_arrow()
     (path,) = mixed.glob("*/*.arrow")
     path.write_bytes(path.read_bytes().replace(b"oak", b"elm"))
-    assert rows.select("code", "rare", "x").to_arrow().equals(others)
+    assert rows.select("code", "rare", "x").codes().to_arrow().equals(others)
     for job in (rows.to_arrow, rows.collect, lambda: list(rows.batches(7)), lambda: rows.save(tmp_path / "copy")):
         with pytest.raises(DataError, match=path.name):
             job()
@@ -206,7 +206,7 @@ def test_a_job_that_fails_part_way_changes_nothing(store, tmp_path, mode, error)
     before = snapshot(tmp_path)
     with pytest.raises(error):
         rows = numbers(UPDATED).map_batches(fail_late, reads="x", adds={"x": "int64"})
-        rows.save(tmp_path / "new" if mode == "create" else store, mode=mode)
+        rows.save(tmp_path / "new" if mode == "create" else store, mode=mode, by_position=mode == "update")
     assert snapshot(tmp_path) == before
 
 
@@ -289,7 +289,10 @@ def pausing(values, pause):
 def test_of_several_writers_one_wins_and_the_others_are_told(store, tmp_path, mode):
     store, barrier = tmp_path / "new" if mode == "create" else store, threading.Barrier(3, timeout=120)
     with ThreadPoolExecutor(3) as pool:
-        saves = [pool.submit(pausing([n] * 16, barrier.wait).save, store, mode=mode) for n in range(3)]
+        saves = [
+            pool.submit(pausing([n] * 16, barrier.wait).save, store, mode=mode, by_position=mode == "update")
+            for n in range(3)
+        ]
     (winner,) = (n for n, save in enumerate(saves) if save.exception() is None)
     for error in filter(None, (save.exception() for save in saves)):
         assert isinstance(error, DestinationExistsError) and "another writer" in str(error)
@@ -303,7 +306,7 @@ def test_a_change_that_another_overtakes_loses_and_leaves_nothing(tmp_path, monk
     store, rows = tmp_path / "store", numbers(OLD).with_columns(y=1)
     changes = {
         "append": lambda: rows.save(store, mode="append"),
-        "update": lambda: numbers(UPDATED).save(store, mode="update"),
+        "update": lambda: numbers(UPDATED).save(store, mode="update", by_position=True),
         "drop": lambda: rows.select().save(store, mode="update", drop="y"),
         "overwrite": lambda: numbers(NEW).save(store, mode="overwrite"),
         "compact": lambda: ct.compact_store(store),
@@ -451,9 +454,12 @@ def test_an_append_matches_columns_by_name_and_takes_any_kind_of_string(tmp_path
     [
         (lambda rows, bins: rows.bin(bins).select("x"), "only the store has column"),
         (lambda rows, bins: rows.bin(bins).with_columns(z=1), "only the new data has column 'z'"),
-        (lambda rows, bins: rows.bin(rows.fit_bins(["x", "blob"])), "'blob' is binned here and not there"),
+        (
+            lambda rows, bins: rows.bin(rows.fit_bins(["x", "blob"])).persist(),
+            "'blob' is binned here and not there",
+        ),
         (lambda rows, bins: rows.with_columns(x=ct.col("blob")), "its bins were fitted on int64"),
-        (lambda rows, bins: rows.bin(rows.fit_bins("x", max_bins=2)), "'x' has other bins"),
+        (lambda rows, bins: rows.bin(rows.fit_bins("x", max_bins=2)).persist(), "'x' has other bins"),
         (lambda rows, bins: rows.bin(bins).with_columns(id=1.5), "'id' is fixed_size_binary"),
         (lambda rows, bins: rows.bin(bins).with_columns(id=ct.col("blob")), "'id' is fixed_size_binary"),
     ],
@@ -595,7 +601,7 @@ def test_any_name_is_taken_as_it_is(store, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     for mode in ("create", "overwrite", "append"):
         numbers(NEW).save(name, mode=mode)
-    numbers(NEW + NEW).save(name, mode="update")
+    numbers(NEW + NEW).save(name, mode="update", by_position=True)
     ct.compact_store(name)
     assert held(tmp_path / name) == NEW + NEW and held(store) == OLD
     assert {path.name for path in tmp_path.iterdir()} == {"store", name}

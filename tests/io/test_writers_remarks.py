@@ -167,7 +167,7 @@ def test_a_category_of_numbers_or_times_is_categorical_as_from_arrow(tmp_path, d
     bins = rows.fit_bins()
     assert bins == reference.fit_bins() and bins["plain"].categories is None
     assert bins["int"].categories.tolist() == [7 * number for number in range(1000) if number != 2]
-    assert rows.bin(bins).to_arrow() == reference.bin(bins).to_arrow()
+    assert rows.bin(bins).codes().to_arrow() == reference.bin(bins).codes().to_arrow()
     assert rows.save(tmp_path / "store").to_arrow().to_pydict() == pa.table(frame).to_pydict()
     assert rows.schema.field("float").type.ordered and len(rows.to_arrow().to_pandas()["int"].cat.categories) == 999
 
@@ -188,7 +188,7 @@ def test_a_category_of_numbers_still_serves_as_numbers(tmp_path, device):
         lambda rows: rows.split("k", 30)[0],
         lambda rows: rows.bin(numeric_bins),
     ):
-        assert use(category).to_arrow().to_pydict() == use(plain).to_arrow().to_pydict()
+        assert use(category).codes().to_arrow().to_pydict() == use(plain).codes().to_arrow().to_pydict()
     sums = [rows.bin(x_bins).histogram(weights="k")["x"].sums["k"].tolist() for rows in (plain, category)]
     assert sums[0] == sums[1]
     matrices = [np.asarray(rows.collect().to_device("cpu").to_layout("row")).tolist() for rows in (plain, category)]
@@ -258,7 +258,7 @@ def test_long_decimal_ids_stay_apart(tmp_path, device, writer, first):
         writer(table, tmp_path / "ids")
     rows = ct.read_parquet(tmp_path / "ids", device=device) if writer else ct.from_arrow(table, device=device)
     assert rows.to_arrow()["id"].to_pylist() == [*range(first, first + 6), None]
-    assert rows.bin(rows.fit_bins()).to_arrow()["id"].to_pylist() == [1, 2, 3, 4, 5, 6, 0]
+    assert rows.bin(rows.fit_bins()).codes().to_arrow()["id"].to_pylist() == [1, 2, 3, 4, 5, 6, 0]
 
 
 @pytest.mark.parametrize("type", [pa.decimal64(18, 0), pa.decimal128(18, 0), pa.decimal256(60, 0)])

@@ -10,10 +10,10 @@ import pytest
 
 import coltile as ct
 from coltile import col
-from coltile.errors import ColumnTypeError, DataError, LimitError
-from coltile.jobs import new_labels
+from coltile.errors import ArgumentError, ColumnTypeError, DataError, LimitError
+from coltile.jobs import new_categories
 from tests.support import reference
-from tests.support.stores import data_files, forge, manifest, snapshot
+from tests.support.stores import data_files, manifest, snapshot
 
 pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
 
@@ -35,7 +35,7 @@ def told(ds, path, **options):
 
 
 def codes(store, name):
-    return store.select(name).to_arrow()[name].to_pylist()
+    return store.select(name).codes().to_arrow()[name].to_pylist()
 
 
 def noted(path, key):
@@ -110,7 +110,10 @@ def test_a_value_that_the_store_cannot_hold_is_refused(tmp_path, device, old, ne
 
 def test_codes_that_have_lost_their_bins_are_not_binned_again(tmp_path):
     store = built(tmp_path, x=[10, 20, 30])
-    for ds in (ct.from_arrow(store.to_arrow()), store.with_columns(x=col("x").codes().cast("int64"))):
+    for ds in (
+        ct.from_arrow(store.codes().to_arrow().to_pandas()),
+        store.with_columns(x=col("x").codes().cast("int64")),
+    ):
         with pytest.raises(ColumnTypeError, match="seems to hold codes"):
             ds.save(tmp_path, mode="append")
     assert codes(rows(x=np.uint8([20])).bin(store.bins).save(tmp_path, mode="append"), "x") == [1, 2, 3, 2]
@@ -125,6 +128,7 @@ WAYS = {
     "renamed": lambda ds, bins: (
         ds.bin(bins).rename({"temp": "t", "plane": "temp"}).rename({"t": "temp", "temp": "plane"})
     ),
+    "concatenated": lambda ds, bins: ct.concat([ds.slice(0, 9).bin(bins), ds.bin(bins).slice(9, None)]),
     "then windowed": lambda ds, bins: ds.bin(bins).with_columns(y=col("temp").codes().shift()).select(*bins),
 }
 
@@ -141,16 +145,17 @@ def test_losses_are_counted_wherever_the_rows_were_binned(tmp_path, device, way)
             "calm": np.where(row == 7, 1e9, row / 10),
         }
     )
-    store, (labels, values) = told(
-        WAYS[way](ct.from_arrow(july, device=device, partition_rows=300), bins), tmp_path
-    )
-    assert "of 1,000 new rows" in labels and "new_categories='extend'" in labels
-    assert "490 in 'plane' (such as 'N10', 'N11', 'N12');" in labels
+    new = WAYS[way](ct.from_arrow(july, device=device, partition_rows=300), bins)
+    store, (message,) = told(new, tmp_path, new_categories="missing")
     # 35 rows lie below 0, and 559 above 99.9.
-    assert "594 in 'temp' (fitted from 0.0 to 99.9), 1 in 'gate' (fitted from 0 to 2);" in values
+    assert message.startswith("of 1,000 new rows") and message.endswith(
+        ": 594 in 'temp', 490 in 'plane', 1 in 'gate'"
+    )
     expected = reference.binned(july, bins)
-    reference.assert_same(store.slice(1000, None).to_arrow(), expected[::-1] if way == "then chosen" else expected)
-    assert store.bins == bins and noted(tmp_path, "covered") == [] and noted(tmp_path, "had_nan") == ["temp"]
+    reference.assert_same(
+        store.slice(1000, None).codes().to_arrow(), expected[::-1] if way == "then chosen" else expected
+    )
+    assert store.bins == bins and noted(tmp_path, "covered") == []
 
 
 def test_an_append_that_loses_nothing_says_nothing_and_leaves_the_store_covered(tmp_path, device):
@@ -166,49 +171,36 @@ def test_an_append_that_loses_nothing_says_nothing_and_leaves_the_store_covered(
     )
     assert noted(tmp_path, "covered") == list(first)
     # Between the fitted values, a row gets a fair code, but the code no longer tells its value.
-    rows(device, word=["b"], step=[7], flag=[True], top=[9]).save(tmp_path, mode="append")
+    told(rows(device, word=["b"], step=[7], flag=[True], top=[9]), tmp_path)
     assert noted(tmp_path, "covered") == ["word", "flag", "top"]
 
 
 def test_zeros_that_count_as_missing_are_no_loss(tmp_path, device):
     first = rows(n=[0, 3, 4], x=[0.0, 3.0, 4.0])
     first.bin(first.fit_bins(categorical="n", zero_as_missing=True)).save(tmp_path)
-    assert codes(rows(device, n=[0], x=[-0.0]).save(tmp_path, mode="append", new_categories="extend"), "n")[-1] == 0
+    assert codes(rows(device, n=[0], x=[-0.0]).save(tmp_path, mode="append"), "n")[-1] == 0
 
 
-def test_a_column_that_had_only_nulls_tells_of_its_first_values(tmp_path):
-    built(tmp_path, x=pa.nulls(3))
-    _, (message,) = told(rows(x=["b", "a", None]), tmp_path, new_categories="extend")
-    assert "2 in 'x' (such as 'a', 'b'); fit new bins to all rows" in message
+@pytest.mark.parametrize("type", [pa.null(), pa.float64(), pa.int8()])
+def test_first_values_for_bins_that_saw_none_are_refused(tmp_path, type):
+    built(tmp_path, x=pa.nulls(3, type))
+    rows(x=pa.nulls(1, pa.float32())).save(tmp_path, mode="append")
+    with pytest.raises(DataError, match=r"'x' had no value when its bins were fitted.*new_categories='missing'"):
+        rows(x=[1, 2, None]).save(tmp_path, mode="append")
+    assert told(rows(x=[1, 2, None]), tmp_path, new_categories="missing")[0].count() == 7
+
+
+def test_first_text_for_a_column_that_had_none_is_kept(tmp_path):
+    built(tmp_path, x=pa.nulls(1, pa.string()))
+    assert rows(x=["b", "a"]).save(tmp_path, mode="append").to_arrow()["x"].to_pylist() == [None, "b", "a"]
 
 
 def test_a_warning_that_is_an_error_leaves_the_store_as_it_was(tmp_path):
     built(tmp_path, word=["a"])
     before = snapshot(tmp_path)
     with pytest.raises(ct.ColtileWarning, match="1 in 'word'"):
-        rows(word=["b"]).save(tmp_path, mode="append")
+        rows(word=["b"]).save(tmp_path, mode="append", new_categories="missing")
     assert snapshot(tmp_path) == before
-
-
-@pytest.mark.parametrize("lacking", ["the range", "the values"])
-def test_a_crowded_end_bin_is_told_where_the_loss_cannot_be_counted(tmp_path, lacking):
-    row = np.arange(97)
-    bins = built(tmp_path, temp=row, rain=np.maximum(row - 80, 0)).bins
-    july = rows(temp=row + 66, rain=row * 0)
-    if lacking == "the range":
-        forge(tmp_path, lambda document: [column["bins"].pop("range") for column in document["columns"]])
-    else:
-        july = july.bin(bins).persist()
-    _, (message,) = told(july, tmp_path)
-    assert ": up to 67 in the last bin of 'temp';" in message
-
-
-def test_codes_that_are_missing_far_more_often_are_told(tmp_path):
-    bins = built(tmp_path, plane=["a"] * 87 + [None] * 10).bins
-    usual, lost = (rows(plane=["a"] * 170 + [None] * 30 + ["b"] * count).bin(bins) for count in (0, 30))
-    ct.concat([usual, usual]).save(tmp_path, mode="append")
-    _, (message,) = told(ct.concat([lost, lost]), tmp_path)
-    assert "may hide labels that the bins lack: 120 in 'plane'" in message
 
 
 # Extending
@@ -229,7 +221,7 @@ def test_codes_that_are_missing_far_more_often_are_told(tmp_path):
 )
 def test_new_labels_get_codes_after_the_old_ones(tmp_path, device, old, new, categories, expected):
     before = codes(built(tmp_path, categorical="x", x=old), "x")
-    rows(device, x=new).save(tmp_path, mode="append", new_categories="extend")
+    rows(device, x=new).save(tmp_path, mode="append")
     store = ct.open_store(tmp_path)
     assert store.bins["x"].categories.tolist() == categories
     assert codes(store, "x") == before + expected and noted(tmp_path, "covered") == ["x"]
@@ -237,10 +229,10 @@ def test_new_labels_get_codes_after_the_old_ones(tmp_path, device, old, new, cat
     assert store.split("x", {categories[-1]}, missing="right")[0].count() == expected.count(len(categories))
 
 
-def test_a_number_that_the_categories_cannot_hold_is_told(tmp_path):
+def test_a_number_that_the_categories_cannot_hold_is_refused(tmp_path):
     built(tmp_path, categorical="x", x=np.int8([5]))
-    store, (message,) = told(rows(x=[1000, 6]), tmp_path, new_categories="extend")
-    assert "1 in 'x' (such as 1000)" in message and codes(store, "x") == [1, 0, 2]
+    with pytest.raises(DataError, match="'x' has the new category 1000, and its categories are int8"):
+        rows(x=[1000, 6]).save(tmp_path, mode="append")
 
 
 @pytest.mark.slow
@@ -253,51 +245,52 @@ def test_codes_outgrow_their_width_and_no_file_is_rewritten(tmp_path, device):
     for count, bits in ((20, 8), (300, 16), (65_535, 32)):
         before, start = data_files(tmp_path), len(expected["a"])
         new = {name: np.arange(start, start + count) for name in labels} | {"kept": np.zeros(count, bool)}
-        ct.from_arrow(pa.table(new)).save(tmp_path, mode="append", new_categories="extend")
+        ct.from_arrow(pa.table(new)).save(tmp_path, mode="append")
         for name, found in expected.items():
             found += [1] * count if name == "kept" else range(max(found) + 1, max(found) + 1 + count)
         store = ct.open_store(tmp_path, device=device)
         assert store.bins["a"].bits == bits and before.items() < data_files(tmp_path).items()
-        assert store.schema == store.collect().schema and store.to_arrow().to_pydict() == expected
+        assert store.schema == store.collect().schema and store.codes().to_arrow().to_pydict() == expected
         assert store.histogram()["a"].counts[:4].tolist() == [0, 89, 1, 1]
-    assert ct.compact_store(tmp_path, device=device).to_arrow().to_pydict() == expected
+    assert ct.compact_store(tmp_path, device=device).codes().to_arrow().to_pydict() == expected
 
 
 def test_rows_with_older_or_longer_bins_can_be_appended(tmp_path):
     path, copy = tmp_path / "store", tmp_path / "copy"
     january = built(path, x=["m"]).save(copy)
-    longer = rows(x=list(map(str, range(300)))).save(path, mode="append", new_categories="extend")
+    longer = rows(x=list(map(str, range(300)))).save(path, mode="append")
     assert codes(rows(x=["0"]).bin(january.bins).save(path, mode="append"), "x")[-1] == 2
     assert codes(january.save(path, mode="append"), "x")[-1] == 1
     with pytest.raises(ColumnTypeError, match="other bins"):
-        longer.save(copy, mode="append")
-    joined = longer.save(copy, mode="append", new_categories="extend")
+        longer.save(copy, mode="append", new_categories="missing")
+    joined = longer.save(copy, mode="append")
     assert joined.bins == longer.bins and codes(joined, "x") == [1, *codes(longer, "x")]
 
 
-def test_extending_tells_of_labels_that_earlier_rows_may_have_lost(tmp_path):
-    built(tmp_path, x=["a"])
-    told(rows(x=["b"]), tmp_path)
-    store, (message,) = told(rows(x=["b"]), tmp_path, new_categories="extend")
-    assert "earlier rows may have had the labels that now get codes in 'x'" in message
-    assert codes(store, "x") == [1, 0, 2]
+def test_a_category_that_earlier_rows_lost_is_not_answered_for(tmp_path):
+    built(tmp_path, x=["m"])
+    told(rows(x=["z"]), tmp_path, new_categories="missing")
+    rows(x=["z"]).save(tmp_path, mode="append")
+    store = ct.open_store(tmp_path)
+    assert codes(store, "x") == [1, 0, 2] and store.filter(col("x") == "m").count() == 1
+    with pytest.raises(ArgumentError, match="may stand for values that its bins lack"):
+        store.filter(col("x") == "z").count()
 
 
 def test_too_many_new_labels_and_mistaken_options_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(new_labels, "_NEW_LABELS", 100)
+    monkeypatch.setattr(new_categories, "_NEW_LABELS", 100)
     built(tmp_path, x=["a"])
     before, many = snapshot(tmp_path), rows(x=list(map(str, range(101))))
-    with pytest.raises(LimitError, match="'x' has more than 100 new labels"):
-        many.save(tmp_path, mode="append", new_categories="extend")
+    with pytest.raises(LimitError, match="'x' has more than 100 new categories"):
+        many.save(tmp_path, mode="append")
     with pytest.raises(ValueError, match="new_categories must be 'missing' or 'extend', not 'add'"):
         many.save(tmp_path, mode="append", new_categories="add")
     with pytest.raises(ValueError, match="new_categories has no meaning without mode='append'"):
-        many.save(tmp_path, mode="overwrite", new_categories="extend")
+        many.save(tmp_path, mode="overwrite", new_categories="missing")
     assert snapshot(tmp_path) == before
 
 
 def test_a_csv_is_read_as_text_where_the_store_has_labels(tmp_path):
-    pytest.importorskip("duckdb")
     built(tmp_path / "store", zip=["10001", "x"], n=[1, 2])
     (tmp_path / "more.csv").write_text("zip,n\n10001,2\n")
     assert codes(ct.import_csv(tmp_path / "more.csv", tmp_path / "store", mode="append"), "zip") == [1, 2, 1]
@@ -321,7 +314,7 @@ def test_models_from_before_and_after_an_extension_score_the_store_as_they_do_ra
     store = first.bin(first.fit_bins(["shop", "gate"], categorical="gate")).save(tmp_path)
     options = {"params": {"verbosity": 0 if trainer == "xgboost" else -1}, "label": "y", "num_boost_round": 5}
     before = module.train(ds=store, **options)
-    store = ct.from_arrow(july).save(tmp_path, mode="append", new_categories="extend")
+    store = ct.from_arrow(july).save(tmp_path, mode="append")
     assert (before.bins["shop"].bits, store.bins["shop"].bits) == (8, 16)
     raw = pa.concat_tables([january, july])
     for model in (before, module.train(ds=store, **options)):
@@ -335,11 +328,11 @@ def test_models_from_before_and_after_an_extension_score_the_store_as_they_do_ra
 
 def test_older_bins_read_later_codes_as_missing(tmp_path, device):
     bins = built(tmp_path, x=["m", None]).bins
-    rows(x=[*map(str, range(300)), "m"]).save(tmp_path, mode="append", new_categories="extend")
+    rows(x=[*map(str, range(300)), "m"]).save(tmp_path, mode="append")
     store = ct.open_store(tmp_path, device=device)
     for older in (store.bin(bins), store.collect().bin(bins)):
         assert older.bins == bins
-        reference.assert_same(older.to_arrow(), pa.table({"x": np.uint8([1, *[0] * 301, 1])}))
+        reference.assert_same(older.codes().to_arrow(), pa.table({"x": np.uint8([1, *[0] * 301, 1])}))
     with pytest.raises(ColumnTypeError, match="other bins"):
         store.bin(bins).bin(store.bins)
 
@@ -358,23 +351,26 @@ def test_no_value_lies_outside_chosen_edges(tmp_path, device, type):
     assert (codes(store, "x"), messages) == ([2] * 10 + [1] + [3] * 40, [])
 
 
-@pytest.mark.parametrize("new_categories", ["missing", "extend"])
-def test_rows_that_were_binned_and_recoded_still_have_their_labels(tmp_path, new_categories):
+@pytest.mark.parametrize("choice", ["missing", "extend"])
+def test_rows_that_were_binned_and_recoded_still_have_their_labels(tmp_path, choice):
     first = rows(word=list("aaabbbccc"), y=[0, 0, 1, 0, 0, 1, 0, 1, 1])
     fine = first.fit_bins("word")
     merged = first.bin(fine).histogram(weights="y").merge_bins("y", max_bins=2)
     first.bin(fine).bin(merged).save(tmp_path)
     later = rows(word=["c", "z"], y=[0, 1]).bin(fine).bin(merged)
-    store, messages = told(later, tmp_path, new_categories=new_categories)
-    if new_categories == "extend":
+    store, messages = told(later, tmp_path, new_categories=choice)
+    if choice == "extend":
         assert (codes(store, "word")[-2:], messages) == ([2, 3], [])
     else:
         assert codes(store, "word")[-2:] == [2, 0]
-        assert "1 in 'word' (such as 'z')" in messages[0]
+        assert "1 in 'word'" in messages[0]
 
 
-def test_codes_that_cannot_be_extended_are_told(tmp_path):
+def test_codes_that_may_have_lost_categories_are_refused(tmp_path):
     bins = built(tmp_path, word=["a", "b"]).bins
-    later = ct.concat([rows(word=["a"]).bin(bins), rows(word=["z"]).bin(bins)])
-    _, (message,) = told(later, tmp_path, new_categories="extend")
-    assert "cannot get new codes: 1 in 'word'" in message
+    rows(word=["a", None]).bin(bins).persist().save(tmp_path, mode="append")
+    lost = rows(word=["a", "z"]).bin(bins).persist()
+    with pytest.raises(DataError, match=r"'word' comes as codes.*append the raw rows"):
+        lost.save(tmp_path, mode="append")
+    assert codes(lost.slice(0, 1).save(tmp_path, mode="append"), "word") == [1, 2, 1, 0, 1]
+    assert lost.save(tmp_path, mode="append", new_categories="missing").count() == 7

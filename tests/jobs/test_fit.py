@@ -133,16 +133,14 @@ def test_only_columns_that_change_on_the_way_are_read_twice(tmp_path):
 def test_long_labels_that_leave_the_sample_are_let_go(dataset_of):
     labels = [f"{number:0500}" for number in np.random.default_rng(0).zipf(1.2, 12_000)]
     ds = dataset_of(pa.table({"x": labels}), device="cpu", memory="16MiB")
-    with pytest.warns(ct.ColtileWarning, match="max_categories"):
-        feature = ds.fit_bins(sample_rows=1_000, max_categories=30)["x"]
+    feature = ds.fit_bins(sample_rows=1_000, max_categories=30)["x"]
     fitting.assert_fitted(feature, labels, fitting.fitting_sample(labels, range(12_000), 1_000, 0, 0), 0, 30)
 
 
 def test_a_label_that_a_large_sample_holds_many_times_is_counted_once(dataset_of):
     labels = [str(number) if number % 10 else f"common {number % 70}" for number in range(60_000)]
     ds = dataset_of(pa.table({"x": labels}), device="cpu", partition_rows=25_000)
-    with pytest.warns(ct.ColtileWarning, match="max_categories"):
-        feature = ds.fit_bins(sample_rows=40_000, max_categories=7)["x"]
+    feature = ds.fit_bins(sample_rows=40_000, max_categories=7)["x"]
     assert feature.categories.tolist() == [f"common {number}" for number in range(0, 70, 10)]
 
 

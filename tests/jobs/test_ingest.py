@@ -113,7 +113,7 @@ def test_an_append_bins_the_new_rows_and_an_update_adds_columns(tmp_path, device
     old = ct.from_arrow({"x": [1, 2, 3]})
     old.bin(old.fit_bins()).save(tmp_path / "store")
     ct.import_arrow(stream([3], [1]), tmp_path / "store", mode="append")
-    rows = ct.import_arrow({"y": list("abcde")}, tmp_path / "store", mode="update", device=device)
+    rows = ct.import_arrow({"y": list("abcde")}, tmp_path / "store", mode="update", by_position=True, device=device)
     assert rows.to_arrow().to_pydict() == {"x": [1, 2, 3, 3, 1], "y": list("abcde")} and list(rows.bins) == ["x"]
     with pytest.raises(ColumnTypeError, match=r"lose their bins: use Dataset\.save"):
         ct.import_arrow(rows, tmp_path / "copy")

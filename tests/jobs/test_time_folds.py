@@ -21,7 +21,7 @@ def timed(times, device="cpu", partition_rows=None):
 
 
 def rows(pairs):
-    return [[side.to_arrow()["row"].to_pylist() for side in pair] for pair in pairs]
+    return [[side.codes().to_arrow()["row"].to_pylist() for side in pair] for pair in pairs]
 
 
 DAYS = np.arange(60) - 30
@@ -61,8 +61,9 @@ def test_times_that_are_binned_in_ranges():
     ds = timed(np.arange(1_000))
     binned = ds.bin(ds.fit_bins("t", max_bins=10))
     assert rows(binned.time_folds(1, by="t")) == [[list(range(500)), list(range(500, 1_000))]]
-    with pytest.raises(ArgumentError, match="before bin"):
-        binned.time_folds(1, by="t", gap=5)
+    assert rows(binned.time_folds(1, by="t", gap=5)) == rows(ds.time_folds(1, by="t", gap=5))
+    with pytest.raises(ArgumentError, match="each hold a range"):
+        binned.persist().time_folds(1, by="t", gap=5)
 
 
 def test_what_cannot_be_folded_is_told():

@@ -28,7 +28,7 @@ def store(tmp_path):
 
 
 def stored(**changes):
-    columns = {"id": ROW, "x": (ROW % 7 + 1).astype(np.uint8), "word": TABLE["word"], **changes}
+    columns = {"id": ROW, "x": TABLE["x"], "word": TABLE["word"], **changes}
     return pa.table({name: column for name, column in columns.items() if column is not None})
 
 
@@ -56,10 +56,10 @@ def test_an_update_is_cut_at_the_parts_and_touches_no_other_file(store, tmp_path
 def test_a_replaced_column_keeps_its_place_and_can_change_its_type_and_bins(store, device):
     rows = ct.from_arrow(TABLE, device=device).with_columns(id=col("word"))
     bins = rows.fit_bins(["x", "word"], max_bins=2)
-    updated = rows.bin(bins).save(store, mode="update")
+    updated = rows.bin(bins).save(store, mode="update", by_position=True)
     assert updated.bins == ct.open_store(store).bins == bins
     expected = reference.binned(TABLE.set_column(0, "id", TABLE["word"]), bins)
-    reference.assert_same(ct.open_store(store, device=device).to_arrow(), expected)
+    reference.assert_same(ct.open_store(store, device=device).codes().to_arrow(), expected)
 
 
 def test_dropping_writes_no_file_and_a_name_can_come_back(store):
@@ -81,12 +81,11 @@ def test_columns_that_a_plan_only_hands_on_from_the_store_are_not_rewritten(stor
     reference.assert_same(updated.to_arrow(), stored(word=ROW, before=pa.array([None, *range(99)])))
 
 
-def test_the_same_column_of_another_store_or_in_another_order_is_written(store, tmp_path):
+def test_the_same_column_of_another_store_or_in_another_order_is_written_if_vouched_for(store, tmp_path):
     other = ct.from_arrow(pa.table({"id": -ROW})).save(tmp_path / "other")
-    assert other.save(store, mode="update").to_arrow()["id"].to_pylist() == list(-ROW)
+    assert other.save(store, mode="update", by_position=True).to_arrow()["id"].to_pylist() == list(-ROW)
     backwards = ct.open_store(store).select("id").slice(None, None, -1)
-    with pytest.warns(ct.ColtileWarning, match="changed places"):
-        assert backwards.save(store, mode="update").to_arrow()["id"].to_pylist() == list(-ROW[::-1])
+    assert backwards.save(store, mode="update", by_position=True).to_arrow()["id"].to_pylist() == list(-ROW[::-1])
 
 
 @pytest.mark.parametrize(
@@ -115,11 +114,15 @@ def test_keys_are_matched_by_value(tmp_path, device, ours, theirs, wrong):
     )
 
 
-def test_a_raw_key_is_matched_with_a_binned_one_by_its_codes(store):
+def test_a_binned_key_is_matched_by_its_values_or_refused(store):
     rows = ct.from_arrow(TABLE).select("x", "id").with_columns(y=1)
-    with pytest.raises(ArgumentError, match=r"column 'x' has code \d there and code \d here"):
+    with pytest.raises(ArgumentError, match=r"column 'x' has \d\.\d there and \d\.\d here"):
         rows.slice(None, None, -1).save(store, mode="update", match="x")
-    assert rows.save(store, mode="update", match="x").to_arrow()["x"].equals(stored()["x"])
+    assert rows.save(store, mode="update", match="x").to_arrow()["x"].equals(TABLE["x"])
+    ranges = rows.bin(rows.fit_bins("id", max_bins=4))
+    ranges.select("x", "id").save(store, mode="update", match="x")
+    with pytest.raises(ArgumentError, match="each hold a range"):
+        rows.save(store, mode="update", match="id")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,10 @@ def test_a_raw_key_is_matched_with_a_binned_one_by_its_codes(store):
         (lambda rows: rows.with_columns(y=1), {"match": "y"}, "match names 'y', which the store lacks"),
         (lambda rows: rows, {"match": ["id"]}, "must be a string"),
         (lambda rows: rows.with_columns(id=col("word")), {"match": "id"}, "int64 in the store and string here"),
-        (lambda rows: rows.bin(rows.fit_bins("id")), {"match": "id"}, "int64 in the store and codes here"),
+        (lambda rows: rows.slice(None, None, -1), {}, "not read from it.*match=.*by_position=True"),
+        (lambda rows: rows.with_columns(x=col("x") * 9), {"match": "id"}, r"not made for \(\d+ in 'x'\): bin them"),
+        (lambda rows: rows.bin(rows.fit_bins("x")).codes(), {"match": "id"}, "seems to hold codes"),
+        (lambda rows: rows, {"mode": "create", "by_position": True}, "by_position has no meaning"),
         (lambda rows: rows.select("id"), {"drop": "wrod"}, "no column 'wrod'; did you mean 'word'"),
         (lambda rows: rows, {"drop": "word"}, "'word' is to be dropped, but is among the new columns"),
         (lambda rows: rows.select(), {"drop": ["id", "x", "word"]}, "cannot lose all its columns"),
@@ -157,10 +163,10 @@ def test_an_opened_store_outlives_new_columns_but_not_the_loss_of_its_own(store)
     wider.with_columns(y=2).save(store, mode="update")
     assert opened.count() == 100
     with pytest.raises(DataError, match="an update has replaced or dropped a column: call open_store"):
-        wider.to_arrow()
+        wider.codes().to_arrow()
     ct.compact_store(store)
     with pytest.raises(DataError, match="compacted"):
-        opened.to_arrow()
+        opened.codes().to_arrow()
 
 
 def test_a_store_without_rows_can_be_updated_and_compacted(tmp_path):
@@ -187,8 +193,8 @@ def test_an_update_narrows_its_blocks_to_fit_whole_parts_in_the_budget(tmp_path)
 def test_an_update_keeps_what_is_known_of_each_column(tmp_path):
     rows = ct.from_arrow(TABLE).sample(0.5, key="id")
     rows.bin(rows.fit_bins("word")).save(store := tmp_path / "store")
-    rows.bin(rows.fit_bins("x")).select("x").save(store, mode="update")
-    ids = ct.from_arrow(ct.open_store(store).select("id").to_arrow()).save(store, mode="update")
+    rows.bin(rows.fit_bins("x")).select("x").save(store, mode="update", by_position=True)
+    ids = ct.from_arrow(ct.open_store(store).select("id").to_arrow()).save(store, mode="update", by_position=True)
     assert 0 < ids.sample(0.5, key="id").count() < ids.count()
     ct.compact_store(store)
     assert [column.get("covered", False) for column in manifest(store)["columns"]] == [False, True, True]
@@ -224,22 +230,53 @@ def test_compaction_bundles_the_merged_rows_anew(tmp_path, device):
     bins = rows.bin(rows.fit_bins()).save(store := tmp_path / "store").bins
     merged = ct.compact_store(store, device=device).collect()
     assert len({merged.feature(name).column for name in bins}) == 1
-    reference.assert_same(merged.to_arrow(), reference.binned(table, bins))
+    reference.assert_same(merged.codes().to_arrow(), reference.binned(table, bins))
 
 
-@pytest.mark.filterwarnings("error::coltile.ColtileWarning")
-def test_an_update_tells_of_rows_that_have_changed_places(store):
-    folds = ct.concat([test for _, test in ct.open_store(store).kfold(3)]).with_columns(score=col("id") * 2)
+def test_rows_of_the_store_that_have_changed_places_are_refused(store, device):
+    opened = ct.open_store(store, device=device).with_columns(score=col("id") * 2, constant=0)
+    opened.select("constant").save(store, mode="update")
+    folds = ct.concat([test for _, test in opened.kfold(3)])
     before = snapshot(store)
-    with pytest.raises(ct.ColtileWarning, match=r"may have changed places.*match="):
-        folds.select("score").save(store, mode="update")
-    with pytest.raises(ArgumentError, match="same order"):
-        folds.select("id", "score").save(store, mode="update", match="id")
+    swapped = opened.take([1, 0, *range(2, 100)])
+    for moved in (folds, swapped, opened.slice(None, None, -1), opened.take([0, *range(99)])):
+        for match in (None, "constant"):
+            with pytest.raises(ArgumentError, match="would go to row"):
+                moved.select("score", "constant").save(store, mode="update", match=match)
+    with pytest.raises(ArgumentError, match="would go to row"):
+        ct.open_store(store).with_columns(score=1).take(ROW[::-1]).persist().save(store, mode="update")
     assert snapshot(store) == before
-    whole = folds.save(store, mode="update").to_arrow()
-    assert whole["score"].to_pylist() == [2 * row for row in whole["id"].to_pylist()]
+
+
+@pytest.mark.parametrize(
+    "detour",
+    [
+        lambda ds: ds.persist(),
+        lambda ds: ds.filter(col("id") >= 0).persist(),
+        lambda ds: ct.concat([ds.slice(0, 40), ds.slice(40, None)]),
+        lambda ds: ds.take(ROW[::-1]).take(ROW[::-1]),
+    ],
+)
+def test_rows_of_the_store_in_their_own_order_need_no_key(store, device, detour):
+    rows = detour(ct.open_store(store, device=device)).with_columns(score=col("id") * 2)
+    assert rows.select("score").save(store, mode="update").to_arrow()["score"].to_pylist() == list(2 * ROW)
+
+
+def test_a_key_that_cannot_show_the_order_is_refused(tmp_path):
+    ct.from_arrow({"day": ROW // 50, "id": ROW}).save(tmp_path)
+    with pytest.raises(ArgumentError, match="long runs of one 'day'"):
+        ct.from_arrow({"day": ROW // 50, "y": ROW % 50}).save(tmp_path, mode="update", match="day")
+
+
+def test_raw_values_for_a_binned_column_get_its_bins(tmp_path, device):
+    rows = ct.from_arrow(TABLE, device=device)
+    bins = rows.bin(rows.fit_bins(["x", "word"])).save(tmp_path).bins
+    changed = rows.with_columns(x=3 - col("x"), word=ct.when(col("id") < 9).then("new").otherwise(col("word")))
+    updated = changed.save(tmp_path, mode="update", match="id")
+    assert updated.bins["x"] == bins["x"] and updated.bins["word"].categories[-1] == "new"
+    assert updated.to_arrow() == changed.to_arrow()
 
 
 def test_an_update_that_only_lacks_a_column_says_how_to_drop_it(store):
-    with pytest.warns(ct.ColtileWarning, match=r"keeps 'word'.*drop="):
-        assert "word" in ct.open_store(store).drop("word").save(store, mode="update").schema.names
+    with pytest.raises(ArgumentError, match=r"leaves 'word'.*drop="):
+        ct.open_store(store).drop("word").save(store, mode="update")

@@ -85,19 +85,22 @@ def test_columns_that_are_read_in_blocks_come_together(tmp_path, device):
     assert pd.read_parquet(tmp_path / "out").equals(table.to_pandas())
 
 
-def test_codes_are_not_written_as_values(tmp_path, device):
-    rows = ct.from_arrow(pa.table({"id": [7, 8], "": [10.5, 20.5], "y": ["a", "b"]}), device=device)
+def test_binned_columns_are_written_as_values_or_refused(tmp_path, device):
+    table = pa.table({"id": [7, 8, 9], "": [10.5, 20.5, 30.5], "y": ["a", "b", None]})
+    rows = ct.from_arrow(table, device=device)
     binned = rows.bin(rows.fit_bins(["", "y"]))
-    for each in (binned, binned.save(tmp_path / "store"), binned.persist().sample(0.5)):
-        with pytest.raises(
-            ColumnTypeError, match=r"column '' and 1 other for values: .*select.*raw\(\).*codes\(\)"
-        ):
-            each.write_parquet(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-    binned.with_columns(code=col("y").codes(), y=col("y").raw()).select("id", "y", "code").write_parquet(
-        tmp_path / "out"
-    )
-    assert pq.read_table(tmp_path / "out").to_pydict() == {"id": [7, 8], "y": ["a", "b"], "code": [1, 2]}
+    unseen = rows.bin(rows.slice(0, 1).fit_bins(["", "y"]))
+    for each in (binned, binned.save(tmp_path / "store"), unseen):
+        each.write_parquet(tmp_path / "out", mode="overwrite")
+        assert pq.read_table(tmp_path / "out") == table
+    ranges = rows.bin(rows.fit_bins(["", "id"], max_bins=2))
+    with pytest.raises(ColumnTypeError, match=r"column 'id' and 1 other stand for .*select.*codes\(\)"):
+        ranges.write_parquet(tmp_path / "refused")
+    with pytest.raises(ArgumentError, match=r"'y' .* may stand for values that its bins lack"):
+        unseen.persist().select("y").write_parquet(tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    ranges.codes().write_parquet(tmp_path / "codes")
+    assert pq.read_table(tmp_path / "codes")["id"].to_pylist() == ranges.collect()["id"].values.tolist()
 
 
 def test_only_its_own_folders_are_replaced(tmp_path):

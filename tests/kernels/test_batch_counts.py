@@ -47,7 +47,7 @@ def opened(origin, folder, table, bins):
         if origin == "parquet"
         else ct.from_arrow(table, **options)
     )
-    return raw, raw.bin(bins)
+    return raw, raw.bin(raw.fit_bins(list(bins), max_bins=50))
 
 
 JOBS = {

@@ -106,7 +106,7 @@ def test_both_backends_write_the_same_bytes(device, rng, rows, tmp_path):
     for number, each in enumerate(("cpu", device)):
         binned = ct.from_arrow(table, device=each, partition_rows=rows).bin(bins)
         binned.save(store := tmp_path / str(number))
-        assert ct.open_store(store, device=each).to_arrow().equals(binned.to_arrow())
+        assert ct.open_store(store, device=each).codes().to_arrow().equals(binned.codes().to_arrow())
         files.append([file.read_bytes() for file in store.rglob("*.arrow")])
     assert len(files[0]) == 1
     assert files[0] == files[1]

@@ -109,8 +109,13 @@ def test_a_store_of_a_bootstrap_knows_the_rows_that_it_was_drawn_from(tmp_path):
     ds.sample(1.0, replace=True).save(tmp_path / "store")
     both = ds.save(tmp_path / "store", mode="append")
     assert_no_leak(both, both.kfold(3))
-    with pytest.warns(ct.ColtileWarning, match="which rows are copies"):
-        ct.import_arrow(both, tmp_path / "streamed")
+
+
+def test_a_bootstrap_keeps_its_copies_together_through_arrow(tmp_path):
+    bootstrap = numbered(300).sample(1.0, replace=True)
+    for again in (ct.from_arrow(bootstrap), ct.import_arrow(bootstrap, tmp_path / "streamed")):
+        assert again.to_arrow() == bootstrap.to_arrow()
+        assert_no_leak(again, again.kfold(3))
 
 
 def test_balanced_folds_of_ten_groups(device):

@@ -201,7 +201,7 @@ def test_a_smaller_budget_means_more_blocks_and_the_same_answer(small, tmp_path)
         bins = ds.fit_bins(sample_rows=5_000)
         results[int(explained(ds)["column blocks"])] = (
             bins.to_json(),
-            ds.bin(bins).save(tmp_path / memory).to_arrow(),
+            ds.bin(bins).save(tmp_path / memory).codes().to_arrow(),
         )
     (many, narrow), (one, whole) = results.items()
     assert many > one == 1

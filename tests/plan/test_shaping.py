@@ -22,7 +22,7 @@ def of(device="cpu", **columns):
 
 
 def values(ds):
-    return ds.to_arrow().to_pydict()
+    return ds.codes().to_arrow().to_pydict()
 
 
 def test_drop_and_rename(device):
@@ -167,7 +167,7 @@ def test_a_join_refuses_what_would_be_wrong():
     with pytest.raises(BudgetError, match="table to join"):
         many.join(many, on="k")
     with pytest.raises(ArgumentError, match="each hold a range"):
-        many.bin(ct.from_arrow(many).fit_bins()).join(pa.table({"k": [1]}), on="k")
+        many.bin(ct.from_arrow(many).fit_bins()).persist().join(pa.table({"k": [1]}), on="k")
     zoned = of(t=pa.array([0], pa.timestamp("s", "UTC")))
     with pytest.raises(ColumnTypeError, match="cast"):
         zoned.join(pa.table({"t": pa.array([0], pa.timestamp("s"))}), on="t")
@@ -195,5 +195,5 @@ def test_rows_that_are_opened_twice_are_the_same_rows_until_they_change(tmp_path
     bins = reader(path).fit_bins("word")
     assert reader(path).bin(bins).filter(col("word") != "a").count() == 100
     write(["a", "c"])
-    with pytest.warns(ct.ColtileWarning, match="labels that its bins lack"):
-        reader(path).bin(bins).filter(col("word") != "a")
+    with pytest.raises(ArgumentError, match="values that its bins lack"):
+        reader(path).bin(bins).persist().filter(col("word") != "a").count()

@@ -29,8 +29,8 @@ def test_descending_indices_with_repeats_and_a_subset_of_them(device, tmp_path):
     ds = ct.read_parquet(tmp_path, device=device, partition_rows=128)
     bins, first, second = ds.fit_bins("x"), np.repeat(np.arange(899, 0, -7), 3), rng.integers(-387, 387, 200)
     expected = reference.binned(table, bins).take(first)
-    reference.assert_same(ds.bin(bins).take(first).to_arrow(), expected)
-    reference.assert_same(ds.bin(bins).take(first).take(second).to_arrow(), expected.take(second % 387))
+    reference.assert_same(ds.bin(bins).take(first).codes().to_arrow(), expected)
+    reference.assert_same(ds.bin(bins).take(first).take(second).codes().to_arrow(), expected.take(second % 387))
 
 
 def test_a_shuffle_larger_than_the_budget(device):

@@ -47,7 +47,7 @@ def change(store, mode):
     if mode == "compact":
         # The first part stays, so its folder does too, and loses one file.
         return ct.compact_store(store, device="cpu", partition_rows=9)
-    return numbers(UPDATED if mode == "update" else NEW).save(store, mode=mode)
+    return numbers(UPDATED if mode == "update" else NEW).save(store, mode=mode, by_position=mode == "update")
 
 
 class _HalvedWrites:

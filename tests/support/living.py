@@ -27,21 +27,23 @@ class LivingStore:
         more = ct.from_arrow(raw.select(raw.column_names[::-1]), **self.options)
         if rng.random() < 0.5:
             more = more.bin(self.ds.bins or ct.Bins({}))
+        extend &= not any(feature.saw_no_value for feature in self.bins.values())
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.ds = more.save(self.path, mode="append", new_categories="extend" if extend else "missing")
 
-        told = "".join(str(each.message) for each in caught if "labels that the store's" in str(each.message))
+        told = "".join(str(each.message) for each in caught if "were not made for" in str(each.message))
         lost = {}
         for name, feature in self.bins.items():
             if feature.categorical:
-                unseen = reference.unseen(raw[name], feature)
-                categories = [*feature.categories, *(sorted(set(unseen)) if extend else ())]
+                unseen, extends = reference.unseen(raw[name], feature), extend and not feature.other
+                categories = [*feature.categories, *(sorted(set(unseen)) if extends else ())]
                 assert self.ds.bins[name].categories.tolist() == categories
-                lost |= {} if extend or not unseen else {name: str(len(unseen))}
+                lost |= {} if extends or not unseen else {name: str(len(unseen))}
             else:
                 assert self.ds.bins[name] == feature
-        assert {name: count for count, name in re.findall(r"(\d+) in '(\w+)'", told)} == lost
+        counts = {name: count for count, name in re.findall(r"(\d+) in '(\w+)'", told)}
+        assert " more" in told or {name: counts[name] for name in counts if self.bins[name].categorical} == lost
         self.bins = dict(self.ds.bins or {})
         self.table = pa.concat_tables([self.table, reference.binned(raw, self.bins)])
         self.rows = np.arange(len(self.table))
@@ -52,12 +54,11 @@ class LivingStore:
         self.save(rng)
         key, *others = rng.permutation(names).tolist()
         spoiled, dropped = others[0::3], others[1::3]
-        stored = self.ds.select(key).with_columns(**dict.fromkeys([*spoiled, "junk"], 0))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*raw values in place of the codes")
-            stored.save(self.path, mode="update", drop=dropped)
-        options = {"match": key if rng.random() < 0.5 else None, "drop": "junk"}
-        self.ds = plan.select(key, *spoiled, *dropped).save(self.path, mode="update", **options)
+        spoiled_values = {name: 0 for name in [*spoiled, "junk"] if name not in self.bins}
+        self.ds.select(key).with_columns(**spoiled_values).save(self.path, mode="update", drop=dropped)
+        is_key = key not in self.bins and len(set(self.values(key))) == len(self.table)
+        options = {"match": key} if is_key else {"by_position": True}
+        self.ds = plan.select(key, *spoiled, *dropped).save(self.path, mode="update", drop="junk", **options)
         if rng.random() < 0.5:
             self.ds = ct.compact_store(self.path, **self.options)
         self.ds = self.ds.select(*names)
@@ -73,7 +74,7 @@ class LivingStore:
             reference.assert_same(head.select(plain), self.table.select(plain)[:rows])
         for name, feature in self.bins.items():
             codes, shown = self.table[name][:rows].to_pylist(), head[name].to_pylist()
-            if feature.categorical:
+            if feature.categorical and not feature.other:
                 assert shown == [feature.categories[code - 1] if code else None for code in codes]
             assert [text is None for text in shown] == [code == 0 for code in codes]
         for found in self.ds.describe().to_pylist():

@@ -45,7 +45,9 @@ def codes(column, feature):
             column = pa.array(wide.astype(np.float32).astype(f"float{feature.type.bit_width}"))
     if feature.categories is not None:
         numbers = {label: number for number, label in enumerate(feature.categories.tolist(), 1)}
-        found = np.array([numbers.get(value, 0) for value in column.to_pylist()], np.int64)
+        found = np.array(
+            [0 if is_missing(x) else numbers.get(x, feature.other) for x in column.to_pylist()], np.int64
+        )
     elif pa.types.is_temporal(column.type):
         found = 1 + np.searchsorted(feature.edges, column.to_numpy(), side="right")
         found[column.is_null().to_numpy(zero_copy_only=False)] = 0
@@ -111,7 +113,7 @@ def shifted(column, rows):
 
 
 def histogram(column, num_codes, weights=None):
-    values = None if weights is None else [0.0 if weight is None else weight for weight in weights.to_pylist()]
+    values = None if weights is None else [0.0 if is_missing(weight) else weight for weight in weights.to_pylist()]
     return np.bincount(np.asarray(column, np.int64), values, num_codes)
 
 

@@ -105,9 +105,9 @@ class Shaping:
             return
         place = int(rng.integers(len(points)))
         if feature.categorical:
-            self.keep(self.ds.filter(col(name).raw() == points[place]), np.flatnonzero(codes == place + 1))
+            self.keep(self.ds.filter(col(name) == points[place]), np.flatnonzero(codes == place + 1))
         else:
-            self.keep(self.ds.filter(col(name).raw() >= points[place]), np.flatnonzero(codes > place + 1))
+            self.keep(self.ds.filter(col(name) >= points[place]), np.flatnonzero(codes > place + 1))
 
     def recode(self, rng):
         names = [name for name, feature in self.bins.items() if not feature.categorical]
@@ -124,7 +124,7 @@ class Shaping:
 
     def grouped_folds(self, rng):
         """Whole groups, of which the laws say only that each is in one fold."""
-        key, classes = self.pick(rng), self.pick(rng) if rng.random() < 0.5 else None
+        key, classes = self.plain(rng), self.strata(rng) if rng.random() < 0.5 else None
         groups = [None if reference.is_missing(value) else value for value in self.values(key)]
         pairs = self.ds.kfold(2, seed=next(self.seeds), key=key, stratify=classes, balanced=True)
         if len(set(groups)) == 1:

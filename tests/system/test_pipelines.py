@@ -5,6 +5,7 @@ import operator
 import os
 import re
 import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from itertools import count, pairwise
 from pathlib import Path
@@ -25,11 +26,10 @@ from coltile.plan import sizing
 from tests.support import fitting, reference
 from tests.support.fixtures import local_cluster
 from tests.support.living import LivingStore
+from tests.support.reference import is_missing
 from tests.support.shaping import Shaping
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(max_categories|as one group|passes its codes|go left with its nulls):coltile.ColtileWarning"
-)
+pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning", "ignore:.*which is slow")
 
 EXAMPLES = int(os.environ.get("COLTILE_PIPELINES", "60"))
 LABELS = ["", "ash", "elm", "oak", "yew", "érable"]
@@ -113,7 +113,7 @@ class Pipeline(LivingStore, Shaping):
         else:
             expr = (self.held(a).cast("float64") - self.held(b).fill_null(True)).abs().clip(upper=50)
             left, right = (self.table[each].cast(pa.float64()) for each in (a, b))
-            column = pc.abs(pc.subtract(left, right.fill_null(1)))
+            column = pc.abs(pc.subtract(left, pc.if_else(right.is_null(nan_is_null=True), 1.0, right)))
             column = pc.if_else(pc.greater(column, 50), 50.0, column)
         self.ds = self.ds.with_columns(**{name: expr})
         self.put(name, column)
@@ -143,18 +143,20 @@ class Pipeline(LivingStore, Shaping):
             col(b).is_in(LABELS[:3]) if labelled else self.held(b).is_null()
         )
         kept = [
-            (x is not None and compare(x, bound)) or (y in LABELS[:3] if labelled else y is None)
+            (not is_missing(x) and compare(x, bound)) or (y in LABELS[:3] if labelled else is_missing(y))
             for x, y in zip(self.values(a), self.values(b), strict=True)
         ]
         self.keep(self.ds.filter(predicate), np.flatnonzero(kept))
 
     def map_batches(self, rng):
         source, name = self.pick(rng, True), self.target(rng)
-        self.ds = self.ds.map_batches(lambda c: {name: c[source].astype("f8") + 1}, reads=source, adds={name: "f8"})
+        ds = self.ds.with_columns(held=self.held(source))
+        ds = ds.map_batches(lambda c: {name: c["held"].astype("f8") + 1}, reads="held", adds={name: "f8"})
+        self.ds = ds.drop("held")
         self.put(name, pc.add(self.table[source].cast(pa.float64()), 1))
 
     def bin(self, rng, names=None):
-        names = names or [name for name in self.table.column_names if name not in self.bins and rng.random() < 0.7]
+        names = names or [name for name in self.raw_names() if rng.random() < 0.7]
         if not names:
             return
         limits = {"max_bins": int(rng.choice([3, 15, 255, 300])), "max_categories": int(rng.choice([4, 99, 99]))}
@@ -192,10 +194,23 @@ class Pipeline(LivingStore, Shaping):
         start, stop = ends if step > 0 else ends[::-1]
         self.keep(self.ds.slice(start, stop, step), np.arange(rows)[start:stop:step])
 
+    def plain(self, rng):
+        """A column that is not binned. Draws by binned ones have their law in test_same_values.py."""
+        if (name := self.pick(rng)) in self.bins:
+            self.ds = self.ds.with_columns(**{name: self.held(name)})
+            del self.bins[name]
+        return name
+
+    def strata(self, rng):
+        """A column to stratify by, or None where that would be refused."""
+        name = self.plain(rng)
+        sizes = Counter(None if is_missing(value) else value for value in self.values(name))
+        return name if list(sizes.values()).count(1) < 100 else None
+
     def keys(self, rng, keyed=False):
         """The key of a draw, what it hashes in each row, and its seed."""
         if keyed or rng.random() < 0.3:
-            return (key := self.pick(rng)), self.values(key), next(self.seeds)
+            return (key := self.plain(rng)), self.values(key), next(self.seeds)
         return None, self.rows.tolist(), int(rng.integers(9))
 
     def sample(self, rng):
@@ -208,8 +223,7 @@ class Pipeline(LivingStore, Shaping):
     def kfold(self, rng):
         # Folds that keep copies together have their law in tests/plan/test_folds.py.
         (key, keys, seed), k, test = self.keys(rng, self.repeats), int(rng.integers(2, 5)), int(rng.random() < 0.3)
-        if key is None and rng.random() < 0.6:
-            name = self.pick(rng)
+        if key is None and rng.random() < 0.6 and (name := self.strata(rng)):
             pairs = self.ds.kfold(k, seed=seed, stratify=name)
             folds = reference.stratified_folds(self.values(name), k, seed, self.draws)
         else:
@@ -224,13 +238,13 @@ class Pipeline(LivingStore, Shaping):
             points = feature.categories if feature.categorical else feature.edges
             place = int(rng.integers(len(points))) if len(points) else None
             if feature.categorical:
-                threshold, last = set(points[:place]), place or 0
+                threshold, last, missing = set(points[:place]), place or 0, "right"
             else:
                 threshold, last = (-math.inf, 0) if place is None else (points[place], place + 1)
             left = [code <= last if code else missing == "left" for code in values]
         elif pa.types.is_primitive(self.table[name].type):
             threshold = 0.5
-            left = [missing == "left" if reference.is_missing(x) else x < threshold for x in values]
+            left = [missing == "left" if is_missing(x) else x < threshold for x in values]
         else:
             threshold = set(LABELS[::2])
             left = [missing == "left" if x is None else x in threshold for x in values]
@@ -245,20 +259,20 @@ class Pipeline(LivingStore, Shaping):
         self.rows, self.draws, self.subset, self.spaces = np.arange(len(self.table)), 0, False, 1
 
     def check(self, rng):
-        ds, table = self.ds, self.table
+        ds, table = self.ds.codes(), self.table
         assert ds.schema == table.schema
-        assert dict(ds.bins or {}) == self.bins
+        assert dict(self.ds.bins or {}) == self.bins
         reference.assert_same(ds.to_arrow(), table)
         match rng.integers(5):
             case 0:
                 assert ds.count() == len(table)
             case 1:
-                reference.assert_same(ds.collect().to_arrow(), table)
+                reference.assert_same(self.ds.collect().codes().to_arrow(), table)
             case 2:
-                stores = list(ds.batches(50))
+                stores = list(self.ds.batches(50))
                 assert len(stores) == math.ceil(len(table) / 50)
                 for number, store in enumerate(stores):
-                    reference.assert_same(store.to_arrow(), table.slice(50 * number, 50))
+                    reference.assert_same(store.codes().to_arrow(), table.slice(50 * number, 50))
             case 3:
                 name = self.pick(rng)
                 reference.assert_same(ds.select(name).to_arrow(), table.select([name]))
@@ -266,7 +280,7 @@ class Pipeline(LivingStore, Shaping):
                 self.check_looks(rng)
         if self.bins:
             weights = [name for name in [self.pick(rng, True)] if name not in self.bins]
-            for name, found in ds.histogram(weights=weights).items():
+            for name, found in self.ds.histogram(weights=weights).items():
                 size = self.bins[name].num_codes
                 np.testing.assert_array_equal(found.counts, reference.histogram(table[name], size))
                 for weight in weights:

@@ -97,7 +97,14 @@ def test_when_on_binned_columns(device):
     ds = ct.from_arrow(TABLE, device=device)
     binned = ds.bin(ds.fit_bins(["x", "s"]))
     choice = when(col("x").raw() >= 2).then(col("s")).otherwise("none")
-    assert binned.with_columns(r=choice).to_arrow()["r"].to_pylist() == ["none", "none", "b", "c", "none", "d"]
+    assert binned.with_columns(r=choice).codes().to_arrow()["r"].to_pylist() == [
+        "none",
+        "none",
+        "b",
+        "c",
+        "none",
+        "d",
+    ]
 
 
 @pytest.mark.parametrize(

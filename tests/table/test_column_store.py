@@ -86,7 +86,14 @@ def test_every_flat_type_passes_through_unchanged(device, tmp_path, partition_ro
 def test_every_flat_type_can_be_empty_or_all_null(device, tmp_path, rows):
     ds = ct.from_arrow(flat_rows(rows), device=device)
     reference.assert_same(ds.save(tmp_path / "store").collect().to_arrow(), flat_rows(rows))
-    assert ds.bin(ds.fit_bins()).to_arrow().to_pydict() == dict.fromkeys(FLAT.column_names, [0] * len(rows))
+    assert ds.bin(ds.fit_bins()).codes().to_arrow().to_pydict() == dict.fromkeys(FLAT.column_names, [0] * len(rows))
+
+
+def assert_same_values(found, expected):
+    """But for NaN, which is null, and the sign of zero."""
+    alike = {"nan": "None", "-0.0": "0.0"}
+    found, expected = ([alike.get(text, text) for text in reference.spelled(each)] for each in (found, expected))
+    assert found == expected
 
 
 @pytest.mark.parametrize("sample_rows", [1000, 3])
@@ -95,15 +102,22 @@ def test_every_flat_type_can_be_binned(device, sample_rows):
     bins = ct.Bins.from_json(ds.fit_bins(sample_rows=sample_rows).to_json())
     binned = ds.collect().bin(bins)
     assert binned.bins == bins
-    assert binned.to_arrow().equals(ds.bin(bins).to_arrow())
+    codes = binned.codes().to_arrow()
+    assert codes.equals(ds.bin(bins).codes().to_arrow())
     for name in FLAT.column_names:
         column = FLAT[name].chunk(0)
         values = (
             column.view(f"int{column.type.bit_width}") if pa.types.is_temporal(column.type) else column
         ).to_pylist()
         present = sorted({value for value in values if not reference.is_missing(value)})
+        if pa.types.is_dictionary(column.type) and column.type.ordered and column.type.value_type == pa.string():
+            present = list(dict.fromkeys(column.dictionary.drop_null().to_pylist()))
         expected = [present.index(values[row]) + 1 if values[row] in present else 0 for row in ROWS]
-        assert binned.to_arrow()[name].to_pylist() == expected, name
+        assert codes[name].to_pylist() == expected, name
+        for exported in (binned, ds.bin(bins)):
+            table = exported.select(name).to_arrow()
+            assert table.schema == exported.select(name).schema
+            assert_same_values(table[name], flat_rows(ROWS)[name])
         assert binned.feature(name).max_bin == bins[name].num_codes - 1
 
 
@@ -255,7 +269,7 @@ def test_out_may_not_be_read_through_any_view():
 
 def test_bin_leaves_the_store_and_its_other_columns_alone(store):
     binned = store.bin(ct.from_arrow(store).fit_bins("x", max_bins=2))
-    assert binned.schema == pa.schema({"n": pa.int64(), "x": pa.uint8()})
-    assert binned.take([0, 1, 98]).to_arrow().to_pydict() == {"n": [0, 1, 98], "x": [0, 1, 2]}
+    assert binned.codes().schema == pa.schema({"n": pa.int64(), "x": pa.uint8()})
+    assert binned.take([0, 1, 98]).codes().to_arrow().to_pydict() == {"n": [0, 1, 98], "x": [0, 1, 2]}
     assert (store.bins, binned.select("n").bins, list(binned.take([0]).bins)) == (None, None, ["x"])
     assert binned["n"].values is store["n"].values

@@ -54,43 +54,90 @@ def all_pairs(first, second):
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod"])
 @np.errstate(all="ignore")
-def test_arithmetic_is_numpys(compute, name):
+def test_arithmetic_on_floats_is_numpys(compute, name):
     function = getattr(operator, name)
     for types in product(TYPES, repeat=2):
+        if name == "truediv" or set(types) & set(FLOATS):
+            x, y = all_pairs(*types)
+            assert_column(compute(function(X, Y), x=x, y=y), function(x, y))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod"])
+def test_integer_arithmetic_is_pythons_or_is_refused(compute, name):
+    function = getattr(operator, name)
+    for types in product(["int8", "uint32", "int32", "int64", "uint64"], repeat=2):
+        result = "uint64" if name != "sub" and "uint64" in types and all("u" in each for each in types) else "int64"
         x, y = all_pairs(*types)
-        expected = function(x, y)
-        undefined = (y == 0) & (name in ("floordiv", "mod") and expected.dtype.kind != "f")
-        assert_column(compute(function(X, Y), x=x, y=y), pa.array(expected, mask=undefined))
+        pairs = list(zip(x.tolist(), y.tolist(), strict=True))
+        exact = [None if b == 0 and name in ("floordiv", "mod") else function(a, b) for a, b in pairs]
+        held = range(np.iinfo(result).min, np.iinfo(result).max + 1)
+        fits = np.array([all(n in held for n in (*pair, c or 0)) for pair, c in zip(pairs, exact, strict=True)])
+        assert_column(compute(function(X, Y), x=x[fits], y=y[fits]), np.array(exact, object)[fits], result)
+        for row in np.flatnonzero(~fits)[::4]:
+            with pytest.raises(ArgumentError, match=r"overflows|out of range"):
+                compute(function(X, Y), x=x[[row]], y=y[[row]])
+
+
+def test_integers_do_not_wrap(compute):
+    assert_column(compute(X - Y, x=np.uint32([48]), y=np.uint32([850])), [-802], "int64")
+    assert_column(compute(X * 12, x=np.int8([20])), [240], "int64")
+    assert_column(compute(-X + abs(Y), x=np.uint8([3]), y=np.int8([-128])), [125], "int64")
+    assert_column(compute(X % 10, x=np.uint64([2**64 - 1])), [5], "uint64")
+    assert_column(compute(X.fill_null(Y), x=[2**60 + 1], y=np.uint64([0])), [2**60 + 1], "int64")
+    assert_column(
+        compute(X * 4, x=pa.array(np.array([2**62, 1]), mask=np.array([True, False]))), [None, 4], "int64"
+    )
+    last, day = pa.array([2**63 - 1], pa.timestamp("ns")), timedelta(days=1)
+    least = pa.array([-(2**63)])
+    for expr, x in (
+        (X * 4, [2**62]),
+        (-X, least),
+        (abs(X), least),
+        (X + day, last),
+        (-X, least.cast("duration[s]")),
+    ):
+        with pytest.raises(ArgumentError, match="overflows"):
+            compute(expr, x=x)
+
+
+def test_nan_is_null_in_every_expression(compute):
+    tests = [X > 0, X != 0, ~(X <= 0), X == Y, Y < X, X.is_in([1]), X.cast("bool"), X**0, 1**X, X.cast("int8")]
+    for x in (pa.array([NAN]), pa.array([NAN], "float32").dictionary_encode()):
+        for expr in (*tests, (Y / Y - 1) / (Y - Y) != 0):
+            assert compute(expr, x=x, y=[1.0]).to_pylist() == [None], expr
+        assert_column(compute(ct.when(X != 0).then(1).otherwise(2), x=x), [2])
+    with pytest.raises(ColumnTypeError, match=r"NaN is null.*is_null"):
+        compute(X == NAN, x=[1.0])
 
 
 @pytest.mark.parametrize("function", COMPARISONS)
 def test_comparisons_of_columns_are_numpys(compute, function):
     for types in [*product(["int8", "int64", "uint64"], repeat=2), ("float16", "float64"), ("int32", "float32")]:
         x, y = all_pairs(*types)
-        assert_column(compute(function(X, Y), x=x, y=y), function(x, y))
+        assert_column(compute(function(X, Y), x=x, y=y), pa.array(function(x, y), mask=(x != x) | (y != y)))
 
 
 @pytest.mark.parametrize("type", ["int8", "int64", "uint64", "float64"])
 def test_comparisons_with_a_literal_are_exact(device, type):
-    literals = [-INF, -129, -1, -0.5, 0, 7, 7.5, 300, 2**63 - 1, 2.0**63, 2**64 - 1, 10**30, INF, NAN]
+    literals = [-INF, -129, -1, -0.5, 0, 7, 7.5, 300, 2**63 - 1, 2.0**63, 2**64 - 1, 10**30, INF]
     cases = {f"{f.__name__} {literal}": (f, literal) for f in COMPARISONS for literal in literals}
     values = awkward(type).tolist()
     ds = ct.from_arrow(pa.table({"x": pa.array([*values, None], type)}), device=device)
     found = ds.with_columns(**{name: f(X, literal) for name, (f, literal) in cases.items()}).to_arrow()
     for name, (f, literal) in cases.items():
-        assert found[name].to_pylist() == [*(f(value, literal) for value in values), None], name
+        assert found[name].to_pylist() == [*(f(x, literal) if x == x else None for x in values), None], name
 
 
 def test_a_python_number_takes_the_type_beside_it(compute):
     small, narrow = pa.array([100, None], "int8"), pa.array([0.1, None], "float32")
-    assert_column(compute(X + 100, x=small), [-56, None], "int8")
+    assert_column(compute(X + 100, x=small), [200, None], "int64")
     assert_column(compute(X + 1000, x=small), [1100, None], "int64")
-    assert_column(compute(1 - X, x=small), [-99, None], "int8")
-    assert_column(compute(np.int16(2) * X, x=small), [200, None], "int16")
+    assert_column(compute(1 - X, x=small), [-99, None], "int64")
+    assert_column(compute(np.int16(2) * X, x=small), [200, None], "int64")
     assert_column(compute(X * 0.5, x=small), [50, None], "float64")
     assert_column(compute(X**2, x=small), [10_000, None], "float64")
     assert_column(compute(X * 2, x=narrow), [0.2, None], "float32")
-    assert_column(compute(X + pc.max([1]), x=small), [101, None], "int8")
+    assert_column(compute(X + pc.max([1]), x=small), [101, None], "int64")
     assert_column(compute(X + 10**30, x=[0.0]), [1e30])
     assert_column(compute((X == 0.1) & X.is_in([0.1]), x=narrow), [True, None])
     for literal in (3, "text", None, date(2026, 1, 1)):
@@ -138,9 +185,9 @@ def test_logic_is_three_valued(compute):
 
 
 def test_nulls(compute):
-    assert_column(compute(X.is_null(), x=[NAN, None, 1]), [False, True, False])
+    assert_column(compute(X.is_null(), x=[NAN, None, 1]), [True, True, False])
     assert_column(compute(X.is_null(), x=pa.nulls(1)), [True])
-    assert_column(compute(X.fill_null(0), x=[NAN, None, 1]), [NAN, 0, 1])
+    assert_column(compute(X.fill_null(0), x=[NAN, None, 1]), [0.0, 0, 1])
     assert_column(compute(X.fill_null(Y), x=[1, None, None], y=[None, 0.5, None]), [1, 0.5, None])
     assert_column(compute(X.fill_null(2), x=pa.nulls(1)), [2])
     assert_column(compute(X.fill_null("b"), x=["a", None]), ["a", "b"])
@@ -244,7 +291,7 @@ def test_with_columns_sees_the_columns_as_they_were_and_codes_where_binned(devic
     ds = ct.from_arrow(pa.table({"x": [10, 20], "y": [3, 4]}), device=device)
     assert ds.with_columns(y=X, self=1, x=Y).to_arrow().to_pydict() == {"x": [3, 4], "y": [10, 20], "self": [1, 1]}
     replaced = ds.bin(ds.fit_bins()).with_columns(x=X.codes() + 1)
-    assert (replaced.to_arrow()["x"].to_pylist(), list(replaced.bins)) == ([2, 3], ["y"])
+    assert (replaced.codes().to_arrow()["x"].to_pylist(), list(replaced.bins)) == ([2, 3], ["y"])
 
 
 def test_a_null_predicate_drops_the_row(device):

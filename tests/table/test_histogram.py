@@ -14,7 +14,7 @@ from tests.support import reference
 
 def binned(device, values, **options):
     ds = ct.from_arrow(pa.table({"x": values, "n": range(len(values))}), device=device)
-    return ds.bin(ds.fit_bins("x", **options))
+    return ds.bin(ds.fit_bins("x", **options)).persist()
 
 
 def sides(ds, threshold, **options):
@@ -64,7 +64,6 @@ def test_bad_histogram_arguments():
     for owner in (ds, ds.collect()):
         for arguments, message in [
             ({"columns": "n"}, "'n' is not binned"),
-            ({"weights": "x"}, "holds codes"),
             ({"weights": "text"}, "holds string"),
         ]:
             with pytest.raises(ColumnTypeError, match=message):
@@ -87,12 +86,14 @@ def test_a_split_is_the_same_on_codes_and_on_raw_values(device, type):
             ds.split("x", math.nan)
 
 
-def test_an_edge_can_be_given_exactly_as_shown_or_as_float32(device):
-    ds = binned(device, [0.05, 0.1, 0.7])
-    for threshold in (ds.bins["x"].edges[0], 0.1, np.float32(0.1), float(np.float32(0.1)), pa.scalar(0.1)):
-        assert sides(ds, threshold) == [[0], [1, 2]]
-    large = binned(device, [0, 2**30])
-    assert sides(large, 2**30) == sides(large, large.bins["x"].edges[0]) == [[0], [1]]
+def test_a_threshold_that_only_rounds_to_an_edge_is_not_taken_for_it(device):
+    values = [0.1, 0.1, 0.3 - 0.1, 0.2, 0.3, 0.31]
+    ds = binned(device, values, max_bins=3)
+    assert ds.bins["x"].shown_edges()[0] == 0.2 > values[2]
+    assert sides(ds, ds.bins["x"].edges[0]) == [[0, 1], [2, 3, 4, 5]]
+    with pytest.raises(ArgumentError, match="inside a bin"):
+        ds.split("x", 0.2)
+    assert sides(binned(device, values), 0.2) == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_a_displayed_edge_means_its_own_bin_beside_a_neighbouring_float(device):
@@ -120,13 +121,11 @@ def test_thresholds_in_raw_units(device, values):
 
 
 @pytest.mark.parametrize(
-    ("threshold", "nearest"),
-    [(0.25, "0.2 and 0.3"), (0, "0.2 and 0.3"), (0.35, "0.3 and 0.4"), (10**400, "0.3 and 0.4")],
-    ids=range(4),
+    ("threshold", "nearest"), [(25, "20 and 30"), (0, "20 and 30"), (35, "30 and 40"), (10**18, "30 and 40")]
 )
 def test_a_threshold_inside_a_bin_names_the_nearest_edges(threshold, nearest):
-    with pytest.raises(ArgumentError, match=f"inside a bin of column 'x': the nearest edges are {nearest}$"):
-        binned("cpu", [0.1, 0.1, 0.2, 0.2, 0.3, 0.3, 0.4, 0.41], max_bins=4).split("x", threshold)
+    with pytest.raises(ArgumentError, match=rf"'x' .* inside a bin \(the nearest edges are {nearest},"):
+        binned("cpu", [10, 10, 20, 20, 30, 30, 40, 41], max_bins=4).split("x", threshold)
 
 
 @pytest.mark.parametrize("labels", [["a", "b", "c"], [10, 20, 30]])
@@ -137,10 +136,7 @@ def test_a_split_by_labels(device, labels):
         assert sides(each, {labels[0], labels[2]}) == [[0, 2, 3], [1]]
         assert sides(each, [], missing="right") == [[], [0, 1, 2, 3]]
         assert sides(each, pa.array(labels[1:2])) == [[1, 3], [0, 2]]
-    with pytest.raises(ArgumentError, match="not among the categories"):
-        ds.split("x", [labels[0] * 7])
-    with pytest.raises(ColumnTypeError, match="a set of labels"):
-        ds.split("x", labels[0])
+        assert sides(each, [labels[0] * 7]) == [[3], [0, 1, 2]]
 
 
 def test_a_float32_category_is_named_as_it_prints(device):
@@ -151,10 +147,20 @@ def test_bad_split_arguments():
     ds = binned("cpu", [1, 2])
     with pytest.raises(ArgumentError, match="'left' or 'right'"):
         ds.split("x", 2, missing="drop")
-    for threshold in ({2}, "2", None):
+    for threshold in ({"2"}, "2", None):
         with pytest.raises(ColumnTypeError):
             ds.split("x", threshold)
 
 
-def test_zeros_go_with_the_missing_rows_when_they_count_as_missing(device):
-    assert sides(binned(device, [-1, 0, 1], zero_as_missing=True), 1, missing="right") == [[0], [1, 2]]
+def test_a_split_that_would_misplace_zeros_that_count_as_missing_is_refused(device):
+    ds = binned(device, [-1, 0, 1, None], zero_as_missing=True)
+    assert sides(ds, 1, missing="left") == [[0, 1, 3], [2]]
+    with pytest.raises(ArgumentError, match="zero_as_missing"):
+        ds.split("x", 1, missing="right")
+
+
+def test_nan_as_a_weight_adds_nothing_and_a_binned_weight_its_values(device):
+    ds = ct.from_arrow({"x": [5, 5, 7], "w": [10.0, math.nan, 30.0]}, device=device)
+    for rows in (ds.bin(ds.fit_bins("x")), ds.bin(ds.fit_bins()), ds.bin(ds.fit_bins()).persist()):
+        for owner in (rows, rows.collect()):
+            assert owner.histogram(weights="w")["x"].sums["w"].tolist() == [0, 10, 30]

@@ -23,12 +23,12 @@ def fit(values, device="cpu", partition_rows=None, **options):
     """The bins of one column, and its codes."""
     ds = ct.from_arrow(pa.table({"x": values}), device=device, partition_rows=partition_rows)
     bins = ds.fit_bins(**options)
-    return bins["x"], ds.bin(bins).to_arrow()["x"].to_numpy()
+    return bins["x"], ds.bin(bins).codes().to_arrow()["x"].to_numpy()
 
 
 def apply(feature, values, device):
     ds = ct.from_arrow(pa.table({"x": values}), device=device)
-    return ds.bin(ct.Bins({"x": feature})).to_arrow()["x"].to_pylist()
+    return ds.bin(ct.Bins({"x": feature})).codes().to_arrow()["x"].to_pylist()
 
 
 def write(folder, *columns):
@@ -127,10 +127,10 @@ def test_width_boundaries(device, tmp_path, distinct, bits):
     bins = ds.fit_bins(max_bins=70_000)
     assert (bins["x"].bits, bins["x"].num_codes) == (bits, distinct + 1)
     saved, rows = ds.bin(bins).save(tmp_path / "store"), [-1, int(values.argmax()), 0]
-    assert saved.schema.types == [pa.type_for_alias(f"uint{max(bits, 8)}")]
-    np.testing.assert_array_equal(saved.to_arrow()["x"], values + 1)
+    assert saved.codes().schema.types == [pa.type_for_alias(f"uint{max(bits, 8)}")]
+    np.testing.assert_array_equal(saved.codes().to_arrow()["x"], values + 1)
     for taken in (saved.take(rows), saved.collect().take(rows)):
-        np.testing.assert_array_equal(taken.to_arrow()["x"], values[rows] + 1)
+        np.testing.assert_array_equal(taken.codes().to_arrow()["x"], values[rows] + 1)
 
 
 def test_degenerate_columns_keep_their_place(device, tmp_path):
@@ -143,7 +143,7 @@ def test_degenerate_columns_keep_their_place(device, tmp_path):
     }
     ds = ct.from_arrow(pa.table({name: raw for name, (raw, _) in columns.items()}), device=device)
     for sample_rows in (100, 2):
-        table = ds.bin(ds.fit_bins(sample_rows=sample_rows)).save(tmp_path / str(sample_rows)).to_arrow()
+        table = ds.bin(ds.fit_bins(sample_rows=sample_rows)).save(tmp_path / str(sample_rows)).codes().to_arrow()
         assert list(table.to_pydict().items()) == [(name, codes) for name, (_, codes) in columns.items()]
 
 
@@ -178,7 +178,7 @@ def test_dictionaries_are_matched_by_label(device, tmp_path):
     ds = ct.read_parquet(write(tmp_path, *files), device=device)
     bins = ds.fit_bins()
     assert (bins["x"].categories.tolist(), bins["x"].edges) == (["ash", "elm", "oak"], None)
-    assert ds.bin(bins).to_arrow()["x"].to_pylist() == [3, 2, 2, 3, 1]
+    assert ds.bin(bins).codes().to_arrow()["x"].to_pylist() == [3, 2, 2, 3, 1]
     assert apply(bins["x"], pa.array(["yew", "oak", None]).dictionary_encode(), device) == [0, 3, 0]
     assert apply(bins["x"], ["yew", "oak", None], device) == [0, 3, 0]
 
@@ -195,12 +195,11 @@ def test_numbers_are_categorical_when_named_or_in_a_dictionary(device):
 
 @pytest.mark.parametrize("labels", [list("abcd"), [1, 2, 3, 4], [b"\0", b"\1", b"\xfe", b"\xff"]])
 def test_past_max_categories_the_commonest_are_kept(device, labels):
-    with pytest.warns(ct.ColtileWarning, match="'x' has more than 2 labels, which is max_categories"):
-        feature, codes = fit(
-            [labels[n] for n in (3, 3, 3, 2, 2, 1, 1, 0)], device, 3, max_categories=2, categorical="x"
-        )
+    feature, codes = fit(
+        [labels[n] for n in (3, 3, 3, 2, 2, 1, 1, 0)], device, 3, max_categories=2, categorical="x"
+    )
     assert feature.categories.tolist() == [labels[1], labels[3]]
-    assert codes.tolist() == [2, 2, 2, 0, 0, 1, 1, 0]
+    assert codes.tolist() == [2, 2, 2, 3, 3, 1, 1, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"sample_rows": 1}, {"categorical": "x"}])
@@ -273,10 +272,11 @@ def test_bins_that_do_not_fit_are_refused_at_plan_time():
     with pytest.raises(KeyError, match="no column 'z'"):
         ds.bin(ct.Bins({"z": fit([1])[0]}))
     binned = ds.bin(ds.fit_bins("x"))
+    floats = ct.Bins({"x": fit([1.5, 6.0])[0]})
+    assert binned.bin(floats).codes().to_arrow()["x"].to_pylist() == [1, 1]
     with pytest.raises(ColumnTypeError, match="codes of other bins"):
-        binned.bin(ct.Bins({"x": fit([5.0, 6.0])[0]}))
-    with pytest.raises(ColumnTypeError, match="holds codes already"):
-        binned.fit_bins("x")
+        binned.persist().bin(floats)
+    assert binned.fit_bins("x") == binned.persist().fit_bins("x") == binned.bins
     assert list(binned.fit_bins()) == ["y"]
     assert binned.bin(binned.bins).to_arrow().to_pydict() == {"x": [1, 2], "y": [3, 4]}
 
@@ -316,4 +316,4 @@ def test_bins_are_equal_whichever_type_of_string_their_labels_came_in(tmp_path):
     assert all(each.fit_bins() == texts[0].fit_bins() != binary.fit_bins() for each in texts)
     short, large, view = (each.bin(each.fit_bins()) for each in texts)
     ct.concat([short, large]).save(tmp_path / "store")
-    assert view.save(tmp_path / "store", mode="append").to_arrow()["x"].to_pylist() == [2, 1] * 3
+    assert view.save(tmp_path / "store", mode="append").codes().to_arrow()["x"].to_pylist() == [2, 1] * 3

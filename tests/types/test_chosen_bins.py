@@ -26,7 +26,7 @@ def of(device="cpu", **columns):
 
 
 def codes(ds, name="x"):
-    return ds.select(name).to_arrow()[name].to_pylist()
+    return ds.select(name).codes().to_arrow()[name].to_pylist()
 
 
 @pytest.mark.parametrize("dtype", ["i2", "u8", "f4", "f8"])
@@ -95,7 +95,7 @@ def test_other_labels_get_a_code_of_their_own(device, tmp_path, labels):
     for expr in (col("x").raw() == b, col("x").raw()):
         with pytest.raises(ArgumentError, match="share a code"):
             stored.with_columns(new=expr)
-    with pytest.warns(ColtileWarning, match="get the code for others: 1 in 'x'"):
+    with pytest.warns(ColtileWarning, match="were not made for: 1 in 'x'"):
         longer = of(device, x=[unseen, a]).save(tmp_path / "store", mode="append", new_categories="extend")
     assert (codes(longer)[-2:], longer.bins) == ([3, 1], bins)
 
@@ -169,12 +169,16 @@ def test_recoding_a_store_equals_binning_the_raw_values(device, tmp_path, option
     assert [feature.num_codes for feature in merged.values()] == [6, 6, 6]
     coarse = stored.bin(ct.Bins.from_json(merged.to_json())).save(tmp_path / "coarse")
     assert coarse.bins == merged
-    assert coarse.to_arrow() == ds.bin(merged).to_arrow() == stored.collect().bin(merged).to_arrow()
+    assert (
+        coarse.codes().to_arrow()
+        == ds.bin(merged).codes().to_arrow()
+        == stored.collect().bin(merged).codes().to_arrow()
+    )
     by_label = {label: code for code, group in enumerate(merged["text"].groups, 1) for label in group}
     expected = [0 if label is None else by_label.get(label, merged["text"].other) for label in codes(ds, "text")]
     assert codes(coarse, "text") == expected
     coarser = coarse.histogram(weights="y").merge_bins("y", max_bins=2)
-    assert coarse.bin(coarser).to_arrow() == ds.bin(coarser).to_arrow()
+    assert coarse.bin(coarser).codes().to_arrow() == ds.bin(coarser).codes().to_arrow()
     for name in merged:
         with pytest.raises(ColumnTypeError, match="do not nest"):
             coarse.bin(ct.Bins({name: stored.bins[name]}))
@@ -183,7 +187,7 @@ def test_recoding_a_store_equals_binning_the_raw_values(device, tmp_path, option
 def test_merged_labels_answer_for_whole_groups():
     ds = labelled()
     fine = ds.bin(ds.fit_bins("text"))
-    coarse = fine.bin(fine.histogram(weights="y").merge_bins("y", max_bins=3))
+    coarse = fine.bin(fine.histogram(weights="y").merge_bins("y", max_bins=3)).persist()
     group = coarse.bins["text"].groups[1].tolist()
     expected = ds.filter(col("text").is_in(group)).count()
     assert coarse.filter(col("text").is_in(group)).count() == expected
@@ -197,9 +201,10 @@ def test_merged_labels_answer_for_whole_groups():
 def test_a_discrete_feature_takes_any_edges_only_on_the_rows_that_it_was_fitted_on():
     ds, later = of(x=[20.0, 30.0, 40.0]), of(x=[20.0, 33.0, 38.0])
     chosen = ds.fit_bins(edges={"x": [35]})
-    assert codes(ds.bin(ds.fit_bins()).bin(chosen)) == [1, 1, 2]
+    assert codes(ds.bin(ds.fit_bins()).persist().bin(chosen)) == [1, 1, 2]
+    assert codes(later.bin(ds.fit_bins()).bin(chosen)) == [1, 1, 2]
     with pytest.raises(ColumnTypeError, match="do not nest"):
-        later.bin(ds.fit_bins()).bin(chosen)
+        later.bin(ds.fit_bins()).persist().bin(chosen)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from dask.utils import format_bytes
 
-from coltile.cli.describing import stored_bytes
+from coltile.cli.messages import say
 from coltile.cli.sites import Site
 from coltile.cli.sources import Files, Sources, check_store_name, flag_names, implied_types
 from coltile.cluster.query import open_executor
@@ -20,10 +20,12 @@ from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.copies import visible
+from coltile.jobs.keys import find_keys
 from coltile.jobs.update import check_same_length
 from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
-from coltile.present.text import escaped, plural, printable
+from coltile.plan.sources.store import StoreSource
+from coltile.present.text import escaped, listed, plural, printable
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype, value_type
 from coltile.types.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
@@ -40,8 +42,10 @@ class Request:
     categorical: Sequence[str]
     max_bins: int
     bins: str | None
-    extend: bool
+    features: Sequence[str]
+    new_categories: str
     match: str | None
+    by_position: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class _Columns:
     saved: list[str]
     binned: list[str]
     categorical: list[str]
+    unasked: list[str]
+    """Those that are binned only because no flag says otherwise."""
 
 
 class _Checked:
@@ -70,6 +76,11 @@ class _Checked:
             self.expected = Schema({}).binned(_read_bins(Location.of(request.bins)))
         if request.match is not None:
             require(request.match, self.stored.types)
+        elif request.mode == "update" and not request.by_position:
+            raise ArgumentError(
+                f"cannot update {self.dest}: nothing shows that the source's rows are in its order. "
+                "Name a key of both with --match, or vouch for the order with --by-position"
+            )
 
     def csv_types(self) -> dict[str, Any]:
         key = self.stored.select([] if self.request.match is None else [self.request.match])
@@ -84,10 +95,10 @@ class _Checked:
 
     def columns(self, ds: Dataset) -> _Columns:
         request, found = self.request, dict.fromkeys(ds.schema.names)
-        keep, drop, categorical = (
-            flag_names(flag, found) for flag in (request.keep, request.drop, request.categorical)
+        keep, drop, categorical, features = (
+            flag_names(flag, found) for flag in (request.keep, request.drop, request.categorical, request.features)
         )
-        for name in (*keep, *drop, *categorical):
+        for name in (*keep, *drop, *categorical, *features):
             require(name, {**found, **(self.expected.types if self.expected else {})})
         if both := [name for name in keep if name in drop]:
             raise ArgumentError(f"{both[0]!r} is named in both --keep and --drop")
@@ -96,16 +107,20 @@ class _Checked:
         wanted = self.stored.types if request.mode == "append" else found
         saved = [name for name in wanted if name not in drop]
         # An update bins no column that the store has unbinned, such as a label, unless a flag names it.
-        unbinned = set(self.stored.types).difference(self.stored.bins, categorical)
+        unbinned = set(self.stored.types).difference(self.stored.bins, categorical, features)
         binnable = self.expected.bins if self.expected else [name for name in found if name not in unbinned]
         binned = [name for name in binnable if name not in (*keep, *drop, request.match)]
         if request.match is not None and (request.match not in saved or request.match in categorical):
             raise ArgumentError(f"--match needs column {request.match!r} as it is in the source")
-        if strays := [name for name in categorical if name not in binned]:
-            raise ArgumentError(f"{strays[0]!r} is named in --categorical, and also in --keep or --drop")
+        for flag, names in (("--categorical", categorical), ("--feature", features)):
+            if strays := [name for name in names if name not in binned]:
+                raise ArgumentError(f"{strays[0]!r} is named in {flag}, and also in --keep or --drop")
+        if request.mode == "update" and (coded := self.stored.bins.keys() & keep):
+            raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
         if saved in ([], [request.match]):
             raise ArgumentError("no column is left to save")
-        return _Columns(saved, binned, categorical)
+        asked = {*categorical, *features, *self.stored.bins}
+        return _Columns(saved, binned, categorical, [] if self.expected else [n for n in binned if n not in asked])
 
     def reused_bins(self, columns: _Columns) -> Bins | None:
         return None if self.expected is None else Bins({name: self.expected.bins[name] for name in columns.binned})
@@ -138,21 +153,26 @@ def build(request: Request, site: Site) -> str:
         rows, bins = ds.count(), checked.reused_bins(columns)
         if request.mode == "update":
             check_same_length(checked.dest, read_manifest(checked.dest)[1].rows, rows)
-        if bins is None and columns.binned:
-            bins = ds.fit_bins(columns.binned, max_bins=request.max_bins, categorical=columns.categorical)
-        options: dict[str, Any] = {
-            "match": request.match,
-            "new_categories": "extend" if request.extend else "missing",
-        }
-        (ds.bin(bins) if bins else ds).save(request.dest, mode=request.mode, **options)
-    manifest = read_manifest(checked.dest)[1]
-    binned, kept = len(manifest.schema.bins), len(visible(manifest.schema).types) - len(manifest.schema.bins)
+        if keys := find_keys(query_of(ds).runner(columns.unasked)):
+            say("note", f"kept unbinned as keys: {listed(keys, 20)}; --feature bins such a column all the same")
+        if bins is None and (features := [name for name in columns.binned if name not in keys]):
+            bins = ds.fit_bins(features, max_bins=request.max_bins, categorical=columns.categorical)
+        saved = (ds.bin(bins) if bins else ds).save(
+            request.dest,
+            mode=request.mode,
+            new_categories=request.new_categories,
+            match=request.match,
+            by_position=request.by_position,
+        )
+    store, schema = query_of(saved).plan.source, query_of(saved).schema
+    assert isinstance(store, StoreSource)
+    binned, kept = len(schema.bins), len(schema.types) - len(schema.bins)
     done = plural(rows, "row")
     if request.mode == "append":
-        done = f"appended {done}, for {manifest.rows:,}"
+        done = f"appended {done}, for {store.length:,}"
     elif request.mode == "update":
         done = f"{_changes(checked, columns)}; {done}"
-    size = format_bytes(stored_bytes(manifest))
+    size = format_bytes(store.stored.total_bytes)
     return f"{escaped(request.dest)}: {done}, {plural(binned, 'binned column')}, {kept:,} kept, {size}"
 
 

@@ -64,16 +64,27 @@ def _build(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs.")],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The store's folder or URL.")],
     append: Annotated[bool, flag("--append", None, "Add the rows to DEST, with its columns and bins.")] = False,
-    extend: Annotated[bool, flag("--extend", None, "Append, and give new labels codes of their own.")] = False,
+    extend: Annotated[
+        bool, flag("--extend", None, "Append, and give new categories codes, as is the default.")
+    ] = False,
+    new_categories: Annotated[
+        str, flag("--new-categories", "HOW", "With --append: extend the bins by them, or leave them missing.")
+    ] = "extend",
     update: Annotated[
         bool, flag("--update", None, "Add or replace columns of DEST, which has the same rows.")
     ] = False,
     match: Annotated[
         str | None, flag("--match", "NAME", "With --update: a column of both, which must agree row by row.")
     ] = None,
+    by_position: Annotated[
+        bool, flag("--by-position", None, "With --update: trust the rows to be in the store's order.")
+    ] = False,
     overwrite: Annotated[bool, flag("--overwrite", None, "Replace the store at DEST.")] = False,
     keep: Annotated[Names, flag("--keep", "NAME", "Save this column unbinned, as for a label.", COLUMNS)] = None,
     drop: Annotated[Names, flag("--drop", "NAME", "Leave this column out.", COLUMNS)] = None,
+    feature: Annotated[
+        Names, flag("--feature", "NAME", "Bin this column even if it looks like a key.", COLUMNS)
+    ] = None,
     categorical: Annotated[
         Names, flag("--categorical", "NAME", "Give each value its own code, as text gets.", COLUMNS)
     ] = None,
@@ -100,8 +111,12 @@ def _build(
     at_most_one({**appending, "--update": update, "--overwrite": overwrite})
     at_most_one({**appending, "--bins": bins is not None, "--max-bins": max_bins is not None})
     at_most_one({**appending, "--bins": bins is not None, "--categorical": bool(categorical)})
-    if match is not None and not update:
-        raise typer.BadParameter("--match has no meaning without --update")
+    at_most_one({**appending, "--bins": bins is not None, "--feature": bool(feature)})
+    at_most_one({"--match": match is not None, "--by-position": by_position})
+    if (match is not None or by_position) and not update:
+        raise typer.BadParameter(f"{'--by-position' if by_position else '--match'} has no meaning without --update")
+    if new_categories != "extend" and (new_categories != "missing" or not append or extend):
+        raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
     csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
@@ -117,8 +132,10 @@ def _build(
         categorical=categorical or [],
         max_bins=255 if max_bins is None else max_bins,
         bins=bins,
-        extend=extend,
+        features=feature or [],
+        new_categories=new_categories,
         match=match,
+        by_position=by_position,
     )
     typer.echo((building.plan if context.info_name == "plan" else building.build)(request, site))
 

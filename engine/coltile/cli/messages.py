@@ -13,6 +13,7 @@ from coltile.errors.remedies import Message, Remedy, pieces_of
 from coltile.present.text import escaped
 
 _FLAGS = {
+    "by_position": "--by-position",
     "categorical": "--categorical",
     "decimal": "--decimal",
     "delta": "--delta",
@@ -31,7 +32,6 @@ _FLAGS = {
     "types": "--type",
 }
 _WITHOUT_A_FLAG = {
-    "leave_missing": "leave out --extend",
     "max_categories": "the limit",
     "reopen": "run the command again",
     "sample_rows": "give --bins that were fitted in Python on a smaller sample",
@@ -48,7 +48,7 @@ def _worded(remedy: Remedy) -> str:
     if remedy.option == "mode":
         return f"add --{remedy.value}"
     if remedy.option == "new_categories":
-        return "--extend"
+        return f"add --new-categories {remedy.value}"
     if (flag := _FLAGS.get(remedy.option)) is None:
         return _WITHOUT_A_FLAG.get(remedy.option, str(remedy))
     match remedy.value:

@@ -11,6 +11,7 @@ from coltile.interop.training.loading import load_model
 from coltile.io.files import Location
 from coltile.io.parquet.folder import ParquetFolder
 from coltile.present.text import escaped, plural, printable
+from coltile.table.export import is_worded
 from coltile.types.bins import Bins
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema
@@ -53,6 +54,6 @@ def _kept(given: Sequence[str], schema: Schema, features: Bins) -> list[str]:
         return [name for name in others if kind_of(schema.types[name]) != "nested"]
     for name in (names := flag_names(given, schema.types)):
         schema.type_of(name)
-        if name in schema.bins:
+        if is_worded(schema, name):
             raise ArgumentError(f"column {name!r} is binned in the store, so its values are gone: score the files")
     return names

@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,14 @@ from coltile.cluster.graphs import Graph
 from coltile.cluster.query import Query
 from coltile.columns.matrix import Matrix
 from coltile.errors.extras import optional_module
-from coltile.jobs.hold import Hold
+from coltile.jobs.hold import Hold, as_store
 from coltile.kernels import Array, backend_for
 from coltile.ops.layout import matrix_dtype
 from coltile.plan.cost import WORD_BYTES
+from coltile.plan.values import for_export
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
+from coltile.table.export import Export
 from coltile.table.making import empty_batch
 from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
@@ -44,7 +47,7 @@ def delayed(query: Query, sink: Hold) -> tuple[list[Delayed], tuple[range, ...]]
 
 
 def stores(query: Query) -> list[Delayed]:
-    return delayed(query, Hold("load", ColumnStore))[0]
+    return delayed(query, Hold("load", as_store(query.plan)))[0]
 
 
 def matrices(query: Query, order: str, dtype: Any) -> list[Delayed]:
@@ -73,14 +76,14 @@ def array(query: Query) -> Any:
     return dask.array.Array(graph, name, (tuple(lengths), (columns,)), meta=np.empty((0, 0), dtype))
 
 
-def _frame(batch: Batch) -> Any:
-    """Raw integers and booleans get pandas' nullable types, so that every partition has the same ones."""
+def _frame(export: Export, batch: Batch) -> Any:
+    """Integers and booleans get pandas' nullable types, so that every partition has the same ones."""
     pandas = optional_module("pandas", "dataframe")
-    table = batch.to_arrow()
+    table = export(batch)
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         nullable = None
-        if name not in batch.bins and not pa.types.is_dictionary(column.type):
+        if not pa.types.is_dictionary(column.type):
             spelling = str(column.type).replace("u", "U").replace("int", "Int")
             nullable = {"bool": "boolean", "int": spelling}.get(kind_of(column.type))
         mapper = None if nullable is None else {column.type: pandas.api.types.pandas_dtype(nullable)}.get
@@ -92,6 +95,8 @@ def dataframe(query: Query) -> Any:
     frames = optional_module("dask.dataframe", "dataframe")
     # Each value is there in Arrow and in pandas, as up to a word and a mask.
     row_bytes = 2 * (WORD_BYTES + 1) * len(query.schema.types)
-    parts, _ = delayed(query, Hold("to-frame", _frame, row_bytes))
-    meta = frames.utils.clear_known_categories(_frame(empty_batch(query.schema, backend_for("cpu"))))
+    query = replace(query, plan=for_export(query.plan))
+    to_frame = partial(_frame, Export(query.schema))
+    parts, _ = delayed(query, Hold("to-frame", to_frame, row_bytes))
+    meta = frames.utils.clear_known_categories(to_frame(empty_batch(query.schema, backend_for("cpu"))))
     return frames.from_delayed(parts, meta=meta, verify_meta=False)

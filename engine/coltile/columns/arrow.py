@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
+from coltile.errors import DataError
 from coltile.kernels import Backend, backend_for
-from coltile.types.dtypes import LABELS, arrow_type, kind_of, label_type, storage_dtype
+from coltile.present.text import listed
+from coltile.types.dtypes import LABELS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
 
 EXACT_FLOAT = 2**53
 """Up to here, float64 has every whole number."""
@@ -221,6 +225,26 @@ def compacted(column: Column) -> Column:
     return Column(column.backend, column.type, positions, column.valid, labels)
 
 
+def common_order(orders: Sequence[pa.Array]) -> pa.Array:
+    """The categories of several ordered dictionaries, in the one order that agrees with all of them."""
+    chains = list(dict.fromkeys(tuple(dict.fromkeys(order.to_pylist())) for order in orders))
+    categories = {category for chain in chains for category in chain}
+    if all(list(chain) == sorted(chain) for chain in chains):
+        return pa.array(sorted(categories), orders[0].type)
+    neighbours = {pair for chain in chains for pair in pairwise(chain)}
+    sorter = TopologicalSorter(dict.fromkeys(categories, ()))
+    for lower, higher in neighbours:
+        sorter.add(higher, lower)
+    with suppress(CycleError):
+        if neighbours.issuperset(pairwise(order := list(sorter.static_order()))):
+            return pa.array(order, orders[0].type)
+    first, second = (listed(chain) for chain in sorted(chains, key=len)[-2:])
+    raise DataError(
+        f"some rows have the ordered categories {first} and others {second}, which make no one order: "
+        "give them all the same categories, or none an order"
+    )
+
+
 def concat_columns(columns: Sequence[Column]) -> Column:
     """Columns of one type, end to end, in new arrays."""
     first, xp = columns[0], columns[0].backend.xp
@@ -233,6 +257,11 @@ def concat_columns(columns: Sequence[Column]) -> Column:
     parts: list[pa.Array] = [column.labels for column in columns]
     if all(part.equals(parts[0]) for part in parts[1:]):
         return Column(first.backend, first.type, xp.concatenate([c.values for c in columns]), valid, parts[0])
+    if is_ordered(first.type) and kind_of(first.type) in LABELS:
+        order = common_order(parts)
+        ranks = [host_values(pc.index_in(part, order)) for part in parts]
+        values = xp.concatenate([column.look_up(table, 0) for column, table in zip(columns, ranks, strict=True)])
+        return Column(first.backend, first.type, values, valid, order)
     labels = pa.concat_arrays(parts)
     places = np.arange(len(labels), dtype=np.int32)
     if pa.types.is_dictionary(first.type) or 2 * len(labels) <= sum(map(len, columns)):

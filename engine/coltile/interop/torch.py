@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, DeviceError
 from coltile.errors.extras import optional_module
-from coltile.interop.training.inputs import require_dataset
+from coltile.interop.training.inputs import default_features, require_dataset
 from coltile.jobs.hold import read_here
 from coltile.kernels import Array, backend_for, has_gpu
+from coltile.ops.elementwise import nan_as_null
 from coltile.plan import choosing
 from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
@@ -24,9 +26,10 @@ from coltile.plan.schedule import Resources
 from coltile.plan.sources.source import Origin
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
-from coltile.types.dtypes import kind_of
+from coltile.table.expr import bind, col
+from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
 from coltile.types.limits import whole_number
-from coltile.types.schema import Schema, as_names
+from coltile.types.schema import as_names
 from tileplan import ceil_div
 
 if TYPE_CHECKING:
@@ -42,6 +45,7 @@ _CHUNKS_IN_A_BUFFER = 8
 _LEAST_CHUNKS = 64
 _ROW_COPIES = 4
 """A buffered row is there in pieces, joined, cast and in the matrix."""
+_VALUES = "\0values of "
 _ROW_INDEXES = 6
 """Its position is there in pieces, joined, in the plan's copy, within a batch, and shuffled from a count."""
 
@@ -50,7 +54,7 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
     """Batches of `(codes, floats, label, weight)`, without the last three unless they are named.
 
     `codes` is int64, with a column for each of `features`: the binned columns other than the label and weight.
-    `floats` is float32, with a column for each of the unbinned numbers named, and NaN for a null. A list of
+    `floats` is float32, with a column for each of the numbers named, and NaN for a null. A list of
     labels gives a column for each.
 
     Give it to a `DataLoader` with `batch_size=None`. An epoch has every row once over all ranks, in batches of
@@ -85,12 +89,10 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         if label is not None and not self._labels:
             raise ArgumentError("label must name a column, or be None")
         targets = as_names([*self._labels, *self._weights])
-        for name in targets:
-            if kind_of(type_ := schema.type_of(name)) in ("text", "binary", "null"):
-                raise ColumnTypeError(f"column {name!r} has type {type_}, which no tensor holds: bin it")
-        for name in self.floats:
-            _check_floats(schema, name)
-        self.features = tuple(name for name in schema.types if name in schema.bins and name not in targets)
+        for name in (*targets, *self.floats):
+            _check_numbers(name, bind(col(name), schema).type, takes_times=name not in self.floats)
+        unbinned_floats = [name for name in self.floats if name not in schema.bins]
+        self.features = default_features(schema, [*targets, *unbinned_floats])
         if not self.features and not self.floats:
             raise ColumnTypeError("the features are the binned columns, and there is none: call bin() first")
         self.num_codes = tuple(schema.bins[name].num_codes for name in self.features)
@@ -99,7 +101,8 @@ class TorchDataset(torch.utils.data.IterableDataset[tuple[torch.Tensor, ...]]):
         batch_rows = whole_number("batch_rows", batch_rows, 1)
         self._shuffle, self._seed = shuffle, whole_number("seed", seed) % 2**64
         self._rank, self._world_size = _place(rank, world_size)
-        self._reader = _Reader(ds.select(*dict.fromkeys([*self.features, *self.floats, *targets])), _device(device))
+        values = {_VALUES + name: col(name) for name in (*self.floats, *targets)}
+        self._reader = _Reader(ds.with_columns(**values).select(*self.features, *values), _device(device))
         if buffer_rows is None:
             buffer_rows = self._reader.fitting_rows
         self._buffer_batches = max(whole_number("buffer_rows", buffer_rows, 1) // batch_rows, 1)
@@ -209,25 +212,24 @@ def _device(device: "str | torch.device") -> str:
     return backend.device
 
 
-def _check_floats(schema: Schema, name: str) -> None:
-    if kind_of(type_ := schema.type_of(name)) not in ("bool", "int", "float"):
-        raise ColumnTypeError(f"column {name!r} has type {type_}, and floats takes numbers: bin it")
-    if name in schema.bins:
+def _check_numbers(name: str, type: pa.DataType, takes_times: bool) -> None:
+    if kind_of(type) not in ("bool", *NUMBERS, *(TEMPORAL if takes_times else ())):
         raise ColumnTypeError(
-            f"column {name!r} is binned, so its values are gone: for both, copy it with with_columns() first"
+            f"column {name!r} has type {type}, which no tensor holds: bin it, and for a label replace it by "
+            f"col({name!r}).codes().cast('int64') with with_columns()"
         )
 
 
 def _floats(batch: Batch, name: str) -> Array:
-    column = decoded(batch.column(name))
+    column = decoded(batch.column(_VALUES + name))
     values = column.values.astype(np.float32)
     return values if column.valid is None else batch.backend.xp.where(column.valid, values, np.float32(np.nan))
 
 
 def _target(batch: Batch, name: str) -> Array:
-    if (column := decoded(batch.column(name))).null_count:
-        raise ColumnTypeError(f"column {name!r} has nulls, which no tensor holds: use filter() or fill_null()")
-    return column.values.astype(np.int64) if name in batch.bins else column.values
+    if (column := nan_as_null(decoded(batch.column(_VALUES + name)))).null_count:
+        raise ColumnTypeError(f"column {name!r} has nulls or NaN: use filter() or fill_null()")
+    return column.values
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

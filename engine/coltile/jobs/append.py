@@ -1,34 +1,26 @@
-"""Add rows to a store: bin them with its bins, fit them to its types, and measure what that loses."""
+"""Add rows to a store: bin them with its bins, and fit them to its types."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import NamedTuple
+from functools import reduce
 
-import numpy as np
-
-from coltile.columns.column import Column
-from coltile.errors import ColumnTypeError
+from coltile.errors import DataError, warn
+from coltile.errors.remedies import Message
 from coltile.io.store.appending import appended_schema, is_read_as
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
-from coltile.jobs.append_warnings import warn_of_earlier_rows, warn_of_losses
-from coltile.jobs.new_labels import extended_bins
+from coltile.jobs.histogram import histogram
+from coltile.jobs.new_categories import LEAVE_MISSING
 from coltile.jobs.runner import Runner
+from coltile.jobs.stored_bins import in_stored_bins, losses, refuse_codes, without_bins
 from coltile.jobs.writing import Write, Written, gathered
-from coltile.ops.binning import Binner
 from coltile.ops.comparing import converted
-from coltile.ops.losses import Auditor, Loss
-from coltile.plan import building
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch, width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sizing import size_streaming
-from coltile.plan.sources.store import StoreSource
-from coltile.plan.steps.columns import Bin
-from coltile.plan.unbinning import unbinned
+from coltile.plan.values import unbinned
 from coltile.table.batch import Batch, largest_label_bytes
-from coltile.types.bins import Bins, FeatureBins
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
@@ -36,41 +28,33 @@ from coltile.types.schema import Schema
 def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
     old, given, extend = change.base, runner.unresolved, new_categories == "extend"
     schema = _with_longer_bins(old.schema, given.schema) if extend else old.schema
-    schema = appended_schema(schema, given.schema, change.destination.store)
-    raw = Bins({name: feature for name, feature in schema.bins.items() if name not in given.schema.bins})
-    _refuse_codes(given.schema, raw)
-    incoming = building.bin(given, raw).schema
+    # Only the values tell what the store's bins lose.
+    plan = unbinned(given, filter(given.schema.has_raw, given.schema.bins))
+    schema = appended_schema(schema, plan.schema, change.destination.store)
+    raw = {name: feature for name, feature in schema.bins.items() if name not in plan.schema.bins}
+    refuse_codes(given.schema, {name: feature for name, feature in raw.items() if name not in given.schema.bins})
+    if extend:
+        _refuse_hidden_categories(Runner(plan, (), runner.executor))
+    runner = in_stored_bins(Runner(plan, schema.names, runner.executor), raw, extend)
+    incoming = runner.unresolved.schema
+    schema = schema.binned({name: incoming.bins[name] for name in raw})
+    for name in raw if extend else ():
+        if raw[name].saw_no_value and old.schema.lineage_of(name).covered and incoming.lineage_of(name).folded:
+            raise without_bins(name)
 
-    # Only the values tell what bins lose, so the sink does the binning wherever the plan would have.
-    runner = Runner(unbinned(given), schema.names, runner.executor)
-    audited = dict.fromkeys(name for name in schema.bins if name not in runner.plan.schema.bins)
-    if extend and (labelled := [name for name in audited if _can_grow(schema.bins[name])]):
-        schema = schema.binned(extended_bins(Runner(runner.plan, labelled, runner.executor), schema.bins))
     sink = _Append(runner.resources.budget, change.destination, old.ids, schema=schema)
     schedule = size_streaming(runner.plan, runner.names, sink, runner.resources)
-
     with change.writing():
-        blocks = runner.executor.feed(sink.fitted(schedule), schedule.by_block())
-        parts, label_bytes = gathered([result.written for result in block] for block in blocks)
-        losses = _summed(chain(*blocks), schema, incoming, audited)
+        parts, label_bytes = gathered(runner.executor.feed(sink.fitted(schedule), schedule.by_block()))
+        rows = sum(part.rows for part in parts)
         # Before it is published, so that a program which takes warnings for errors keeps its store as it was.
-        stored = StoreSource.of(change.destination.store, change.generation, old)
-        warn_of_losses(losses, schema, sum(part.rows for part in parts), stored, extend)
-        warn_of_earlier_rows(old, schema)
-        if parts:
-            known = {
-                name: _lineage(name, schema, incoming, losses[name] if name in audited else None)
-                for name in schema.types
-            }
-            schema = schema.noting({name: schema.lineage_of(name).beside(new) for name, new in known.items()})
+        if lost := losses(incoming, list(raw), rows):
+            warn(f"of {rows:,} new rows, some have values that the store's bins were not made for: {lost}")
+        sides = [old.schema, incoming] if old.parts and parts else [incoming if parts else old.schema]
+        lineage = {name: _joint_lineage(name, sides, schema) for name in schema.types}
         label_bytes = largest_label_bytes([old.label_bytes, label_bytes])
-        change.publish(manifest := Manifest(schema, old.ids, label_bytes, (*old.parts, *parts)))
+        change.publish(manifest := Manifest(schema.noting(lineage), old.ids, label_bytes, (*old.parts, *parts)))
     return manifest
-
-
-def _can_grow(feature: FeatureBins) -> bool:
-    """Where other labels have a code, earlier rows and models have given it to the new ones already."""
-    return feature.categorical and not feature.other
 
 
 def _with_longer_bins(old: Schema, new: Schema) -> Schema:
@@ -79,45 +63,28 @@ def _with_longer_bins(old: Schema, new: Schema) -> Schema:
     return old.binned({name: ours for name, theirs, ours in pairs if ours.extends(theirs) and ours != theirs})
 
 
-def _refuse_codes(given: Schema, raw: Mapping[str, FeatureBins]) -> None:
-    """Codes that have lost their bins are plain integers, and must not be binned again."""
-    coded = given.binned(raw).types
-    look_like_codes = all(given.types[name] == coded[name] for name in raw)
-    for name, feature in raw.items():
-        if name in given.from_codes or (look_like_codes and feature.type != coded[name]):
-            raise ColumnTypeError(
-                f"cannot append column {name!r}: it seems to hold codes that have lost their bins. Append the raw "
-                "values; if these are they, say so with bin(open_store(path).bins)"
-            )
+def _refuse_hidden_categories(runner: Runner) -> None:
+    """Of rows that come as codes, whose missing code may stand for categories that would be lost for good."""
+    schema = runner.unresolved.schema
+    names = [n for n, each in schema.bins.items() if each.unlisted_are_missing and not schema.lineage_of(n).covered]
+    found = histogram(Runner(runner.unresolved, names, runner.executor), ()) if names else {}
+    for name in (name for name in names if found[name].counts[0]):
+        problem = f"column {name!r} comes as codes, and the missing one may stand for categories that its bins lack"
+        raise DataError(Message(f"{problem}: append the raw rows, or ", LEAVE_MISSING))
 
 
-def _summed(
-    results: Iterable["_Result"], schema: Schema, incoming: Schema, audited: Collection[str]
-) -> dict[str, Loss]:
-    """The loss of each binned column. Codes of the very values that their bins were fitted on have none."""
-    losses = dict.fromkeys(schema.bins, Loss())
-    for result in results:
-        for name, loss in result.losses.items():
-            if name in audited or not incoming.lineage_of(name).covered:
-                losses[name] += loss
-    return losses
+def _joint_lineage(name: str, sides: Sequence[Schema], whole: Schema) -> Lineage:
+    return reduce(Lineage.beside, (_lineage(name, side, whole) for side in sides))
 
 
-def _lineage(name: str, schema: Schema, incoming: Schema, loss: Loss | None) -> Lineage:
-    """Of a column's new rows under the store's bins. `loss` is None unless they were binned on their way in."""
-    known = incoming.lineage_of(name)
-    if loss is not None:
-        is_whole = not (loss.unseen or loss.unfitted or loss.below or loss.above)
-        return replace(known, covered=is_whole, had_nan=loss.nan > 0)
-    # Equal bins can have been fitted on other values.
-    if name in schema.bins and not np.array_equal(schema.bins[name].values, incoming.bins[name].values):
-        return replace(known, covered=False)
-    return known
-
-
-class _Result(NamedTuple):
-    written: list[Written]
-    losses: dict[str, Loss]
+def _lineage(name: str, side: Schema, whole: Schema) -> Lineage:
+    """Of a column's old or new rows, under the bins that the store will have."""
+    known, feature = side.lineage_of(name), side.bins.get(name)
+    if feature is None:
+        return known
+    if feature.categorical:
+        return known.with_categories(len(feature.points))
+    return known if feature.fitted_alike(whole.bins[name]) else replace(known, folded=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,38 +95,21 @@ class _Append(Write):
     def stored(self, schema: Schema) -> Schema:
         return self.schema.select(schema.names)
 
-    def _raw(self, block: Schema) -> dict[str, FeatureBins]:
-        return {name: feature for name, feature in self.stored(block).bins.items() if name not in block.bins}
-
     def _misfits(self, block: Schema) -> list[str]:
         plain = (name for name in block.types if name not in self.schema.bins)
         return [name for name in plain if not is_read_as(block.types[name], self.schema.types[name])]
 
     def cost(self, block: Plan) -> Cost:
-        raw, misfits = self._raw(block.schema), self._misfits(block.schema)
-        cost = super().cost(block) + Cost.of(
+        misfits = self._misfits(block.schema)
+        return super().cost(block) + Cost.of(
             live_columns("columns in the store's types", sum(width(self.schema.types[name]) for name in misfits)),
-            scratch(
-                "one column, converted and compared, or its lost rows", 4 * WORD_BYTES if raw or misfits else 0
-            ),
+            scratch("one column, converted and compared", 4 * WORD_BYTES if misfits else 0),
         )
-        return cost + Bin(raw).cost() if raw else cost
 
-    def consume(self, partition: Partition) -> _Result:
-        block, backend = partition.schema, partition.backend
-        raw, misfits, bins = self._raw(block), self._misfits(block), self.stored(block).bins
-        binner = Binner(raw, backend)
-        auditors = {name: Auditor(feature, backend) for name, feature in bins.items()}
-        losses = dict.fromkeys(auditors, Loss())
+    def consume(self, partition: Partition) -> list[Written]:
+        misfits = self._misfits(partition.schema)
 
-        def prepared(batch: Batch) -> Batch:
-            values = batch.columns(raw)
-            batch = batch.adding(binner(values), raw)
-            for name, auditor in auditors.items():
-                losses[name] += auditor(values.get(name), batch.column(name).values)
-            fitted: dict[str, Column] = {
-                name: converted(name, batch.column(name), self.schema.types[name]) for name in misfits
-            }
-            return batch.adding(fitted)
+        def fitted(batch: Batch) -> Batch:
+            return batch.adding({n: converted(n, batch.column(n), self.schema.types[n]) for n in misfits})
 
-        return _Result(self.write(map(prepared, partition.scan()), partition), losses)
+        return self.write(map(fitted, partition.scan()), partition)

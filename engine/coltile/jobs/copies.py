@@ -26,9 +26,15 @@ def visible(schema: Schema) -> Schema:
     return schema.select([name for name in schema.types if name != COPY_OF]) if COPY_OF in schema.types else schema
 
 
+def hiding_marks(plan: Plan) -> Plan:
+    """Of a source that may have the hidden column."""
+    if COPY_OF not in plan.schema.types:
+        return plan
+    return replace(plan, schema=visible(plan.schema), repeats=True, identity=COPY_OF)
+
+
 def stored_plan(source: StoreSource, manifest: Manifest) -> Plan:
-    plan = Plan(source, visible(manifest.schema), ancestry=ancestry_of(source.fingerprint()))
-    return replace(plan, repeats=True, identity=COPY_OF) if COPY_OF in manifest.schema.types else plan
+    return hiding_marks(Plan(source, manifest.schema.without_raw(), ancestry=ancestry_of(source.fingerprint())))
 
 
 def for_save(runner: Runner) -> Runner:
@@ -45,17 +51,20 @@ def for_append(runner: Runner, change: Save) -> tuple[Runner, Save]:
         # What does not fit is refused before the store changes.
         appended_schema(old.schema, plan.schema, location)
         numbered = Plan(StoreSource.of(location, change.generation, old), Schema({}))
-        update(_marked(Runner(numbered, (), runner.executor)), Save(location, "update"), None, ())
+        update(_marked(Runner(numbered, (), runner.executor)), Save(location, "update"), None, (), by_position=True)
         change = Save(location, "append")
     return _marked(runner), change
 
 
-def _marked(runner: Runner) -> Runner:
-    plan = runner.unresolved
+def marked(plan: Plan) -> Plan:
+    """With the hidden column among those that can be seen."""
     numbers = bind(col(plan.identity), Schema({plan.identity: pa.int64()}))
     term = Term(pa.int64(), _in_one_space, (numbers,))
-    plan = plan.then(Assign({COPY_OF: term}), plan.schema.adding({COPY_OF: term.type}))
-    return Runner(plan, (*runner.names, COPY_OF), runner.executor)
+    return plan.then(Assign({COPY_OF: term}), plan.schema.adding({COPY_OF: term.type}))
+
+
+def _marked(runner: Runner) -> Runner:
+    return Runner(marked(runner.unresolved), (*runner.names, COPY_OF), runner.executor)
 
 
 def _in_one_space(numbers: Column) -> Column:

@@ -26,6 +26,7 @@ from coltile.table.making import empty_batch
 from coltile.table.streams import clip
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
+from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
 _DESCRIPTION = pa.schema(
@@ -48,10 +49,7 @@ def head(runner: Runner, rows: int) -> pa.Table:
 def _readable(batch: Batch, schema: Schema) -> pa.Table:
     columns = batch.to_backend(backend_for("cpu")).compacted().columns(schema.names)
     return pa.table(
-        {
-            name: readable(each, schema.bins.get(name), schema.lineage_of(name).covered)
-            for name, each in columns.items()
-        }
+        {name: readable(each, schema.bins.get(name), schema.lineage_of(name)) for name, each in columns.items()}
     )
 
 
@@ -59,7 +57,7 @@ def describe(runner: Runner) -> pa.Table:
     schema, records = runner.plan.schema, {}
     for block in runner.merged(_Describe()):
         for name, counts in block.counts.items():
-            records[name] = _of_codes(schema.bins[name], counts, schema.lineage_of(name).covered)
+            records[name] = _of_codes(schema.bins[name], counts, schema.lineage_of(name))
         for name, statistics in block.statistics.items():
             records[name] = _of_values(schema.types[name], statistics)
     rows = [
@@ -74,15 +72,19 @@ def _of_values(type: pa.DataType, statistics: Statistics) -> dict[str, Any]:
     return {"type": str(type), "count": statistics.count, "min": least, "max": greatest, **moments}
 
 
-def _of_codes(feature: FeatureBins, counts: NDArray[np.int64], covered: bool) -> dict[str, Any]:
+def _of_codes(feature: FeatureBins, counts: NDArray[np.int64], lineage: Lineage) -> dict[str, Any]:
     codes, count = np.flatnonzero(counts[1:]) + 1, int(counts[1:].sum())
     record: dict[str, Any] = {"type": f"{feature.type}, binned", "count": count}
     if not count:
         return record
-    if feature.extended:
+    if feature.extended and not feature.ordered:
         codes = codes[np.argsort(feature.categories[codes - 1])]
-    record["min"], record["max"] = bin_names(feature, codes[[0, -1]], covered)
-    if covered and feature.values is not None and kind_of(feature.type) in ("bool", "int", "float"):
+    record["min"], record["max"] = bin_names(feature, codes[[0, -1]], lineage)
+    if (
+        feature.values is not None
+        and feature.tells_values(lineage)
+        and kind_of(feature.type) in ("bool", "int", "float")
+    ):
         values, weights = feature.values[codes - 1].astype(np.float64), counts[codes]
         with np.errstate(invalid="ignore", over="ignore"):
             mean = float(np.average(values, weights=weights))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from coltile.errors import warn
-from coltile.errors.remedies import Message, Remedy, argument
+from coltile.errors.remedies import Remedy
 from coltile.io.parquet.paths import IrregularError
 from coltile.jobs.ledger import Counts, pooled_counts
+from coltile.jobs.ordering import in_order
 from coltile.jobs.runner import Runner
 from coltile.ops.chosen_edges import whole_range
 from coltile.ops.fitting import Rule, Sketch, table_slots
@@ -21,7 +21,7 @@ from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, storage_dtype, value_type
+from coltile.types.dtypes import LABELS, is_ordered, kind_of, storage_dtype, value_type
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
 
@@ -40,22 +40,20 @@ class _Result(NamedTuple):
     feature: FeatureBins
     crowded: bool
     """Whether some labels were left without a code."""
-    has_nan: bool
 
 
 def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
     plan, features, results = runner.plan, {}, _results(runner, sink)
     for name in runner.names:
-        feature, crowded, has_nan = results[name]
+        feature, crowded = results[name]
         if name in edges:
             feature = replace(feature, points=edges[name], values=None, extent=whole_range(edges[name].dtype))
-        if other and feature.categorical:
+        if feature.categorical and (other or crowded):
             feature = replace(feature, other=len(feature.points) + 1)
-        elif crowded:
-            _warn_of_cap(name, sink.max_categories)
-        fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name), has_nan)
+        fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name))
         features[name] = replace(feature, fitted=fitted)
-    return Bins(features)
+    ordered = {n: each for n, each in features.items() if is_ordered(plan.schema.types[n]) and not each.other}
+    return Bins(features | in_order(runner, {n: each for n, each in ordered.items() if each.categorical}))
 
 
 def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
@@ -71,16 +69,6 @@ def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
 
 def _joined(blocks: Iterable[dict[str, _Result]]) -> dict[str, _Result]:
     return {name: result for block in blocks for name, result in block.items()}
-
-
-def _warn_of_cap(name: str, max_categories: int) -> None:
-    warn(
-        Message(
-            f"column {name!r} has more than {max_categories:,} labels, which is ",
-            argument("max_categories"),
-            ": all but the commonest in the sample count as missing",
-        )
-    )
 
 
 @dataclass(frozen=True)
@@ -183,7 +171,7 @@ class Fit(MergingSink):
 
     def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
         usable = {name: sketch for name, sketch in result.items() if not self.total_rows or sketch.suffices}
-        return {name: _Result(*sketch.to_bins(), sketch.has_nan) for name, sketch in usable.items()}
+        return {name: _Result(*sketch.to_bins()) for name, sketch in usable.items()}
 
 
 def _text_bytes(block: Plan, rows: int) -> int:

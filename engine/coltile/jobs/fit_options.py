@@ -5,10 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors import ArgumentError
 from coltile.errors.remedies import must_be
 from coltile.ops.chosen_edges import stored_edges
-from coltile.types.dtypes import label_type, value_type
+from coltile.types.dtypes import LABELS, kind_of, label_type, value_type
 from coltile.types.limits import MAX_BINS, whole_number
 from coltile.types.schema import Schema, as_names
 
@@ -21,7 +21,7 @@ def chosen_edges(schema: Schema, edges: Any, categorical: Collection[str]) -> di
     if not isinstance(edges, Mapping):
         raise ArgumentError(must_be("edges", "a dict from columns to their edges", edges))
     for name in as_names(edges):
-        _check_raw(schema, name)
+        schema.type_of(name)
         if name in categorical:
             raise ArgumentError(f"{name!r} is in both `categorical` and `edges`")
     return {name: stored_edges(name, given, value_type(schema.types[name])) for name, given in edges.items()}
@@ -34,7 +34,7 @@ def columns_to_fit(
     names = [name for name in schema.types if name not in schema.bins] if columns is None else as_names(columns)
     names = list(dict.fromkeys([*names, *with_edges]))
     for name in (*names, *categorical):
-        _check_raw(schema, name)
+        schema.type_of(name)
     if strays := set(categorical).difference(names):
         raise ArgumentError(f"{min(strays)!r} is in `categorical` but not among the columns to fit")
     if not names:
@@ -60,7 +60,11 @@ def numeric_limits(
     return limits
 
 
-def _check_raw(schema: Schema, name: str) -> None:
-    schema.type_of(name)
-    if name in schema.bins:
-        raise ColumnTypeError(f"column {name!r} holds codes already: fit bins on the raw data")
+def check_options_apply(
+    schema: Schema, names: Sequence[str], numeric: Collection[str], other: bool, zeros: bool
+) -> None:
+    """Refuse an option that none of the columns has a use for."""
+    if other and len(numeric) == len(names):
+        raise ArgumentError("other=True is for categorical features, and there is none: name some in `categorical`")
+    if zeros and all(kind_of(schema.types[name]) in LABELS for name in names):
+        raise ArgumentError("zero_as_missing=True is for numbers and times, and all these columns are text")

@@ -1,25 +1,82 @@
-"""Count rows and sum weights by code."""
+"""Count rows and sum weights by code, and count what the bins fold away."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from coltile.jobs.runner import Runner
-from coltile.ops.histogram import Cells, Tally
+from coltile.ops.histogram import Cells, Tally, spans_of
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import FAN_IN, MergingSink
+from coltile.plan.steps.columns import Bin, Rename
+from coltile.plan.values import value_column
+from coltile.table.folding import folded_rows, probe_of
 from coltile.table.histogram import Histogram
+from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema
 
 
-def histogram(runner: Runner, weights: tuple[str, ...]) -> Histogram:
-    features = {name: runner.plan.schema.bins[name] for name in runner.names}
+def histogram(runner: Runner, weights: Sequence[str]) -> Histogram:
+    plan, held = runner.unresolved, {}
+    for name in weights:
+        plan, held[name] = value_column(plan, name)
+    plan, probes = _probed(plan, runner.names)
+    names = [*runner.names, *map(_probe_name, probes)]
+    cells, labels = _tabulated(Runner(plan, names, runner.executor), tuple(held.values()))
+    schema = _with_folded(runner.unresolved.schema, probes, cells).select(runner.names)
+    own_cells = np.concatenate([cells[name] for name in runner.names])
+    return Histogram(schema, weights, own_cells, [name for name in weights if held[name] in labels])
+
+
+def audited(runner: Runner, ranges: bool = False) -> Runner:
+    """The same job, after a pass that counts what bins from other rows fold away of the values that it bins.
+
+    That decides what the codes can tell once the values are gone. Bins of ranges are looked at only if asked for.
+    """
+    plan, bins = runner.unresolved, runner.unresolved.schema.bins
+    probing, probes = _probed(plan, [n for n in runner.names if n in bins and (ranges or bins[n].lists_values)])
+    if not probes:
+        return runner
+    discrete = [name for name in probes if bins[name].values is not None]
+    cells, _ = _tabulated(Runner(probing, [*discrete, *map(_probe_name, probes)], runner.executor), ())
+    return Runner(replace(plan, schema=_with_folded(plan.schema, probes, cells)), runner.names, runner.executor)
+
+
+def _probe_name(name: str) -> str:
+    return f"\0probe of {name}"
+
+
+def _probed(plan: Plan, names: Iterable[str]) -> tuple[Plan, list[str]]:
+    """The plan with a probe's codes for those of some columns that can be counted and have not been, and which."""
+    probes = {}
+    for name in names:
+        lineage = plan.schema.lineage_of(name)
+        is_due = lineage.folded is None and lineage.raw_type is not None
+        if is_due and (probe := probe_of(plan.schema.bins[name], lineage.raw_type)) is not None:
+            probes[name] = probe
+    if probes:
+        hidden = {_probe_name(name): probe for name, probe in probes.items()}
+        plan = plan.then(Rename({_probe_name(name): raw_name(name) for name in probes}, 0))
+        plan = plan.then(Bin(hidden), plan.schema.binned(hidden))
+    return plan, list(probes)
+
+
+def _with_folded(schema: Schema, probed: Iterable[str], cells: Mapping[str, Cells]) -> Schema:
+    counts = {name: each[:, 0].astype(np.int64) for name, each in cells.items()}
+    folded = {name: folded_rows(schema.bins[name], counts[_probe_name(name)], counts.get(name)) for name in probed}
+    return schema.noting({name: replace(schema.lineage_of(name), folded=rows) for name, rows in folded.items()})
+
+
+def _tabulated(runner: Runner, weights: tuple[str, ...]) -> tuple[dict[str, Cells], set[str]]:
+    """The cells of each column, and the weights that are labels."""
     blocks = runner.merged(_Tabulate(weights))
-    covered = {name for name in features if runner.plan.schema.lineage_of(name).covered}
-    return Histogram(features, weights, np.concatenate([each.cells for each in blocks]), blocks[0].labels, covered)
+    cells = np.concatenate([block.cells for block in blocks])
+    spans = spans_of([runner.plan.schema.bins[name].num_codes for name in runner.names])
+    return {name: cells[s.start : s.stop] for name, s in zip(runner.names, spans, strict=True)}, blocks[0].labels
 
 
 class _Tallied(NamedTuple):

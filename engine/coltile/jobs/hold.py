@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
 import pyarrow as pa
 
+from coltile.jobs.histogram import audited
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import Buffer, schema_width, text_width
 from coltile.plan.partition import Partition
@@ -17,7 +19,9 @@ from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.sources.memory import PersistedSource
 from coltile.plan.sources.source import ROW
+from coltile.plan.values import without_raw
 from coltile.table.batch import Batch
+from coltile.table.column_store import ColumnStore
 from coltile.types.text_size import TextSize
 
 
@@ -45,6 +49,12 @@ class Hold(Sink):
             Buffer("output", "what it is converted to", "device", kept_row_bytes=self.converted_row_bytes),
         )
         return size_holding(runner.plan, runner.names, self, runner.resources, *kept)
+
+
+def as_store(plan: Plan, is_whole: bool = False) -> Callable[[Batch], ColumnStore]:
+    """What makes a ColumnStore of some of a plan's rows, or of all."""
+    schema = plan.schema.without_raw()
+    return partial(ColumnStore, schema=schema if is_whole else schema.of_subset(), ancestry=plan.ancestry)
 
 
 def collect(runner: Runner, convert: Callable[[Batch], Any] | None = None) -> list[Any]:
@@ -81,7 +91,7 @@ def read_here(plan: Plan, resources: Resources) -> Batch:
 
 def persist(runner: Runner) -> Plan:
     """A plan over the same rows, which are computed now and stay where they were made."""
-    plan, sink = runner.plan, Hold("persist")
+    plan, sink = without_raw(audited(runner).plan), Hold("persist")
     held = plan.schema.adding({ROW: pa.int64()}) if plan.renumbered else plan.schema
     if plan.identity != ROW:
         held = held.adding({plan.identity: pa.int64()})

@@ -1,6 +1,7 @@
 """Write a stream of Arrow batches as a store: in one pass, in the calling thread, and a part at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +41,7 @@ def ingest(
         if kind_of(type) == "nested":
             raise ColumnTypeError(f"column {name!r} has type {type}, which is not flat: leave it out of the stream")
     types = {name: with_wide_index(type) for name, type in schema.types.items()}
-    empty, parts = Manifest.empty(Schema(types | dict.fromkeys(indexes, pa.int64()))), []
+    empty, parts = Manifest.empty(replace(schema, types=types | dict.fromkeys(indexes, pa.int64()))), []
     allowance, rows, label_bytes = Allowance(change.destination.folder, budget, budget // 8), 0, dict[str, int]()
     batches = map(lambda records: records.select(schema.names), filter(len, _watched(stream, budget)))
     with change.writing():

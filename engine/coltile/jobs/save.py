@@ -7,15 +7,18 @@ from coltile.errors import ArgumentError
 from coltile.errors.remedies import Message, Remedy, argument, must_be
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
+from coltile.jobs.histogram import audited
 from coltile.jobs.runner import Runner
 from coltile.jobs.writing import Write, gathered
 from coltile.plan.schedule import Schedule
 from coltile.plan.sizing import size_streaming
 
 
-def check_options(mode: str, new_categories: str, match: str | None, drop: Collection[str]) -> None:
-    _only_with_mode("append", mode, new_categories=new_categories != "missing")
-    _only_with_mode("update", mode, match=match is not None, drop=bool(drop))
+def check_options(
+    mode: str, new_categories: str, match: str | None, drop: Collection[str], by_position: bool
+) -> None:
+    _only_with_mode("append", mode, new_categories=new_categories != "extend")
+    _only_with_mode("update", mode, match=match is not None, drop=bool(drop), by_position=bool(by_position))
     if new_categories not in ("missing", "extend"):
         raise ArgumentError(must_be("new_categories", "'missing' or 'extend'", new_categories))
 
@@ -31,6 +34,7 @@ def save_schedule(runner: Runner) -> Schedule:
 
 
 def save(runner: Runner, change: Save) -> Manifest:
+    runner = audited(runner)
     schedule, empty = save_schedule(runner), Manifest.empty(runner.plan.schema)
     sink = Write(runner.resources.budget, change.destination, empty.ids).fitted(schedule)
     with change.writing():

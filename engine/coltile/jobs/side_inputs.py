@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.jobs.executor import Executor
-from coltile.ops.dealing import MAX_CELLS, Cells, Deal, deal
+from coltile.ops.dealing import MAX_CELLS, Cells, Deal, check_strata, deal
 from coltile.ops.hashing import keys_of, mix
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
@@ -23,6 +23,7 @@ from coltile.plan.steps.draws import HASHING
 from coltile.plan.steps.groups import GroupFolds
 from coltile.table.batch import Batch
 from coltile.types.limits import MAX_CLASSES, check_limit
+from coltile.types.lineage import shown_name
 
 T = TypeVar("T")
 _CELL_BYTES = 3 * WORD_BYTES
@@ -58,6 +59,8 @@ def _group_folds(side_input: GroupFolds, executor: Executor) -> Deal:
     sink = CountGroups(side_input.salt, side_input.key, side_input.by)
     schedule = size_streaming(side_input.plan.resolve(partial(supply, executor)), (), sink, executor.resources)
     ((cells,),) = executor.feed(sink, schedule.by_block())
+    if side_input.by is not None:
+        check_strata(shown_name(side_input.by), np.bincount(np.unique_inverse(cells.classes)[1], cells.rows))
     return deal(cells, side_input.folds)
 
 
@@ -84,7 +87,7 @@ class CountRows(Sink):
                 found = np.unique(batch.backend.download(keys_of(batch.column(self.by))), return_counts=True)
                 keys, places = np.unique(np.concatenate([keys, found[0]]), return_inverse=True)
                 class_rows = np.bincount(places, np.concatenate([class_rows, found[1]])).astype(np.int64)
-                check_limit(f"classes of column {self.by!r}", len(keys), MAX_CLASSES)
+                check_limit(f"classes of column {shown_name(self.by)!r}", len(keys), MAX_CLASSES)
         return Count(partition.span, rows, keys, class_rows)
 
 

@@ -53,11 +53,12 @@ def time_folds(runner: Runner, k: int, by: str, gap: Any) -> list[tuple[Plan, Pl
 
 def _time(plan: Plan, by: str, gap: Any) -> Term:
     feature = plan.schema.bins.get(by)
-    if feature is not None and not feature.categorical and gap is None:
+    needs_values = plan.schema.has_raw(by) and not plan.schema.lineage_of(by).covered
+    if feature is not None and not (feature.categorical or feature.zero_as_missing or needs_values) and gap is None:
         # Codes are in the order of the times, and keep equal ones together.
         codes = bind(col(by).codes(), plan.schema)
         return Term(pa.int64(), elementwise.uncoded, (codes,), (np.arange(feature.num_codes - 1), pa.int64()))
-    term = bind(col(by).raw(), plan.schema)
+    term = bind(col(by), plan.schema)
     if kind_of(term.type) not in (*NUMBERS, *TEMPORAL):
         raise ColumnTypeError(f"time_folds() needs times or numbers, but column {by!r} is {term.type}: cast() it")
     return Term(value_type(term.type), decoded, (term,))

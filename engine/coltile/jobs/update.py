@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, warn
-from coltile.errors.remedies import LEAVE_OUT, Message, Remedy, argument
+from coltile.errors import ArgumentError
+from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.files import Location
 from coltile.io.store.manifest import Manifest, Part, live_columns
 from coltile.io.store.publishing import Save
+from coltile.jobs.aligning import Check, order_checks
+from coltile.jobs.histogram import audited
 from coltile.jobs.runner import Runner
+from coltile.jobs.stored_bins import in_stored_bins, losses, refuse_codes
 from coltile.jobs.writing import WriteAt, gathered
-from coltile.ops.comparing import first_difference, shown
-from coltile.plan import building, choosing
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost
+from coltile.plan import choosing
+from coltile.plan.cost import Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sizing import size_streaming
@@ -24,39 +26,33 @@ from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.step import Keep
 from coltile.present.text import listed, plural
 from coltile.table.batch import Batch
-from coltile.types.bins import Bins
-from coltile.types.dtypes import common_type
-from coltile.types.schema import Schema, as_names, require
+from coltile.types.schema import Schema, require
 
 
-def update(runner: Runner, change: Save, match: str | None, drop: Collection[str]) -> Manifest:
+def update(runner: Runner, change: Save, match: str | None, drop: Collection[str], by_position: bool) -> Manifest:
     old, plan = change.base, runner.unresolved
     stored = StoreSource.of(change.destination.store, change.generation, old)
     names = [name for name in plan.schema.names if name != match and not _is_stored(plan, name, stored)]
-    schema = _updated_schema(old.schema, plan.schema.select(names), drop)
-    if match is not None:
-        plan = _with_key(plan, old.schema, as_names([match])[0])
+    _check_changes(old.schema, plan.schema, names, drop, match)
     # Spans must number the rows that come out, as the store's parts do.
     runner = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
     check_same_length(stored.location, old.rows, runner.plan.source.length)
+    checks = order_checks(plan, stored, old, match, by_position or not names)
+    runner = audited(_with_features(runner, old))
+    schema = _updated_schema(old.schema, runner.unresolved.schema.select(names), drop)
+
     new_ids = old.new_ids(names)
-    key = None if match is None else stored.narrow([match])
     sink = _Update(
-        runner.resources.budget, change.destination, new_ids, stored.part_rows, cuts=stored.starts, key=key
+        runner.resources.budget, change.destination, new_ids, stored.part_rows, cuts=stored.starts, checks=checks
     )
     schedule = size_streaming(runner.plan, names, sink, runner.resources)
     schedule = replace(schedule, spans=_snapped(schedule.spans, stored.starts))
     with change.writing():
-        has_work = bool(old.parts) and (bool(names) or key is not None)
+        has_work = bool(old.parts) and bool(names or checks)
         added, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()) if has_work else [])
         ids = {name: new_ids[name] if name in new_ids else old.ids[name] for name in schema.types}
         label_bytes |= {name: size for name, size in old.label_bytes.items() if name in ids and name not in new_ids}
         manifest = Manifest(schema, ids, label_bytes, _joined(old.parts, added, sorted(ids.values())))
-        _warn_of_lost_features(old.schema, schema)
-        if match is None and plan.renumbered and reads_store(plan, stored.location) and ids.keys() - new_ids.keys():
-            _warn_of_moved_rows(stored.location)
-        if match is None and not names and not drop:
-            _warn_of_no_change(plan.schema, schema)
         change.publish(manifest)
     return manifest
 
@@ -69,16 +65,41 @@ def check_same_length(store: Location, stored_rows: int, rows: int) -> None:
         )
 
 
-def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
-    """New columns go at the end, or in the place of those of the same name."""
+def _check_changes(
+    old: Schema, given: Schema, names: Sequence[str], drop: Collection[str], match: str | None
+) -> None:
+    """`names` are the columns to be written."""
     for name in drop:
         require(name, old.types)
-        if name in new.types:
+        if name in names:
             both = " is among the new columns too: leave it out of them with "
             raise ArgumentError(Message(f"column {name!r} is to be dropped, but", both, LEAVE_OUT))
-    names = [name for name in {**old.types, **new.types} if name not in drop]
-    if set(names) <= {COPY_OF}:
+    if not names and old.types.keys() <= {*drop, COPY_OF}:
         raise ArgumentError("a store cannot lose all its columns")
+    left = [name for name in old.types if name not in given.types and name != COPY_OF]
+    if left and not names and not drop and match is None:
+        what = f"the update changes nothing, and leaves {listed(left)} in the store: to remove a column, use "
+        raise ArgumentError(Message(what, Remedy("drop", wording="save(drop=...)")))
+
+
+def _with_features(runner: Runner, old: Manifest) -> Runner:
+    """The same job, in which raw values for a binned column get its bins."""
+    given, stored = runner.unresolved.schema, old.schema.bins
+    if not (raw := {name: stored[name] for name in runner.names if name in stored and name not in given.bins}):
+        return runner
+    refuse_codes(given, raw)
+    runner = in_stored_bins(runner, raw, extend=True)
+    if lost := losses(runner.unresolved.schema, [name for name in raw if not raw[name].categorical], old.rows):
+        raise ArgumentError(
+            f"the update has values that the store's bins were not made for ({lost}): bin them first, "
+            "with new bins from fit_bins() or with the store's"
+        )
+    return runner
+
+
+def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
+    """New columns go at the end, or in the place of those of the same name."""
+    names = [name for name in {**old.types, **new.types} if name not in drop]
     # The draws that chose the rows stay with the name, since its new values may be the old ones again.
     lineage = {
         name: replace(
@@ -87,24 +108,6 @@ def _updated_schema(old: Schema, new: Schema, drop: Collection[str]) -> Schema:
         for name in new.types
     }
     return old.adding(new.types).binned(new.bins).noting(lineage).select(names)
-
-
-def _warn_of_lost_features(old: Schema, new: Schema) -> None:
-    if raw := [name for name in old.bins if name in new.types and name not in new.bins]:
-        warn(
-            f"the update puts raw values in place of the codes of {listed(raw)}: bin them to keep them as features"
-        )
-
-
-def _warn_of_moved_rows(store: Location) -> None:
-    what = f"these rows of {store} may have changed places, as in a concat of folds, and an update goes by place: "
-    warn(Message(what, "check them against a key with ", Remedy("match")))
-
-
-def _warn_of_no_change(given: Schema, stored: Schema) -> None:
-    if left := [name for name in stored.types if name not in given.types and name != COPY_OF]:
-        what = f"the update changes nothing, and the store keeps {listed(left)}: to remove a column, name it in "
-        warn(Message(what, Remedy("drop", wording="save(drop=...)")))
 
 
 def reads_store(plan: Plan, location: Location) -> bool:
@@ -120,21 +123,6 @@ def _is_stored(plan: Plan, name: str, stored: StoreSource) -> bool:
             return isinstance(source, StoreSource) and source.same_column(name, stored)
         narrowed = source.plan
     return False
-
-
-def _with_key(plan: Plan, old: Schema, match: str) -> Plan:
-    """The plan with the column to be matched in the form in which the store has it."""
-    for side, schema in (("the store", old), ("the new data", plan.schema)):
-        if match not in schema.types:
-            raise ColumnNotFoundError(Message(argument("match"), f" names {match!r}, which {side} lacks"))
-    if match in old.bins:
-        return building.bin(plan, Bins({match: old.bins[match]}))
-    if match in plan.schema.bins or common_type(old.types[match], plan.schema.types[match]) is None:
-        held = "codes" if match in plan.schema.bins else plan.schema.types[match]
-        raise ColumnTypeError(
-            f"cannot match column {match!r}: it is {old.types[match]} in the store and {held} here"
-        )
-    return plan
 
 
 def _snapped(spans: Sequence[range], cuts: Sequence[int]) -> tuple[range, ...]:
@@ -158,39 +146,22 @@ def _joined(old: Sequence[Part], added: Sequence[Part], sorted_ids: Sequence[int
 
 @dataclass(frozen=True, kw_only=True)
 class _Update(WriteAt):
-    """Each task checks the key in the very rows that it writes."""
+    """Each task checks the order of the very rows that it writes."""
 
-    key: StoreSource | None
+    checks: Sequence[Check]
 
     @property
     def reads(self) -> Collection[str]:
-        return () if self.key is None else self.key.names
+        return [name for check in self.checks for name in check.reads]
 
     def cost(self, block: Plan) -> Cost:
-        if self.key is None:
-            return super().cost(block)
-        stored = self.key.cost()
-        compared_bytes = 2 * self.part_rows * (2 * WORD_BYTES + stored.label_row_bytes)
-        return (
-            super().cost(block)
-            + stored
-            + Cost.of(Buffer("scratch", "both keys in one type", "host", compared_bytes))
-        )
+        return sum((check.cost() for check in self.checks), super().cost(block))
 
     def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
         numbers = iter(self.cuts_in(partition.span))
-        return map(lambda part: self._matched(part, next(numbers), partition), super().parts(batches, partition))
+        return map(lambda part: self._matched(part, next(numbers)), super().parts(batches, partition))
 
-    def _matched(self, part: Batch, number: int, partition: Partition) -> Batch:
-        if self.key is None:
-            return part
-        (name,) = self.key.names
-        ours, theirs = part.column(name), self.key.part(number, partition.backend).column(name)
-        if (row := first_difference(ours, theirs)) is not None:
-            what = "code " if name in self.key.schema.bins else ""
-            raise ArgumentError(
-                f"cannot update {self.key.location}: in row {self.cuts[number] + row:,}, column {name!r} has "
-                f"{what}{shown(theirs, row)} there and {what}{shown(ours, row)} here, "
-                "but an update needs the same rows in the same order"
-            )
+    def _matched(self, part: Batch, number: int) -> Batch:
+        for check in self.checks:
+            check(part, number)
         return part

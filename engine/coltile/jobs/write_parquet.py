@@ -17,11 +17,11 @@ from coltile.plan.plan import Plan
 from coltile.plan.schedule import Schedule
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
+from coltile.plan.values import has_values, unbinned
 from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.making import empty_batch
 from coltile.table.streams import rebatch
-from coltile.types.schema import Schema
 
 _FILE_ROWS = 1 << 20
 _FOOTER_COLUMN_BYTES = 1 << 12
@@ -29,20 +29,22 @@ _ENCODER_ROW_BYTES = 48
 """A dictionary's hash table at its emptiest, and the indices and null levels that wait for it."""
 
 
-def check_writable(schema: Schema) -> None:
+def writable(plan: Plan) -> Plan:
+    """With values in place of all codes."""
+    schema = plan.schema
     if not schema.types:
         raise ArgumentError("there is no column to write")
-    if schema.bins:
-        name = next(iter(schema.bins))
-        others = f" and {plural(len(schema.bins) - 1, 'other')}" if len(schema.bins) > 1 else ""
+    if worded := [name for name in schema.bins if not has_values(plan, name)]:
+        others = f" and {plural(len(worded) - 1, 'other')}" if len(worded) > 1 else ""
         raise ColumnTypeError(
             Message(
-                f"a reader of Parquet would take the codes of binned column {name!r}{others} for values: leave "
-                "them out with ",
+                f"the codes of binned column {worded[0]!r}{others} stand for several values each, and a reader of "
+                "Parquet would take them for values: leave them out with ",
                 LEAVE_OUT,
-                f", or replace them by col({name!r}).raw() or col({name!r}).codes() in with_columns()",
+                f", or replace them by col({worded[0]!r}).codes() in with_columns()",
             )
         )
+    return unbinned(plan, schema.bins)
 
 
 def write_parquet(runner: Runner, folder: ParquetFolder) -> None:

@@ -38,7 +38,7 @@ class _Labels:
     """What finding a feature's labels needs, made once."""
 
     def __init__(self, feature: FeatureBins) -> None:
-        listed = feature.listed
+        listed = feature.spellings
         self._options = pc.SetLookupOptions(listed.points.view(pa.large_binary()))
         self._codes = np.append(listed.codes, feature.other).astype(feature.dtype)
 

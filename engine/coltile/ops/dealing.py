@@ -17,6 +17,7 @@ from coltile.errors import ArgumentError, LimitError
 MAX_CELLS = 1 << 15
 """The most pairs of a group and a class that are told apart."""
 _LEAST_JOINED_GROUPS_IN_A_FOLD = 4
+_LEAST_LONE_ROWS = 100
 Words = NDArray[np.uint64]
 
 
@@ -62,6 +63,16 @@ def _begins_run(values: NDArray[Any]) -> NDArray[np.bool_]:
     begins = np.ones(len(values), np.bool_)
     begins[1:] = values[1:] != values[:-1]
     return begins
+
+
+def check_strata(name: str, class_rows: NDArray[Any]) -> None:
+    """Refuse classes that cannot be spread over folds, as those of a measurement cannot."""
+    alone, rows = int((class_rows == 1).sum()), int(class_rows.sum())
+    if alone >= _LEAST_LONE_ROWS and 2 * alone > rows:
+        raise ArgumentError(
+            f"cannot stratify by column {name!r}, in which {alone:,} of {rows:,} rows have a value of their own: "
+            "stratify by a copy that is binned into a few ranges"
+        )
 
 
 def too_many_classes() -> LimitError:

@@ -1,16 +1,17 @@
-"""Say which codes a question in raw units is true for, where the bins settle that."""
+"""Say which codes a question about values is true for, where the bins settle that."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import storage_dtype
+from coltile.types.dtypes import LABELS, kind_of, storage_dtype
 from coltile.types.scalars import ceiling, compared_as, equal_value, exact
 
 Flags = NDArray[np.bool_]
@@ -64,21 +65,35 @@ def _first_code(feature: FeatureBins, stored: Any) -> int | None:
     return int(matches[0]) + 2 if len(matches) else None
 
 
-def inside_a_bin(
-    name: str, feature: FeatureBins, value: Any, edges: NDArray[Any], advice: str = ""
-) -> ArgumentError:
-    """The refusal of a threshold. `edges` are the feature's, as they are to be named."""
+def nearest_edges(feature: FeatureBins, value: Any) -> NDArray[Any]:
+    """The two edges around a value, or the last two on its side. Floats have all their digits, to be typed."""
+    edges = feature.edges.astype(np.float64) if kind_of(feature.type) == "float" else feature.edges
     stored = ceiling(compared_as(value, feature.type), feature.type)
     place = (
         len(edges) if stored is None else int(np.searchsorted(feature.points, feature.points.dtype.type(stored)))
     )
-    nearest = edges[max(min(place - 1, len(edges) - 2), 0) :][:2]
-    remedy = f"the nearest edges are {' and '.join(map(str, nearest))}{advice}" if len(edges) else "it has no edges"
-    return ArgumentError(f"threshold {value} lies inside a bin of column {name!r}: {remedy}")
+    return np.asarray(edges[max(min(place - 1, len(edges) - 2), 0) :][:2])
 
 
-def value_codes_below(feature: FeatureBins, value: Any) -> int:
-    """How many of a discrete feature's fitted values are below a number."""
-    stored = ceiling(compared_as(value, feature.type), feature.type)
-    values = feature.values
-    return len(values) if stored is None else int(np.searchsorted(values, values.dtype.type(stored)))
+def _places(feature: FeatureBins, values: Sequence[Any]) -> list[int | None]:
+    points = feature.listed.points
+    if kind_of(feature.type) in LABELS:
+        return list(pc.index_in(pa.array(values, pa.large_binary()), points.view(pa.large_binary())).to_pylist())
+    known = {point: place for place, point in enumerate(points.tolist())}
+    return [known.get(equal_value(compared_as(value, feature.type), feature.type)) for value in values]
+
+
+def may_be_unlisted(feature: FeatureBins, values: Sequence[Any], late_from: int | None) -> bool:
+    """Whether some rows with one of these values may have been binned as unseen. `late_from` is as in `Lineage`."""
+    sure = math.inf if late_from is None else late_from
+    return any(place is None or place >= sure for place in _places(feature, values))
+
+
+def answers_by_groups(feature: FeatureBins, values: Sequence[Any], covered: bool) -> Flags | None:
+    """For each code, whether its categories are among the values, or None if that differs within a code."""
+    codes, found = feature.listed.codes, set(_places(feature, values))
+    places = [place for place in found if place is not None]
+    answers = np.zeros(feature.num_codes, np.bool_)
+    answers[codes[places]] = True
+    divides_other = feature.other and not covered and (answers[feature.other] or None in found)
+    return None if divides_other or answers[codes].sum() > len(places) else answers

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import concat_columns, host_values, used_labels
+from coltile.columns.arrow import concat_columns, host_array, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.errors import ArgumentError
 from coltile.kernels import Array
 from coltile.ops.binning import searchable
+from coltile.present.text import listed
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
 
 
@@ -28,6 +29,20 @@ def unary(column: Column, ufunc: str) -> Column:
 
 def binary(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column:
     return _result(getattr(left.backend.xp, ufunc)(left.values, right.values), left, right, type=type)
+
+
+def checked(result: Column, *operands_and_ufunc: Any) -> Column:
+    """Refuse a result of 64 bits that has wrapped round, and so lies far from the one in floats."""
+    *operands, ufunc = operands_and_ufunc
+    xp, estimates = result.backend.xp, [operand.values.astype(np.float64) for operand in operands]
+    distances = xp.abs(getattr(xp, ufunc)(*estimates) - result.values.astype(np.float64))
+    wrapped = both_valid([distances > 2.0**63, result.valid])
+    assert wrapped is not None
+    if wrapped.any():
+        row = int(np.argmax(result.backend.download(wrapped)))
+        values = " and ".join(str(result.backend.download(operand.values)[row]) for operand in operands)
+        raise ArgumentError(f"{ufunc} of {values} overflows {result.type}: cast() to a wider type, such as float64")
+    return result
 
 
 def whole_division(left: Column, right: Column, ufunc: str, type: pa.DataType) -> Column:
@@ -86,8 +101,23 @@ def compare_to(column: Column, ufunc: str, stored: Any) -> Column:
     return _result(getattr(column.backend.xp, ufunc)(column.values, column.values.dtype.type(stored)), column)
 
 
+def compare_ranks(column: Column, ufunc: str, category: pa.Scalar) -> Column:
+    """Compare an ordered dictionary of text with one of its categories."""
+    assert column.labels is not None
+    ranks = pc.dictionary_encode(column.labels.view(pa.large_binary()))
+    rank = pc.index(ranks.dictionary, category).as_py()
+    if rank < 0 and len(column.labels):
+        text, known = category.as_py().decode(errors="replace"), listed(column.labels[:6].to_pylist())
+        raise ArgumentError(f"{text!r} has no place among the ordered categories {known}: compare with one of them")
+    return _result(column.look_up(getattr(np, ufunc)(host_values(ranks.indices), rank), False), column)
+
+
 def always(column: Column, answer: bool) -> Column:
     return _result(column.backend.xp.full(len(column), answer, np.bool_), column)
+
+
+def nan_as_null(column: Column) -> Column:
+    return replace(column, valid=both_valid([column.values == column.values, column.valid]))
 
 
 def is_null(column: Column) -> Column:
@@ -134,7 +164,7 @@ def _either(mask: Array, first: Column, second: Column, type: pa.DataType) -> Co
         valid = xp.where(mask, *(True if side.valid is None else side.valid for side in (first, second)))
     values, others, labels = first.values, second.values, None
     if first.labels is not None:
-        both = concat_columns([first, second])
+        both = concat_columns([replace(first, type=type), second])
         values, others, labels = both.values[:rows], both.values[rows:], both.labels
     return Column(first.backend, type, xp.where(mask, values, others), valid, labels)
 
@@ -144,7 +174,7 @@ def cast(column: Column, type: pa.DataType) -> Column:
     xp, dtype, values, valid = column.backend.xp, storage_dtype(type), column.values, column.valid
     if kind_of(column.type) == "null":
         return Column.nulls(column.backend, type, len(column))
-    if dtype.kind not in "iu":
+    if dtype.kind not in "iu" or (kind_of(column.type) in ("bool", "int") and np.can_cast(values.dtype, dtype)):
         return Column(column.backend, type, values.astype(dtype), valid)
     scale = 1
     if kind_of(type) in TEMPORAL and kind_of(column.type) in TEMPORAL:
@@ -179,6 +209,12 @@ def is_missing_code(codes: Column) -> Column:
     return Column.of(codes.backend, codes.values == 0)
 
 
+def never_missing(codes: Column, refusal: str) -> Column:
+    if not codes.values.all():
+        raise ArgumentError(refusal)
+    return codes
+
+
 def by_code(codes: Column, answers: NDArray[np.bool_]) -> Column:
     """The answer for each row's code, and null for the missing code."""
     return Column.of(codes.backend, codes.look_up(answers, False), codes.values != 0)
@@ -187,8 +223,10 @@ def by_code(codes: Column, answers: NDArray[np.bool_]) -> Column:
 def uncoded(codes: Column, points: Any, type: pa.DataType) -> Column:
     """The category or fitted value that each code stands for, and null for the missing code."""
     backend, present = codes.backend, codes.values != 0
-    if not len(points):
+    if points is None or not len(points):
         return Column.nulls(backend, type, len(codes))
+    if pa.types.is_dictionary(type) and not isinstance(points, pa.Array):
+        points = host_array(points, type=type.value_type)
     if isinstance(points, pa.Array):
         positions = backend.xp.maximum(codes.values.astype(np.int32) - 1, 0)
         return Column(backend, type, positions, present, points)

@@ -47,7 +47,6 @@ class Sketch:
     rule: Rule
     ordinary_rows: int
     zero_rows: int
-    has_nan: bool
     distinct: Any
     """The values of all ordinary rows, as Arrow labels or a NumPy array. None if they are more than the limit."""
     samples: Sequence[Sample]
@@ -87,9 +86,9 @@ class Sketch:
         # Most sketches are about to become bins, and many of those need no sample.
         if sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
             samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows))]
-        zero_rows, has_nan = sum(each.zero_rows for each in sketches), any(each.has_nan for each in sketches)
+        zero_rows = sum(each.zero_rows for each in sketches)
         reach = min(sketch.reach for sketch in sketches)
-        return cls(rule, ordinary_rows, zero_rows, has_nan, distinct, samples, reach)
+        return cls(rule, ordinary_rows, zero_rows, distinct, samples, reach)
 
     def to_bins(self) -> tuple[FeatureBins, bool]:
         """The feature's bins, and whether some labels were left without a code."""

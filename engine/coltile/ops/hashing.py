@@ -14,6 +14,7 @@ from coltile.columns.arrow import compacted, decoded
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend
 from coltile.kernels.cuda import CudaBackend
+from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 
 _HOST_PIECE_ROWS = 1 << 15
 _NULL_KEY = 0x6E756C6C_6E756C6C
@@ -45,7 +46,7 @@ def mix_on(backend: Backend, keys: Array, salt: int) -> Array:
 
 
 def keys_of(column: Column) -> Array:
-    """A uint64 for each row that depends on its value alone, not on its type's width or its dictionary."""
+    """A uint64 for each row that depends on its value alone, not on its type, its unit or its dictionary."""
     column, xp = decoded(column), column.backend.xp
     if column.labels is not None:
         column = compacted(column)
@@ -53,6 +54,8 @@ def keys_of(column: Column) -> Array:
         digests = map(xxhash.xxh3_64_intdigest, column.labels.cast("large_binary").to_pylist())
         return column.look_up(np.fromiter(digests, np.uint64, len(column.labels)), _NULL_KEY)
     values, valid = column.values, column.valid
+    if kind_of(column.type) in TEMPORAL:
+        values = _microseconds(values.astype(np.int64), time_unit(column.type))
     if values.dtype.kind == "f":
         values = values.astype(np.float64) + 0.0
         valid = values == values if valid is None else valid & (values == values)
@@ -61,6 +64,13 @@ def keys_of(column: Column) -> Array:
         values = xp.where(whole, xp.where(whole, values, 0.0).astype(np.int64), values.view(np.int64))
     keys = values.astype(np.int64, copy=False).view(np.uint64)
     return keys if valid is None else xp.where(valid, keys, np.uint64(_NULL_KEY))
+
+
+def _microseconds(ticks: Array, unit: str) -> Array:
+    """They may wrap round. Nanoseconds beyond whole microseconds go into the highest bits."""
+    if unit == "ns":
+        return ticks // 1000 + ((ticks % 1000) << 54)
+    return ticks * int(TICKS_PER_SECOND["us"] / TICKS_PER_SECOND[unit])
 
 
 def chosen(hashes: Array, fraction: float) -> Array:

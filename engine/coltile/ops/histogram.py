@@ -10,6 +10,7 @@ from coltile.columns.arrow import decoded
 from coltile.columns.bundles import Member, by_bundle
 from coltile.columns.column import Column, both_valid
 from coltile.kernels import Array, Backend
+from coltile.ops.elementwise import nan_as_null
 from coltile.types.bins import FeatureBins
 
 Cells = NDArray[np.float64]
@@ -30,6 +31,13 @@ def _is_binary(column: Column, values: Array) -> bool:
     return all(bool(((run == 0) | (run == 1)).all()) for run in runs)
 
 
+def _as_weight(column: Column) -> Column:
+    column = decoded(column)
+    if column.values.dtype.kind != "f" or (column.device == "cpu" and not np.isnan(column.values.sum())):
+        return column
+    return nan_as_null(column)
+
+
 class Tally:
     """Accumulates the cells of some features over batches."""
 
@@ -45,9 +53,9 @@ class Tally:
         self._bundled = np.zeros((sum(sizes), 1 + len(weights)), np.float64)
 
     def add(self, entries: Mapping[str, Column | Member]) -> None:
-        """Take in a batch. A null weight adds nothing."""
+        """Take in a batch. A null or NaN weight adds nothing."""
         backend = self._backend
-        columns = by_bundle(entries, self._weights)[0]
+        columns = {name: _as_weight(column) for name, column in by_bundle(entries, self._weights)[0].items()}
         weights = [self._weight(column) for column in columns.values()]
         for name, values in zip(columns, weights, strict=True):
             if backend.device != "cpu":
@@ -73,7 +81,7 @@ class Tally:
         self._plain[-1, place : place + 1] += (~usual).sum()
 
     def _weight(self, column: Column) -> Array:
-        values = decoded(column).values.astype(np.float64, copy=False)
+        values = column.values.astype(np.float64, copy=False)
         return values if column.valid is None else self._backend.xp.where(column.valid, values, 0.0)
 
     def _share_out(self, stored: Cells, member: Member, names: Sequence[str]) -> None:

@@ -41,6 +41,9 @@ def merged(feature: FeatureBins, rows: Counts, events: Counts, limits: Limits) -
             if len(starts) == len(feature.points)
             else replace(feature, points=feature.points[starts - 1], values=None)
         )
+    if feature.ordered:
+        starts = best_starts(rows, events, totals, limits)
+        return _grouped(feature, np.searchsorted(starts, np.arange(len(rows)), side="right"))
     # A label without rows is taken for an average one.
     rates = np.where(rows > 0, events / np.maximum(rows, 1), totals[0] / sum(totals))
     order = np.argsort(rates, kind="stable")
@@ -64,6 +67,7 @@ def _grouped(feature: FeatureBins, groups: Counts) -> FeatureBins:
         feature,
         points=_at(labels, order[firsts]),
         extended=False,
+        ordered=False,
         shared=Labels(_at(labels, order[rest]), new_codes[label_groups[rest]]) if len(rest) else None,
         other=int(new_codes[groups[feature.other - 1]]) if feature.other else 0,
     )

@@ -83,11 +83,9 @@ class Sketcher:
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
         for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
             distinct = self._labels[name] if name in self._labels else tallies.distinct(number)
-            samples, has_nan = [self._samplers.finish(number)] if name in reaches else [], tallies.nan_rows[number]
+            samples = [self._samplers.finish(number)] if name in reaches else []
             reach = reaches.get(name, NO_SAMPLE)
-            sketches[name] = Sketch(
-                self._rules[name], ordinary_rows, zero_rows, bool(has_nan), distinct, samples, reach
-            )
+            sketches[name] = Sketch(self._rules[name], ordinary_rows, zero_rows, distinct, samples, reach)
         return sketches
 
     def _thresholds(self, names: Collection[str]) -> dict[str, int]:

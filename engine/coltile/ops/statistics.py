@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from coltile.columns.arrow import decoded, host_array, host_values, used_labels
+from coltile.columns.arrow import common_order, decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import LABELS, is_ordered, kind_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Statistics:
             values = values[values == values]
         if not len(values):
             return cls()
+        if is_ordered(column.type):
+            return cls(len(values), _ranked_extremes(used_labels(column)[1], column.labels))
         if column.labels is not None:
             return cls(len(values), _extremes(used_labels(column)[1]))
         ends = np.array([values.min().item(), values.max().item()], values.dtype)
@@ -46,7 +48,7 @@ class Statistics:
     def __add__(self, other: "Statistics") -> "Statistics":
         if not self.count or not other.count:
             return self if self.count else other
-        count, extremes = self.count + other.count, _extremes(pa.concat_arrays([self.extremes, other.extremes]))
+        count, extremes = self.count + other.count, _joined([self.extremes, other.extremes])
         if self.mean is None or other.mean is None:
             return Statistics(count, extremes)
         share, gap = other.count / count, other.mean - self.mean
@@ -58,6 +60,17 @@ class Statistics:
     def std(self) -> float | None:
         """Of a sample, as in pandas."""
         return None if self.mean is None or self.count < 2 else float(np.sqrt(self.squares / (self.count - 1)))
+
+
+def _joined(extremes: list[pa.Array]) -> pa.Array:
+    if not is_ordered(extremes[0].type):
+        return _extremes(pa.concat_arrays(extremes))
+    categories = pa.concat_arrays([each.dictionary_decode() for each in extremes])
+    return _ranked_extremes(categories, common_order([each.dictionary for each in extremes]))
+
+
+def _ranked_extremes(categories: pa.Array, order: pa.Array) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(_extremes(pc.index_in(categories, order)), order, ordered=True)
 
 
 def _extremes(values: pa.Array) -> pa.Array:

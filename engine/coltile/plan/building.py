@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.ops.recoding import recoding_tables
-from coltile.ops.splitting import is_label_set, left_codes
 from coltile.plan import tracing
 from coltile.plan.matching import stored_names, with_keys_as
 from coltile.plan.plan import Plan
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
 from coltile.plan.steps.mapping import MapBatches
-from coltile.plan.steps.subsets import Filter, WithCodes
-from coltile.table.expr import Expr, bind, col
+from coltile.plan.steps.subsets import Filter
+from coltile.plan.values import unbinned, value_column
+from coltile.table.expr import Expr, bind, col, columns_in, when
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
+from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema, as_names
 
 _PREDICATE = "\0predicate"
@@ -49,17 +50,25 @@ def rename(plan: Plan, mapping: Mapping[str, str]) -> Plan:
         {new: replace(schema.lineage_of(old), version=schema.version_of(old)) for new, old in old_names.items()},
     )
     code_bytes = sum(schema.bins[old].dtype.itemsize for old in changed.values() if old in schema.bins)
+    changed |= {raw_name(new): raw_name(old) for new, old in changed.items() if schema.has_raw(old)}
     return plan.then(Rename(changed, code_bytes), renamed)
 
 
 def bin(plan: Plan, bins: Bins) -> Plan:
+    schema = plan.schema
+    schema.unbinned(bins)
+    plan = unbinned(plan, [name for name in bins if schema.has_raw(name) and schema.bins[name] != bins[name]])
     pending = plan.schema.unbinned(bins)
     plan = with_keys_as(plan, {name: feature.type for name, feature in pending.items()})
     if tables := recoding_tables(plan.schema, bins):
         coarser = {name: bins[name] for name in tables}
-        lineage = {name: tracing.recoded(plan.schema, name, bins[name]) for name in tables}
-        plan = plan.then(Recode(tables, coarser), plan.schema.binned(coarser).noting(lineage))
-    return plan.then(Bin(pending), plan.schema.binned(pending).noting(tracing.binned(plan, pending)))
+        plan = plan.then(Recode(tables, coarser), plan.schema.recoded(coarser))
+    plan = plan.then(Rename({raw_name(name): name for name in pending}, 0))
+    return plan.then(Bin(pending), plan.schema.coded(pending, plan.ancestry))
+
+
+def codes(plan: Plan) -> Plan:
+    return with_columns(plan, {name: col(name).codes() for name in plan.schema.bins})
 
 
 def as_in_store(plan: Plan, stored: Schema, by_any_case: bool) -> Plan:
@@ -72,10 +81,8 @@ def as_in_store(plan: Plan, stored: Schema, by_any_case: bool) -> Plan:
 
 def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
     assign = Assign({name: bind(expr, plan.schema) for name, expr in exprs.items()})
-    schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()})
-    for name, term in assign.terms.items():
-        reads_codes = any(read in plan.schema.bins for read in term.plain_reads)
-        schema = schema.noting({name: tracing.computed(plan.schema, term.reads, reads_codes)})
+    lineage = {name: tracing.computed(plan.schema, name, *columns_in(expr)) for name, expr in exprs.items()}
+    schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()}).noting(lineage)
     if not assign.halo:
         return plan.then(assign, schema)
     if plan.subset:
@@ -102,20 +109,18 @@ def map_batches(
 ) -> Plan:
     if not callable(function) or not isinstance(adds, Mapping) or not adds:
         raise ArgumentError("map_batches() takes a function, and as `adds` a dict from new names to their dtypes")
-    for name in (reads := as_names(reads)):
-        if kind_of(plan.schema.type_of(name)) in LABELS:
-            raise ColumnTypeError(f"map_batches() passes arrays of numbers: bin column {name!r} first")
-        # Text can reach a function only as codes, so those are no surprise.
-        if name in plan.schema.bins and kind_of(plan.schema.bins[name].type) not in LABELS:
-            warn(
-                f"column {name!r} is binned, so map_batches() passes its codes and not its values: "
-                f"read a column that with_columns() has made from col({name!r}).raw() or col({name!r}).codes()"
+    inputs = {}
+    for name in as_names(reads):
+        if kind_of(bind(col(name), plan.schema).type) in LABELS:
+            raise ColumnTypeError(
+                f"map_batches() passes arrays of numbers, and column {name!r} is text: bin it, and read a column "
+                f"that with_columns() has made from col({name!r}).codes()"
             )
+        plan, inputs[name] = value_column(plan, name)
     dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
     schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
-    reads_codes = any(name in plan.schema.bins for name in reads)
-    lineage = {name: tracing.computed(plan.schema, reads, reads_codes) for name in dtypes}
-    return plan.then(MapBatches(function, reads, dtypes), schema.noting(lineage))
+    lineage = {name: tracing.computed(plan.schema, name, inputs, False) for name in dtypes}
+    return plan.then(MapBatches(function, inputs, dtypes), schema.noting(lineage))
 
 
 def _number_dtype(name: str, given: Any) -> np.dtype[Any]:
@@ -131,17 +136,13 @@ def _number_dtype(name: str, given: Any) -> np.dtype[Any]:
 def split(plan: Plan, name: str, threshold: Any, missing: str) -> tuple[Plan, Plan]:
     if missing not in ("left", "right"):
         raise ArgumentError(f"missing must be 'left' or 'right', not {missing!r}")
-    plan.schema.type_of(as_names([name])[0])
-    if name in plan.schema.bins:
-        covered = plan.schema.lineage_of(name).covered
-        left = left_codes(name, plan.schema.bins[name], threshold, missing == "left", covered)
-        return plan.then(WithCodes(name, left)), plan.then(WithCodes(name, ~left))
+    column = col(name)
     if isinstance(threshold, Real) and threshold != threshold:
         raise ArgumentError(f"the threshold for column {name!r} is NaN")
-    column = col(name)
-    below = column.is_in(threshold) if is_label_set(threshold) else column < threshold
-    absent = (
-        column.is_null() if kind_of(plan.schema.types[name]) != "float" else column.is_null() | (column != column)
-    )
-    goes_left = below | absent if missing == "left" else below & ~absent
-    return filter(plan, goes_left), filter(plan, ~goes_left)
+    # The test is for the side without the missing rows, which is all that the codes have to tell.
+    if isinstance(threshold, Iterable) and not isinstance(threshold, str | bytes):
+        test = column.is_in(threshold) if missing == "right" else ~column.is_in(threshold)
+    else:
+        test = column < threshold if missing == "right" else column >= threshold
+    passed, others = filter(plan, test), filter(plan, when(test).then(False).otherwise(True))
+    return (passed, others) if missing == "right" else (others, passed)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError, warn
+from coltile.errors import ArgumentError
 from coltile.ops.hashing import salt
 from coltile.ops.rows import as_index, host_index, row_numbers
 from coltile.plan import tracing
@@ -22,6 +22,7 @@ from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.draws import Fold, Resample, Sample, StratifiedFold
 from coltile.plan.steps.groups import DealtFold, GroupFolds
 from coltile.plan.steps.step import Step
+from coltile.plan.values import has_values, value_column
 from coltile.types.limits import MAX_FOLDS, MAX_REPEATS, whole_number
 from coltile.types.schema import Schema, as_names
 
@@ -62,39 +63,32 @@ def _positions(plan: Plan, index: Any) -> Plan:
     return replace(plan.as_subset(), source=Taken.of(source, index), steps=plan.steps[cut:], nesting=nesting)
 
 
-def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, int]:
-    """The plan with one more random step counted, and that step's salt."""
+def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, int, str | None]:
+    """The plan with one more random step counted, that step's salt, and the column with the key's values."""
     bits = salt(whole_number("seed", seed), purpose, plan.draws)
     if key is None:
-        return replace(plan, draws=plan.draws + 1), bits
-    _check_key(plan.schema, key)
+        return replace(plan, draws=plan.draws + 1), bits, None
+    plan, held = value_column(plan, as_names([key])[0])
     # A store begins the count of draws anew, so the key may have met this salt on its way in.
     while bits in plan.schema.lineage_of(key).draws:
         bits = salt(bits, purpose, plan.draws)
-    return replace(plan, draws=plan.draws + 1, schema=tracing.drawn(plan, key, bits)), bits
+    return replace(plan, draws=plan.draws + 1, schema=tracing.drawn(plan, key, bits)), bits, held
 
 
-def _check_key(schema: Schema, key: str) -> None:
-    schema.type_of(as_names([key])[0])
-    feature, covered = schema.bins.get(key), schema.lineage_of(key).covered
-    if (
-        feature is None
-        or (covered and feature.categorical and feature.shared is None)
-        or feature.values is not None
-    ):
-        return
-    joined = "any labels that its bins lack or merge" if feature.categorical else "all values in one of its bins"
-    warn(
-        f"the key {key!r} is binned, so {joined} count as one group: "
-        "leave it out of the bins, or keep an unbinned copy for the key"
-    )
+def _strata(plan: Plan, name: str) -> tuple[Plan, str]:
+    """The plan and its column of classes: values where the bins are of single ones, and else codes."""
+    schema = plan.schema
+    schema.type_of(as_names([name])[0])
+    if name in schema.bins and schema.bins[name].categorical and schema.has_raw(name):
+        return value_column(plan, name)
+    return value_column(plan, name, missing_matters=False) if has_values(plan, name) else (plan, name)
 
 
 def sample(plan: Plan, fraction: float, seed: int, with_replacement: bool, key: str | None) -> Plan:
     most = MAX_REPEATS if with_replacement else 1
     if not isinstance(fraction, Real) or math.isnan(fraction) or not 0 <= fraction <= most:
         raise ArgumentError(f"fraction must be a number from 0 to {most}, not {fraction!r}")
-    plan, bits = _draw(plan, seed, "sample", key)
+    plan, bits, key = _draw(plan, seed, "sample", key)
     hashed = ROW if key is None else key
     if not with_replacement:
         return plan.then(Sample(bits, hashed, float(fraction)))
@@ -105,10 +99,10 @@ def kfold(
     plan: Plan, k: int, seed: int, key: str | None, stratify: str | None, balanced: bool
 ) -> list[tuple[Plan, Plan]]:
     k = whole_number("k", k, 2, MAX_FOLDS)
-    plan, bits = _draw(plan, seed, "kfold", key)
+    plan, bits, key = _draw(plan, seed, "kfold", key)
     group = plan.identity if key is None else key
     if stratify is not None:
-        plan.schema.type_of(as_names([stratify])[0])
+        plan, stratify = _strata(plan, stratify)
     fold: Callable[[int, bool], Step]
     if stratify is None and not balanced:
         fold = partial(Fold, bits, group, k)

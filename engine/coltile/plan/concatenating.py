@@ -1,6 +1,6 @@
 """Put plans end to end, after finding the schema that all of them fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -13,7 +13,7 @@ from coltile.plan.sources.concatenated import Concatenated, Segment
 from coltile.plan.sources.source import COPY_OF, ROW
 from coltile.types.dtypes import common_type
 from coltile.types.limits import MAX_ROWS, check_limit
-from coltile.types.lineage import Lineage
+from coltile.types.lineage import Lineage, raw_name
 from coltile.types.schema import Schema
 
 
@@ -21,14 +21,18 @@ def concat(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
     schema = _common_schema([plan.schema for plan in plans])
+    raw_types = _common_raw_types([plan.schema for plan in plans])
+    schema = schema.noting({name: replace(schema.lineage_of(name), raw_type=t) for name, t in raw_types.items()})
+    held = schema.adding({raw_name(name): type for name, type in raw_types.items()})
+    plans = [_showing_raw(plan, raw_types) for plan in plans]
     # A slice numbers the rows that come out.
     numbered = [plan if plan.exact else choosing.take_slice(plan, None, None, 1) for plan in plans]
     every_space = [space for plan in plans for space in plan.spaces]
     spaces = {space: number for number, space in enumerate(dict.fromkeys(every_space))}
     segments = [
-        each for plan in numbered for each in _segments(plan, [spaces[space] for space in plan.spaces], schema)
+        each for plan in numbered for each in _segments(plan, [spaces[space] for space in plan.spaces], held)
     ]
-    source = Concatenated.of(segments, schema)
+    source = Concatenated.of(segments, held)
     check_limit("rows", source.rows or 0, MAX_ROWS)
     return Plan(
         source,
@@ -41,6 +45,20 @@ def concat(plans: Sequence[Plan]) -> Plan:
         joined_spaces=tuple(spaces),
         nesting=1 + max(segment.plan.nesting for segment in segments),
     )
+
+
+def _common_raw_types(schemas: Sequence[Schema]) -> dict[str, pa.DataType]:
+    """For the binned columns whose raw values all plans still have."""
+    types = {}
+    for name in schemas[0].bins:
+        found = [schema.lineage_of(name).raw_type for schema in schemas]
+        types[name] = reduce(lambda a, b: None if a is None or b is None else common_type(a, b), found)
+    return {name: type for name, type in types.items() if type is not None}
+
+
+def _showing_raw(plan: Plan, names: Iterable[str]) -> Plan:
+    raw = {raw_name(name): plan.schema.lineage_of(name).raw_type for name in names}
+    return replace(plan, schema=plan.schema.adding(raw))
 
 
 def _segments(plan: Plan, spaces: Sequence[int], schema: Schema) -> list[Segment]:
@@ -71,6 +89,10 @@ def _common_schema(schemas: Sequence[Schema]) -> Schema:
                 raise ColumnTypeError(f"column {name!r} has other bins in Dataset {number}: bin all of them alike")
             types[name] = _common(name, types[name], other.types[name], number)
     lineage = {name: reduce(Lineage.beside, (schema.lineage_of(name) for schema in schemas)) for name in types}
+    for name, feature in first.bins.items():
+        # Equal bins can have been fitted on other values.
+        if not all(feature.fitted_alike(schema.bins[name]) for schema in schemas):
+            lineage[name] = replace(lineage[name], folded=None)
     return Schema(types, first.bins, lineage)
 
 

@@ -65,17 +65,17 @@ def held_table(batches: Iterable[Batch], schema: Schema, budget: int) -> Batch:
 
 
 def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) -> Plan:
-    """`schema` is the table's."""
+    """`schema` is the table's, which has no raw values beside its codes."""
     terms, keys = [], []
     for name in on:
-        theirs = decoded(bind(col(name).raw(), schema).compute(table))
-        term, key = _in_one_type(name, bind(col(name).raw(), plan.schema), theirs)
+        theirs = decoded(bind(col(name), schema).compute(table))
+        term, key = _in_one_type(name, bind(col(name), plan.schema), theirs)
         terms.append(term)
         keys.append(key)
     plan = plan.then(Locate(terms, KeyIndex.of(on, keys)))
     if how == "inner":
         plan = plan.then(Filter(bind(~col(PARTNER).is_null(), Schema({PARTNER: pa.int64()}))))
-    added = schema.select([name for name in schema.types if name not in on])
+    added = schema.select([name for name in schema.types if name not in on]).of_subset()
     columns = table.columns(added.names) if table.rows else _one_null_row(added)
     longest_labels = {
         name: WORD_BYTES + (pc.max(pc.binary_length(column.labels)).as_py() or 0)

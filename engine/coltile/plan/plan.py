@@ -85,7 +85,8 @@ class Plan:
 
     def as_subset(self) -> "Plan":
         """With a note that its rows have just been dropped, moved or repeated."""
-        return replace(self, subset=True, renumbered=True, ancestry=(*self.ancestry, unique_name()))
+        ancestry = (*self.ancestry, unique_name())
+        return replace(self, schema=self.schema.of_subset(), subset=True, renumbered=True, ancestry=ancestry)
 
     def resolve(self, supply: Supply) -> "Plan":
         """This plan with the side inputs of its source and steps."""

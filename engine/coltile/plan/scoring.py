@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from coltile.errors import ColumnTypeError
 from coltile.plan import building, tracing
 from coltile.plan.plan import Plan
+from coltile.plan.steps.columns import Rename
 from coltile.plan.steps.predicting import Predict
+from coltile.plan.values import unbinned
 from coltile.trees.scorer import Predictor, Scorer
 from coltile.types.dtypes import arrow_type
 from coltile.types.schema import as_names
@@ -22,7 +24,11 @@ def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool) -> P
 
 
 def scored(plan: Plan, scorer: Scorer, names: Sequence[str]) -> Plan:
-    coding = building.bin(plan, scorer.bins).steps[len(plan.steps) :]
+    coding = tuple(building.bin(plan, scorer.bins).steps[len(plan.steps) :])
+    if offsets := [name for name in scorer.offsets if name in plan.schema.bins]:
+        coding += unbinned(plan, offsets).steps[len(plan.steps) :]
+    # Nothing here has a use for the raw values that a `bin` sets aside.
+    coding = tuple(step for step in coding if not isinstance(step, Rename))
     schema = plan.schema.adding(dict.fromkeys(names, arrow_type(scorer.dtype)))
-    lineage = {name: tracing.computed(plan.schema, (), False) for name in names}
+    lineage = {name: tracing.computed(plan.schema, name, (), False) for name in names}
     return plan.then(Predict(scorer, coding, tuple(names)), schema.noting(lineage))

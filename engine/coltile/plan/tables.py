@@ -10,6 +10,7 @@ from coltile.io.decimals import reaches_of, settle
 from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
+from coltile.table.export import noted_codes
 from coltile.types.schema import Schema, as_names, flat_types
 
 
@@ -26,4 +27,4 @@ def shown_schema(
 def arrow_plan(data: Any, caller: str) -> Plan:
     table = whole_table(data, caller)
     settle(types := flat_types(table.schema, "the table"), reaches_of(table))
-    return Plan(ArrowSource.of(table, types), shown_schema(types))
+    return Plan(ArrowSource.of(table, types), shown_schema(types).noting(noted_codes(table.schema)))

@@ -1,57 +1,24 @@
 """Follow each column's lineage through the steps that make columns or draw by them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.columns import Assign, Rename
 from coltile.plan.steps.step import Step
-from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, value_type
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
 
-def computed(schema: Schema, reads: Collection[str], reads_codes: bool) -> Lineage:
-    """Of a new column that is made from others."""
-    inputs = [schema.lineage_of(name) for name in reads]
+def computed(schema: Schema, name: str, reads: Collection[str], reads_codes: bool) -> Lineage:
+    """Of a column that is made from others, and may replace one."""
+    inputs = [schema.lineage_of(read) for read in reads]
     return Lineage(
         from_codes=reads_codes or any(each.from_codes for each in inputs),
+        was_feature=name in schema.bins or schema.lineage_of(name).was_feature,
         draws=frozenset(salt for each in inputs for salt in each.draws),
         version=unique_name(),
     )
-
-
-def binned(plan: Plan, bins: Mapping[str, FeatureBins]) -> dict[str, Lineage]:
-    """Of the columns of a plan, once they hold the codes of these bins."""
-    return {name: _binned(plan, name, feature) for name, feature in bins.items()}
-
-
-def _binned(plan: Plan, name: str, feature: FeatureBins) -> Lineage:
-    fitted, type = feature.fitted, value_type(plan.schema.types[name])
-    covered = (
-        fitted is not None
-        and fitted.version == plan.schema.version_of(name)
-        and fitted.ancestry == plan.ancestry[: len(fitted.ancestry)]
-    )
-    kinds = {kind_of(type), kind_of(feature.type)}
-    same_scale = type == feature.type or kinds == {"int"} or "null" in kinds or kinds <= set(LABELS)
-    return Lineage(
-        covered=covered,
-        retyped=not same_scale,
-        had_nan=fitted is not None and fitted.had_nan,
-        draws=plan.schema.lineage_of(name).draws,
-    )
-
-
-def recoded(schema: Schema, name: str, feature: FeatureBins) -> Lineage:
-    """Of a binned column, once a table has given it the codes of coarser bins."""
-    old, known = schema.bins[name], schema.lineage_of(name)
-    if feature.categorical:
-        keeps_all = old.categorical and set(old.listed.points.tolist()) <= set(feature.listed.points.tolist())
-    else:
-        keeps_all = feature.values is None
-    return replace(known, covered=known.covered and bool(keeps_all))
 
 
 def drawn(plan: Plan, key: str, salt: int) -> Schema:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream, with_named_index
@@ -30,6 +30,7 @@ from coltile.io.parquet.remarks import range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save
+from coltile.jobs import copies
 from coltile.jobs.compact import compact
 from coltile.jobs.ingest import ingest
 from coltile.jobs.save import check_options
@@ -40,6 +41,7 @@ from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
+from coltile.table.export import noted_codes
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.limits import whole_number
 from coltile.types.lineage import Lineage
@@ -138,8 +140,9 @@ def import_arrow(
     dest: PathLike,
     *,
     mode: str = "create",
-    new_categories: str = "missing",
+    new_categories: str = "extend",
     match: str | None = None,
+    by_position: bool = False,
     drop: str | Iterable[str] = (),
     device: str = "auto",
     memory: int | str | None = None,
@@ -155,14 +158,18 @@ def import_arrow(
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     if isinstance(data, Dataset | ColumnStore) and data.bins:
         raise ColumnTypeError("as a stream, binned columns would lose their bins: use Dataset.save()")
-    if isinstance(data, Dataset) and query_of(data).plan.repeats:
-        warn("a stream does not say which rows are copies, so later folds may part them: use Dataset.save()")
-    check_options(mode, new_categories, match, drop := as_names(drop))
+    check_options(mode, new_categories, match, drop := as_names(drop), by_position)
+    options: dict[str, Any] = {"new_categories": new_categories, "match": match, "by_position": by_position}
+    options |= {"mode": mode, "drop": drop, "storage_options": storage_options}
+    if isinstance(data, Dataset):
+        # A stream would not say which rows are copies of one another.
+        return Dataset(Query(query_of(data.save(dest, **options)).plan, settings))
     change, here = Save(location, mode), replace(settings, device="cpu", in_process=True)
     budget = open_executor(here).resources.budget
     with open_stream(data, part_bytes_of(budget), storage_options) as stream:
         settle(types := flat_types(stream.schema, stream.origin), unseen_reaches(stream.schema))
-        schema, indexes = shown_schema(types), range_indexes(stream.schema.metadata, types)
+        schema = shown_schema(types).noting(noted_codes(stream.schema))
+        indexes = range_indexes(stream.schema.metadata, types)
         if mode in ("create", "overwrite"):
             warn_of_store_name(location)
             manifest = ingest(stream.batches, schema, change, budget, indexes)
@@ -170,14 +177,7 @@ def import_arrow(
         with tempfile.TemporaryDirectory(prefix="coltile-") as scratch:
             ingest(stream.batches, schema, Save(Location.of(scratch), "create"), budget, indexes)
             rows = opened_store(Location.of(scratch), *read_manifest(Location.of(scratch)), here)
-            saved = rows.save(
-                dest,
-                mode=mode,
-                new_categories=new_categories,
-                match=match,
-                drop=drop,
-                storage_options=storage_options,
-            )
+            saved = rows.save(dest, **options)
     return Dataset(Query(query_of(saved).plan, settings))
 
 
@@ -187,9 +187,12 @@ def from_arrow(
     """The rows of a mapping of arrays, or of anything with `__arrow_c_stream__`, which is read to its end now.
 
     Memory is shared where it can be.
-    A ColumnStore or Dataset gives its codes as plain integers. A pandas index is a column if it has a name.
+    A ColumnStore or Dataset gives what its `to_arrow` does. A pandas index is a column if it has a name.
     """
     settings = Settings.of(device, memory, partition_rows)
+    if isinstance(data, Dataset) and (query := query_of(data)).plan.repeats:
+        marked = Dataset(replace(query, plan=copies.marked(query.plan)))
+        return Dataset(Query(copies.hiding_marks(arrow_plan(marked.to_arrow(), "from_arrow")), settings))
     return Dataset(Query(arrow_plan(data, "from_arrow"), settings))
 
 

@@ -34,8 +34,9 @@ def import_csv(
     null_values: str | Iterable[str] | None = None,
     types: Mapping[str, str | pa.DataType] | None = None,
     mode: str = "create",
-    new_categories: str = "missing",
+    new_categories: str = "extend",
     match: str | None = None,
+    by_position: bool = False,
     drop: str | Iterable[str] = (),
     device: str = "auto",
     memory: int | str | None = None,
@@ -54,7 +55,7 @@ def import_csv(
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
     nulls: Any = None if null_values is None else tuple(null_values) if several else (null_values,)
     options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
-    check_options(mode, new_categories, match, drop := as_names(drop))
+    check_options(mode, new_categories, match, drop := as_names(drop), by_position)
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
@@ -69,6 +70,7 @@ def import_csv(
             mode=mode,
             new_categories=new_categories,
             match=match,
+            by_position=by_position,
             drop=drop,
             device=device,
             memory=memory,

@@ -12,6 +12,7 @@ from coltile.kernels import backend_for
 from coltile.present.values import texts
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
+from coltile.types.lineage import Lineage
 
 
 def point_at(feature: FeatureBins, points: Any, places: NDArray[np.int64]) -> pa.Array:
@@ -25,15 +26,14 @@ def point_at(feature: FeatureBins, points: Any, places: NDArray[np.int64]) -> pa
     return host_array(points[np.where(inside, places, 0)], inside, feature.type)
 
 
-def bin_names(feature: FeatureBins, codes: Any, covered: bool = False) -> list[str | None]:
-    """A label, a value or a range for each code, and None for the missing one. `covered` is as in `Lineage`."""
+def bin_names(feature: FeatureBins, codes: Any, lineage: Lineage) -> list[str | None]:
+    """A category, a value or a range for each code, and None for the missing one."""
     codes = np.asarray(codes, np.int64)
     if feature.merges_labels:
-        names = _group_names(feature)
-        return [names[code] for code in codes]
+        return [feature.group_names[code - 1] if code else None for code in codes]
     if feature.categorical:
         return texts(point_at(feature, feature.points, codes - 1))
-    if feature.values is not None and (covered or (kind_of(feature.type) == "bool" and len(feature.points))):
+    if feature.values is not None and feature.tells_values(lineage):
         return texts(point_at(feature, feature.values, codes - 1))
     edges = feature.shown_edges() if kind_of(feature.type) == "float" else feature.points
     lowers, uppers = (texts(point_at(feature, edges, codes - shift)) for shift in (2, 1))
@@ -48,17 +48,7 @@ def _range(lower: str | None, upper: str | None) -> str:
     return f">= {lower}" if upper is None else f"[{lower}, {upper})"
 
 
-def _group_names(feature: FeatureBins) -> list[str | None]:
-    """For each code, all its labels."""
-    points, codes = feature.listed
-    groups: list[list[str]] = [[] for _ in range(feature.num_codes)]
-    for code, label in zip(codes, texts(point_at(feature, points, np.arange(len(codes)))), strict=True):
-        groups[code].append(str(label))
-    groups[feature.other].append("(other)")
-    return [None, *(", ".join(group) for group in groups[1:])]
-
-
-def readable(column: Column, feature: FeatureBins | None, covered: bool = False) -> pa.Array:
+def readable(column: Column, feature: FeatureBins | None, lineage: Lineage) -> pa.Array:
     """A column on the host. Codes become labels, or the text of `bin_names`."""
     if feature is None:
         return to_arrow(column)
@@ -66,4 +56,4 @@ def readable(column: Column, feature: FeatureBins | None, covered: bool = False)
     if feature.categorical and not feature.merges_labels:
         return point_at(feature, feature.points, codes - 1)
     used, places = np.unique(codes, return_inverse=True)
-    return pa.array(bin_names(feature, used, covered), pa.string()).take(host_array(places))
+    return pa.array(bin_names(feature, used, lineage), pa.string()).take(host_array(places))

@@ -1,8 +1,10 @@
 """The table in memory that users hold: it checks arguments, then works on a `Batch`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from coltile.columns.column import Column
@@ -19,11 +21,15 @@ from coltile.present.text import printable
 from coltile.present.values import texts
 from coltile.table.batch import Batch, held_column
 from coltile.table.bin_names import readable
+from coltile.table.export import Export
+from coltile.table.expr import bind, col
 from coltile.table.features import Feature, describe_feature
+from coltile.table.folding import Counts, folded_rows, probe_of
 from coltile.table.histogram import Histogram, histogram_inputs
-from coltile.types.bins import Bins
+from coltile.types.bins import Bins, FeatureBins
 from coltile.types.layouts import Layout
-from coltile.types.schema import as_names, require
+from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema, as_names, require
 
 _SHOWN_ROWS = 5
 _CELL_LETTERS = 44
@@ -35,8 +41,10 @@ class ColumnStore(Displayed):
     Stores come from `Dataset.collect`, `Dataset.batches` and `Dataset.to_delayed`.
     """
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    def __init__(self, batch: Batch, schema: Schema | None = None, ancestry: tuple[str, ...] = ()) -> None:
+        """`schema` has what is known of the batch's columns, and `ancestry` names its rows, as in `Plan`."""
+        self._schema, self._ancestry = schema or batch.schema, ancestry
+        self._batch = replace(batch, bins=self._schema.bins)
         self._buffers: list[Array] = []
         """The byte arrays that `take` wrote this store to, for a later `take(out=)`."""
 
@@ -55,20 +63,22 @@ class ColumnStore(Displayed):
 
     @property
     def schema(self) -> pa.Schema:
-        return self._batch.schema.to_arrow()
+        """That of `to_arrow()`."""
+        return Export(self._schema).schema
 
     @property
     def bins(self) -> Bins | None:
         """The bins of the columns that hold codes, or None if none does."""
-        return Bins(self._batch.schema.bins) or None
+        return Bins(self._schema.bins) or None
 
     def _summary(self) -> Summary:
-        summary = self._batch.schema.summary(
-            "ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}"
-        )
+        summary = self._schema.summary("ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}")
         first = self._batch.slice(0, _SHOWN_ROWS)
         header = (*summary.header, *(f"row {row}" for row in range(first.rows)))
-        lines = ((*line, *_cells(first, name)) for name, line in zip(first.entries, summary.rows, strict=True))
+        lines = (
+            (*line, *_cells(first, name, self._schema))
+            for name, line in zip(first.entries, summary.rows, strict=True)
+        )
         return summary._replace(header=header, rows=lines)
 
     def __len__(self) -> int:
@@ -94,7 +104,15 @@ class ColumnStore(Displayed):
         """These columns in this order, sharing memory with this store."""
         for name in as_names(names):
             require(name, self._batch.entries)
-        return ColumnStore(self._batch.only(names))
+        return ColumnStore(self._batch.only(names), self._schema.select(names), self._ancestry)
+
+    def codes(self) -> "ColumnStore":
+        """A store in which each binned column is plain unsigned integers, with 0 for missing."""
+        batch, schema = self._batch, self._schema
+        lineage = {name: schema.lineage_of(name).of_codes() for name in schema.bins}
+        with batch.backend.activate():
+            batch = batch.adding(batch.columns(schema.bins))
+        return ColumnStore(batch, Schema(schema.types, {}, schema.lineage).noting(lineage), self._ancestry)
 
     def take(self, rows: Any, *, out: "ColumnStore | None" = None) -> "ColumnStore":
         """The rows that NumPy's integer or boolean indexing would pick.
@@ -106,10 +124,11 @@ class ColumnStore(Displayed):
         with batch.backend.activate():
             numbers = device_rows(as_index(rows), batch.rows, batch.backend)
             if out is None:
-                out = ColumnStore(batch)
+                out = ColumnStore(batch, self._schema)
             else:
                 self._check_reusable(out, numbers)
             out._batch = batch.gather(numbers, out._buffers)
+        out._schema, out._ancestry = self._schema.of_subset(), self._ancestry
         return out
 
     def _check_reusable(self, out: "ColumnStore", numbers: Array) -> None:
@@ -121,23 +140,44 @@ class ColumnStore(Displayed):
 
     def bin(self, bins: Bins) -> "ColumnStore":
         """A store in which the columns that `bins` names hold codes. The others are shared."""
-        batch = self._batch
-        pending, tables = batch.schema.unbinned(bins), recoding_tables(batch.schema, bins)
+        store = self._binned(bins)
+        schema = store._schema
+        unknown = (name for name in bins if schema.has_raw(name) and schema.lineage_of(name).folded is None)
+        due = (name for name in unknown if bins[name].lists_values)
+        lineage = {name: replace(schema.lineage_of(name), folded=self._folded(name, store)) for name in due}
+        return ColumnStore(store._batch, schema.noting(lineage).without_raw(), self._ancestry)
+
+    def _folded(self, name: str, binned: "ColumnStore") -> dict[int, int]:
+        feature, backend = binned._schema.bins[name], self._batch.backend
+        probe = probe_of(feature, self._schema.types[name])
+        assert probe is not None
+        with backend.activate():
+            probed = Binner({name: probe}, backend)(self._batch.columns([name]))[name]
+            return folded_rows(feature, _counts(probed, probe), _counts(binned._batch.column(name), feature))
+
+    def _binned(self, bins: Bins) -> "ColumnStore":
+        """For a caller that needs only the codes, and not what they can tell."""
+        batch, schema = self._batch, self._schema
+        pending, tables = schema.unbinned(bins), recoding_tables(schema, bins)
         coarser = {name: bins[name] for name in tables}
         with batch.backend.activate():
-            batch = batch.adding(recode(batch.columns(coarser), tables), coarser)
-            return ColumnStore(batch.adding(Binner(pending, batch.backend)(batch.columns(pending)), pending))
+            batch = batch.adding(recode(batch.columns(coarser), tables))
+            batch = batch.adding(Binner(pending, batch.backend)(batch.columns(pending)))
+        return ColumnStore(batch, schema.recoded(coarser).coded(pending, self._ancestry))
 
     def histogram(
         self, columns: str | Iterable[str] | None = None, *, weights: str | Iterable[str] = ()
     ) -> Histogram:
         """Rows and sums of weight columns by code, for the named binned columns or for all of them."""
         batch = self._batch
-        features, weights = histogram_inputs(batch.schema, columns, weights)
+        features, weights = histogram_inputs(self._schema, columns, weights)
         with batch.backend.activate():
-            tally = Tally(features, weights, batch.backend)
-            tally.add(batch.entries)
-            return Histogram(features, weights, tally.cells(), tally.labels)
+            values = {raw_name(name): bind(col(name), self._schema).compute(batch) for name in weights}
+            tally = Tally(features, list(values), batch.backend)
+            tally.add({**batch.entries, **values})
+            cells = tally.cells()
+        labels = [name for name in weights if raw_name(name) in tally.labels]
+        return Histogram(self._schema.select(features), weights, cells, labels)
 
     def to_layout(self, order: str, *, dtype: Any = None) -> Matrix:
         """All columns as one matrix.
@@ -151,25 +191,41 @@ class ColumnStore(Displayed):
 
     def to_device(self, device: str) -> "ColumnStore":
         """This store on a device, sharing its memory if it is there already."""
-        return ColumnStore(self._batch.to_backend(backend_for(device)))
+        return ColumnStore(self._batch.to_backend(backend_for(device)), self._schema, self._ancestry)
 
     def to_arrow(self) -> pa.Table:
-        """A host table, in which codes are unsigned integers without nulls."""
-        return self._batch.to_arrow()
+        """A host table. A binned column has its values if the codes tell them, and else its bins as text."""
+        return Export(self._schema)(self._batch)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ColumnStore, (self._batch,)
+        return ColumnStore, (self._batch, self._schema, self._ancestry)
 
 
-def _cells(batch: Batch, name: str) -> list[str]:
+def _cells(batch: Batch, name: str, schema: Schema) -> list[str]:
     column = batch.only([name]).to_backend(backend_for("cpu")).column(name)
-    found = texts(readable(column, batch.bins.get(name)))
+    found = texts(readable(column, batch.bins.get(name), schema.lineage_of(name)))
     return ["null" if text is None else printable(text, _CELL_LETTERS) for text in found]
 
 
+def _counts(codes: Column, feature: FeatureBins) -> Counts:
+    tally = Tally({"": feature}, (), codes.backend)
+    tally.add({"": codes})
+    return tally.cells()[:, 0].astype(np.int64)
+
+
+# The ways in for hand-offs. They are no part of the public API.
+
+
 def batch_of(store: ColumnStore) -> Batch:
-    """The way in for hand-offs. It is no part of the public API."""
     return store._batch
+
+
+def held_schema(store: ColumnStore) -> Schema:
+    return store._schema
+
+
+def codes_of(store: ColumnStore, bins: Bins) -> Batch:
+    return store._binned(bins)._batch

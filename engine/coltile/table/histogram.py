@@ -15,18 +15,20 @@ from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
 from coltile.errors.remedies import must_be
 from coltile.ops.histogram import Cells, spans_of
 from coltile.ops.merging import Limits, merged
-from coltile.ops.recoding import code_table
 from coltile.present.display import Displayed, Summary, sparkline
 from coltile.present.plots import Categories, Edges, plot_histograms
 from coltile.present.text import plural
 from coltile.table.bin_names import bin_names, point_at
+from coltile.table.expr import bind, col
 from coltile.table.measures import stability_index, weights_of_evidence
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 from coltile.types.limits import whole_number
+from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema, as_names, require
 
 _MOST_MERGED_BINS = 128
+_TIED_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +47,9 @@ class FeatureHistogram:
 class Histogram(Displayed, Mapping[str, FeatureHistogram]):
     """The histograms of several features, by column name."""
 
-    def __init__(
-        self,
-        bins: Mapping[str, FeatureBins],
-        weights: Sequence[str],
-        cells: Cells,
-        labels: Collection[str] = (),
-        covered: Collection[str] = (),
-    ) -> None:
-        """`labels` are the weights that were 0 or 1 in every row. `covered` are features, as in `Lineage`."""
-        self._weights, self._labels, self._covered = weights, labels, covered
+    def __init__(self, schema: Schema, weights: Sequence[str], cells: Cells, labels: Collection[str]) -> None:
+        """`schema` has just the features. `labels` are the weights that were 0 or 1 in every row."""
+        self._schema, self._weights, self._labels, bins = schema, weights, labels, schema.bins
         counts, sums = cells[:, 0].astype(np.int64), np.ascontiguousarray(cells[:, 1:].T)
         spans = [slice(span.start, span.stop) for span in spans_of([f.num_codes for f in bins.values()])]
         self._features = {
@@ -85,7 +80,7 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         """A row for each code: its `bin` as text, its `label` or `lower` and `upper` edge, its count and sums."""
         found = self[name]
         bins, codes = found.bins, np.arange(len(found.counts))
-        names = ["missing", *bin_names(bins, codes[1:], name in self._covered)]
+        names = ["missing", *bin_names(bins, codes[1:], self._schema.lineage_of(name))]
         if bins.categorical:
             has_one_label = np.bincount(bins.listed.codes, minlength=len(codes)) + (codes == bins.other) == 1
             points = {"label": point_at(bins, bins.points, np.where(has_one_label, codes - 1, -1))}
@@ -150,7 +145,8 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         """The population stability index of each feature that both have, worst first, and both missing shares.
 
         `noise` is about what the index would be for two samples of one population, and the order is by what
-        is left above it. The bins must be the same, or the categories of one must extend the other's.
+        is left above it. Values that the bins lack count apart from the others of their code.
+        The bins must be the same, or the categories of one must extend the other's.
         """
         if not isinstance(other, Histogram):
             raise ColumnTypeError(f"drift() takes another Histogram, not {type(other).__name__}")
@@ -166,15 +162,30 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         return pa.Table.from_pylist(sorted(records, key=lambda record: record["noise"] - record["psi"]))
 
     def _aligned(self, other: "Histogram", name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Both counts over the same codes, in either order."""
+        """Both counts over the same cells, in either order: the codes, and what the bins have folded into them."""
         shorter, longer = sorted((self, other), key=lambda each: len(each[name].counts))
         if not longer[name].bins.extends(shorter[name].bins):
             raise ColumnTypeError(f"column {name!r} has other bins in each histogram: bin both with the same Bins")
-        few, many = shorter[name].counts, longer[name].counts
-        if name in shorter._covered:
-            return np.pad(few, (0, len(many) - len(few))), many
-        # The shorter bins may have met the later labels, and took them for missing.
-        return few, np.bincount(code_table(longer[name].bins, shorter[name].bins), many).astype(np.int64)
+        few, many = shorter._cells(name), longer._cells(name)
+        if shorter._schema.lineage_of(name).covered:
+            few = np.pad(few, ((0, 0), (0, many.shape[1] - few.shape[1])))
+        else:
+            # The shorter bins may have met the later categories, and folded them into the missing code.
+            many, later_rows = many[:, : few.shape[1]], many[:, few.shape[1] :].sum()
+            many[1, 0] += later_rows
+        is_counted = all(each._schema.lineage_of(name).folded is not None for each in (self, other))
+        is_counted &= shorter[name].bins.fitted_alike(longer[name].bins)
+        # Beside a value that few rows have, another sample of the same population has other values.
+        is_apart = is_counted & (np.maximum(few[0], many[0]) >= _TIED_ROWS)
+        first, second = (np.where(is_apart, each, [each.sum(axis=0), 0 * each[1]]).ravel() for each in (few, many))
+        return first, second
+
+    def _cells(self, name: str) -> NDArray[np.int64]:
+        """By code, the rows that the bins have a place for, and those that they have folded away."""
+        counts, folded = self[name].counts, np.zeros_like(self[name].counts)
+        for code, rows in (self._schema.lineage_of(name).folded or {}).items():
+            folded[code] = rows
+        return np.stack([counts - folded, folded])
 
     def plot(self, columns: str | Iterable[str] | None = None, *, weight: str | None = None) -> Any:
         """A Matplotlib figure of the counts, or of a weight's sums, over raw units: by default for 12 columns."""
@@ -189,7 +200,7 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
 
 def _axis(bins: FeatureBins) -> Categories | Edges:
     if bins.categorical:
-        return Categories(np.array(bin_names(bins, np.arange(1, bins.num_codes)), object))
+        return Categories(np.array(bin_names(bins, np.arange(1, bins.num_codes), Lineage()), object))
     kind = kind_of(bins.type)
     unit = time_unit(bins.type) if kind in TEMPORAL else "unit"
     return Edges(bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None)
@@ -203,7 +214,6 @@ def histogram_inputs(
     if not names:
         raise ColumnTypeError("a histogram needs a binned column: call bin() first")
     for name in weights:
-        if kind_of(schema.type_of(name)) not in ("bool", "int", "float") or name in schema.bins:
-            held = "codes" if name in schema.bins else schema.types[name]
-            raise ColumnTypeError(f"weight column {name!r} holds {held}: a weight must be a column of raw numbers")
+        if kind_of(type := bind(col(name), schema).type) not in ("bool", "int", "float"):
+            raise ColumnTypeError(f"weight column {name!r} holds {type}: a weight must be a column of numbers")
     return {name: schema.bins_of(name) for name in names}, weights

@@ -17,13 +17,14 @@ from coltile.present.values import texts
 from coltile.types.dtypes import (
     LABELS,
     TEMPORAL,
+    arrow_type,
     kind_of,
     time_unit,
     type_from_json,
     type_to_json,
 )
 from coltile.types.limits import MAX_BINS, MAX_COLUMNS, check_limit
-from coltile.types.lineage import Fitted
+from coltile.types.lineage import Fitted, Lineage
 from coltile.types.records import (
     are_distinct,
     are_rising,
@@ -82,7 +83,9 @@ class FeatureBins:
     extent: Any = None
     """The least and the greatest value that a numeric feature's edges were made from. They change no code."""
     extended: bool = False
-    """Whether an append has added categories after the fitted ones, so that they need not be sorted."""
+    """Whether the categories need not be sorted: an append has added some, or they have an order of their own."""
+    ordered: bool = False
+    """Whether the categories rise with their codes, as those of an ordered pandas category do."""
     shared: Labels | None = None
     """After categories have been merged: the labels that have the code of one of `points`."""
     other: int = 0
@@ -127,6 +130,60 @@ class FeatureBins:
         """Whether some code other than 0 can stand for several labels."""
         return self.shared is not None or self.other > 0
 
+    @property
+    def unlisted_are_missing(self) -> bool:
+        """Whether a value that the bins do not list gets the missing code."""
+        return (self.categorical and not self.other) or kind_of(self.type) == "null"
+
+    @property
+    def lists_values(self) -> bool:
+        """Whether the bins were made to give each value a code of its own."""
+        return self.categorical or self.values is not None or self.saw_no_value
+
+    @property
+    def saw_no_value(self) -> bool:
+        """Whether numeric bins have neither an edge nor a range, as when every fitted row was missing."""
+        return not self.categorical and self.extent is None and not len(self.points)
+
+    def tells_values(self, lineage: Lineage) -> bool:
+        """Whether each code but the missing one stands for one known value, in a column of this lineage."""
+        if self.categorical:
+            return self.shared is None and (lineage.covered or not self.other)
+        if self.values is None:
+            return kind_of(self.type) == "null" or (self.saw_no_value and lineage.covered)
+        has_both_booleans = kind_of(self.type) == "bool" and len(self.values) == 2 and not lineage.retyped
+        return lineage.covered or has_both_booleans
+
+    def has_type_of_codes(self, type: pa.DataType) -> bool:
+        """Whether a column that is not binned looks more like these codes than like their values."""
+        return bool(type == arrow_type(self.dtype) != self.type)
+
+    @property
+    def value_type(self) -> pa.DataType:
+        """The type of the values that the codes are read as."""
+        return pa.dictionary(pa.int32(), self.type, ordered=True) if self.ordered else self.type
+
+    @cached_property
+    def group_names(self) -> list[str]:
+        """For each code from 1 on of a categorical feature, all its categories as one text."""
+        points, codes = self.listed
+        if not isinstance(points, pa.Array):
+            points = pa.array(points).view(self.type)
+        groups: list[list[str]] = [[] for _ in range(self.num_codes)]
+        for code, category in zip(codes, texts(points), strict=True):
+            groups[code].append(str(category))
+        groups[self.other].append("(other)")
+        return [", ".join(group) for group in groups[1:]]
+
+    @property
+    def spellings(self) -> Labels:
+        """`listed`, and for merged text each group's name too, which is how a table that left coltile has it."""
+        listed = self.listed
+        if self.shared is None or kind_of(self.type) != "text":
+            return listed
+        names = pa.array(self.group_names, listed.points.type)
+        return Labels(joined_points(listed.points, names), np.append(listed.codes, np.arange(1, self.num_codes)))
+
     @cached_property
     def num_codes(self) -> int:
         """How many codes there are, the missing code included."""
@@ -152,6 +209,10 @@ class FeatureBins:
         if not (self.categorical and older.categorical):
             return self == older
         return replace(self, points=self.points[: len(older.points)]) == older
+
+    def fitted_alike(self, other: "FeatureBins") -> bool:
+        """Whether equal bins also have the same fitted values and range, and so fold the same rows away."""
+        return np.array_equal(self.values, other.values) and np.array_equal(self.extent, other.extent)
 
     def shown_edges(self) -> Any:
         """The edges for display: one on a float32 rounding boundary stands as the float32 that it rounds to."""
@@ -208,7 +269,7 @@ class FeatureBins:
         if self.shared is not None:
             labels = points_to_json(self.shared.points, self.type)
             rule["shared"] = {"labels": labels, "codes": self.shared.codes.tolist()}
-        return rule | ({"other": self.other} if self.other else {})
+        return rule | ({"other": self.other} if self.other else {}) | ({"ordered": True} if self.ordered else {})
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "FeatureBins":
@@ -222,7 +283,7 @@ class FeatureBins:
         check_limit("bins of one feature", len(points), MAX_BINS)
         feature = cls(type, categorical, points, bool(record["zero_as_missing"]), extended=extended)
         if categorical:
-            return feature._merged_as(record)
+            return replace(feature._merged_as(record), ordered=record.get("ordered") is True)
         values = fitted_values(record["values"], points) if "values" in record else None
         return replace(
             feature, values=values, extent=fitted_extent(record["range"], type) if "range" in record else None
@@ -284,7 +345,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
         """JSON text that `from_json` turns back into exactly these bins."""
         check_labels(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
-        version = VERSION if any(each.merges_labels or each.extended for each in self._features.values()) else 1
+        version = VERSION if any(f.merges_labels or f.extended or f.ordered for f in self._features.values()) else 1
         return json.dumps({"format": "coltile-bins", "version": version, "features": features})
 
     @classmethod

@@ -48,6 +48,11 @@ def value_type(type: pa.DataType) -> pa.DataType:
     return type.value_type if _is.is_dictionary(type) else type
 
 
+def is_ordered(type: pa.DataType) -> bool:
+    """Whether a column's dictionary lists its categories from the least to the greatest."""
+    return bool(_is.is_dictionary(type) and type.ordered)
+
+
 def with_wide_index(type: pa.DataType) -> pa.DataType:
     """For a column that comes in pieces with a dictionary each, which together may outgrow a narrow index."""
     return pa.dictionary(pa.int32(), type.value_type, type.ordered) if _is.is_dictionary(type) else type

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError
@@ -12,7 +13,7 @@ from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.present.display import Summary
 from coltile.present.text import plural
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import admit, arrow_type, kind_of, value_type
+from coltile.types.dtypes import LABELS, admit, arrow_type, kind_of, value_type
 from coltile.types.limits import MAX_COLUMNS, check_limit
 from coltile.types.lineage import Lineage
 from coltile.types.scalars import comparable
@@ -90,10 +91,17 @@ class Schema:
         """A name for a column's values that changes when they do. A source's column has its own name."""
         return self.lineage_of(name).version or name
 
-    @property
-    def from_codes(self) -> frozenset[str]:
-        """The columns that are not binned, but were computed from the codes of one that is."""
-        return frozenset(name for name, lineage in self.lineage.items() if lineage.from_codes)
+    def has_raw(self, name: str) -> bool:
+        """Whether the plan still has the values of a column that it has binned."""
+        return self.lineage_of(name).raw_type is not None
+
+    def without_raw(self) -> "Schema":
+        """Of rows that have been computed, and so have only the columns that can be seen."""
+        return self.noting({n: replace(each, raw_type=None) for n, each in self.lineage.items() if self.has_raw(n)})
+
+    def of_subset(self) -> "Schema":
+        counted = {name: each.of_subset() for name, each in self.lineage.items() if each.folded}
+        return self.noting(counted) if counted else self
 
     def can_respell(self, name: str, wanted: pa.DataType) -> bool:
         """Whether a column is a hive key of digits, which is text where `wanted` is integers or the reverse."""
@@ -128,6 +136,11 @@ class Schema:
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}"
                 )
+            known, fitted_on = self.lineage_of(name), feature.fitted and feature.fitted.version
+            if known.from_codes and known.was_feature and fitted_on != self.version_of(name):
+                raise ColumnTypeError(
+                    f"column {name!r} holds codes, which bins would take for values: leave out the call of codes()"
+                )
             if kind_of(found) == kind_of(feature.type) == "instant" and _zoned(found) != _zoned(feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}: "
@@ -140,6 +153,40 @@ class Schema:
         merged = {**self.bins, **bins}
         return Schema(types, {name: merged[name] for name in types if name in merged}, self.lineage)
 
+    def coded(self, bins: Mapping[str, FeatureBins], ancestry: tuple[str, ...]) -> "Schema":
+        """Once some raw columns have been binned. `ancestry` names the rows, as in `Plan`."""
+        return self.binned(bins).noting({name: self._coded(name, each, ancestry) for name, each in bins.items()})
+
+    def _coded(self, name: str, feature: FeatureBins, ancestry: tuple[str, ...]) -> Lineage:
+        fitted, type, raw = feature.fitted, value_type(self.types[name]), self.lineage_of(name)
+        covered = fitted is not None and fitted == (ancestry[: len(fitted.ancestry)], self.version_of(name))
+        kinds = {kind_of(type), kind_of(feature.type)}
+        same_scale = type == feature.type or kinds == {"int"} or "null" in kinds or kinds <= set(LABELS)
+        return Lineage(
+            folded={} if covered else None,
+            late_from=len(feature.points) if feature.extended and not covered else None,
+            retyped=not same_scale,
+            draws=raw.draws,
+            raw_type=self.types[name],
+            version=raw.version,
+        )
+
+    def recoded(self, bins: Mapping[str, FeatureBins]) -> "Schema":
+        """Once a table has given some binned columns the codes of other bins."""
+        return self.binned(bins).noting({name: self._recoded(name, each) for name, each in bins.items()})
+
+    def _recoded(self, name: str, feature: FeatureBins) -> Lineage:
+        old, known = self.bins[name], self.lineage_of(name)
+        held = old.listed.points if old.categorical else old.values
+        listed = feature.listed.points if feature.categorical else feature.values
+        if not feature.lists_values:
+            keeps_all = old.extent is not None and np.array_equal(old.extent, feature.extent)
+        else:
+            keeps_all = held is not None and listed is not None and set(held.tolist()) <= set(listed.tolist())
+        has_gaps = known.late_from is not None and known.late_from < len(old.points)
+        late_from = known.late_from if old.extends(feature) else 0 if has_gaps else len(feature.points)
+        return replace(known, folded={} if known.covered and keeps_all else None, late_from=late_from)
+
     def summary(self, what: str, rows: int | None, place: str) -> Summary:
         """The display of a table that has this schema."""
         size = "an unknown number of rows" if rows is None else plural(rows, "row")
@@ -149,9 +196,6 @@ class Schema:
         )
         title = f"{what} of {size} and {plural(len(self.types), 'column')}, {place}"
         return Summary(title, ("column", "type", "bins"), lines, len(self.types))
-
-    def to_arrow(self) -> pa.Schema:
-        return pa.schema(self.types.items())
 
 
 def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:

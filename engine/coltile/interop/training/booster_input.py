@@ -12,9 +12,10 @@ from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
 from coltile.errors import ColumnTypeError
 from coltile.errors.extras import optional_module
-from coltile.interop.training.tables import schema_of, table_columns
+from coltile.interop.training.tables import check_raw, schema_of, table_columns
 from coltile.kernels import backend_for
 from coltile.ops.binning import Binner
+from coltile.table.export import is_worded, noted_codes
 from coltile.table.making import batch_from_arrow
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
@@ -27,11 +28,11 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: boo
     For a booster that holds no labels, and may not take them, the categories are their positions.
     """
     pd = optional_module("pandas", "dataframe")
-    if (schema := schema_of(data)) and (coded := [name for name in bins if name in schema.bins]):
-        raise ColumnTypeError(f"column {coded[0]!r} holds codes, and a booster takes raw values: pass the source")
+    if (schema := schema_of(data)) and (worded := [name for name in bins if is_worded(schema, name)]):
+        raise ColumnTypeError(f"column {worded[0]!r} holds codes, and a booster takes values: pass the source")
     table, cpu = table_columns(data, list(bins)), backend_for("cpu")
     types = flat_types(table.schema, "the table")
-    Schema(types).unbinned(bins)
+    check_raw(Schema(types, lineage=noted_codes(table.schema)), bins, True, "")
     records = pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], list(bins))
     columns = batch_from_arrow(records, types, cpu, "the table").columns(bins)
     codes, frame = Binner(bins, cpu)(columns), {}

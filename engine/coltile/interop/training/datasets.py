@@ -15,6 +15,7 @@ from coltile.jobs import hold
 from coltile.plan import building, scoring
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.steps.marking import MarkCodes
+from coltile.plan.values import unbinned
 from coltile.table.batch import Batch
 from coltile.trees.scorer import Scorer
 from coltile.types.bins import Bins
@@ -41,7 +42,7 @@ def _on_host(names: Sequence[str], batch: Batch) -> NDArray[Any]:
 
 
 def contributions(ds: Dataset, bins: Bins, offsets: Sequence[str], explain: Callable[..., Any]) -> NDArray[Any]:
-    coded = ds.bin(bins).select(*bins, *offsets)
+    query = query_of(ds.bin(bins).select(*bins, *offsets))
     # They are held in chunks and joined. With no batch, `explain` gives just their shape.
     sink = hold.Hold("explain", explain, 2 * WORD_BYTES * math.prod(explain().shape[1:]))
-    return np.concatenate(hold.converted(query_of(coded).runner(), sink))
+    return np.concatenate(hold.converted(replace(query, plan=unbinned(query.plan, offsets)).runner(), sink))

@@ -1,19 +1,22 @@
 """Choose what a trainer reads from a Dataset, and turn batches into the arrays that it takes."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, ColumnTypeError, warn
-from coltile.interop.training.tables import holds_unmarked_codes, refuse_computed_codes
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.interop.training.tables import BIN_FIRST, check_raw
 from coltile.interop.training.targets import check_numbers, class_numbers, numbers, offset_values, side_by_side
 from coltile.kernels import Array
 from coltile.ops.layout import to_matrix
+from coltile.plan import building
+from coltile.plan.values import unbinned, without_raw
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
+from coltile.table.expr import bind, col
 from coltile.table.streams import slices
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
@@ -24,6 +27,8 @@ Evals = Iterable[Any]
 """Datasets or containers, each alone or in a pair with its name."""
 Names = str | Sequence[str]
 
+GROUP = "\0group"
+"""A hidden column with the values of the group, which may be a feature too."""
 _CHUNK_CELLS = 1 << 21
 
 
@@ -74,6 +79,18 @@ def require_dataset(ds: object, what: str) -> None:
         raise ColumnTypeError(f"{what} must be a coltile Dataset, not {type(ds).__name__}: {remedy}")
 
 
+def default_features(schema: Schema, taken: Collection[str | None]) -> tuple[str, ...]:
+    """The binned columns that have no other role."""
+    others = [name for name in schema.types if name not in taken]
+    features = tuple(name for name in others if name in schema.bins)
+    if lost := [name for name in others if schema.lineage_of(name).was_feature]:
+        raise ArgumentError(
+            f"column {lost[0]!r} was binned, but has been replaced by one that is not, so it would be no feature: "
+            "bin it again, or drop it"
+        )
+    return features
+
+
 def named_evals(evals: Evals) -> dict[str, Any]:
     """Evaluation sets by name. One without a name is "valid_" and its place in the list."""
     lone_pair = isinstance(evals, tuple) and len(evals) == 2 and isinstance(evals[1], str)
@@ -113,11 +130,12 @@ class Inputs:
         group: str | None = None,
         offset: Names | None = None,
     ) -> "Inputs":
-        """From the arguments of `train`. Without `features`, those are all binned columns but the group."""
+        """From the arguments of `train`. Without `features`, those are the binned columns with no other role."""
         require_dataset(ds, "the data")
         refuse_values(label=label, weight=weight, group=group, offset=offset)
         schema, offsets = query_of(ds).schema, () if offset is None else as_names(offset)
-        names = tuple(name for name in schema.bins if name != group) if features is None else as_names(features)
+        taken = {*as_names(label), weight, group, *offsets}
+        names = default_features(schema, taken) if features is None else as_names(features)
         inputs = cls(Bins({name: schema.bins_of(name) for name in names}), as_names(label), weight, group, offsets)
         inputs._check_targets(schema)
         if not inputs.labels:
@@ -125,11 +143,6 @@ class Inputs:
         if not names:
             cause = "no column is binned" if features is None else "features is empty"
             raise ArgumentError(f"{cause}, so there is no feature: pass ds.bin(ds.fit_bins(features))")
-        if features is None and (lost := sorted(schema.from_codes - {*inputs.names, group})):
-            warn(
-                f"column {lost[0]!r} was computed from codes and is not binned, so it is no feature: compute it "
-                "before bin(), or name the features as features= to train without it"
-            )
         return inputs
 
     @property
@@ -145,16 +158,11 @@ class Inputs:
 
     def _check_targets(self, schema: Schema) -> None:
         if self.group is not None:
-            schema.type_of(as_names([self.group])[0])
-            if self.group in schema.bins and not schema.bins[self.group].categorical:
-                raise ColumnTypeError(f"the group {self.group!r} is binned, so queries share codes: leave it raw")
+            bind(col(self.group), schema)
         for role, name in self.roles:
-            type = schema.type_of(as_names([name])[0])
-            if name in schema.bins or name in self.bins:
-                raise ColumnTypeError(
-                    f"the {role} {name!r} is binned, so its values are gone: "
-                    "name only the features in fit_bins(), or give coltile build --keep"
-                )
+            if name in self.bins:
+                raise ArgumentError(f"the {role} {name!r} cannot also be a feature: leave it out of the features")
+            type = bind(col(name), schema).type
             if not (self.labels == (name,) and role == "label" and kind_of(type) in LABELS):
                 check_numbers(role, name, type)
 
@@ -163,13 +171,13 @@ class Inputs:
         require_dataset(ds, what)
         schema = query_of(ds).schema
         self._check_targets(schema)
-        refuse_computed_codes(schema, self.bins)
-        if holds_unmarked_codes({n: type for n, type in schema.types.items() if n not in schema.bins}, self.bins):
-            raise ArgumentError(
-                f"in {what}, every feature has the type of its codes: if they are codes, pass the Dataset that "
-                "they came from, which knows their bins; if they are raw values, pass ds.bin(bins)"
-            )
-        return ds.bin(self.bins).select(*dict.fromkeys([*self.names, *filter(None, [self.group])]))
+        check_raw(schema, self.bins, False, f"in {what}, {BIN_FIRST}")
+        query = query_of(ds.bin(self.bins))
+        plan = unbinned(query.plan, [name for _, name in self.roles])
+        if self.group is not None:
+            plan = building.with_columns(plan, {GROUP: col(self.group)})
+        plan = building.select(without_raw(plan), [*self.names, *([] if self.group is None else [GROUP])])
+        return Dataset(replace(query, plan=plan))
 
     def targets(self, batch: Batch) -> dict[str, Array]:
         """The "label" and any "weight" as float32, and any "offset" as float64, on the batch's device.

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.errors import ArgumentError, warn
+from coltile.errors import warn
 from coltile.interop.forests import read_forest
 from coltile.interop.training.booster_input import booster_frame
 from coltile.interop.training.model_file import Trained, read_model, write_model
@@ -22,9 +22,8 @@ from coltile.interop.training.names import trainer_names
 from coltile.interop.training.records import Record, RecordReader, as_records
 from coltile.interop.training.scorers import ForestScorer, TrainerScorer, by_rows, score_here
 from coltile.interop.training.tables import (
+    BIN_FIRST,
     check_scorable,
-    holds_unmarked_codes,
-    raw_types,
     schema_of,
     store_codes,
     table_codes,
@@ -103,7 +102,7 @@ class BaseModel(Predictor):
         A Dataset is scored in a job. A ColumnStore, an Arrow table, a pandas frame or row, a dict or a list of
         dicts is scored here, and one record gives an array of one row. Features are found by name and categories
         by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
-        unless `binned` is true. If every feature has the type of its codes, `binned` must be given.
+        unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
         """
         offsets = self._trained.offsets
         if (records := as_records(data)) is not None:
@@ -112,7 +111,7 @@ class BaseModel(Predictor):
             return self._predict_here(table_codes(data, self.bins, self._binner, binned, offsets), margin, contribs)
         check_scorable(schema, self.bins, offsets, binned)
         if isinstance(data, ColumnStore):
-            return self._predict_here([store_codes(data, self.bins, binned)], margin, contribs)
+            return self._predict_here([store_codes(data, self.bins, binned, offsets)], margin, contribs)
         from coltile.interop.training import datasets
 
         data = datasets.marked(data, self.bins) if binned else data
@@ -182,12 +181,7 @@ class BaseModel(Predictor):
         return self._scorers[margin]
 
     def _scorer_for(self, schema: Schema, margin: bool) -> Scorer:
-        if holds_unmarked_codes(raw_types(schema), self.bins):
-            raise ArgumentError(
-                "every feature has the type of its codes: if they are codes, use predict(binned=True), or the "
-                "Dataset that they came from; if they are raw values, call bin(model.bins) first"
-            )
-        check_scorable(schema, self.bins, self._trained.offsets, False)
+        check_scorable(schema, self.bins, self._trained.offsets, None, BIN_FIRST)
         return self._batch_scorer(margin)
 
     def _output_names(self, outputs: int) -> list[str]:

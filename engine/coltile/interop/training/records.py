@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.interop.training.tables import refuse_unmarked_codes
+from coltile.interop.training.tables import SAY_WHICH, check_raw
 from coltile.kernels import backend_for
 from coltile.ops.meeting import categories_as, points_as, rounding_type
 from coltile.table.batch import Batch
@@ -29,6 +29,7 @@ from coltile.types.schema import Schema, require
 Record = Mapping[str, Any]
 Coder = Callable[[Any], int]
 
+_CODE_TYPES = frozenset((np.uint8, np.uint16, np.uint32))
 _PLAIN_TYPES = {bool: pa.bool_(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 
 
@@ -76,8 +77,11 @@ class RecordReader:
         return codes, Batch(self._cpu, len(records), {name: self._offset(records, name) for name in self._offsets})
 
     def _codes(self, record: Record, unsure: bool) -> list[int]:
-        if unsure and isinstance(record[self._features[0][0]], np.unsignedinteger):
-            refuse_unmarked_codes({name: pa.scalar(record[name]).type for name in self._bins}, self._bins)
+        if unsure and not _CODE_TYPES.isdisjoint(map(type, record.values())):
+            types = {
+                n: arrow_type(record[n].dtype) if type(record[n]) in _CODE_TYPES else pa.null() for n in self._bins
+            }
+            check_raw(Schema(types), self._bins, False, SAY_WHICH)
         return [coders[type(value := record[name])](value) for name, coders in self._features]
 
     def _given_codes(self, record: Record) -> list[int]:
@@ -178,7 +182,7 @@ def _rounded(coder: Coder, dtype: np.dtype[Any], value: Any) -> int:
 
 def _category_codes(feature: FeatureBins, type: pa.DataType) -> dict[Any, int]:
     if kind_of(type) in LABELS:
-        listed = feature.listed
+        listed = feature.spellings
         labels = listed.points.view(pa.large_binary()).to_pylist()
         if kind_of(type) == "text":
             labels = [label.decode(errors="surrogateescape") for label in labels]

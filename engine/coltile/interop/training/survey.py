@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import host_array, used_labels
+from coltile.columns.arrow import decoded, host_array, used_labels
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.interop.training.inputs import Inputs, require_rows
+from coltile.interop.training.inputs import GROUP, Inputs, require_rows
 from coltile.interop.training.targets import numbers, without_nulls
 from coltile.jobs.hold import stream
 from coltile.ops.hashing import keys_of
@@ -118,7 +118,7 @@ class _Survey(Sink):
 
     @property
     def reads(self) -> Collection[str]:
-        return tuple(dict.fromkeys([*self.inputs.names, *filter(None, [self.inputs.group])]))
+        return tuple(dict.fromkeys([*self.inputs.names, *([] if self.inputs.group is None else [GROUP])]))
 
     def cost(self, block: Plan) -> Cost:
         """The runs are part of the trainer's container, and lie outside the budget as that does."""
@@ -170,9 +170,8 @@ def _labels(batch: Batch, name: str) -> Labels:
 
 
 def _group_keys(batch: Batch, name: str) -> NDArray[np.uint64]:
-    column = without_nulls(batch, "group", name)
-    values = column.values
-    if not values.all() if name in batch.bins else (values != values).any():
+    column = decoded(batch.column(GROUP))
+    if column.null_count or (column.values != column.values).any():
         raise ArgumentError(
             f"the group {name!r} is missing in some rows, which belong to no query: filter them out"
         )

@@ -1,6 +1,6 @@
 """Labels, weights and offsets as the arrays that trainers take. The caller has made the batch's device current."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,15 +56,8 @@ def class_numbers(batch: Batch, name: str, classes: FeatureBins) -> Array:
     return codes.astype(np.float32) - np.float32(1)
 
 
-def refuse_binned_offset(name: str, binned: Collection[str]) -> None:
-    if name in binned:
-        raise ColumnTypeError(f"the offset {name!r} is binned, so its values are gone: leave it out of bin()")
-
-
 def offset_values(batch: Batch, names: Sequence[str]) -> Array:
     """What is added to each row's margin, as float64: one array for one name, or else rows by names."""
-    for name in names:
-        refuse_binned_offset(name, batch.bins)
     return side_by_side(batch, [numbers(batch, "offset", name, np.float64) for name in names])
 
 

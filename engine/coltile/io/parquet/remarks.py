@@ -84,6 +84,8 @@ def as_category(type: pa.DataType, ordered: bool = False, index: pa.DataType | N
 
 def _pandas_type(column: Mapping[str, Any], stored: pa.DataType) -> pa.DataType:
     details = column.get("metadata") or {}
+    if column["pandas_type"] == "categorical" and details.get("ordered") and stored == pa.string():
+        return pa.dictionary(pa.int32(), stored, ordered=True)
     if column["pandas_type"] == "categorical":
         return as_category(stored, bool(details.get("ordered")))
     if column["pandas_type"] == "timedelta64" and pa.types.is_time64(stored):

@@ -17,6 +17,7 @@ from coltile.io.parquet.places import Leaves
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.text_size import TextSize
 
+_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _SMALL_PAGE_WRITERS = re.compile("parquet-(cpp|mr|rs)|polars", re.IGNORECASE)
 
 
@@ -30,6 +31,8 @@ class ColumnSize(NamedTuple):
     spelled: TextSize = TextSize()
     """Its strings with one for each row."""
     forms: frozenset[Form] = frozenset()
+    is_spelled_out: bool = False
+    """Whether some chunk of text has no dictionary."""
 
     def joined(self, other: "ColumnSize") -> "ColumnSize":
         """Of the files of both."""
@@ -39,6 +42,7 @@ class ColumnSize(NamedTuple):
             self.stored.joined(other.stored),
             self.spelled.joined(other.spelled),
             self.forms | other.forms,
+            self.is_spelled_out or other.is_spelled_out,
         )
 
 
@@ -73,7 +77,12 @@ def _text_size(chunk: Chunk, small_pages: bool, forms: frozenset[Form]) -> Colum
     spelled_width = (string_bytes(chunk.min) + string_bytes(chunk.max)) // 2
     open_bytes = _open_bytes(chunk, max(size // rows + 1, spelled_width), small_pages, copies=3)
     return ColumnSize(
-        open_bytes, size, TextSize.of(size, rows), TextSize.of(max(size, spelled_width * rows), rows), forms
+        open_bytes,
+        size,
+        TextSize.of(size, rows),
+        TextSize.of(max(size, spelled_width * rows), rows),
+        forms,
+        not chunk.encodings & _DICTIONARY_ENCODINGS,
     )
 
 

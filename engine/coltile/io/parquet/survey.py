@@ -16,7 +16,7 @@ from coltile.io.parquet.footers import Findings, Footers, Naming
 from coltile.io.parquet.hive import Keys, hive_keys, hive_types
 from coltile.io.parquet.remarks import as_category
 from coltile.io.parquet.sizes import ColumnSize
-from coltile.types.dtypes import common_type, kind_of, with_wide_index
+from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ def survey(sources: Sequence[SourceFile], fill_missing: bool = False, catalog: C
             sizes[name] = sizes[name].joined(footer.sizes[name])
     if len(footers) > 1:
         types = {name: with_wide_index(type) for name, type in types.items()}
+    # The order of text categories is that of their dictionary page.
+    unordered = {name: type for name, type in types.items() if is_ordered(type) and sizes[name].is_spelled_out}
+    types |= {name: pa.dictionary(type.index_type, type.value_type) for name, type in unordered.items()}
     _settle_decimals(footers, types)
     row_labels = {name for footer in distinct for name in footer.remarks.row_labels}
     return Survey(files, types, sizes, max(footer.held_bytes for footer in footers), problems, row_labels)

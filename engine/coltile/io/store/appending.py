@@ -7,7 +7,7 @@ import pyarrow as pa
 from coltile.errors import ColumnTypeError
 from coltile.io.files import Location
 from coltile.present.text import listed
-from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, label_type, value_type, widens
+from coltile.types.dtypes import LABELS, NUMBERS, common_type, is_ordered, kind_of, label_type, value_type, widens
 from coltile.types.schema import Schema
 
 
@@ -47,7 +47,8 @@ def _check_names(old: Schema, new: Schema, store: Location) -> None:
 def _joint_type(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     """The old type, unless a wider one holds all that it can. New values must then fit, each on its own."""
     if is_read_as(new, old):
-        return old
+        loses_order = is_ordered(old) and not is_ordered(new) and kind_of(new) in LABELS
+        return pa.dictionary(old.index_type, old.value_type) if loses_order else old
     if (common := common_type(old, new)) is None or kind_of(old) in LABELS:
         return None
     if kind_of(old) in NUMBERS:

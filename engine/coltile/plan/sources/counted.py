@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.errors import DataError
+from coltile.ops.dealing import check_strata
 from coltile.ops.hashing import keys_of
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
@@ -19,6 +20,7 @@ from coltile.plan.steps.draws import RANK
 from coltile.table.batch import Batch
 from coltile.table.streams import clip
 from coltile.types.limits import MAX_CLASSES, check_limit
+from coltile.types.lineage import shown_name
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,11 @@ class Counted(Source):
         plan = self.plan.resolve(supply)
         counts = supply(RowCounts(plan, self.by, self.counts))
         keys = np.unique(np.concatenate([count.keys for count in counts]))
-        check_limit(f"classes of column {self.by!r}", len(keys), MAX_CLASSES)
+        check_limit(f"classes of column {shown_name(self.by or '')!r}", len(keys), MAX_CLASSES)
         ranks = np.zeros((len(counts) + 1, len(keys)), np.int64)
         for row, count in zip(ranks[1:], counts, strict=True):
             row[np.searchsorted(keys, count.keys)] = count.class_rows
+        check_strata(shown_name(self.by or ""), ranks.sum(0))
         starts = tuple(accumulate((count.rows for count in counts), initial=0))
         # The memo is left behind, or each task would be sent the counts of all spans.
         return Counted(plan, self.by, Memo(), [count.span for count in counts], starts, keys, ranks.cumsum(0))

@@ -19,12 +19,13 @@ from coltile.table.batch import Batch
 @dataclass(frozen=True)
 class MapBatches(Step):
     function: Callable[[dict[str, Array]], Mapping[str, Array]]
-    inputs: tuple[str, ...]
+    inputs: Mapping[str, str]
+    """For each name that the function knows, the column with its values."""
     adds: Mapping[str, np.dtype[Any]]
 
     @property
     def reads(self) -> Collection[str]:
-        return self.inputs
+        return self.inputs.values()
 
     @property
     def writes(self) -> Collection[str]:
@@ -46,7 +47,7 @@ class MapBatches(Step):
         return map(self._apply, filter(lambda batch: batch.rows, batches))
 
     def _apply(self, batch: Batch) -> Batch:
-        columns = {name: decoded(column) for name, column in batch.columns(self.inputs).items()}
+        columns = {name: decoded(batch.column(held)) for name, held in self.inputs.items()}
         # Copies, since the function may work in place and the batch may be persisted or retried.
         results = self.function({name: _zeroed_copy(column) for name, column in columns.items()})
         if not isinstance(results, Mapping) or results.keys() != self.adds.keys():

@@ -4,13 +4,9 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from coltile.columns.arrow import decoded
 from coltile.columns.column import both_valid
 from coltile.kernels import Array
-from coltile.ops.splitting import rows_with_codes
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
@@ -52,21 +48,3 @@ class Filter(Subset):
     def mask(self, batch: Batch) -> Array:
         column = decoded(self.predicate.compute(batch))
         return both_valid([column.values, column.valid])
-
-
-@dataclass(frozen=True, eq=False)
-class WithCodes(Subset):
-    """One side of a split of a binned column."""
-
-    name: str
-    wanted: NDArray[np.bool_]
-
-    @property
-    def reads(self) -> Collection[str]:
-        return (self.name,)
-
-    def mask_buffers(self) -> Iterable[Buffer]:
-        return [scratch("codes as words", WORD_BYTES)]
-
-    def mask(self, batch: Batch) -> Array:
-        return rows_with_codes(self.name, batch.entries[self.name], self.wanted)

@@ -1,4 +1,4 @@
-"""Check an expression against a schema, and settle whether each binned column in it means codes or raw units."""
+"""Check an expression against a schema, and find the values of each binned column in it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,8 @@ from coltile.table.expr.raw import Binned
 from coltile.table.expr.syntax import Expr, as_expr
 from coltile.table.expr.terms import Term
 from coltile.table.expr.walking import operands_first
-from coltile.types.dtypes import LABELS, TEMPORAL, kind_of, value_type
+from coltile.types.dtypes import LABELS, is_ordered, kind_of, value_type
+from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema
 
 _COMPARISONS = {
@@ -40,7 +41,7 @@ def bind(value: Any, schema: Schema, *, as_filter: bool = False) -> Term:
     if isinstance(result, Binned):
         if as_filter and kind_of(result.type) == "bool":
             return _as_test(result)
-        return result.codes() if result.bare else result.values()
+        return result.values()
     return terms_of(result)[0]
 
 
@@ -64,14 +65,17 @@ def _where_null_is_false(order: Sequence[tuple[Expr, Sequence[int]]], as_filter:
 def _leaf(expr: Expr, schema: Schema) -> Operand | Binned:
     if expr.op == "literal":
         return Literal(expr.options[0])
-    if expr.op not in ("col", "raw", "codes"):
+    if expr.op not in ("col", "codes"):
         raise ColumnTypeError(f"there is no operation {expr.op!r} of 0 operands")
     (name,) = expr.options
-    type = schema.type_of(name)
-    if expr.op != "codes" and name not in schema.bins:
+    type, lineage = schema.type_of(name), schema.lineage_of(name)
+    if expr.op == "codes":
+        return Binned(name, schema.bins_of(name), lineage).codes()
+    if name not in schema.bins:
         return Term(type, Batch.column, (), (name,))
-    binned = Binned(name, schema.bins_of(name), schema.lineage_of(name), bare=expr.op == "col")
-    return binned.codes() if expr.op == "codes" else binned
+    if lineage.raw_type is not None:
+        return Term(lineage.raw_type, Batch.column, (), (raw_name(name),))
+    return Binned(name, schema.bins[name], lineage)
 
 
 def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool) -> Term:
@@ -80,10 +84,8 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
         raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")
     if expr.op == "when":
         given = [_as_test(given[0]), *given[1:]]
-    if not _would_be_senseless_on_codes(expr, given):
-        given = [each.codes() if isinstance(each, Binned) and each.bare else each for each in given]
     for arg, operand in zip(expr.args, given, strict=True):
-        if kind_of(operand.type) not in operation.accepts:
+        if kind_of(operand.type) not in operation.accepts and not _has_ranks(expr, given):
             remedy = "; test for nulls with is_null()" if kind_of(operand.type) == "null" else ""
             raise ColumnTypeError(
                 f"{expr.op!r} accepts {', '.join(operation.accepts)}, but {arg!r} is {operand.type}{remedy}"
@@ -92,6 +94,8 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
         if (test := _test_of_binned(expr, given, null_is_false)) is not None:
             return test
         operands = [each.values() if isinstance(each, Binned) else each for each in given]
+        if operation.nan_is_a_value:
+            operands = [_without_nan(operand) for operand in operands]
         if expr.op != "shift":
             # A shifted dictionary stays one, so that it is still binned as categories.
             operands = [_plain(operand) for operand in operands]
@@ -100,18 +104,16 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
         raise ColumnTypeError(f"in {expr!r}: {error}") from None
 
 
-def _would_be_senseless_on_codes(expr: Expr, operands: Sequence[Operand | Binned]) -> bool:
-    """Whether the operation would be an error or a constant, so that a bare binned column must mean raw units."""
-    if expr.op == "is_null" or "int" not in OPERATIONS[expr.op].accepts:
-        return True
-    others = [each for each in operands if not (isinstance(each, Binned) and each.bare)]
-    if expr.op == "is_in":
-        others = [Literal(value) for value in expr.options[0]]
-    return any(kind_of(each.type) in (*LABELS, *TEMPORAL) for each in others)
+def _has_ranks(expr: Expr, operands: Sequence[Operand | Binned]) -> bool:
+    """Whether text is compared by the order of its categories."""
+    has_literal = any(isinstance(each, Literal) for each in operands)
+    return expr.op in _COMPARISONS and has_literal and any(is_ordered(each.type) for each in operands)
 
 
 def _test_of_binned(expr: Expr, operands: Sequence[Operand | Binned], null_is_false: bool) -> Term | None:
     """The term for a test of one binned column against literals, which may not need its values."""
+    if any(isinstance(each, Literal) and each.value != each.value for each in operands) and expr.op in _COMPARISONS:
+        raise ColumnTypeError("NaN is null, which compares with nothing: test for it with is_null()")
     match expr.op, operands:
         case "is_null", [Binned() as column]:
             return column.is_null()
@@ -133,3 +135,16 @@ def _plain(operand: Operand) -> Operand:
     if isinstance(operand, Term) and pa.types.is_dictionary(operand.type) and kind_of(operand.type) not in LABELS:
         return Term(value_type(operand.type), decoded, (operand,))
     return operand
+
+
+def _without_nan(operand: Operand) -> Operand:
+    if kind_of(operand.type) != "float" or (isinstance(operand, Literal) and operand.value == operand.value):
+        return operand
+    (term,) = terms_of(_plain(operand))
+    return Term(term.type, elementwise.nan_as_null, (term,))
+
+
+def columns_in(value: Any) -> tuple[list[str], bool]:
+    """The columns that an expression names, and whether it asks for the codes of any."""
+    leaves = [expr for expr, _ in operands_first(as_expr(value)) if expr.op in ("col", "codes")]
+    return [leaf.options[0] for leaf in leaves], any(leaf.op == "codes" for leaf in leaves)

@@ -43,6 +43,8 @@ def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
     """Compare in the column's own type, whatever the literal's range, fraction or time unit."""
     if ufunc == "equal" and kind_of(term.type) in LABELS:
         return membership(term, [value])
+    if kind_of(term.type) in LABELS:
+        return Term(pa.bool_(), elementwise.compare_ranks, (term,), (ufunc, _as_labels(term, [value])[0]))
     number = compared_as(value, term.type)
     stored = ceiling(number, term.type)
     if stored is None:
@@ -56,11 +58,15 @@ def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
 
 def membership(term: Term, values: Sequence[Any]) -> Term:
     if kind_of(term.type) in LABELS:
-        for value in values:
-            if not isinstance(value, str | bytes):
-                raise ColumnTypeError(f"{value!r} cannot be compared with values of type {term.type}")
-        return Term(pa.bool_(), elementwise.in_labels, (term,), (pa.array(values, pa.large_binary()),))
+        return Term(pa.bool_(), elementwise.in_labels, (term,), (_as_labels(term, values),))
     stored = {equal_value(compared_as(value, term.type), term.type) for value in values} - {None}
     if not stored:
         return Term(pa.bool_(), elementwise.always, (term,), (False,))
     return Term(pa.bool_(), elementwise.in_numbers, (term,), (np.array(sorted(stored), storage_dtype(term.type)),))
+
+
+def _as_labels(term: Term, values: Sequence[Any]) -> pa.Array:
+    for value in values:
+        if not isinstance(value, str | bytes):
+            raise ColumnTypeError(f"{value!r} cannot be compared with values of type {term.type}")
+    return pa.array(values, pa.large_binary())

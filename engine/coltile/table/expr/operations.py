@@ -17,6 +17,7 @@ from coltile.types.dtypes import (
     Kind,
     arrow_type,
     common_type,
+    is_ordered,
     kind_of,
     storage_dtype,
     value_type,
@@ -43,7 +44,9 @@ def _as(term: Term, type: pa.DataType) -> Term:
 def _alike(operands: Sequence[Operand], floats: bool = False) -> tuple[Term, ...]:
     """The operands in one type, by NumPy's promotion. With `floats`, integers become float64."""
     terms = terms_of(*operands)
-    if all(kind_of(term.type) in _PLAIN for term in terms):
+    if not floats and all(kind_of(term.type) == "int" for term in terms):
+        common = common_type(terms[0].type, terms[-1].type)
+    elif all(kind_of(term.type) in _PLAIN for term in terms):
         common = arrow_type(np.result_type(*(storage_dtype(term.type) for term in terms)))
         common = pa.float64() if floats and kind_of(common) != "float" else common
     elif (common := common_type(terms[0].type, terms[-1].type)) is None:
@@ -51,12 +54,48 @@ def _alike(operands: Sequence[Operand], floats: bool = False) -> tuple[Term, ...
     return tuple(_as(term, common) for term in terms)
 
 
-def _arithmetic(ufunc: str, floats: bool = False, function: Any = elementwise.binary) -> Callable[..., Term]:
+def _arithmetic(ufunc: str, floats: bool = False) -> Callable[..., Term]:
     def build(left: Operand, right: Operand) -> Term:
         terms = _alike((left, right), floats)
-        return Term(terms[0].type, function, terms, (ufunc, terms[0].type))
+        return Term(terms[0].type, elementwise.binary, terms, (ufunc, terms[0].type))
 
     return build
+
+
+def _exact(ufunc: str, function: Any = elementwise.binary) -> Callable[..., Term]:
+    """Arithmetic that is done in 64 bits for integers and durations, and in which overflow is an error."""
+
+    def build(*operands: Operand) -> Term:
+        terms = terms_of(*operands)
+        kinds = {kind_of(term.type) for term in terms}
+        if "int" in kinds and "float" not in kinds:
+            type = _integer_type(ufunc, terms)
+            alike = tuple(_as(term, type) for term in terms)
+        else:
+            alike = _alike(terms)
+        type = alike[0].type
+        options = (ufunc,) if len(terms) == 1 else (ufunc, type)
+        result = Term(type, elementwise.unary if len(terms) == 1 else function, alike, options)
+        return _checked(result, ufunc) if "float" not in kinds and _may_overflow(ufunc, terms) else result
+
+    return build
+
+
+def _integer_type(ufunc: str, terms: Sequence[Term]) -> pa.DataType:
+    """int64, but for uint64 operands where the result cannot be negative."""
+    types = [term.type for term in terms]
+    stays_unsigned = ufunc not in ("subtract", "negative") and not any(map(pa.types.is_signed_integer, types))
+    return pa.uint64() if stays_unsigned and pa.uint64() in types else pa.int64()
+
+
+def _may_overflow(ufunc: str, terms: Sequence[Term]) -> bool:
+    if ufunc == "multiply" and all(term.type == pa.uint32() for term in terms):
+        return True
+    return ufunc != "remainder" and any(term.type.bit_width == 64 for term in terms)
+
+
+def _checked(result: Term, ufunc: str) -> Term:
+    return Term(result.type, elementwise.checked, (result, *result.args), (ufunc,))
 
 
 def _sum(ufunc: str) -> Callable[..., Term]:
@@ -66,7 +105,7 @@ def _sum(ufunc: str) -> Callable[..., Term]:
         left, right = terms_of(*operands)
         kinds = kind_of(left.type), kind_of(right.type)
         if (set(kinds) <= set(_PLAIN) and kinds != ("bool", "bool")) or kinds == ("duration", "duration"):
-            return _arithmetic(ufunc)(left, right)
+            return _exact(ufunc)(left, right)
         if kinds == ("duration", "instant") and ufunc == "add":
             return build(right, left)
         if kinds == ("instant", "duration"):
@@ -81,7 +120,7 @@ def _sum(ufunc: str) -> Callable[..., Term]:
             terms, result = (_as(left, common), _as(right, common)), pa.duration(common.unit)
         else:
             raise ColumnTypeError(f"cannot {ufunc} {left.type} and {right.type}")
-        return Term(result, elementwise.binary, terms, (ufunc, result))
+        return _checked(Term(result, elementwise.binary, terms, (ufunc, result)), ufunc)
 
     return build
 
@@ -144,7 +183,8 @@ def _fill_null(term: Term, filler: Operand) -> Term:
         if {kind_of(each.type) for each in terms} & set(LABELS):
             raise ColumnTypeError(f"cannot fill a column of {term.type} with {terms[1].type}")
         terms = _alike(terms)
-    type = terms[0].type
+    # The filler need not have a place among ordered categories.
+    type = common_type(*(each.type for each in terms)) if is_ordered(terms[0].type) else terms[0].type
     if pa.types.is_fixed_size_binary(value_type(type)) and value_type(type) != value_type(terms[1].type):
         type = pa.large_binary()
     return Term(type, elementwise.fill_null, terms, (type,))
@@ -180,18 +220,20 @@ class Operation(NamedTuple):
     operands: int
     accepts: tuple[Kind, ...]
     build: Callable[..., Term]
+    nan_is_a_value: bool = False
+    """Whether the term would give a value for NaN, which therefore has to be made null first."""
 
 
 OPERATIONS = {
     "+": Operation(2, (*_PLAIN, "instant", "duration"), _sum("add")),
     "-": Operation(2, (*_PLAIN, "instant", "duration"), _sum("subtract")),
-    "*": Operation(2, _PLAIN, _arithmetic("multiply")),
+    "*": Operation(2, _PLAIN, _exact("multiply")),
     "/": Operation(2, NUMBERS, _arithmetic("true_divide", floats=True)),
-    "//": Operation(2, NUMBERS, _arithmetic("floor_divide", function=elementwise.whole_division)),
-    "%": Operation(2, NUMBERS, _arithmetic("remainder", function=elementwise.whole_division)),
-    "**": Operation(2, NUMBERS, _arithmetic("power", floats=True)),
-    "negate": Operation(1, (*NUMBERS, "duration"), _unary("negative")),
-    "abs": Operation(1, (*NUMBERS, "duration"), _unary("absolute")),
+    "//": Operation(2, NUMBERS, _exact("floor_divide", elementwise.whole_division)),
+    "%": Operation(2, NUMBERS, _exact("remainder", elementwise.whole_division)),
+    "**": Operation(2, NUMBERS, _arithmetic("power", floats=True), nan_is_a_value=True),
+    "negate": Operation(1, (*NUMBERS, "duration"), _exact("negative")),
+    "abs": Operation(1, (*NUMBERS, "duration"), _exact("absolute")),
     "ceil": Operation(1, NUMBERS, _unary("ceil", leaves_integers=True)),
     "floor": Operation(1, NUMBERS, _unary("floor", leaves_integers=True)),
     "round": Operation(1, NUMBERS, _round),
@@ -199,20 +241,20 @@ OPERATIONS = {
     "sqrt": Operation(1, NUMBERS, _unary("sqrt", floats=True)),
     "clip below": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("maximum")),
     "clip above": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("minimum")),
-    "==": Operation(2, (*_ORDERED, *LABELS), _comparison("equal")),
-    "!=": Operation(2, (*_ORDERED, *LABELS), _different),
-    "<": Operation(2, _ORDERED, _comparison("less")),
-    "<=": Operation(2, _ORDERED, _comparison("less_equal")),
-    ">": Operation(2, _ORDERED, _comparison("greater")),
-    ">=": Operation(2, _ORDERED, _comparison("greater_equal")),
-    "is_in": Operation(1, (*_ORDERED, *LABELS), membership),
+    "==": Operation(2, (*_ORDERED, *LABELS), _comparison("equal"), nan_is_a_value=True),
+    "!=": Operation(2, (*_ORDERED, *LABELS), _different, nan_is_a_value=True),
+    "<": Operation(2, _ORDERED, _comparison("less"), nan_is_a_value=True),
+    "<=": Operation(2, _ORDERED, _comparison("less_equal"), nan_is_a_value=True),
+    ">": Operation(2, _ORDERED, _comparison("greater"), nan_is_a_value=True),
+    ">=": Operation(2, _ORDERED, _comparison("greater_equal"), nan_is_a_value=True),
+    "is_in": Operation(1, (*_ORDERED, *LABELS), membership, nan_is_a_value=True),
     "&": Operation(2, ("bool",), _logic(False)),
     "|": Operation(2, ("bool",), _logic(True)),
     "^": Operation(2, ("bool",), _arithmetic("logical_xor")),
     "not": Operation(1, ("bool",), _unary("logical_not")),
-    "cast": Operation(1, (*_ORDERED, "text", "null"), _cast),
-    "is_null": Operation(1, _ANY, lambda term: Term(pa.bool_(), elementwise.is_null, (term,))),
-    "fill_null": Operation(2, _ANY, _fill_null),
+    "cast": Operation(1, (*_ORDERED, "text", "null"), _cast, nan_is_a_value=True),
+    "is_null": Operation(1, _ANY, lambda term: Term(pa.bool_(), elementwise.is_null, (term,)), nan_is_a_value=True),
+    "fill_null": Operation(2, _ANY, _fill_null, nan_is_a_value=True),
     "when": Operation(3, _ANY, _when),
     "dt": Operation(1, ("instant", "time"), _calendar),
     "shift": Operation(1, _ANY, lambda term, rows: Term(term.type, rolling.shift, (term,), (rows,), rows)),

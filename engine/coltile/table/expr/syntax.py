@@ -118,8 +118,8 @@ class Expr:
         return Expr("codes", (), self._column_name("codes"))
 
     def raw(self) -> "Expr":
-        """A column in raw units, whether or not it is binned. What the bins cannot tell is refused."""
-        return Expr("raw", (), self._column_name("raw"))
+        """A column's values, which is what its name alone means too."""
+        return Expr("col", (), self._column_name("raw"))
 
     def _column_name(self, method: str) -> tuple[Any, ...]:
         if self.op != "col":
@@ -127,7 +127,7 @@ class Expr:
         return self.options
 
     def is_null(self) -> "Expr":
-        """True for nulls. NaN is a value."""
+        """True for null and NaN."""
         return Expr("is_null", (self,))
 
     def fill_null(self, value: Any) -> "Expr":
@@ -168,8 +168,8 @@ class Expr:
         parts = [*(arg._spelled(levels - 1) for arg in self.args), *map(repr, self.options)]
         if self.op == "literal":
             return parts[0]
-        if self.op in ("codes", "raw"):
-            return f"col({parts[0]}).{self.op}()"
+        if self.op == "codes":
+            return f"col({parts[0]}).codes()"
         return f"{self.op}({', '.join(parts)})" if self.op[0].isalpha() else f"({f' {self.op} '.join(parts)})"
 
 
@@ -260,5 +260,5 @@ def when(test: Any) -> When:
 
 
 def col(name: str) -> Expr:
-    """The column of that name. Follow a binned one with `.raw()` or `.codes()`."""
+    """The values of the column of that name. What the codes of a binned one cannot tell is refused."""
     return Expr("col", (), as_names([name]))

@@ -16,9 +16,9 @@ from coltile.table.expr.walking import operands_first
 # Per row: an operation's operands after promotion, its result, and their null masks.
 _OPERATION_BYTES = 32
 _LONG_OPERATION_BYTES = 64
-"""A window, or a calendar part."""
+"""A window, a calendar part, or arithmetic that is checked for overflow."""
 _RESULT_BYTES = 9
-_OF_CODES = (elementwise.by_code, elementwise.uncoded, elementwise.is_missing_code)
+_LONG_OPERATIONS = (calendar.part, elementwise.checked)
 
 
 class _Instruction(NamedTuple):
@@ -62,13 +62,6 @@ class Term:
         return {each.options[0]: None for each in self._program if each.function is Batch.column}
 
     @property
-    def plain_reads(self) -> set[str]:
-        """Those that it uses as they are held, and not only through a look-up of what their codes stand for."""
-        used = {len(self._program) - 1}
-        used.update(place for each in self._program if each.function not in _OF_CODES for place in each.operands)
-        return {self._program[place].options[0] for place in used if self._program[place].function is Batch.column}
-
-    @property
     def halo(self) -> int:
         """How many earlier rows a row's value depends on."""
         return self._program[-1].halo
@@ -79,7 +72,7 @@ class Term:
         held = most = 0
         for each in self._program:
             own = _OPERATION_BYTES if each.operands else 0
-            if each.own_halo or each.function is calendar.part:
+            if each.own_halo or each.function in _LONG_OPERATIONS:
                 own = _LONG_OPERATION_BYTES
             most = max(most, own + _RESULT_BYTES * held)
             held += 1 - len(each.spent)

@@ -1,4 +1,4 @@
-"""Extend categorical bins by the labels that they lack."""
+"""Extend categorical bins by the categories that they lack."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from coltile.columns.arrow import host_values
+from coltile.columns.arrow import decoded, host_array, host_values, used_labels
+from coltile.columns.column import Column
 from coltile.errors import DataError, LimitError
 from coltile.errors.remedies import Message, Remedy
 from coltile.jobs.runner import Runner
+from coltile.kernels import Array
 from coltile.ops.binning import Binner
-from coltile.ops.losses import distinct, unseen_labels
+from coltile.ops.elementwise import nan_as_null
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.steps.columns import Bin
+from coltile.present.values import texts
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import equal_value, exact
@@ -25,6 +29,7 @@ from coltile.types.scalars import equal_value, exact
 _NEW_LABELS = 65_535
 """How many one append may add to a column, or as many as it has if those are more."""
 _HASHED_LABEL_BYTES = 64
+LEAVE_MISSING = Remedy("new_categories", "missing", "leave them missing with new_categories='missing'")
 
 
 def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
@@ -34,7 +39,7 @@ def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, 
 
 
 def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
-    """The labels in the type of the bins. A number that it cannot hold is left out, and stays missing."""
+    """The labels in the type of the bins."""
     if kind_of(feature.type) in LABELS:
         try:
             return labels.cast(feature.points.type)
@@ -44,8 +49,32 @@ def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
     if dtype.kind == "f" and values.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return np.setdiff1d(values.astype(dtype), feature.points)
-    stored = (equal_value(exact(value, labels.type), feature.type) for value in values.tolist())
-    return np.array([value for value in stored if value is not None], dtype)
+    stored = [equal_value(exact(value, labels.type), feature.type) for value in values.tolist()]
+    if None in stored:
+        (value,) = texts(labels.slice(stored.index(None), 1))
+        problem = f"column {name!r} has the new category {value}, and its categories are {feature.type}"
+        raise DataError(Message(f"{problem}: round it, or ", LEAVE_MISSING))
+    return np.array(stored, dtype)
+
+
+def _unseen(column: Column, codes: Array, feature: FeatureBins) -> pa.Array | None:
+    """The categories that the bins lack, some perhaps more than once."""
+    column = nan_as_null(decoded(column))
+    assert column.valid is not None
+    is_unseen = column.valid & (codes == 0)
+    (rows,) = (is_unseen & (column.values != 0) if feature.zero_as_missing else is_unseen).nonzero()
+    if not len(rows):
+        return None
+    lost = column.with_arrays([column.values[rows]])
+    if lost.labels is not None:
+        return used_labels(lost)[1]
+    values = np.unique(lost.backend.download(lost.values))
+    # Arrow has few kernels for float16, and tells the two zeros apart.
+    return (
+        host_array(values.astype(np.float64) + 0.0)
+        if values.dtype.kind == "f"
+        else host_array(values, type=lost.type)
+    )
 
 
 @dataclass(frozen=True)
@@ -72,7 +101,7 @@ class _NewLabels(MergingSink):
         for batch in partition.scan():
             columns = batch.columns(bins)
             codes = binner(columns)
-            new = {name: unseen_labels(columns[name], codes[name].values, bins[name])[1] for name in bins}
+            new = {name: _unseen(columns[name], codes[name].values, bins[name]) for name in bins}
             found = self.merge([found, {name: labels for name, labels in new.items() if labels is not None}])
             del batch, columns, codes
         return found
@@ -80,11 +109,10 @@ class _NewLabels(MergingSink):
     def merge(self, results: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
         merged = dict(results[0])
         for name, labels in (pair for result in results[1:] for pair in result.items()):
-            merged[name] = distinct(pa.concat_arrays([merged.get(name, labels[:0]), labels]))
+            merged[name] = pc.unique(pa.concat_arrays([merged.get(name, labels[:0]), labels])).sort()
             if len(merged[name]) > self._limit(name):
-                what = f"column {name!r} has more than {self._limit(name):,} new labels, the limit for one append: "
-                raise LimitError(Message(what, "append fewer rows at a time, or ", _LEAVE_MISSING))
+                what = f"column {name!r} has more than {self._limit(name):,} new categories, "
+                raise LimitError(
+                    Message(what, "the limit for one append: append fewer rows at a time, or ", LEAVE_MISSING)
+                )
         return merged
-
-
-_LEAVE_MISSING = Remedy("leave_missing", wording="leave them missing with new_categories='missing'")

@@ -1,0 +1,56 @@
+"""Reach the values of a plan's binned columns: the raw ones while it has them, and else what the codes tell."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from coltile.plan.plan import Plan
+from coltile.plan.steps.columns import Assign
+from coltile.table.expr import bind, col
+from coltile.table.expr.raw import Binned
+from coltile.types.lineage import raw_name
+
+
+def unbinned(plan: Plan, names: Iterable[str]) -> Plan:
+    """With values in place of the codes of these columns. What the codes cannot tell is refused."""
+    schema = plan.schema
+    if not (terms := {name: bind(col(name), schema) for name in names if name in schema.bins}):
+        return plan
+    lineage = {name: schema.lineage_of(name).of_values() for name in terms}
+    return plan.then(
+        Assign(terms), schema.adding({name: term.type for name, term in terms.items()}).noting(lineage)
+    )
+
+
+def value_column(plan: Plan, name: str, missing_matters: bool = True) -> tuple[Plan, str]:
+    """A plan with the same columns, and the name of one, hidden if need be, that has this column's values.
+
+    Unless `missing_matters`, the missing code is null, whatever it may hide.
+    """
+    schema = plan.schema
+    schema.type_of(name)
+    if name not in schema.bins:
+        return plan, name
+    if schema.has_raw(name):
+        return plan, raw_name(name)
+    term = Binned(name, schema.bins[name], schema.lineage_of(name)).values(missing_matters)
+    return plan.then(Assign({raw_name(name): term})), raw_name(name)
+
+
+def has_values(plan: Plan, name: str) -> bool:
+    """Whether a column is unbinned, or has bins that were made for single values and these can be had."""
+    schema = plan.schema
+    if (feature := schema.bins.get(name)) is None or feature.tells_values(schema.lineage_of(name)):
+        return True
+    return feature.values is not None and schema.has_raw(name)
+
+
+def for_export(plan: Plan) -> Plan:
+    """Bins of single values that were fitted on other rows leave it to the raw column."""
+    schema = plan.schema
+    untold = [name for name, feature in schema.bins.items() if not feature.tells_values(schema.lineage_of(name))]
+    return unbinned(plan, [name for name in untold if has_values(plan, name)])
+
+
+def without_raw(plan: Plan) -> Plan:
+    """For rows of which only the codes will be used, so that no pass counts what their bins fold away."""
+    return replace(plan, schema=plan.schema.without_raw())

@@ -1,0 +1,91 @@
+"""Tables as they leave coltile, in which a binned column holds values or words, and never codes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.kernels import backend_for
+from coltile.ops import elementwise
+from coltile.table.batch import Batch
+from coltile.table.bin_names import bin_names
+from coltile.table.expr import Term
+from coltile.table.expr.raw import Binned
+from coltile.types.lineage import Lineage
+from coltile.types.schema import Schema
+
+_NOTE = b"coltile"
+_CODES, _VALUES = b"codes", b"values"
+
+
+def noted_codes(fields: pa.Schema) -> dict[str, Lineage]:
+    """The columns of an outside table that left coltile as codes, or were computed from some."""
+    noted = (field.name for field in fields if (field.metadata or {}).get(_NOTE) == _CODES)
+    return {name: Lineage().of_codes() for name in noted}
+
+
+def noted_values(fields: pa.Schema) -> set[str]:
+    """Those that left as values, although they have the type of their codes."""
+    return {field.name for field in fields if (field.metadata or {}).get(_NOTE) == _VALUES}
+
+
+def is_worded(schema: Schema, name: str) -> bool:
+    """Whether a column leaves as text that names each row's bin."""
+    return name in schema.bins and not schema.bins[name].tells_values(schema.lineage_of(name))
+
+
+@dataclass(frozen=True)
+class Export:
+    """Turns the batches of one schema into Arrow tables."""
+
+    held: Schema
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([self._field(name) for name in self.held.types])
+
+    def _field(self, name: str) -> pa.Field:
+        type, feature = self.held.types[name], self.held.bins.get(name)
+        if feature is None:
+            return pa.field(name, type, metadata={_NOTE: _CODES} if self.held.lineage_of(name).from_codes else None)
+        if is_worded(self.held, name):
+            return pa.field(name, pa.dictionary(pa.int32(), pa.string(), ordered=not feature.categorical))
+        return pa.field(name, feature.value_type, metadata={_NOTE: _VALUES} if feature.type == type else None)
+
+    @cached_property
+    def _terms(self) -> Mapping[str, Term]:
+        return {name: self._term(name) for name in self.held.bins}
+
+    def _term(self, name: str) -> Term:
+        feature, lineage = self.held.bins[name], self.held.lineage_of(name)
+        column = Binned(name, feature, lineage)
+        if not is_worded(self.held, name):
+            return column.values(missing_matters=False)
+        words = _distinct(bin_names(feature, np.arange(1, feature.num_codes), lineage))
+        type = self.schema.field(name).type
+        return Term(type, elementwise.uncoded, (column.codes(),), (pa.array(words, pa.large_string()), type))
+
+    def decoded(self, batch: Batch) -> Batch:
+        """On the host."""
+        host = batch.to_backend(backend_for("cpu"))
+        return host.adding({name: term.compute(host) for name, term in self._terms.items()})
+
+    def __call__(self, batch: Batch) -> pa.Table:
+        table = self.decoded(batch).to_arrow()
+        if not any(field.metadata for field in self.schema):
+            return table
+        # A dictionary's index may have been widened.
+        fields = [field.with_type(type) for field, type in zip(self.schema, table.schema.types, strict=True)]
+        return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
+
+    def __reduce__(self) -> tuple[type, tuple[Schema]]:
+        return Export, (self.held,)
+
+
+def _distinct(words: list[str | None]) -> list[str | None]:
+    """A category can be spelled like a group of others, and a dictionary must not repeat itself."""
+    counts = Counter(words)
+    return [word if counts[word] == 1 else f"{word} (code {code})" for code, word in enumerate(words, 1)]

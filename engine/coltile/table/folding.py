@@ -1,0 +1,57 @@
+"""Count what bins fold away: the rows whose value they do not list, or that lie outside their fitted range.
+
+The values are binned a second time, by a probe that gives such rows codes of their own.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import label_type, storage_dtype, value_type
+
+Counts = NDArray[np.int64]
+
+
+def probe_of(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins | None:
+    """None for edges that came without their range."""
+    if feature.categorical:
+        return replace(feature, other=len(feature.points) + 1)
+    if feature.values is not None:
+        return replace(feature, categorical=True, points=feature.values, values=None, other=len(feature.values) + 1)
+    if feature.extent is not None:
+        return replace(feature, points=_fences(feature.extent))
+    if len(feature.points):
+        return None
+    # The bins were fitted on no value, perhaps not even on a type.
+    labels = label_type(type := value_type(raw_type))
+    nothing = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
+    return FeatureBins(type, True, nothing, feature.zero_as_missing and labels is None, other=1)
+
+
+def _fences(extent: NDArray[Any]) -> NDArray[Any]:
+    """Edges whose first bin lies below a range, and whose third, if the type leaves room for it, above."""
+    low, high = extent[:1], extent[1:]
+    with np.errstate(over="ignore"):
+        if extent.dtype.kind == "f":
+            after = np.nextafter(high, extent.dtype.type(np.inf))
+        else:
+            after = high + extent.dtype.type(1)
+    return np.concatenate([low, after[after > high]])
+
+
+def folded_rows(feature: FeatureBins, probed: Counts, counts: Counts | None) -> dict[int, int]:
+    """`Lineage.folded`, from the rows of each code of the probe and, for a discrete feature, of each of its own."""
+    folded = np.zeros(feature.num_codes, np.int64)
+    if feature.values is not None:
+        assert counts is not None
+        folded[1:] = counts[1:] - probed[1:-1]
+    elif feature.extent is not None:
+        folded[1] += probed[1]
+        folded[-1] += probed[3:].sum()
+    else:
+        folded[feature.other if feature.categorical or feature.unlisted_are_missing else 1] = probed[-1]
+    return {int(code): int(folded[code]) for code in np.flatnonzero(folded > 0)}
