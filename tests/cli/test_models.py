@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,39 @@ def test_the_label_decides_the_task(run, trainer, flags, metric, classes):
     assert (found if found is None else found.tolist()) == classes
 
 
+@pytest.mark.parametrize("absent", [0, 1, 2, 3])
+def test_the_trainer_is_the_first_that_is_installed(run, monkeypatch, absent):
+    names = list(ONE_THREAD)
+    for name in names[:absent]:
+        monkeypatch.setitem(sys.modules, name, None)
+        for module in [module for module in sys.modules if module.startswith(f"coltile.interop.{name}")]:
+            monkeypatch.delitem(sys.modules, module)
+    line = "train old model --label late --rounds 1 --folds 0"
+    if absent == len(names):
+        assert "needs one of xgboost, lightgbm, catboost: run pip install" in run(line, 1)
+    else:
+        pytest.importorskip(names[absent])
+        assert run(line).startswith(f"{names[absent]}, ")
+
+
+def test_folds_that_split_queries_are_refused(run, trainer):
+    for flags in "--fold-key id", "--fold-time w", "--valid new":
+        run("build new.parquet new --bins old --overwrite")
+        error = run(f"train old model --label grade --group query --rounds 1 {flags} {trainer}", 1)
+        assert re.search("have other rows in the training set.*--fold-key query", error)
+
+
+def test_catboosts_model_of_all_rows_has_the_learning_rate_that_was_validated(run):
+    pytest.importorskip("catboost")
+    rates = []
+    for flags in "--folds 0", "--folds 3 --early-stop 1":
+        out = run(f"train old model --label w --rounds 500 --trainer catboost --param thread_count=1 {flags}")
+        rates.append(ct.load_model("model").booster.get_all_params()["learning_rate"])
+        Path("model").unlink()
+    assert int(re.search(r"^model: (\d+) round", out, re.M)[1]) < 30
+    assert rates[1] == pytest.approx(rates[0], abs=0.05)
+
+
 def test_parameters_reach_the_trainer(run):
     params = """--param objective=reg:absoluteerror --param 'eval_metric=["rmse", "mae"]' --param max_depth=1"""
     out = run(f"train old model --label amount --rounds 3 --folds 2 --param nthread=1 {params}")
@@ -155,6 +189,15 @@ def test_bad_requests_are_refused_and_change_nothing(run):
         ("train old other --label late --param objective=reg:logistic --task binary", 1, "leave one of them out"),
         ("train old other --label word --task regression", 1, "needs numbers"),
         ("train old other --label late --param depth", 2, "NAME=VALUE"),
+        ("train old other --label amount --param scale_pos_weight=9", 1, "scale_pos_weight=9 cannot be used"),
+        ("train old other --label late --seed 1 --param random_state=2", 1, "--seed sets it too"),
+        (
+            "train old other --label late --trainer lightgbm --param boosting=dart --early-stop 2",
+            1,
+            "no early stopping",
+        ),
+        ("train old other --label late --param eta=0.1 --param eta=0.2", 2, "given twice"),
+        ("train old other --label late --open-ports", 2, "is for a cluster"),
         ("train old other --label late --folds 1", 2, "at least 2"),
         ("train old other --label late --rounds 0", 2, "at least 1"),
         ("train old other --label late --valid old --folds 3", 2, "together"),
@@ -173,7 +216,15 @@ def test_bad_requests_are_refused_and_change_nothing(run):
 
 @pytest.mark.slow
 @pytest.mark.cluster
-def test_both_commands_run_on_workers(run):
-    assert "fold 2: auc" in run("train old model --label late --rounds 2 --folds 2 --workers 2")
+@pytest.mark.filterwarnings("default::coltile.ColtileWarning")
+def test_both_commands_run_on_workers(run, capsys):
+    for flag in "", "--open-ports":
+        assert (
+            main(shlex.split(f"train old model --label late --rounds 2 --folds 2 --workers 2 --overwrite {flag}"))
+            == 0
+        )
+        out, err = capsys.readouterr()
+        assert "fold 2: auc" in out
+        assert len(re.findall("XGBoost trains in this process.*--open-ports", err)) == (not flag)
     run("score model old scores --workers 2")
     np.testing.assert_array_equal(pq.read_table("scores")["prediction"], ct.load_model("model").predict(rows(0)))

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 import coltile as ct
 from coltile import errors
@@ -251,6 +252,15 @@ def test_classes_features_and_constraints_go_by_name(table, ds):
     assert steps.min() >= 0 < steps.max()
 
 
+def test_no_counter_gets_round_a_constraint(ds):
+    constraints = {"monotone_constraints": {"count": 1}, "depth": 6}
+    model = train(ds, params=constraints, rounds=200, features=["count", "shop"])
+    scores = model.predict([{"count": count, "shop": shop} for shop in range(30) for count in range(-3, 9)])
+    assert np.diff(scores.reshape(30, -1)).min() > -1e-9
+    with pytest.raises(errors.ArgumentError, match="max_ctr_complexity=2 cannot be used"):
+        train(ds, params=constraints | {"max_ctr_complexity": 2})
+
+
 def test_pools_can_be_shared_or_trained_on_by_hand(table, ds):
     rows, held = ds.kfold(3)[0]
     params, pool = QUIET | {"loss_function": "MultiClass"}, catboost.pool(rows, label="word")
@@ -296,13 +306,115 @@ def test_bad_parameters_are_refused_before_any_work(ds):
             train(unread, **options)
 
 
-def test_bins_that_catboost_cannot_tell_apart_warn_and_still_predict():
+def test_a_booster_that_cannot_tell_two_bins_apart_is_refused():
     y = np.arange(400) % 4
     table = pa.table({"day": 20131230 + y, "y": y})
-    with pytest.warns(ct.ColtileWarning, match="'day', CatBoost cannot tell"):
-        model = train(binned(table, ["day"]), params={"learning_rate": 1})
+    model = train(binned(table, ["day"]), params={"learning_rate": 1})
     np.testing.assert_allclose(model.predict(table), y, atol=0.01)
-    assert model.booster.predict([[20131230]]) == pytest.approx(0, abs=0.01)
+    with pytest.raises(errors.ExportError, match=r"values of 'day'.*Model\.predict"):
+        model.booster  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("label", "params"),
+    [
+        ("size", {"loss_function": "Poisson", "eval_metric": "RMSE"}),
+        ("size", {"objective": "Tweedie:variance_power=1.5", "custom_metric": ["Poisson", "MAE"]}),
+        ("size", {"loss_function": "Poisson", "eval_metric": cb.metrics.R2()}),
+        ("size", {"loss_function": cb.metrics.Poisson(), "eval_metric": "RMSE"}),
+        ("size", {"eval_metric": "Poisson"}),
+        ("late", {"loss_function": "RMSEWithUncertainty", "eval_metric": "AUC"}),
+        ("y", {"loss_function": "MultiQuantile:alpha=0.2,0.8", "custom_loss": "RMSE"}),
+    ],
+)
+def test_a_metric_that_would_be_taken_on_another_scale_is_refused(ds, label, params):
+    with pytest.raises(errors.ArgumentError, match="is not that of the predictions"):
+        train(ds, label, params, evals=[ds])
+
+
+def poisson_loss(y, means, sample_weight):
+    return np.mean(means - y * np.log(means))
+
+
+@pytest.mark.parametrize(
+    ("label", "params", "weight", "reference"),
+    [
+        ("size", {"loss_function": "Poisson"}, None, poisson_loss),
+        ("late", {"loss_function": "Poisson", "eval_metric": "AUC"}, None, roc_auc_score),
+        ("late", {"loss_function": "Logloss", "eval_metric": "AUC"}, "w", roc_auc_score),
+        ("late", {"loss_function": "Logloss"}, "w", log_loss),
+        ("late", {"loss_function": "Logloss", "class_weights": [1, 5]}, None, log_loss),
+        (
+            "late",
+            {"loss_function": "Logloss", "scale_pos_weight": 5, "eval_metric": "BrierScore"},
+            None,
+            brier_score_loss,
+        ),
+        ("kind", {"loss_function": "MultiClass", "auto_class_weights": "Balanced"}, None, log_loss),
+    ],
+)
+def test_a_metric_is_that_of_the_predictions_by_the_rows_own_weights(ds, label, params, weight, reference):
+    (rows, held), history = ds.kfold(2)[0], {}
+    model = train(rows, label, params, weight=weight, evals=[held], evals_result=history)
+    found = held.select(label, "w").to_arrow()
+    expected = reference(found[label].to_numpy(), model.predict(held), sample_weight=weight and found[weight])
+    scores = history["valid_0"][params.get("eval_metric", params["loss_function"])]
+    assert model.best_score == scores[model.best_iteration] == pytest.approx(expected, rel=1e-4)
+
+
+def test_class_weights_beside_row_weights_need_a_word_on_the_metric(ds):
+    params = {"loss_function": "Logloss", "class_weights": [1, 5]}
+    with pytest.raises(errors.ArgumentError, match="eval_metric='Logloss:use_weights=true'"):
+        train(ds, "late", params, weight="w", evals=[ds])
+    assert train(
+        ds, "late", params | {"eval_metric": "Logloss:use_weights=true"}, weight="w", evals=[ds]
+    ).best_score
+
+
+def test_pairwise_losses_weigh_whole_queries(table, ds):
+    options, params = {"group": "query", "weight": "w"}, {"loss_function": "PairLogit"}
+    with pytest.raises(errors.ArgumentError, match="weighs whole queries"):
+        train(ds, "kind", params, **options)
+    query, count = table["query"].to_numpy(), table["count"].to_numpy()
+    alone = cb.Pool(count[:, None], table["kind"].to_numpy(), group_id=query, group_weight=1.0 + query % 3)
+    theirs = cb.train(alone, QUIET | params | {"allow_writing_files": False}, num_boost_round=8)
+    weighted = binned(table.drop_columns("w").append_column("w", pa.array(1 + query % 3)), ["count"])
+    np.testing.assert_allclose(train(weighted, "kind", params, **options).predict(table), theirs.predict(alone))
+
+
+def test_eval_fraction_holds_rows_out_and_has_a_history(ds):
+    params, history = {"eval_fraction": 0.25, "learning_rate": 1}, {}
+    model = train(ds, params=params, rounds=300, early_stopping_rounds=2, evals_result=history)
+    losses = history["validation"]["RMSE"]
+    assert (model.best_iteration, model.best_score, len(losses)) == (
+        np.argmin(losses),
+        min(losses),
+        np.argmin(losses) + 3,
+    )
+    with pytest.raises(errors.ArgumentError, match="either it or evals"):
+        train(ds, params=params, evals=[ds])
+
+
+def test_survival_takes_an_infinite_upper_bound(table):
+    lower, ended = table["size"].to_numpy(), table["early"].to_numpy()
+    params, count = QUIET | {"loss_function": "SurvivalAft:dist=Normal"}, table["count"].to_numpy()[:, None]
+    alone = cb.Pool(count, np.stack([lower, np.where(ended, lower, -1)], axis=1))
+    theirs = cb.train(alone, params | {"allow_writing_files": False}, num_boost_round=8)
+    for never in np.inf, -1:
+        ds = binned(table.append_column("upper", pa.array(np.where(ended, lower, never))), ["count"])
+        np.testing.assert_allclose(train(ds, ["size", "upper"], params).predict(table), theirs.predict(alone))
+
+
+def test_a_booster_keeps_the_offset_of_its_pool(table, ds, tmp_path):
+    pool, params = catboost.pool(ds, label="y", features=["x", "count"], offset="w"), {"allow_writing_files": False}
+    cb.train(pool, QUIET | params, num_boost_round=8).save_model(str(tmp_path / "booster"))
+    model = catboost.from_booster(cb.CatBoost().load_model(str(tmp_path / "booster")), ds.bins)
+    expected = train(ds, features=["x", "count"], offset="w")
+    np.testing.assert_allclose(model.predict(table), expected.predict(table))
+    assert model.booster.feature_names_ == ["x", "count"]
+    shared = catboost.pool(ds, label="y", offset="w")
+    found = train(shared, evals=[catboost.pool(ds, label="y", offset="w", ref=shared)])
+    np.testing.assert_allclose(found.predict(table), train(ds, offset="w", evals=[ds]).predict(table))
 
 
 @pytest.mark.slow

@@ -2,10 +2,12 @@
 
 import os
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -99,6 +101,9 @@ def test_without_a_tree_learner_it_trains_here(client, ds):
     [
         ({"objective": "poisson"}, {"label": "count", "weight": "w"}),
         ({"objective": "poisson"}, {"label": "count", "offset": "offset"}),
+        ({"objective": "binary", "is_unbalance": True}, {"label": "late", "weight": "w"}),
+        ({"objective": "ova"}, {"label": "kind"}),
+        ({"objective": "huber", "monotone_constraints": {"a": 1}}, {}),
         ({"objective": "xentropy"}, {"label": "late"}),
         ({"objective": "binary", "min_data_in_leaf": 0}, {"label": "late"}),
         ({"objective": "multiclass"}, {"label": "kind"}),
@@ -119,11 +124,67 @@ def test_a_model_is_continued(client, ds, table):
     np.testing.assert_allclose(model.predict(table), alone(ds).predict(table), atol=1e-5)
 
 
-def test_voting_and_quantiles_come_near(client, ds, table):
+def test_voting_comes_near(client, ds, table):
     voting = train(ds, {"tree_learner": "voting"}).predict(table)
     assert np.corrcoef(voting, alone(ds).predict(table))[0, 1] > 0.95
-    with pytest.warns(ct.ColtileWarning, match="each worker's own quantile"):
-        train(ds, {"objective": "l1"}, rounds=1)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"objective": "l1"},
+        {"application": "mean_absolute_percentage_error"},
+        {"objective": "quantile", "tree_learner": "voting"},
+        {"boosting": "dart", "drop_rate": 0.5, "skip_drop": 0},
+        {"boosting_type": "random_forest", "feature_fraction": 0.7},
+        {"monotone_constraints": {"a": 1}, "mc_method": "advanced"},
+        {"cegb_penalty_feature_lazy": {"a": 0.1}},
+    ],
+    ids=str,
+)
+def test_what_workers_would_get_wrong_trains_here(client, ds, table, params):
+    with pytest.warns(ct.ColtileWarning, match="LightGBM trains in this process.*would get .* wrong"):
+        model = train(ds, params)
+    np.testing.assert_array_equal(model.predict(table), alone(ds, params).predict(table))
+
+
+@pytest.mark.parametrize("source", ["arrow", "persisted", "store", "frame"])
+def test_every_source_trains(client, ds, table, source, tmp_path):
+    import dask.dataframe
+
+    data = {
+        "arrow": lambda: ct.from_arrow(table, device="cpu", partition_rows=700).bin(ds.bins),
+        "persisted": ds.persist,
+        "store": lambda: ds.save(tmp_path / "store"),
+        "frame": lambda: ct.from_dask(dask.dataframe.from_pandas(table.to_pandas(), 3), device="cpu").bin(ds.bins),
+    }[source]()
+    np.testing.assert_allclose(
+        train(data.sample(0.8)).predict(table), alone(ds.sample(0.8)).predict(table), atol=1e-6
+    )
+
+
+def test_a_training_outlasts_the_clients_cache_of_workers(client, ds, monkeypatch):
+    # This is what a client's timer leaves there every two seconds.
+    emptied = {**client.scheduler_info(), "workers": {}}
+    monkeypatch.setattr(client, "scheduler_info", lambda **_: emptied)
+    assert train(ds, callbacks=[lambda env: time.sleep(0.2)]).booster.current_iteration() == 5
+
+
+def test_workers_that_cannot_hold_their_shares_are_refused_and_live_on(client, ds):
+    def set_limit(limit, dask_worker):
+        dask_worker.memory_manager.memory_limit = limit or psutil.Process().memory_info().rss + (30 << 20)
+        dask_worker.memory_manager.memory_pause_fraction = False
+
+    workers, many = set(client.nthreads()), ds.sample(100, replace=True).sample(20, replace=True)
+    client.run(set_limit, None)
+    try:
+        with pytest.raises(
+            errors.BudgetError, match=r"LightGBM needs about .* MiB for the .* rows of worker tcp://127"
+        ):
+            train(many)
+    finally:
+        client.run(set_limit, 2 << 30)
+    assert set(client.nthreads()) == workers
 
 
 def test_early_stopping_watches_the_whole_evaluation_set(client, ds):
@@ -196,6 +257,37 @@ def test_two_trainings_at_once_do_not_wait_for_each_other(client, ds):
     with ThreadPoolExecutor(2) as pool:
         models = list(pool.map(lambda rounds: train(ds, rounds=rounds), [3, 4]))
     assert [model.booster.current_iteration() for model in models] == [3, 4]
+
+
+def test_a_worker_that_is_killed_as_it_reads_leaves_no_file(ds, tmp_path):
+    def dying(columns):
+        if list(tmp_path.rglob("codes")):
+            os._exit(1)
+        return {"d": columns["row"] * 0}
+
+    bins = ct.from_arrow(pa.table({"d": [0, 1]}), device="cpu").fit_bins()
+    with local_cluster(n_workers=1, local_directory=tmp_path, env={"TMPDIR": str(tmp_path)}) as client:
+        with pytest.raises(errors.ClusterError, match="left during training"):
+            train(ds.map_batches(dying, reads="row", adds={"d": "int64"}).bin(bins))
+        client.wait_for_workers(1)
+        assert not list(tmp_path.rglob("codes"))
+
+
+def test_with_tls_no_trainer_goes_round_it_unless_told_to(ds, table):
+    from coltile.interop import xgboost
+
+    pytest.importorskip("cryptography")
+    with local_cluster(security=True, processes=False, protocol="tls://", memory_limit=None):
+        rows = []
+        note = {"rounds": 1, "callbacks": [lambda env: rows.append(env.model.train_set.num_data())]}
+        with pytest.warns(ct.ColtileWarning, match="LightGBM trains in this process.*TLS.*open_ports=True"):
+            train(ds, **note)
+        with pytest.warns(ct.ColtileWarning, match="XGBoost trains in this process.*TLS"):
+            xgboost.train({"nthread": 1}, ds, label="y", num_boost_round=1)
+        assert rows == [ROWS]
+        with warnings.catch_warnings(action="error", category=ct.ColtileWarning):
+            model = train(ds, open_ports=True)
+    np.testing.assert_allclose(model.predict(table), alone(ds).predict(table), atol=1e-6)
 
 
 def test_a_killed_worker_is_an_error_and_the_cluster_recovers(client, ds):

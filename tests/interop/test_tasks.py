@@ -96,6 +96,43 @@ def test_a_ranking_needs_its_group(trainer):
         )
 
 
+def test_folds_and_samples_that_split_queries_are_refused(trainer, tmp_path):
+    ds, options = dataset(), {"params": ranking(trainer), "label": "grade", "group": "query", "rounds": 2}
+    for folds in ds.kfold(5), ds.kfold(5, stratify="grade"), ds.kfold(5, balanced=True):
+        with pytest.raises(errors.ArgumentError, match="pass key='query' to kfold"):
+            trainer.train(folds[0][0], **options)
+    saved = [each.save(tmp_path / str(place)) for place, each in enumerate(ds.kfold(5)[0])]
+    even = dataset(query=np.arange(ROWS) // 10)
+    for train, test in [
+        saved,
+        [each.persist() for each in ds.kfold(2)[0]],
+        ds.kfold(5, key="w")[0],
+        ds.time_folds(1, by="w")[0],
+        (ds.sample(0.8), ds.sample(0.2, seed=1)),
+        (ds.sample(0.8), ds),
+        (even.slice(0, None, 2), even.slice(1, None, 2)),
+    ]:
+        with pytest.raises(
+            errors.ArgumentError, match=r"queries of evaluation set 'valid_1' have other.*key='query'"
+        ):
+            trainer.train(train, evals=[train, test], **options)
+    build = trainer.module.dmatrix if trainer.name == "xgboost" else trainer.module.dataset
+    first, second = (build(each, label="grade", group="query") for each in saved)
+    with pytest.raises(errors.ArgumentError, match="have other rows"):
+        build(saved[1], label="grade", group="query", ref=first)
+    with pytest.raises(errors.ArgumentError, match="have other rows"):
+        trainer.train(first, evals=[second], **options)
+
+
+def test_folds_that_keep_queries_whole_are_taken(trainer):
+    ds = dataset(user=column("query") // 3)
+    options = {"params": ranking(trainer), "label": "grade", "group": "query", "rounds": 2}
+    for train, test in (ds.kfold(3, key=key)[0] for key in ("query", "user")):
+        history = {}
+        model = trainer.train(train, evals=[train, ds, test], evals_result=history, **options)
+        assert model.best_score == history["valid_2"]["ndcg@3"][-1] > 0.5
+
+
 def test_xgboost_refuses_weights_that_differ_within_a_query():
     with pytest.raises(errors.ArgumentError, match="weighs whole queries"):
         Trainer("xgboost").train(
@@ -349,9 +386,10 @@ def test_mistakes_are_refused_before_any_feature_is_read(trainer):
 def test_parameters_that_the_trainer_has_are_taken(trainer):
     estimator = trainer.package.XGBRegressor if trainer.name == "xgboost" else trainer.package.LGBMRegressor
     params = estimator(n_jobs=1, random_state=0, reg_alpha=0.1, learning_rate=0.2).get_params()
+    del params["n_estimators"]
     if trainer.name == "xgboost":
         names = set(params) - {"kwargs", "n_estimators", "callbacks", "early_stopping_rounds", "feature_types"}
-        unused = {"scale_pos_weight": 2, "rate_drop": 0.1, "huber_slope": 1, "lambdarank_unbiased": False}
+        unused = {"scale_pos_weight": 1, "rate_drop": 0, "huber_slope": 1, "lambdarank_unbiased": False}
         from coltile.interop.xgboost.parameters import _known_names
 
         assert names - {"feature_weights"} <= _known_names()

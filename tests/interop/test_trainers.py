@@ -19,7 +19,6 @@ from sklearn.metrics import roc_auc_score
 import coltile as ct
 from coltile import errors
 from examples.flights import FEATURES
-from tests.support import trainers
 from tests.support.trainers import ROWS, Trainer, as_matrix, binned, simple, with_label
 
 
@@ -192,12 +191,10 @@ def test_zero_as_missing(trainer):
     x = np.random.default_rng(4).choice([-2, -1, 0, np.nan, 1, 2], ROWS)
     ds = binned(pa.table({"x": x, "y": np.where(np.nan_to_num(x) == 0, 9, x)}), zero_as_missing=True)
     probe = np.array([-2, -1, -0.5, 0, -0.0, np.nan, 0.5, 1, 2, np.inf])
+    model = trainer.train(ds)
     if trainer.name == "xgboost":
-        with pytest.warns(ct.ColtileWarning, match="'x'.*missing=0"):
-            model = trainer.train(ds)
         raw = model.booster.inplace_predict(probe[:, None], missing=0)
     else:
-        model = trainer.train(ds)
         raw = model.booster.predict(probe[:, None])
     np.testing.assert_array_equal(raw, model.predict(pa.table({"x": probe})))
     assert raw[3] == raw[5] > raw[8]
@@ -208,21 +205,38 @@ def test_zero_as_missing(trainer):
     [
         ([2**60, 2**60 + 1], ["xgboost", "lightgbm"]),
         ([20131230, 20131231, 20131232, 20131233], ["xgboost"]),
+        (np.datetime64("2024-01-03", "ns") + np.arange(2), ["xgboost", "lightgbm"]),
         ([1.0, 1.0 + 1e-12], ["xgboost"]),
         ([0.0, 1e-37], ["lightgbm"]),
     ],
 )
-def test_bins_that_a_trainer_cannot_tell_apart_warn_and_still_predict(trainer, values, blind):
+def test_a_booster_that_cannot_tell_two_bins_apart_is_refused(trainer, values, blind, tmp_path):
     y = np.arange(400) % len(values)
     table = pa.table({"fine": np.zeros(400), "close": np.array(values)[y], "y": y})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = trainer.train(binned(table), params={"learning_rate": 1.0})
-    caught = [warning for warning in caught if warning.category is ct.ColtileWarning]
-    assert [(str(w.message)[:11], w.filename) for w in caught] == [("in 'close',", trainers.__file__)] * (
-        trainer.name in blind
-    )
+    model = trainer.train(binned(table), params={"learning_rate": 1.0})
     np.testing.assert_allclose(model.predict(table), y, atol=0.01)
+    model.save(tmp_path / "model")
+    for each in model, ct.load_model(tmp_path / "model"):
+        if trainer.name in blind:
+            with pytest.raises(errors.ExportError, match=r"values of 'close'.*Model\.predict"):
+                each.booster  # noqa: B018
+        else:
+            np.testing.assert_array_equal(trainer.raw(each.booster, each.booster_input(table)), each.predict(table))
+
+
+def test_close_bins_that_no_tree_parts_do_not_bar_the_booster(trainer):
+    row = np.arange(400)
+    table = pa.table({"close": 2**60 + row % 2, "x": row // 2 % 5, "y": row // 2 % 5 == 3})
+    model = trainer.train(binned(table), params={"max_depth": 2})
+    np.testing.assert_array_equal(trainer.raw(model.booster, model.booster_input(table)), model.predict(table))
+
+
+@pytest.mark.parametrize("zero_as_missing", [False, True])
+def test_booster_input_keeps_tiny_values_apart_from_zero(trainer, zero_as_missing):
+    x = np.resize([-1.0, 0.0, 1.0], 300)
+    model = trainer.train(binned(pa.table({"x": x, "y": x + 5 * (x == 0)}), zero_as_missing=zero_as_missing))
+    rows = pa.table({"x": [-1e-30, -1e-36, -1e-44, -1e-300, 0, 1e-300, 1e-44, 1e-36, 1e-30]})
+    np.testing.assert_array_equal(trainer.raw(model.booster, model.booster_input(rows)), model.predict(rows))
 
 
 def test_weights_count(trainer):
@@ -323,6 +337,7 @@ def test_bad_inputs_are_refused(trainer):
         (raw.bin(raw.fit_bins(max_bins=9)).persist(), {}, "'y' is binned"),
         (ds, {"label": "why"}, "no column 'why'"),
         (ds, {"weight": "w"}, "'w' has negative"),
+        (ds.with_columns(w=0), {"weight": "w"}, "'w' is 0 in every row of the training set"),
         (ds, {"weight": "x", "features": "x"}, "weight 'x' cannot also be a feature"),
         (nothing, {}, "training set has no rows"),
         (ds, {"evals": [nothing]}, "'valid_0' has no rows"),

@@ -68,14 +68,56 @@ def test_dart_with_early_stopping_gives_the_model_that_was_evaluated(save_best, 
     assert model.best_score == pytest.approx(min(losses))
 
 
-@pytest.mark.filterwarnings("ignore:Early stopping is not available")
-def test_lightgbms_dart_runs_to_its_last_round():
-    trainer, held_out = Trainer("lightgbm"), simple(300, seed=1)
-    params = {"boosting": "dart", "early_stopping": 2, "learning_rate": 0.8}
-    model = trainer.train(
-        binned(simple(300)), rounds=20, params=params, evals=[ct.from_arrow(held_out, device="cpu")]
-    )
-    assert (model.best_iteration, model.best_score) == (None, error_of(trainer, model, held_out))
+@pytest.mark.parametrize("order", [("train", "held"), ("held", "train"), ("other", "held")])
+@pytest.mark.parametrize("way", ["parameter", "callback", "containers"])
+def test_only_the_last_held_out_set_stops_the_training(trainer, order, way):
+    ds = binned(simple(600))
+    held = ct.from_arrow(simple(400, seed=1), device="cpu")
+    sets = {"train": ds, "held": held, "other": held.with_columns(y=-ct.col("y"))}
+    if way == "containers":
+        ds = container(trainer, ds)
+        sets = {name: ds if name == "train" else container(trainer, each, ref=ds) for name, each in sets.items()}
+
+    def run(names):
+        library, history = trainer.package, {}
+        make = library.callback.EarlyStopping if trainer.name == "xgboost" else library.early_stopping
+        keyword = "rounds" if trainer.name == "xgboost" else "stopping_rounds"
+        options = {"callbacks": [make(**{keyword: 3})]} if way == "callback" else stopping(trainer)
+        evals = [(sets[name], name) for name in names]
+        model = trainer.train(ds, rounds=200, evals=evals, evals_result=history, **options)
+        assert set(history) == set(names)
+        return model.best_iteration, model.best_score
+
+    assert run(order) == run(["held"])
+
+
+def test_a_training_set_that_stalls_does_not_stop_lightgbm():
+    trainer, table = Trainer("lightgbm"), simple(1200)
+    ds = binned(table.set_column(2, "y", pa.array(table["y"].to_numpy() > 1)))
+    train, held = ds.slice(0, 200), ds.slice(200, None)
+    params = {"metric": "binary_error", "early_stopping": 5, "learning_rate": 0.02, "min_data_per_group": 5}
+    models = [trainer.train(train, "binary", 200, params, evals=evals) for evals in ([train, held], [held])]
+    assert len({(model.best_iteration, model.best_score) for model in models}) == 1
+
+
+def test_lightgbms_dart_is_never_cut_back_to_an_earlier_round():
+    trainer, ds, dart = Trainer("lightgbm"), binned(simple(300)), {"boosting": "dart", "drop_rate": 0.5}
+
+    def stop_at(best):
+        def callback(env):
+            if env.iteration == 5:
+                raise trainer.package.EarlyStopException(best, [])
+
+        return {"callbacks": [callback]}
+
+    assert trainer.train(ds, params=dart, **stop_at(5)).best_iteration == 6
+    booster = trainer.package.train(trainer.params() | dart, container(trainer, ds), **stop_at(2))
+    for call in (
+        lambda: trainer.train(ds, params=dart, **stop_at(2)),
+        lambda: trainer.module.from_booster(booster, ds.bins),
+    ):
+        with pytest.raises(errors.ArgumentError, match="reweighed the trees of round 3"):
+            call()
 
 
 def test_monotone_constraints_land_on_the_features_that_they_name(trainer):
@@ -86,6 +128,7 @@ def test_monotone_constraints_land_on_the_features_that_they_name(trainer):
         (None, {"b": -1}),
         (["b", "c", "a"], {"b": -1, "a": 0}),
         (["b", "c", "a"], [-1, 0, 0]),
+        (["b", "c", "a"], "-1,0,0"),
     ]:
         model = trainer.train(dataset(), rounds=5, features=features, params={"monotone_constraints": constraints})
         np.testing.assert_allclose(model.predict(TABLE), theirs(MATRIX), atol=1e-5)
@@ -95,7 +138,7 @@ def test_interaction_constraints_take_names_however_they_are_spelled(trainer):
     text = "[[0,2],[1]]" if trainer.name == "xgboost" else [[0, 2], [1]]
     theirs, _ = alone(trainer, {"interaction_constraints": text}, MATRIX, TABLE["y"].to_numpy(), 5)
     table = TABLE.select(["a", "b", "c", "y"]).rename_columns(["a[0]", "b", "c", "y"])
-    for sets in ([["a[0]", "c"], ["b"]], [["a%5B0%5D", "c"], ["b"]], [[0, 2], [1]]):
+    for sets in ([["a[0]", "c"], ["b"]], [["a%5B0%5D", "c"], ["b"]], [[0, 2], [1]], "[0,2],[1]", "[[0,2],[1]]"):
         model = trainer.train(binned(table), rounds=5, params={"interaction_constraints": sets})
         np.testing.assert_allclose(model.predict(table), theirs(MATRIX), atol=1e-5)
 
@@ -109,6 +152,9 @@ def test_lightgbms_penalties_take_names(params):
 def test_bad_constraints_are_refused(trainer):
     for params, message in [
         ({"monotone_constraints": {"tree": 1}}, "categories have no order"),
+        ({"monotone_constraints": "(0,1)"}, "categories have no order"),
+        ({"monotone_constraints": "up"}, "dict of directions"),
+        ({"interaction_constraints": "[[0, 2]]"}, "there are 2"),
         ({"monotone_constraints": {"x": 2}}, "must be -1, 0 or 1"),
         ({"monotone_constraints": [0, 0, 1]}, "3 values for 2 features"),
         ({"interaction_constraints": ["x", "tree"]}, "list of lists"),
@@ -239,18 +285,40 @@ def test_from_booster_keeps_the_best_round_and_takes_classes_and_offset(trainer)
     expected = trainer.train(train, "binary", 50, label="class", offset="offset", evals=[test], **stopping(trainer))
     assert (model.best_iteration, model.best_score) == (expected.best_iteration, pytest.approx(expected.best_score))
     assert model.classes.tolist() == ["no", "yes"]
-    with pytest.warns(ct.ColtileWarning, match=r"built with offset=\['offset'\]"):
-        trainer.module.from_booster(booster, ds.bins)
     np.testing.assert_allclose(model.predict(TABLE), expected.predict(TABLE), atol=1e-6)
+    for wrong in {"offset": []}, {"classes": ["a", "b", "c"]}:
+        with pytest.raises(errors.ArgumentError, match="trained with"):
+            trainer.module.from_booster(booster, ds.bins, **wrong)
 
 
-def test_from_booster_warns_of_a_dart_that_went_past_its_best_round():
+def test_a_booster_keeps_the_offset_of_a_container_that_is_gone(trainer, tmp_path):
+    table = TABLE.rename_columns({"offset": "log [years]: 100%"})
+    ds, offset = dataset(table), "log [years]: 100%"
+    booster = trainer.package.train(trainer.params(), container(trainer, ds, offset=offset), 12)
+    plain = trainer.package.train(trainer.params(), container(trainer, ds), 12)
+    model = trainer.module.from_booster(trainer.reloaded(booster, tmp_path), ds.bins)
+    expected = trainer.train(ds, offset=offset)
+    np.testing.assert_allclose(model.predict(table), expected.predict(table), atol=1e-6)
+    np.testing.assert_allclose(
+        model.predict(table, contribs=True), expected.predict(table, contribs=True), atol=1e-5
+    )
+    np.testing.assert_allclose(
+        trainer.module.from_booster(plain, ds.bins).predict(table), trainer.train(ds).predict(table), atol=1e-6
+    )
+    if trainer.name == "xgboost":
+        more = trainer.train(container(trainer, ds, offset=offset), rounds=1, xgb_model=model)
+        assert more.booster.feature_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("save_best", [False, True])
+def test_from_booster_refuses_a_dart_that_went_past_its_best_round(save_best):
     trainer, ds = Trainer("xgboost"), binned(simple(300))
     first = container(trainer, ds)
     evals = [(container(trainer, ct.from_arrow(simple(300, seed=1), device="cpu"), ref=first), "a")]
-    params = trainer.params() | {"booster": "dart", "rate_drop": 0.3, "learning_rate": 0.8}
-    booster = trainer.package.train(params, first, 60, evals=evals, verbose_eval=False, early_stopping_rounds=3)
-    with pytest.warns(ct.ColtileWarning, match="reweighed"):
+    params = trainer.params() | {"booster": "dart", "rate_drop": 0.3, "one_drop": 1, "learning_rate": 0.8}
+    callbacks = [trainer.package.callback.EarlyStopping(rounds=3, save_best=save_best)]
+    booster = trainer.package.train(params, first, 60, evals=evals, verbose_eval=False, callbacks=callbacks)
+    with pytest.raises(errors.ArgumentError, match="reweighed"):
         trainer.module.from_booster(booster, ds.bins)
 
 

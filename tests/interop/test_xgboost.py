@@ -109,6 +109,85 @@ def test_the_booster_explains_and_dumps_in_raw_units():
     np.testing.assert_array_equal(pickle.loads(pickled).predict(rows), booster.predict(rows))
 
 
+def test_a_cut_at_minus_infinity_parts_missing_from_present():
+    matrix, _ = sample()
+    ds = dataset(matrix, np.isnan(matrix[:, 0]))
+    booster = xgboost.train(PARAMS | {"max_depth": 1}, ctx.dmatrix(ds, label="y"), 1)
+    document = json.loads(booster.save_raw("json"))
+    (tree,) = document["learner"]["gradient_booster"]["model"]["trees"]
+    # As a GPU writes the same split from 3.3 on.
+    _, present, missing = tree["split_conditions"]
+    tree |= {"split_conditions": [-np.inf, missing, present], "default_left": [1, 0, 0]}
+    model = ctx.from_booster(xgboost.Booster(model_file=bytearray(json.dumps(document).encode())), ds.bins)
+    rows = np.array([[value, 0, 0] for value in (np.nan, -np.inf, 0, 29, np.inf)])
+    expected = booster.inplace_predict(np.where(np.isnan(rows), np.nan, 0))
+    np.testing.assert_array_equal(model.predict(pa.table(dict(zip("abc", rows.T, strict=True)))), expected)
+    np.testing.assert_array_equal(model.booster.inplace_predict(rows), expected)
+
+
+@pytest.mark.parametrize("alpha", [0.2, [0.2, 0.8]])
+def test_expectiles_need_a_release_that_has_them(alpha, tmp_path):
+    (matrix, y), params = sample(), {"objective": "reg:expectileerror", "expectile_alpha": alpha}
+    ds = dataset(matrix, y)
+    if xgboost.__version__.startswith("3.2."):
+        with pytest.raises(errors.ArgumentError, match=r"needs XGBoost 3\.3"):
+            train(ds, params)
+        return
+    train(ds, params).save(tmp_path / "model")
+    theirs = xgboost.train(PARAMS | params, xgboost.QuantileDMatrix(matrix, y, nthread=1), 5)
+    np.testing.assert_allclose(
+        ct.load_model(tmp_path / "model").predict(ds), theirs.inplace_predict(matrix), rtol=1e-5
+    )
+
+
+def survival(device="cpu"):
+    matrix, y = sample()
+    lower = np.exp(y / 5)
+    upper = np.choose(np.arange(ROWS) % 3, [lower, 2 * lower, np.inf])
+    table = pa.table({**dict(zip("abc", matrix.T, strict=True)), "lower": lower, "upper": upper})
+    ds = ct.from_arrow(table, device=device, partition_rows=700)
+    theirs = xgboost.QuantileDMatrix(matrix, label_lower_bound=lower, label_upper_bound=upper, nthread=1)
+    return ds.bin(ds.fit_bins(["a", "b", "c"])), theirs
+
+
+@pytest.mark.parametrize("external_memory", [False, True])
+def test_survival_takes_two_bounds(device, external_memory):
+    (ds, matrix), history = survival(device), {}
+    params = PARAMS | {"objective": "survival:aft", "aft_loss_distribution": "logistic"}
+    options = {"num_boost_round": 5, "verbose_eval": False}
+    theirs = xgboost.train(params, matrix, evals=[(matrix, "a")], evals_result=history, **options)
+    model = ctx.train(params, ds, label=["lower", "upper"], evals=[ds], external_memory=external_memory, **options)
+    np.testing.assert_allclose(model.predict(ds), theirs.predict(matrix), rtol=1e-4)
+    assert model.best_score == pytest.approx(history["a"]["aft-nloglik"][-1], rel=1e-5)
+
+
+def test_early_stopping_seeks_the_highest_accuracy_of_intervals():
+    (ds, _), history = survival(), {}
+    params = PARAMS | {"objective": "survival:aft", "eval_metric": "interval-regression-accuracy"}
+    options = {"evals": [ds], "evals_result": history, "early_stopping_rounds": 3, "verbose_eval": False}
+    model = ctx.train(params, ds, label=["lower", "upper"], **options)
+    assert model.best_score == pytest.approx(max(history["valid_0"]["interval-regression-accuracy"]))
+
+
+def test_bad_bounds_are_refused():
+    ds, _ = survival()
+    for data, label, message in [
+        (ds, "lower", r"label=\[lower, upper\]"),
+        (ds.with_columns(upper=ct.col("lower") / 2), ["lower", "upper"], "0 <= 'lower' <= 'upper'"),
+        (ds.with_columns(lower=-ct.col("lower")), ["lower", "upper"], "0 <= 'lower' <= 'upper'"),
+        (ds, ["upper", "lower"], "'upper' has values that are NaN or infinite"),
+    ]:
+        with pytest.raises(errors.ArgumentError, match=message):
+            ctx.train({"objective": "survival:aft"}, data, label=label)
+
+
+def test_dropout_needs_no_other_booster():
+    ds = dataset(*sample())
+    dropped, dart = (train(ds, {"rate_drop": 0.5, **more}).predict(ds) for more in ({}, {"booster": "dart"}))
+    np.testing.assert_array_equal(dropped, dart)
+    assert np.abs(dropped - train(ds).predict(ds)).max() > 0.1
+
+
 def test_external_memory_gives_the_same_model_and_cleans_up(device, tmp_path):
     ds = dataset(*sample(), device, categorical="c")
     matrix = ctx.dmatrix(ds, label="y", external_memory=tmp_path)

@@ -233,8 +233,7 @@ def test_models_on_merged_and_other_labels(tmp_path, trainer, merge):
     ds = labelled()
     binned = ds.bin(ds.fit_bins(["text", "kind", "size"], categorical="kind", other=True, max_categories=40))
     coarse = binned.bin(binned.histogram(weights="y").merge_bins("y", min_share=0.01)) if merge else binned
-    with pytest.warns(ColtileWarning, match="booster_input"):
-        interop.train({}, coarse, label="y", num_boost_round=5).save(tmp_path / "model")
+    interop.train({}, coarse, label="y", num_boost_round=5).save(tmp_path / "model")
     model, frame = ct.load_model(tmp_path / "model"), ds.to_arrow().to_pandas()
     scores = model.predict(coarse)
     assert len(np.unique(scores)) > 10

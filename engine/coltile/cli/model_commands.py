@@ -34,7 +34,7 @@ _MODEL, _VALIDATION = "The model", "Validation"
 
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="The model's file.")]
 Name = str | None
-Trainer = Literal["xgboost", "lightgbm", "catboost"]
+Trainer = Literal["xgboost", "lightgbm", "catboost"] | None
 Task = Literal["binary", "multiclass", "regression", "ranking"] | None
 
 
@@ -48,7 +48,7 @@ def train(
     offset: Annotated[Name, flag("--offset", "NAME", "A column to add to the margin.")] = None,
     skip_unlabelled: Annotated[bool, flag("--skip-unlabelled", None, "Leave out rows without a label.")] = False,
     overwrite: Annotated[bool, flag("--overwrite", None, "Replace the file at MODEL.")] = False,
-    trainer: Annotated[Trainer, flag("--trainer", None, "By default xgboost.", _MODEL)] = "xgboost",
+    trainer: Annotated[Trainer, flag("--trainer", None, "By default the first that is installed.", _MODEL)] = None,
     task: Annotated[Task, flag("--task", None, "By default what the label looks like.", _MODEL)] = None,
     params: Annotated[Names, flag("--param", "NAME=VALUE", "For the trainer. Repeatable.", _MODEL)] = None,
     rounds: Annotated[int, flag("--rounds", "N", "The rounds of boosting (100).", _MODEL)] = 100,
@@ -60,6 +60,9 @@ def train(
     patience: Annotated[
         int | None, flag("--early-stop", "N", "Stop after N rounds without a gain.", _VALIDATION)
     ] = None,
+    open_ports: Annotated[
+        bool, flag("--open-ports", None, "Train across workers even on a loopback or TLS cluster.", _MODEL)
+    ] = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
     device: Device = "auto",
@@ -74,7 +77,12 @@ def train(
             raise typer.BadParameter(f"{name} must be at least 1, not {value}")
     if folds and folds < (least := 1 if fold_time else 2):
         raise typer.BadParameter(f"--folds must be 0 or at least {least}, not {folds}")
-    given = dict(map(_parameter, params or ()))
+    if open_ports and scheduler is None and workers is None:
+        raise typer.BadParameter("--open-ports is for a cluster: add --scheduler or --workers")
+    given: dict[str, Any] = {}
+    for name, value in map(_parameter, params or ()):
+        if given.setdefault(name, value) != value:
+            raise typer.BadParameter(f"--param {name} is given twice: several values go in one JSON list")
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli import training
@@ -87,7 +95,7 @@ def train(
         features=features or [],
         roles={"weight": weight, "group": group, "offset": offset},
         skip_unlabelled=skip_unlabelled,
-        trainer=trainer,
+        trainer=trainer or training.installed_trainer(),
         task=task,
         params=given,
         rounds=rounds,
@@ -97,6 +105,7 @@ def train(
         fold_key=fold_key,
         fold_time=fold_time,
         seed=seed,
+        open_ports=open_ports,
     )
     training.train(request, site)
 

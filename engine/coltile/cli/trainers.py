@@ -1,5 +1,6 @@
 """How `coltile train` says a task, a seed and early stopping to each trainer."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,9 @@ class Trainer:
     first_round: int = 0
     ranking_depth: str | None = None
     """The parameter that says how many rows of a query count, where the metric's name does not."""
+    spans_workers: bool = True
+    chosen: Callable[[str], Options] = lambda text: {}
+    """From a saved model, the parameters that the trainer chose by the number of rounds."""
 
     @property
     def objective_names(self) -> frozenset[str]:
@@ -40,6 +44,9 @@ class Trainer:
     def params(self, task: str | None, seed: int, given: Mapping[str, Any]) -> Options:
         """Those that were given, and ours where those have it under none of its names."""
         checked(given, [Reserved(names, f"pass {flag}") for flag, names in _OF_FLAGS.items()])
+        checked(
+            given, [Reserved(self.seed, "--seed sets it too, so leave one of them out", (seed,), unless=not seed)]
+        )
         ours = [(self.seed, seed), self.quiet]
         if task is not None:
             ours += zip((self.objective, self.metric), self.tasks[task], strict=True)
@@ -48,6 +55,10 @@ class Trainer:
         return {names.split()[0]: value for names, value in ours if given.keys().isdisjoint(names.split())} | dict(
             given
         )
+
+
+def _catboost_rate(text: str) -> Options:
+    return {"learning_rate": json.loads(text)["model_info"]["params"]["boosting_options"]["learning_rate"]}
 
 
 TRAINERS = {
@@ -91,5 +102,7 @@ TRAINERS = {
         seed="random_seed random_state",
         quiet=("logging_level verbose silent", "Silent"),
         stopping=lambda patience: ({"use_best_model": patience is not None}, {"early_stopping_rounds": patience}),
+        spans_workers=False,
+        chosen=_catboost_rate,
     ),
 }

@@ -3,6 +3,7 @@
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from coltile.cli.sites import Site
 from coltile.cli.sources import flag_names
 from coltile.cli.trainers import TRAINERS
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, DestinationExistsError, StorageError
+from coltile.errors import ArgumentError, DependencyError, DestinationExistsError, StorageError
 from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.model import BaseModel
+from coltile.interop.training.model import BaseModel, trained_by
 from coltile.interop.training.model_file import is_model_file, local_path
 from coltile.interop.training.survey import survey
 from coltile.interop.training.task import TRAINING_SET
@@ -50,12 +51,23 @@ class Request:
     fold_key: str | None
     fold_time: str | None
     seed: int
+    open_ports: bool
 
 
 class _Fit(NamedTuple):
     model: BaseModel
     rounds: int
     metric: str | None
+
+
+def installed_trainer() -> str:
+    for name in TRAINERS:
+        with suppress(DependencyError):
+            import_module(f"coltile.interop.{name}")
+            return name
+    raise DependencyError(
+        f'this needs one of {", ".join(TRAINERS)}: run pip install ".[lightgbm]" in a checkout of coltile'
+    )
 
 
 def train(request: Request, site: Site) -> None:
@@ -119,6 +131,8 @@ class _Training:
         own_objective = not self._trainer.objective_names.isdisjoint(request.params)
         if own_objective and request.task is not None:
             raise ArgumentError("--task chooses the objective, and so does a --param: leave one of them out")
+        if request.open_ports and not self._trainer.spans_workers:
+            raise ArgumentError(f"{request.trainer} always trains in one process: leave --open-ports out")
         task = None if own_objective else request.task or _task_of(ds, inputs)
         self._params = self._trainer.params(task, request.seed, request.params)
         self.objective = import_module(f"coltile.interop.{request.trainer}.parameters").objective_of(self._params)
@@ -126,6 +140,7 @@ class _Training:
     def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> _Fit:
         request, history = self._request, dict[str, Any]()
         params, options = self._trainer.stopping(None if held_out is None else request.patience)
+        options |= {"open_ports": True} if request.open_ports else {}
         model: BaseModel = import_module(f"coltile.interop.{request.trainer}").train(
             self._params | params,
             ds,
@@ -140,6 +155,12 @@ class _Training:
         if model.best_iteration is not None:
             rounds = model.best_iteration + 1 - self._trainer.first_round
         return _Fit(model, rounds, _metric_of(model.best_score, history.get("held", {})))
+
+    def keep_choices(self, model: BaseModel) -> None:
+        """Make later fits of fewer rounds begin as this model did."""
+        trained = trained_by(self._request.trainer, model)
+        if trained is not None and "eta" not in self._params:
+            self._params = self._trainer.chosen(trained.text) | self._params
 
 
 def _metric_of(score: float | None, history: Mapping[str, Sequence[float]]) -> str | None:
@@ -176,6 +197,8 @@ def _cross_validate(training: _Training, ds: Dataset, request: Request) -> int:
         typer.echo(f"fold {number}: {_result(fit)}")
         scores += [] if fit.model.best_score is None else [fit.model.best_score]
         rounds.append(fit.rounds)
+    if request.patience is not None:
+        training.keep_choices(fit.model)
     if len(scores) > 1:
         typer.echo(
             f"mean: {escaped(fit.metric or '')} {np.mean(scores):.5g}, deviation {np.std(scores, ddof=1):.2g}"

@@ -83,23 +83,28 @@ class Mesh:
 @contextmanager
 def joined_mesh(rank: int, size: int, token: bytes, meet: Meet) -> Iterator[Mesh]:
     """Meet the others and connect. Each listens where its worker does, and admits only those that have `token`."""
-    host, peers = host_of(get_worker().address), dict[int, socket.socket]()
     with ExitStack() as stack:
-        family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-        with socket.create_server((host, 0), family=family, backlog=size + 128) as listener:
-            addresses = meet((host, listener.getsockname()[1]))
-            for other in range(rank):
-                peers[other] = stack.enter_context(_connect(*addresses[other]))
-                peers[other].sendall(token + rank.to_bytes(_RANK_BYTES))
-            listener.settimeout(_WATCH_SECONDS)
-            while len(peers) < size - 1:
-                stop_if_cancelled()
-                if (admitted := _admit(listener, token)) is not None:
-                    peers[admitted[0]] = stack.enter_context(admitted[1])
+        peers = _connect_all(rank, size, token, meet, stack) if size > 1 else {}
         for peer in peers.values():
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.setblocking(False)
         yield Mesh(rank, peers, stack.enter_context(selectors.DefaultSelector()))
+
+
+def _connect_all(rank: int, size: int, token: bytes, meet: Meet, stack: ExitStack) -> dict[int, socket.socket]:
+    host, peers = host_of(get_worker().address), dict[int, socket.socket]()
+    family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
+    with socket.create_server((host, 0), family=family, backlog=size + 128) as listener:
+        addresses = meet((host, listener.getsockname()[1]))
+        for other in range(rank):
+            peers[other] = stack.enter_context(_connect(*addresses[other]))
+            peers[other].sendall(token + rank.to_bytes(_RANK_BYTES))
+        listener.settimeout(_WATCH_SECONDS)
+        while len(peers) < size - 1:
+            stop_if_cancelled()
+            if (admitted := _admit(listener, token)) is not None:
+                peers[admitted[0]] = stack.enter_context(admitted[1])
+    return peers
 
 
 def _connect(host: str, port: int) -> socket.socket:

@@ -33,6 +33,11 @@ def enclosing_worker() -> Any:
     return None
 
 
+def scratch_folder() -> str | None:
+    """Where temporary files go: None for TMPDIR, or a worker's folder, which Dask clears after a kill."""
+    return None if (worker := enclosing_worker()) is None else str(worker.local_directory)
+
+
 def _note_inherited_client() -> None:
     # Half-imported, the package has no client yet.
     if client_class := getattr(sys.modules.get("distributed"), "Client", None):

@@ -4,7 +4,7 @@ A node's set is the side of its split that missing values do not take. A code pa
 and so is read as missing. The kernels check no bounds, so all that could lead one astray is refused here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,27 @@ from coltile.kernels.protocol import CHILD, COUNT, FEATURE, FIRST, Trees
 
 LEAF = -1
 _MAX_INDEX = 2**31 - 1
+_MAX_DEPTH = 4096
+"""The trainers explain a tree by recursion, in memory that grows with the square of its depth."""
 
 Numbers = NDArray[Any]
 
 
 class Inexpressible(Exception):
     """A model has something that a forest over codes cannot say, so its trainer has to score it."""
+
+
+def require(condition: object, problem: str) -> None:
+    """For the readers of saved models."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def checked_outputs(count: int, allowed: Container[int], reached: Iterable[int]) -> int:
+    """Before anything of that size is made. `reached` has the outputs that some tree adds to."""
+    require(count in allowed, f"its classes and offsets do not allow {count:,} outputs")
+    require(len(set(reached)) in (0, count), f"not all of its {count:,} outputs have a tree")
+    return count
 
 
 class Tree(NamedTuple):
@@ -91,6 +106,8 @@ def _check(tree: Tree, outputs: int) -> None:
     size, is_split = len(tree.left), tree.left != LEAF
     if not size or any(len(array) != size for array in tree.arrays):
         raise ValueError("the arrays of a tree differ in length")
+    require([array.ndim for array in tree.arrays] == [1, 1, 1, 1, 1, 2], "a tree has nested arrays")
+    require(not np.isnan(tree.last_left[is_split]).any(), "a threshold of a tree is no number")
     children = np.concatenate([tree.left[is_split], tree.right[is_split]])
     # With at most one parent for each node and none for the root, no path from the root can come round.
     if ((children <= 0) | (children >= size)).any() or np.bincount(children).max(initial=0) > 1:
@@ -104,6 +121,7 @@ def _level_order(roots: Numbers, is_split: Numbers, outside: Numbers, inside: Nu
     levels = [roots]
     while len(parents := levels[-1][is_split[levels[-1]]]):
         levels.append(np.stack([outside[parents], inside[parents]], axis=1).reshape(-1))
+        require(len(levels) <= _MAX_DEPTH, f"a tree has more than {_MAX_DEPTH:,} levels")
     return np.concatenate(levels)
 
 

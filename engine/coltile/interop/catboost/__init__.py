@@ -1,7 +1,7 @@
 """Train CatBoost on a Dataset's codes, and get back a model in raw units."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -10,22 +10,36 @@ from numpy.typing import NDArray
 
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.catboost.container import REJECTED, build_pool, cb, check_bins, host_codes, pd, pool_of
-from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS, checked_params, objective_of
+from coltile.interop.catboost.container import (
+    REJECTED,
+    build_pool,
+    cb,
+    check_bins,
+    footprint,
+    host_codes,
+    pd,
+    pool_of,
+)
+from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS, checked_params, objective_of, stops_early
 from coltile.interop.catboost.training import boost, trained_of
 from coltile.interop.catboost.trees import (
     LEAST_VALUE,
     booster_of,
     check_splits_on_codes,
     raw_json,
-    warn_where_inexact,
 )
+from coltile.interop.forests import reading_trees
 from coltile.interop.forests.catboost import link_of, spelled_labels
-from coltile.interop.training.classes import as_classes
-from coltile.interop.training.containers import build_container, inputs_of, shared_inputs
-from coltile.interop.training.inputs import Evals, Inputs, Names, named_evals
+from coltile.interop.training.containers import (
+    booster_inputs,
+    build_container,
+    fitting_its_outputs,
+    inputs_of,
+    shared_inputs,
+)
+from coltile.interop.training.inputs import Evals, Inputs, Names, named_evals, watched_last
+from coltile.interop.training.memory import check_fits_here
 from coltile.interop.training.model import BaseModel, Score, trained_by
-from coltile.interop.training.names import booster_bins
 from coltile.interop.training.parameters import checked, refuse_unknown_arguments
 from coltile.interop.training.scorers import by_rows
 from coltile.interop.training.survey import Rows
@@ -34,7 +48,6 @@ from coltile.interop.training.task import check_continues, prepare
 from coltile.kernels import backend_for
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
-from coltile.types.schema import as_names
 
 __all__ = ["Model", "from_booster", "load", "pool", "train"]
 
@@ -47,8 +60,9 @@ class Model(BaseModel):
 
     @cached_property
     def booster(self) -> Any:
-        """An ordinary `catboost.CatBoost` with borders in raw units. Changing it does not change this Model."""
-        return booster_of(raw_json(self._trained.text, self.bins))
+        """An ordinary `catboost.CatBoost` with borders in raw units. Refused if it would score differently."""
+        with reading_trees("catboost"):
+            return booster_of(raw_json(self._trained.text, self.bins))
 
     def booster_input(self, frame: Any) -> Any:
         """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
@@ -113,27 +127,24 @@ def pool(
     label, or one with `classes`, becomes its position among the sorted classes. For an evaluation set, pass the
     training pool as `ref`.
     """
-    if (like := inputs_of(ref)) is None and ref is not None:
-        raise ArgumentError("ref must be a Pool that pool() returned")
 
-    def build(rows: Rows, inputs: Inputs) -> Any:
+    def build(rows: Rows, inputs: Inputs, offsets: Sequence[str]) -> Any:
         check_bins(inputs.bins)
-        return build_pool(rows.reading(), inputs, quantize=ref is None)
+        check_fits_here(footprint(inputs.bins, 0), [rows])
+        return build_pool(rows.reading(), inputs, quantize=ref is None, recorded=offsets)
 
-    return build_container(build, ds, label, weight, features, group, offset, classes, like)
+    return build_container(build, ds, label, weight, features, group, offset, classes, ref)
 
 
 def from_booster(
     booster: Any, bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
 ) -> Model:
-    """The Model of a `CatBoost` that was trained on `pool()`. Pass the `classes` and `offset` that it had."""
+    """The Model of a `CatBoost` that was trained on `pool()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, cb.CatBoost) or not booster.is_fitted():
         raise ArgumentError(f"from_booster() takes a trained catboost.CatBoost, not this {type(booster).__name__}")
-    bins, offsets = booster_bins(booster.feature_names_, bins, REJECTED), as_names(offset or ())
-    check_splits_on_codes(booster, bins)
-    warn_where_inexact(bins)
-    inputs = Inputs(bins, (), offsets=offsets, classes=None if classes is None else as_classes(classes))
-    return Model(trained_of(booster, inputs, {}))
+    inputs = booster_inputs(booster.feature_names_, REJECTED, bins, classes, offset)
+    check_splits_on_codes(booster, inputs.bins)
+    return Model(fitting_its_outputs(trained_of(booster, inputs, {})))
 
 
 def train(
@@ -158,14 +169,21 @@ def train(
     refuse_unknown_arguments(kwargs, cb.train, train, RESERVED_ARGUMENTS)
     named = named_evals(evals)
     inputs = inputs_of(ds) or Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
-    params, earlier = checked_params(params, inputs), None
+    params, earlier = checked_params(params, kwargs, inputs), None
+    if params.get("eval_fraction"):
+        if named:
+            raise ArgumentError("eval_fraction makes an evaluation set of its own: pass either it or evals")
+    elif stops_early(params, kwargs) or (named and params.get("use_best_model", True)):
+        named = watched_last(named, ds)
     check_bins(inputs.bins)
     if (model := kwargs.get("init_model")) is not None:
         earlier = check_continues("init_model", trained_by("catboost", model), inputs)
+        if inputs.offsets:
+            raise ArgumentError("CatBoost cannot continue a model that has an offset: train it anew")
         kwargs["init_model"] = booster_of(earlier.text)
-    warn_where_inexact(inputs.bins)
     if isinstance(ds, Dataset):
         task = prepare(inputs, objective_of(params), ds, named, earlier)
+        check_fits_here(footprint(inputs.bins, task.outputs), task.sets)
         inputs, ds = task.inputs, build_pool(task.train.reading(), task.inputs, quantize=earlier is None)
         named = {name: build_pool(rows.reading(), inputs, quantize=False) for name, rows in task.evals.items()}
     else:

@@ -1,7 +1,7 @@
 """Build a CatBoost Pool that has exactly our bins."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from coltile.errors.extras import optional_module
 from coltile.interop.forests.catboost import spelled_labels
 from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.names import trainer_names
+from coltile.interop.training.memory import Footprint
+from coltile.interop.training.names import trainer_names, with_offsets
+from coltile.interop.training.queries import query_weights
 from coltile.interop.training.survey import Reading
 from coltile.kernels import backend_for
 from coltile.table.batch import Batch
@@ -43,6 +45,12 @@ def temporary_file() -> Iterator[Path]:
     """CatBoost takes borders, and reads and writes JSON models, only by way of files."""
     with tempfile.TemporaryDirectory(prefix="coltile-") as folder:
         yield Path(folder, "file")
+
+
+def footprint(bins: Bins, outputs: int) -> Footprint:
+    code_bytes = 2.4 * sum(feature.dtype.itemsize for feature in bins.values())
+    counter_bytes = 20 * sum(feature.categorical for feature in bins.values())
+    return Footprint("CatBoost", 85 + 72 * outputs + code_bytes + counter_bytes, 25 * outputs + code_bytes)
 
 
 def check_bins(bins: Bins) -> None:
@@ -78,16 +86,26 @@ def every_label(bins: Bins) -> Any:
     return pool_of({name: rows % feature.num_codes for name, feature in bins.items()}, bins)
 
 
-def build_pool(reading: Reading, inputs: Inputs, quantize: bool) -> Any:
-    """An evaluation set is not quantized: CatBoost does that in the training, with the training set's borders."""
+def build_pool(reading: Reading, inputs: Inputs, quantize: bool, recorded: Sequence[str] = ()) -> Any:
+    """An evaluation set is not quantized: CatBoost does that in the training, with the training set's borders.
+
+    `recorded` are the offsets for its feature names to record.
+    """
     codes, targets = _read(reading, inputs)
     if inputs.classes is not None:
         targets["label"] = targets["label"].astype(np.int32)
+    if inputs.bounds:
+        targets["label"][np.isinf(targets["label"])] = -1
     if "offset" in targets:
         targets["baseline"] = targets.pop("offset").reshape(reading.rows, -1)
     if reading.queries is not None:
         targets["group_id"] = np.repeat(np.arange(len(reading.queries)), reading.queries)
+        if "weight" in targets and query_weights(targets["weight"], reading.queries) is not None:
+            # Pairwise losses and the metrics of rankings go only by these.
+            targets["group_weight"] = targets.pop("weight")
     pool = pool_of(codes, inputs.bins, **targets)
+    pool.set_feature_names(with_offsets(pool.get_feature_names(), recorded))
+    pool.coltile_weighs_rows = "weight" in targets
     pool.coltile_borders = _borders(codes, inputs.bins)
     if quantize:
         with given_borders(pool) as options:

@@ -6,9 +6,10 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import REJECTED, cb
-from coltile.interop.training.classes import Objective
+from coltile.interop.catboost.metrics import check_metrics, loss_of
+from coltile.interop.training.classes import SOFTMAX, Objective
 from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, refuse_unknown
+from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 
 _RANKINGS = (
     "GroupQuantile LambdaMart PairLogit PairLogitPairwise QueryCrossEntropy QueryRMSE QuerySoftMax "
@@ -30,15 +31,24 @@ _RESERVED = (
     Reserved("ignored_features", "name the others as features="),
     Reserved("fixed_binary_splits", "its features would need a single border"),
 )
+_MAIN_NAMES = {"objective": "loss_function"} | dict.fromkeys(
+    ("n_estimators", "num_boost_round", "num_trees"), "iterations"
+)
+_STOPPING = ("best_model_min_trees", "early_stopping_rounds", "od_pval", "od_type", "od_wait", "use_best_model")
 RESERVED_ARGUMENTS = (Reserved("eval_set", "pass evals=[(ds, name)]"), Reserved("pool dtrain", "pass it as ds"))
 
 
-def checked_params(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     """The parameters to train with. CatBoost writes no logs into the current folder unless it is asked to."""
-    params = checked(params, _RESERVED)
+    params = checked(params, _RESERVED, _MAIN_NAMES)
+    # CatBoost would prefer the argument to the parameter.
+    for name in "iterations", "num_boost_round":
+        checked({**params, name: options.get(name, params.get(name))}, (), _MAIN_NAMES)
     kinds = cb.CatBoostClassifier, cb.CatBoostRegressor, cb.CatBoostRanker
     known = {name for kind in kinds for name in inspect.signature(kind).parameters}
     refuse_unknown(params, known, "parameter of CatBoost", _RESERVED)
+    checked(params, _idle(params))
+    check_metrics(params)
     if len(inputs.labels) > 1 and (name := objective_of(params).name) not in _OF_SEVERAL_LABELS:
         raise ArgumentError(
             f"loss_function={name!r} takes one label: for several, choose MultiRMSE or MultiLogloss"
@@ -50,10 +60,37 @@ def checked_params(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
         if option in params
     }
     if (option := "monotone_constraints") in params:
-        spelled[option] = features.monotone(option, params[option])
+        spelled[option] = features.monotone(option, params[option], objective_of(params))
+        if any(spelled[option]) and any(feature.categorical for feature in inputs.bins.values()):
+            unconstrained = "a counter that combines categories with a constrained feature is not monotone"
+            params = {"max_ctr_complexity": 1} | checked(
+                params, [Reserved("max_ctr_complexity", unconstrained, (1,))]
+            )
     params |= {option: each if isinstance(each, str) else list(each) for option, each in spelled.items()}
     writes = "train_dir" in params or bool(params.get("save_snapshot"))
     return {"allow_writing_files": writes, **params}
+
+
+def _idle(params: Mapping[str, Any]) -> list[Reserved]:
+    """What would do nothing in this training. CatBoost refuses further such parameters itself."""
+    # A loss of the user's own can have class weights too.
+    used = [objective_of(params).name if isinstance(loss_of(params), str) else "Logloss"]
+    grows_by_leaf = params.get("grow_policy") in ("Depthwise", "Lossguide")
+    leaves = "symmetric trees have no such limit, so choose another grow_policy"
+    by_default = params.get("task_type") == "GPU" or objective_of(params).name.startswith("Multi")
+    bayesian = params.get("bootstrap_type", "Bayesian" if by_default else "MVS") == "Bayesian"
+    return [
+        Reserved("min_data_in_leaf min_child_samples", leaves, (1,), unless=grows_by_leaf),
+        Reserved("bagging_temperature", "it needs bootstrap_type='Bayesian'", unless=bayesian),
+        only_for("class_weights auto_class_weights", "Logloss MultiClass MultiClassOneVsAll", used, "None"),
+        only_for("scale_pos_weight", "Logloss", used),
+        Reserved("model_shrink_mode", "it needs a model_shrink_rate", unless="model_shrink_rate" in params),
+    ]
+
+
+def stops_early(params: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    """Whether the parameters ask for an evaluation set to choose the model's last round."""
+    return any(params.get(name) or options.get(name) for name in _STOPPING)
 
 
 def weights_by_position(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
@@ -69,13 +106,13 @@ def weights_by_position(params: Mapping[str, Any], inputs: Inputs) -> dict[str, 
 
 
 def objective_of(params: Mapping[str, Any]) -> Objective:
-    loss = params.get("objective", params.get("loss_function", "RMSE"))
+    loss = loss_of(params)
     name, _, options = loss.partition(":") if isinstance(loss, str) else (type(loss).__name__, "", "")
     if name in ("Logloss", "Focal", "MultiLogloss", "CrossEntropy", "MultiCrossEntropy"):
         return Objective(name, "binary", soft=name.endswith("CrossEntropy"))
     if name in ("MultiClass", "MultiClassOneVsAll"):
-        return Objective(name, "multiclass")
+        return Objective(name, "multiclass", breaks_constraints=SOFTMAX * (name == "MultiClass"))
     if name in _RANKINGS.split():
         return Objective(name, "ranking")
     outputs = {"MultiQuantile": options.count(",") + 1, "RMSEWithUncertainty": 2}
-    return Objective(name, "other", outputs.get(name))
+    return Objective(name, "other", outputs.get(name), bounds=name == "SurvivalAft")

@@ -6,10 +6,19 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import cb, given_borders
-from coltile.interop.catboost.parameters import weights_by_position
+from coltile.interop.catboost.metrics import (
+    eval_metric_of,
+    loss_of,
+    name_of,
+    weighting,
+    with_option,
+    without_option,
+)
+from coltile.interop.catboost.parameters import objective_of, weights_by_position
 from coltile.interop.catboost.trees import text_of
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
+from coltile.interop.training.names import without_offsets
 from coltile.interop.training.task import Outcome, evaluation_set
 
 
@@ -21,10 +30,18 @@ def boost(
             raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
     if options.get("init_model") is not None and pool.is_quantized() and pool.get_cat_feature_indices():
         raise ArgumentError("init_model has to score the rows' categories, which a pool has lost: pass the Dataset")
+    if pool.coltile_weighs_rows and (loss := objective_of(params).name).startswith(("YetiRank", "PairLogit")):
+        raise ArgumentError(f"{loss} weighs whole queries: give all rows of one {inputs.group!r} the same weight")
     params = weights_by_position(params, inputs)
+    names = ["validation"] if params.get("eval_fraction") else list(evals)
+    if (option := weighting(params, inputs.weight is not None) if names else None) is not None:
+        params["eval_metric"] = with_option(eval_metric_of(params), option)
     with given_borders(pool) as borders:
         booster = cb.train(pool, {**params, **borders}, eval_set=list(evals.values()) or None, **options)
-    history = dict(zip(evals, _of_evaluation_sets(booster.get_evals_result()), strict=True))
+    histories = [
+        without_option(each, option, loss_of(params)) for each in _of_evaluation_sets(booster.get_evals_result())
+    ]
+    history = dict(zip(names, histories, strict=True))
     return Outcome(trained_of(booster, inputs, options), history)
 
 
@@ -55,9 +72,8 @@ def trained_of(booster: Any, inputs: Inputs, options: Mapping[str, Any]) -> Trai
         score = values[-1]
         if settings.get("use_best_model"):
             best, score = booster.tree_count_ - 1, values[min(_last_kept(booster, options), len(values) - 1)]
-    return Trained(
-        "catboost", inputs.bins, text_of(booster, inputs.bins), best, score, inputs.classes, inputs.offsets
-    )
+    text = without_offsets(text_of(booster, inputs.bins))
+    return Trained("catboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
 
 
 def _last_kept(booster: Any, options: Mapping[str, Any]) -> int:
@@ -76,5 +92,5 @@ def _last_kept(booster: Any, options: Mapping[str, Any]) -> int:
 
 def _deciding_metric(asked: str, history: Mapping[str, Any]) -> str:
     """The history may spell out options that `eval_metric` leaves at their defaults."""
-    alike = (name for name in history if name.partition(":")[0] == asked.partition(":")[0])
+    alike = (name for name in history if name_of(name) == name_of(asked))
     return asked if asked in history else next(alike, next(iter(history)))

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.interop.catboost.container import cb, every_label, temporary_file
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
+from coltile.interop.training.thresholds import Thresholds, blurred_edges, rounded_edges
 from coltile.types.bins import Bins, FeatureBins
 
 _LOWEST = np.finfo(np.float32).min
@@ -24,7 +25,9 @@ def booster_of(text: str) -> Any:
 
 def text_of(booster: Any, bins: Bins) -> str:
     with temporary_file() as path:
-        booster.save_model(str(path), "json", pool=every_label(bins))
+        labels = every_label(bins)
+        labels.set_feature_names(booster.feature_names_)
+        booster.save_model(str(path), "json", pool=labels)
         return _compact(json.loads(path.read_text("utf-8")))
 
 
@@ -42,28 +45,20 @@ def check_splits_on_codes(booster: Any, bins: Bins) -> None:
             raise not_on_codes(f"a border of {name!r} does not lie between two codes")
 
 
-def warn_where_inexact(bins: Bins) -> None:
-    warn_of_merged_labels(bins)
-    warn_inexact(
-        [name for name, feature in bins.items() if blurs_an_edge(feature, np.float32)],
-        "CatBoost cannot tell two bins apart, since it reads values as float32",
-    )
-    warn_inexact(
-        [name for name, feature in bins.items() if feature.zero_as_missing and not feature.categorical],
-        "zero is missing, which CatBoost's trees cannot say: give the booster zeros as NaN",
-    )
-
-
 def raw_json(text: str, bins: Bins) -> str:
     """The model that gives on raw values what `text` gives on codes."""
-    tables = [_raw_borders(feature) for feature in bins.values() if not feature.categorical]
+    numeric = Bins({name: feature for name, feature in bins.items() if not feature.categorical})
+    thresholds = Thresholds(numeric, _raw_borders, blurred_edges, "CatBoost reads values as float32")
+
+    def raw(place: int, border: float) -> float:
+        return thresholds.at(place, int(border), float(_LOWEST), -float(_LOWEST))
 
     def rewrite(record: dict[str, Any]) -> dict[str, Any]:
         if "float_feature_index" in record:
             # A split of a tree, or one that a counter combines with categories.
-            record["border"] = tables[record["float_feature_index"]][int(record["border"])]
+            record["border"] = raw(record["float_feature_index"], record["border"])
         elif "nan_value_treatment" in record:
-            borders = [tables[record["feature_index"]][int(border)] for border in record["borders"]]
+            borders = [raw(record["feature_index"], border) for border in record["borders"]]
             record |= {"borders": borders, "has_nans": True, "nan_value_treatment": "AsFalse"}
         return record
 
@@ -80,9 +75,8 @@ def _rewrite_counters(document: dict[str, Any], rewrite: Callable[[str], str]) -
         document["ctr_data"] = {rewrite(key): table for key, table in document["ctr_data"].items()}
 
 
-def _raw_borders(feature: FeatureBins) -> list[float]:
-    """For each code but the last, the greatest float32 that has at most that code."""
+def _raw_borders(feature: FeatureBins) -> NDArray[np.float32]:
+    """For each edge, the greatest float32 below it."""
     with np.errstate(over="ignore"):
         below = np.nextafter(rounded_edges(feature, np.float32), np.float32(-np.inf))
-    borders: list[float] = np.append(_LOWEST, np.maximum(below, LEAST_VALUE)).tolist()
-    return borders
+    return np.asarray(np.maximum(below, LEAST_VALUE))

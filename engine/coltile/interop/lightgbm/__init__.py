@@ -1,7 +1,7 @@
 """Train LightGBM on a Dataset's codes, and get back a model in raw units."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -11,29 +11,49 @@ from numpy.typing import NDArray
 from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.lightgbm.container import REJECTED, build_dataset, lgb
+from coltile.interop.forests import reading_trees
+from coltile.interop.lightgbm.container import REJECTED, build_dataset, footprint, lgb
 from coltile.interop.lightgbm.parameters import (
     RESERVED_ARGUMENTS,
-    averages,
+    boosting_of,
     checked_params,
+    hindrance,
     objective_of,
     on_workers,
+    refuse_idle,
+    stops_early,
 )
 from coltile.interop.lightgbm.training import Training, trained_of
 from coltile.interop.lightgbm.trees import (
     check_splits_on_codes,
+    clear_of_zero,
     is_averaged,
     raw_text,
     warn_of_float32_exports,
-    warn_where_inexact,
     without_sizes,
 )
-from coltile.interop.training.containers import booster_inputs, build_container, inputs_of, shared_inputs
-from coltile.interop.training.inputs import Evals, Inputs, Names, float_positions, named_evals, refuse_values
+from coltile.interop.training.containers import (
+    booster_inputs,
+    build_container,
+    fitting_its_outputs,
+    inputs_of,
+    shared_inputs,
+)
+from coltile.interop.training.inputs import (
+    Evals,
+    Inputs,
+    Names,
+    float_positions,
+    named_evals,
+    refuse_values,
+    watched_last,
+)
+from coltile.interop.training.memory import check_fits_here
 from coltile.interop.training.model import BaseModel, Score, trained_by
 from coltile.interop.training.model_file import Trained
-from coltile.interop.training.names import booster_bins
+from coltile.interop.training.names import with_offsets
 from coltile.interop.training.parameters import checked, refuse_unknown_arguments
+from coltile.interop.training.placement import training_workers
 from coltile.interop.training.survey import Rows
 from coltile.interop.training.targets import offset_values
 from coltile.interop.training.task import Outcome, Task, check_continues, prepare
@@ -56,12 +76,21 @@ class Model(BaseModel):
 
     @cached_property
     def booster(self) -> "lightgbm.Booster":
-        """An ordinary booster with thresholds in raw units. Changing it does not change this Model."""
-        warn_of_float32_exports(self.bins)
-        booster: lightgbm.Booster = lgb.Booster(model_str=raw_text(self._trained.text, self.bins))
+        """An ordinary booster with thresholds in raw units. Refused if it would score differently."""
+        with reading_trees("lightgbm"):
+            booster: lightgbm.Booster = lgb.Booster(model_str=raw_text(self._trained.text, self.bins))
         if self.best_iteration is not None:
             booster.best_iteration = self.best_iteration
+        warn_of_float32_exports(self.bins)
         return booster
+
+    def booster_input(self, frame: Any) -> Any:
+        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
+        rows = super().booster_input(frame)
+        for name, feature in zip(rows.columns, self.bins.values(), strict=True):
+            if not feature.categorical:
+                rows[name] = clear_of_zero(rows[name].to_numpy(), feature)
+        return rows
 
     def _scorer(self, margin: bool, threads: int) -> Score:
         booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
@@ -116,28 +145,26 @@ def dataset(
     `from_booster`. A text label, or one with `classes`, becomes its position among the sorted classes. Datasets
     with equal bins can be each other's validation sets; `ref` is one whose features and classes to take.
     """
-    if (like := inputs_of(ref)) is None and ref is not None:
-        raise ArgumentError("ref must be a lightgbm.Dataset that dataset() returned")
     _check_one_label(label)
 
-    def build(rows: Rows, inputs: Inputs) -> Any:
-        return build_dataset(rows.reading(), inputs)
+    def build(rows: Rows, inputs: Inputs, offsets: Sequence[str]) -> Any:
+        check_fits_here(footprint(inputs.bins, 0), [rows])
+        built = build_dataset(rows.reading(), inputs)
+        return built.set_feature_name(with_offsets(built.get_feature_name(), offsets))
 
-    built: lightgbm.Dataset = build_container(build, ds, label, weight, features, group, offset, classes, like)
+    built: lightgbm.Dataset = build_container(build, ds, label, weight, features, group, offset, classes, ref)
     return built
 
 
 def from_booster(
     booster: "lightgbm.Booster", bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
 ) -> Model:
-    """The Model of a booster that was trained on `dataset()`. Pass the `classes` and `offset` that it had."""
+    """The Model of a booster that was trained on `dataset()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, lgb.Booster):
         raise ArgumentError(f"from_booster() takes a lightgbm.Booster, not {type(booster).__name__}")
-    bins = booster_bins(booster.feature_name(), bins, REJECTED)
-    trained = trained_of(booster, booster_inputs(bins, classes, offset))
-    check_splits_on_codes(trained.text, bins)
-    warn_where_inexact(bins)
-    return Model(trained)
+    trained = trained_of(booster, booster_inputs(booster.feature_name(), REJECTED, bins, classes, offset))
+    check_splits_on_codes(trained.text, trained.bins)
+    return Model(fitting_its_outputs(trained))
 
 
 def train(
@@ -151,26 +178,32 @@ def train(
     offset: Names | None = None,
     evals: Evals = (),
     evals_result: dict[str, Any] | None = None,
+    open_ports: bool = False,
     **kwargs: Any,
 ) -> Model:
     """Train on `features`, by default all binned columns. `params` and `kwargs` are those of `lightgbm.train`.
 
     `evals` is a list of Datasets, or of (Dataset, name), that are raw or have the same bins. Containers from
     `dataset()` can take the place of all Datasets. It trains in this process, unless there is a Client and
-    `tree_learner` is "data" or "voting": then the workers train together.
+    `tree_learner` is "data" or "voting": then the workers train together. Their traffic is not encrypted, so on a
+    cluster that has TLS they do so only if `open_ports` is true.
     """
     checked(kwargs, RESERVED_ARGUMENTS)
     refuse_unknown_arguments(kwargs, lgb.train, train, RESERVED_ARGUMENTS)
     _check_one_label(label)
     named, built, model = named_evals(evals), inputs_of(ds), kwargs.pop("init_model", None)
     inputs = built or Inputs.of(cast(Dataset, ds), label, weight, features=features, group=group, offset=offset)
-    params = checked_params(params, inputs.bins)
+    params = checked_params(params, kwargs, inputs.bins)
+    refuse_idle(params, inputs)
+    if stops_early(params, kwargs):
+        named = watched_last(named, ds)
+        if boosting_of(params) == "dart":
+            raise ArgumentError("LightGBM's dart has no early stopping: choose the number of rounds yourself")
     earlier = None if model is None else _continued(model, inputs, built is not None)
-    if averages(params) and (inputs.offsets or earlier):
+    if boosting_of(params) == "rf" and (inputs.offsets or earlier):
         raise ArgumentError(
             "a random forest averages its trees, so it can have neither an offset nor an init_model"
         )
-    warn_where_inexact(inputs.bins)
     if not isinstance(ds, Dataset):
         given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
         inputs = shared_inputs(ds, named, objective_of(params), given, None)
@@ -178,17 +211,19 @@ def train(
     else:
         task = prepare(inputs, objective_of(params), ds, named, earlier)
         start = None if model is None else partial(_margins, model)
-        outcome = _run(Training(task.inputs, params, kwargs, earlier, start), task)
+        outcome = _run(Training(task.inputs, params, kwargs, earlier, start), task, open_ports)
     if evals_result is not None:
         evals_result.update(outcome.history)
     return Model(outcome.trained)
 
 
-def _run(training: Training, task: Task) -> Outcome:
-    if on_workers(training.params) and (client := current_client()) is not None:
+def _run(training: Training, task: Task, open_ports: bool) -> Outcome:
+    client: Any = current_client() if on_workers(training.params) else None
+    if workers := training_workers(client, "LightGBM", hindrance(training.params), open_ports):
         from coltile.interop.lightgbm.cluster import train_on_cluster
 
-        return train_on_cluster(client, training, task)
+        return train_on_cluster(client, workers, training, task)
+    check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
     return training.boost(*training.build(*task.readings()))
 
 

@@ -10,48 +10,25 @@ from typing import Any
 import numpy as np
 from distributed import Client, get_worker
 
-from coltile.cluster.gangs import Meet, run_gang, running_workers
+from coltile.cluster.gangs import Meet, run_gang
 from coltile.cluster.mesh import LostPeerError, Mesh, joined_mesh
 from coltile.cluster.tasks import stop_if_cancelled
-from coltile.errors import warn
+from coltile.interop.lightgbm.container import footprint
 from coltile.interop.lightgbm.network import Network, joined_network
-from coltile.interop.lightgbm.parameters import objective_of, setting
+from coltile.interop.lightgbm.parameters import setting
 from coltile.interop.lightgbm.start import common_start
 from coltile.interop.lightgbm.training import Training
 from coltile.interop.lightgbm.trees import with_bias
-from coltile.interop.training.shares import Share, deal
+from coltile.interop.training.shares import Share, share_out
 from coltile.interop.training.task import Outcome, Task
 
-_QUANTILES = (
-    "regression_l1",
-    "l1",
-    "mean_absolute_error",
-    "mae",
-    "quantile",
-    "mape",
-    "mean_absolute_percentage_error",
-)
 
-
-def train_on_cluster(client: Client, training: Training, task: Task) -> Outcome:
-    # LightGBM cannot build a Dataset without rows, so a worker that has none stays out.
-    dealt = {
-        worker: own for worker, own in deal(client, task.train, running_workers(client)).items() if own[0].rows
-    }
-    if len(dealt) > 1 and (objective := objective_of(training.params).name) in _QUANTILES:
-        warn(
-            f"across workers, objective={objective!r} gives a leaf the mean of each worker's own quantile, "
-            "which is off where their rows differ: leave out tree_learner to train in this process"
-        )
+def train_on_cluster(client: Client, workers: Sequence[str], training: Training, task: Task) -> Outcome:
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
-    whole = [deal(client, rows, [min(dealt)])[min(dealt)] for rows in task.evals.values()]
+    dealt = share_out(client, task, workers, footprint(task.inputs.bins, task.outputs), whole_evals=True)
     members, token = {}, secrets.token_bytes(16)
-    for rank, (worker, own) in enumerate(dealt.items()):
-        shares, inputs = zip(own, *whole, strict=True)
-        members[worker] = (
-            partial(_train, training, shares, list(task.evals), (rank, len(dealt), token)),
-            list(inputs),
-        )
+    for rank, (worker, (shares, inputs)) in enumerate(dealt.items()):
+        members[worker] = partial(_train, training, shares, list(task.evals), (rank, len(dealt), token)), inputs
     outcome: Outcome = next(filter(None, run_gang(client, "lightgbm", members, LostPeerError)))
     for callback in training.options.get("callbacks") or ():
         # `record_evaluation` has filled a copy of the caller's dict.

@@ -10,11 +10,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.cluster.surroundings import scratch_folder
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.lightgbm.binary_file import Codes, Template
 from coltile.interop.lightgbm.trees import pandas_categories
 from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions
+from coltile.interop.training.memory import Footprint
 from coltile.interop.training.names import trainer_names
 from coltile.interop.training.survey import Reading
 from coltile.table.batch import Batch
@@ -35,6 +37,12 @@ Start = Callable[[Batch], NDArray[Any]]
 
 _MAX_ROWS = 2**31 - 1
 _REFERENCE_CELLS = 1 << 22
+
+
+def footprint(bins: Bins, outputs: int) -> Footprint:
+    """Training adds gradients, and a copy of the codes by rows."""
+    held_bytes = 8 * outputs + sum(feature.dtype.itemsize for feature in bins.values())
+    return Footprint("LightGBM", 8 + 2 * held_bytes, 8 + held_bytes)
 
 
 def dataset_params(bins: Bins) -> dict[str, Any]:
@@ -105,7 +113,7 @@ def _reference_for(bins: Bins) -> Reference:
 @contextmanager
 def _scratch() -> Iterator[Path]:
     try:
-        with tempfile.TemporaryDirectory(prefix="coltile-") as folder:
+        with tempfile.TemporaryDirectory(prefix="coltile-", dir=scratch_folder()) as folder:
             yield Path(folder)
     except ColtileError:
         raise

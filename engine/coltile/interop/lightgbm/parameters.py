@@ -8,8 +8,9 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import LIBRARY, REJECTED, dataset_params
-from coltile.interop.training.classes import Objective
-from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, refuse_unknown
+from coltile.interop.training.classes import REFITS, SOFTMAX, Objective
+from coltile.interop.training.inputs import Inputs
+from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 from coltile.types.bins import Bins
 
 RESERVED_ARGUMENTS = (
@@ -19,8 +20,23 @@ RESERVED_ARGUMENTS = (
 _IDLE = ("importance_type", "silent")
 """LightGBM's scikit-learn classes and older releases have these, and leaving them unused changes no model."""
 _FOR_EACH_FEATURE = {"feature_contri": 1.0, "cegb_penalty_feature_lazy": 0.0, "cegb_penalty_feature_coupled": 0.0}
-_MULTICLASS = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
-_RANKING = ("lambdarank", "rank_xendcg", "xendcg", "xe_ndcg", "xe_ndcg_mart", "xendcg_mart")
+_ALIASES = {
+    "regression": "regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse",
+    "regression_l1": "l1 mean_absolute_error mae",
+    "mape": "mean_absolute_percentage_error",
+    "multiclass": "softmax",
+    "multiclassova": "multiclass_ova ova ovr",
+    "cross_entropy": "xentropy",
+    "cross_entropy_lambda": "xentlambda",
+    "rank_xendcg": "xendcg xe_ndcg xe_ndcg_mart xendcg_mart",
+}
+_OBJECTIVES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
+_QUANTILES = ("regression_l1", "quantile", "mape")
+_OF_OTHER_WORK = (
+    "config task data valid input_model output_model snapshot_freq save_binary header refit_decay_rate "
+    "start_iteration_predict num_iteration_predict predict_raw_score predict_leaf_index predict_contrib "
+    "pred_early_stop lambdarank_position_bias_regularization linear_lambda"
+)
 
 
 @cache
@@ -40,10 +56,14 @@ def is_on(params: Mapping[str, Any], name: str, default: bool) -> bool:
     return str(setting(params, name, default)).lower() in ("true", "+")
 
 
-def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
-    """The parameters to train with."""
-    params = checked(params, _reserved(bins))
-    refuse_unknown(params, [*_main_names(), *_IDLE], "parameter of LightGBM", _reserved(bins))
+def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
+    """The parameters to train with. `options` are the keyword arguments of `lightgbm.train`."""
+    params = checked(params, _reserved(bins), _main_names())
+    # LightGBM would prefer the parameter to the argument.
+    checked({**params, "num_boost_round": options.get("num_boost_round")}, (), _main_names())
+    refused = {name for rule in _reserved(bins) for name in rule.names.split()}
+    usable = [alias for alias, name in _main_names().items() if name not in refused or alias in params]
+    refuse_unknown(params, [*usable, *_IDLE], "parameter of LightGBM")
     # No rows are drawn to find bins, and LightGBM refuses a new seed for a constructed Dataset.
     params = {name: value for name, value in params.items() if name not in ("data_random_seed", "data_seed")}
     if "verbose" not in params:
@@ -55,7 +75,7 @@ def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
         if isinstance(value, list | tuple) and not value:
             continue
         if name == "monotone_constraints":
-            params[option] = features.monotone(option, value)
+            params[option] = features.monotone(option, value, objective_of(params))
         elif name == "interaction_constraints":
             params[option] = features.sets(option, value)
         elif name in _FOR_EACH_FEATURE:
@@ -70,21 +90,76 @@ def _check_length(option: str, value: Any, features: int) -> None:
         raise ArgumentError(f"{option} has {len(value)} values for {features} features: pass a dict by name")
 
 
+def refuse_idle(params: Mapping[str, Any], inputs: Inputs) -> None:
+    """Refuse parameters that LightGBM would take, and that would do nothing."""
+    metrics = setting(params, "metric", ())
+    used = {objective_of(params).name, boosting_of(params), str(setting(params, "data_sample_strategy")).lower()}
+    used |= {str(name).strip().lower() for name in (metrics.split(",") if isinstance(metrics, str) else metrics)}
+    objective, bags = [objective_of(params).name], int(setting(params, "bagging_freq", 0)) > 0
+    fractions = "pos_bagging_fraction neg_bagging_fraction"
+    rules = [
+        only_for("scale_pos_weight", "binary multiclassova", objective, 1),
+        only_for("is_unbalance", "binary multiclassova", objective, False),
+        only_for(fractions, "binary", objective, 1),
+        Reserved(
+            f"bagging_fraction {fractions}", "no rows are drawn without bagging_freq, so set that to 1", (1,), bags
+        ),
+        Reserved(
+            "bagging_by_query", "it needs a group and bagging_freq", (False,), bags and inputs.group is not None
+        ),
+        only_for("drop_rate max_drop skip_drop xgboost_dart_mode uniform_drop", "dart", used, False),
+        only_for("top_rate other_rate", "goss", used),
+        only_for("alpha", "huber quantile", used, 0.9),
+        only_for("fair_c", "fair", used, 1),
+        only_for("poisson_max_delta_step", "poisson", objective, 0.7),
+        only_for("tweedie_variance_power", "tweedie", used, 1.5),
+        only_for("sigmoid", "binary multiclassova lambdarank", objective, 1),
+        only_for("reg_sqrt", "regression regression_l1 fair quantile mape", objective, False),
+        only_for("lambdarank_truncation_level lambdarank_norm", "lambdarank", objective),
+        only_for("label_gain", "lambdarank rank_xendcg ndcg", used),
+        Reserved(
+            "num_grad_quant_bins quant_train_renew_leaf stochastic_rounding",
+            "it needs use_quantized_grad",
+            (False,),
+            unless=is_on(params, "use_quantized_grad", False),
+        ),
+    ]
+    checked(params, rules, _main_names())
+
+
+def stops_early(params: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    patience = [getattr(callback, "stopping_rounds", 0) for callback in options.get("callbacks") or ()]
+    return max(int(setting(params, "early_stopping_round", 0)), *patience, 0) > 0
+
+
 def objective_of(params: Mapping[str, Any]) -> Objective:
     given, count = setting(params, "objective", "regression"), int(setting(params, "num_class", 0))
-    name = given.lower() if isinstance(given, str) else getattr(given, "__name__", repr(given))
-    if isinstance(given, str) and name == "binary":
+    if not isinstance(given, str):
+        name = f"{getattr(given, '__name__', type(given).__name__)}()"
+    else:
+        name = _OBJECTIVES.get(given.lower(), given.lower())
+    if name == "binary":
         return Objective(name, "binary")
-    if isinstance(given, str) and name in _RANKING:
+    if name in ("lambdarank", "rank_xendcg"):
         return Objective(name, "ranking")
-    if count > 1 or (isinstance(given, str) and name in _MULTICLASS):
-        return Objective(name, "multiclass", count or None)
-    return Objective(name)
+    if count > 1 or name in ("multiclass", "multiclassova"):
+        return Objective(name, "multiclass", count or None, breaks_constraints=SOFTMAX * (name == "multiclass"))
+    return Objective(name, breaks_constraints=REFITS * (name in _QUANTILES))
 
 
-def averages(params: Mapping[str, Any]) -> bool:
-    """Whether the model is a random forest."""
-    return str(setting(params, "boosting")).lower() in ("rf", "random_forest")
+def boosting_of(params: Mapping[str, Any]) -> str:
+    return str(setting(params, "boosting", "gbdt")).lower().replace("random_forest", "rf")
+
+
+def hindrance(params: Mapping[str, Any]) -> str | None:
+    """What LightGBM works out from each worker's own rows, or does without, when there are several."""
+    if (objective := objective_of(params).name) in _QUANTILES:
+        return f"the quantiles of objective={objective!r}"
+    if (boosting := boosting_of(params)) in ("dart", "rf"):
+        return f"the starting score of boosting={boosting!r}"
+    if setting(params, "monotone_constraints_method", "basic") != "basic":
+        return "monotone_constraints_method"
+    return "cegb_penalty_feature_lazy" if setting(params, "cegb_penalty_feature_lazy") else None
 
 
 def on_workers(params: Mapping[str, Any]) -> bool:
@@ -94,24 +169,23 @@ def on_workers(params: Mapping[str, Any]) -> bool:
 
 def _reserved(bins: Bins) -> list[Reserved]:
     ours, fitted = dataset_params(bins), "the bins are those of fit_bins(), so choose them there"
-    dense, columns = "each feature is handed over as a dense column", "name columns as features, label and weight"
+    dense, columns = (
+        "each feature is handed over as a dense column",
+        "name columns as features, label, weight and group",
+    )
     workers = 'to train on the workers of a Client, pass tree_learner="data"'
     return [
-        Reserved("max_bin max_bins", fitted, (ours["max_bin"],)),
-        Reserved("bin_construct_sample_cnt subsample_for_bin", fitted, (ours["bin_construct_sample_cnt"],)),
+        Reserved("max_bin", fitted, (ours["max_bin"],)),
+        Reserved("bin_construct_sample_cnt", fitted, (ours["bin_construct_sample_cnt"],)),
         Reserved("min_data_in_bin", fitted, (1,)),
         Reserved("use_missing", fitted, (True,)),
         Reserved("zero_as_missing feature_pre_filter", fitted, (False,)),
-        Reserved("max_bin_by_feature forcedbins_filename", fitted),
-        Reserved("categorical_feature categorical_features cat_feature categorical_column cat_column", fitted),
-        Reserved("enable_bundle is_enable_bundle bundle", dense, (False,)),
-        Reserved("is_enable_sparse is_sparse enable_sparse sparse", dense, (False,)),
-        Reserved("linear_tree linear_trees", "linear leaves need raw values", (False,)),
-        Reserved(
-            "forcedsplits_filename forced_splits_filename forced_splits_file forced_splits fs",
-            "its thresholds would be taken for codes",
-        ),
-        Reserved("label_column label weight_column weight ignore_column ignore_feature blacklist", columns),
-        Reserved("num_machines num_machine", workers, (1,)),
-        Reserved("machines workers nodes", workers),
+        Reserved("max_bin_by_feature forcedbins_filename categorical_feature", fitted),
+        Reserved("enable_bundle is_enable_sparse", dense, (False,)),
+        Reserved("linear_tree", "linear leaves need raw values", (False,)),
+        Reserved("forcedsplits_filename", "its thresholds would be taken for codes"),
+        Reserved("label_column weight_column group_column ignore_column", columns),
+        Reserved("num_machines", workers, (1,)),
+        Reserved("machines machine_list_filename", workers),
+        Reserved(_OF_OTHER_WORK, "LightGBM does not read it in such a training, so leave it out", (False, "train")),
     ]

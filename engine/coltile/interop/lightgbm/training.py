@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import Start, build_dataset, lgb
 from coltile.interop.lightgbm.parameters import objective_of, setting
 from coltile.interop.lightgbm.trees import joined_text, without_sizes
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
+from coltile.interop.training.names import without_offsets
 from coltile.interop.training.survey import Reading
 from coltile.interop.training.task import Outcome
 
@@ -32,16 +34,36 @@ class Training:
         if classes is not None and objective_of(params).kind == "multiclass" and not setting(params, "num_class"):
             params["num_class"] = len(classes.points)
         options = {**self.options, "valid_sets": list(evals.values()), "valid_names": list(evals)}
-        options["callbacks"] = [*(options.get("callbacks") or ()), lgb.record_evaluation(history)]
-        trained = trained_of(lgb.train(params, train_set, **options), self.inputs)
+        ours = [lgb.record_evaluation(history), *map(_WatchOnly, list(evals)[-1:])]
+        options |= {"callbacks": [*(options.get("callbacks") or ()), *ours], "keep_training_booster": True}
+        booster = lgb.train(params, train_set, **options)
+        trained = trained_of(booster, self.inputs, booster.current_iteration())
         return Outcome(trained if self.earlier is None else _after(self.earlier, trained), history)
 
 
-def trained_of(booster: Any, inputs: Inputs) -> Trained:
-    """The text ends with the best round."""
+@dataclass(eq=False)
+class _WatchOnly:
+    """A callback that hides all other sets from early stopping, which would let any of them end the training."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        # Logging and recording have come by then, and early stopping is at 30.
+        self.order = 29
+
+    def __call__(self, env: Any) -> None:
+        env.evaluation_result_list[:] = [each for each in env.evaluation_result_list if each[0] == self.name]
+
+
+def trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Trained:
+    """The text ends with the best round. `rounds` is how many were trained, if that is known."""
     best = booster.best_iteration if booster.best_iteration > 0 else None
     scores = [float(next(iter(metrics.values()))) for metrics in booster.best_score.values() if metrics]
-    text, score = without_sizes(booster.model_to_string()), scores[-1] if scores else None
+    text, score = without_offsets(without_sizes(booster.model_to_string())), scores[-1] if scores else None
+    if best not in (None, rounds) and "\n[boosting: dart]\n" in text:
+        raise ArgumentError(
+            f"later rounds of dart have reweighed the trees of round {best}: train for just so many"
+        )
     return Trained("lightgbm", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
 
 

@@ -1,6 +1,7 @@
 """Read, join and check the text of LightGBM's models, and rewrite it from codes to raw units."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from coltile.errors import warn
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
+from coltile.interop.training.thresholds import Thresholds, blurred_edges, rounded_edges
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -87,29 +88,32 @@ def pandas_categories(bins: Bins) -> list[list[Any]] | None:
     return [feature.categories.tolist() for feature in features]
 
 
-def warn_where_inexact(bins: Bins) -> None:
-    warn_of_merged_labels(bins)
-    warn_inexact(
-        [name for name, feature in bins.items() if blurs_an_edge(feature, np.float64) or _has_tiny_edge(feature)],
-        "LightGBM cannot tell two bins apart, since it reads values as float64 and those within 1e-35 of 0 as 0",
-    )
-
-
-def _has_tiny_edge(feature: FeatureBins) -> bool:
-    if feature.categorical:
-        return False
+def _blurred_edges(feature: FeatureBins) -> NDArray[np.bool_]:
     edges = rounded_edges(feature, np.float64)
-    tiny = edges[np.abs(edges) <= _ZERO]
     # The lower edge of the bin of 0 itself does no harm.
-    return len(tiny) > 1 or bool((tiny > 0).any() or tiny.astype(np.float32).any())
+    beside_zero = (np.abs(edges) <= _ZERO) & (edges != _edge_below_zero(feature))
+    return np.asarray(blurred_edges(feature, np.float64) | beside_zero)
+
+
+def _edge_below_zero(feature: FeatureBins) -> float:
+    """The lower edge of the bin of 0."""
+    edges = rounded_edges(feature, np.float64)
+    return float(edges[edges <= 0].max(initial=-np.inf))
 
 
 def _thresholds(feature: FeatureBins) -> NDArray[np.float64]:
-    """For each bin, the greatest value that LightGBM is to count in it or below it."""
+    """For each edge, the greatest value that LightGBM is to count below it."""
     edges = rounded_edges(feature, np.float64)
     with np.errstate(over="ignore"):
         below = np.nextafter(edges, -np.inf)
-    return np.append(np.where(np.abs(edges) <= _ZERO, np.where(edges > 0, _ZERO, -_ZERO), below), np.inf)
+    return np.where(np.abs(edges) <= _ZERO, -_ZERO, below)
+
+
+def clear_of_zero(values: NDArray[np.float64], feature: FeatureBins) -> NDArray[np.float64]:
+    """With those that LightGBM would read as 0, and that do not have the code of 0, moved just out of its reach."""
+    is_tiny = (np.abs(values) <= _ZERO) & (values != 0)
+    differs = feature.zero_as_missing | (values < _edge_below_zero(feature))
+    return np.where(is_tiny & differs, np.copysign(np.nextafter(_ZERO, 1), values), values)
 
 
 def warn_of_float32_exports(bins: Bins) -> None:
@@ -125,7 +129,7 @@ def warn_of_float32_exports(bins: Bins) -> None:
 
 def _rounds_past_an_edge(feature: FeatureBins) -> bool:
     """Whether a threshold rounds up to an edge that is a short decimal, and so is likely to have rows on it."""
-    edges, cuts = rounded_edges(feature, np.float64), _thresholds(feature)[:-1]
+    edges, cuts = rounded_edges(feature, np.float64), _thresholds(feature)
     with np.errstate(over="ignore"):
         short = edges.astype(np.float32).astype(str).astype(np.float64) == edges
         return feature.points.dtype == np.float64 and bool((short & (cuts.astype(np.float32) > cuts)).any())
@@ -134,14 +138,15 @@ def _rounds_past_an_edge(feature: FeatureBins) -> bool:
 def raw_text(text: str, bins: Bins) -> str:
     """The model that gives on raw values what `text` gives on codes less one."""
     features = list(bins.values())
-    thresholds = [None if feature.categorical else _thresholds(feature) for feature in features]
+    reads = "LightGBM reads values as float64, and those within 1e-35 of 0 as 0"
+    thresholds = Thresholds(bins, _thresholds, _blurred_edges, reads)
 
     def rewrite(tree: re.Match[str]) -> str:
         fields = _fields(tree.group())
         cuts, kinds = fields["threshold"].split(), [int(kind) for kind in fields["decision_type"].split()]
         for node, place in enumerate(map(int, fields["split_feature"].split())):
-            if (table := thresholds[place]) is not None and not kinds[node] & _CATEGORICAL:
-                cuts[node] = repr(float(table[int(min(float(cuts[node]), len(table) - 1))]))
+            if not features[place].categorical:
+                cuts[node] = repr(thresholds.at(place, np.floor(float(cuts[node])) + 1, -math.inf, math.inf))
                 if features[place].zero_as_missing:
                     # LightGBM then reads NaN as 0, so both take the missing side.
                     kinds[node] = kinds[node] & ~_MISSING | _MISSING_IS_ZERO

@@ -14,6 +14,10 @@ from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype, value_type
 from coltile.types.limits import MAX_CLASSES
 
+SOFTMAX = "where each class's chance also depends on the scores of the others"
+REFITS = "which sets each leaf to a quantile after the tree has grown"
+"""Two reasons for `Objective.breaks_constraints`."""
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -27,6 +31,10 @@ class Objective:
     """Whether a binary label may also be a chance between 0 and 1."""
     hard: bool = False
     """Whether a prediction is a class's position, and not a score."""
+    bounds: bool = False
+    """Whether the label is two columns, between which a time lies."""
+    breaks_constraints: str = ""
+    """Why predictions would not follow a monotone constraint on the trees, if they would not."""
 
     @property
     def classifies(self) -> bool:

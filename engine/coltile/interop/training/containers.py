@@ -1,6 +1,6 @@
 """Remember what went into the trainers' own containers, so that trainings can share one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,17 +9,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.errors import ArgumentError, ColumnTypeError, DataError
 from coltile.interop.training.classes import Objective, as_classes, found_classes, same_classes
 from coltile.interop.training.inputs import Inputs, Names, require_dataset
+from coltile.interop.training.model import checked_forest
 from coltile.interop.training.model_file import Trained
+from coltile.interop.training.names import booster_bins, offsets_in
+from coltile.interop.training.queries import Queries, refuse_split_queries
 from coltile.interop.training.survey import Rows
-from coltile.interop.training.task import check_objective, check_outputs, evaluation_set, survey_set
+from coltile.interop.training.task import check_objective, checked_outputs, evaluation_set, survey_set
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.schema import as_names
 
 _inputs_of: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()
+_queries_of: WeakKeyDictionary[Any, Queries | None] = WeakKeyDictionary()
 
 
 def inputs_of(container: object) -> Inputs | None:
@@ -30,7 +34,7 @@ def inputs_of(container: object) -> Inputs | None:
 
 
 def build_container(
-    build: Callable[[Rows, Inputs], Any],
+    build: Callable[[Rows, Inputs, Sequence[str]], Any],
     ds: Dataset,
     label: Names,
     weight: str | None,
@@ -38,10 +42,15 @@ def build_container(
     group: str | None,
     offset: Names | None,
     classes: Iterable[Any] | None,
-    like: Inputs | None,
+    ref: Any,
 ) -> Any:
-    """`like` is of the training set, whose features and classes an evaluation set takes."""
-    what = "the Dataset"
+    """`ref` is the training set's, whose features and classes an evaluation set takes.
+
+    `build` is also given the offsets that the container's feature names are to record.
+    """
+    what, like = "the Dataset", inputs_of(ref)
+    if like is None and ref is not None:
+        raise ArgumentError("ref must be a container that this function returned")
     require_dataset(ds, what)
     if like is None:
         inputs = Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
@@ -62,26 +71,34 @@ def build_container(
     if rows.labels is not None:
         found = found_classes(Objective("", "multiclass"), inputs.labels[0], type, rows.labels)
         inputs = replace(inputs, classes=found)
-    container = build(rows, inputs)
-    _inputs_of[container] = inputs
+    if ref is not None:
+        refuse_split_queries(_queries_of[ref], rows.queries, group, what)
+    container = build(rows, inputs, (like or inputs).offsets)
+    _inputs_of[container], _queries_of[container] = inputs, rows.queries
     return container
 
 
-def booster_inputs(bins: Bins, classes: Iterable[Any] | None, offset: Names | None) -> Inputs:
-    """From the arguments of `from_booster`. A booster does not record that it was trained with an offset."""
-    if offset is None:
-        known = (inputs for inputs in list(_inputs_of.values()) if inputs.offsets and inputs.bins == bins)
-        if (found := next(known, None)) is not None:
-            warn(
-                f"a container of these bins was built with offset={list(found.offsets)}, and a booster of it "
-                "scores wrongly without: pass that offset, or offset=[] if this one had none"
-            )
-    return Inputs(
-        bins,
-        (),
-        offsets=as_names(() if offset is None else offset),
-        classes=None if classes is None else as_classes(classes),
-    )
+def booster_inputs(
+    spelled: Sequence[str], rejected: str, bins: Bins, classes: Iterable[Any] | None, offset: Names | None
+) -> Inputs:
+    """From a booster's feature names, and the arguments of `from_booster`."""
+    recorded = offsets_in(spelled)
+    offsets = recorded if offset is None else as_names(offset)
+    if recorded and len(offsets) != len(recorded):
+        raise ArgumentError(f"the booster was trained with offset={list(recorded)}, and scores wrongly without")
+    known = None if classes is None else as_classes(classes)
+    return Inputs(booster_bins(spelled, bins, rejected), (), offsets=offsets, classes=known)
+
+
+def fitting_its_outputs(trained: Trained) -> Trained:
+    """Refuse classes and offsets, as given to `from_booster`, that the booster cannot have been trained with."""
+    try:
+        checked_forest(trained)
+    except DataError as error:
+        raise ArgumentError(
+            f"{error}: pass the bins, classes and offset that the booster was trained with"
+        ) from error
+    return trained
 
 
 def shared_inputs(
@@ -112,7 +129,10 @@ def shared_inputs(
             raise ArgumentError(
                 f"{evaluation_set(name)} needs an offset and a group where the training set has one"
             )
+        refuse_split_queries(_queries_of[container], _queries_of[each], inputs.group, evaluation_set(name))
     check_objective(inputs, objective)
+    if objective.bounds:
+        raise ArgumentError(f"objective={objective.name!r} takes bounds, which no container has: pass the Dataset")
     if inputs.classes is not None and not objective.classifies:
         raise ColumnTypeError(f"the container holds classes, but objective={objective.name!r} needs numbers")
     if objective.classifies and inputs.classes is None and len(inputs.labels) == 1:
@@ -121,7 +141,7 @@ def shared_inputs(
         raise ArgumentError(
             "the model to continue has other classes: build the container with classes=model.classes"
         )
-    check_outputs(inputs, objective)
+    checked_outputs(inputs, objective)
     return inputs
 
 

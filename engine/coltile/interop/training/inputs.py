@@ -9,7 +9,14 @@ import numpy as np
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.interop.training.tables import BIN_FIRST, check_raw
-from coltile.interop.training.targets import check_numbers, class_numbers, numbers, offset_values, side_by_side
+from coltile.interop.training.targets import (
+    check_numbers,
+    class_numbers,
+    label_bounds,
+    numbers,
+    offset_values,
+    side_by_side,
+)
 from coltile.kernels import Array
 from coltile.ops.layout import to_matrix
 from coltile.plan import building
@@ -107,6 +114,13 @@ def named_evals(evals: Evals) -> dict[str, Any]:
     return named
 
 
+def watched_last(evals: Mapping[str, Any], train: Any) -> dict[str, Any]:
+    """For early stopping, which watches the last set. That is the training set only if there is no other."""
+    if not evals:
+        raise ArgumentError("early stopping needs rows to watch: pass evals=[held_out], or leave it out")
+    return dict(sorted(evals.items(), key=lambda named: named[1] is not train))
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The columns of one training."""
@@ -118,6 +132,8 @@ class Inputs:
     offsets: tuple[str, ...] = ()
     classes: FeatureBins | None = None
     """If the label names classes, those as categories. The trainer is given each one's position."""
+    bounds: bool = False
+    """Whether the two labels are the bounds of one."""
 
     @classmethod
     def of(
@@ -185,7 +201,9 @@ class Inputs:
         Several labels or offsets are rows by columns.
         """
         with batch.backend.activate():
-            if self.classes is None:
+            if self.bounds:
+                labels = label_bounds(batch, *self.labels)
+            elif self.classes is None:
                 labels = [numbers(batch, "label", name) for name in self.labels]
             else:
                 labels = [class_numbers(batch, self.labels[0], self.classes)]

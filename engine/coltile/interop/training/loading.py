@@ -6,7 +6,6 @@ from importlib import import_module
 from typing import Any
 
 from coltile.interop.training.model import BaseModel, Score
-from coltile.interop.training.model_file import read_model
 
 
 class Model(BaseModel):
@@ -41,4 +40,4 @@ class Model(BaseModel):
 
 def load_model(path: str | os.PathLike[str]) -> Model:
     """The model that `Model.save` wrote, whichever its trainer. Neither Dask nor the trainer is imported."""
-    return Model(read_model(path))
+    return Model.load(path)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.errors import warn
-from coltile.interop.forests import read_forest
+from coltile.interop.forests import read_forest, reading_trees
 from coltile.interop.training.booster_input import booster_frame
 from coltile.interop.training.model_file import Trained, read_model, write_model
 from coltile.interop.training.names import trainer_names
@@ -54,7 +54,7 @@ class BaseModel(Predictor):
     def __init__(self, trained: Trained) -> None:
         self._trained = trained
         self._scorers: dict[bool, Scorer] = {}
-        self._trainer_calls: dict[tuple[Output, int], Score] = {}
+        self._trainer_calls: dict[tuple[Output, int], tuple[Score, NDArray[Any]]] = {}
 
     @abstractmethod
     def _scorer(self, margin: bool, threads: int) -> Score:
@@ -135,7 +135,7 @@ class BaseModel(Predictor):
     @cached_property
     def _forest(self) -> Forest | None:
         trained = self._trained
-        forest = None if trained.trainer_only else read_forest(trained.trainer, trained.text, self.bins)
+        forest = checked_forest(trained)
         if forest is None or self._TRAINER is None or self._agrees_with_trainer(forest):
             return forest
         warn(
@@ -191,13 +191,17 @@ class BaseModel(Predictor):
     def _ask_trainer(self, output: Output, threads: int, *batches: Batch) -> NDArray[Any]:
         from coltile.interop.training.inputs import chunks
 
-        if (output, threads) not in self._trainer_calls:
-            made = self._explainer(threads) if output == "contribs" else self._scorer(output == "margin", threads)
-            self._trainer_calls[output, threads] = made
-        score = self._trainer_calls[output, threads]
-        scores = [score(chunk) for batch in batches for chunk in chunks(batch, len(self.bins))]
-        # The trainers lose the shape of an empty result.
-        return np.concatenate(scores) if scores else score(self._missing_row())[:0]
+        with reading_trees(self._trained.trainer, "explain" if output == "contribs" else "score"):
+            if (output, threads) not in self._trainer_calls:
+                made = (
+                    self._explainer(threads) if output == "contribs" else self._scorer(output == "margin", threads)
+                )
+                # A trainer may find fault with a model only as it scores, and loses the shape of an empty result.
+                self._trainer_calls[output, threads] = made, made(self._missing_row())[:0]
+        score, nothing = self._trainer_calls[output, threads]
+        return np.concatenate(
+            [nothing, *(score(chunk) for batch in batches for chunk in chunks(batch, len(self.bins)))]
+        )
 
     def _missing_row(self) -> Batch:
         cpu = backend_for("cpu")
@@ -220,13 +224,22 @@ class BaseModel(Predictor):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """A model that `save` wrote, in this or any earlier release."""
-        return cls(read_model(path, cls._TRAINER))
+        model = cls(read_model(path, cls._TRAINER))
+        # The file says whether the forest can be trusted, so the trainer is not asked again.
+        model._forest = checked_forest(model._trained)
+        return model
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._trained,)
 
     def __repr__(self) -> str:
         return f"<{self._trained.trainer} Model of {plural(len(self.bins), 'feature')}>"
+
+
+def checked_forest(trained: Trained) -> Forest | None:
+    """None if only the trainer may score the model. Its trees are checked either way."""
+    forest = read_forest(trained.trainer, trained.text, trained.bins, trained.possible_outputs)
+    return None if trained.trainer_only else forest
 
 
 def trained_by(trainer: str, model: object) -> Trained | None:

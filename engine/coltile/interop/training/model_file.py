@@ -6,15 +6,32 @@ import math
 import os
 import re
 import uuid
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
+from typing import Any
 
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
 from coltile.types.bins import Bins, FeatureBins
+from coltile.types.limits import MAX_CLASSES
+from coltile.types.schema import as_names
 
 VERSION = 2
 """Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
 TRAINERS = ("catboost", "lightgbm", "xgboost")
+_KINDS: dict[str, tuple[type, ...]] = {
+    "trainer": (str,),
+    "bins": (dict,),
+    "model": (str,),
+    "best_iteration": (int, NoneType),
+    "best_score": (int, float, NoneType),
+    "classes": (dict, NoneType),
+    "offsets": (list,),
+    "trainer_only": (bool,),
+}
+_ADDED: dict[str, Any] = {"best_score": None, "classes": None, "offsets": [], "trainer_only": False}
+"""Keys that the first release did not write."""
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
 
 
@@ -38,6 +55,14 @@ class Trained:
     """
     trainer_only: bool = False
     """Whether the forest was found to disagree with the release of the trainer that made the model."""
+
+    @property
+    def possible_outputs(self) -> Container[int]:
+        """How many margins a row can have. Two classes may share one."""
+        counts: Collection[int] = range(1, MAX_CLASSES + 1)
+        if self.classes is not None:
+            counts = [1, 2] if len(self.classes.points) == 2 else [len(self.classes.points)]
+        return [count for count in [len(self.offsets)] if count in counts] if self.offsets else counts
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -99,20 +124,30 @@ def read_model(path: str | os.PathLike[str], trainer: str | None = None) -> Trai
     if hashlib.sha256(body).hexdigest().encode() != header[2]:
         raise DataError(f"{path} is damaged: its checksum does not match")
     try:
-        document = json.loads(body)
-        bins = Bins.from_json(json.dumps(document["bins"]))
-        classes = FeatureBins.from_dict(document["classes"]) if document.get("classes") else None
-        additions = (
-            document.get("best_score"),
-            classes,
-            tuple(document.get("offsets", ())),
-            document.get("trainer_only") is True,
-        )
-        trained = Trained(document["trainer"], bins, document["model"], document["best_iteration"], *additions)
-    except (KeyError, TypeError, ValueError) as error:
+        trained = _trained_of(_ADDED | json.loads(body))
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise DataError(f"cannot read the model in {path}: {error!r}") from error
     if trained.trainer not in TRAINERS:
         raise DataError(f"{path} is a model of {trained.trainer!r}, which needs a newer coltile")
     if trainer not in (None, trained.trainer):
         raise DataError(f"{path} is a model of {trained.trainer}: open it with coltile.interop.{trained.trainer}")
     return trained
+
+
+def _trained_of(document: dict[str, Any]) -> Trained:
+    if wrong := [key for key, kinds in _KINDS.items() if type(document[key]) not in kinds]:
+        raise TypeError(f"{wrong[0]} is a {type(document[wrong[0]]).__name__}")
+    bins, best, score = (
+        Bins.from_json(json.dumps(document["bins"])),
+        document["best_iteration"],
+        document["best_score"],
+    )
+    classes = None if document["classes"] is None else FeatureBins.from_dict(document["classes"])
+    if not as_names(bins) or not 0 <= (best or 0) < 2**31:
+        raise ValueError("it has no features, or an impossible best_iteration")
+    if classes is not None and not (classes.categorical and 2 <= len(classes.points) <= MAX_CLASSES):
+        raise ValueError("its classes are no list of labels")
+    score, offsets = None if score is None else float(score), as_names(document["offsets"])
+    return Trained(
+        document["trainer"], bins, document["model"], best, score, classes, offsets, document["trainer_only"]
+    )

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import quote, unquote
 
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.types.bins import Bins
 
 _EMPTY = "%FF"
 """Not UTF-8, so no other name is spelled this way."""
+_OFFSET = "%FEoffset%FE"
+"""Nor is this. Feature names are all that a booster keeps of its container, so the last one names the offsets."""
 
 
 def trainer_names(names: Iterable[str], rejected: str) -> dict[str, str]:
@@ -20,10 +23,25 @@ def trainer_names(names: Iterable[str], rejected: str) -> dict[str, str]:
     return {name: pattern.sub(_escape, name) or _EMPTY for name in names}
 
 
+def with_offsets(spelled: Sequence[str], offsets: Sequence[str]) -> list[str]:
+    """The feature names of a container that a user may train on."""
+    return [*spelled[:-1], _OFFSET.join([spelled[-1], *(quote(name, safe="") for name in offsets)])]
+
+
+def offsets_in(spelled: Sequence[str]) -> tuple[str, ...]:
+    return tuple(unquote(offset) for name in spelled for offset in name.split(_OFFSET)[1:])
+
+
+def without_offsets(text: str) -> str:
+    """A feature's name, or a whole saved model, as it would be from a container without offsets."""
+    return re.sub(rf"{_OFFSET}[\w.~%-]*", "", text)
+
+
 def booster_bins(spelled: Sequence[str], bins: Bins, rejected: str) -> Bins:
     """The bins of a booster's features, in its order."""
     if not isinstance(bins, Bins):
         raise ColumnTypeError(f"from_booster() takes the Bins of the booster's features, not {type(bins).__name__}")
+    spelled = list(map(without_offsets, spelled))
     columns = {spelling: name for name, spelling in trainer_names(bins, rejected).items()}
     if not spelled or (strays := [name for name in spelled if name not in columns]):
         cause = f"there are no bins for its feature {strays[0]!r}" if spelled else "its features have no names"

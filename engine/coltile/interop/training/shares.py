@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from coltile.cluster.tasks import stop_if_cancelled
 from coltile.dataset import query_of
+from coltile.interop.training.memory import Footprint, Load, check_fits, spare_bytes
 from coltile.interop.training.survey import Reading, Rows
+from coltile.interop.training.task import Task
 from coltile.jobs.count import count_each
 from coltile.jobs.hold import Hold
 from coltile.plan.partition import Partition, Piece, Work
@@ -47,7 +50,34 @@ Dealt = dict[str, tuple[Share, list[Sequence[Any]]]]
 """For each worker, its share, and for each of those partitions the futures of the batches that it reads."""
 
 
-def deal(client: Client, rows: Rows, workers: Sequence[str]) -> Dealt:
+def share_out(
+    client: Client, task: Task, workers: Sequence[str], footprint: Footprint, whole_evals: bool
+) -> dict[str, tuple[list[Share], list[Any]]]:
+    """For each worker that takes part, its shares of the task's sets, and the futures that each of those reads.
+
+    With `whole_evals`, every worker has all rows of the evaluation sets.
+    """
+    # A worker without training rows stays out, since the others would wait for it at every step.
+    dealt = [{worker: own for worker, own in _deal(client, task.train, workers).items() if own[0].rows}]
+    workers = list(dealt[0])
+    for rows in task.evals.values():
+        own = _deal(client, rows, workers[:1] if whole_evals else workers)
+        dealt.append(dict.fromkeys(workers, own[workers[0]]) if whole_evals else own)
+    shares = {worker: [each[worker][0] for each in dealt] for worker in workers}
+    # A worker that gives no answer fails later, with a better error.
+    spare = client.run(_spare_bytes, footprint.trainer, workers=workers, on_error="ignore")
+    loads = [Load(f"worker {each}", spare[each], [share.rows for share in shares[each]]) for each in spare]
+    check_fits(footprint, task.sets, loads)
+    return {worker: (shares[worker], [each[worker][1] for each in dealt]) for worker in workers}
+
+
+def _spare_bytes(trainer: str, dask_worker: Any) -> int:
+    """Once the trainer's library has taken its part."""
+    import_module(f"coltile.interop.{trainer.lower()}")
+    return spare_bytes(dask_worker)
+
+
+def _deal(client: Client, rows: Rows, workers: Sequence[str]) -> Dealt:
     """Give every row to one worker, and all rows of a query to the same one."""
     ds = rows.ds
     if any(isinstance(origin, ArrowSource | FrameSource) for origin in query_of(ds).plan.source.origins):
@@ -61,7 +91,7 @@ def deal(client: Client, rows: Rows, workers: Sequence[str]) -> Dealt:
     if rows.queries is None:
         parts = _whole_partitions(client, partitions, counts, workers)
     else:
-        queries = dict(zip(workers, _even_runs(rows.queries, len(workers)), strict=True))
+        queries = dict(zip(workers, _even_runs(rows.queries.sizes, len(workers)), strict=True))
         parts = _consecutive_rows(partitions, counts, {worker: int(own.sum()) for worker, own in queries.items()})
         for worker, own in queries.items():
             dealt[worker][0].queries = own

@@ -1,7 +1,7 @@
 """The pass over labels, weights, offsets and groups that comes before a training reads any feature."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import decoded, host_array, used_labels
+from coltile.columns.arrow import host_array, used_labels
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.interop.training.inputs import GROUP, Inputs, require_rows
+from coltile.interop.training.queries import Queries, refuse_fold_of_rows
 from coltile.interop.training.targets import numbers, without_nulls
 from coltile.jobs.hold import stream
-from coltile.ops.hashing import keys_of
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -47,31 +47,12 @@ def _few(values: pa.Array) -> pa.Array | None:
     return distinct if len(distinct) <= MAX_CLASSES else None
 
 
-class _Runs(NamedTuple):
-    """Runs of consecutive rows that have one group."""
-
-    keys: NDArray[np.uint64]
-    sizes: NDArray[np.int64]
-
-    @classmethod
-    def joined(cls, pieces: Sequence["_Runs"], group: str) -> "_Runs":
-        """A run that ends one piece and begins the next becomes one. A group may have no second run."""
-        keys = np.concatenate([np.empty(0, np.uint64), *(piece.keys for piece in pieces)])
-        sizes = np.concatenate([np.empty(0, np.int64), *(piece.sizes for piece in pieces)])
-        starts = np.flatnonzero(np.append(len(keys) > 0, keys[1:] != keys[:-1]))
-        ordered = np.sort(keys[starts])
-        if (ordered[1:] == ordered[:-1]).any():
-            raise ArgumentError(
-                f"rows with the same {group!r} are not next to each other, so a query would be taken for several: "
-                f"sort the source by {group!r}, in Polars or DuckDB for example"
-            )
-        return cls(keys[starts], np.add.reduceat(sizes, starts))
-
-
 class _Found(NamedTuple):
     rows: int
     labels: Labels | None
-    runs: _Runs | None
+    runs: Queries | None
+    weighs: bool
+    """Whether some row has a weight above 0."""
 
 
 class Reading(NamedTuple):
@@ -81,6 +62,7 @@ class Reading(NamedTuple):
     """Starts a new pass over them."""
     rows: int
     queries: NDArray[np.int64] | None
+    """With a group, the rows of each query, in order."""
 
 
 @dataclass(frozen=True)
@@ -92,22 +74,27 @@ class Rows:
     count: int
     labels: Labels | None
     """Only if the survey was looking for classes."""
-    queries: NDArray[np.int64] | None
-    """With a group, the rows of each query, in order."""
+    queries: Queries | None
+    """Only with a group."""
 
     def reading(self) -> Reading:
         """All of them, brought to this process."""
-        return Reading(partial(stream, query_of(self.ds).runner()), self.count, self.queries)
+        sizes = None if self.queries is None else self.queries.sizes
+        return Reading(partial(stream, query_of(self.ds).runner()), self.count, sizes)
 
 
 def survey(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
     """Refuse rows that cannot be trained on. `ds` is from `inputs.select`, and `what` names it in errors."""
+    if inputs.group is not None:
+        refuse_fold_of_rows(query_of(ds).plan, inputs.group, what)
     sink = _Survey(replace(inputs, bins=Bins({})), find_classes)
     runner = query_of(ds).runner(sink.reads)
     schedule = size_streaming(runner.plan, (), sink, runner.resources)
     found = sink.merged(runner.executor.feed(sink, schedule.by_block())[0])
     require_rows(found.rows, what)
-    return Rows(ds.select(*inputs.names), found.rows, found.labels, found.runs.sizes if found.runs else None)
+    if not found.weighs:
+        raise ArgumentError(f"the weight {inputs.weight!r} is 0 in every row of {what}: give some rows another")
+    return Rows(ds.select(*inputs.names), found.rows, found.labels, found.runs)
 
 
 @dataclass(frozen=True)
@@ -122,7 +109,7 @@ class _Survey(Sink):
 
     def cost(self, block: Plan) -> Cost:
         """The runs are part of the trainer's container, and lie outside the budget as that does."""
-        words = 0 if self.inputs.group is None else 4
+        words = 0 if self.inputs.group is None else 8
         return Cost.of(
             scratch("targets as floats, singly and side by side", 3 * WORD_BYTES * len(self.inputs.roles)),
             scratch("keys, on their way from floats to words", words * WORD_BYTES),
@@ -141,18 +128,20 @@ class _Survey(Sink):
         else:
             self.inputs.targets(batch)
         if (group := self.inputs.group) is not None:
-            runs = _Runs.joined([_Runs(_group_keys(batch, group), np.ones(batch.rows, np.int64))], group)
-        return _Found(batch.rows, labels, runs)
+            runs = Queries.of(batch, group, self.inputs.labels[0])
+        weighs = self.inputs.weight is None or bool(numbers(batch, "weight", self.inputs.weight).any())
+        return _Found(batch.rows, labels, runs, weighs)
 
     def merged(self, parts: Iterable[_Found]) -> _Found:
         labels: Labels | None = None
-        rows, runs, group = 0, list[_Runs](), self.inputs.group
+        rows, runs, group = 0, list[Queries](), self.inputs.group
+        weighs = False
         for part in parts:
-            rows += part.rows
+            rows, weighs = rows + part.rows, weighs or part.weighs
             runs += [] if part.runs is None else [part.runs]
             if part.labels is not None:
                 labels = part.labels if labels is None else labels.beside(part.labels)
-        return _Found(rows, labels, None if group is None else _Runs.joined(runs, group))
+        return _Found(rows, labels, None if group is None else Queries.joined(runs, group), weighs)
 
 
 def _labels(batch: Batch, name: str) -> Labels:
@@ -167,13 +156,3 @@ def _labels(batch: Batch, name: str) -> Labels:
         # Arrow tells -0 from 0, and has few kernels for float16.
         values = values.astype(np.float64) + 0.0
     return Labels(_few(host_array(values)), float(values.min()), float(values.max()))
-
-
-def _group_keys(batch: Batch, name: str) -> NDArray[np.uint64]:
-    column = decoded(batch.column(GROUP))
-    if column.null_count or (column.values != column.values).any():
-        raise ArgumentError(
-            f"the group {name!r} is missing in some rows, which belong to no query: filter them out"
-        )
-    keys: NDArray[np.uint64] = batch.backend.download(keys_of(column))
-    return keys

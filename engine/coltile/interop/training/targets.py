@@ -43,6 +43,19 @@ def numbers(batch: Batch, role: str, name: str, dtype: Any = np.float32) -> Arra
     return values if dtype == np.float32 else column.values.astype(dtype)
 
 
+def label_bounds(batch: Batch, lower: str, upper: str) -> list[Array]:
+    """The times between which each row's event lies, as float32. CatBoost's -1 for infinity is taken too."""
+    starts, column = numbers(batch, "label", lower), decoded(batch.column(upper))
+    if column.null_count:
+        raise ArgumentError(f"the label {upper!r} has nulls: make it infinite where the event has not come yet")
+    with np.errstate(over="ignore"):
+        ends = column.values.astype(np.float32)
+    ends = batch.backend.xp.where(ends == -1, np.float32(np.inf), ends)
+    if not ((starts >= 0) & (starts <= ends) & (ends > 0)).all():
+        raise ArgumentError(f"the bounds must be times with 0 <= {lower!r} <= {upper!r}, and {upper!r} above 0")
+    return [starts, ends]
+
+
 def class_numbers(batch: Batch, name: str, classes: FeatureBins) -> Array:
     """The position of each row's label among the classes, as float32."""
     column = without_nulls(batch, "label", name)

@@ -9,6 +9,7 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.interop.training.classes import Objective, check_count, found_classes
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
+from coltile.interop.training.queries import refuse_split_queries
 from coltile.interop.training.survey import Reading, Rows, survey
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import comparable
@@ -32,6 +33,11 @@ class Task:
     """With the classes, if there are any."""
     train: Rows
     evals: Mapping[str, Rows]
+    outputs: int
+
+    @property
+    def sets(self) -> list[Rows]:
+        return [self.train, *self.evals.values()]
 
     def readings(self) -> tuple[Reading, dict[str, Reading]]:
         """For a training in this process."""
@@ -43,6 +49,7 @@ def prepare(
 ) -> Task:
     """Check the schemas, and then survey each set. `earlier` is a model that the training continues."""
     check_objective(inputs, objective)
+    inputs = replace(inputs, bounds=objective.bounds)
     ds = inputs.select(ds, TRAINING_SET)
     evals = {name: inputs.select(each, evaluation_set(name)) for name, each in evals.items()}
     if earlier is not None:
@@ -57,8 +64,11 @@ def prepare(
     train = survey_set(ds, inputs, TRAINING_SET, find_classes)
     if train.labels is not None:
         inputs = replace(inputs, classes=found_classes(objective, label, type, train.labels))
-    check_outputs(inputs, objective)
-    return Task(inputs, train, {n: survey_set(each, inputs, evaluation_set(n)) for n, each in evals.items()})
+    outputs = checked_outputs(inputs, objective)
+    surveyed = {name: survey_set(each, inputs, evaluation_set(name)) for name, each in evals.items()}
+    for name, rows in surveyed.items():
+        refuse_split_queries(train.queries, rows.queries, inputs.group, evaluation_set(name))
+    return Task(inputs, train, surveyed, outputs)
 
 
 def survey_set(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
@@ -79,11 +89,16 @@ def check_objective(inputs: Inputs, objective: Objective) -> None:
         )
     if len(inputs.labels) > 1 and objective.kind in ("multiclass", "ranking"):
         raise ArgumentError(f"objective={objective.name!r} takes one label, not {len(inputs.labels)}")
+    if objective.bounds and len(inputs.labels) != 2:
+        raise ArgumentError(
+            f"objective={objective.name!r} takes label=[lower, upper]: the same time where the event was seen, "
+            "and an infinite upper one where it has not come yet"
+        )
 
 
-def check_outputs(inputs: Inputs, objective: Objective) -> None:
-    """The classes must suit the objective, and each margin needs an offset of its own."""
-    outputs = objective.num_class or len(inputs.labels)
+def checked_outputs(inputs: Inputs, objective: Objective) -> int:
+    """How many margins a row has. Each needs an offset of its own, and the classes must suit the objective."""
+    outputs = 1 if objective.bounds else objective.num_class or len(inputs.labels)
     if inputs.classes is not None and objective.classifies:
         check_count(objective, inputs.labels[0], inputs.classes)
         outputs = len(inputs.classes.points) if objective.kind == "multiclass" else 1
@@ -91,6 +106,7 @@ def check_outputs(inputs: Inputs, objective: Objective) -> None:
         raise ArgumentError(
             f"offset must name a column for each of the model's {outputs} outputs, not {list(inputs.offsets)}"
         )
+    return outputs
 
 
 def check_continues(option: str, earlier: Trained | None, inputs: Inputs) -> Trained:

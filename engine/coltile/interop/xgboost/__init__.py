@@ -1,7 +1,9 @@
 """Train XGBoost on a Dataset's codes, and get back a model in raw units."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,7 +12,14 @@ from numpy.typing import NDArray
 from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.interop.training.containers import booster_inputs, build_container, inputs_of, shared_inputs
+from coltile.interop.forests import reading_trees
+from coltile.interop.training.containers import (
+    booster_inputs,
+    build_container,
+    fitting_its_outputs,
+    inputs_of,
+    shared_inputs,
+)
 from coltile.interop.training.inputs import (
     Evals,
     Inputs,
@@ -19,18 +28,36 @@ from coltile.interop.training.inputs import (
     missing_position,
     named_evals,
     positions,
+    watched_last,
 )
+from coltile.interop.training.memory import check_fits_here
 from coltile.interop.training.model import BaseModel, Score, trained_by
-from coltile.interop.training.names import booster_bins
+from coltile.interop.training.names import with_offsets
 from coltile.interop.training.parameters import refuse_unknown_arguments
+from coltile.interop.training.placement import training_workers
 from coltile.interop.training.survey import Rows
 from coltile.interop.training.targets import offset_values
-from coltile.interop.training.task import check_continues, prepare
-from coltile.interop.xgboost.matrix import REJECTED, Recipe, cache_folder, feature_info, xgb, xgboost_device
-from coltile.interop.xgboost.parameters import check_eval_names, checked_params, objective_of
+from coltile.interop.training.task import Outcome, Task, check_continues, prepare
+from coltile.interop.xgboost.matrix import (
+    REJECTED,
+    RELEASE,
+    Recipe,
+    cache_folder,
+    feature_info,
+    xgb,
+    xgboost_device,
+)
+from coltile.interop.xgboost.parameters import (
+    check_eval_names,
+    check_metrics,
+    checked_params,
+    hindrance,
+    objective_of,
+    refuse_idle,
+)
 from coltile.interop.xgboost.raw_booster import RawBooster
-from coltile.interop.xgboost.training import Training, trained_of
-from coltile.interop.xgboost.trees import booster_categories, check_splits_on_codes, raw_json, warn_where_inexact
+from coltile.interop.xgboost.training import Training, refuse_stopped_dart, trained_of
+from coltile.interop.xgboost.trees import booster_categories, check_splits_on_codes, raw_json
 from coltile.kernels import backend_for, has_gpu
 from coltile.table.batch import Batch
 from coltile.types.bins import Bins
@@ -44,7 +71,8 @@ ExternalMemory = bool | str | os.PathLike[str]
 
 
 def _booster(text: str) -> "xgboost.Booster":
-    booster: xgboost.Booster = xgb.Booster(model_file=bytearray(text.encode()))
+    with reading_trees("xgboost"):
+        booster: xgboost.Booster = xgb.Booster(model_file=bytearray(text.encode()))
     return booster
 
 
@@ -56,8 +84,9 @@ class Model(BaseModel):
 
     @cached_property
     def booster(self) -> "xgboost.Booster":
-        """An ordinary booster with thresholds in raw units. Changing it does not change this Model."""
-        return RawBooster(model_file=bytearray(raw_json(self._trained.text, self.bins).encode()))
+        """An ordinary booster with thresholds in raw units. Refused if it would score differently."""
+        with reading_trees("xgboost"):
+            return RawBooster(model_file=bytearray(raw_json(self._trained.text, self.bins).encode()))
 
     def _booster_has_labels(self) -> bool:
         return booster_categories(self.bins) is not None
@@ -120,32 +149,32 @@ def dmatrix(
     label, or one with `classes`, becomes its position among the sorted classes. For an evaluation matrix, pass
     the training matrix as `ref`. With `external_memory`, True or a folder, it is an `ExtMemQuantileDMatrix`.
     """
-    if (like := inputs_of(ref)) is None and ref is not None:
-        raise ArgumentError("ref must be a matrix that dmatrix() returned")
     cache = cache_folder(external_memory)
 
-    def build(rows: Rows, inputs: Inputs) -> Any:
+    def build(rows: Rows, inputs: Inputs, offsets: Sequence[str]) -> Any:
         device = query_of(ds).runner(()).resources.device
         recipe = Recipe(inputs, device if has_gpu(device) else "cpu", cache, None)
+        check_fits_here(recipe.footprint(0), [rows])
         built = recipe.build(rows.reading(), ref)
+        built.feature_names = with_offsets(built.feature_names, offsets)
         built._coltile_device = recipe.device
         return built
 
-    matrix: xgboost.DMatrix = build_container(build, ds, label, weight, features, group, offset, classes, like)
+    matrix: xgboost.DMatrix = build_container(build, ds, label, weight, features, group, offset, classes, ref)
     return matrix
 
 
 def from_booster(
     booster: "xgboost.Booster", bins: Bins, *, classes: Iterable[Any] | None = None, offset: Names | None = None
 ) -> Model:
-    """The Model of a booster that was trained on `dmatrix()`. Pass the `classes` and `offset` that it had."""
+    """The Model of a booster that was trained on `dmatrix()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, xgb.Booster):
         raise ArgumentError(f"from_booster() takes an xgboost.Booster, not {type(booster).__name__}")
-    bins = booster_bins(booster.feature_names or [], bins, REJECTED)
-    trained = trained_of(booster, booster_inputs(bins, classes, offset), {})
-    check_splits_on_codes(trained.text, bins)
-    warn_where_inexact(bins)
-    return Model(trained)
+    inputs = booster_inputs(booster.feature_names or [], REJECTED, bins, classes, offset)
+    refuse_stopped_dart(booster)
+    trained = trained_of(booster, inputs, {})
+    check_splits_on_codes(trained.text, inputs.bins)
+    return Model(fitting_its_outputs(trained))
 
 
 def train(
@@ -159,6 +188,7 @@ def train(
     offset: Names | None = None,
     evals: Evals = (),
     external_memory: ExternalMemory = False,
+    open_ports: bool = False,
     tracker_host: str | None = None,
     **kwargs: Any,
 ) -> Model:
@@ -166,36 +196,62 @@ def train(
 
     `evals` is a list of Datasets, or of (Dataset, name), that are raw or have the same bins. With a Client, the
     workers train together, and meet at `tracker_host`: an address of the scheduler's host, by default the one
-    that the scheduler announces. Given matrices from `dmatrix()` in place of Datasets, it trains in this process.
+    that the scheduler announces. They then listen on every interface, so on a cluster that keeps to loopback or
+    has TLS it trains in this process, unless `open_ports` is true. So it does given matrices from `dmatrix()`.
     """
     refuse_unknown_arguments(kwargs, xgb.train, train)
     named, history, built = named_evals(evals), kwargs.pop("evals_result", None), inputs_of(ds)
     inputs = built or Inputs.of(cast(Dataset, ds), label, weight, features=features, group=group, offset=offset)
     params = checked_params(params, inputs.bins)
     check_eval_names(named)
+    if named:
+        check_metrics(params)
+    stoppers = [each for each in kwargs.get("callbacks") or () if isinstance(each, xgb.callback.EarlyStopping)]
+    if stoppers or kwargs.get("early_stopping_rounds"):
+        named = watched_last(named, ds)
     earlier = None
     if (model := kwargs.get("xgb_model")) is not None:
         earlier = check_continues("xgb_model", trained_by("xgboost", model), inputs)
-        kwargs["xgb_model"] = _booster(earlier.text)
-        kwargs["xgb_model"].set_attr(best_iteration=None, best_score=None)
-    warn_where_inexact(inputs.bins)
+        kwargs["xgb_model"] = _continued(earlier.text, params)
     threads, cache = params.get("nthread", params.get("n_jobs")), cache_folder(external_memory)
     if not isinstance(ds, Dataset):
         given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
         inputs = shared_inputs(ds, named, objective_of(params), given, earlier)
-        outcome = Training(Recipe(inputs, cast(Any, ds)._coltile_device, None, threads), params, kwargs).boost(
-            ds, named
-        )
+        refuse_idle(params, kwargs, inputs)
+        if cache is not None:
+            raise ArgumentError("external_memory cannot change a matrix that is built: pass it to dmatrix()")
+        recipe = Recipe(inputs, cast(Any, ds)._coltile_device, None, threads)
+        outcome = Training(recipe, params, kwargs).boost(ds, named)
     else:
         task = prepare(inputs, objective_of(params), ds, named, earlier)
+        refuse_idle(params, kwargs, task.inputs)
         device = "cpu" if params.get("device") == "cpu" else query_of(ds).runner(()).resources.device
         training = Training(Recipe(task.inputs, device, cache, threads), params, kwargs)
-        if (client := current_client()) is None:
-            outcome = training.run(*task.readings())
-        else:
-            from coltile.interop.xgboost.cluster import train_on_cluster
-
-            outcome = train_on_cluster(client, training, task, tracker_host)
+        outcome = _run(training, task, open_ports, tracker_host)
     if history is not None:
         history.update(outcome.history)
     return Model(outcome.trained)
+
+
+def _run(training: Training, task: Task, open_ports: bool, tracker_host: str | None) -> Outcome:
+    client, recipe = current_client(), training.recipe
+    obstacle = hindrance(training.params, task.inputs)
+    if workers := training_workers(client, "XGBoost", obstacle, open_ports, listens_everywhere=True):
+        from coltile.interop.xgboost.cluster import train_on_cluster
+
+        return train_on_cluster(client, workers, training, task, tracker_host)
+    if client is not None and not has_gpu(recipe.device):
+        recipe = replace(recipe, device="cpu")
+    check_fits_here(recipe.footprint(task.outputs), task.sets)
+    return replace(training, recipe=recipe).run(*task.readings())
+
+
+def _continued(text: str, params: Mapping[str, Any]) -> "xgboost.Booster":
+    booster = _booster(text)
+    booster.set_attr(best_iteration=None, best_score=None)
+    kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
+    if params.get("booster", kind) != kind and RELEASE < (3, 3):
+        raise ArgumentError(
+            f"xgb_model has booster={kind!r}, and XGBoost cannot turn it into another: keep to that"
+        )
+    return booster

@@ -12,12 +12,13 @@ from typing import Any
 from dask.system import CPU_COUNT
 from distributed import Client, get_worker
 
-from coltile.cluster.gangs import Meet, host_of, run_gang, running_workers
+from coltile.cluster.gangs import Meet, host_of, run_gang
 from coltile.cluster.tasks import stop_if_cancelled
 from coltile.errors import ClusterError
-from coltile.interop.training.shares import Share, deal
+from coltile.interop.training.shares import Share, share_out
 from coltile.interop.training.task import Outcome, Task
 from coltile.interop.xgboost.matrix import xgb
+from coltile.interop.xgboost.parameters import needs_whole_evals
 from coltile.interop.xgboost.training import Training
 from coltile.kernels import backend_for
 
@@ -25,17 +26,16 @@ _trackers: dict[str, Any] = {}
 """In the scheduler's process, the trackers of the trainings that are running."""
 
 
-def train_on_cluster(client: Client, training: Training, task: Task, tracker_host: str | None) -> Outcome:
-    first = deal(client, task.train, running_workers(client))
-    # A worker without training rows stays out, since the others would wait for it at every step.
-    workers = [worker for worker, (share, _) in first.items() if share.rows]
-    dealt = [first, *(deal(client, rows, workers) for rows in task.evals.values())]
-    with _tracker(client, tracker_host, len(workers)) as address:
+def train_on_cluster(
+    client: Client, workers: Sequence[str], training: Training, task: Task, tracker_host: str | None
+) -> Outcome:
+    whole_evals = needs_whole_evals(training.params, training.options, task.inputs)
+    dealt = share_out(client, task, workers, training.recipe.footprint(task.outputs), whole_evals)
+    with _tracker(client, tracker_host, len(dealt)) as address:
         members = {}
-        for rank, worker in enumerate(workers):
-            shares, inputs = zip(*(each[worker] for each in dealt), strict=True)
+        for rank, (worker, (shares, inputs)) in enumerate(dealt.items()):
             group = None if address is None else {**address, "dmlc_task_id": f"{rank:06d}"}
-            members[worker] = partial(_train, training, shares, list(task.evals), group, rank == 0), list(inputs)
+            members[worker] = partial(_train, training, shares, list(task.evals), group, rank == 0), inputs
         outcome: Outcome = run_gang(client, "xgboost", members, xgb.core.XGBoostError)[0]
         return outcome
 

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.cluster.surroundings import scratch_folder
 from coltile.errors import ArgumentError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
+from coltile.interop.training.memory import Footprint
 from coltile.interop.training.names import trainer_names
+from coltile.interop.training.queries import query_weights
 from coltile.interop.training.survey import Reading
 from coltile.kernels import Backend, backend_for
 from coltile.table.concat import check_same_rows
@@ -23,6 +26,7 @@ from coltile.types.bins import Bins
 
 xgb = optional_module("xgboost", "xgboost")
 sparse = optional_module("scipy.sparse", "xgboost")
+RELEASE = tuple(map(int, xgb.__version__.split(".")[:2]))
 
 REJECTED = r"[\[\]<]|\\(?=u)"
 """XGBoost refuses the first three, and its JSON writer leaves a backslash before "u" unescaped."""
@@ -61,6 +65,17 @@ class Recipe:
     cache: str | None
     threads: int | None
 
+    def footprint(self, outputs: int) -> Footprint:
+        bins = self.inputs.bins
+        if self.device != "cpu":
+            # A card that runs out of memory is an error, and ends no process.
+            return Footprint("XGBoost", 0, 0)
+        if self.cache is not None:
+            return Footprint("XGBoost", 36 + 13 * outputs, 20 + 6 * outputs)
+        matrix_bytes = 20 + 3 * len(bins) * position_dtype(bins).itemsize
+        remedy = "take fewer rows or features, give it more memory, or use external_memory=True"
+        return Footprint("XGBoost", matrix_bytes + 13 * outputs, matrix_bytes + 6 * outputs, 4, remedy)
+
     def build(self, reading: Reading, ref: Any = None) -> Any:
         """An evaluation matrix needs the training matrix as `ref`."""
         matrix = self._of_rows(reading, ref)
@@ -73,9 +88,7 @@ class Recipe:
         return matrix
 
     def _query_weights(self, matrix: Any, sizes: NDArray[np.int64]) -> Any:
-        by_row = matrix.get_weight()
-        by_query = by_row[np.cumsum(sizes) - 1]
-        if (np.repeat(by_query, sizes) != by_row).any():
+        if (by_query := query_weights(matrix.get_weight(), sizes)) is None:
             raise ArgumentError(
                 f"XGBoost weighs whole queries: give all rows of one {self.inputs.group!r} "
                 f"the same {self.inputs.weight!r}"
@@ -116,7 +129,7 @@ class Recipe:
 
     def _new_folder(self) -> str:
         try:
-            return tempfile.mkdtemp(prefix="coltile-", dir=self.cache or None)
+            return tempfile.mkdtemp(prefix="coltile-", dir=self.cache or scratch_folder())
         except OSError as error:
             raise StorageError(f"cannot use {self.cache!r} for external memory: {error.strerror}") from error
 
@@ -144,11 +157,18 @@ def _arrays(reading: Reading, inputs: Inputs, backend: Backend) -> Iterator[Arra
     for batch in filter(lambda batch: batch.rows, reading.batches()):
         batch, empty = batch.to_backend(backend), False
         targets = {_FIELDS[role]: values for role, values in inputs.targets(batch).items()}
-        yield {"data": positions(batch, inputs.bins), **targets, **info}
+        yield {"data": positions(batch, inputs.bins), **_with_bounds(targets, inputs), **info}
     if empty:
         # XGBoost learns the number of features from the first batch.
         data = backend.xp.empty((0, len(inputs.bins)), position_dtype(inputs.bins))
-        yield {"data": data, "label": backend.xp.empty((0, len(inputs.labels)), np.float32), **info}
+        labels = backend.xp.empty((0, len(inputs.labels)), np.float32)
+        yield {"data": data, **_with_bounds({"label": labels}, inputs), **info}
+
+
+def _with_bounds(targets: Arrays, inputs: Inputs) -> Arrays:
+    if inputs.bounds:
+        targets["label_lower_bound"], targets["label_upper_bound"] = targets.pop("label").T.copy()
+    return targets
 
 
 class _Feed(xgb.DataIter):  # type: ignore[misc,name-defined]

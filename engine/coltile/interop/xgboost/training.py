@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from coltile.errors import warn
+from coltile.errors import ArgumentError
 from coltile.interop.forests.xgboost import tree_weights
 from coltile.interop.training.inputs import Inputs
 from coltile.interop.training.model_file import Trained
+from coltile.interop.training.names import without_offsets
 from coltile.interop.training.survey import Reading
 from coltile.interop.training.task import Outcome
 from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
-from coltile.interop.xgboost.parameters import objective_of
+from coltile.interop.xgboost.parameters import drops_trees, metrics_of, objective_of
 from coltile.kernels import backend_for
 
-_DROPOUT = frozenset({"rate_drop", "one_drop"})
-"""In XGBoost's later releases, either makes the plain tree booster a DART."""
+_RISING = ("ams", "interval-regression-accuracy")
+"""Metrics of which more is better, and which XGBoost's early stopping takes for losses."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,12 @@ class Training:
         if recipe.inputs.classes is not None and objective_of(params).kind == "multiclass":
             params["num_class"] = len(recipe.inputs.classes.points)
         options, keeper = dict(self.options), _BestKeeper()
-        if params.get("booster") == "dart" or not _DROPOUT.isdisjoint(params):
+        watched = [] if options.get("custom_metric") else metrics_of(params)[-1:]
+        if options.get("maximize") is None and any(metric in _RISING for metric in watched):
+            options["maximize"] = True
+        if (earlier := options.get("xgb_model")) is not None:
+            earlier.feature_names = matrix.feature_names
+        if drops_trees(params):
             options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
         named = [(each, name) for name, each in evals.items()]
         booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
@@ -66,14 +72,22 @@ def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trai
     """Without the rounds after the best, with all of which a booster predicts unless told otherwise."""
     attributes = booster.attributes()
     best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
-    rounds = booster.num_boosted_rounds()
-    kept_rounds = rounds if best is None else best + 1
-    if kept_rounds < rounds:
-        booster = booster[:kept_rounds]
+    if best is not None and best + 1 < booster.num_boosted_rounds():
+        booster = booster[: best + 1]
         booster.set_attr(**attributes)
-    text = booster.save_raw("json").decode()
-    if kept_rounds < rounds and tree_weights(json.loads(text)["learner"]["gradient_booster"]):
-        warn("later rounds of dart have reweighed the best round's trees: use train(), which keeps that model")
+    text = without_offsets(booster.save_raw("json").decode())
     scores = [values[-1] for metrics in history.values() for values in metrics.values()]
     score = float(attributes["best_score"]) if "best_score" in attributes else scores[-1] if scores else None
     return Trained("xgboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
+
+
+def refuse_stopped_dart(booster: Any) -> None:
+    """It may have been cut back to its best round already, so nothing tells whether that was its last."""
+    if booster.attr("best_iteration") is None:
+        return
+    weights = tree_weights(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"])
+    if any(weight != 1 for weight in weights):
+        raise ArgumentError(
+            "later rounds of dart have reweighed the trees of the best one: use train(), which keeps that model, "
+            "or train again for best_iteration + 1 rounds without early stopping"
+        )

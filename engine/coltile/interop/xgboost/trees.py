@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from coltile.interop.training.inputs import bin_count
 from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import blurs_an_edge, rounded_edges, warn_inexact, warn_of_merged_labels
-from coltile.interop.xgboost.matrix import xgb
+from coltile.interop.training.thresholds import Thresholds, blurred_edges, rounded_edges
+from coltile.interop.xgboost.matrix import RELEASE
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -24,20 +25,8 @@ _RAW = "coltile_raw_units"
 """The attribute that marks a booster as rewritten."""
 _INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
 """XGBoost's numbers for the types of integer category that it can both save and load."""
-_TEXT_KEY = "utf8_bytes" if tuple(map(int, xgb.__version__.split(".")[:2])) >= (3, 5) else "values"
+_TEXT_KEY = "utf8_bytes" if RELEASE >= (3, 5) else "values"
 """What the installed release calls the bytes of a feature's labels."""
-
-
-def warn_where_inexact(bins: Bins) -> None:
-    warn_of_merged_labels(bins)
-    warn_inexact(
-        [name for name, feature in bins.items() if blurs_an_edge(feature, np.float32)],
-        "XGBoost cannot tell two bins apart, since it reads values as float32",
-    )
-    warn_inexact(
-        [name for name, feature in bins.items() if feature.zero_as_missing and not feature.categorical],
-        "zero is missing, which XGBoost's trees cannot say: give the booster zeros as NaN, or pass missing=0",
-    )
 
 
 def raw_json(text: str, bins: Bins) -> str:
@@ -45,9 +34,11 @@ def raw_json(text: str, bins: Bins) -> str:
     document = json.loads(text)
     booster = document["learner"]["gradient_booster"]
     model = booster.get("gbtree", booster)["model"]
-    edges = [None if f.categorical else rounded_edges(f, np.float32).tolist() for f in bins.values()]
+    edges = partial(rounded_edges, dtype=np.float32)
+    thresholds = Thresholds(bins, edges, blurred_edges, "XGBoost reads values as float32")
+    categorical = [feature.categorical for feature in bins.values()]
     for tree in model["trees"]:
-        _rewrite(tree, edges)
+        _rewrite(tree, thresholds, categorical)
     if (categories := booster_categories(bins)) is not None:
         model["cats"] = categories
     document["learner"]["attributes"][_RAW] = "1"
@@ -75,22 +66,23 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
 
 
 def _is_cut(cut: float, count: int) -> bool:
-    """XGBoost cuts at each value but the least, just below that one, and at twice the greatest."""
+    """XGBoost cuts at each value but the least, at twice the greatest, and below the least: from 3.3 at -inf."""
     return (
         (cut % 1 == 0 and 0 < cut < count)
+        or cut == -math.inf
         or math.isclose(cut, -1e-5, rel_tol=0.01)
         or 0 <= cut - 2 * (count - 1) < 0.01
     )
 
 
-def _rewrite(tree: Tree, edges: list[list[float] | None]) -> None:
-    mirrored = []
+def _rewrite(tree: Tree, thresholds: Thresholds, categorical: list[bool]) -> None:
+    mirrored, cuts = [], tree["split_conditions"]
     for node, place in enumerate(tree["split_indices"]):
-        if tree["left_children"][node] == -1 or (table := edges[place]) is None:
+        if tree["left_children"][node] == -1 or categorical[place]:
             continue
-        bins_left = math.ceil(tree["split_conditions"][node])
-        tree["split_conditions"][node] = table[bins_left - 1] if 0 < bins_left <= len(table) else -math.inf
-        if bins_left > len(table):
+        cuts[node] = thresholds.at(place, np.ceil(cuts[node]), -math.inf, math.nan)
+        if math.isnan(cuts[node]):
+            cuts[node] = -math.inf
             mirrored.append(node)
     if mirrored:
         _mirror(tree, mirrored)
