@@ -15,7 +15,8 @@ OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := dataframe delta lightgbm plot s3 xgboost
 
-.PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-gpu lint bench bench-gpu gpu-report
+.PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-newest-xgboost free-threaded-env
+.PHONY: test-gpu lint bench bench-gpu gpu-report
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -40,12 +41,20 @@ test-newest:
 	.venv-newest/bin/python -m pip install --quiet --upgrade dask distributed
 	$(call pytest,.venv-newest) tests/*/test_cluster*.py $(ARGS)
 
-# Reading, fitting, clusters and trainers without the GIL. That Python also gets a later XGBoost than 3.11 does.
-test-free-threaded:
+free-threaded-env:
 	$(MAKE) PYTHON=$(FREE_THREADED) VENV=.venv-free .venv-free/.has-free-threaded-test
-	$(call pytest,.venv-free) -m "$(QUICK)" tests/cluster tests/interop tests/jobs/test_fit.py \
-		$(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py \
+
+# Reading, fitting, clusters and LightGBM without the GIL. XGBoost has its turn in the next target.
+test-free-threaded: free-threaded-env
+	$(call pytest,.venv-free) -m "$(QUICK)" -k "lightgbm or not interop" tests/cluster tests/interop \
+		tests/jobs/test_fit.py $(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py \
 		$(addprefix --ignore tests/interop/test_,other_types.py torch.py) $(ARGS)
+
+# Every test of XGBoost, on its newest release. Python 3.11 gets none after 3.2, so this shares the environment above.
+test-newest-xgboost: free-threaded-env
+	.venv-free/bin/python -m pip install --quiet --upgrade "xgboost>=3.3" onnxmltools onnxruntime
+	$(call pytest,.venv-free) -k "xgboost or not lightgbm" tests/interop tests/cli/test_models.py \
+		--ignore tests/interop/test_torch.py $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.with-$(CUDA)
 	$(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)
