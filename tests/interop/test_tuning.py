@@ -91,13 +91,15 @@ def test_only_the_last_held_out_set_stops_the_training(trainer, order, way):
     assert run(order) == run(["held"])
 
 
-def test_a_training_set_that_stalls_does_not_stop_lightgbm():
-    trainer, table = Trainer("lightgbm"), simple(1200)
-    ds = binned(table.set_column(2, "y", pa.array(table["y"].to_numpy() > 1)))
-    train, held = ds.slice(0, 200), ds.slice(200, None)
-    params = {"metric": "binary_error", "early_stopping": 5, "learning_rate": 0.02, "min_data_per_group": 5}
-    models = [trainer.train(train, "binary", 200, params, evals=evals) for evals in ([train, held], [held])]
-    assert len({(model.best_iteration, model.best_score) for model in models}) == 1
+def test_a_training_set_whose_metric_is_at_its_best_does_not_stop_lightgbm():
+    matrix = np.random.default_rng(0).normal(size=(2200, 6))
+    ds = binned(pa.table({**dict(zip("abcdef", matrix.T, strict=True)), "y": matrix.sum(axis=1) > 0}))
+    trainer, train, held, history = Trainer("lightgbm"), ds.slice(0, 200), ds.slice(200, None), {}
+    params = {"metric": "auc", "early_stopping": 5, "learning_rate": 0.3, "min_data_in_leaf": 10}
+    both = trainer.train(train, "binary", 200, params, evals=[train, held], evals_result=history)
+    alone = trainer.train(train, "binary", 200, params, evals=[held])
+    assert (both.best_iteration, both.best_score) == (alone.best_iteration, alone.best_score)
+    assert history["valid_0"]["auc"].index(1) + 5 < both.best_iteration
 
 
 def test_lightgbms_dart_is_never_cut_back_to_an_earlier_round():

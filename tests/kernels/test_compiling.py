@@ -81,10 +81,11 @@ def test_kernels_run_with_nowhere_to_cache_them():
     python("-c", FIRST_JOB, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", NUMBA_CACHE_DIR="")
 
 
-SCORE_A_RECORD = """
+SCORE_RECORDS = """
 import sys, coltile as ct
 assert ct.__file__.startswith(sys.argv[2])
-print(ct.load_model(sys.argv[1]).predict({"size": 12.5, "count": 6, "day": None, "wood": "elm"}))
+records = [{"size": n, "count": n % 7, "day": None, "wood": "elm"} for n in range(12)]
+print(ct.load_model(sys.argv[1]).predict(records).tolist())
 """
 
 
@@ -93,7 +94,7 @@ def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code
     for package in coltile, tileplan:
         folder = Path(package.__file__).parent
         shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
-    arguments = "-B", "-c", SCORE_A_RECORD, str(release1.FOLDER / "xgboost.model"), str(tmp_path)
+    arguments = "-B", "-c", SCORE_RECORDS, str(release1.FOLDER / "xgboost.model"), str(tmp_path)
     settings = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     before = python(*arguments, **settings)
     with (tmp_path / "coltile/kernels/protocol.py").open("a") as file:
