@@ -1,6 +1,9 @@
 """Trainers and models take a binned column for its values, and never take codes for values."""
 
+import importlib
+
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -97,3 +100,26 @@ def test_rows_with_other_bins_are_scored_by_their_raw_values(trainer, rows):
 def test_a_named_index_is_a_feature_like_any_column(trainer, rows):
     model = trainer.train(rows.bin(rows.fit_bins(["day", "x"])), rounds=2)
     np.testing.assert_array_equal(model.predict(TABLE.to_pandas().set_index("day")), model.predict(TABLE))
+
+
+@pytest.mark.parametrize("name", ["xgboost", "lightgbm", "catboost"])
+@pytest.mark.parametrize("order", [["low", "medium", "high", "extreme"], [0, 5, 10, 20]], ids=["text", "numbers"])
+def test_an_ordered_category_takes_a_monotone_constraint(name, order, tmp_path):
+    pytest.importorskip(name)
+    module = importlib.import_module(f"coltile.interop.{name}")
+    level = pd.Categorical.from_codes(ROW % 5 - 1, order, ordered=True)
+    frame = pd.DataFrame(
+        {"level": level, "kind": np.array(list("abc"))[ROW % 3], "y": np.array([0, 0, 3, 2, 9])[ROW % 5]}
+    )
+    rows = ct.from_arrow(frame, device="cpu")
+    quiet = {"xgboost": {}, "lightgbm": {"verbosity": -1}, "catboost": {"verbose": False}}[name]
+    params = {"monotone_constraints": {"level": 1}, "learning_rate": 0.5, **quiet}
+    module.train(params, rows.bin(rows.fit_bins(["level", "kind"])), label="y", num_boost_round=20).save(
+        tmp_path / "m"
+    )
+    model = module.load(tmp_path / "m")
+    scores = model.predict([{"level": each, "kind": "a"} for each in order])
+    assert (np.diff(scores) >= 0).all() and scores[0] < 1 < scores[1] < 3 < 7 < scores[3]
+    given = model.booster_input(frame)
+    theirs = model.booster.inplace_predict(given) if name == "xgboost" else model.booster.predict(given)
+    np.testing.assert_allclose(theirs, model.predict(frame), atol=1e-5)

@@ -97,7 +97,7 @@ EXTREMES = {
     "float16": ("-inf", "inf"),
     "zoned": ("1970-01-01 09:00:00+0900", "1970-11-30 09:00:00+0900"),
     "duration[ms]": ("0 ms", f"{333 * 86_400_000} ms"),
-    "dictionary": ("", "日本"),
+    "dictionary": ("oak", "日本"),
     "dictionary of numbers": ("0", "30"),
     "code:int category": ("-3", "2"),
 }

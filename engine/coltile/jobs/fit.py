@@ -52,8 +52,13 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
             feature = replace(feature, other=len(feature.points) + 1)
         fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name))
         features[name] = replace(feature, fitted=fitted)
-    ordered = {n: each for n, each in features.items() if is_ordered(plan.schema.types[n]) and not each.other}
-    return Bins(features | in_order(runner, {n: each for n, each in ordered.items() if each.categorical}))
+    # Neither the code for others nor a zero that is missing has a place in an order.
+    plain = {
+        n: each for n, each in features.items() if each.categorical and not (each.other or each.zero_as_missing)
+    }
+    return Bins(
+        features | in_order(runner, {n: each for n, each in plain.items() if is_ordered(plan.schema.types[n])})
+    )
 
 
 def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:

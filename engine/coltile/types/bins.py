@@ -126,6 +126,11 @@ class FeatureBins:
         return Labels(joined_points(own.points, self.shared.points), np.concatenate([own.codes, self.shared.codes]))
 
     @property
+    def nominal(self) -> bool:
+        """Whether trees split it by sets of categories. An ordered one is a number to them: its position."""
+        return self.categorical and not self.ordered
+
+    @property
     def merges_labels(self) -> bool:
         """Whether some code other than 0 can stand for several labels."""
         return self.shared is not None or self.other > 0

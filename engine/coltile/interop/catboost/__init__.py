@@ -68,7 +68,7 @@ class Model(BaseModel):
         """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
         rows = super().booster_input(frame)
         for name, feature in zip(rows.columns, self.bins.values(), strict=True):
-            if feature.categorical:
+            if feature.nominal:
                 codes = rows[name].cat.codes.to_numpy(np.int32) + 1
                 rows[name] = pd.Categorical.from_codes(codes, spelled_labels(feature))
             else:

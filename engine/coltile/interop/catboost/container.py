@@ -49,13 +49,13 @@ def temporary_file() -> Iterator[Path]:
 
 def footprint(bins: Bins, outputs: int) -> Footprint:
     code_bytes = 2.4 * sum(feature.dtype.itemsize for feature in bins.values())
-    counter_bytes = 20 * sum(feature.categorical for feature in bins.values())
+    counter_bytes = 20 * sum(feature.nominal for feature in bins.values())
     return Footprint("CatBoost", 85 + 72 * outputs + code_bytes + counter_bytes, 25 * outputs + code_bytes)
 
 
 def check_bins(bins: Bins) -> None:
     for name, feature in bins.items():
-        if not feature.categorical:
+        if not feature.nominal:
             check_limit(f"bins of feature {name!r} in CatBoost", feature.num_codes - 1, _MAX_BORDERS)
 
 
@@ -67,14 +67,12 @@ def host_codes(batch: Batch, bins: Bins) -> Codes:
 def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
     """Numeric features are their codes. Categorical ones are their labels, since a model keeps hashes of those."""
     columns = {
-        place: pd.Categorical.from_codes(codes[name], spelled_labels(feature))
-        if feature.categorical
-        else codes[name]
+        place: pd.Categorical.from_codes(codes[name], spelled_labels(feature)) if feature.nominal else codes[name]
         for place, (name, feature) in enumerate(bins.items())
     }
     return Pool(
         pd.DataFrame(columns, copy=False),
-        cat_features=[place for place, feature in enumerate(bins.values()) if feature.categorical],
+        cat_features=[place for place, feature in enumerate(bins.values()) if feature.nominal],
         feature_names=list(trainer_names(bins, REJECTED).values()),
         **targets,
     )
@@ -82,7 +80,7 @@ def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
 
 def every_label(bins: Bins) -> Any:
     """A Pool from which CatBoost can list each label's hash."""
-    rows = np.arange(max(feature.num_codes if feature.categorical else 1 for feature in bins.values()))
+    rows = np.arange(max(feature.num_codes if feature.nominal else 1 for feature in bins.values()))
     return pool_of({name: rows % feature.num_codes for name, feature in bins.items()}, bins)
 
 
@@ -147,5 +145,5 @@ def _borders(codes: Codes, bins: Bins) -> dict[int, range]:
     return {
         place: range(int(codes[name].min()), int(codes[name].max()))
         for place, (name, feature) in enumerate(bins.items())
-        if not feature.categorical
+        if not feature.nominal
     }

@@ -61,7 +61,7 @@ def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], inputs
     }
     if (option := "monotone_constraints") in params:
         spelled[option] = features.monotone(option, params[option], objective_of(params))
-        if any(spelled[option]) and any(feature.categorical for feature in inputs.bins.values()):
+        if any(spelled[option]) and any(feature.nominal for feature in inputs.bins.values()):
             unconstrained = "a counter that combines categories with a constrained feature is not monotone"
             params = {"max_ctr_complexity": 1} | checked(
                 params, [Reserved("max_ctr_complexity", unconstrained, (1,))]

@@ -39,7 +39,7 @@ def check_splits_on_codes(booster: Any, bins: Bins) -> None:
     """Refuse a model that cannot have come from a Pool of these bins."""
     borders, categorical = booster.get_borders(), booster.get_cat_feature_indices()
     for place, (name, feature) in enumerate(bins.items()):
-        if feature.categorical != (place in categorical):
+        if feature.nominal != (place in categorical):
             raise not_on_codes(f"only one of the two has {name!r} as categorical")
         if any(border % 1 != 0.5 or not 0 < border < feature.num_codes - 1 for border in borders.get(place, ())):
             raise not_on_codes(f"a border of {name!r} does not lie between two codes")
@@ -47,7 +47,7 @@ def check_splits_on_codes(booster: Any, bins: Bins) -> None:
 
 def raw_json(text: str, bins: Bins) -> str:
     """The model that gives on raw values what `text` gives on codes."""
-    numeric = Bins({name: feature for name, feature in bins.items() if not feature.categorical})
+    numeric = Bins({name: feature for name, feature in bins.items() if not feature.nominal})
     thresholds = Thresholds(numeric, _raw_borders, blurred_edges, "CatBoost reads values as float32")
 
     def raw(place: int, border: float) -> float:

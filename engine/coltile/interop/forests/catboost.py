@@ -110,7 +110,7 @@ def _splits(document: Record, features: Sequence[FeatureBins]) -> dict[int, _Spl
 
 def _places(info: Record, kind: str, features: Sequence[FeatureBins]) -> list[int]:
     """Where the numeric or the categorical features are among all."""
-    places = [place for place, each in enumerate(features) if each.categorical == (kind != "float_features")]
+    places = [place for place, each in enumerate(features) if each.nominal == (kind != "float_features")]
     listed = [(each["feature_index"], each["flat_feature_index"]) for each in info.get(kind, ())]
     require(listed == list(enumerate(places)), "it has other features")
     return places

@@ -88,7 +88,7 @@ class Model(BaseModel):
         """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
         rows = super().booster_input(frame)
         for name, feature in zip(rows.columns, self.bins.values(), strict=True):
-            if not feature.categorical:
+            if not feature.nominal:
                 rows[name] = clear_of_zero(rows[name].to_numpy(), feature)
         return rows
 

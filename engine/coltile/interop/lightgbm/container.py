@@ -67,7 +67,7 @@ class Reference(lgb.Dataset):  # type: ignore[misc,name-defined]
         super().__init__(
             _every_code(list(counts.values())),
             feature_name=list(trainer_names(bins, REJECTED).values()),
-            categorical_feature=[place for place, feature in enumerate(bins.values()) if feature.categorical],
+            categorical_feature=[place for place, feature in enumerate(bins.values()) if feature.nominal],
             params={**dataset_params(bins), "verbosity": -1},
         )
         self.construct()

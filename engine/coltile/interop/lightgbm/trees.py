@@ -68,19 +68,19 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
         raise not_on_codes("its leaves are linear")
     for (name, feature), found in zip(features, _header(text)["feature_infos"].split(), strict=True):
         count = bin_count(feature)
-        wanted = set(map(str, range(-1, count))) if feature.categorical else {"[0", f"{count - 1}]"}
+        wanted = set(map(str, range(-1, count))) if feature.nominal else {"[0", f"{count - 1}]"}
         if set(found.split(":")) != wanted:
             raise not_on_codes(f"{name!r} had other values there than its {count:,} bins")
     for tree in trees:
         for place, cut in zip(tree["split_feature"].split(), map(float, tree["threshold"].split()), strict=True):
             name, feature = features[int(place)]
-            if not (feature.categorical or cut == _ZERO or cut >= 1e300 or abs(cut % 1 - 0.5) < 1e-6):
+            if not (feature.nominal or cut == _ZERO or cut >= 1e300 or abs(cut % 1 - 0.5) < 1e-6):
                 raise not_on_codes(f"it splits {name!r} at {cut}")
 
 
 def pandas_categories(bins: Bins) -> list[list[Any]] | None:
     """The labels by which LightGBM maps a frame's categorical columns, or None if JSON cannot hold them all."""
-    features = [feature for feature in bins.values() if feature.categorical]
+    features = [feature for feature in bins.values() if feature.nominal]
     if any(kind_of(feature.type) not in ("text", "int", "float", "bool", "null") for feature in features):
         return None
     if any(feature.merges_labels for feature in features):
@@ -145,7 +145,7 @@ def raw_text(text: str, bins: Bins) -> str:
         fields = _fields(tree.group())
         cuts, kinds = fields["threshold"].split(), [int(kind) for kind in fields["decision_type"].split()]
         for node, place in enumerate(map(int, fields["split_feature"].split())):
-            if not features[place].categorical:
+            if not features[place].nominal:
                 cuts[node] = repr(thresholds.at(place, np.floor(float(cuts[node])) + 1, -math.inf, math.inf))
                 if features[place].zero_as_missing:
                     # LightGBM then reads NaN as 0, so both take the missing side.
@@ -155,7 +155,7 @@ def raw_text(text: str, bins: Bins) -> str:
 
     def ranges(line: re.Match[str]) -> str:
         infos = zip(features, line[1].split(), strict=True)
-        return "feature_infos=" + " ".join(info if f.categorical else _edge_range(f) for f, info in infos)
+        return "feature_infos=" + " ".join(info if f.nominal else _edge_range(f) for f, info in infos)
 
     trees, end, rest = without_sizes(text).partition(_END)
     trees = _TREE.sub(rewrite, trees)

@@ -37,7 +37,9 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: boo
     columns = batch_from_arrow(records, types, cpu, "the table").columns(bins)
     codes, frame = Binner(bins, cpu)(columns), {}
     for name, feature in bins.items():
-        if feature.categorical:
+        if feature.ordered:
+            frame[names[name]] = np.where(codes[name].values, codes[name].values - 1.0, np.nan)
+        elif feature.categorical:
             # XGBoost refuses a column without categories.
             positions = np.arange(max(feature.num_codes - 1, 1))
             categories = feature.categories if labelled and not feature.merges_labels else positions

@@ -135,7 +135,7 @@ class FeatureOptions:
         for (name, feature), direction in zip(self._bins.items(), directions, strict=True):
             if direction not in (-1, 0, 1):
                 raise ArgumentError(f"{option} for {name!r} must be -1, 0 or 1, not {direction!r}")
-            if direction and feature.categorical:
+            if direction and feature.nominal:
                 raise ArgumentError(f"{option} cannot hold for {name!r}, whose categories have no order")
         return tuple(map(int, directions))
 

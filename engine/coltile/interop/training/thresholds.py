@@ -12,7 +12,9 @@ from coltile.types.bins import Bins, FeatureBins
 
 
 def rounded_edges(feature: FeatureBins, dtype: type[np.floating[Any]]) -> NDArray[Any]:
-    """A numeric feature's edges as floats. Times count their type's ticks, and booleans are 0 and 1."""
+    """A numeric feature's edges as floats. Times count their type's ticks, and ordered categories from 0."""
+    if feature.ordered:
+        return np.arange(1, len(feature.points)).astype(dtype)
     with np.errstate(over="ignore"):
         return float_edges(feature).astype(dtype)
 
@@ -20,8 +22,8 @@ def rounded_edges(feature: FeatureBins, dtype: type[np.floating[Any]]) -> NDArra
 def blurred_edges(feature: FeatureBins, dtype: type[np.floating[Any]] = np.float32) -> NDArray[np.bool_]:
     """For each edge, whether it and the value just below it become one number as `dtype`."""
     edges = feature.points
-    if edges.dtype == np.bool_:
-        return np.zeros(len(edges), np.bool_)
+    if feature.ordered or edges.dtype == np.bool_:
+        return np.zeros(max(feature.num_codes - 2, 0), np.bool_)
     with np.errstate(over="ignore"):
         below = np.nextafter(edges, edges.dtype.type(-np.inf)) if edges.dtype.kind == "f" else edges - 1
         # `booster_input` gives float64, so an integer can be rounded twice.
@@ -40,7 +42,7 @@ class Thresholds:
     ) -> None:
         """The two functions give an item for each edge. `reads` says what the trainer makes of a value."""
         self._names, self._reads = list(bins), reads
-        self._tables = [None if f.categorical else (of_edges(f).tolist(), blurred(f)) for f in bins.values()]
+        self._tables = [None if f.nominal else (of_edges(f).tolist(), blurred(f)) for f in bins.values()]
 
     def at(self, place: int, bins_left: float, below_all: float, above_all: float) -> float:
         """For a split with so many of a numeric feature's bins on its left. The last two are for none and all."""

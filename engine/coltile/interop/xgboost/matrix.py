@@ -39,7 +39,7 @@ _FIELDS = {"label": "label", "weight": "weight", "offset": "base_margin"}
 
 def max_bin(bins: Bins) -> int:
     """XGBoost's default wherever that is enough, since a matrix and its training must agree on it."""
-    return max([256, *(bin_count(feature) for feature in bins.values() if not feature.categorical)])
+    return max([256, *(bin_count(feature) for feature in bins.values() if not feature.nominal)])
 
 
 def xgboost_device(backend: Backend) -> str:
@@ -141,7 +141,7 @@ class _Owner:
 def feature_info(bins: Bins) -> dict[str, list[str]]:
     return {
         "feature_names": list(trainer_names(bins, REJECTED).values()),
-        "feature_types": ["c" if feature.categorical else "q" for feature in bins.values()],
+        "feature_types": ["c" if feature.nominal else "q" for feature in bins.values()],
     }
 
 

@@ -36,7 +36,7 @@ def raw_json(text: str, bins: Bins) -> str:
     model = booster.get("gbtree", booster)["model"]
     edges = partial(rounded_edges, dtype=np.float32)
     thresholds = Thresholds(bins, edges, blurred_edges, "XGBoost reads values as float32")
-    categorical = [feature.categorical for feature in bins.values()]
+    categorical = [feature.nominal for feature in bins.values()]
     for tree in model["trees"]:
         _rewrite(tree, thresholds, categorical)
     if (categories := booster_categories(bins)) is not None:
@@ -51,17 +51,13 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
     booster = learner["gradient_booster"]
     if booster["name"] == "gblinear" or _RAW in learner["attributes"]:
         raise not_on_codes("it is linear" if booster["name"] == "gblinear" else "it is in raw units already")
-    if learner["feature_types"] != ["c" if feature.categorical else "q" for feature in bins.values()]:
+    if learner["feature_types"] != ["c" if feature.nominal else "q" for feature in bins.values()]:
         raise not_on_codes("its features are of other kinds")
     for tree in booster.get("gbtree", booster)["model"]["trees"]:
         for left, place, cut in zip(
             tree["left_children"], tree["split_indices"], tree["split_conditions"], strict=True
         ):
-            if (
-                left != -1
-                and not (feature := features[place][1]).categorical
-                and not _is_cut(cut, bin_count(feature))
-            ):
+            if left != -1 and not (feature := features[place][1]).nominal and not _is_cut(cut, bin_count(feature)):
                 raise not_on_codes(f"it splits {features[place][0]!r} at {cut}")
 
 
@@ -115,20 +111,18 @@ def _mirror(tree: Tree, nodes: list[int]) -> None:
 def booster_categories(bins: Bins) -> dict[str, Any] | None:
     """The labels by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
     labels = [_labels(feature) for feature in bins.values()]
-    counts = [len(feature.points) if feature.categorical else 0 for feature in bins.values()]
+    counts = [len(feature.points) if feature.nominal else 0 for feature in bins.values()]
     if None in labels or not any(counts):
         return None
     return {
         "enc": labels,
         "feature_segments": list(accumulate(counts, initial=0)),
-        "sorted_idx": [
-            place for f in bins.values() if f.categorical for place in np.argsort(f.categories).tolist()
-        ],
+        "sorted_idx": [place for f in bins.values() if f.nominal for place in np.argsort(f.categories).tolist()],
     }
 
 
 def _labels(feature: FeatureBins) -> dict[str, Any] | None:
-    if not feature.categorical:
+    if not feature.nominal:
         return {"offsets": [], _TEXT_KEY: []}
     if feature.merges_labels:
         return None
