@@ -74,6 +74,8 @@ JOBS = {
     "balance": lambda ds: ds.kfold(5, key="f0", stratify="f3")[0][0],
     "shuffle": _shuffled,
     "shape": _shaped,
+    "folds": lambda ds: ds.kfold(2, key="x")[0][0],
+    "head": lambda ds: lambda: len(ds.head()),
     "fit": lambda ds: lambda: len(ds.fit_bins()),
     "histogram": lambda ds: lambda: int(ds.histogram()["f0"].counts.sum()),
     "batches": lambda ds: lambda: sum(store.num_rows for store in ds.batches(10_000)),
@@ -87,12 +89,12 @@ JOBS = {
 }
 
 
-def measure(job, source, *, memory, threads=1):
+def measure(job, source, *, memory, threads=1, held=None):
     """Run one of `JOBS` on a store or a Parquet folder, "compact" on a store, or "import" on a folder of CSV files.
 
-    The baseline is taken after a run on `small_twin`.
+    The baseline is taken after a run on `small_twin`. The rows may be `held` as for `held_as`.
     """
-    command = [sys.executable, "-m", "tests.support.peaks", json.dumps([job, str(source), memory, threads])]
+    command = [sys.executable, "-m", "tests.support.peaks", json.dumps([job, str(source), memory, threads, held])]
     env = {name: value for name, value in os.environ.items() if name not in _LEFT_BY_NANNIES}
     root = Path(__file__).parents[2]
     # Compiling leaves holes in the heap, which a job would fill unseen. The second run finds Numba's cache warm.
@@ -108,6 +110,18 @@ def measure(job, source, *, memory, threads=1):
 def small_twin(source):
     """Where a few rows of the same columns are, for loading the code that a job needs."""
     return Path(f"{source}-small")
+
+
+def held_as(kind, ds, memory, device="cpu"):
+    """The rows of a Dataset as an "arrow" table, "persisted", in a "dask" frame, or with None as they are."""
+    if kind == "arrow":
+        return ct.from_arrow(ds.to_arrow(), memory=memory, device=device)
+    if kind == "dask":
+        import dask.dataframe
+
+        frame = dask.dataframe.from_pandas(ds.to_arrow().to_pandas(), npartitions=2).persist()
+        return ct.from_dask(frame, memory=memory, device=device)
+    return ds.persist() if kind == "persisted" else ds
 
 
 def _save(ds):
@@ -130,13 +144,13 @@ def _import_csv(source, memory):
         return ct.import_csv(source, folder, memory=memory, device="cpu").count()
 
 
-def _prepare(job, source, memory):
+def _prepare(job, source, memory, held):
     if job == "import":
         return lambda: _import_csv(source, memory), None
     if job == "compact":
         return _compaction(source, memory), None
     reader = ct.open_store if ".coltile" in Path(source).name else ct.read_parquet
-    made = JOBS[job](reader(source, memory=memory, device="cpu"))
+    made = JOBS[job](held_as(held, reader(source, memory=memory, device="cpu"), memory))
     if callable(made):
         return made, None
     projected = re.search(r"projected peak:.*\(([\d,]+) bytes\)", made.explain())
@@ -153,12 +167,12 @@ def _load_kernels(memory):
     ds.bin(ds.fit_bins(sample_rows=100)).sample(0.5).histogram()
 
 
-def _main(job, source, memory, threads):
+def _main(job, source, memory, threads, held):
     warnings.simplefilter("ignore", ct.ColtileWarning)
     dask.config.set(num_workers=threads)
-    _prepare(job, small_twin(source), memory)[0]()
+    _prepare(job, small_twin(source), memory, held)[0]()
     _load_kernels(memory)
-    run, projected = _prepare(job, source, memory)
+    run, projected = _prepare(job, source, memory, held)
     earlier = _status("VmHWM")
     # Memory that an allocator has kept would be used again unseen.
     gc.collect()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.column import Column
 from coltile.errors import DataError
-from coltile.kernels import Backend, backend_for
+from coltile.kernels import Array, Backend, backend_for
 from coltile.present.text import listed
 from coltile.types.dtypes import LABELS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
 
@@ -183,21 +183,37 @@ def decoded(column: Column) -> Column:
     return Column(column.backend, column.labels.type, column.look_up(host_values(column.labels), 0), column.valid)
 
 
+def used_places(column: Column, count: int) -> NDArray[np.bool_]:
+    """Which of `count` positions some row has."""
+    used = column.backend.xp.zeros(count, np.bool_)
+    used[column.values if column.valid is None else column.values[column.valid]] = True
+    return column.backend.download(used)
+
+
 def used_labels(column: Column) -> tuple[NDArray[np.bool_], pa.Array]:
     """Which of a column's labels some row has, and those labels."""
     assert column.labels is not None
-    backend = column.backend
-    used = backend.xp.zeros(len(column.labels), np.bool_)
-    used[column.values if column.valid is None else column.values[column.valid]] = True
-    flags = backend.download(used)
+    flags = used_places(column, len(column.labels))
     return flags, column.labels if flags.all() else column.labels.filter(host_array(flags))
 
 
-def spelled_bytes(column: Column) -> int:
-    """The text that `to_arrow` would write out row by row."""
-    if column.labels is None or kind_of(column.type) not in LABELS or pa.types.is_dictionary(column.type):
-        return 0
-    return int(column.look_up(host_values(pc.binary_length(column.labels)), 0).sum())
+def text_bytes(array: pa.Array) -> int:
+    """What some strings take as a column. Views can share their text, or refer to little of a large buffer."""
+    if array.type in (pa.string_view(), pa.binary_view()) and len(array):
+        # A view is four words, of which the first is its length.
+        views = np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)
+        return int(views[::4].sum()) + 8 * len(array)
+    return int(array.nbytes)
+
+
+def has_plain_text(column: Column) -> bool:
+    """Whether `to_arrow` would write out its labels row by row."""
+    return column.labels is not None and kind_of(column.type) in LABELS and not pa.types.is_dictionary(column.type)
+
+
+def spelled_bytes(column: Column) -> Array:
+    """The length of each row's string."""
+    return column.look_up(host_values(pc.binary_length(column.labels)), 0)
 
 
 def seldom_repeats(column: Column) -> bool:
@@ -205,7 +221,7 @@ def seldom_repeats(column: Column) -> bool:
     assert column.labels is not None
     if pa.types.is_dictionary(column.type) or 2 * len(column.labels) <= len(column):
         return False
-    return len(column.labels) == len(column) or spelled_bytes(column) <= 2 * column.labels.nbytes
+    return len(column.labels) == len(column) or int(spelled_bytes(column).sum()) <= 2 * column.labels.nbytes
 
 
 def compacted(column: Column) -> Column:

@@ -1,6 +1,6 @@
 """The columns of pandas and cuDF frames, and their types where a Dask frame's metadata does not tell them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -43,6 +43,13 @@ def seen_types(partitions: Sequence[Mapping[str, Seen]]) -> dict[str, pa.DataTyp
         reaches.setdefault(name, []).extend(seen.reaches)
     settle(types, reaches)
     return {name: type for name, type in types.items() if kind_of(type) != "text"}
+
+
+def measured(names: Collection[str], frame: Any) -> tuple[int, dict[str, int]]:
+    """A partition's rows, and the bytes in a row of each of some columns."""
+    columns = {str(label): frame.iloc[:, place] for place, label in enumerate(frame.columns) if str(label) in names}
+    sizes = {name: int(column.memory_usage(index=False, deep=True)) for name, column in columns.items()}
+    return len(frame), {name: size // max(len(frame), 1) for name, size in sizes.items()}
 
 
 def partition_to_arrow(frame: Any, rows: range, types: Mapping[str, pa.DataType]) -> pa.Table:

@@ -16,7 +16,9 @@ from coltile.table.batch import largest_label_bytes
 def compact(runner: Runner, change: Save) -> Manifest:
     """`runner` reads the whole store. If there is nothing to do, nothing is published."""
     old, resources = change.base, runner.resources
-    longest = min(map(Write(resources.budget).longest_part, save_schedule(runner).blocks))
+    as_saved = save_schedule(runner)
+    assert isinstance(as_saved.sink, Write)
+    longest = min(map(as_saved.sink.longest_part, as_saved.blocks))
     groups = _grouped(old.parts, min(longest, resources.partition_rows or longest))
     cuts = list(accumulate((sum(part.rows for part in group) for group in groups), initial=0))
     stale = [number for number, group in enumerate(groups) if len(group) > 1 or _has_dead_columns(group[0], old)]

@@ -9,31 +9,36 @@ from numpy.typing import NDArray
 
 from coltile.errors.remedies import Remedy
 from coltile.io.parquet.paths import IrregularError
+from coltile.jobs.label_room import LabelRoom
 from coltile.jobs.ledger import Counts, pooled_counts
 from coltile.jobs.ordering import in_order
 from coltile.jobs.runner import Runner
 from coltile.ops.chosen_edges import whole_range
 from coltile.ops.fitting import Rule, Sketch, table_slots
-from coltile.ops.sample import HASH_BYTES, HELD_SAMPLES, SPARE_TEXT_BYTES
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, scratch
+from coltile.ops.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
+from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, is_ordered, kind_of, storage_dtype, value_type
+from coltile.types.limits import MAX_ROWS
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
     from coltile.io.parquet.stretches import Stretch
+    from coltile.ops.sketching import Sketcher
 
 _FORESEEN_SAMPLES = 2
 """A table with fewer rows than this many samples gains nothing from a forecast."""
-_HASHED_LABEL_BYTES = 64
-"""What Arrow's hash table takes for each label while it grows."""
+_INDEXED_LABEL_BYTES = 4 * WORD_BYTES
+"""A span, and two slots."""
 _SLOT_BYTES = 4 * WORD_BYTES
 """What a GPU's hash table takes for each number, at most."""
+_SAMPLE_LESS = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
+_NO_ROOM = LabelRoom(0, _SAMPLE_LESS)
 
 
 class _Result(NamedTuple):
@@ -63,7 +68,7 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
 
 def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
     """Where a second read is cheap, a forecast spares most of the sampling."""
-    source = runner.plan.source
+    source, sink = runner.plan.source, replace(sink, room=LabelRoom.of(runner, _SAMPLE_LESS))
     is_near = not any(origin.fetched for origin in source.origins)
     total_rows = source.length if is_near and source.length > _FORESEEN_SAMPLES * sink.sample_rows else 0
     results = _joined(runner.merged(replace(sink, total_rows=total_rows)))
@@ -79,8 +84,7 @@ def _joined(blocks: Iterable[dict[str, _Result]]) -> dict[str, _Result]:
 @dataclass(frozen=True)
 class Fit(MergingSink):
     name = "fit-bins"
-    task_length = 4
-    advice = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
+    advice = _SAMPLE_LESS
     max_bins: Mapping[str, int]
     """For the numeric features. The others are categorical."""
     max_categories: int
@@ -89,6 +93,7 @@ class Fit(MergingSink):
     sample_rows: int
     total_rows: int = 0
     """The source's, to sample its pages by an `ops.forecast`. Columns for which that fails have no result."""
+    room: LabelRoom = _NO_ROOM
 
     @property
     def reads(self) -> Collection[str]:
@@ -97,6 +102,12 @@ class Fit(MergingSink):
     def least_blocks(self, columns: int) -> int:
         # One task turns a block's sample into edges. With a few blocks, it runs while the next is being read.
         return max(min(columns // 16, 4), 1)
+
+    def task_length(self, block: Plan) -> int:
+        labelled = sum(kind_of(type) in LABELS for type in block.schema.types.values())
+        # Each task's result can have the text of a whole sample. Where that is much, a thread has just one.
+        is_long = labelled and block.cost().label_row_bytes > LONG_LABEL_BYTES * labelled
+        return MAX_ROWS if is_long else 4
 
     def _rules(self, schema: Schema) -> dict[str, Rule]:
         rules = {}
@@ -112,27 +123,26 @@ class Fit(MergingSink):
         sizes = [storage_dtype(rule.type).itemsize for rule in rules]
         sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
         waiting = min(rows - gathered, gathered)
-        tables = [
-            (rule, table_slots(min(rows, rule.limit)) * size) for rule, size in zip(rules, sizes, strict=True)
-        ]
-        number_bytes = sum(size for rule, size in tables if not rule.labelled)
-        # One column's index of known labels fits in the room for Arrow's hash table, which is largest at the end.
-        index_bytes = sum([size for rule, size in tables if rule.labelled][1:])
+        table_bytes = sum(
+            min(rows, rule.limit) * _INDEXED_LABEL_BYTES
+            if rule.labelled
+            else table_slots(min(rows, rule.limit)) * size
+            for rule, size in zip(rules, sizes, strict=True)
+        )
         held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
         labelled = sum(rule.labelled for rule in rules)
         text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
-        return Cost.of(
+        cost = Cost.of(
             scratch("hashes, as made and halved", WORD_BYTES + HASH_BYTES),
             scratch("the places and hashes of rows that may be sampled", 2 * (WORD_BYTES + HASH_BYTES)),
             scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
             Buffer("output", "the sample and its hashes", "host", gathered * sample_row_bytes),
             Buffer("output", "samples that wait to be merged", "host", waiting * sample_row_bytes),
-            Buffer("output", "hash tables of distinct values", "host", number_bytes + index_bytes),
-            Buffer("output", "the text of both, in pieces and joined", "host", 2 * text_bytes),
+            Buffer("output", "hash tables of distinct values", "host", table_bytes),
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
             Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", held * _HASHED_LABEL_BYTES if labelled else 0),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES if labelled else 0),
             copies=1,
             gpu_only=(
                 *in_transfer(
@@ -142,6 +152,7 @@ class Fit(MergingSink):
                 *in_transfer("a batch's share of the sample", row_bytes=sample_row_bytes),
             ),
         )
+        return self.room.beside(cost, block, "the text of the sample and of the bins", 2 * text_bytes)
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:
         if (stretches := partition.stretches()) is not None:
@@ -155,6 +166,7 @@ class Fit(MergingSink):
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
+            self._check_labels(sketcher)
         return sketcher.finish()
 
     def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
@@ -165,7 +177,12 @@ class Fit(MergingSink):
             sketcher.add_pages(bands, rows, others.columns(others.entries), row)
             row += len(rows)
             del others
+            self._check_labels(sketcher)
         return sketcher.finish()
+
+    def _check_labels(self, sketcher: "Sketcher") -> None:
+        for name, labels in sketcher.labels.items():
+            self.room.check(name, labels.nbytes)
 
     def _setting(self, partition: Partition) -> tuple[dict[str, Rule], int, int, Callable[[Counts], Counts]]:
         pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
@@ -176,6 +193,8 @@ class Fit(MergingSink):
 
     def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
         usable = {name: sketch for name, sketch in result.items() if not self.total_rows or sketch.suffices}
+        for name, sketch in usable.items():
+            self.room.check(name, sketch.text_bytes)
         return {name: _Result(*sketch.to_bins()) for name, sketch in usable.items()}
 
 

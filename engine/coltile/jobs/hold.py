@@ -1,6 +1,6 @@
 """The jobs whose result is the rows themselves: collected, streamed, converted or persisted."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
@@ -22,7 +22,7 @@ from coltile.plan.sources.source import ROW
 from coltile.plan.values import without_raw
 from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
-from coltile.types.text_size import TextSize
+from coltile.types.text_size import planned_label_bytes
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Hold(Sink):
             Buffer(
                 "output", "the partition, in batches and joined", "device", kept_row_bytes=2 * column_bytes or 1
             ),
-            Buffer("output", "its text, in batches and joined", "host", kept_row_bytes=2 * text_bytes),
+            Buffer("output", "its text, in batches, joined and handed on", "host", kept_row_bytes=3 * text_bytes),
             Buffer("output", "what it is converted to", "device", kept_row_bytes=self.converted_row_bytes),
         )
         return size_holding(runner.plan, runner.names, self, runner.resources, *kept)
@@ -102,7 +102,7 @@ def persist(runner: Runner) -> Plan:
         chunks=handles,
         starts=tuple(accumulate((rows for rows, _ in measures), initial=0)),
         types=held.types,
-        label_bytes=_label_bytes(measures),
+        label_bytes=planned_label_bytes(measures),
     )
     return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
 
@@ -110,13 +110,3 @@ def persist(runner: Runner) -> Plan:
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:
     """What planning needs to know of a persisted partition."""
     return batch.rows, batch.label_bytes
-
-
-def _label_bytes(measures: Iterable[tuple[int, dict[str, int]]]) -> dict[str, int]:
-    sizes: dict[str, TextSize] = {}
-    for rows, widths in measures:
-        sizes |= {
-            name: sizes.get(name, TextSize()).joined(TextSize.of(rows * width, rows))
-            for name, width in widths.items()
-        }
-    return {name: size.row_bytes for name, size in sizes.items()}

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
-from coltile.columns.arrow import column_from_arrow
+from coltile.columns.arrow import column_from_arrow, text_bytes
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.io.parquet.remarks import range_array
 from coltile.io.store.manifest import Manifest, Part
@@ -14,7 +13,7 @@ from coltile.io.store.publishing import Save
 from coltile.jobs.writing import PART_ROWS, part_bytes_of
 from coltile.kernels import backend_for
 from coltile.plan.allocator import Allowance
-from coltile.plan.cost import WORD_BYTES, schema_width
+from coltile.plan.cost import schema_width
 from coltile.table.batch import Batch, largest_label_bytes
 from coltile.table.concat import concat
 from coltile.table.making import batch_from_arrow
@@ -77,11 +76,13 @@ def _watched(stream: Iterable[pa.RecordBatch], budget: int) -> Iterator[pa.Recor
 def _parts(stream: Iterable[pa.RecordBatch], schema: Schema, part_bytes: int) -> Iterator[Batch]:
     """Parts are cut by their bytes, since nothing tells beforehand how long the strings are."""
     texts = [name for name, type in schema.types.items() if kind_of(type) in LABELS]
+    # A dictionary can serve many more rows than these.
+    texts = [name for name in texts if not pa.types.is_dictionary(schema.types[name])]
     fixed_bytes, cpu = schema_width(schema), backend_for("cpu")
     pieces: list[Batch] = []
     held_bytes = held_rows = 0
     for records in stream:
-        row_bytes = fixed_bytes + sum(_spelled_bytes(records[name]) for name in texts) // len(records)
+        row_bytes = fixed_bytes + sum(text_bytes(records[name]) for name in texts) // len(records)
         while len(records):
             rows = min(max((part_bytes - held_bytes) // row_bytes, 1), PART_ROWS - held_rows)
             pieces.append(batch_from_arrow(records[:rows], schema.types, cpu, "the stream").compacted())
@@ -92,15 +93,6 @@ def _parts(stream: Iterable[pa.RecordBatch], schema: Schema, part_bytes: int) ->
                 held_bytes = held_rows = 0
     if pieces:
         yield _joined(pieces)
-
-
-def _spelled_bytes(array: pa.Array) -> int:
-    """The text of just these rows. A dictionary, or the buffers behind views, can serve many more."""
-    if array.type in (pa.string_view(), pa.binary_view()):
-        # A view is four words, of which the first is its length.
-        views = np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)
-        return int(views[::4].sum()) + WORD_BYTES * len(array)
-    return 0 if pa.types.is_dictionary(array.type) else int(array.nbytes)
 
 
 def _joined(pieces: list[Batch]) -> Batch:

@@ -12,11 +12,12 @@ from coltile.columns.arrow import decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column
 from coltile.errors import DataError, LimitError
 from coltile.errors.remedies import Message, Remedy
+from coltile.jobs.label_room import LabelRoom
 from coltile.jobs.runner import Runner
 from coltile.kernels import Array
 from coltile.ops.binning import Binner
 from coltile.ops.elementwise import nan_as_null
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
@@ -28,13 +29,13 @@ from coltile.types.scalars import equal_value, exact
 
 _NEW_LABELS = 65_535
 """How many one append may add to a column, or as many as it has if those are more."""
-_HASHED_LABEL_BYTES = 64
 LEAVE_MISSING = Remedy("new_categories", "missing", "leave them missing with new_categories='missing'")
 
 
 def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
     """For the runner's columns, which are raw. New labels are sorted, so they get the same codes on any cluster."""
-    found = {name: labels for block in runner.merged(_NewLabels(bins)) for name, labels in block.items()}
+    sink = _NewLabels(bins, LabelRoom.of(runner, LEAVE_MISSING))
+    found = {name: labels for block in runner.merged(sink) for name, labels in block.items()}
     return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
 
 
@@ -77,10 +78,24 @@ def _unseen(column: Column, codes: Array, feature: FeatureBins) -> pa.Array | No
     )
 
 
+def _united(first: pa.Array, second: pa.Array) -> pa.Array:
+    """Their distinct items, sorted."""
+    if kind_of(first.type) not in LABELS:
+        return pc.unique(pa.concat_arrays([first, second])).sort()
+    # It imports Numba.
+    from coltile.kernels.cpu.plain.labels import LabelSet, taken
+
+    known = LabelSet(first.type, len(first))
+    for labels in (first, second):
+        known.add(labels)
+    return taken(known.labels, host_values(pc.sort_indices(known.labels)).astype(np.int64))
+
+
 @dataclass(frozen=True)
 class _NewLabels(MergingSink):
     name = "new-labels"
     bins: Mapping[str, FeatureBins]
+    room: LabelRoom
 
     def _limit(self, name: str) -> int:
         return max(_NEW_LABELS, len(self.bins[name].points))
@@ -88,11 +103,11 @@ class _NewLabels(MergingSink):
     def cost(self, block: Plan) -> Cost:
         names, label_bytes = block.schema.names, block.cost().label_row_bytes + WORD_BYTES
         held = min(max(map(self._limit, names)), block.source.length)
-        return Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
+        cost = Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
             scratch("the rows with new labels, and those labels", 3 * WORD_BYTES),
-            Buffer("output", "new labels, in pieces and joined", "host", 2 * held * label_bytes),
-            Buffer("output", "a hash table of labels", "host", held * _HASHED_LABEL_BYTES, _HASHED_LABEL_BYTES),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES, HASHED_LABEL_BYTES),
         )
+        return self.room.beside(cost, block, "new labels, in pieces and joined", 2 * held * label_bytes)
 
     def consume(self, partition: Partition) -> dict[str, pa.Array]:
         bins = {name: self.bins[name] for name in partition.schema.names}
@@ -109,7 +124,8 @@ class _NewLabels(MergingSink):
     def merge(self, results: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
         merged = dict(results[0])
         for name, labels in (pair for result in results[1:] for pair in result.items()):
-            merged[name] = pc.unique(pa.concat_arrays([merged.get(name, labels[:0]), labels])).sort()
+            merged[name] = _united(merged.get(name, labels[:0]), labels)
+            self.room.check(name, 2 * merged[name].nbytes)
             if len(merged[name]) > self._limit(name):
                 what = f"column {name!r} has more than {self._limit(name):,} new categories, "
                 raise LimitError(

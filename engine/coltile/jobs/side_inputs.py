@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.io.frames import measured
 from coltile.jobs.executor import Executor
 from coltile.ops.dealing import MAX_CELLS, Cells, Deal, check_strata, deal
 from coltile.ops.hashing import keys_of, mix
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import ChunkLengths, Memo, SideInput
+from coltile.plan.side_inputs import FrameSizes, Memo, SideInput
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
@@ -44,8 +45,8 @@ def _make(side_input: SideInput[Any], executor: Executor) -> Any:
 
 
 @_make.register
-def _lengths(side_input: ChunkLengths, executor: Executor) -> list[int]:
-    return executor.apply("count", len, side_input.handles)
+def _sizes(side_input: FrameSizes, executor: Executor) -> list[tuple[int, dict[str, int]]]:
+    return executor.apply("count", partial(measured, side_input.names), side_input.handles)
 
 
 @_make.register

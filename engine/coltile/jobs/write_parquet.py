@@ -1,15 +1,16 @@
 """Write the rows as a folder of Parquet files, for other programs to read."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
 from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.io.parquet.encoding import encode
 from coltile.io.parquet.folder import ParquetFolder, Staging
 from coltile.jobs.runner import Runner
+from coltile.jobs.writing import LEAST_LEANER_BUDGET
 from coltile.kernels import backend_for
 from coltile.plan.cost import Buffer, Cost, schema_width, text_width
 from coltile.plan.partition import Partition
@@ -21,10 +22,11 @@ from coltile.plan.values import has_values, unbinned
 from coltile.present.text import plural
 from coltile.table.batch import Batch
 from coltile.table.making import empty_batch
-from coltile.table.streams import rebatch
+from coltile.table.streams import parts_of
 
 _FILE_ROWS = 1 << 20
 _FOOTER_COLUMN_BYTES = 1 << 12
+_TEXT_COPIES = 8
 _ENCODER_ROW_BYTES = 48
 """A dictionary's hash table at its emptiest, and the indices and null levels that wait for it."""
 
@@ -60,17 +62,15 @@ def write_parquet(runner: Runner, folder: ParquetFolder) -> None:
 def _sized(runner: Runner, staging: Staging) -> tuple["_Write", Schedule]:
     """Streams if all columns fit one block. If not, a file is a partition that is read a block at a time."""
     plan, resources = runner.plan, runner.resources
-    whole = plan.narrow(runner.names)
-    row_buffers = _row_buffers(whole)
-    fitting_rows = resources.budget // 2 // sum(buffer.kept_row_bytes for buffer in row_buffers)
-    file_rows = max(min(_FILE_ROWS, fitting_rows, int(plan.source.length * plan.growth)), 1)
-    held = tuple(each._replace(fixed_bytes=each.size(0, file_rows), kept_row_bytes=0) for each in row_buffers)
+    row_buffers = _row_buffers(plan.narrow(runner.names))
     footer = Buffer("output", "its footer", "host", _FOOTER_COLUMN_BYTES * len(runner.names))
-    sink = _Write(staging, file_rows, (*held, footer))
+    most_rows = max(min(_FILE_ROWS, int(plan.source.length * plan.growth)), 1)
     with suppress(BudgetError):
+        sink = _Write(staging, resources.budget, most_rows, (*row_buffers, footer))
         if len((schedule := size_streaming(plan, runner.names, sink, resources)).blocks) == 1:
-            return sink, schedule
-    sink = _Write(staging, _FILE_ROWS, ())
+            assert isinstance(schedule.sink, _Write)
+            return schedule.sink, schedule
+    sink = _Write(staging, resources.budget, _FILE_ROWS, ())
     return sink, size_holding(plan, runner.names, sink, resources, *row_buffers, footer)
 
 
@@ -96,15 +96,29 @@ class _Write(Sink):
     name = "write-parquet"
     returns_rows = False
     staging: Staging
-    file_rows: int
+    budget: int
+    most_rows: int
     buffers: tuple[Buffer, ...]
+    """What a file takes, if it is not the whole partition. It gets half of the budget."""
+
+    @property
+    def file_rows(self) -> int:
+        row_bytes = sum(buffer.kept_row_bytes for buffer in self.buffers)
+        return max(min(self.most_rows, self.budget // 2 // row_bytes), 1) if row_bytes else self.most_rows
+
+    def leaner(self) -> Self | None:
+        return (
+            replace(self, budget=self.budget // 4) if self.buffers and self.budget >= LEAST_LEANER_BUDGET else None
+        )
 
     def cost(self, block: Plan) -> Cost:
-        return Cost.of(*self.buffers)
+        rows = self.file_rows
+        return Cost.of(*(each._replace(fixed_bytes=each.size(0, rows), kept_row_bytes=0) for each in self.buffers))
 
     def consume(self, partition: Partition) -> list[_File]:
         self.staging.check_shared()
-        return list(map(self.write, rebatch(map(Batch.compacted, partition.batches()), self.file_rows)))
+        text_bytes = max(self.budget // 2 // _TEXT_COPIES, 1)
+        return list(map(self.write, parts_of(partition.batches(), self.file_rows, 0, text_bytes, leeway=1)))
 
     def write(self, batch: Batch) -> _File:
         data = encode(batch.compacted())

@@ -1,5 +1,6 @@
 """The sink that all kinds of save share: it cuts rows into parts, and writes a file of each block for each."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +17,17 @@ from coltile.plan.schedule import Schedule
 from coltile.plan.sink import Sink
 from coltile.table.batch import Batch, largest_label_bytes
 from coltile.table.concat import check_same_rows
-from coltile.table.streams import rebatch, recut
+from coltile.table.streams import parts_of, rebatch, recut
 from coltile.types.schema import Schema
 
 PART_ROWS = 1 << 18
 _PART_BYTES = 1 << 25
 _PARTS_IN_A_BUDGET = 16
 _LEAST_ROW_BYTES = 4
+_USUAL_TEXT_BYTES = 256
+_LEEWAY = 3
+"""Labels that repeat are written as they are, so fewer copies are made of them."""
+LEAST_LEANER_BUDGET = 1 << 24
 
 
 def part_bytes_of(budget: int) -> int:
@@ -47,26 +52,38 @@ class Write(Sink):
     part_rows: int = PART_ROWS
     spare_rows: int = 0
     """How much shorter a part may be, to end with a batch. The batches of two blocks need not end together."""
+    text_bytes: int = 0
+    """Where there is just one block, a part also ends when its strings turn out to take this much."""
 
     def stored(self, schema: Schema) -> Schema:
         """A block's columns as they are written."""
         return schema
 
-    def longest_part(self, block: Plan) -> int:
+    def leaner(self) -> Self | None:
+        return replace(self, budget=self.budget // 4) if self.budget >= LEAST_LEANER_BUDGET else None
+
+    def longest_part(self, block: Plan, most_text_bytes: int = sys.maxsize) -> int:
         """The most rows of a block that a part may have."""
         part_bytes = part_bytes_of(self.budget)
         schema = self.stored(block.schema)
-        row_bytes = schema_width(schema) + text_width(schema, block.cost())
+        row_bytes = schema_width(schema) + min(text_width(schema, block.cost()), most_text_bytes)
         fitting_rows = part_bytes // max(row_bytes, _LEAST_ROW_BYTES)
         return max(min(self.part_rows, fitting_rows, int(block.source.length * block.growth)), 1)
 
     def fitted(self, schedule: Schedule) -> Self:
         """With the length of part that suits all blocks."""
-        part_rows = min(self.longest_part(block) for block in schedule.blocks)
+        sized = schedule.sink
+        assert isinstance(sized, Write)
+        is_whole = len(schedule.blocks) == 1
+        # Where parts can end by their real text, a few long strings need not make all of them short.
+        most_text_bytes = _USUAL_TEXT_BYTES if is_whole else sys.maxsize
+        part_rows = min(sized.longest_part(block, most_text_bytes) for block in schedule.blocks)
         # A batch that is a part already need not be joined to another.
         is_a_batch = part_rows // 2 < schedule.batch_rows < part_rows
         part_rows = schedule.batch_rows if is_a_batch else part_rows
-        return replace(self, part_rows=part_rows, spare_rows=part_rows // 4 if len(schedule.blocks) == 1 else 0)
+        if not is_whole:
+            return replace(self, part_rows=part_rows)
+        return replace(self, part_rows=part_rows, spare_rows=part_rows // 4, text_bytes=part_bytes_of(sized.budget))
 
     def cost(self, block: Plan) -> Cost:
         rows, schema = self.longest_part(block), self.stored(block.schema)
@@ -82,14 +99,16 @@ class Write(Sink):
         )
 
     def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
-        return rebatch(batches, self.part_rows, self.spare_rows)
+        if self.text_bytes:
+            return parts_of(batches, self.part_rows, self.spare_rows, self.text_bytes, _LEEWAY)
+        return rebatch(map(Batch.compacted, batches), self.part_rows)
 
     def write(self, batches: Iterable[Batch], partition: Partition) -> list[Written]:
         assert self.destination is not None
         self.destination.check_shared()
         names, written = [name for name in partition.schema.names if name in self.ids], []
         with self.destination.writer(self.ids) as write:
-            for part in self.parts(map(Batch.compacted, batches), partition):
+            for part in self.parts(batches, partition):
                 if names:
                     part = part.only(names).compacted()
                     written.append(Written(part.rows, write(part, partition.span.start), part.label_bytes))
@@ -106,7 +125,10 @@ class WriteAt(Write):
 
     cuts: Sequence[int]
 
-    def longest_part(self, block: Plan) -> int:
+    def leaner(self) -> None:
+        return None
+
+    def longest_part(self, block: Plan, most_text_bytes: int = sys.maxsize) -> int:
         return self.part_rows
 
     def cuts_in(self, span: range) -> range:
@@ -115,7 +137,8 @@ class WriteAt(Write):
 
     def parts(self, batches: Iterable[Batch], partition: Partition) -> Iterator[Batch]:
         found = self.cuts_in(partition.span)
-        return recut(batches, (stop - start for start, stop in pairwise(self.cuts[found.start : found.stop + 1])))
+        sizes = (stop - start for start, stop in pairwise(self.cuts[found.start : found.stop + 1]))
+        return recut(map(Batch.compacted, batches), sizes)
 
 
 def gathered(blocks: Iterable[Iterable[Iterable[Written]]]) -> tuple[list[Part], dict[str, int]]:

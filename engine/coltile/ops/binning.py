@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import decoded, host_values
+from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend, BinJob
 from coltile.ops.meeting import as_met, categories_as, points_as, rounding_type
@@ -34,18 +33,21 @@ class _Search(NamedTuple):
     """And its code. The last is that of any other value."""
 
 
-class _Labels:
+class LabelCodes:
     """What finding a feature's labels needs, made once."""
 
     def __init__(self, feature: FeatureBins) -> None:
-        listed = feature.spellings
-        self._options = pc.SetLookupOptions(listed.points.view(pa.large_binary()))
-        self._codes = np.append(listed.codes, feature.other).astype(feature.dtype)
+        # It imports Numba.
+        from coltile.kernels.cpu.plain.labels import LabelSet
 
-    def codes(self, labels: pa.Array) -> NDArray[Any]:
-        found = pc.call_function("index_in", [labels.view(pa.large_binary())], self._options)
-        places = host_values(found)
-        return self._codes.take(np.where(host_values(found.is_valid()), places, -1) if found.null_count else places)
+        points, codes = feature.spellings
+        self.known = LabelSet(points.type, len(points))
+        _, firsts = np.unique(self.known.add(points), return_index=True)
+        self.codes = np.append(feature.other, codes[firsts]).astype(feature.dtype)
+        """That of all other labels, and then theirs."""
+
+    def __call__(self, labels: pa.Array) -> NDArray[Any]:
+        return self.codes.take(self.known.find(labels) + 1)
 
 
 class Binner:
@@ -54,7 +56,7 @@ class Binner:
     def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
         self.bins = bins
         self._backend = backend
-        self._labels: dict[str, _Labels] = {}
+        self._labels: dict[str, LabelCodes] = {}
         self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
         self._searches: dict[tuple[str, pa.DataType], _Search] = {}
 
@@ -86,7 +88,7 @@ class Binner:
                     codes.append(xp.zeros(len(column), feature.dtype))
                     continue
                 if column.labels is not None:
-                    codes.append(column.look_up(self._label_codes(name, column.labels), 0))
+                    codes.append(column.look_up(self.label_codes(name)(column.labels), 0))
                     continue
                 search = self._searches[name, column.type] = self._prepare(feature, column.type)
             codes.append(xp.empty(len(column), self._found_dtypes[name]))
@@ -102,10 +104,10 @@ class Binner:
                 codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
         return codes
 
-    def _label_codes(self, name: str, labels: pa.Array) -> NDArray[Any]:
+    def label_codes(self, name: str) -> LabelCodes:
         if name not in self._labels:
-            self._labels[name] = _Labels(self.bins[name])
-        return self._labels[name].codes(labels)
+            self._labels[name] = LabelCodes(self.bins[name])
+        return self._labels[name]
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:

@@ -8,8 +8,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.kernels.cpu.plain.page_bodies import split_strings
+from coltile.columns.arrow import used_places
+from coltile.columns.column import Column
+from coltile.kernels.cpu.plain.labels import Spans, copied
+from coltile.kernels.cpu.plain.page_bodies import string_spans
 from coltile.kernels.cpu.plain.page_table import PAGE, TABLE, Pages
+from coltile.types.dtypes import label_type
+
+_LONG_LABEL_BYTES = 256
 
 
 class PagedColumn(NamedTuple):
@@ -32,7 +38,7 @@ class Entries(NamedTuple):
 
     column: PagedColumn
     values: Any
-    """An Arrow array of labels, or else a NumPy array."""
+    """The `Spans` of labels, or else the numbers."""
     notes: NDArray[np.uint8]
     record: Any
 
@@ -82,8 +88,7 @@ class Load:
         notes = np.frombuffer(self.memory, np.uint8, count * column.note_bytes, record["out_address"] - start)
         if column.label_type is None:
             return Entries(column, stored.view(column.dtype), notes, record)
-        buffers = map(pa.py_buffer, split_strings(stored, count))
-        return Entries(column, pa.Array.from_buffers(column.label_type, count, [None, *buffers]), notes, record)
+        return Entries(column, string_spans(stored, count), notes, record)
 
 
 class Band(Protocol):
@@ -95,7 +100,7 @@ class Band(Protocol):
     def loaded(self, rows: range) -> list[Load]:
         """The loads that have these rows, and their dictionaries."""
 
-    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, pa.Array]:
+    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
         """For some `texts`, labels that these rows are among. Each entry's note is its position, from `first`."""
 
     def check(self, fault: int) -> None:
@@ -105,10 +110,11 @@ class Band(Protocol):
         """Let go of all that lies before a row."""
 
 
-def label_arrays(labels: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """The offsets and the text of large strings or large binaries."""
-    if not len(labels):
-        return np.zeros(1, np.int64), np.empty(0, np.uint8)
-    _, offsets, text = labels.buffers()
-    ends = np.frombuffer(offsets, np.int64)[labels.offset :][: len(labels) + 1]
-    return ends, np.frombuffer(text or b"", np.uint8)
+def with_labels(column: Column, spans: Spans) -> Column:
+    """Host positions among `Band.labels`, with a copy of their text. Pages can hold far more than the rows use."""
+    type, positions = label_type(column.type), column.values
+    is_much = len(spans) > 2 * len(column) or spans[:, 1].sum() > _LONG_LABEL_BYTES * len(spans)
+    if is_much and not pa.types.is_dictionary(column.type):
+        used = used_places(column, len(spans))
+        spans, positions = spans.compress(used, axis=0), (np.cumsum(used, dtype=np.int32) - 1).clip(0)[positions]
+    return Column(column.backend, column.type, positions, column.valid, copied(spans, type))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import host_array, host_values
+from coltile.columns.arrow import host_values
 from coltile.ops.edges import bin_starts, edges_at
 from coltile.ops.sample import Sample, joined, thresholds
 from coltile.types.bins import FeatureBins
@@ -50,13 +50,21 @@ class Sketch:
     distinct: Any
     """The values of all ordinary rows, as Arrow labels or a NumPy array. None if they are more than the limit."""
     samples: Sequence[Sample]
-    """They may also hold rows above the threshold."""
+    """They may also hold rows above the threshold. Labels have one sample, which shares `distinct`."""
     reach: int
     """They hold every ordinary row up to this hash. With `NO_SAMPLE`, counts tell only whether there is any row."""
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (*self.samples, self.distinct) if each is not None)
+        distinct_bytes = 0 if self.distinct is None or self.rule.labelled else self.distinct.nbytes
+        return sum(sample.nbytes for sample in self.samples) + distinct_bytes
+
+    @property
+    def text_bytes(self) -> int:
+        """Its labels, and the copy of some that its bins will have."""
+        if not self.rule.labelled or not (labels := self.samples[0].labels):
+            return 0
+        return int(labels.nbytes * (1 + min(self.rule.limit / len(labels), 1)))
 
     @property
     def threshold(self) -> int:
@@ -78,14 +86,19 @@ class Sketch:
         """A new sketch of all their rows. The given ones are left as they are, as Dask may retry."""
         if len(sketches) == 1:
             return sketches[0]
-        rule, distinct = sketches[0].rule, sketches[0].distinct
-        for sketch in sketches[1:]:
-            distinct = united(distinct, sketch.distinct, rule.limit)
+        rule, is_open = sketches[0].rule, all(sketch.distinct is not None for sketch in sketches)
         ordinary_rows = sum(sketch.ordinary_rows for sketch in sketches)
         samples = [sample for sketch in sketches for sample in sketch.samples]
         # Most sketches are about to become bins, and many of those need no sample.
-        if sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
-            samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows))]
+        if rule.labelled or sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
+            samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows), is_open)]
+        distinct: Any = None
+        if is_open and rule.labelled:
+            distinct = samples[0].labels
+        elif is_open:
+            distinct, _ = _counted(np.concatenate([sketch.distinct for sketch in sketches]))
+        if is_open and len(distinct) > rule.limit:
+            distinct = None
         zero_rows = sum(each.zero_rows for each in sketches)
         reach = min(sketch.reach for sketch in sketches)
         return cls(rule, ordinary_rows, zero_rows, distinct, samples, reach)
@@ -99,9 +112,14 @@ class Sketch:
             points = edges_at(values, bin_starts(counts, rule.limit))
         elif crowded:
             kept = np.sort(np.argsort(-counts, kind="stable")[: rule.limit])
-            points = values.take(host_array(kept)) if rule.labelled else values[kept]
+            points = values[kept]
         else:
             points = values
+        if rule.labelled:
+            # It imports Numba.
+            from coltile.kernels.cpu.plain.labels import taken
+
+            points = taken(self.samples[0].labels, points)
         discrete = not rule.categorical and not crowded and len(values) > 0
         bins = FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing, values if discrete else None)
         if not rule.categorical and len(values):
@@ -124,29 +142,14 @@ class Sketch:
         return np.insert(values, place, 0), np.insert(counts, place, zeros)
 
     def _counted_labels(self) -> tuple[Any, NDArray[np.int64]]:
+        """The same with the labels' places in the sample, so that only those of the bins are ever copied."""
+        (sample,) = self.samples
+        assert sample.labels is not None
+        order = host_values(pc.sort_indices(sample.labels)).astype(np.int64)
         if self._is_complete:
-            labels, counts = self.distinct, np.ones(len(self.distinct), np.int64)
-        else:
-            sample = joined(self.samples, self.threshold)
-            labels, counts = sample.labels, np.bincount(sample.values)
-        order = pc.array_sort_indices(labels)
-        labels, counts = labels.take(order), counts[host_values(order)]
-        if len(labels) < 2:
-            return labels, counts
-        begins = np.concatenate([[True], host_values(pc.not_equal(labels[1:], labels[:-1]))])
-        return labels.filter(host_array(begins)), np.add.reduceat(counts, np.flatnonzero(begins))
-
-
-def united(first: Any, second: Any, limit: int) -> Any:
-    """The distinct items of two arrays. None if either is None, or if they are more than `limit`."""
-    if first is None or second is None:
-        return None
-    found = (
-        pc.unique(pa.concat_arrays([first, second]))
-        if isinstance(first, pa.Array)
-        else _counted(np.concatenate([first, second]))[0]
-    )
-    return found if len(found) <= limit else None
+            return order, np.ones(len(order), np.int64)
+        counts = np.bincount(sample.values_below(self.threshold), minlength=len(order))[order]
+        return order[counts > 0], counts[counts > 0]
 
 
 def _counted(items: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:

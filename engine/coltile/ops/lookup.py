@@ -51,8 +51,10 @@ class KeyIndex:
         return sum(each.nbytes for each in (*self.distinct, *self.combinations, self.rows))
 
     def on(self, backend: Backend) -> Self:
-        """With its numbers on a device."""
-        distinct = [each if isinstance(each, pa.Array) else backend.upload(each) for each in self.distinct]
+        """With its numbers on a device, and its labels in hash tables."""
+        distinct = [
+            _label_set(each) if isinstance(each, pa.Array) else backend.upload(each) for each in self.distinct
+        ]
         return type(self)(distinct, [backend.upload(each) for each in self.combinations], backend.upload(self.rows))
 
     def locate(self, keys: Sequence[Column]) -> Column:
@@ -76,6 +78,15 @@ def _numbered(key: Column) -> tuple[Any, NDArray[np.int64]]:
     return encoded.dictionary, host_values(encoded.indices).astype(np.int64)
 
 
+def _label_set(labels: pa.Array) -> Any:
+    # It imports Numba.
+    from coltile.kernels.cpu.plain.labels import LabelSet
+
+    known = LabelSet(labels.type, len(labels))
+    known.add(labels)
+    return known
+
+
 def _bytes(key: Column) -> pa.Array:
     assert key.labels is not None
     return key.labels.view(pa.large_binary())
@@ -87,8 +98,7 @@ def _places(key: Column, distinct: Any) -> tuple[Array, Array]:
     if key.labels is None:
         places, found = _search(xp, distinct, searchable(key.values))
         return places, both_valid([found, key.valid])
-    by_label = host_values(pc.index_in(_bytes(key), distinct).fill_null(-1)).astype(np.int64)
-    places = key.look_up(by_label, -1)
+    places = key.look_up(distinct.find(key.labels).astype(np.int64), -1)
     return xp.maximum(places, 0), places >= 0
 
 

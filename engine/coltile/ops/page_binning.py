@@ -11,8 +11,7 @@ from coltile.kernels.cpu.plain.binning import ColumnSearch
 from coltile.kernels.cpu.plain.page_labels import KnownLabels
 from coltile.kernels.cpu.plain.page_table import TABLE
 from coltile.ops.binning import Binner
-from coltile.ops.entries import Load, PagedColumn, label_arrays
-from coltile.types.bins import FeatureBins
+from coltile.ops.entries import Load, PagedColumn
 from coltile.types.dtypes import kind_of
 
 
@@ -30,7 +29,8 @@ class PageBinner:
             feature = binner.bins[column.name]
             if column.label_type is not None and kind_of(feature.type) != "null":
                 self._labels = self._labels or KnownLabels(num_columns)
-                _list_labels(self._labels, column.number, feature)
+                found = binner.label_codes(column.name)
+                self._labels.set(column.number, found.known, found.codes)
             elif (search := binner.plain_search(column.name, column.type)) is not None:
                 searches[column.number] = ColumnSearch(search, feature.zero_as_missing, feature.dtype)
             else:
@@ -51,8 +51,3 @@ class PageBinner:
             else:
                 notes[:] = 0
         load.is_binned = True
-
-
-def _list_labels(known: KnownLabels, column: int, feature: FeatureBins) -> None:
-    points, codes = feature.listed
-    known.set(column, *label_arrays(points), np.append(feature.other, codes).astype(feature.dtype))

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from coltile.columns.arrow import host_array
 from coltile.columns.column import Column
 from coltile.kernels import backend_for
 from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.buffers import WORD_BYTES
+from coltile.kernels.cpu.plain.labels import copied
 from coltile.kernels.cpu.plain.page_labels import KnownLabels
 from coltile.kernels.cpu.plain.page_samples import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages
 from coltile.kernels.cpu.plain.sampling import write_rows_within
-from coltile.ops.entries import Band, Load, PagedColumn, label_arrays
+from coltile.ops.entries import Band, Load, PagedColumn, with_labels
 from coltile.ops.fitting import Rule
 from coltile.ops.forecast import Counts
 from coltile.ops.sample import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS
@@ -69,6 +69,8 @@ class PageSketcher(Sketcher):
         self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
         self._is_text = np.array([rule.labelled for rule in rules.values()])
         self._samplers.is_paused[:] = self._is_text
+        for name, known in self.labels.items():
+            self._known.set(self._numbers[name], known)
 
     def add_pages(self, bands: Sequence[Band], rows: range, others: Mapping[str, Column], first_row: int) -> None:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
@@ -107,20 +109,13 @@ class PageSketcher(Sketcher):
             for column, labels, notes, record in load.entries(texts, rows.start):
                 if record["rows"] and not record["settled"]:
                     if record["is_dictionary"]:
-                        used = labels.filter(host_array(notes.view(np.uint32) > 0))
+                        used = labels.compress(notes.view(np.uint32) > 0, axis=0)
                     else:
-                        used = labels.slice(int(record["first"]), int(record["rows"]))
+                        used = labels[record["first"] :][: record["rows"]]
                     record["rows"] = 0
-                    self._add_labels(column.name, used)
-                    if record["is_dictionary"]:
-                        self._index_labels(column)
-
-    def _index_labels(self, column: PagedColumn) -> None:
-        """A small dictionary soon has nothing new, and its rows then need no look."""
-        if (known := self._labels[column.name]) is None:
-            self._known.drop(column.number)
-        else:
-            self._known.set(column.number, *label_arrays(known))
+                    self._add_labels(column.name, copied(used, column.label_type))
+                    if not self._is_open(column.name):
+                        self._known.drop(column.number)
 
     def _sample_numbers(self, band: Band, rows: range, outlook: Outlook) -> None:
         samplers, drawn = self._samplers, self._drawn
@@ -151,5 +146,5 @@ class PageSketcher(Sketcher):
                 band.check(sample_pages(load.pages, 0, *state)[0])
             sample["is_paused"] = True
             if held := sample["held"]:
-                picked = Column(self._host, column.type, positions[:held] - 1, None, labels[column.name])
-                self._offer({column.name: picked}, hashes[:held])
+                picked = Column(self._host, column.type, positions[:held] - 1)
+                self._offer({column.name: with_labels(picked, labels[column.name])}, hashes[:held])

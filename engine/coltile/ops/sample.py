@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
-
-from coltile.columns.arrow import host_array, host_values
 
 HASH_BYTES = 4
 LAST_HASH = (1 << 8 * HASH_BYTES) - 1
@@ -21,7 +18,7 @@ MOST_SAMPLE_ROWS = 1 << 62
 HELD_SAMPLES = 1.5
 """A task drops the rows that have left a sample when it holds this many times the sample."""
 SPARE_TEXT_BYTES = 1 << 18
-_CHEAPLY_HASHED_LABELS = 1 << 14
+LONG_LABEL_BYTES = 128
 
 
 def thresholds(sample_rows: int, ordinary_rows: Any) -> Any:
@@ -35,8 +32,8 @@ class Sample(NamedTuple):
 
     hashes: NDArray[np.uint32]
     values: NDArray[Any]
-    labels: pa.Array | None = None
-    """If there are any, `values` are positions among them."""
+    labels: pa.ChunkedArray | None = None
+    """If there are any, `values` are positions among them. They are distinct, and some may have no row."""
 
     @property
     def nbytes(self) -> int:
@@ -52,33 +49,20 @@ class Sample(NamedTuple):
     def values_below(self, threshold: int) -> NDArray[Any]:
         return self.values.take(np.flatnonzero(self.hashes <= np.uint32(threshold)))
 
-    def compacted(self) -> "Sample":
-        """With only the labels that its rows have, and each once unless they are nearly as many as the rows."""
-        if self.labels is None:
-            return self
-        used = np.zeros(len(self.labels), np.bool_)
-        used[self.values] = True
-        labels = self.labels.filter(host_array(used))
-        if isinstance(labels, pa.ChunkedArray):
-            labels = pa.concat_arrays([pa.nulls(0, labels.type), *labels.chunks])
-        positions = np.zeros(len(used), np.int32)
-        if len(labels) > max(len(self.values) // 2, _CHEAPLY_HASHED_LABELS):
-            positions[used] = np.arange(len(labels), dtype=np.int32)
-        else:
-            encoded = pc.dictionary_encode(labels)
-            positions[used], labels = host_values(encoded.indices), encoded.dictionary
-        return Sample(self.hashes, positions.take(self.values), labels)
 
-
-def joined(samples: Sequence[Sample], threshold: int) -> Sample:
-    """The rows of one or more compacted samples that are within a threshold."""
+def joined(samples: Sequence[Sample], threshold: int, keeps_labels: bool = False) -> Sample:
+    """The rows of some samples that are within a threshold, with just their labels unless it `keeps_labels`."""
     parts = [sample.below(threshold) for sample in samples]
-    if len(parts) == 1:
-        return parts[0].compacted()
     hashes = np.concatenate([part.hashes for part in parts])
     if parts[0].labels is None:
         return Sample(hashes, np.concatenate([part.values for part in parts]))
-    labels: list[pa.Array] = [part.labels for part in parts]
-    starts = np.cumsum([0, *map(len, labels[:-1])], dtype=np.int32)
-    positions = np.concatenate([part.values + start for part, start in zip(parts, starts, strict=True)])
-    return Sample(hashes, positions, pa.chunked_array(labels)).compacted()
+    # It imports Numba.
+    from coltile.kernels.cpu.plain.labels import LabelSet
+
+    known, positions = LabelSet(parts[0].labels.type, len(parts[0].labels)), []
+    for _, values, labels in parts:
+        assert labels is not None
+        wanted = np.full(len(labels), keeps_labels)
+        wanted[values] = True
+        positions.append(known.add_all(labels.chunks, wanted).take(values))
+    return Sample(hashes, np.concatenate(positions), known.labels)

@@ -4,21 +4,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import used_labels
+from coltile.columns.arrow import used_places
 from coltile.columns.column import Column
 from coltile.kernels import Array, Backend
 from coltile.kernels.cpu.jit import address
+from coltile.kernels.cpu.plain.labels import LabelSet
 from coltile.kernels.cpu.plain.sampling import PRUNE, SAMPLE, offer_rows, rows_within
 from coltile.ops.fitting import Rule
 from coltile.ops.hashing import mix_on
-from coltile.ops.sample import HELD_SAMPLES, LAST_HASH, SPARE_TEXT_BYTES, Sample
+from coltile.ops.sample import HELD_SAMPLES, LAST_HASH, LONG_LABEL_BYTES, SPARE_TEXT_BYTES, Sample
 from coltile.ops.tallies import bit_patterns
 from coltile.types.dtypes import label_type, storage_dtype
 
 _NO_HASHES = np.empty(0, np.uint32)
+_HELD_LONG_TEXTS = 1.25
 
 
 class Candidates:
@@ -60,33 +61,6 @@ class Candidates:
         return places, backend.download(hashes.take(places))
 
 
-def _size(labels: pa.Array) -> int:
-    """Arrow's `nbytes` is slow, and only large buffers can be much more than a slice of them."""
-    size: int = labels.get_total_buffer_size()
-    return size if size < SPARE_TEXT_BYTES // 16 else labels.nbytes
-
-
-class _Text:
-    """The labels that a sample refers to. Their numbers begin at 1, since a sample holds no zero."""
-
-    def __init__(self, labels: pa.Array) -> None:
-        self.parts, self.count, self.nbytes = [labels], len(labels), labels.nbytes
-        self.most_bytes = int(HELD_SAMPLES * self.nbytes) + SPARE_TEXT_BYTES
-
-    def numbers(self, column: Column) -> NDArray[np.int32]:
-        """Take in the labels of a host column, and number its rows."""
-        assert column.labels is not None
-        labels, positions = column.labels, column.values
-        if len(labels) > len(column):
-            used, labels = used_labels(column)
-            positions = column.look_up(np.cumsum(used, dtype=np.int32) - 1, 0)
-        if labels is not self.parts[-1]:
-            self.parts.append(labels)
-            self.count, self.nbytes = self.count + len(labels), self.nbytes + _size(labels)
-        numbers: NDArray[np.int32] = positions + np.int32(self.count - len(labels) + 1)
-        return numbers
-
-
 def sample_records(dtypes: Sequence[np.dtype[Any]]) -> NDArray[Any]:
     """`SAMPLE`s that take every row, once they have been given room."""
     records = np.zeros(len(dtypes), SAMPLE)
@@ -105,9 +79,9 @@ class Samplers:
         self.least_rows, self.is_paused = self._records["least_rows"], self._records["is_paused"]
         self.records_at = address(self._records)
         self._arrays: dict[int, tuple[NDArray[np.uint32], NDArray[Any]]] = {}
-        self._texts = {
-            n: _Text(pa.nulls(0, label_type(rule.type))) for n, rule in enumerate(rules) if rule.labelled
-        }
+        self.texts = {n: LabelSet(label_type(rule.type)) for n, rule in enumerate(rules) if rule.labelled}
+        """What the samples of labels refer to. The caller may add to them."""
+        self._tidy_bytes = dict.fromkeys(self.texts, 0)
         for column, (rule, dtype) in enumerate(zip(rules, dtypes, strict=True)):
             self._place(column, int(min(HELD_SAMPLES * rule.sample_rows, rows)) + 1, dtype)
 
@@ -118,7 +92,7 @@ class Samplers:
 
     def offer(self, columns: Mapping[int, Column], hashes: NDArray[np.uint32]) -> None:
         """Keep the rows of some host columns that belong to their samples."""
-        arrays = {n: c.values if c.labels is None else self._texts[n].numbers(c) for n, c in columns.items()}
+        arrays = {n: c.values if c.labels is None else self._numbered(n, c) for n, c in columns.items()}
         offers = np.array(
             [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
             np.int64,
@@ -128,32 +102,38 @@ class Samplers:
             for column in offers[:, 0].tolist():
                 self.grow(column)
             offer_rows(self._records, offers, hashes)
-        for column in self._texts.keys() & columns.keys():
-            if self._texts[column].nbytes > self._texts[column].most_bytes:
-                self._tidy(column)
+
+    def _numbered(self, number: int, column: Column) -> NDArray[np.int32]:
+        """Take in the labels of a host column, and number its rows from 1, since a sample holds no zero."""
+        assert column.labels is not None
+        numbers = self.texts[number].add(column.labels, used_places(column, len(column.labels)))
+        found: NDArray[np.int32] = column.look_up(numbers + np.int32(1), 0)
+        return found
+
+    def tidy(self, column: int, is_last: bool = False) -> None:
+        """Let go of the labels that a sample lacks, if they may be many. Short ones may repeat until the last."""
+        known = self.texts[column]
+        is_long = known.nbytes > LONG_LABEL_BYTES * len(known)
+        growth = _HELD_LONG_TEXTS if is_long else HELD_SAMPLES
+        if is_last or known.nbytes > growth * self._tidy_bytes[column] + SPARE_TEXT_BYTES:
+            numbers, used = self._pruned(column)[1], np.zeros(len(known), np.bool_)
+            used[numbers - 1] = True
+            numbers[:] = known.keep(used, is_indexed=is_long or is_last).take(numbers - 1) + 1
+            self._tidy_bytes[column] = known.nbytes
 
     def finish(self, column: int) -> Sample:
         """A column's sample. It takes no more offers."""
-        sample = self._pruned(column)
+        hashes, values = self._pruned(column)
         capacity = len(self._arrays.pop(column)[0])
-        self._texts.pop(column, None)
-        if len(sample.hashes) + 1 == capacity:
-            return sample
-        return Sample(sample.hashes.copy(), sample.values.copy(), sample.labels)
+        if column in self.texts:
+            return Sample(hashes.copy(), values - 1, self.texts.pop(column).labels)
+        return Sample(hashes, values) if len(hashes) + 1 == capacity else Sample(hashes.copy(), values.copy())
 
-    def _pruned(self, column: int) -> Sample:
+    def _pruned(self, column: int) -> list[NDArray[Any]]:
+        """Views of the hashes and the values within the threshold."""
         if self.thresholds[column] < LAST_HASH:
             offer_rows(self._records, np.array([(column, PRUNE, 0)], np.int64), _NO_HASHES)
-        hashes, values = (array[: self._records["held"][column]] for array in self._arrays[column])
-        if column not in self._texts:
-            return Sample(hashes, values)
-        return Sample(hashes, values - 1, pa.chunked_array(self._texts[column].parts)).compacted()
-
-    def _tidy(self, column: int) -> None:
-        """Let go of the labels that repeat, and of those that the sample has lost."""
-        sample = self._pruned(column)
-        self._arrays[column][1][: len(sample.values)] = sample.values + 1
-        self._texts[column] = _Text(sample.labels)
+        return [array[: self._records["held"][column]] for array in self._arrays[column]]
 
     def _place(self, column: int, capacity: int, dtype: np.dtype[Any]) -> None:
         hashes, values = self._arrays[column] = np.empty(capacity, np.uint32), np.empty(capacity, dtype)

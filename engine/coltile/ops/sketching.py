@@ -5,21 +5,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.columns.arrow import decoded, host_values, used_labels
+from coltile.columns.arrow import decoded, used_labels
 from coltile.columns.column import Column, moved
 from coltile.kernels import Array, Backend, backend_for
 from coltile.kernels.cuda import CudaBackend
 from coltile.kernels.cuda.sketching import Values, pick, tally
-from coltile.ops.fitting import NO_SAMPLE, Rule, Sketch, united
+from coltile.ops.fitting import NO_SAMPLE, Rule, Sketch
 from coltile.ops.forecast import Counts, Forecast
 from coltile.ops.rows import gather
 from coltile.ops.sample import thresholds
 from coltile.ops.samplers import Candidates, Samplers
 from coltile.ops.tallies import Tallies, bit_patterns
-from coltile.types.dtypes import label_type, storage_dtype
+from coltile.types.dtypes import storage_dtype
+
+_LEAST_LABELS_AT_ONCE = 1 << 16
 
 
 class Sketcher:
@@ -48,17 +49,15 @@ class Sketcher:
         )
         self._samplers = Samplers(listed, rows)
         self._forecast = Forecast([rule.limit for rule in listed], total_rows)
-        self._labels: dict[str, pa.Array | None] = {
-            name: pa.nulls(0, label_type(rule.type)) for name, rule in rules.items() if rule.labelled
-        }
-        """The distinct ones, until they are more than the limit."""
+        self.labels = {name: self._samplers.texts[n] for name, n in self._numbers.items() if n in labelled}
+        """All distinct ones, until they are more than the limit. After that, those of the sample."""
 
     def add(self, columns: Mapping[str, Column], source_rows: Array, backend: Backend) -> None:
         """Take in a batch."""
         if isinstance(backend, CudaBackend):
-            if numeric := {name: decoded(each) for name, each in columns.items() if name not in self._labels}:
+            if numeric := {name: decoded(each) for name, each in columns.items() if name not in self.labels}:
                 self._add_on_gpu(numeric, source_rows, backend)
-            columns = {name: each for name, each in columns.items() if name in self._labels}
+            columns = {name: each for name, each in columns.items() if name in self.labels}
         if columns:
             self._add_columns(columns, Candidates(source_rows, self._salt, backend), backend)
 
@@ -82,8 +81,11 @@ class Sketcher:
         reaches, tallies, sketches = self._thresholds(self._rules), self._tallies, {}
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
         for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
-            distinct = self._labels[name] if name in self._labels else tallies.distinct(number)
-            samples = [self._samplers.finish(number)] if name in reaches else []
+            if name in self.labels and not self._is_open(name):
+                self._samplers.tidy(number, is_last=True)
+            samples = [self._samplers.finish(number)] if name in reaches or name in self.labels else []
+            has_all_labels = name in self.labels and self._is_open(name)
+            distinct = samples[0].labels if has_all_labels else tallies.distinct(number)
             reach = reaches.get(name, NO_SAMPLE)
             sketches[name] = Sketch(self._rules[name], ordinary_rows, zero_rows, distinct, samples, reach)
         return sketches
@@ -98,16 +100,19 @@ class Sketcher:
 
     def _offer(self, columns: Mapping[str, Column], hashes: NDArray[np.uint32]) -> None:
         self._samplers.offer({self._numbers[name]: column for name, column in columns.items()}, hashes)
+        for name in self.labels.keys() & columns.keys():
+            if not self._is_open(name):
+                self._samplers.tidy(self._numbers[name])
 
     def _add_columns(self, given: Mapping[str, Column], candidates: Candidates, backend: Backend) -> None:
         columns = {name: decoded(column) for name, column in given.items()}
         self._tallies.add_columns(
-            {self._numbers[n]: column for n, column in columns.items() if n not in self._labels}
+            {self._numbers[n]: column for n, column in columns.items() if n not in self.labels}
         )
-        for name in self._labels.keys() & columns.keys():
+        for name in self.labels.keys() & columns.keys():
             column = columns[name]
             self._tallies.ordinary_rows[self._numbers[name]] += len(column) - column.null_count
-            if not self._adds_no_label(name, column.labels):
+            if self._is_open(name) and not self._knows(name, column.labels):
                 self._add_labels(name, used_labels(column)[1])
         host = backend_for("cpu")
         for names, places, hashes in candidates.groups(self._thresholds(columns)):
@@ -116,12 +121,18 @@ class Sketcher:
                 picked = gather(backend, picked, places, [])
             self._offer(dict(zip(names, moved(picked, host), strict=True)), hashes)
 
-    def _adds_no_label(self, name: str, labels: Any) -> bool:
+    def _is_open(self, name: str) -> bool:
+        return self._tallies.open_limit(self._numbers[name]) is not None
+
+    def _knows(self, name: str, labels: Any) -> bool:
         """A small dictionary soon has nothing new, and its rows then need no look."""
-        known = self._labels[name]
-        return known is None or (len(labels) <= len(known) and bool(host_values(pc.is_in(labels, known)).all()))
+        known = self.labels[name]
+        return len(labels) <= len(known) and bool((known.find(labels) >= 0).all())
 
     def _add_labels(self, name: str, labels: pa.Array) -> None:
-        limit = self._rules[name].limit
-        known = self._labels[name] = united(self._labels[name], labels, limit)
-        self._tallies.found[self._numbers[name]] = limit + 1 if known is None else len(known)
+        known, limit = self.labels[name], self._rules[name].limit
+        # More would tell nothing new.
+        for start in range(0, len(labels), step := max(limit + 1, _LEAST_LABELS_AT_ONCE)):
+            if self._is_open(name):
+                known.add(labels.slice(start, step))
+                self._tallies.found[self._numbers[name]] = len(known)

@@ -12,6 +12,8 @@ from coltile.types.schema import Schema
 
 WORD_BYTES = 8
 """A row number, a hash, a count or a float64."""
+HASHED_LABEL_BYTES = 64
+"""What a hash table takes for each label while it grows, its text aside."""
 
 Share = Literal["decoding", "live columns", "scratch", "output", "allocator"]
 Place = Literal["host", "device"]
@@ -19,6 +21,9 @@ Place = Literal["host", "device"]
 
 # A step that copies the live columns holds its input and its output, however many such steps there are.
 _MOST_COPIES = 2
+_ALIGN_ROWS = 32
+"""A whole number of layout tiles, nibble pairs and bitmap bytes."""
+_MOST_ALIGNED_TEXT_BYTES = 1 << 14
 
 
 class Buffer(NamedTuple):
@@ -113,6 +118,15 @@ class Cost:
     @cached_property
     def kept_row_bytes(self) -> int:
         return sum(buffer.kept_row_bytes for buffer in self.buffers)
+
+    @property
+    def align_rows(self) -> int:
+        """The least batch. Rows with very long text may have to go one by one."""
+        return _ALIGN_ROWS if self.label_row_bytes <= _MOST_ALIGNED_TEXT_BYTES else 1
+
+    def peak_bytes(self, batch_rows: int, total_rows: int) -> int:
+        """Kept rows aside."""
+        return self.fixed_bytes + self.row_bytes * min(batch_rows + self.halo, total_rows)
 
 
 def width(type: pa.DataType) -> int:

@@ -9,6 +9,7 @@ from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work
 from coltile.plan.plan import Plan
+from coltile.plan.sink import Sink
 from coltile.plan.sources.source import Feeding
 
 
@@ -62,6 +63,8 @@ class Schedule:
     cost: Cost
     """That of the dearest block."""
     resources: Resources
+    sink: Sink
+    """The one that it was sized for, which may be a `leaner` one."""
     held_rows: tuple[int, int]
     """At the peak: the rows of a batch with its halo, and those that are kept."""
     _name: str = field(default_factory=lambda: uuid.uuid4().hex)

@@ -4,7 +4,7 @@ A plan only declares these. A job has them made as it resolves the plan, and the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -34,10 +34,11 @@ class Supply(Protocol):
 
 
 @dataclass(frozen=True)
-class ChunkLengths(SideInput[list[int]]):
-    """The `len` of each of some results of Dask tasks."""
+class FrameSizes(SideInput[list[tuple[int, dict[str, int]]]]):
+    """For each of some frames that Dask tasks make, its rows and the bytes in a row of some columns."""
 
     handles: Sequence[Any]
+    names: Collection[str]
 
     @property
     def memo(self) -> None:

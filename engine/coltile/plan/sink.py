@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from coltile.errors.remedies import Remedy
 from coltile.plan.cost import Cost
@@ -16,8 +16,6 @@ FAN_IN = 8
 class Sink(ABC):
     returns_rows: ClassVar[bool] = True
     """Whether a task's result is large, so that its memory must go back to the system once Dask spills it."""
-    task_length: ClassVar[int] = 1
-    """How many times the usual rows a task is to read, where each has a large result or much to set up."""
     advice: ClassVar[Remedy | None] = None
     """How to make its own cost smaller."""
 
@@ -33,6 +31,14 @@ class Sink(ABC):
 
     def least_blocks(self, columns: int) -> int:
         """How many blocks to make even when all columns would fit in one."""
+        return 1
+
+    def leaner(self) -> Self | None:
+        """The same sink with less output at a time, for a job whose reading or computing needs the memory more."""
+        return None
+
+    def task_length(self, block: Plan) -> int:
+        """How many times the usual rows a task is to read, where each has a large result or much to set up."""
         return 1
 
     def cost(self, block: Plan) -> Cost:

@@ -4,21 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import tileplan
 from coltile.errors import BudgetError, LimitError, warn
 from coltile.errors.remedies import Message, Remedy
+from coltile.plan.blocks import Cutter
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
 from coltile.plan.sink import Sink
 
-ALIGN = 32
-"""A whole number of layout tiles, nibble pairs and bitmap bytes."""
-
-# Below the first size, Python's cost for each column and batch shows, so blocks get narrower instead. Above
-# the second, a batch takes memory and gains nothing. A GPU wants long launches.
-_LEAST_GOOD_BATCH_ROWS = 1 << 14
+# A longer batch takes memory and gains nothing. A GPU wants long launches.
 _CPU_BATCH_ROWS = 1 << 18
 _GPU_BATCH_ROWS = 1 << 22
 _COUNTED_SPAN_ROWS = 1 << 15
@@ -59,7 +56,7 @@ def _streaming(blocks: "_Blocks", workers: int) -> Schedule:
         batch_rows, cost = blocks.batch()
         budget = blocks.resources.budget
         # The planner gives a task as many rows as would fill the budget several times.
-        row_bytes = cost.row_bytes // blocks.sink.task_length
+        row_bytes = cost.row_bytes // max(map(blocks.sink.task_length, blocks.plans))
         tiling = blocks.tile(workers, row_bytes, budget, fixed_bytes=cost.fixed_bytes, halo=cost.halo)
     return blocks.schedule(tiling, batch_rows, cost)
 
@@ -102,12 +99,10 @@ class _Blocks:
     costs: tuple[Cost, ...]
     resources: Resources
     read_rows: int
-    """Batches are sized by the rows that are read, which can be many more than come out."""
     sink: Sink
 
     @classmethod
     def of(cls, plan: Plan, names: Sequence[str], sink: Sink, resources: Resources, kept: Cost) -> "_Blocks":
-        """Few equal runs, each of which fits with a batch of a good size. At worst, single columns."""
         shared = kept + Cost.of(Buffer("allocator", "freed but not yet returned", "host", resources.slack_bytes))
         if any(origin.fetched for origin in plan.source.origins):
             shared += Cost.of(Buffer("decoding", "bytes fetched ahead", "host", resources.ahead_bytes))
@@ -115,21 +110,16 @@ class _Blocks:
             shared += Cost.of(Buffer("decoding", "batches read ahead", "host", resources.ahead_bytes))
         shared += Cost.of(gpu_only=[Buffer("scratch", "pinned memory", "host", resources.pinned_bytes)])
         read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
-        count = sink.least_blocks(len(names))
-        while True:
-            runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
-            plans = tuple(plan.narrow(dict.fromkeys([*run, *sink.reads])) for run in runs)
-            costs = tuple((block.cost() + sink.cost(block) + shared).on(resources.device) for block in plans)
-            blocks = cls(plan, plans, costs, resources, read_rows, sink)
-            room = resources.budget // 2 if blocks.kept_row_bytes else resources.budget
-            need = max(blocks.peak(cost, max(_LEAST_GOOD_BATCH_ROWS, cost.halo)) for cost in costs)
-            if need > room and count >= len(names) and resources.reads_ahead:
-                # Reading ahead is the first thing that a tight budget does without.
-                return cls.of(plan, names, sink, replace(resources, reading_threads=0), kept)
-            if need <= room or count >= len(names):
-                return blocks
-            in_proportion, a_quarter_more = tileplan.ceil_div(count * need, max(room, 1)), count + 1 + count // 4
-            count = min(max(in_proportion, a_quarter_more), len(names))
+        cutter, blocks = Cutter(plan, sink, resources, shared, read_rows).quickest(names)
+        _, plans, costs = zip(*blocks, strict=True)
+        if not cutter.are_good(blocks) and resources.reads_ahead:
+            # Reading ahead is the first thing that a tight budget does without.
+            return cls.of(plan, names, sink, replace(resources, reading_threads=0), kept)
+        return cls(plan, plans, costs, resources, read_rows, cutter.sink)
+
+    @cached_property
+    def align_rows(self) -> int:
+        return min(cost.align_rows for cost in self.costs)
 
     @property
     def kept_row_bytes(self) -> int:
@@ -139,12 +129,14 @@ class _Blocks:
         return min(batch_rows + cost.halo, self.read_rows)
 
     def peak(self, cost: Cost, batch_rows: int) -> int:
-        """Kept rows aside."""
-        return cost.fixed_bytes + cost.row_bytes * self.held_rows(cost, batch_rows)
+        return cost.peak_bytes(batch_rows, self.read_rows)
+
+    def _least_peak(self, cost: Cost) -> int:
+        return self.peak(cost, self.align_rows)
 
     def _worst(self) -> int:
         """The block whose least batch needs the most."""
-        return max(range(len(self.costs)), key=lambda place: self.peak(self.costs[place], ALIGN))
+        return max(range(len(self.costs)), key=lambda place: self._least_peak(self.costs[place]))
 
     def batch(self) -> tuple[int, Cost]:
         """The batch size that every block can afford, and the cost of the block that is dearest at that size."""
@@ -154,14 +146,14 @@ class _Blocks:
         return rows, max(self.costs, key=lambda cost: self.peak(cost, rows))
 
     def _batch_rows(self, cost: Cost, keeps: bool) -> int:
-        budget, least = self.resources.budget, self.peak(cost, ALIGN)
+        budget, least = self.resources.budget, self._least_peak(cost)
         if keeps and least < budget:
             # Three quarters of what can be spared go to the kept rows.
             budget = least + (budget - least) // 4
         useful = max(_CPU_BATCH_ROWS if self.resources.device == "cpu" else _GPU_BATCH_ROWS, 4 * cost.halo)
-        rows = self.held_rows(cost, useful)
+        rows, align = self.held_rows(cost, useful), self.align_rows
         return tileplan.plan(
-            rows, row_bytes=cost.row_bytes, budget=budget, align=ALIGN, halo=cost.halo, fixed_bytes=cost.fixed_bytes
+            rows, row_bytes=cost.row_bytes, budget=budget, align=align, halo=cost.halo, fixed_bytes=cost.fixed_bytes
         ).batch_rows
 
     def tile(
@@ -174,7 +166,7 @@ class _Blocks:
             row_bytes=row_bytes,
             budget=budget,
             workers=1 if asked_rows else workers,
-            align=1 if asked_rows else ALIGN,
+            align=1 if asked_rows else self.align_rows,
             halo=halo,
             fixed_bytes=fixed_bytes,
             boundaries=source.boundaries(),
@@ -185,7 +177,7 @@ class _Blocks:
     def schedule(self, tiling: tileplan.Tiling, batch_rows: int, cost: Cost) -> Schedule:
         # An empty table still has a result, so it gets one span.
         spans, held_rows = tiling.partitions or (range(0),), (self.held_rows(cost, batch_rows), 0)
-        return Schedule(self.plans, spans, batch_rows, batch_rows, cost, self.resources, held_rows)
+        return Schedule(self.plans, spans, batch_rows, batch_rows, cost, self.resources, self.sink, held_rows)
 
     @contextmanager
     def refusals(self) -> Iterator[None]:
@@ -201,7 +193,7 @@ class _Blocks:
         worst, budget = self._worst(), self.resources.budget
         columns = ", ".join(map(repr, self.plans[worst].schema.names[:3])) or "this plan"
         message = Message(_given(budget), f" bytes cannot hold the work for {columns}: {error}")
-        enough = _ADVISED_PEAKS * (self.peak(self.costs[worst], ALIGN) + ALIGN * self.kept_row_bytes)
+        enough = _ADVISED_PEAKS * (self._least_peak(self.costs[worst]) + self.align_rows * self.kept_row_bytes)
         if enough > budget:
             message = Message(message, "; try ", _advised(enough))
         if self.sink.advice and self._fits_without_sink(worst):
@@ -210,4 +202,4 @@ class _Blocks:
 
     def _fits_without_sink(self, block: int) -> bool:
         own = self.sink.cost(self.plans[block]).on(self.resources.device)
-        return self.peak(self.costs[block], ALIGN) - self.peak(own, ALIGN) < self.resources.budget
+        return self._least_peak(self.costs[block]) - self._least_peak(own) < self.resources.budget

@@ -47,8 +47,6 @@ from coltile.types.limits import whole_number
 from coltile.types.lineage import Lineage
 from coltile.types.schema import as_names, flat_types
 
-_GUESSED_LABEL_BYTES = 64
-
 
 def read_parquet(
     paths: PathLike | Iterable[PathLike],
@@ -220,6 +218,6 @@ def from_dask(
     settle(types, unseen_reaches(fields))
     if untold := [*objects, *(label for label in categories if not utils.has_known_categories(meta[label]))]:
         types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
-    label_bytes = {name: _GUESSED_LABEL_BYTES for name, type in types.items() if kind_of(type) in LABELS}
+    label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in LABELS}
     source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
     return Dataset(Query(Plan(source, shown_schema(types)), settings))

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from coltile.columns.arrow import host_values
 from coltile.io.parquet.chunks import Chunks, Run
 from coltile.io.parquet.loads import Loader
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.paths import BAND_BYTES, IrregularError
 from coltile.io.parquet.room import Room
+from coltile.kernels.cpu.plain.labels import Spans, copied
 from coltile.kernels.cpu.plain.page_table import STRAY_INDEX
 from coltile.ops.entries import Entries, Load, PagedColumn
 
@@ -61,7 +62,7 @@ class Band:
         else:
             self._loads = [load for load in self._loads if load.stop > row or load.longest_dictionary >= 0]
 
-    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, pa.Array]:
+    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
         tables: dict[str, list[Entries]] = {column.name: [] for column in columns.values()}
         for load in self.loaded(rows) if columns else ():
             for entries in load.entries(columns, rows.start):
@@ -82,18 +83,20 @@ class Band:
             self._loads.append(load)
         if may_stay:
             self._room = room
-        else:
+        elif load is None or self._run.whole_bytes or load.pages.data_bytes <= BAND_BYTES:
+            # The room that a huge page was read into is not worth keeping.
             self._chunks.spare_room.append(room)
 
 
-def _number_labels(tables: Sequence[Entries], first: int) -> pa.Array:
+def _number_labels(tables: Sequence[Entries], first: int) -> Spans:
     """Join a column's labels, and note the position of each entry among them."""
-    labels = tables[0].values if len(tables) == 1 else pa.concat_arrays([each.values for each in tables])
+    column, labels = tables[0].column, np.concatenate([each.values for each in tables])
     positions = np.arange(first, first + len(labels), dtype=np.int32)
-    if pa.types.is_dictionary(tables[0].column.type):
+    if pa.types.is_dictionary(column.type):
         # The labels of a dictionary must not repeat, as those of plain pages do.
-        encoded = pc.dictionary_encode(labels)
-        positions, labels = host_values(encoded.indices) + np.int32(first), encoded.dictionary
+        encoded = pc.dictionary_encode(copied(labels, column.label_type))
+        places, entries, labels = host_values(encoded.indices), labels, labels[: len(encoded.dictionary)].copy()
+        positions, labels[places] = places + np.int32(first), entries
     for each in tables:
         each.notes.view(np.int32)[:] = positions[: len(each.values)]
         positions = positions[len(each.values) :]

@@ -8,12 +8,14 @@ import pyarrow.parquet as pq
 
 from coltile.columns.arrow import positions_of, seldom_repeats, to_arrow
 from coltile.columns.column import Column
+from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.kernels import backend_for
 from coltile.table.batch import Batch
 from coltile.types.dtypes import with_wide_index
 
 _DICTIONARY_BYTES = 1 << 16
 """The encoder's hash table takes up to twenty times as much."""
+_MOST_STEP_ROWS = 1024
 
 
 def encode(batch: Batch) -> pa.Buffer:
@@ -28,11 +30,18 @@ def encode(batch: Batch) -> pa.Buffer:
         store_schema=False,
         write_page_checksum=True,
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        write_batch_size=_step_rows(table),
     ) as writer:
         writer.write_table(table, row_group_size=max(batch.rows, 1))
         # Not the table's own schema, which has a dictionary wherever strings repeat.
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
     return sink.getvalue()
+
+
+def _step_rows(table: pa.Table) -> int:
+    """The writer looks at the size of a page or a dictionary only every so many rows."""
+    column_bytes = max((column.nbytes for column in table.columns), default=0)
+    return min(max(PAGE_BYTES * table.num_rows // max(column_bytes, 1), 1), _MOST_STEP_ROWS)
 
 
 def _array(column: Column) -> pa.Array:

@@ -13,7 +13,7 @@ from coltile.kernels.cpu.jit import address
 from coltile.kernels.cpu.plain.page_rows import expand_rows
 from coltile.kernels.cpu.plain.page_table import OUTPUT
 from coltile.ops.binning import Binner
-from coltile.ops.entries import PagedColumn
+from coltile.ops.entries import PagedColumn, with_labels
 from coltile.ops.page_binning import PageBinner
 from coltile.table.batch import Batch, Entry
 from coltile.types.bins import FeatureBins
@@ -43,11 +43,13 @@ class Maker:
         rows, bands, others = stretch
         columns = self._room_for_codes(stretch)
         for band in bands:
+            texts = {number: each for number, each in band.texts.items() if each.name not in self._code_types}
+            labels = band.labels(rows, texts)
             raw = self._room_for_values(band, rows) if self._has_raw_columns else {}
             self._expand(band, rows)
-            band.release(rows.stop)
             for name, column in raw.items():
-                columns[name] = _tidied(column)
+                columns[name] = _tidied(with_labels(column, labels[name]) if name in labels else column)
+            band.release(rows.stop)
         if others.entries:
             # This file may lack a column that others have pages of.
             columns = {**self.binned(others).entries, **columns}
@@ -76,20 +78,19 @@ class Maker:
         return columns
 
     def _room_for_values(self, band: Band, rows: range) -> dict[str, Column]:
-        texts = {number: column for number, column in band.texts.items() if column.name not in self._code_types}
-        labels, columns = band.labels(rows, texts), {}
+        columns = {}
         for column, has_nulls in zip(band.columns, band.nullable(rows), strict=True):
             if column.name not in self._code_types:
                 values = np.empty(len(rows), column.dtype)
                 valid = np.ones(len(rows), np.bool_) if has_nulls else None
                 self._addresses[column.number] = address(values)
                 self._valid_addresses[column.number] = 0 if valid is None else address(valid)
-                columns[column.name] = Column(self._host, column.type, values, valid, labels.get(column.name))
+                columns[column.name] = Column(self._host, column.type, values, valid)
         return columns
 
 
 def _tidied(column: Column) -> Column:
     if column.valid is not None and column.valid.all():
         column = column.with_arrays([column.values])
-    # Later steps take time for each label, and plain pages reach beyond the batch.
+    # Later steps take time for each label, and the plain pages of a dictionary reach beyond the batch.
     return compacted(column) if column.labels is not None and len(column.labels) > 2 * len(column) else column

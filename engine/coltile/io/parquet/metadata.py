@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.ranges import Ranges
 
 # By their numbers in Parquet's specification.
@@ -21,6 +22,7 @@ ENCODING_NAMES = {
 }
 USUAL_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
 """Plain, the two names of the dictionary's, and the two of null levels."""
+_LONG_STRING_BYTES = 128
 
 
 class Chunk(NamedTuple):
@@ -44,9 +46,11 @@ class Chunk(NamedTuple):
     file: Any
     """These three are for `string_at`."""
     encrypted: Any
+    text_bytes: Any
+    """Of the strings of all rows. Older writers do not tell it, and pyarrow leaves out the prefixes of deltas."""
 
 
-_IDS = (*((3, id) for id in (1, 2, 4, 5, 6, 7, 9, 11)), (3, 12, 3), (3, 12, 5), (3, 12, 6), (1,), (8,))
+_IDS = (*((3, id) for id in (1, 2, 4, 5, 6, 7, 9, 11)), (3, 12, 3), (3, 12, 5), (3, 12, 6), (1,), (8,), (3, 16, 1))
 """What leads to each from `physical` on, in Parquet's ColumnChunk."""
 
 
@@ -64,8 +68,27 @@ def as_arrays(table: NDArray[np.int64]) -> Chunk:
     return Chunk(*table.transpose(2, 0, 1))
 
 
-def string_bytes(string: int) -> int:
+def string_bytes(string: Any) -> Any:
     return string & 0xFFFFFFFF
+
+
+def spelled_bytes(chunk: Chunk) -> Any:
+    """About what its strings take with one for each row. A dictionary or a delta encoding hides that."""
+    by_statistics = (string_bytes(chunk.min) + string_bytes(chunk.max)) // 2 * chunk.values
+    return np.maximum(np.maximum(chunk.text_bytes, by_statistics), chunk.size_bytes)
+
+
+def has_few_labels(chunk: Chunk) -> NDArray[np.bool_]:
+    """Whether pyarrow may read its strings as a dictionary. That grows over a row group, and must stay small."""
+    is_text = chunk.physical == PHYSICAL_TYPES.index("BYTE_ARRAY")
+    is_coded = (chunk.dictionary_at > 0) & (chunk.encodings & ~USUAL_ENCODINGS == 0)
+    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
+    has_only_indices = chunk.size_bytes < 3 * chunk.values
+    saves_much = spelled_bytes(chunk) > 4 * chunk.size_bytes + _LONG_STRING_BYTES * chunk.values
+    # Writers leave very long strings out of the statistics.
+    may_be_long = (chunk.text_bytes == 0) & ((chunk.min == 0) | (chunk.max == 0))
+    is_small, is_tiny = chunk.size_bytes < 16 * PAGE_BYTES, chunk.size_bytes <= 2 * PAGE_BYTES
+    return np.asarray(is_text & is_coded & (is_small & (has_only_indices | saves_much) | is_tiny & may_be_long))
 
 
 def string_at(footer: NDArray[np.uint8], string: int) -> bytes:

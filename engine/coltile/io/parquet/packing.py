@@ -14,6 +14,7 @@ from coltile.errors import DataError
 from coltile.io.files import Location
 from coltile.io.parquet.band import Band
 from coltile.io.parquet.paths import IrregularError
+from coltile.kernels.cpu.plain.labels import copied
 from coltile.kernels.cpu.plain.page_pieces import NOWHERE, Packing
 from coltile.kernels.cuda import CudaBackend, catalog
 from coltile.kernels.cuda.parcels import Parcel
@@ -31,7 +32,8 @@ class PackedBand(NamedTuple):
 
 def packed_band(band: Band, rows: range) -> PackedBand:
     """Read and decompress some rows of a band, and release it up to their end. Raises `IrregularError`."""
-    labels, loads = band.labels(rows, band.texts), band.loaded(rows)
+    spans, loads = band.labels(rows, band.texts), band.loaded(rows)
+    labels = {column.name: copied(spans[column.name], column.label_type) for column in band.texts.values()}
     pieces_per_chunk = len(rows) // catalog.PIECE_ROWS
     packing = Packing(
         [column.dtype.itemsize for column in band.columns],

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.io.parquet.metadata import PHYSICAL_TYPES, USUAL_ENCODINGS, Chunk, as_arrays, chunk_table
-from coltile.io.parquet.opening import PAGE_BYTES
+from coltile.io.parquet.metadata import Chunk, as_arrays, chunk_table, has_few_labels
 from coltile.io.ranges import Ranges
 
 
@@ -102,18 +101,7 @@ class Located(NamedTuple):
         is_whole = (chunk.values == np.array(group_rows, np.int64)[:, None]) & (chunk.size_bytes > 0)
         places = np.stack([start, start + chunk.stored_bytes, chunk.size_bytes, chunk.codec], axis=-1)
         places[~(is_inside & is_whole)] = 0, 0, 0, -1
-        return cls(places, _few_labels(chunk))
-
-
-def _few_labels(chunk: Chunk) -> NDArray[np.bool_]:
-    """A dictionary grows over a row group, so it must be known to stay small."""
-    is_text = chunk.physical == PHYSICAL_TYPES.index("BYTE_ARRAY")
-    is_coded = (chunk.dictionary_at > 0) & (chunk.encodings & ~USUAL_ENCODINGS == 0)
-    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
-    has_only_indices = (chunk.size_bytes < 3 * chunk.values) & (chunk.size_bytes < 16 * PAGE_BYTES)
-    # Writers leave very long strings out of the statistics, and nothing then tells their size once spelled out.
-    may_be_long = (chunk.size_bytes <= 2 * PAGE_BYTES) & ((chunk.min == 0) | (chunk.max == 0))
-    return np.asarray(is_text & is_coded & (has_only_indices | may_be_long))
+        return cls(places, has_few_labels(chunk))
 
 
 class _Kept(threading.local):

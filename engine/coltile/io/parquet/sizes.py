@@ -1,6 +1,5 @@
 """Estimate from a footer what reading each column holds in memory."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, string_bytes
+from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, has_few_labels, spelled_bytes
 from coltile.io.parquet.opening import PAGE_BYTES, READ_BUFFER_BYTES
 from coltile.io.parquet.paths import Form, form_of
 from coltile.io.parquet.places import Leaves
@@ -18,7 +17,8 @@ from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.text_size import TextSize
 
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
-_SMALL_PAGE_WRITERS = re.compile("parquet-(cpp|mr|rs)|polars", re.IGNORECASE)
+_PAGE_STEP_ROWS = {"parquet-cpp": 1024, "parquet-rs": 1024, "parquet-mr": 100, "polars": 1}
+"""These writers close a page at 1 MiB, but look only every so many rows. DuckDB and fastparquet fill a chunk."""
 
 
 class ColumnSize(NamedTuple):
@@ -29,7 +29,7 @@ class ColumnSize(NamedTuple):
     stored: TextSize = TextSize()
     """Its strings as pages hold them, where a dictionary has each once."""
     spelled: TextSize = TextSize()
-    """Its strings with one for each row."""
+    """Its strings as pyarrow gives them: one for each row, unless they are few."""
     forms: frozenset[Form] = frozenset()
     is_spelled_out: bool = False
     """Whether some chunk of text has no dictionary."""
@@ -54,9 +54,10 @@ def column_sizes(
     types: Mapping[str, pa.DataType],
 ) -> dict[str, ColumnSize]:
     """`chunks` has a `Chunk` by row group and leaf. Raises ValueError if they contradict the schema."""
-    # DuckDB and fastparquet write a whole column chunk as one page.
-    small_pages = bool(_SMALL_PAGE_WRITERS.search(file.metadata.created_by or ""))
+    writer = (file.metadata.created_by or "").lower()
+    step_rows = next((rows for name, rows in _PAGE_STEP_ROWS.items() if name in writer), None)
     longest, rows = chunks[group_rows.index(max(group_rows))].tolist(), sum(group_rows)
+    all_spelled, has_few = spelled_bytes(as_arrays(chunks)), has_few_labels(as_arrays(chunks))
     sizes = {}
     for name, (leaf, _) in leaves.flat.items():
         chunk = Chunk._make(longest[leaf])
@@ -64,30 +65,32 @@ def column_sizes(
         if chunk.physical != PHYSICAL_TYPES.index(form.physical):
             raise ValueError(f"its footer gives two types for column {name!r}")
         if kind_of(types[name]) in LABELS:
-            each_group = map(Chunk._make, chunks[:, leaf].tolist())
-            sizes[name] = reduce(ColumnSize.joined, (_text_size(each, small_pages, forms) for each in each_group))
+            each_group = zip(map(Chunk._make, chunks[:, leaf].tolist()), all_spelled[:, leaf].tolist(), strict=True)
+            size = reduce(ColumnSize.joined, (_text_size(*each, step_rows, forms) for each in each_group))
+            sizes[name] = size._replace(spelled=size.stored) if has_few[:, leaf].all() else size
         else:
-            sizes[name] = ColumnSize(_open_bytes(chunk, 0, small_pages, copies=2), chunk.size_bytes, forms=forms)
+            held_bytes = min(chunk.size_bytes, 2 * PAGE_BYTES) if step_rows else chunk.size_bytes
+            sizes[name] = ColumnSize(2 * held_bytes + _buffer_bytes(chunk), chunk.size_bytes, forms=forms)
     return sizes
 
 
-def _text_size(chunk: Chunk, small_pages: bool, forms: frozenset[Form]) -> ColumnSize:
+def _text_size(chunk: Chunk, spelled: int, step_rows: int | None, forms: frozenset[Form]) -> ColumnSize:
     size, rows = chunk.size_bytes, max(chunk.values, 1)
-    # A dictionary page hides the length of strings that the later pages spell out.
-    spelled_width = (string_bytes(chunk.min) + string_bytes(chunk.max)) // 2
-    open_bytes = _open_bytes(chunk, max(size // rows + 1, spelled_width), small_pages, copies=3)
+    packing = min(chunk.stored_bytes / max(size, 1), 1)
+    stored_dictionary = min(chunk.data_at - chunk.dictionary_at, chunk.stored_bytes) if chunk.dictionary_at else 0
+    dictionary = max(stored_dictionary, 0) / packing if packing else 0
+    page = min(size, max(PAGE_BYTES, step_rows * spelled // rows, dictionary)) if step_rows else size
+    # One page as it is stored, two decompressed, and a copy of the dictionary. Small pages are held thrice.
+    held_bytes = max(packing * page + min(2 * page, size) + dictionary, 3 * min(size, 2 * PAGE_BYTES))
     return ColumnSize(
-        open_bytes,
+        int(held_bytes) + _buffer_bytes(chunk),
         size,
         TextSize.of(size, rows),
-        TextSize.of(max(size, spelled_width * rows), rows),
+        TextSize.of(spelled, rows),
         forms,
         not chunk.encodings & _DICTIONARY_ENCODINGS,
     )
 
 
-def _open_bytes(chunk: Chunk, width: int, small_pages: bool, copies: int) -> int:
-    size = chunk.size_bytes
-    # Writers close a page at 1 MiB, but look only every 1,024 values.
-    held = min(size, 2 * max(PAGE_BYTES, 1024 * width)) if small_pages else size
-    return int(copies * held + min(chunk.stored_bytes, READ_BUFFER_BYTES))
+def _buffer_bytes(chunk: Chunk) -> int:
+    return int(min(chunk.stored_bytes, READ_BUFFER_BYTES))

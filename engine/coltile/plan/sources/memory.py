@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from coltile.columns.arrow import text_bytes
 from coltile.errors import DataError
 from coltile.io.frames import partition_to_arrow
 from coltile.kernels import backend_for
 from coltile.plan.cost import Cost, live_columns, live_text, width
-from coltile.plan.side_inputs import ChunkLengths, Supply
+from coltile.plan.side_inputs import FrameSizes, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
 from coltile.present.text import plural
 from coltile.table.batch import Batch
@@ -20,6 +21,7 @@ from coltile.table.making import batch_from_arrow
 from coltile.table.streams import slices
 from coltile.types.dtypes import LABELS, kind_of, label_type
 from coltile.types.schema import require_flat
+from coltile.types.text_size import planned_label_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ class ArrowSource(_InMemory):
     @classmethod
     def of(cls, table: pa.Table, types: Mapping[str, pa.DataType]) -> Self:
         label_bytes = {
-            name: 8 + table.column(name).nbytes // max(table.num_rows, 1)
+            name: 8 + sum(map(text_bytes, table.column(name).chunks)) // max(table.num_rows, 1)
             for name, type in types.items()
             if kind_of(type) in LABELS
         }
@@ -137,7 +139,7 @@ class PersistedSource(_Results):
 
 @dataclass(frozen=True, kw_only=True)
 class FrameSource(_Results):
-    """pandas or cuDF frames, whose lengths only a pass can tell."""
+    """pandas or cuDF frames, whose lengths and text only a pass can tell."""
 
     watched = False
 
@@ -147,7 +149,9 @@ class FrameSource(_Results):
     def resolve(self, supply: Supply) -> Self:
         if self.starts:
             return self
-        return replace(self, starts=tuple(accumulate(supply(ChunkLengths(self.chunks)), initial=0)))
+        sizes = supply(FrameSizes(self.chunks, frozenset(self.label_bytes)))
+        starts = tuple(accumulate((rows for rows, _ in sizes), initial=0))
+        return replace(self, starts=starts, label_bytes=planned_label_bytes(sizes))
 
     def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
         frame = context.inputs[self.chunks[index]]

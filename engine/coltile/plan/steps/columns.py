@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from coltile.ops.binning import SEARCH_BYTES, Binner
 from coltile.ops.meeting import rounds_values
 from coltile.ops.recoding import recode
-from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
+from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
 from coltile.table.batch import Batch
@@ -21,6 +21,12 @@ _WIDEST_CODE_BYTES = 4
 _INDEX_BYTES_PER_CODE = 256
 _EDGE_COPIES = 6
 """As given, in the column's type, as a category's values, and padded to a full tree in two orders."""
+
+
+def _point_bytes(feature: FeatureBins) -> int:
+    """Labels are looked up where the job's bins have them."""
+    points = feature.points
+    return HASHED_LABEL_BYTES * len(points) if isinstance(points, pa.Array) else int(_EDGE_COPIES * points.nbytes)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,6 @@ class Bin(Step):
         features = self.bins.values()
         halves = sum(feature.type == pa.float16() for feature in features)
         index_bytes = sum(min(SEARCH_BYTES, _INDEX_BYTES_PER_CODE * feature.num_codes) for feature in features)
-        edge_bytes = _EDGE_COPIES * sum(feature.points.nbytes for feature in features)
         return Cost.of(
             live_columns("codes", sum(feature.dtype.itemsize for feature in features)),
             scratch("a dictionary's positions, as words and without nulls", 2 * WORD_BYTES),
@@ -51,7 +56,7 @@ class Bin(Step):
             scratch("float16 columns as float32", 4 * halves),
             scratch("wider numbers, rounded to the bins' floats", 4 * sum(map(rounds_values, features))),
             Buffer("scratch", "search indexes", "device", index_bytes),
-            Buffer("scratch", "edges and categories", "device", edge_bytes),
+            Buffer("scratch", "edges and categories", "device", sum(map(_point_bytes, features))),
         )
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:

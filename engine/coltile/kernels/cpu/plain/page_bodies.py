@@ -32,11 +32,11 @@ def arrange_pages(
     return int(_arranging()(*raw, *chunks, *pages, bodies_at, tables_at, notes_at))
 
 
-def split_strings(entries: NDArray[np.uint8], count: int) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """The offsets and the text of a table of strings that `arrange_pages` has checked."""
-    offsets, text = np.empty(count + 1, np.int64), np.empty(len(entries) - LENGTH_BYTES * count, np.uint8)
-    _splitting()(address(entries), len(entries), address(offsets), count, address(text), len(text))
-    return offsets, text
+def string_spans(entries: NDArray[np.uint8], count: int) -> NDArray[np.int64]:
+    """The address and the length of each string in a table that `arrange_pages` has checked."""
+    spans = np.empty((count, 2), np.int64)
+    _splitting()(address(entries), len(entries), address(spans), count)
+    return spans
 
 
 @jit.subroutine
@@ -158,15 +158,13 @@ def _arranging() -> Loop:
 
 @jit.kernel
 def _splitting() -> Loop:
-    def split(entries_at: int, size: int, offsets_at: int, count: int, text_at: int, text_bytes: int) -> None:
+    def split(entries_at: int, size: int, spans_at: int, count: int) -> None:
         # The buffer that the entries lie in has a word of slack.
-        entries = view(entries_at, size + WORD_BYTES, np.uint8)
-        offsets, text = view(offsets_at, count + 1, np.int64), view(text_at, text_bytes, np.uint8)
-        at = offsets[0] = 0
+        entries, spans = view(entries_at, size + WORD_BYTES, np.uint8), view(spans_at, 2 * count, np.int64)
+        at = 0
         for entry in range(count):
-            start = at + LENGTH_BYTES
-            at = start + (word_at(entries, at) & LENGTH_MASK)
-            move(text[offsets[entry] :], entries[start:at])
-            offsets[entry + 1] = offsets[entry] + at - start
+            length = word_at(entries, at) & LENGTH_MASK
+            spans[2 * entry], spans[2 * entry + 1] = entries_at + at + LENGTH_BYTES, length
+            at += LENGTH_BYTES + length
 
     return split

@@ -1,0 +1,38 @@
+"""The memory for the labels that a job gathers. How many are distinct, only the rows can tell."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from coltile.errors import BudgetError
+from coltile.errors.remedies import Message, Remedy
+from coltile.jobs.runner import Runner
+from coltile.plan.cost import Buffer, Cost
+from coltile.plan.plan import Plan
+from tileplan import ceil_div
+
+
+@dataclass(frozen=True)
+class LabelRoom:
+    size_bytes: int
+    """For one column. The rest of the budget is for the allocator and the batches."""
+    advice: Remedy
+
+    @classmethod
+    def of(cls, runner: Runner, advice: Remedy) -> Self:
+        resources = runner.resources
+        fetches = any(origin.fetched for origin in runner.plan.source.origins)
+        return cls(resources.budget * 3 // 4 - (resources.ahead_bytes if fetches else 0), advice)
+
+    def beside(self, cost: Cost, block: Plan, name: str, most_bytes: int) -> Cost:
+        """A column whose labels may not fit gets a block of its own, and what that has left."""
+        if len(block.schema.names) == 1:
+            most_bytes = min(most_bytes, max(self.size_bytes - cost.fixed_bytes - block.cost().fixed_bytes, 0))
+        return cost + Cost.of(Buffer("output", name, "host", most_bytes))
+
+    def check(self, name: str, size_bytes: int) -> None:
+        if size_bytes > self.size_bytes:
+            problem = f"the distinct strings of column {name!r} take {size_bytes:,} bytes or more"
+            more = Remedy("memory", f"{ceil_div(4 * size_bytes, 1 << 20)}MiB")
+            raise BudgetError(
+                Message(f"{problem}, and a task has {self.size_bytes:,} for them: try ", more, ", or ", self.advice)
+            )
