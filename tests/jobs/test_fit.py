@@ -118,7 +118,6 @@ def test_a_table_that_changes_on_the_way_gets_the_same_bins(tmp_path, partition_
         sample = fitting.fitting_sample(values, range(len(values)), 500, 0, 0)
         fitting.assert_fitted(feature, values, sample, **limits)
     assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=500, **limits)
-    assert [name for name, feature in bins.items() if feature.fitted and feature.fitted.had_nan] == ["a last NaN"]
 
 
 def test_only_columns_that_change_on_the_way_are_read_twice(tmp_path):

@@ -41,10 +41,10 @@ def _shuffled(ds):
     return ds.take(np.random.default_rng(0).permutation(ds.count()))
 
 
-def _onto_a_store(ds, change):
+def _onto_a_store(ds, change, unbinned=()):
     """A job that changes a store of the binned rows."""
     folder = tempfile.TemporaryDirectory()
-    _binned(ds).save(folder.name)
+    ds.bin(ds.fit_bins([name for name in ds.schema.names if name not in unbinned])).save(folder.name)
     return lambda: change(folder.name).count()
 
 
@@ -84,7 +84,9 @@ JOBS = {
     "stream": lambda ds: lambda: sum(map(len, pa.RecordBatchReader.from_stream(ds))),
     "describe": lambda ds: lambda: len(ds.describe()),
     "append": lambda ds: _onto_a_store(ds, lambda path: ds.save(path, mode="append", new_categories="extend")),
-    "update": lambda ds: _onto_a_store(ds, lambda path: ds.save(path, mode="update", match="f0")),
+    "update": lambda ds: _onto_a_store(
+        ds, lambda path: ds.save(path, mode="update", match="f0", by_position=True), ["f0"]
+    ),
     "build": lambda ds: lambda: _save(_binned(ds)),
 }
 

@@ -53,7 +53,7 @@ def test_the_flights_get_the_reference_codes(device, flights_folder, flights_bin
     ds = ct.read_parquet(flights_folder, columns=expected.column_names, device=device, **options)
     bins = ds.fit_bins(expected_bins)
     assert bins == expected_bins
-    assert ds.bin(bins).to_arrow().equals(expected)
+    assert ds.bin(bins).codes().to_arrow().equals(expected)
     assert bins["month"].edges.tolist() == list(range(2, 13))
     assert bins["origin"].categories.tolist() == ["EWR", "JFK", "LGA"]
     assert [bins[name].bits for name in ("month", "sched_dep_time", "tailnum")] == [4, 8, 16]
