@@ -175,3 +175,11 @@ def test_one_long_label_in_a_joined_table_does_not_crumble_a_store(folder):
     rows = ct.from_arrow(pa.table({"key": np.arange(200_000) % 3}), device="cpu", memory="64MiB")
     rows.join(pa.table({"key": [0, 1, 2], "x": ["a", "b", "c" * 20_000]}), on="key").save(folder / "store")
     assert sum(path.is_file() for path in (folder / "store").rglob("*")) < 100
+
+
+def test_a_store_whose_long_strings_crowd_together_can_be_compacted(folder):
+    labels = pa.concat_arrays([distinct(50_000, 10), distinct(1_200, 5_000)])
+    table = pa.table({"x": labels, "n": np.arange(len(labels))})
+    stored = opened(table, "groups", folder, "64MiB").save(folder / "store")
+    stored.select("x").save(folder / "store", mode="update", drop="n")
+    assert strings(ct.compact_store(folder / "store", memory="64MiB").to_arrow()) == strings(table)

@@ -25,7 +25,9 @@ def compact(runner: Runner, change: Save) -> Manifest:
     if not stale:
         return old
     spans = tuple(range(cuts[number], cuts[number + 1]) for number in stale)
-    sink = WriteAt(resources.budget, change.destination, old.ids, max(map(len, spans)), cuts=cuts)
+    # Files hold their text as it is.
+    text_bytes = max(sum(file.size for part in groups[number] for file in part.files) for number in stale)
+    sink = WriteAt(resources.budget, change.destination, old.ids, max(map(len, spans)), 0, text_bytes, cuts=cuts)
     schedule = replace(size_streaming(runner.plan, runner.names, sink, resources), spans=spans)
     with change.writing():
         written, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()))

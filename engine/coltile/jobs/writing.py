@@ -53,7 +53,7 @@ class Write(Sink):
     spare_rows: int = 0
     """How much shorter a part may be, to end with a batch. The batches of two blocks need not end together."""
     text_bytes: int = 0
-    """Where there is just one block, a part also ends when its strings turn out to take this much."""
+    """If known, the most text in a part. With just one block, a part ends when it has this much."""
 
     def stored(self, schema: Schema) -> Schema:
         """A block's columns as they are written."""
@@ -88,7 +88,7 @@ class Write(Sink):
     def cost(self, block: Plan) -> Cost:
         rows, schema = self.longest_part(block), self.stored(block.schema)
         column_bytes = rows * schema_width(schema)
-        text_bytes = rows * text_width(schema, block.cost())
+        text_bytes = min(rows * text_width(schema, block.cost()), self.text_bytes or sys.maxsize)
         return Cost.of(
             Buffer("output", "a part, in pieces and joined", "device", 2 * column_bytes),
             Buffer("output", "its text, in pieces and joined", "host", 2 * text_bytes),
