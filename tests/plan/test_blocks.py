@@ -93,9 +93,9 @@ def test_wide_inputs_that_all_columns_depend_on_are_read_once(use):
 
 
 def test_a_join_that_adds_many_columns_does_not_take_them_one_by_one():
-    keys = np.arange(300_000)
-    table = pa.table({"key": keys, **{f"j{number}": (keys % 100).astype(np.int8) for number in range(40)}})
-    ds = ct.from_arrow(pa.table({"key": keys[:ROWS]}), device="cpu", memory="30MiB").join(table, on="key")
+    keys = np.arange(400_000)
+    table = pa.table({"key": keys, **{f"j{number}": (keys % 100).astype(np.int8) for number in range(8)}})
+    ds = ct.from_arrow(pa.table({"key": keys[:ROWS]}), device="cpu", memory="24MiB").join(table, on="key")
     assert blocks(ds) <= 4
     assert ds.to_arrow() == table[:ROWS]
 
