@@ -11,7 +11,7 @@ QUICK := not slow and not shim
 # What is tested together with trainers, servers, other processes, DuckDB's CSV reader or a C++ compiler.
 OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py \
 	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
-	$(addprefix tests/kernels/test_,cuda.py shim.py batch_counts.py)
+	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := dataframe delta lightgbm plot s3 xgboost
 

@@ -17,11 +17,11 @@ from benchmarks.harness import (
 # coltile imports its kernel modules, and Numba with them, on first use. Loading their machine code is clocked.
 OUR_MODULES = [
     "readers",
-    "io.parquet.making",
-    "ops.page_sketching",
-    "kernels.cpu.plain.bundling",
-    "kernels.cpu.simd.binning",
-    "kernels.cpu.simd.gather",
+    "io.parquet.pages.making",
+    "io.parquet.pages.sketching",
+    "columns.encoding.bundling",
+    "binning.search.simd",
+    "columns.subrow.simd",
 ]
 OUR_IMPORTS = [f"coltile.{name}" for name in OUR_MODULES]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]

@@ -19,7 +19,7 @@ from dask.system import CPU_COUNT
 import coltile as ct
 from benchmarks import gpu_kernels
 from benchmarks.harness import DATA, best_of, synthetic_table
-from coltile.kernels import backend_for
+from coltile.devices import backend_for
 
 FEATURES = [f"f{number}" for number in range(32)]
 FOLDS = 5

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from coltile.kernels import Array, Backend, BinJob, backend_for
+from coltile.devices import Array, Backend, BinJob, backend_for
 from coltile.types.layouts import Layout
 
 COLUMNS = 32

@@ -72,8 +72,8 @@ def stages(on_shim):
     return [
         [
             Section("tests", "The GPU tests", [sys.executable, "-m", "pytest", *tests], 150, False),
-            sanitized("memcheck", "tests/kernels/test_cuda.py", "tests/kernels/test_kernels.py"),
-            sanitized("racecheck", "tests/kernels/test_cuda.py", "-k", "launch"),
+            sanitized("memcheck", "tests/devices/test_cuda.py", "tests/devices/test_kernels.py"),
+            sanitized("racecheck", "tests/devices/test_cuda.py", "-k", "launch"),
             job("data", "Data", 150),
         ],
         [job("kernels", "Kernels", 30)],

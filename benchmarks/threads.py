@@ -23,7 +23,7 @@ class GilClock:
         import numba
         import numpy as np
 
-        from coltile.kernels.cpu.jit import pointer
+        from coltile.devices.jit import pointer
 
         self._ticks = ctypes.c_int64()
         has_gil = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
+from coltile.devices import Backend, backend_for, has_gpu
 from coltile.errors import DeviceError
-from coltile.kernels import Backend, backend_for, has_gpu
 from tests.support import shim
 
 pytest_plugins = ["tests.support.fixtures"]

@@ -8,10 +8,11 @@ from coltile.errors import ColtileError, ColtileWarning
 from coltile.version import __version__
 
 if TYPE_CHECKING:
+    from coltile.binning.histograms.histogram import Histogram
     from coltile.columns.column import Column
-    from coltile.columns.matrix import Matrix
+    from coltile.columns.layout.matrix import Matrix
     from coltile.dataset import Dataset, concat
-    from coltile.interop.training.loading import load_model
+    from coltile.expr import Expr, col, when
     from coltile.readers import (
         compact_store,
         from_arrow,
@@ -23,8 +24,7 @@ if TYPE_CHECKING:
     )
     from coltile.readers.csv import import_csv
     from coltile.table.column_store import ColumnStore
-    from coltile.table.expr import Expr, col, when
-    from coltile.table.histogram import Histogram
+    from coltile.training.loading import load_model
     from coltile.types.bins import Bins
 
 __all__ = [
@@ -58,21 +58,21 @@ _HOMES = {
     "Column": "columns.column",
     "ColumnStore": "table.column_store",
     "Dataset": "dataset",
-    "Expr": "table.expr",
-    "Histogram": "table.histogram",
-    "Matrix": "columns.matrix",
-    "col": "table.expr",
+    "Expr": "expr",
+    "Histogram": "binning.histograms.histogram",
+    "Matrix": "columns.layout.matrix",
+    "col": "expr",
     "compact_store": "readers",
     "concat": "dataset",
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_arrow": "readers",
     "import_csv": "readers.csv",
-    "load_model": "interop.training.loading",
+    "load_model": "training.loading",
     "open_store": "readers",
     "read_delta": "readers",
     "read_parquet": "readers",
-    "when": "table.expr",
+    "when": "expr",
 }
 
 

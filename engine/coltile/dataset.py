@@ -7,46 +7,48 @@ from typing import Any
 import pyarrow as pa
 from dask.delayed import Delayed
 
+from coltile.binning.histograms.histogram import Histogram, histogram_inputs
 from coltile.cluster import collections
 from coltile.cluster.explaining import explain
 from coltile.cluster.query import Query
 from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
+from coltile.columns.concat import concat as concat_batches
+from coltile.columns.hashing import salt
+from coltile.columns.streams import rebatch, spelled_slices
 from coltile.errors import ArgumentError
-from coltile.io.files import Location, Options, PathLike
-from coltile.io.names import warn_of_parquet_name, warn_of_store_name
+from coltile.expr import Expr
+from coltile.io.filesystem.files import Location, Options, PathLike
+from coltile.io.filesystem.names import warn_of_parquet_name, warn_of_store_name
 from coltile.io.parquet.folder import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
-from coltile.jobs import copies, hold
-from coltile.jobs.append import append
+from coltile.jobs import hold
+from coltile.jobs.bins.fit import Fit, fit_bins
+from coltile.jobs.bins.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
+from coltile.jobs.bins.histogram import audited, histogram
 from coltile.jobs.count import count
 from coltile.jobs.describe import describe, head
-from coltile.jobs.fit import Fit, fit_bins
-from coltile.jobs.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
-from coltile.jobs.histogram import audited, histogram
-from coltile.jobs.save import check_options, save
+from coltile.jobs.stores import copies
+from coltile.jobs.stores.append import append
+from coltile.jobs.stores.save import check_options, save
+from coltile.jobs.stores.update import update
 from coltile.jobs.time_folds import time_folds
-from coltile.jobs.update import update
 from coltile.jobs.write_parquet import writable, write_parquet
-from coltile.ops.hashing import salt
-from coltile.plan import building, choosing, concatenating, joining, scoring
+from coltile.limits import MAX_BINS, MAX_FOLDS, whole_number
+from coltile.models.scorer import Predictor
+from coltile.plan import building, concatenating, joining, scoring
 from coltile.plan.plan import Plan
 from coltile.plan.sources.store import StoreSource
+from coltile.plan.splits import choosing
 from coltile.plan.tables import arrow_plan
 from coltile.plan.values import for_export, unbinned
-from coltile.present.display import Displayed, Summary
-from coltile.present.text import printable
 from coltile.table.column_store import ColumnStore
-from coltile.table.concat import concat as concat_batches
 from coltile.table.export import Export
-from coltile.table.expr import Expr
-from coltile.table.histogram import Histogram, histogram_inputs
-from coltile.table.streams import rebatch, spelled_slices
-from coltile.trees.scorer import Predictor
 from coltile.types.bins import Bins
-from coltile.types.limits import MAX_BINS, MAX_FOLDS, whole_number
+from coltile.types.display import Displayed, Summary
 from coltile.types.schema import as_names
+from coltile.types.text import printable
 
 
 class Dataset(Displayed):

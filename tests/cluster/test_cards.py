@@ -11,8 +11,8 @@ import pytest
 
 import coltile as ct
 from coltile.cluster.settings import Settings, task_share
+from coltile.devices import backend_for
 from coltile.errors import BudgetError, DeviceError
-from coltile.kernels import backend_for
 from tests.support import shim
 from tests.support.shim import xp
 

@@ -15,8 +15,8 @@ from distributed import Client, get_task_stream
 import coltile as ct
 from coltile import col
 from coltile.columns.column import arrival_backend
+from coltile.devices import has_gpu
 from coltile.errors import ClusterError, DeviceError
-from coltile.kernels import has_gpu
 from tests.support.fixtures import local_cluster
 
 pytestmark = pytest.mark.cluster

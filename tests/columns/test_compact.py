@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import coltile as ct
-from coltile.columns.bundles import Bundle
+from coltile.columns.encoding.bundles import Bundle
 from coltile.errors import ColumnTypeError
 from tests.support import reference
 

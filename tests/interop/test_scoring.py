@@ -149,7 +149,7 @@ def test_many_rows_are_shared_among_threads(model, table, monkeypatch):
 def either(request, model, monkeypatch):
     """The model, and the same as if it had an objective that only its trainer knows."""
     if request.param == "trainer":
-        monkeypatch.setattr("coltile.interop.forests.xgboost._SHAPES", {})
+        monkeypatch.setattr("coltile.models.formats.xgboost._SHAPES", {})
     return type(model)(model._trained)
 
 
@@ -274,7 +274,7 @@ def test_what_cannot_be_scored_is_refused_at_once(model, table, bins):
 
 
 def test_a_trainer_that_disagrees_with_the_forest_does_the_scoring(model, table, tmp_path, monkeypatch):
-    monkeypatch.setattr("coltile.interop.forests.xgboost._SHAPES", {"binary:logistic": "exp"})
+    monkeypatch.setattr("coltile.models.formats.xgboost._SHAPES", {"binary:logistic": "exp"})
     with pytest.warns(ct.ColtileWarning, match="has to do the scoring itself"):
         type(model)(model._trained).save(tmp_path / "model")
     found = ct.load_model(tmp_path / "model").predict(table)

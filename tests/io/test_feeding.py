@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
+from coltile.devices.cuda.runtime import BLOCK_THREADS
 from coltile.errors import ArgumentError, DataError
-from coltile.io.ahead import abreast
-from coltile.io.parquet import feeding, loads
+from coltile.io.filesystem.ahead import abreast
+from coltile.io.parquet.pages import feeding, loads
 from coltile.io.parquet.paths import IrregularError
-from coltile.kernels.cuda.runtime import BLOCK_THREADS
 from tests.support import pages, reference, servers, shim
 
 
@@ -59,7 +59,7 @@ def test_blocks_of_the_real_size_expand_the_same_rows(tmp_path, monkeypatch):
     table = pa.table({"indexed": pa.array(keys, mask=keys % 3 == 0), "plain": pa.array(keys / 2, mask=keys < 99)})
     pq.write_table(table, tmp_path / "rows.parquet", use_dictionary=["indexed"])
     with shim.installed(), monkeypatch.context() as patch:
-        patch.setattr("coltile.kernels.cuda.open_runtime", partial(shim.ShimRuntime, block_threads=BLOCK_THREADS))
+        patch.setattr("coltile.devices.cuda.open_runtime", partial(shim.ShimRuntime, block_threads=BLOCK_THREADS))
         assert ct.read_parquet(tmp_path, device="cuda", partition_rows=rows).to_arrow().equals(table)
 
 

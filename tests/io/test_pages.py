@@ -12,15 +12,13 @@ import pytest
 
 import coltile as ct
 from coltile import col
+from coltile.binning.fitting.sketches import Sketch
+from coltile.devices import backend_for, jit
+from coltile.devices.forms import Forms
 from coltile.errors import DataError
-from coltile.io.parquet import loads
+from coltile.io.parquet.pages import hybrid, loads
+from coltile.io.parquet.pages.table import DICTIONARY, PAGE
 from coltile.io.parquet.paths import IrregularError
-from coltile.kernels import backend_for
-from coltile.kernels.cpu import jit
-from coltile.kernels.cpu.forms import Forms
-from coltile.kernels.cpu.plain import hybrid
-from coltile.kernels.cpu.plain.page_table import DICTIONARY, PAGE
-from coltile.ops.fitting import Sketch
 from tests.support import pages, reference
 from tests.support.stores import part_rows
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from coltile.errors import SourceNotFoundError
-from coltile.io.files import Location
-from coltile.io.pieces import write_pieces
+from coltile.io.filesystem.files import Location
+from coltile.io.filesystem.pieces import write_pieces
 
 
 def written(location, count):

@@ -10,9 +10,9 @@ import pytest
 
 import coltile as ct
 from coltile.dataset import query_of
+from coltile.io.filesystem.ranges import open_ranges
+from coltile.io.parquet import footer_kernels as footer
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.ranges import open_ranges
-from coltile.kernels.cpu.plain import footer
 from tests.support import pages
 
 CODECS = ["UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4", "ZSTD"]

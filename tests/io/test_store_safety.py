@@ -18,13 +18,13 @@ import pyarrow as pa
 import pytest
 
 import coltile as ct
+from coltile.devices import backend_for
 from coltile.errors import DataError, DestinationExistsError, SourceNotFoundError, StorageError
-from coltile.io.files import Location
+from coltile.io.filesystem.files import Location
 from coltile.io.store import clearing
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.part import LoadedFile
 from coltile.io.store.publishing import Destination, Save
-from coltile.kernels import backend_for
 from tests.support import faults
 from tests.support.faults import MODES, NEW, OLD, UPDATED, numbers
 from tests.support.stores import assert_tidy, forge, newest, part_rows, snapshot

@@ -69,7 +69,7 @@ def test_a_passing_failure_over_http_is_retried(folder, monkeypatch, fault):
             return next(turns[method, path])
         return None
 
-    monkeypatch.setattr("coltile.io.web._PAUSES", (0,) * 9)
+    monkeypatch.setattr("coltile.io.filesystem.web._PAUSES", (0,) * 9)
     numbers(OLD).save(folder / "store")
     turns = defaultdict(lambda: cycle([fault, fault, None]))
     with http_server(folder) as server, faulty_relay(server.url) as relay, dask.config.set(scheduler="sync"):

@@ -11,7 +11,7 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, ColumnTypeError, DataError, LimitError
-from coltile.jobs import new_categories
+from coltile.jobs.bins import new_categories
 from tests.support import reference
 from tests.support.stores import data_files, manifest, snapshot
 

@@ -10,8 +10,8 @@ import pytest
 
 import coltile as ct
 from coltile import col
-from coltile.jobs.ledger import pooled_counts
 from coltile.jobs.runner import Runner
+from coltile.jobs.stores.ledger import pooled_counts
 from tests.support import fitting
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import coltile as ct
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.ops import dealing
+from coltile.plan.splits import group_folds as dealing
 
 pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
 

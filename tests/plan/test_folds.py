@@ -14,7 +14,7 @@ import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, LimitError
 from coltile.limits import MAX_NESTING
-from coltile.ops import dealing
+from coltile.plan.splits import group_folds as dealing
 
 
 def numbered(rows, device="cpu", partition_rows=None, **columns):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coltile.kernels import BinJob
+from coltile.devices import BinJob
 
 UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
 INTEGERS = ["int8", "int16", "int32", "int64", *UNSIGNED]

@@ -89,6 +89,6 @@ WRITERS = {"pyarrow": by_pyarrow, "polars": by_polars, "duckdb": by_duckdb, "fas
 
 def shrink_windows(monkeypatch, page_bytes):
     """Small files then take the ways of large ones."""
-    monkeypatch.setattr("coltile.io.parquet.chunks.WHOLE_CHUNK_BYTES", 600)
+    monkeypatch.setattr("coltile.io.parquet.pages.chunks.WHOLE_CHUNK_BYTES", 600)
     for module in ("chunks", "loads"):
-        monkeypatch.setattr(f"coltile.io.parquet.{module}.PAGE_BYTES", page_bytes)
+        monkeypatch.setattr(f"coltile.io.parquet.pages.{module}.PAGE_BYTES", page_bytes)

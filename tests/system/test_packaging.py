@@ -78,7 +78,7 @@ def test_what_ships(releases):
     kernels = {str(path.relative_to(ROOT / "engine")) for path in (ROOT / "engine").rglob("*.cu")}
     with zipfile.ZipFile(releases["wheel"]) as wheel, tarfile.open(releases["sdist"]) as sdist:
         names, sources = set(wheel.namelist()), sdist.getnames()
-    assert "coltile/kernels/cuda/bin.cu" in kernels
+    assert "coltile/binning/search/bin.cu" in kernels
     assert names >= {*kernels, "coltile/py.typed", "tileplan/py.typed"}
     assert {name.split("/")[0] for name in names} == {"coltile", "tileplan", f"coltile-{ct.__version__}.dist-info"}
     assert releases["wheel"].name.endswith("-py3-none-any.whl")

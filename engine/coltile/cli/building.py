@@ -15,21 +15,21 @@ from coltile.cli.sources import Files, Sources, check_store_name, flag_names, im
 from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.io.files import Location, storage_errors
+from coltile.io.filesystem.files import Location, storage_errors
 from coltile.io.store.appending import appended_schema
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
-from coltile.jobs.copies import visible
-from coltile.jobs.keys import find_keys
-from coltile.jobs.update import check_same_length
+from coltile.jobs.bins.keys import find_keys
+from coltile.jobs.stores.copies import visible
+from coltile.jobs.stores.update import check_same_length
+from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
 from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
 from coltile.plan.sources.store import StoreSource
-from coltile.present.text import escaped, listed, plural, printable
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype, value_type
-from coltile.types.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
 from coltile.types.schema import Schema, require
+from coltile.types.text import escaped, listed, plural, printable
 
 
 @dataclass(frozen=True)

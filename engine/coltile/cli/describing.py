@@ -11,17 +11,17 @@ from dask.utils import format_bytes
 from rich.console import Console
 from rich.table import Column, Table
 
+from coltile.binning.histograms.histogram import FeatureHistogram
 from coltile.cli.sites import Site
 from coltile.dataset import opened_store, query_of
-from coltile.io.files import Location
+from coltile.io.filesystem.files import Location
 from coltile.io.store.manifest import Manifest, read_manifest
-from coltile.jobs.copies import visible
-from coltile.jobs.verify import verify
-from coltile.present.display import sparkline
-from coltile.present.text import escaped, plural, printable
+from coltile.jobs.stores.copies import visible
+from coltile.jobs.stores.verify import verify
 from coltile.readers import compact_store, open_store
-from coltile.table.histogram import FeatureHistogram
+from coltile.types.display import sparkline
 from coltile.types.dtypes import LABELS, kind_of, value_type
+from coltile.types.text import escaped, plural, printable
 from tileplan import ceil_div
 
 _OFFSET_BYTES = 4

@@ -6,17 +6,17 @@ from typing import Any
 
 import typer
 
+from coltile.binning.histograms.histogram import Histogram
 from coltile.cli.sites import Site
 from coltile.cli.sources import Sources, flag_names, implied_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
-from coltile.io.files import Location
-from coltile.present.display import aligned
-from coltile.present.text import escaped, plural
+from coltile.io.filesystem.files import Location
 from coltile.readers import open_store
-from coltile.table.histogram import Histogram
 from coltile.types.bins import Bins
+from coltile.types.display import aligned
 from coltile.types.schema import require
+from coltile.types.text import escaped, plural
 
 
 def show_drift(

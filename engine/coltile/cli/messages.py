@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from coltile.errors import ColtileError
 from coltile.errors.remedies import Message, Remedy, pieces_of
-from coltile.present.text import escaped
+from coltile.types.text import escaped
 
 _FLAGS = {
     "by_position": "--by-position",

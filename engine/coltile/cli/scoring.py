@@ -7,14 +7,14 @@ from coltile.cli.sites import Site
 from coltile.cli.sources import Sources, flag_names, implied_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError
-from coltile.interop.training.loading import load_model
-from coltile.io.files import Location
+from coltile.io.filesystem.files import Location
 from coltile.io.parquet.folder import ParquetFolder
-from coltile.present.text import escaped, plural, printable
 from coltile.table.export import is_worded
+from coltile.training.loading import load_model
 from coltile.types.bins import Bins
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema
+from coltile.types.text import escaped, plural, printable
 
 
 @dataclass(frozen=True)

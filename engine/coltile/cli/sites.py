@@ -11,9 +11,9 @@ from typing import Any
 import dask
 
 from coltile.cluster.settings import Settings
+from coltile.devices import backend_for
 from coltile.errors import ClusterError
 from coltile.errors.extras import optional_module
-from coltile.kernels import backend_for
 
 
 @dataclass(frozen=True)

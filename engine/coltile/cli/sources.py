@@ -10,11 +10,11 @@ from typing import Any
 from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.io.files import Location, SourceFile, storage_errors
-from coltile.io.finding import find_files
-from coltile.io.names import CSV_NAME, PARQUET_NAME
+from coltile.io.filesystem.files import Location, SourceFile, storage_errors
+from coltile.io.filesystem.finding import find_files
+from coltile.io.filesystem.names import CSV_NAME, PARQUET_NAME
+from coltile.io.filesystem.web import without_query
 from coltile.io.store.manifest import newest_generation
-from coltile.io.web import without_query
 from coltile.readers import open_store, read_delta, read_parquet
 from coltile.readers.csv import import_csv
 from coltile.types.dtypes import kind_of, value_type

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from coltile.interop.training.parameters import Reserved, checked
+from coltile.training.parameters import Reserved, checked
 
 Options = dict[str, Any]
 

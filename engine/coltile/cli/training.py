@@ -16,16 +16,16 @@ from coltile.cli.sources import flag_names
 from coltile.cli.trainers import TRAINERS
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DependencyError, DestinationExistsError, StorageError
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.model import BaseModel, trained_by
-from coltile.interop.training.model_file import is_model_file, local_path
-from coltile.interop.training.survey import survey
-from coltile.interop.training.task import TRAINING_SET
-from coltile.present.display import aligned
-from coltile.present.text import escaped, plural
+from coltile.expr import col
 from coltile.readers import open_store
-from coltile.table.expr import col
+from coltile.training.inputs import Inputs
+from coltile.training.model import BaseModel, trained_by
+from coltile.training.model_file import is_model_file, local_path
+from coltile.training.survey import survey
+from coltile.training.task import TRAINING_SET
+from coltile.types.display import aligned
 from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.text import escaped, plural
 
 _LEADING_FEATURES = 10
 _EXPLAINED_ROWS = 1000

@@ -13,17 +13,17 @@ from dask.task_spec import Alias
 
 from coltile.cluster.graphs import Graph
 from coltile.cluster.query import Query
-from coltile.columns.matrix import Matrix
+from coltile.columns.batch import Batch
+from coltile.columns.layout.matrix import Matrix
+from coltile.columns.layout.packing import matrix_dtype
+from coltile.columns.making import empty_batch
+from coltile.devices import Array, backend_for
 from coltile.errors.extras import optional_module
 from coltile.jobs.hold import Hold, as_store
-from coltile.kernels import Array, backend_for
-from coltile.ops.layout import matrix_dtype
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.values import for_export
-from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.table.export import Export
-from coltile.table.making import empty_batch
 from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
 from coltile.types.schema import Schema

@@ -7,11 +7,11 @@ from typing import get_args
 from dask.utils import format_bytes
 
 from coltile.jobs.runner import Runner
-from coltile.jobs.save import save_schedule
+from coltile.jobs.stores.save import save_schedule
 from coltile.plan.cost import Place, Share
 from coltile.plan.schedule import Schedule
 from coltile.plan.sources.parquet import ParquetSource
-from coltile.present.text import plural
+from coltile.types.text import plural
 
 _LISTED_COLUMNS = 40
 _LABEL_WIDTH = 17

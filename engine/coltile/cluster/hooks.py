@@ -27,10 +27,10 @@ def sizeof_plugin(sizeof: Any) -> None:
 
 def _teach(dispatch: Any, function: Any) -> None:
     def register() -> None:
+        from coltile.binning.fitting.sketches import Sketch
+        from coltile.columns.batch import Batch
         from coltile.columns.column import Column
-        from coltile.columns.matrix import Matrix
-        from coltile.ops.fitting import Sketch
-        from coltile.table.batch import Batch
+        from coltile.columns.layout.matrix import Matrix
         from coltile.table.column_store import ColumnStore
 
         dispatch.register((Batch, Column, ColumnStore, Matrix, Sketch), function)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import dask
 from dask.utils import parse_bytes
 
+from coltile.devices import check_device
 from coltile.errors import ArgumentError
 from coltile.errors.remedies import must_be
-from coltile.kernels import check_device
+from coltile.limits import whole_number
 from coltile.plan.schedule import Resources
-from coltile.types.limits import whole_number
 
 # More would buy little speed. The rest of a machine's memory is for results, and for the user.
 _DEFAULT_CPU_BYTES = 256 << 20

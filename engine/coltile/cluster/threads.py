@@ -18,7 +18,7 @@ from coltile.cluster.graphs import Graph, Key
 from coltile.cluster.internals import process_memory_limit
 from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings, task_share
-from coltile.kernels import backend_for, gpu_bytes
+from coltile.devices import backend_for, gpu_bytes
 
 
 class Threads(GraphExecutor):

@@ -104,7 +104,7 @@ def _make_probe() -> Callable[[str], tuple[str, int | None, str | None, int]]:
         from dask.system import CPU_COUNT
 
         from coltile.cluster.hooks import register_hooks
-        from coltile.kernels import gpu_bytes
+        from coltile.devices import gpu_bytes
 
         register_hooks()
         try:

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
+from coltile.devices import Array, Backend, backend_for
 from coltile.errors import DataError
-from coltile.kernels import Array, Backend, backend_for
-from coltile.present.text import listed
 from coltile.types.dtypes import LABELS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
+from coltile.types.text import listed
 
 EXACT_FLOAT = 2**53
 """Up to here, float64 has every whole number."""

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.columns.exports import ArrayExports, columnar_json
+from coltile.devices import Array, Backend, backend_for, has_gpu
 from coltile.errors import ExportError
-from coltile.kernels import Array, Backend, backend_for, has_gpu
 from coltile.types.dtypes import NUMBERS, arrow_type, kind_of, label_type, storage_dtype
 
 

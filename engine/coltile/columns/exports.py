@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from coltile.devices import Array, Backend
 from coltile.errors import ExportError
-from coltile.kernels import Array, Backend
 
 
 class ArrayExports:

@@ -12,23 +12,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
+from coltile.devices import Array, backend_for, has_gpu
 from coltile.errors import ArgumentError, ColumnTypeError, DeviceError
 from coltile.errors.extras import optional_module
-from coltile.interop.training.inputs import default_features, require_dataset
+from coltile.expr import bind, col
+from coltile.expr.elementwise import nan_as_null
 from coltile.jobs.hold import read_here
-from coltile.kernels import Array, backend_for, has_gpu
-from coltile.ops.elementwise import nan_as_null
-from coltile.plan import choosing
+from coltile.limits import whole_number
 from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources
 from coltile.plan.sources.source import Origin
-from coltile.table.batch import Batch
+from coltile.plan.splits import choosing
 from coltile.table.column_store import ColumnStore
-from coltile.table.expr import bind, col
+from coltile.training.inputs import default_features, require_dataset
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
-from coltile.types.limits import whole_number
 from coltile.types.schema import as_names
 from tileplan import ceil_div
 

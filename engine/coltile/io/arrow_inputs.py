@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
-from coltile.io.files import Location, Options, storage_errors
+from coltile.io.filesystem.files import Location, Options, storage_errors
 from coltile.io.parquet.remarks import range_array, range_indexes
 from coltile.types.schema import as_names
 

@@ -8,26 +8,26 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.binning.histograms.counting import Tally, spans_of
+from coltile.binning.names import bin_names, readable
 from coltile.columns.arrow import concat_tables
+from coltile.columns.batch import Batch
+from coltile.columns.making import empty_batch
+from coltile.columns.statistics import Statistics
+from coltile.columns.streams import clip
+from coltile.devices import backend_for
 from coltile.jobs import hold
 from coltile.jobs.runner import Runner
-from coltile.kernels import backend_for
-from coltile.ops.histogram import Tally, spans_of
-from coltile.ops.statistics import Statistics
-from coltile.plan import choosing
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import FAN_IN, MergingSink
-from coltile.present.values import texts
-from coltile.table.batch import Batch
-from coltile.table.bin_names import bin_names, readable
-from coltile.table.making import empty_batch
-from coltile.table.streams import clip
+from coltile.plan.splits import choosing
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
+from coltile.types.spelling import texts
 
 _DESCRIPTION = pa.schema(
     [

@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.jobs.histogram import audited
+from coltile.columns.batch import Batch
+from coltile.jobs.bins.histogram import audited
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import Buffer, schema_width, text_width
 from coltile.plan.partition import Partition
@@ -20,7 +21,6 @@ from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.sources.memory import PersistedSource
 from coltile.plan.sources.source import ROW
 from coltile.plan.values import without_raw
-from coltile.table.batch import Batch
 from coltile.table.column_store import ColumnStore
 from coltile.types.text_size import planned_label_bytes
 

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
+from coltile.columns.hashing import keys_of, mix
 from coltile.io.frames import measured
 from coltile.jobs.executor import Executor
-from coltile.ops.dealing import MAX_CELLS, Cells, Deal, check_strata, deal
-from coltile.ops.hashing import keys_of, mix
+from coltile.limits import MAX_CLASSES, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -20,10 +21,9 @@ from coltile.plan.side_inputs import FrameSizes, Memo, SideInput
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
-from coltile.plan.steps.draws import HASHING
-from coltile.plan.steps.groups import GroupFolds
-from coltile.table.batch import Batch
-from coltile.types.limits import MAX_CLASSES, check_limit
+from coltile.plan.splits.draws import HASHING
+from coltile.plan.splits.group_folds import MAX_CELLS, Cells, Deal, check_strata, deal
+from coltile.plan.splits.groups import GroupFolds
 from coltile.types.lineage import shown_name
 
 T = TypeVar("T")

@@ -8,20 +8,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.binning.fitting.edges import even_starts
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import both_valid
 from coltile.errors import ArgumentError, ColumnTypeError, warn
+from coltile.expr import Term, bind, col, elementwise
 from coltile.jobs.runner import Runner
 from coltile.jobs.side_inputs import CountCells
-from coltile.ops import elementwise
-from coltile.ops.edges import even_starts
 from coltile.plan.plan import Plan
 from coltile.plan.steps.subsets import Filter
-from coltile.present.text import plural
-from coltile.table.batch import Batch
-from coltile.table.expr import Term, bind, col
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of, storage_dtype, value_type
 from coltile.types.scalars import Exact, ceiling, exact, exact_literal
+from coltile.types.text import plural
 
 _SIGN = np.uint64(1 << 63)
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple, Self
 
+from coltile.columns.batch import Batch
+from coltile.columns.making import empty_batch
+from coltile.columns.streams import parts_of
+from coltile.devices import backend_for
 from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
 from coltile.errors.remedies import LEAVE_OUT, Message
 from coltile.io.parquet.encoding import encode
 from coltile.io.parquet.folder import ParquetFolder, Staging
 from coltile.jobs.runner import Runner
-from coltile.jobs.writing import LEAST_LEANER_BUDGET
-from coltile.kernels import backend_for
+from coltile.jobs.stores.writing import LEAST_LEANER_BUDGET
 from coltile.plan.cost import Buffer, Cost, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -19,10 +22,7 @@ from coltile.plan.schedule import Schedule
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.values import has_values, unbinned
-from coltile.present.text import plural
-from coltile.table.batch import Batch
-from coltile.table.making import empty_batch
-from coltile.table.streams import parts_of
+from coltile.types.text import plural
 
 _FILE_ROWS = 1 << 20
 _FOOTER_COLUMN_BYTES = 1 << 12

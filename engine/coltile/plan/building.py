@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from coltile.binning.recoding import recoding_tables
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.ops.recoding import recoding_tables
+from coltile.expr import Expr, bind, col, columns_in, when
 from coltile.plan import tracing
 from coltile.plan.matching import stored_names, with_keys_as
 from coltile.plan.plan import Plan
@@ -18,7 +19,6 @@ from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter
 from coltile.plan.values import unbinned, value_column
-from coltile.table.expr import Expr, bind, col, columns_in, when
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
 from coltile.types.lineage import raw_name

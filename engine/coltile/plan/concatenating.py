@@ -7,12 +7,12 @@ from functools import reduce
 import pyarrow as pa
 
 from coltile.errors import ColumnNotFoundError, ColumnTypeError
-from coltile.plan import choosing
+from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.plan import Plan
 from coltile.plan.sources.concatenated import Concatenated, Segment
 from coltile.plan.sources.source import COPY_OF, ROW
+from coltile.plan.splits import choosing
 from coltile.types.dtypes import common_type
-from coltile.types.limits import MAX_ROWS, check_limit
 from coltile.types.lineage import Lineage, raw_name
 from coltile.types.schema import Schema
 

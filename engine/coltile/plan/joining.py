@@ -7,23 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.columns.concat import concat
+from coltile.columns.making import empty_batch
+from coltile.devices import backend_for
 from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, ColumnTypeError
 from coltile.errors.remedies import Message, argument, must_be
-from coltile.kernels import backend_for
-from coltile.ops import elementwise
-from coltile.ops.lookup import KeyIndex, exactly_as
+from coltile.expr import Term, bind, col, elementwise
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.lookup import PARTNER, CopyPartner, Locate
+from coltile.plan.steps.lookup_table import KeyIndex, exactly_as
 from coltile.plan.steps.subsets import Filter
-from coltile.present.text import listed
-from coltile.table.batch import Batch
-from coltile.table.concat import concat
-from coltile.table.expr import Term, bind, col
-from coltile.table.making import empty_batch
 from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, value_type
 from coltile.types.schema import Schema, as_names
+from coltile.types.text import listed
 
 _TABLES_IN_A_BUDGET = 2
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.columns.arrow import column_from_arrow, to_arrow
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.expr import Term
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.columns import Assign
-from coltile.table.batch import Batch
-from coltile.table.expr import Term
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema
 

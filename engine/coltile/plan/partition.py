@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from coltile.kernels import Backend, backend_for
-from coltile.kernels.cuda import CudaBackend
+from coltile.columns.batch import Batch
+from coltile.columns.concat import concat, side_by_side
+from coltile.columns.making import empty_batch
+from coltile.devices import Backend, backend_for
+from coltile.devices.cuda import CudaBackend
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.fetching import Fetch
@@ -13,13 +16,10 @@ from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.source import Context, Feeding, Source
 from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.table.concat import concat, side_by_side
-from coltile.table.making import empty_batch
 from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.stretches import Stretch
+    from coltile.io.parquet.pages.stretches import Stretch
 
 
 class Block(NamedTuple):

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from coltile.columns.batch import Batch
 from coltile.errors import LimitError
+from coltile.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.early_binning import binned_early
 from coltile.plan.side_inputs import Memo, Supply
 from coltile.plan.sources.source import ROW, Context, Source
 from coltile.plan.steps.step import Keep, Step
-from coltile.table.batch import Batch
-from coltile.types.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.types.schema import Schema, require_flat
 
 

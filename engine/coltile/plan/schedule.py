@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from coltile.kernels.cuda.staging import SENDERS, ring_bytes_of
+from coltile.devices.cuda.staging import SENDERS, ring_bytes_of
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from coltile.errors import ColumnTypeError
+from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building, tracing
 from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Rename
 from coltile.plan.steps.predicting import Predict
 from coltile.plan.values import unbinned
-from coltile.trees.scorer import Predictor, Scorer
 from coltile.types.dtypes import arrow_type
 from coltile.types.schema import as_names
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from coltile.expr import bind, col
+from coltile.expr.raw import Binned
 from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Assign
-from coltile.table.expr import bind, col
-from coltile.table.expr.raw import Binned
 from coltile.types.lineage import raw_name
 
 

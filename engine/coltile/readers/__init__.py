@@ -21,20 +21,21 @@ from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream, with_named_index
 from coltile.io.decimals import settle, unseen_reaches
 from coltile.io.delta import snapshot
-from coltile.io.files import Location, Options, PathLike
-from coltile.io.finding import find_files
+from coltile.io.filesystem.files import Location, Options, PathLike
+from coltile.io.filesystem.finding import find_files
+from coltile.io.filesystem.names import warn_of_store_name
 from coltile.io.frames import seen_in, seen_types
-from coltile.io.names import warn_of_store_name
 from coltile.io.parquet.hive import digit_keys
 from coltile.io.parquet.remarks import range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save
-from coltile.jobs import copies
-from coltile.jobs.compact import compact
-from coltile.jobs.ingest import ingest
-from coltile.jobs.save import check_options
-from coltile.jobs.writing import part_bytes_of
+from coltile.jobs.stores import copies
+from coltile.jobs.stores.compact import compact
+from coltile.jobs.stores.ingest import ingest
+from coltile.jobs.stores.save import check_options
+from coltile.jobs.stores.writing import part_bytes_of
+from coltile.limits import whole_number
 from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.plan.sources.parquet import ParquetSource
@@ -43,7 +44,6 @@ from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.table.export import noted_codes
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
-from coltile.types.limits import whole_number
 from coltile.types.lineage import Lineage
 from coltile.types.schema import as_names, flat_types
 

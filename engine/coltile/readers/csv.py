@@ -12,11 +12,11 @@ from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset
 from coltile.io.csv.converting import CsvTable
 from coltile.io.csv.options import CsvOptions
-from coltile.io.files import Location, Options, PathLike
-from coltile.io.finding import find_files
+from coltile.io.filesystem.files import Location, Options, PathLike
+from coltile.io.filesystem.finding import find_files
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import check_destination
-from coltile.jobs.save import check_options
+from coltile.jobs.stores.save import check_options
 from coltile.readers import import_arrow
 from coltile.types.schema import Schema, as_names
 

@@ -7,29 +7,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from coltile.binning.applying import Binner
+from coltile.binning.folding import Counts, folded_rows, probe_of
+from coltile.binning.histograms.counting import Tally
+from coltile.binning.histograms.histogram import Histogram, histogram_inputs
+from coltile.binning.names import readable
+from coltile.binning.recoding import recode, recoding_tables
+from coltile.columns.batch import Batch, held_column
 from coltile.columns.column import Column
-from coltile.columns.matrix import Matrix
+from coltile.columns.layout.matrix import Matrix
+from coltile.columns.layout.packing import matrix_dtype, to_matrix
+from coltile.columns.subrow.rows import as_index, device_rows, lie_in
+from coltile.devices import Array, backend_for
 from coltile.errors import ArgumentError
-from coltile.kernels import Array, backend_for
-from coltile.ops.binning import Binner
-from coltile.ops.histogram import Tally
-from coltile.ops.layout import matrix_dtype, to_matrix
-from coltile.ops.recoding import recode, recoding_tables
-from coltile.ops.rows import as_index, device_rows, lie_in
-from coltile.present.display import Displayed, Summary
-from coltile.present.text import printable
-from coltile.present.values import texts
-from coltile.table.batch import Batch, held_column
-from coltile.table.bin_names import readable
+from coltile.expr import bind, col
 from coltile.table.export import Export
-from coltile.table.expr import bind, col
 from coltile.table.features import Feature, describe_feature
-from coltile.table.folding import Counts, folded_rows, probe_of
-from coltile.table.histogram import Histogram, histogram_inputs
 from coltile.types.bins import Bins, FeatureBins
+from coltile.types.display import Displayed, Summary
 from coltile.types.layouts import Layout
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema, as_names, require
+from coltile.types.spelling import texts
+from coltile.types.text import printable
 
 _SHOWN_ROWS = 5
 _CELL_LETTERS = 44

@@ -8,12 +8,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from coltile.kernels import backend_for
-from coltile.ops import elementwise
-from coltile.table.batch import Batch
-from coltile.table.bin_names import bin_names
-from coltile.table.expr import Term
-from coltile.table.expr.raw import Binned
+from coltile.binning.names import bin_names
+from coltile.columns.batch import Batch
+from coltile.devices import backend_for
+from coltile.expr import Term, elementwise
+from coltile.expr.raw import Binned
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coltile.columns.bundles import Member, Slot
+from coltile.binning.applying import Binner
+from coltile.binning.histograms.counting import Tally
 from coltile.columns.column import Column
-from coltile.kernels import backend_for
-from coltile.ops.binning import Binner
-from coltile.ops.histogram import Tally
+from coltile.columns.encoding.bundles import Member, Slot
+from coltile.devices import backend_for
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of, storage_dtype
 

@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ColumnNotFoundError, DataError
-from coltile.present.display import Displayed, Summary
-from coltile.present.text import plural
-from coltile.present.values import texts
+from coltile.limits import MAX_BINS, MAX_COLUMNS, check_limit
+from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import (
     LABELS,
     TEMPORAL,
@@ -23,7 +22,6 @@ from coltile.types.dtypes import (
     type_from_json,
     type_to_json,
 )
-from coltile.types.limits import MAX_BINS, MAX_COLUMNS, check_limit
 from coltile.types.lineage import Fitted, Lineage
 from coltile.types.records import (
     are_distinct,
@@ -34,6 +32,8 @@ from coltile.types.records import (
     points_from_json,
     points_to_json,
 )
+from coltile.types.spelling import texts
+from coltile.types.text import plural
 
 VERSION = 2
 """Bins that a reader of version 1 would apply rightly are still written as that."""

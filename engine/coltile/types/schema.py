@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError
 from coltile.errors.remedies import LEAVE_OUT, Message
-from coltile.present.display import Summary
-from coltile.present.text import plural
+from coltile.limits import MAX_COLUMNS, check_limit
 from coltile.types.bins import Bins, FeatureBins
+from coltile.types.display import Summary
 from coltile.types.dtypes import LABELS, admit, arrow_type, kind_of, value_type
-from coltile.types.limits import MAX_COLUMNS, check_limit
 from coltile.types.lineage import Lineage
 from coltile.types.scalars import comparable
+from coltile.types.text import plural
 
 _UNKNOWN = Lineage()
 

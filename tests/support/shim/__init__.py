@@ -15,8 +15,8 @@ from unittest import mock
 
 import pytest
 
-from coltile import kernels
-from coltile.kernels import cuda
+from coltile import devices
+from coltile.devices import cuda
 from tests.support.shim.card import CARD_BYTES, Counts, StreamError, card, counting
 from tests.support.shim.compiler import find_compiler
 from tests.support.shim.consumers import xgboost_on_the_shim
@@ -37,7 +37,7 @@ def require_compiler() -> None:
 def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
     """Make "cuda:N", and so "auto", mean the shim in this process."""
     require_compiler()
-    kernels._open.cache_clear()
+    devices._open.cache_clear()
     card.reset(card_bytes)
     try:
         with mock.patch.object(cuda, "open_runtime", ShimRuntime), xgboost_on_the_shim():
@@ -45,4 +45,4 @@ def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
         card.check_frees()
     finally:
         card.reset()
-        kernels._open.cache_clear()
+        devices._open.cache_clear()

@@ -1,6 +1,6 @@
 """The product's own runtime, over the shim in place of CuPy."""
 
-from coltile.kernels.cuda.cupy_runtime import CupyRuntime
+from coltile.devices.cuda.cupy_runtime import CupyRuntime
 from tests.support.shim import driver
 
 

@@ -8,7 +8,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
 from coltile.dataset import Dataset
+from coltile.devices import backend_for
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import (
     REJECTED,
@@ -28,25 +30,23 @@ from coltile.interop.catboost.trees import (
     check_splits_on_codes,
     raw_json,
 )
-from coltile.interop.forests import reading_trees
-from coltile.interop.forests.catboost import link_of, spelled_labels
-from coltile.interop.training.containers import (
+from coltile.models.formats import reading_trees
+from coltile.models.formats.catboost import link_of, spelled_labels
+from coltile.training.containers import (
     booster_inputs,
     build_container,
     fitting_its_outputs,
     inputs_of,
     shared_inputs,
 )
-from coltile.interop.training.inputs import Evals, Inputs, Names, named_evals, watched_last
-from coltile.interop.training.memory import check_fits_here
-from coltile.interop.training.model import BaseModel, Score, trained_by
-from coltile.interop.training.parameters import checked, refuse_unknown_arguments
-from coltile.interop.training.scorers import by_rows
-from coltile.interop.training.survey import Rows
-from coltile.interop.training.targets import offset_values
-from coltile.interop.training.task import check_continues, prepare
-from coltile.kernels import backend_for
-from coltile.table.batch import Batch
+from coltile.training.inputs import Evals, Inputs, Names, named_evals, watched_last
+from coltile.training.memory import check_fits_here
+from coltile.training.model import BaseModel, Score, trained_by
+from coltile.training.parameters import checked, refuse_unknown_arguments
+from coltile.training.scorers import by_rows
+from coltile.training.survey import Rows
+from coltile.training.targets import offset_values
+from coltile.training.task import check_continues, prepare
 from coltile.types.bins import Bins
 
 __all__ = ["Model", "from_booster", "load", "pool", "train"]

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
+from coltile.columns.concat import check_same_rows
+from coltile.devices import backend_for
 from coltile.errors.extras import optional_module
-from coltile.interop.forests.catboost import spelled_labels
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.memory import Footprint
-from coltile.interop.training.names import trainer_names, with_offsets
-from coltile.interop.training.queries import query_weights
-from coltile.interop.training.survey import Reading
-from coltile.kernels import backend_for
-from coltile.table.batch import Batch
-from coltile.table.concat import check_same_rows
+from coltile.limits import check_limit
+from coltile.models.formats.catboost import spelled_labels
+from coltile.training.inputs import Inputs
+from coltile.training.memory import Footprint
+from coltile.training.names import trainer_names, with_offsets
+from coltile.training.queries import query_weights
+from coltile.training.survey import Reading
 from coltile.types.bins import Bins
-from coltile.types.limits import check_limit
 
 cb = optional_module("catboost", "catboost")
 pd = optional_module("pandas", "catboost")

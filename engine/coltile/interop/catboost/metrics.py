@@ -8,7 +8,7 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import cb
-from coltile.interop.forests.catboost import link_of
+from coltile.models.formats.catboost import link_of
 
 _OF_LOGARITHMS = ("Poisson", "Tweedie", "LogLinQuantile")
 _OF_LOG_ODDS = ("Logloss", "CrossEntropy", "BrierScore")

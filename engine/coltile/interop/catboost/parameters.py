@@ -7,9 +7,9 @@ from typing import Any
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import REJECTED, cb
 from coltile.interop.catboost.metrics import check_metrics, loss_of
-from coltile.interop.training.classes import SOFTMAX, Objective
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
+from coltile.training.classes import SOFTMAX, Objective
+from coltile.training.inputs import Inputs
+from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 
 _RANKINGS = (
     "GroupQuantile LambdaMart PairLogit PairLogitPairwise QueryCrossEntropy QueryRMSE QuerySoftMax "

@@ -16,10 +16,10 @@ from coltile.interop.catboost.metrics import (
 )
 from coltile.interop.catboost.parameters import objective_of, weights_by_position
 from coltile.interop.catboost.trees import text_of
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.model_file import Trained
-from coltile.interop.training.names import without_offsets
-from coltile.interop.training.task import Outcome, evaluation_set
+from coltile.training.inputs import Inputs
+from coltile.training.model_file import Trained
+from coltile.training.names import without_offsets
+from coltile.training.task import Outcome, evaluation_set
 
 
 def boost(

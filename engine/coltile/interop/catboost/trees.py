@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.interop.catboost.container import cb, every_label, temporary_file
-from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import Thresholds, blurred_edges, rounded_edges
+from coltile.training.names import not_on_codes
+from coltile.training.thresholds import Thresholds, blurred_edges, rounded_edges
 from coltile.types.bins import Bins, FeatureBins
 
 _LOWEST = np.finfo(np.float32).min

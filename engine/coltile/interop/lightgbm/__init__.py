@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.cluster.surroundings import current_client
+from coltile.columns.batch import Batch
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.forests import reading_trees
 from coltile.interop.lightgbm.container import REJECTED, build_dataset, footprint, lgb
 from coltile.interop.lightgbm.parameters import (
     RESERVED_ARGUMENTS,
@@ -32,33 +32,25 @@ from coltile.interop.lightgbm.trees import (
     warn_of_float32_exports,
     without_sizes,
 )
-from coltile.interop.training.containers import (
+from coltile.models.formats import reading_trees
+from coltile.table.column_store import ColumnStore
+from coltile.training.containers import (
     booster_inputs,
     build_container,
     fitting_its_outputs,
     inputs_of,
     shared_inputs,
 )
-from coltile.interop.training.inputs import (
-    Evals,
-    Inputs,
-    Names,
-    float_positions,
-    named_evals,
-    refuse_values,
-    watched_last,
-)
-from coltile.interop.training.memory import check_fits_here
-from coltile.interop.training.model import BaseModel, Score, trained_by
-from coltile.interop.training.model_file import Trained
-from coltile.interop.training.names import with_offsets
-from coltile.interop.training.parameters import checked, refuse_unknown_arguments
-from coltile.interop.training.placement import training_workers
-from coltile.interop.training.survey import Rows
-from coltile.interop.training.targets import offset_values
-from coltile.interop.training.task import Outcome, Task, check_continues, prepare
-from coltile.table.batch import Batch
-from coltile.table.column_store import ColumnStore
+from coltile.training.inputs import Evals, Inputs, Names, float_positions, named_evals, refuse_values, watched_last
+from coltile.training.memory import check_fits_here
+from coltile.training.model import BaseModel, Score, trained_by
+from coltile.training.model_file import Trained
+from coltile.training.names import with_offsets
+from coltile.training.parameters import checked, refuse_unknown_arguments
+from coltile.training.placement import training_workers
+from coltile.training.survey import Rows
+from coltile.training.targets import offset_values
+from coltile.training.task import Outcome, Task, check_continues, prepare
 from coltile.types.bins import Bins
 from coltile.types.schema import as_names
 

@@ -19,8 +19,8 @@ from coltile.interop.lightgbm.parameters import setting
 from coltile.interop.lightgbm.start import common_start
 from coltile.interop.lightgbm.training import Training
 from coltile.interop.lightgbm.trees import with_bias
-from coltile.interop.training.shares import Share, share_out
-from coltile.interop.training.task import Outcome, Task
+from coltile.training.shares import Share, share_out
+from coltile.training.task import Outcome, Task
 
 
 def train_on_cluster(client: Client, workers: Sequence[str], training: Training, task: Task) -> Outcome:

@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.cluster.surroundings import scratch_folder
+from coltile.columns.batch import Batch
+from coltile.columns.concat import check_same_rows
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.lightgbm.binary_file import Codes, Template
 from coltile.interop.lightgbm.trees import pandas_categories
-from coltile.interop.training.inputs import Inputs, bin_count, chunks, float_positions
-from coltile.interop.training.memory import Footprint
-from coltile.interop.training.names import trainer_names
-from coltile.interop.training.survey import Reading
-from coltile.table.batch import Batch
-from coltile.table.concat import check_same_rows
+from coltile.limits import check_limit
+from coltile.training.inputs import Inputs, bin_count, chunks, float_positions
+from coltile.training.memory import Footprint
+from coltile.training.names import trainer_names
+from coltile.training.survey import Reading
 from coltile.types.bins import Bins
-from coltile.types.limits import check_limit
 
 lgb = optional_module("lightgbm", "lightgbm")
 sparse = optional_module("scipy.sparse", "lightgbm")

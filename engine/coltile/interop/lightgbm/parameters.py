@@ -8,9 +8,9 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import LIBRARY, REJECTED, dataset_params
-from coltile.interop.training.classes import REFITS, SOFTMAX, Objective
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
+from coltile.training.classes import REFITS, SOFTMAX, Objective
+from coltile.training.inputs import Inputs
+from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 from coltile.types.bins import Bins
 
 RESERVED_ARGUMENTS = (

@@ -8,11 +8,11 @@ from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import Start, build_dataset, lgb
 from coltile.interop.lightgbm.parameters import objective_of, setting
 from coltile.interop.lightgbm.trees import joined_text, without_sizes
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.model_file import Trained
-from coltile.interop.training.names import without_offsets
-from coltile.interop.training.survey import Reading
-from coltile.interop.training.task import Outcome
+from coltile.training.inputs import Inputs
+from coltile.training.model_file import Trained
+from coltile.training.names import without_offsets
+from coltile.training.survey import Reading
+from coltile.training.task import Outcome
 
 
 @dataclass(frozen=True)

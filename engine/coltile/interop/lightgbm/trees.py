@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.errors import warn
-from coltile.interop.training.inputs import bin_count
-from coltile.interop.training.names import not_on_codes
-from coltile.interop.training.thresholds import Thresholds, blurred_edges, rounded_edges
+from coltile.training.inputs import bin_count
+from coltile.training.names import not_on_codes
+from coltile.training.thresholds import Thresholds, blurred_edges, rounded_edges
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 

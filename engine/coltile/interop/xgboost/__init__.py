@@ -10,34 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 from numpy.typing import NDArray
 
 from coltile.cluster.surroundings import current_client
+from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
+from coltile.devices import backend_for, has_gpu
 from coltile.errors import ArgumentError
-from coltile.interop.forests import reading_trees
-from coltile.interop.training.containers import (
-    booster_inputs,
-    build_container,
-    fitting_its_outputs,
-    inputs_of,
-    shared_inputs,
-)
-from coltile.interop.training.inputs import (
-    Evals,
-    Inputs,
-    Names,
-    float_positions,
-    missing_position,
-    named_evals,
-    positions,
-    watched_last,
-)
-from coltile.interop.training.memory import check_fits_here
-from coltile.interop.training.model import BaseModel, Score, trained_by
-from coltile.interop.training.names import with_offsets
-from coltile.interop.training.parameters import refuse_unknown_arguments
-from coltile.interop.training.placement import training_workers
-from coltile.interop.training.survey import Rows
-from coltile.interop.training.targets import offset_values
-from coltile.interop.training.task import Outcome, Task, check_continues, prepare
 from coltile.interop.xgboost.matrix import (
     REJECTED,
     RELEASE,
@@ -58,8 +34,32 @@ from coltile.interop.xgboost.parameters import (
 from coltile.interop.xgboost.raw_booster import RawBooster
 from coltile.interop.xgboost.training import Training, refuse_stopped_dart, trained_of
 from coltile.interop.xgboost.trees import booster_categories, check_splits_on_codes, raw_json
-from coltile.kernels import backend_for, has_gpu
-from coltile.table.batch import Batch
+from coltile.models.formats import reading_trees
+from coltile.training.containers import (
+    booster_inputs,
+    build_container,
+    fitting_its_outputs,
+    inputs_of,
+    shared_inputs,
+)
+from coltile.training.inputs import (
+    Evals,
+    Inputs,
+    Names,
+    float_positions,
+    missing_position,
+    named_evals,
+    positions,
+    watched_last,
+)
+from coltile.training.memory import check_fits_here
+from coltile.training.model import BaseModel, Score, trained_by
+from coltile.training.names import with_offsets
+from coltile.training.parameters import refuse_unknown_arguments
+from coltile.training.placement import training_workers
+from coltile.training.survey import Rows
+from coltile.training.targets import offset_values
+from coltile.training.task import Outcome, Task, check_continues, prepare
 from coltile.types.bins import Bins
 
 if TYPE_CHECKING:

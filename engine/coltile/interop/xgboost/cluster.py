@@ -14,13 +14,13 @@ from distributed import Client, get_worker
 
 from coltile.cluster.gangs import Meet, host_of, run_gang
 from coltile.cluster.tasks import stop_if_cancelled
+from coltile.devices import backend_for
 from coltile.errors import ClusterError
-from coltile.interop.training.shares import Share, share_out
-from coltile.interop.training.task import Outcome, Task
 from coltile.interop.xgboost.matrix import xgb
 from coltile.interop.xgboost.parameters import needs_whole_evals
 from coltile.interop.xgboost.training import Training
-from coltile.kernels import backend_for
+from coltile.training.shares import Share, share_out
+from coltile.training.task import Outcome, Task
 
 _trackers: dict[str, Any] = {}
 """In the scheduler's process, the trackers of the trainings that are running."""

@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.cluster.surroundings import scratch_folder
+from coltile.columns.concat import check_same_rows
+from coltile.devices import Backend, backend_for
 from coltile.errors import ArgumentError, StorageError
 from coltile.errors.extras import optional_module
-from coltile.interop.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
-from coltile.interop.training.memory import Footprint
-from coltile.interop.training.names import trainer_names
-from coltile.interop.training.queries import query_weights
-from coltile.interop.training.survey import Reading
-from coltile.kernels import Backend, backend_for
-from coltile.table.concat import check_same_rows
+from coltile.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
+from coltile.training.memory import Footprint
+from coltile.training.names import trainer_names
+from coltile.training.queries import query_weights
+from coltile.training.survey import Reading
 from coltile.types.bins import Bins
 
 xgb = optional_module("xgboost", "xgboost")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from coltile.errors import ArgumentError
-from coltile.interop.training.classes import REFITS, SOFTMAX, Objective
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 from coltile.interop.xgboost.matrix import REJECTED, RELEASE, max_bin, xgb
+from coltile.training.classes import REFITS, SOFTMAX, Objective
+from coltile.training.inputs import Inputs
+from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 from coltile.types.bins import Bins
 
 _OBJECTIVES: tuple[dict[str, Any], ...] = (

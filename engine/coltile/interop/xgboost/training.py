@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from coltile.devices import backend_for
 from coltile.errors import ArgumentError
-from coltile.interop.forests.xgboost import tree_weights
-from coltile.interop.training.inputs import Inputs
-from coltile.interop.training.model_file import Trained
-from coltile.interop.training.names import without_offsets
-from coltile.interop.training.survey import Reading
-from coltile.interop.training.task import Outcome
 from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
 from coltile.interop.xgboost.parameters import drops_trees, metrics_of, objective_of
-from coltile.kernels import backend_for
+from coltile.models.formats.xgboost import tree_weights
+from coltile.training.inputs import Inputs
+from coltile.training.model_file import Trained
+from coltile.training.names import without_offsets
+from coltile.training.survey import Reading
+from coltile.training.task import Outcome
 
 _RISING = ("ams", "interval-regression-accuracy")
 """Metrics of which more is better, and which XGBoost's early stopping takes for losses."""

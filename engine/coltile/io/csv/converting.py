@@ -18,7 +18,7 @@ from coltile.io.csv.rows import Rows
 from coltile.io.csv.spellings import NULL_WORDS, Values
 from coltile.io.csv.text import plain_text
 from coltile.io.csv.totals import refusing_totals
-from coltile.io.files import SourceFile
+from coltile.io.filesystem.files import SourceFile
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, require
 

@@ -14,7 +14,7 @@ from coltile.io.csv.dialect import MAX_RECORD_LENGTH, UNIT_SEPARATOR, BrokenLine
 from coltile.io.csv.options import CsvOptions
 from coltile.io.csv.spellings import kind_of_text, shape_of
 from coltile.io.csv.text import not_utf8, open_text
-from coltile.types.limits import MAX_COLUMNS, check_limit
+from coltile.limits import MAX_COLUMNS, check_limit
 
 AROUND_NAMES = ' "\ufeff'
 """What a header that comes again may have gained, where files were joined."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.errors.remedies import must_be
-from coltile.types.limits import whole_number
+from coltile.limits import whole_number
 
 _ONE_LINE = re.compile(r"[^\r\n]+")
 

@@ -14,7 +14,7 @@ from coltile.io.csv.dialect import Block, BrokenLine, count_lines
 from coltile.io.csv.layout import AROUND_NAMES, Layout
 from coltile.io.csv.spellings import kind_of_text
 from coltile.io.csv.text import open_text
-from coltile.present.text import plural
+from coltile.types.text import plural
 
 _AS_TEXT = Message(Remedy("quote", ""), " if quotes are text")
 _OTHER_OPTIONS = Message(Remedy("separator"), ", ", Remedy("quote"), " or ", Remedy("skip_rows"))

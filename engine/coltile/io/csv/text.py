@@ -16,8 +16,8 @@ from fsspec.utils import infer_compression
 
 from coltile.errors import DataError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.files import Location, storage_errors
-from coltile.io.web import without_query
+from coltile.io.filesystem.files import Location, storage_errors
+from coltile.io.filesystem.web import without_query
 
 
 def plain_text(location: Location, encoding: str, copy: str) -> str:

@@ -12,21 +12,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coltile.columns.arrow import column_from_arrow
+from coltile.columns.batch import Batch
+from coltile.columns.making import batch_from_arrow
+from coltile.columns.streams import clip
+from coltile.devices import Backend, backend_for
 from coltile.errors import DataError
+from coltile.io.filesystem.ranges import Ranges, open_ranges
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.opening import opened, read_errors
 from coltile.io.parquet.places import Places
 from coltile.io.parquet.remarks import range_array
-from coltile.io.ranges import Ranges, open_ranges
-from coltile.kernels import Backend, backend_for
-from coltile.table.batch import Batch
-from coltile.table.making import batch_from_arrow
-from coltile.table.streams import clip
 from coltile.types.dtypes import LABELS, kind_of
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.room import Room
-    from coltile.ops.entries import PagedColumn
+    from coltile.io.parquet.pages.entries import PagedColumn
+    from coltile.io.parquet.pages.room import Room
 
 _FOOTER = "the last Parquet footer"
 _BATCHES_AHEAD = 4

@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from coltile.columns.arrow import positions_of, seldom_repeats, to_arrow
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.devices import backend_for
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.kernels import backend_for
-from coltile.table.batch import Batch
 from coltile.types.dtypes import with_wide_index
 
 _DICTIONARY_BYTES = 1 << 16

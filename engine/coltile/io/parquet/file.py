@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from coltile.io.files import SourceFile
+from coltile.io.filesystem.files import SourceFile
+from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet.hive import Keys
 from coltile.io.parquet.places import Leaves, Places, all_chunks, only_leaves
-from coltile.io.ranges import Ranges
 
 if TYPE_CHECKING:
     from coltile.io.parquet.outline import Outline

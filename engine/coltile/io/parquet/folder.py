@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy, must_be
-from coltile.io.files import Location, for_each_file, in_doubt, storage_errors
+from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")
 _STAGING = re.compile(r"_writing-[0-9a-f]{16}")

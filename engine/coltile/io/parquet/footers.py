@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from coltile.errors import DataError
 from coltile.io.decimals import Reach, is_wide
-from coltile.io.files import Location, SourceFile
+from coltile.io.filesystem.files import Location, SourceFile
+from coltile.io.filesystem.ranges import open_ranges
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.hive import Keys
 from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, chunk_table, string_at
@@ -19,7 +20,6 @@ from coltile.io.parquet.opening import OpenFile, footer_range, read_errors
 from coltile.io.parquet.places import Leaf, Leaves, Located, Places, numbered
 from coltile.io.parquet.remarks import Remarks, range_indexes, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
-from coltile.io.ranges import open_ranges
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import flat_types
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.io.ranges import Ranges
 
 # By their numbers in Parquet's specification.
 PHYSICAL_TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
@@ -57,7 +57,7 @@ _IDS = (*((3, id) for id in (1, 2, 4, 5, 6, 7, 9, 11)), (3, 12, 3), (3, 12, 5), 
 def chunk_table(ranges: Ranges, footer: NDArray[np.uint8], groups: int, leaves: int) -> NDArray[np.int64]:
     """A `Chunk` by leaf: a row for the schema, which has only starts and stops, then one for each row group."""
     # It imports Numba.
-    from coltile.kernels.cpu.plain.footer import chunk_fields
+    from coltile.io.parquet.footer_kernels import chunk_fields
 
     if (table := chunk_fields(footer, groups, leaves, _IDS)) is None or not table[1:, :, 1].all():
         raise ranges.damage("its footer does not describe every column in every row group")

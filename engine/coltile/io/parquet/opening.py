@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coltile.errors import ColtileError, DataError
-from coltile.io.files import Location
-from coltile.io.ranges import Handle, Ranges
+from coltile.io.filesystem.files import Location
+from coltile.io.filesystem.ranges import Handle, Ranges
 
 READ_BUFFER_BYTES = 1 << 16
 PAGE_BYTES = 1 << 20

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet import thrift
 from coltile.io.parquet.places import numbered
-from coltile.io.ranges import Ranges
 
 # The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
 _VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER = range(1, 7)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet.metadata import Chunk, as_arrays, chunk_table, has_few_labels
-from coltile.io.ranges import Ranges
 
 
 class Leaf(NamedTuple):

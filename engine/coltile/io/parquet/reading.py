@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from coltile.columns.batch import Batch
 from coltile.io.parquet.decoding import Request, decode_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.paths import IrregularError
-from coltile.table.batch import Batch
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.making import Maker
-    from coltile.io.parquet.stretches import Stretch
+    from coltile.io.parquet.pages.making import Maker
+    from coltile.io.parquet.pages.stretches import Stretch
 
 _DECODING_COPIES = 4
 """pyarrow takes more memory for a row than was planned for the page reader."""
@@ -19,7 +19,7 @@ _DECODING_COPIES = 4
 
 def read_stretches(file: ParquetFile, span: range, request: Request) -> Iterator["Stretch"]:
     # The page reader imports Numba.
-    from coltile.io.parquet.stretches import stretches
+    from coltile.io.parquet.pages.stretches import stretches
 
     return stretches(file, span, request)
 

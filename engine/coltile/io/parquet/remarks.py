@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.columns.arrow import host_array
+from coltile.limits import MAX_ROWS
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
-from coltile.types.limits import MAX_ROWS
 
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 """How pandas and Dask store row labels that nobody named. As a feature they would leak the row order."""

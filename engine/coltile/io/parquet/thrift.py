@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from coltile.kernels.cpu.plain.thrift import BINARY, I32, I64, LIST, LONG_LIST, STOP, STRUCT
+from coltile.io.parquet.thrift_kernels import BINARY, I32, I64, LIST, LONG_LIST, STOP, STRUCT
 
 
 class Value(NamedTuple):

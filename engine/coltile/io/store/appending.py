@@ -5,10 +5,10 @@ from dataclasses import replace
 import pyarrow as pa
 
 from coltile.errors import ColumnTypeError
-from coltile.io.files import Location
-from coltile.present.text import listed
+from coltile.io.filesystem.files import Location
 from coltile.types.dtypes import LABELS, NUMBERS, common_type, is_ordered, kind_of, label_type, value_type, widens
 from coltile.types.schema import Schema
+from coltile.types.text import listed
 
 
 def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:

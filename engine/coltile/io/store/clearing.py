@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from coltile.io.files import Location, storage_errors
+from coltile.io.filesystem.files import Location, storage_errors
 from coltile.io.store.manifest import MANIFEST_NAME, SAVE_FOLDER, Manifest
 from coltile.io.store.part import PartFile
 

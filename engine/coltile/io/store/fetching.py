@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.io.files import Location, for_each_file
-from coltile.io.requests import GAP_BYTES, Request, plan_requests
+from coltile.io.filesystem.files import Location, for_each_file
+from coltile.io.filesystem.requests import GAP_BYTES, Request, plan_requests
 
 _COPIES = 2
 """A response, and its bytes in the image."""

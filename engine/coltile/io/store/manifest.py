@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from coltile.errors import ColtileError, DataError, SourceNotFoundError
-from coltile.io.files import Location, storage_errors
-from coltile.io.names import PARQUET_NAME
+from coltile.io.filesystem.files import Location, storage_errors
+from coltile.io.filesystem.names import PARQUET_NAME
 from coltile.io.store.part import PartFile
+from coltile.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
 from coltile.types.bins import FeatureBins, check_labels
 from coltile.types.dtypes import arrow_type, kind_of, type_from_json, type_to_json
-from coltile.types.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 

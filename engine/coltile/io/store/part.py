@@ -19,14 +19,14 @@ from coltile.columns.arrow import (
     column_from_arrow,
     host_values,
 )
-from coltile.columns.bundles import Bundle, Slot
 from coltile.columns.column import Column
-from coltile.columns.encodings import Encoded, fits
+from coltile.columns.encoding.bundles import Bundle, Slot
+from coltile.columns.encoding.encodings import Encoded, fits
+from coltile.devices import backend_for
 from coltile.errors import ColtileError, DataError
-from coltile.io.files import Location, storage_errors
+from coltile.io.filesystem.files import Location, storage_errors
 from coltile.io.store.fetching import Image
 from coltile.io.store.widening import Stored
-from coltile.kernels import backend_for
 from coltile.types.bins import code_dtype
 from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from coltile.columns.arrow import compacted, host_array, positions_of, seldom_repeats, to_arrow
-from coltile.columns.bundles import Slot, bundle_features
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
-from coltile.columns.device_encodings import encoded_on
-from coltile.columns.encodings import Encoded, encode, smallest_form, surveys_of, widen
-from coltile.io.files import Location
-from coltile.io.pieces import write_pieces
+from coltile.columns.encoding.bundles import Slot, bundle_features
+from coltile.columns.encoding.device_encodings import encoded_on
+from coltile.columns.encoding.encodings import Encoded, encode, smallest_form, surveys_of, widen
+from coltile.devices import backend_for
+from coltile.devices.backend import Survey
+from coltile.devices.cuda import CudaBackend
+from coltile.io.filesystem.files import Location
+from coltile.io.filesystem.pieces import write_pieces
 from coltile.io.store.framing import AnyField, arrow_field, framed
 from coltile.io.store.part import PartFile
-from coltile.kernels import backend_for
-from coltile.kernels.cuda import CudaBackend
-from coltile.kernels.protocol import Survey
-from coltile.table.batch import Batch
 from coltile.types.bins import code_dtype
 from coltile.types.records import check_text
 

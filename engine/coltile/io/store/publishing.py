@@ -10,9 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
+from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.files import Location, in_doubt, storage_errors
+from coltile.io.filesystem.files import Location, in_doubt, storage_errors
 from coltile.io.store import clearing
 from coltile.io.store.manifest import (
     OPENING_BYTES,
@@ -25,7 +26,6 @@ from coltile.io.store.manifest import (
 )
 from coltile.io.store.part import PartFile, fewest_runs
 from coltile.io.store.part_writing import write_part
-from coltile.table.batch import Batch
 from coltile.types.schema import Schema
 
 _MARKER = "begun"

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coltile.columns.bundles import Bundle, Member
+from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
-from coltile.columns.device_encodings import widened_on
-from coltile.columns.encodings import Encoded, widen
-from coltile.kernels import Backend
-from coltile.kernels.cuda import CudaBackend
-from coltile.table.batch import Batch, Entry
+from coltile.columns.encoding.bundles import Bundle, Member
+from coltile.columns.encoding.device_encodings import widened_on
+from coltile.columns.encoding.encodings import Encoded, widen
+from coltile.devices import Backend
+from coltile.devices.cuda import CudaBackend
 from coltile.types.bins import code_dtype
 from coltile.types.schema import Schema
 

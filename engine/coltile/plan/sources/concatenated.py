@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.columns.widening import widened
 from coltile.errors import DataError
-from coltile.ops.widening import widened
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.source import COPY_OF, ROW, ROW_BITS, Context, Origin, Source, overlapping
-from coltile.table.batch import Batch
 from coltile.types.schema import Schema
 
 _FREE_CUT_ROWS = 1 << 12

@@ -8,18 +8,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.columns.hashing import keys_of
+from coltile.columns.streams import clip
 from coltile.errors import DataError
-from coltile.ops.dealing import check_strata
-from coltile.ops.hashing import keys_of
+from coltile.limits import MAX_CLASSES, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import Memo, SideInput, Supply
 from coltile.plan.sources.source import Context, Origin, Source, overlapping
-from coltile.plan.steps.draws import RANK
-from coltile.table.batch import Batch
-from coltile.table.streams import clip
-from coltile.types.limits import MAX_CLASSES, check_limit
+from coltile.plan.splits.draws import RANK
+from coltile.plan.splits.group_folds import check_strata
 from coltile.types.lineage import shown_name
 
 

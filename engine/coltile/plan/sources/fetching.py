@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
+from coltile.columns.streams import slices
 from coltile.plan.cost import Cost
 from coltile.plan.sources.source import Context, Origin, Source, overlapping
-from coltile.table.batch import Batch
-from coltile.table.streams import slices
 
 # A run of rows that is no longer than a chunk can straddle two.
 _DIRECT_CHUNKS = 2

@@ -9,18 +9,18 @@ from typing import Any, Self
 import pyarrow as pa
 
 from coltile.columns.arrow import text_bytes
+from coltile.columns.batch import Batch
+from coltile.columns.making import batch_from_arrow
+from coltile.columns.streams import slices
+from coltile.devices import backend_for
 from coltile.errors import DataError
 from coltile.io.frames import partition_to_arrow
-from coltile.kernels import backend_for
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.side_inputs import FrameSizes, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
-from coltile.present.text import plural
-from coltile.table.batch import Batch
-from coltile.table.making import batch_from_arrow
-from coltile.table.streams import slices
 from coltile.types.dtypes import LABELS, kind_of, label_type
 from coltile.types.schema import require_flat
+from coltile.types.text import plural
 from coltile.types.text_size import planned_label_bytes
 
 

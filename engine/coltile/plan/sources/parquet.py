@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
+from coltile.columns.batch import Batch
+from coltile.columns.streams import slices
+from coltile.devices.cuda import CudaBackend
 from coltile.errors import ColtileError
-from coltile.io.files import for_each_file
+from coltile.io.filesystem.files import for_each_file
+from coltile.io.filesystem.ranges import fetched_ahead
 from coltile.io.parquet.decoding import Request, decode_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.opening import PAGE_BYTES
@@ -18,21 +22,17 @@ from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.reading import read_file, read_stretches
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.io.parquet.survey import Survey
-from coltile.io.ranges import fetched_ahead
-from coltile.kernels.cuda import CudaBackend
+from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
-from coltile.present.text import plural
-from coltile.table.batch import Batch
-from coltile.table.streams import slices
 from coltile.types.bins import FeatureBins
-from coltile.types.limits import MAX_ROWS, check_limit
 from coltile.types.schema import require_flat
+from coltile.types.text import plural
 from coltile.types.text_size import TextSize
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.stretches import Stretch
-    from coltile.ops.entries import PagedColumn
+    from coltile.io.parquet.pages.entries import PagedColumn
+    from coltile.io.parquet.pages.stretches import Stretch
 
 _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
@@ -167,7 +167,7 @@ class ParquetSource(Origin):
         if not self.paged:
             return {}
         # The page reader imports Numba.
-        from coltile.io.parquet.stretches import paged_columns
+        from coltile.io.parquet.pages.stretches import paged_columns
 
         return paged_columns(self.types, self.paged, self.bins)
 
@@ -188,14 +188,14 @@ class ParquetSource(Origin):
             return iter([self._fed(spans, context, context.backend)] if spans else [])
         if not self.paged:
             return (decode_file(*arguments) for arguments in self._files(spans, context))
-        from coltile.io.parquet.making import Maker
+        from coltile.io.parquet.pages.making import Maker
 
         maker = Maker(self._paged_columns, len(self.types), self.bins)
         return (read_file(*arguments, maker) for arguments in self._files(spans, context))
 
     def _fed(self, spans: Mapping[int, range], context: Context, gpu: CudaBackend) -> Iterator[Batch]:
         # The page reader imports Numba.
-        from coltile.io.parquet.feeding import feed
+        from coltile.io.parquet.pages.feeding import feed
 
         files = [self.chunks[index] for index in spans]
         longest_group = max(max(file.group_rows, default=0) for file in files)

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
-from coltile.kernels import Backend
+from coltile.devices import Backend
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns
 from coltile.plan.side_inputs import Supply
-from coltile.table.batch import Batch
 from coltile.types.bins import FeatureBins
 
 ROW = "\0row"

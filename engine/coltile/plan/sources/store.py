@@ -8,21 +8,21 @@ from functools import cached_property, reduce
 from itertools import accumulate
 from typing import Self
 
+from coltile.columns.batch import Batch
+from coltile.columns.streams import slices
+from coltile.devices import Backend
 from coltile.errors import DataError, SourceNotFoundError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.ahead import in_advance
-from coltile.io.files import Location, for_each_file, storage_errors
+from coltile.io.filesystem.ahead import in_advance
+from coltile.io.filesystem.files import Location, for_each_file, storage_errors
 from coltile.io.store.fetching import Portion
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
 from coltile.io.store.part import LoadedFile, PartFile
 from coltile.io.store.widening import Stored, widened
-from coltile.kernels import Backend
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
 from coltile.plan.sources.source import Context, Origin
-from coltile.present.text import plural
-from coltile.table.batch import Batch
-from coltile.table.streams import slices
 from coltile.types.schema import Schema
+from coltile.types.text import plural
 from coltile.types.text_size import TextSize
 
 _WIDENING_BYTES = 4

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.ops.rows import row_numbers
+from coltile.columns.batch import Batch
+from coltile.columns.concat import concat
+from coltile.columns.subrow.rows import row_numbers
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.fetching import cut_for_index
 from coltile.plan.sources.source import Context, Origin, Source
-from coltile.table.batch import Batch
-from coltile.table.concat import concat
 from coltile.types.bins import FeatureBins
 
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from coltile.columns.batch import Batch
+from coltile.columns.concat import concat
+from coltile.columns.streams import rebatch
 from coltile.plan.cost import Cost
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.source import Context, Origin, Source
 from coltile.plan.steps.columns import Assign
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.table.concat import concat
-from coltile.table.streams import rebatch
 
 _SHORT_HALO = 4096
 

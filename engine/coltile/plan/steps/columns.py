@@ -7,14 +7,14 @@ from typing import Any, Self
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.ops.binning import SEARCH_BYTES, Binner
-from coltile.ops.meeting import rounds_values
-from coltile.ops.recoding import recode
+from coltile.binning.applying import SEARCH_BYTES, Binner
+from coltile.binning.coercion import rounds_values
+from coltile.binning.recoding import recode
+from coltile.columns.batch import Batch
+from coltile.expr import Term
 from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.table.expr import Term
 from coltile.types.bins import FeatureBins
 
 _WIDEST_CODE_BYTES = 4

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column, both_valid
-from coltile.ops.lookup import KeyIndex
+from coltile.expr import Term
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, schema_width, scratch
 from coltile.plan.sources.source import Context
+from coltile.plan.steps.lookup_table import KeyIndex
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.table.expr import Term
 
 PARTNER = "\0partner"
 """A hidden column: the row of the table with the same keys, or null."""

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column, both_valid
+from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.kernels import Array
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
 
 
 @dataclass(frozen=True)

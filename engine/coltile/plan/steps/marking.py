@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.errors import ArgumentError
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+from coltile.columns.batch import Batch
 from coltile.columns.column import Column
+from coltile.models.scorer import Scorer
 from coltile.plan.cost import Buffer, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.columns import Assign, Bin
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.trees.scorer import Scorer
 
 
 @dataclass(frozen=True)

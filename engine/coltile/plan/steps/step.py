@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from coltile.columns.batch import Batch
 from coltile.plan.cost import Cost
 from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.source import Context
-from coltile.table.batch import Batch
 
 
 class Step(ABC):

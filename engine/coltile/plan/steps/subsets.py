@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
 from coltile.columns.column import both_valid
-from coltile.kernels import Array
+from coltile.devices import Array
+from coltile.expr import Term
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
-from coltile.table.batch import Batch
-from coltile.table.expr import Term
 
 
 class Subset(Step):

@@ -1,0 +1,1 @@
+"""Values to codes: fitting bins, applying them, merging and recoding them, and counting codes."""

@@ -1,0 +1,127 @@
+"""Turn values into codes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.binning.coercion import as_met, categories_as, points_as, rounding_type
+from coltile.columns.arrow import decoded
+from coltile.columns.column import Column
+from coltile.devices import Array, Backend, BinJob
+from coltile.types.bins import FeatureBins, code_dtype
+from coltile.types.dtypes import kind_of
+
+SEARCH_BYTES = 16 * 1024
+"""What a backend's search index takes for one feature, beside a multiple of its edges."""
+
+
+def searchable(values: Any) -> Any:
+    """The same numbers in a dtype that the kernels take."""
+    if values.dtype == np.float16:
+        return values.astype(np.float32)
+    return values.view(np.uint8) if values.dtype == np.bool_ else values
+
+
+class _Search(NamedTuple):
+    index: Any
+    values: Array = None
+    """For a categorical feature, the one value that each result of the search stands for."""
+    codes: Array = None
+    """And its code. The last is that of any other value."""
+
+
+class LabelCodes:
+    """What finding a feature's labels needs, made once."""
+
+    def __init__(self, feature: FeatureBins) -> None:
+        # It imports Numba.
+        from coltile.binning.search.labels import LabelSet
+
+        points, codes = feature.spellings
+        self.known = LabelSet(points.type, len(points))
+        _, firsts = np.unique(self.known.add(points), return_index=True)
+        self.codes = np.append(feature.other, codes[firsts]).astype(feature.dtype)
+        """That of all other labels, and then theirs."""
+
+    def __call__(self, labels: pa.Array) -> NDArray[Any]:
+        return self.codes.take(self.known.find(labels) + 1)
+
+
+class Binner:
+    """Bins batch after batch, building each feature's search index once for each type that it meets."""
+
+    def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
+        self.bins = bins
+        self._backend = backend
+        self._labels: dict[str, LabelCodes] = {}
+        self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
+        self._searches: dict[tuple[str, pa.DataType], _Search] = {}
+
+    def __call__(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        return self.some({name: columns[name] for name in self.bins})
+
+    def some(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """The codes of just these columns."""
+        codes = self._codes(columns)
+        return {name: Column.of(self._backend, array) for name, array in zip(columns, codes, strict=True)}
+
+    def plain_search(self, name: str, type: pa.DataType) -> Any:
+        """The backend's search, if all that a column of numbers takes is to run it. Otherwise None."""
+        feature = self.bins[name]
+        if feature.categorical or kind_of(feature.type) == "null" or rounding_type(feature, type) is not None:
+            return None
+        return self._prepare(feature, type).index
+
+    def _codes(self, columns: Mapping[str, Column]) -> list[Array]:
+        backend, xp = self._backend, self._backend.xp
+        codes: list[Array] = []
+        jobs: dict[int, BinJob] = {}
+        searches: dict[int, _Search] = {}
+        for place, (name, given) in enumerate(columns.items()):
+            feature = self.bins[name]
+            column = as_met(decoded(given), feature)
+            if (search := self._searches.get((name, column.type))) is None:
+                if "null" in (kind_of(column.type), kind_of(feature.type)) or feature.num_codes == 1:
+                    codes.append(xp.zeros(len(column), feature.dtype))
+                    continue
+                if column.labels is not None:
+                    codes.append(column.look_up(self.label_codes(name)(column.labels), 0))
+                    continue
+                search = self._searches[name, column.type] = self._prepare(feature, column.type)
+            codes.append(xp.empty(len(column), self._found_dtypes[name]))
+            values, index = searchable(column.values), search.index
+            searches[place] = search
+            jobs[place] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[place])
+        if jobs:
+            backend.bin(list(jobs.values()))
+        for place, job in jobs.items():
+            search = searches[place]
+            if search.values is not None:
+                is_listed = (search.values[job.out] == job.values) | (job.out == 0)
+                codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
+        return codes
+
+    def label_codes(self, name: str) -> LabelCodes:
+        if name not in self._labels:
+            self._labels[name] = LabelCodes(self.bins[name])
+        return self._labels[name]
+
+    def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
+        if not feature.categorical:
+            return _Search(self._backend.prepare_search(searchable(points_as(feature, type)[0])))
+        # The search finds the last category at or below a value; a comparison then tells whether it is that one.
+        listed = categories_as(feature, type)
+        points = searchable(listed.points)
+        values = np.zeros(len(points) + 2, points.dtype)
+        codes = np.concatenate([[0], listed.codes, [feature.other]]).astype(feature.dtype)
+        values[1:-1] = points
+        upload = self._backend.upload
+        return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(codes))
+
+
+def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:
+    """Of the results of a search, which tells apart the labels that share a code."""
+    return feature.dtype if feature.shared is None else code_dtype(len(feature.listed.codes) + 1)

@@ -1,0 +1,1 @@
+"""Rows and weights by code, and the drift between two such counts."""

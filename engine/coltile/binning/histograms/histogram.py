@@ -1,0 +1,219 @@
+"""The result of `histogram`: counts and weight sums for each code of each feature."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.binning.histograms.counting import Cells, spans_of
+from coltile.binning.histograms.measures import stability_index, weights_of_evidence
+from coltile.binning.histograms.plots import Categories, Edges, plot_histograms
+from coltile.binning.merging import Limits, merged
+from coltile.binning.names import bin_names, point_at
+from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
+from coltile.errors.remedies import must_be
+from coltile.expr import bind, col
+from coltile.limits import whole_number
+from coltile.types.bins import Bins, FeatureBins
+from coltile.types.display import Displayed, Summary, sparkline
+from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
+from coltile.types.lineage import Lineage
+from coltile.types.schema import Schema, as_names, require
+from coltile.types.text import plural
+
+_MOST_MERGED_BINS = 128
+_TIED_ROWS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureHistogram:
+    """Host arrays indexed by code, so that item 0 is for the missing rows."""
+
+    bins: FeatureBins
+    counts: NDArray[np.int64]
+    sums: Mapping[str, NDArray[np.float64]]
+
+    @property
+    def missing_share(self) -> float:
+        return float(self.counts[0] / max(self.counts.sum(), 1))
+
+
+class Histogram(Displayed, Mapping[str, FeatureHistogram]):
+    """The histograms of several features, by column name."""
+
+    def __init__(self, schema: Schema, weights: Sequence[str], cells: Cells, labels: Collection[str]) -> None:
+        """`schema` has just the features. `labels` are the weights that were 0 or 1 in every row."""
+        self._schema, self._weights, self._labels, bins = schema, weights, labels, schema.bins
+        counts, sums = cells[:, 0].astype(np.int64), np.ascontiguousarray(cells[:, 1:].T)
+        spans = [slice(span.start, span.stop) for span in spans_of([f.num_codes for f in bins.values()])]
+        self._features = {
+            name: FeatureHistogram(feature, counts[span], dict(zip(weights, sums[:, span], strict=True)))
+            for (name, feature), span in zip(bins.items(), spans, strict=True)
+        }
+
+    def __getitem__(self, name: str) -> FeatureHistogram:
+        require(name, self._features)
+        return self._features[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def _summary(self) -> Summary:
+        first = next(iter(self._features.values()))
+        title = f"Histogram of {plural(len(self), 'column')} over {plural(int(first.counts.sum()), 'row')}"
+        rows = (
+            (name, len(h.counts) - 1, f"{h.missing_share:.1%}", sparkline(h.counts[1:]), ", ".join(h.sums))
+            for name, h in self._features.items()
+        )
+        return Summary(title, ("column", "bins", "missing", "rows by bin", "weights"), rows, len(self))
+
+    def table(self, name: str) -> pa.Table:
+        """A row for each code: its `bin` as text, its `label` or `lower` and `upper` edge, its count and sums."""
+        found = self[name]
+        bins, codes = found.bins, np.arange(len(found.counts))
+        names = ["missing", *bin_names(bins, codes[1:], self._schema.lineage_of(name))]
+        if bins.categorical:
+            has_one_label = np.bincount(bins.listed.codes, minlength=len(codes)) + (codes == bins.other) == 1
+            points = {"label": point_at(bins, bins.points, np.where(has_one_label, codes - 1, -1))}
+        else:
+            points = {
+                end: point_at(bins, bins.points, codes - shift) for end, shift in (("lower", 2), ("upper", 1))
+            }
+        sums = {f"sum_{weight}": values for weight, values in found.sums.items()}
+        return pa.table(
+            {"code": codes, "bin": pa.array(names, pa.string()), **points, "count": found.counts, **sums}
+        )
+
+    def _check_label(self, label: str) -> None:
+        """Refuse a weight whose sums are not counts of events, or that leaves nothing to tell apart."""
+        if label not in self._weights:
+            raise ColumnNotFoundError(f"this histogram has no sums of {label!r}: make it with weights={label!r}")
+        if label not in self._labels:
+            raise ArgumentError(
+                f"the label {label!r} must be 0 or 1, or a boolean, in every row: filter out its nulls, "
+                "or make it with a comparison"
+            )
+        first = next(iter(self._features.values()))
+        if first.sums[label].sum() in (0, first.counts.sum()):
+            raise ArgumentError(f"the label {label!r} must have both events and non-events")
+
+    def woe(self, label: str) -> pa.Table:
+        """For each code of each feature: its rows, events, weight of evidence and part of the information value.
+
+        `label` is a weight that is 0 or 1. The weight of evidence is ln(share of non-events / share of events).
+        A code with only one of the two gets half a row more of each.
+        """
+        self._check_label(label)
+        tables = []
+        for name, found in self._features.items():
+            rows, events = found.counts, found.sums[label].astype(np.int64)
+            woe, iv = weights_of_evidence(rows, events)
+            keys = {"feature": pa.repeat(name, len(rows)), "code": np.arange(len(rows))}
+            tables.append(pa.table({**keys, "rows": rows, "events": events, "woe": woe, "iv": iv}))
+        return pa.concat_tables(tables).combine_chunks()
+
+    def merge_bins(self, label: str, *, max_bins: int = 8, min_share: float = 0.05, monotone: bool = False) -> Bins:
+        """For each feature, the unions of its bins that have the greatest information value for a 0/1 weight.
+
+        Each has both outcomes and at least `min_share` of all rows; the missing code stays apart. With `monotone`,
+        a numeric feature's event rate only rises or only falls. `bin` recodes binned rows to the result.
+        """
+        self._check_label(label)
+        if not isinstance(min_share, Real) or not 0 <= float(min_share) <= 1:
+            raise ArgumentError(must_be("min_share", "a number from 0 to 1", min_share))
+        rows = int(next(iter(self._features.values())).counts.sum())
+        # The share as it was written: 0.07 of 100 rows is 7, though its float is a little more.
+        least_rows = math.ceil(Fraction(str(min_share)) * rows)
+        limits = Limits(whole_number("max_bins", max_bins, 2, _MOST_MERGED_BINS), least_rows, bool(monotone))
+        return Bins(
+            {
+                name: merged(found.bins, found.counts, found.sums[label].astype(np.int64), limits)
+                for name, found in self._features.items()
+            }
+        )
+
+    def drift(self, other: "Histogram") -> pa.Table:
+        """The population stability index of each feature that both have, worst first, and both missing shares.
+
+        `noise` is about what the index would be for two samples of one population, and the order is by what
+        is left above it. Values that the bins lack count apart from the others of their code.
+        The bins must be the same, or the categories of one must extend the other's.
+        """
+        if not isinstance(other, Histogram):
+            raise ColumnTypeError(f"drift() takes another Histogram, not {type(other).__name__}")
+        if not (names := [name for name in self if name in other]):
+            raise ArgumentError("the two histograms have no column in common")
+        if not self[names[0]].counts.any() or not other[names[0]].counts.any():
+            raise ArgumentError("one of the two histograms has no rows")
+        records: list[dict[str, Any]] = []
+        for name in names:
+            psi, noise = stability_index(*self._aligned(other, name))
+            shares = {"missing": self[name].missing_share, "other_missing": other[name].missing_share}
+            records.append({"feature": name, "psi": psi, **shares, "noise": noise})
+        return pa.Table.from_pylist(sorted(records, key=lambda record: record["noise"] - record["psi"]))
+
+    def _aligned(self, other: "Histogram", name: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Both counts over the same cells, in either order: the codes, and what the bins have folded into them."""
+        shorter, longer = sorted((self, other), key=lambda each: len(each[name].counts))
+        if not longer[name].bins.extends(shorter[name].bins):
+            raise ColumnTypeError(f"column {name!r} has other bins in each histogram: bin both with the same Bins")
+        few, many = shorter._cells(name), longer._cells(name)
+        if shorter._schema.lineage_of(name).covered:
+            few = np.pad(few, ((0, 0), (0, many.shape[1] - few.shape[1])))
+        else:
+            # The shorter bins may have met the later categories, and folded them into the missing code.
+            many, later_rows = many[:, : few.shape[1]], many[:, few.shape[1] :].sum()
+            many[1, 0] += later_rows
+        is_counted = all(each._schema.lineage_of(name).folded is not None for each in (self, other))
+        is_counted &= shorter[name].bins.fitted_alike(longer[name].bins)
+        # Beside a value that few rows have, another sample of the same population has other values.
+        is_apart = is_counted & (np.maximum(few[0], many[0]) >= _TIED_ROWS)
+        first, second = (np.where(is_apart, each, [each.sum(axis=0), 0 * each[1]]).ravel() for each in (few, many))
+        return first, second
+
+    def _cells(self, name: str) -> NDArray[np.int64]:
+        """By code, the rows that the bins have a place for, and those that they have folded away."""
+        counts, folded = self[name].counts, np.zeros_like(self[name].counts)
+        for code, rows in (self._schema.lineage_of(name).folded or {}).items():
+            folded[code] = rows
+        return np.stack([counts - folded, folded])
+
+    def plot(self, columns: str | Iterable[str] | None = None, *, weight: str | None = None) -> Any:
+        """A Matplotlib figure of the counts, or of a weight's sums, over raw units: by default for 12 columns."""
+        features = {name: self[name] for name in (list(self)[:12] if columns is None else as_names(columns))}
+        if weight is not None:
+            require(weight, next(iter(self._features.values())).sums)
+        panels = {
+            name: (_axis(h.bins), h.counts if weight is None else h.sums[weight]) for name, h in features.items()
+        }
+        return plot_histograms(panels, "rows" if weight is None else weight)
+
+
+def _axis(bins: FeatureBins) -> Categories | Edges:
+    if bins.categorical:
+        return Categories(np.array(bin_names(bins, np.arange(1, bins.num_codes), Lineage()), object))
+    kind = kind_of(bins.type)
+    unit = time_unit(bins.type) if kind in TEMPORAL else "unit"
+    return Edges(bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None)
+
+
+def histogram_inputs(
+    schema: Schema, columns: str | Iterable[str] | None, weights: str | Iterable[str]
+) -> tuple[dict[str, FeatureBins], tuple[str, ...]]:
+    """The features and the weight columns that the arguments of `histogram` name."""
+    names, weights = tuple(schema.bins) if columns is None else as_names(columns), as_names(weights)
+    if not names:
+        raise ColumnTypeError("a histogram needs a binned column: call bin() first")
+    for name in weights:
+        if kind_of(type := bind(col(name), schema).type) not in ("bool", "int", "float"):
+            raise ColumnTypeError(f"weight column {name!r} holds {type}: a weight must be a column of numbers")
+    return {name: schema.bins_of(name) for name in names}, weights

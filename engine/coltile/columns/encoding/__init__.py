@@ -1,0 +1,1 @@
+"""The compact forms of codes: two to a byte, sparse, and bundled."""

@@ -1,0 +1,1 @@
+"""Columns as one matrix, in row, column or tile order."""

@@ -1,0 +1,1 @@
+"""Choose rows, and copy them from many columns at once."""

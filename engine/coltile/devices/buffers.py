@@ -1,0 +1,172 @@
+"""What loops over raw bytes need beside indexing. All of it obeys `NUMBA_BOUNDSCHECK`, unlike `jit.pointer`."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from coltile.devices import jit
+from coltile.devices.jit import ir, types
+
+WORD_BYTES = 8
+WORD_ITEMS = 64
+_WORD = ir.IntType(64)
+
+
+def record(*names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of a table that Python and the loops share. Its fields are int64, or records of them."""
+    return np.dtype([*((name, np.int64) for name in names), *nested.items()])
+
+
+def words_of(dtype: np.dtype[Any], first: str, last: str) -> slice:
+    """Where some neighbouring fields are, in a record that is seen as int64."""
+    assert dtype.fields is not None
+    return slice(dtype.fields[first][1] // WORD_BYTES, dtype.fields[last][1] // WORD_BYTES + 1)
+
+
+def word_table(words: Iterable[int]) -> "tuple[array[int], int]":
+    """A few records for one call, and their address. With cold caches, NumPy takes several times as long."""
+    table = array("q", words)
+    return table, table.buffer_info()[0]
+
+
+@jit.intrinsic
+def view(_: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """The array of `count` items at an address. Numba's own `carray` needs its allocator, which is slow to load."""
+    result = types.Array(dtype.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(result)(context, builder)
+        size = _WORD(context.get_abi_sizeof(context.get_data_type(result.dtype)))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return result(types.int64, types.int64, dtype), emit
+
+
+@jit.intrinsic
+def on_stack(_: Any, size_bytes: Any) -> Any:
+    """The address of a constant number of unset bytes, which last until the calling function returns."""
+    words = -(-size_bytes.literal_value // WORD_BYTES)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(ir.ArrayType(_WORD, words))
+        return builder.ptrtoint(room, _WORD)
+
+    return types.int64(size_bytes), emit
+
+
+@jit.subroutine
+def item_at(address: int, count: int, size: int, place: Any) -> Any:
+    """One of `count` unsigned items of `size` bytes, as a uint64. So one loop serves all sizes."""
+    if size == 8:
+        return view(address, count, np.uint64)[place]
+    if size == 4:
+        return np.uint64(view(address, count, np.uint32)[place])
+    if size == 2:
+        return np.uint64(view(address, count, np.uint16)[place])
+    return np.uint64(view(address, count, np.uint8)[place])
+
+
+@jit.subroutine
+def set_item(address: int, count: int, size: int, place: Any, item: Any) -> None:
+    if size == 8:
+        view(address, count, np.uint64)[place] = item
+    elif size == 4:
+        view(address, count, np.uint32)[place] = item
+    elif size == 2:
+        view(address, count, np.uint16)[place] = item
+    else:
+        view(address, count, np.uint8)[place] = item
+
+
+@jit.intrinsic
+def _word_from(_: Any, data: Any, at: Any, last_byte: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = context.make_array(data)(context, builder, arguments[0]).data
+        place = builder.bitcast(builder.gep(start, [arguments[1]]), _WORD.as_pointer())
+        return builder.load(place, align=1, typ=_WORD)
+
+    return types.int64(data, types.int64, last_byte), emit
+
+
+@jit.subroutine
+def word_at(data: Any, at: int) -> Any:
+    """The little-endian int64 at any place in an array of bytes."""
+    # The last byte is indexed only so that a bounds check sees it.
+    return _word_from(data, at, data[np.uint64(at + WORD_BYTES - 1)])
+
+
+@jit.intrinsic
+def _unequal_from(_: Any, items: Any, at: Any, item: Any, last_item: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, item = context.make_array(items)(context, builder, arguments[0]).data, arguments[2]
+        block = ir.VectorType(item.type, WORD_ITEMS)
+        found = builder.load(
+            builder.bitcast(builder.gep(start, [arguments[1]]), block.as_pointer()), align=1, typ=block
+        )
+        first = builder.insert_element(block(None), item, _WORD(0))
+        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WORD_ITEMS)(None))
+        return builder.bitcast(builder.icmp_unsigned("!=", found, repeated), _WORD)
+
+    return types.int64(items, types.int64, items.dtype, last_item), emit
+
+
+@jit.subroutine
+def unequal_at(items: Any, at: int, item: Any) -> Any:
+    """A bit for each of up to `WORD_ITEMS` integers from a place on: whether it differs from `item`."""
+    if at + WORD_ITEMS <= len(items):
+        return _unequal_from(items, at, item, items[np.uint64(at + WORD_ITEMS - 1)])
+    bits = 0
+    for place in range(len(items) - at):
+        bits |= (items[at + place] != item) << place
+    return bits
+
+
+@jit.intrinsic
+def move(_: Any, target: Any, source: Any) -> Any:
+    """Copy as many bytes as both arrays have. They may overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, of = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args, arguments, strict=True)
+        )
+        size = builder.select(builder.icmp_signed("<", to.nitems, of.nitems), to.nitems, of.nitems)
+        memmove = builder.module.declare_intrinsic("llvm.memmove", [to.data.type, of.data.type, _WORD])
+        builder.call(memmove, [to.data, of.data, size, ir.IntType(1)(0)])
+
+    return types.void(target, source), emit
+
+
+@jit.intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    """How many bits of an int64 are set."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), emit
+
+
+@jit.intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit of an int64 that has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
+
+
+@jit.intrinsic
+def highest_bit(_: Any, word: Any) -> Any:
+    """The position of the highest set bit of an int64 that has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(_WORD(63), builder.ctlz(arguments[0], ir.IntType(1)(1)))
+
+    return types.int64(types.int64), emit

@@ -1,0 +1,150 @@
+"""Check an expression against a schema, and find the values of each binned column in it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from coltile.columns.arrow import decoded
+from coltile.columns.batch import Batch
+from coltile.errors import ColumnTypeError
+from coltile.expr import elementwise
+from coltile.expr.literals import Literal
+from coltile.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
+from coltile.expr.raw import Binned
+from coltile.expr.terms import Term
+from coltile.expr.walking import operands_first
+from coltile.types.dtypes import LABELS, is_ordered, kind_of, value_type
+from coltile.types.expressions import Expr, as_expr
+from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema
+
+_COMPARISONS = {
+    "==": "equal",
+    "!=": "equal",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+}
+
+
+def bind(value: Any, schema: Schema, *, as_filter: bool = False) -> Term:
+    """The term for an expression or a literal. A wrong type or operand count is refused here."""
+    order = operands_first(as_expr(value))
+    null_is_false = _where_null_is_false(order, as_filter)
+    bound: list[Operand | Binned] = []
+    for place, (expr, places) in enumerate(order):
+        operands = [bound[each] for each in places]
+        bound.append(_operation(expr, operands, null_is_false[place]) if places else _leaf(expr, schema))
+    result = bound[-1]
+    if isinstance(result, Binned):
+        if as_filter and kind_of(result.type) == "bool":
+            return _as_test(result)
+        return result.values()
+    return terms_of(result)[0]
+
+
+def _as_test(operand: Operand | Binned) -> Term:
+    if kind_of(operand.type) != "bool":
+        raise ColumnTypeError(f"when() needs a boolean test, not {operand.type}")
+    return operand.is_in([True], null_is_false=True) if isinstance(operand, Binned) else terms_of(operand)[0]
+
+
+def _where_null_is_false(order: Sequence[tuple[Expr, Sequence[int]]], as_filter: bool) -> list[bool]:
+    """For each node, whether null has the effect of False: in a filter or a when(), under nothing but & and |."""
+    alike = [True] * (len(order) - 1) + [as_filter]
+    for place in reversed(range(len(order))):
+        expr, operands = order[place]
+        for number, operand in enumerate(operands):
+            is_test = expr.op == "when" and number == 0
+            alike[operand] &= is_test or (alike[place] and expr.op in ("&", "|"))
+    return alike
+
+
+def _leaf(expr: Expr, schema: Schema) -> Operand | Binned:
+    if expr.op == "literal":
+        return Literal(expr.options[0])
+    if expr.op not in ("col", "codes"):
+        raise ColumnTypeError(f"there is no operation {expr.op!r} of 0 operands")
+    (name,) = expr.options
+    type, lineage = schema.type_of(name), schema.lineage_of(name)
+    if expr.op == "codes":
+        return Binned(name, schema.bins_of(name), lineage).codes()
+    if name not in schema.bins:
+        return Term(type, Batch.column, (), (name,))
+    if lineage.raw_type is not None:
+        return Term(lineage.raw_type, Batch.column, (), (raw_name(name),))
+    return Binned(name, schema.bins[name], lineage)
+
+
+def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool) -> Term:
+    operation = OPERATIONS.get(expr.op)
+    if operation is None or len(given) != operation.operands:
+        raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")
+    if expr.op == "when":
+        given = [_as_test(given[0]), *given[1:]]
+    for arg, operand in zip(expr.args, given, strict=True):
+        if kind_of(operand.type) not in operation.accepts and not _has_ranks(expr, given):
+            remedy = "; test for nulls with is_null()" if kind_of(operand.type) == "null" else ""
+            raise ColumnTypeError(
+                f"{expr.op!r} accepts {', '.join(operation.accepts)}, but {arg!r} is {operand.type}{remedy}"
+            )
+    try:
+        if (test := _test_of_binned(expr, given, null_is_false)) is not None:
+            return test
+        operands = [each.values() if isinstance(each, Binned) else each for each in given]
+        if operation.nan_is_a_value:
+            operands = [_without_nan(operand) for operand in operands]
+        if expr.op != "shift":
+            # A shifted dictionary stays one, so that it is still binned as categories.
+            operands = [_plain(operand) for operand in operands]
+        return operation.build(*operands, *expr.options)
+    except ColumnTypeError as error:
+        raise ColumnTypeError(f"in {expr!r}: {error}") from None
+
+
+def _has_ranks(expr: Expr, operands: Sequence[Operand | Binned]) -> bool:
+    """Whether text is compared by the order of its categories."""
+    has_literal = any(isinstance(each, Literal) for each in operands)
+    return expr.op in _COMPARISONS and has_literal and any(is_ordered(each.type) for each in operands)
+
+
+def _test_of_binned(expr: Expr, operands: Sequence[Operand | Binned], null_is_false: bool) -> Term | None:
+    """The term for a test of one binned column against literals, which may not need its values."""
+    if any(isinstance(each, Literal) and each.value != each.value for each in operands) and expr.op in _COMPARISONS:
+        raise ColumnTypeError("NaN is null, which compares with nothing: test for it with is_null()")
+    match expr.op, operands:
+        case "is_null", [Binned() as column]:
+            return column.is_null()
+        case "is_in", [Binned() as column]:
+            return column.is_in(expr.options[0], null_is_false)
+        case op, [Binned() as column, Literal() as literal] if op in _COMPARISONS:
+            ufunc = _COMPARISONS[op]
+        case op, [Literal() as literal, Binned() as column] if op in _COMPARISONS:
+            ufunc = MIRRORED.get(_COMPARISONS[op], "equal")
+        case _:
+            return None
+    if expr.op != "!=":
+        return column.compared(ufunc, literal.value, null_is_false)
+    equal = column.compared(ufunc, literal.value, null_is_false=False)
+    return Term(pa.bool_(), elementwise.unary, (equal,), ("logical_not",))
+
+
+def _plain(operand: Operand) -> Operand:
+    if isinstance(operand, Term) and pa.types.is_dictionary(operand.type) and kind_of(operand.type) not in LABELS:
+        return Term(value_type(operand.type), decoded, (operand,))
+    return operand
+
+
+def _without_nan(operand: Operand) -> Operand:
+    if kind_of(operand.type) != "float" or (isinstance(operand, Literal) and operand.value == operand.value):
+        return operand
+    (term,) = terms_of(_plain(operand))
+    return Term(term.type, elementwise.nan_as_null, (term,))
+
+
+def columns_in(value: Any) -> tuple[list[str], bool]:
+    """The columns that an expression names, and whether it asks for the codes of any."""
+    leaves = [expr for expr, _ in operands_first(as_expr(value)) if expr.op in ("col", "codes")]
+    return [leaf.options[0] for leaf in leaves], any(leaf.op == "codes" for leaf in leaves)

@@ -1,0 +1,1 @@
+"""Paths and URLs, and the bytes behind them."""

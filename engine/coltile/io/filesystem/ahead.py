@@ -1,0 +1,155 @@
+"""Keep requests in flight ahead of a reader, within a number of bytes."""
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from operator import itemgetter
+from typing import TypeVar
+
+from coltile.io.filesystem.requests import Piece, plan_requests
+
+_THREADS = 8
+_MOST_REQUEST_BYTES = 1 << 23
+_LEAST_REQUESTS_IN_ROOM = 4
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_advance(
+    function: Callable[[T], R], items: Iterable[tuple[T, int]], room_bytes: int, threads: int = _THREADS
+) -> Generator[R, None, None]:
+    """Map over items that each come with the bytes of their result, in threads and as far ahead as fits.
+
+    A result counts until the next is asked for. One that fits nowhere is made when its turn has come.
+    """
+    waiting = deque(items)
+    begun: deque[tuple[Future[R], int]] = deque()
+    pool = ThreadPoolExecutor(threads, "coltile-fetch")
+    try:
+        while waiting or begun:
+            while waiting and (not begun or waiting[0][1] <= room_bytes):
+                item, size = waiting.popleft()
+                begun.append((pool.submit(function, item), size))
+                room_bytes -= size
+            room_bytes += begun[0][1]
+            yield begun.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def abreast(streams: Iterable[Generator[tuple[T, bool], None, None]], count: int) -> Generator[T, None, None]:
+    """The items of one stream after another, each of which comes with whether it is its stream's last.
+
+    `count` streams run at once in threads, each one item ahead. With 0, an item is made when it is asked for.
+    """
+    if not count:
+        for stream in streams:
+            yield from map(itemgetter(0), stream)
+        return
+    waiting, pool = iter(streams), ThreadPoolExecutor(count, "coltile-ahead")
+    begun: deque[tuple[Generator[tuple[T, bool], None, None], Future[tuple[T, bool]]]] = deque()
+
+    def top_up() -> None:
+        begun.extend((stream, pool.submit(next, stream)) for stream in islice(waiting, count - len(begun)))
+
+    def take() -> T:
+        stream, (item, is_last) = begun[0][0], begun[0][1].result()
+        begun.popleft()
+        if not is_last:
+            begun.appendleft((stream, pool.submit(next, stream)))
+        top_up()
+        return item
+
+    try:
+        top_up()
+        while begun:
+            yield take()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for stream, _ in begun:
+            stream.close()
+
+
+class Ahead:
+    """Any range can be read at any time. One that was not announced, or is out of turn, costs a request."""
+
+    def __init__(
+        self, fetch: Callable[[range], bytes], groups: Iterable[Sequence[range]], room_bytes: int, threaded: bool
+    ) -> None:
+        """`groups` is as for `plan_requests`. Unless `threaded`, a request is made when its first byte is read."""
+        request_bytes = max(min(_MOST_REQUEST_BYTES, room_bytes // _LEAST_REQUESTS_IN_ROOM), 1)
+        # A client holds a response twice while it joins the packets.
+        self._free_bytes = max(room_bytes - request_bytes, 1)
+        self._requests = plan_requests(groups, self._free_bytes, request_bytes)
+        self._fetch, self._pool = fetch, ThreadPoolExecutor(_THREADS, "coltile-fetch") if threaded else None
+        pieces = [(piece, number) for number, request in enumerate(self._requests) for piece in request.pieces]
+        self._unread: defaultdict[int, deque[tuple[Piece, int]]] = defaultdict(deque)
+        for piece, number in pieces:
+            self._unread[piece.column].append((piece, number))
+        self._unread_counts = [len(request.pieces) for request in self._requests]
+        self._pieces = sorted(pieces, key=lambda each: each[0].place.start)
+        self._starts = [piece.place.start for piece, _ in self._pieces]
+        self._held: dict[int, Future[bytes] | bytes | None] = {}
+        self._next = 0
+        self._top_up()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        self._held.clear()
+
+    def read(self, wanted: range) -> Iterator[memoryview]:
+        """The bytes, in one or more runs."""
+        missed_from = position = wanted.start
+        for piece, number in self._overlapping(wanted):
+            self._pass(piece.column, wanted.start)
+            position, stop = max(position, piece.place.start), min(wanted.stop, piece.place.stop)
+            if number in self._held and position < stop:
+                if missed_from < position:
+                    yield memoryview(self._fetch(range(missed_from, position)))
+                first = self._requests[number].place.start
+                yield memoryview(self._response(number))[position - first : stop - first]
+                missed_from = position = stop
+            if wanted.stop >= piece.place.stop:
+                self._pass(piece.column, piece.place.stop)
+        if missed_from < wanted.stop:
+            yield memoryview(self._fetch(range(missed_from, wanted.stop)))
+
+    def _overlapping(self, wanted: range) -> Iterator[tuple[Piece, int]]:
+        for index in range(max(bisect_right(self._starts, wanted.start) - 1, 0), len(self._pieces)):
+            if self._starts[index] >= wanted.stop:
+                return
+            if self._pieces[index][0].place.stop > wanted.start:
+                yield self._pieces[index]
+
+    def _response(self, number: int) -> bytes:
+        response = self._held[number]
+        if response is None:
+            response = self._held[number] = self._fetch(self._requests[number].place)
+        return response.result() if isinstance(response, Future) else response
+
+    def _pass(self, column: int, stop: int) -> None:
+        """Let go of a column's pieces before a place in the file."""
+        unread = self._unread[column]
+        while unread and unread[0][0].place.stop <= stop:
+            _, number = unread.popleft()
+            self._unread_counts[number] -= 1
+            if not self._unread_counts[number] and number in self._held:
+                response = self._held.pop(number)
+                if isinstance(response, Future) and not response.cancel():
+                    # Its bytes count until they have arrived.
+                    response.exception()
+                self._free_bytes += len(self._requests[number].place)
+        self._top_up()
+
+    def _top_up(self) -> None:
+        while self._next < len(self._requests):
+            place = self._requests[self._next].place
+            if self._unread_counts[self._next]:
+                if len(place) > self._free_bytes:
+                    return
+                self._free_bytes -= len(place)
+                self._held[self._next] = None if self._pool is None else self._pool.submit(self._fetch, place)
+            self._next += 1

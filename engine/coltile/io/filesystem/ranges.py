@@ -1,0 +1,262 @@
+"""Read byte ranges of one file, local or remote. Every read of a Parquet file comes through here."""
+
+import io
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.errors import DataError, StorageError
+from coltile.io.filesystem.ahead import Ahead, in_advance
+from coltile.io.filesystem.files import TAIL_BYTES, SourceFile, storage_errors
+
+_KEPT_TAILS = 64
+_SMALL_FILE_BYTES = 1 << 20
+
+
+class Ranges(ABC):
+    """An open file, for one thread. Only `read` and `read_into` can be called by several, which take turns."""
+
+    fetches: ClassVar[bool] = False
+    """Whether reads are requests, so that `expect` is worth the trouble."""
+
+    def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
+        self.source, self.ahead_bytes = source, ahead_bytes
+        self._reading, self._errors = threading.Lock(), storage_errors("read", source.location)
+
+    @abstractmethod
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """Announce all that will be read next: for each group of rows, a range for each column.
+
+        It is a hint, which replaces the one before. It pays if each column is read once, from front to back.
+        """
+
+    def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
+        """The bytes of some ranges, end to end, in a new array."""
+        if any(each.start < 0 or each.stop > self.source.size for each in ranges if each):
+            raise self.damage("it refers to bytes that it does not have")
+        data = pooled_bytes(sum(map(len, ranges)))
+        self.read_into(joined_runs(ranges), data.data)
+        return data
+
+    def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
+        """The caller has checked that the file has these bytes."""
+        with self._errors, self._reading:
+            for run in ranges:
+                if size := len(run):
+                    self._fill(run, out[:size])
+                    out = out[size:]
+
+    def damage(self, problem: str) -> DataError:
+        """The error for what is wrong with the file. If it has been rewritten, that is raised instead."""
+        self.source.check_unchanged()
+        return DataError(f"{self.source.location} is damaged: {problem}")
+
+    @abstractmethod
+    def handle(self) -> Any:
+        """The file as pyarrow takes it. It is closed with this object."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Refuse what has been read so far, unless it is of the file that was listed."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _fill(self, wanted: range, out: memoryview) -> None: ...
+
+
+def pooled_bytes(size: int) -> NDArray[np.uint8]:
+    """Unset bytes from Arrow's allocator. glibc returns such blocks at once, and every page then faults anew."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+@contextmanager
+def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = True) -> Iterator[Ranges]:
+    """`ahead_bytes` is what may be held of a remote file beside the results of `read`.
+
+    If `checked`, a file that has changed since it was listed is an error, at the latest when the block ends.
+    """
+    if source.content is not None:
+        yield _Fetched(source)
+        return
+    local = source.location.local
+    with closing(_Local(source) if local else _Remote(source, ahead_bytes, checked)) as ranges:
+        if checked and local:
+            ranges.check_unchanged()
+        try:
+            yield ranges
+        except DataError:
+            # A file that has been rewritten looks damaged.
+            source.check_unchanged()
+            raise
+        if checked:
+            ranges.check_unchanged()
+
+
+def fetched_ahead(sources: Sequence[SourceFile], room_bytes: int) -> Generator[SourceFile, None, None]:
+    """The files in turn, while the next ones are fetched: small ones whole, and of the others the footer."""
+    small_bytes = min(_SMALL_FILE_BYTES, room_bytes // 2)
+
+    def prepared(source: SourceFile) -> SourceFile:
+        if source.size > small_bytes:
+            _tail(source)
+            return source
+        content = source.location.fetch(range(source.size), source.size)
+        source.check_unchanged()
+        return source._replace(content=content)
+
+    return in_advance(prepared, [(source, min(source.size, small_bytes)) for source in sources], room_bytes)
+
+
+def joined_runs(ranges: Iterable[range]) -> list[range]:
+    """The same bytes in the same order, as the fewest ranges."""
+    runs: list[range] = []
+    for each in filter(None, ranges):
+        if runs and runs[-1].stop == each.start:
+            runs[-1] = range(runs[-1].start, each.stop)
+        else:
+            runs.append(each)
+    return runs
+
+
+class _Local(Ranges):
+    def __init__(self, source: SourceFile) -> None:
+        super().__init__(source)
+        with self._errors:
+            self._file = io.FileIO(source.location.path)
+        self._handle: pa.OSFile | None = None
+        self._checked_status: tuple[int, ...] = ()
+
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """The operating system reads ahead."""
+
+    def handle(self) -> Any:
+        if self._handle is None:
+            with self._errors:
+                self._handle = pa.OSFile(self.source.location.path)
+        return self._handle
+
+    def check_unchanged(self) -> None:
+        """The full check holds the GIL for longer, so it is made once for each status that the file has."""
+        with self._errors:
+            found = os.stat(self.source.location.path)
+        if (status := (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)) != self._checked_status:
+            self.source.check_unchanged()
+            self._checked_status = status
+
+    def close(self) -> None:
+        self._file.close()
+        if self._handle is not None:
+            self._handle.close()
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        self._file.seek(wanted.start)
+        while out:
+            if not (size := self._file.readinto(out)):
+                raise self.damage("it ends early")
+            out = out[size:]
+
+
+class _Fetched(Ranges):
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        """It is all here."""
+
+    def handle(self) -> Any:
+        return pa.BufferReader(self.source.content)
+
+    def check_unchanged(self) -> None:
+        """That was done when it arrived."""
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        out[:] = memoryview(self.source.content or b"")[wanted.start : wanted.stop]
+
+
+@lru_cache(maxsize=_KEPT_TAILS)
+def _tail(source: SourceFile) -> bytes:
+    """Spares each task a request for the footer. Every listing of a file has an entry of its own."""
+    return source.location.fetch(range(max(source.size - TAIL_BYTES, 0), source.size), source.size)
+
+
+class _Remote(Ranges):
+    fetches = True
+
+    def __init__(self, source: SourceFile, ahead_bytes: int, checked: bool) -> None:
+        super().__init__(source, ahead_bytes)
+        if source.size is None:
+            raise StorageError(f"the server of {source.location} does not tell its size: download it first")
+        self._ahead = Ahead(self._fetch, (), 0, threaded=False)
+        self._tail_start = max(source.size - TAIL_BYTES, 0)
+        self._check_first_read = checked
+        self._doubtful = True
+        """Whether bytes have arrived since the file was last found unchanged."""
+
+    def expect(self, groups: Iterable[Sequence[range]]) -> None:
+        self._ahead.close()
+        stop = self._tail_start
+        inside = ([range(max(each.start, 0), min(each.stop, stop)) for each in chunks] for chunks in groups)
+        self._ahead = Ahead(self._fetch, inside, self.ahead_bytes, self.source.location.concurrent)
+
+    def handle(self) -> Any:
+        return Handle(self)
+
+    def check_unchanged(self) -> None:
+        if self._doubtful:
+            self._doubtful = False
+            self.source.check_unchanged()
+
+    def close(self) -> None:
+        self._ahead.close()
+
+    def _fetch(self, wanted: range) -> bytes:
+        data = self.source.location.fetch(wanted, self.source.size)
+        self._doubtful = True
+        return data
+
+    def _fill(self, wanted: range, out: memoryview) -> None:
+        front = range(wanted.start, min(wanted.stop, self._tail_start))
+        rest = out
+        for run in self._ahead.read(front) if front else ():
+            rest[: len(run)] = run
+            rest = rest[len(run) :]
+        if rest:
+            stop = wanted.stop - self._tail_start
+            rest[:] = memoryview(_tail(self.source))[stop - len(rest) : stop]
+        if front and self._check_first_read:
+            # After the first bytes and not before them, so that one check can serve a task of one request.
+            self._check_first_read = False
+            self.check_unchanged()
+
+
+class Handle(io.RawIOBase):
+    """Ranges as a Python file. `ranges` can be replaced by another opening of the same file."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges, self._position = ranges, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.ranges.source.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        end = self.ranges.source.size
+        wanted = range(self._position, end if size < 0 else min(self._position + size, end))
+        self._position += len(wanted)
+        return self.ranges.read([wanted]).data

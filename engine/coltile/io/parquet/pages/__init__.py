@@ -1,0 +1,1 @@
+"""Read Parquet page by page, so that fitting and binning need not make rows."""

@@ -1,0 +1,1 @@
+"""The jobs that fit bins, extend them, and count their codes."""

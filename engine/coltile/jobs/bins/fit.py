@@ -1,0 +1,207 @@
+"""Fit bins."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from coltile.binning.fitting.chosen_edges import whole_range
+from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
+from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
+from coltile.errors.remedies import Remedy
+from coltile.io.parquet.paths import IrregularError
+from coltile.jobs.bins.label_room import LabelRoom
+from coltile.jobs.bins.ordering import in_order
+from coltile.jobs.runner import Runner
+from coltile.jobs.stores.ledger import Counts, pooled_counts
+from coltile.limits import MAX_ROWS
+from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.sink import MergingSink
+from coltile.plan.sources.source import ROW
+from coltile.types.bins import Bins, FeatureBins
+from coltile.types.dtypes import LABELS, is_ordered, kind_of, storage_dtype, value_type
+from coltile.types.lineage import Fitted
+from coltile.types.schema import Schema
+
+if TYPE_CHECKING:
+    from coltile.binning.fitting.sketching import Sketcher
+    from coltile.io.parquet.pages.stretches import Stretch
+
+_FORESEEN_SAMPLES = 2
+"""A table with fewer rows than this many samples gains nothing from a forecast."""
+_INDEXED_LABEL_BYTES = 4 * WORD_BYTES
+"""A span, and two slots."""
+_SLOT_BYTES = 4 * WORD_BYTES
+"""What a GPU's hash table takes for each number, at most."""
+_SAMPLE_LESS = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
+_NO_ROOM = LabelRoom(0, _SAMPLE_LESS)
+
+
+class _Result(NamedTuple):
+    feature: FeatureBins
+    crowded: bool
+    """Whether some labels were left without a code."""
+
+
+def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
+    plan, features, results = runner.plan, {}, _results(runner, sink)
+    for name in runner.names:
+        feature, crowded = results[name]
+        if name in edges:
+            feature = replace(feature, points=edges[name], values=None, extent=whole_range(edges[name].dtype))
+        if feature.categorical and (other or crowded):
+            feature = replace(feature, other=len(feature.points) + 1)
+        fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name))
+        features[name] = replace(feature, fitted=fitted)
+    # Neither the code for others nor a zero that is missing has a place in an order.
+    plain = {
+        n: each for n, each in features.items() if each.categorical and not (each.other or each.zero_as_missing)
+    }
+    return Bins(
+        features | in_order(runner, {n: each for n, each in plain.items() if is_ordered(plan.schema.types[n])})
+    )
+
+
+def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
+    """Where a second read is cheap, a forecast spares most of the sampling."""
+    source, sink = runner.plan.source, replace(sink, room=LabelRoom.of(runner, _SAMPLE_LESS))
+    is_near = not any(origin.fetched for origin in source.origins)
+    total_rows = source.length if is_near and source.length > _FORESEEN_SAMPLES * sink.sample_rows else 0
+    results = _joined(runner.merged(replace(sink, total_rows=total_rows)))
+    if missed := [name for name in runner.names if name not in results]:
+        results |= _joined(Runner(runner.plan, missed, runner.executor).merged(sink))
+    return results
+
+
+def _joined(blocks: Iterable[dict[str, _Result]]) -> dict[str, _Result]:
+    return {name: result for block in blocks for name, result in block.items()}
+
+
+@dataclass(frozen=True)
+class Fit(MergingSink):
+    name = "fit-bins"
+    advice = _SAMPLE_LESS
+    max_bins: Mapping[str, int]
+    """For the numeric features. The others are categorical."""
+    max_categories: int
+    zero_as_missing: bool
+    salt: int
+    sample_rows: int
+    total_rows: int = 0
+    """The source's, to sample its pages by an `ops.forecast`. Columns for which that fails have no result."""
+    room: LabelRoom = _NO_ROOM
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (ROW,)
+
+    def least_blocks(self, columns: int) -> int:
+        # One task turns a block's sample into edges. With a few blocks, it runs while the next is being read.
+        return max(min(columns // 16, 4), 1)
+
+    def task_length(self, block: Plan) -> int:
+        labelled = sum(kind_of(type) in LABELS for type in block.schema.types.values())
+        # Each task's result can have the text of a whole sample. Where that is much, a thread has just one.
+        is_long = labelled and block.cost().label_row_bytes > LONG_LABEL_BYTES * labelled
+        return MAX_ROWS if is_long else 4
+
+    def _rules(self, schema: Schema) -> dict[str, Rule]:
+        rules = {}
+        for name, type in schema.types.items():
+            categorical, limit = name not in self.max_bins, self.max_bins.get(name, self.max_categories)
+            zero_as_missing = self.zero_as_missing and kind_of(type) not in LABELS
+            rules[name] = Rule(value_type(type), categorical, limit, zero_as_missing, self.sample_rows)
+        return rules
+
+    def cost(self, block: Plan) -> Cost:
+        rows, rules = int(block.source.length * block.growth), self._rules(block.schema).values()
+        gathered = int(min(rows, HELD_SAMPLES * self.sample_rows))
+        sizes = [storage_dtype(rule.type).itemsize for rule in rules]
+        sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
+        waiting = min(rows - gathered, gathered)
+        table_bytes = sum(
+            min(rows, rule.limit) * _INDEXED_LABEL_BYTES
+            if rule.labelled
+            else table_slots(min(rows, rule.limit)) * size
+            for rule, size in zip(rules, sizes, strict=True)
+        )
+        held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
+        labelled = sum(rule.labelled for rule in rules)
+        text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
+        cost = Cost.of(
+            scratch("hashes, as made and halved", WORD_BYTES + HASH_BYTES),
+            scratch("the places and hashes of rows that may be sampled", 2 * (WORD_BYTES + HASH_BYTES)),
+            scratch("one column without its nulls, and without zeros", 2 * WORD_BYTES),
+            Buffer("output", "the sample and its hashes", "host", gathered * sample_row_bytes),
+            Buffer("output", "samples that wait to be merged", "host", waiting * sample_row_bytes),
+            Buffer("output", "hash tables of distinct values", "host", table_bytes),
+            Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
+            Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
+            Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES if labelled else 0),
+            copies=1,
+            gpu_only=(
+                *in_transfer(
+                    "a batch's distinct numbers",
+                    _SLOT_BYTES * sum(min(rows, each.limit) for each in rules if not each.labelled),
+                ),
+                *in_transfer("a batch's share of the sample", row_bytes=sample_row_bytes),
+            ),
+        )
+        return self.room.beside(cost, block, "the text of the sample and of the bins", 2 * text_bytes)
+
+    def consume(self, partition: Partition) -> dict[str, Sketch]:
+        if (stretches := partition.stretches()) is not None:
+            # pyarrow starts again on pages that the page reader does not understand.
+            with suppress(IrregularError):
+                return self._consume_pages(partition, stretches)
+        # It imports Numba.
+        from coltile.binning.fitting.sketching import Sketcher
+
+        sketcher = Sketcher(*self._setting(partition), 0)
+        for batch in partition.scan():
+            sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
+            del batch
+            self._check_labels(sketcher)
+        return sketcher.finish()
+
+    def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
+        from coltile.io.parquet.pages.sketching import PageSketcher
+
+        sketcher, row = PageSketcher(*self._setting(partition), self.total_rows), partition.span.start
+        for rows, bands, others in stretches:
+            sketcher.add_pages(bands, rows, others.columns(others.entries), row)
+            row += len(rows)
+            del others
+            self._check_labels(sketcher)
+        return sketcher.finish()
+
+    def _check_labels(self, sketcher: "Sketcher") -> None:
+        for name, labels in sketcher.labels.items():
+            self.room.check(name, labels.nbytes)
+
+    def _setting(self, partition: Partition) -> tuple[dict[str, Rule], int, int, Callable[[Counts], Counts]]:
+        pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
+        return self._rules(partition.schema), self.salt, len(partition.span), pooled
+
+    def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
+        return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
+
+    def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
+        usable = {name: sketch for name, sketch in result.items() if not self.total_rows or sketch.suffices}
+        for name, sketch in usable.items():
+            self.room.check(name, sketch.text_bytes)
+        return {name: _Result(*sketch.to_bins()) for name, sketch in usable.items()}
+
+
+def _text_bytes(block: Plan, rows: int) -> int:
+    """The labels of some rows, each held once, are no more than all the text that their origins have."""
+    text_bytes = rows * block.cost().label_row_bytes
+    for origin in block.source.origins:
+        if origin.text_bytes is not None and len(block.source.origins) == 1:
+            text_bytes -= max(rows * origin.cost().label_row_bytes - origin.text_bytes, 0)
+    return text_bytes

@@ -1,0 +1,117 @@
+"""Count rows and sum weights by code, and count what the bins fold away."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from coltile.binning.folding import folded_rows, probe_of
+from coltile.binning.histograms.counting import Cells, Tally, spans_of
+from coltile.binning.histograms.histogram import Histogram
+from coltile.jobs.runner import Runner
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.sink import FAN_IN, MergingSink
+from coltile.plan.steps.columns import Bin, Rename
+from coltile.plan.values import value_column
+from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema
+
+
+def histogram(runner: Runner, weights: Sequence[str]) -> Histogram:
+    plan, held = runner.unresolved, {}
+    for name in weights:
+        plan, held[name] = value_column(plan, name)
+    plan, probes = _probed(plan, runner.names)
+    names = [*runner.names, *map(_probe_name, probes)]
+    cells, labels = _tabulated(Runner(plan, names, runner.executor), tuple(held.values()))
+    schema = _with_folded(runner.unresolved.schema, probes, cells).select(runner.names)
+    own_cells = np.concatenate([cells[name] for name in runner.names])
+    return Histogram(schema, weights, own_cells, [name for name in weights if held[name] in labels])
+
+
+def audited(runner: Runner, ranges: bool = False) -> Runner:
+    """The same job, after a pass that counts what bins from other rows fold away of the values that it bins.
+
+    That decides what the codes can tell once the values are gone. Bins of ranges are looked at only if asked for.
+    """
+    plan, bins = runner.unresolved, runner.unresolved.schema.bins
+    probing, probes = _probed(plan, [n for n in runner.names if n in bins and (ranges or bins[n].lists_values)])
+    if not probes:
+        return runner
+    discrete = [name for name in probes if bins[name].values is not None]
+    cells, _ = _tabulated(Runner(probing, [*discrete, *map(_probe_name, probes)], runner.executor), ())
+    return Runner(replace(plan, schema=_with_folded(plan.schema, probes, cells)), runner.names, runner.executor)
+
+
+def _probe_name(name: str) -> str:
+    return f"\0probe of {name}"
+
+
+def _probed(plan: Plan, names: Iterable[str]) -> tuple[Plan, list[str]]:
+    """The plan with a probe's codes for those of some columns that can be counted and have not been, and which."""
+    probes = {}
+    for name in names:
+        lineage = plan.schema.lineage_of(name)
+        is_due = lineage.folded is None and lineage.raw_type is not None
+        if is_due and (probe := probe_of(plan.schema.bins[name], lineage.raw_type)) is not None:
+            probes[name] = probe
+    if probes:
+        hidden = {_probe_name(name): probe for name, probe in probes.items()}
+        plan = plan.then(Rename({_probe_name(name): raw_name(name) for name in probes}, 0))
+        plan = plan.then(Bin(hidden), plan.schema.binned(hidden))
+    return plan, list(probes)
+
+
+def _with_folded(schema: Schema, probed: Iterable[str], cells: Mapping[str, Cells]) -> Schema:
+    counts = {name: each[:, 0].astype(np.int64) for name, each in cells.items()}
+    folded = {name: folded_rows(schema.bins[name], counts[_probe_name(name)], counts.get(name)) for name in probed}
+    return schema.noting({name: replace(schema.lineage_of(name), folded=rows) for name, rows in folded.items()})
+
+
+def _tabulated(runner: Runner, weights: tuple[str, ...]) -> tuple[dict[str, Cells], set[str]]:
+    """The cells of each column, and the weights that are labels."""
+    blocks = runner.merged(_Tabulate(weights))
+    cells = np.concatenate([block.cells for block in blocks])
+    spans = spans_of([runner.plan.schema.bins[name].num_codes for name in runner.names])
+    return {name: cells[s.start : s.stop] for name, s in zip(runner.names, spans, strict=True)}, blocks[0].labels
+
+
+class _Tallied(NamedTuple):
+    cells: Cells
+    labels: set[str]
+    """As in `Tally`."""
+
+
+@dataclass(frozen=True)
+class _Tabulate(MergingSink):
+    name = "histogram"
+    weights: tuple[str, ...]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.weights
+
+    def cost(self, block: Plan) -> Cost:
+        codes = sum(feature.num_codes for feature in block.schema.bins.values())
+        cell_bytes = WORD_BYTES * codes * (1 + len(self.weights))
+        return Cost.of(
+            scratch("weights: decoded, as float64, and without nulls", 3 * WORD_BYTES * len(self.weights)),
+            Buffer("output", "the histogram", "device", cell_bytes),
+            Buffer("output", "the histograms that a merge takes in", "host", FAN_IN * cell_bytes),
+        )
+
+    def consume(self, partition: Partition) -> _Tallied:
+        tally = Tally(partition.schema.bins, self.weights, partition.backend)
+        for batch in partition.scan():
+            tally.add(batch.entries)
+            del batch
+        return _Tallied(tally.cells(), tally.labels)
+
+    def merge(self, results: Sequence[_Tallied]) -> _Tallied:
+        total = results[0].cells.copy()
+        for result in results[1:]:
+            total += result.cells
+        return _Tallied(total, set.intersection(*(result.labels for result in results)))

@@ -1,0 +1,134 @@
+"""Extend categorical bins by the categories that they lack."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from coltile.binning.applying import Binner
+from coltile.columns.arrow import decoded, host_array, host_values, used_labels
+from coltile.columns.column import Column
+from coltile.devices import Array
+from coltile.errors import DataError, LimitError
+from coltile.errors.remedies import Message, Remedy
+from coltile.expr.elementwise import nan_as_null
+from coltile.jobs.bins.label_room import LabelRoom
+from coltile.jobs.runner import Runner
+from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.partition import Partition
+from coltile.plan.plan import Plan
+from coltile.plan.sink import MergingSink
+from coltile.plan.steps.columns import Bin
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.scalars import equal_value, exact
+from coltile.types.spelling import texts
+
+_NEW_LABELS = 65_535
+"""How many one append may add to a column, or as many as it has if those are more."""
+LEAVE_MISSING = Remedy("new_categories", "missing", "leave them missing with new_categories='missing'")
+
+
+def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
+    """For the runner's columns, which are raw. New labels are sorted, so they get the same codes on any cluster."""
+    sink = _NewLabels(bins, LabelRoom.of(runner, LEAVE_MISSING))
+    found = {name: labels for block in runner.merged(sink) for name, labels in block.items()}
+    return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
+
+
+def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
+    """The labels in the type of the bins."""
+    if kind_of(feature.type) in LABELS:
+        try:
+            return labels.cast(feature.points.type)
+        except pa.ArrowInvalid as error:
+            raise DataError(f"column {name!r} has text for categories, and its new labels are not text") from error
+    values, dtype = host_values(labels), feature.points.dtype
+    if dtype.kind == "f" and values.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.setdiff1d(values.astype(dtype), feature.points)
+    stored = [equal_value(exact(value, labels.type), feature.type) for value in values.tolist()]
+    if None in stored:
+        (value,) = texts(labels.slice(stored.index(None), 1))
+        problem = f"column {name!r} has the new category {value}, and its categories are {feature.type}"
+        raise DataError(Message(f"{problem}: round it, or ", LEAVE_MISSING))
+    return np.array(stored, dtype)
+
+
+def _unseen(column: Column, codes: Array, feature: FeatureBins) -> pa.Array | None:
+    """The categories that the bins lack, some perhaps more than once."""
+    column = nan_as_null(decoded(column))
+    assert column.valid is not None
+    is_unseen = column.valid & (codes == 0)
+    (rows,) = (is_unseen & (column.values != 0) if feature.zero_as_missing else is_unseen).nonzero()
+    if not len(rows):
+        return None
+    lost = column.with_arrays([column.values[rows]])
+    if lost.labels is not None:
+        return used_labels(lost)[1]
+    values = np.unique(lost.backend.download(lost.values))
+    # Arrow has few kernels for float16, and tells the two zeros apart.
+    return (
+        host_array(values.astype(np.float64) + 0.0)
+        if values.dtype.kind == "f"
+        else host_array(values, type=lost.type)
+    )
+
+
+def _united(first: pa.Array, second: pa.Array) -> pa.Array:
+    """Their distinct items, sorted."""
+    if kind_of(first.type) not in LABELS:
+        return pc.unique(pa.concat_arrays([first, second])).sort()
+    # It imports Numba.
+    from coltile.binning.search.labels import LabelSet, taken
+
+    known = LabelSet(first.type, len(first))
+    for labels in (first, second):
+        known.add(labels)
+    return taken(known.labels, host_values(pc.sort_indices(known.labels)).astype(np.int64))
+
+
+@dataclass(frozen=True)
+class _NewLabels(MergingSink):
+    name = "new-labels"
+    bins: Mapping[str, FeatureBins]
+    room: LabelRoom
+
+    def _limit(self, name: str) -> int:
+        return max(_NEW_LABELS, len(self.bins[name].points))
+
+    def cost(self, block: Plan) -> Cost:
+        names, label_bytes = block.schema.names, block.cost().label_row_bytes + WORD_BYTES
+        held = min(max(map(self._limit, names)), block.source.length)
+        cost = Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
+            scratch("the rows with new labels, and those labels", 3 * WORD_BYTES),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES, HASHED_LABEL_BYTES),
+        )
+        return self.room.beside(cost, block, "new labels, in pieces and joined", 2 * held * label_bytes)
+
+    def consume(self, partition: Partition) -> dict[str, pa.Array]:
+        bins = {name: self.bins[name] for name in partition.schema.names}
+        binner = Binner(bins, partition.backend)
+        found: dict[str, pa.Array] = {}
+        for batch in partition.scan():
+            columns = batch.columns(bins)
+            codes = binner(columns)
+            new = {name: _unseen(columns[name], codes[name].values, bins[name]) for name in bins}
+            found = self.merge([found, {name: labels for name, labels in new.items() if labels is not None}])
+            del batch, columns, codes
+        return found
+
+    def merge(self, results: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
+        merged = dict(results[0])
+        for name, labels in (pair for result in results[1:] for pair in result.items()):
+            merged[name] = _united(merged.get(name, labels[:0]), labels)
+            self.room.check(name, 2 * merged[name].nbytes)
+            if len(merged[name]) > self._limit(name):
+                what = f"column {name!r} has more than {self._limit(name):,} new categories, "
+                raise LimitError(
+                    Message(what, "the limit for one append: append fewer rows at a time, or ", LEAVE_MISSING)
+                )
+        return merged

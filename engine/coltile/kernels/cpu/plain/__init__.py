@@ -1,1 +1,0 @@
-"""Every CPU kernel in plain Numba. Read these first: a form in `simd` gives the same answer sooner."""

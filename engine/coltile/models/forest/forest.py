@@ -1,0 +1,54 @@
+"""The trees of a model, with all else that it takes to get from codes to predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from coltile.devices import Array, Backend
+from coltile.devices.backend import Trees
+from coltile.models.forest.building import Tree, lay_out
+from coltile.models.forest.links import Link
+from coltile.types.bins import Bins
+
+_PREPARED_TREE_BYTES = 14 * 1024
+"""The most moves and exits of a crown."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forest:
+    """It is safe to use from several threads. Margins are the same to the bit on every device."""
+
+    features: tuple[str, ...]
+    """Those that some split uses."""
+    trees: Trees
+    base: NDArray[Any]
+    """Each output's margin before the first tree. Leaves are summed in its dtype."""
+    link: Link
+    _prepared: dict[Backend, tuple[Any, Array]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trees: Sequence[Tree], bins: Bins, base: NDArray[Any], link: Link) -> "Forest":
+        names = list(bins)
+        laid_out, used = lay_out(trees, [feature.num_codes for feature in bins.values()], base)
+        return cls(tuple(names[place] for place in used), laid_out, base, link)
+
+    @property
+    def nbytes(self) -> int:
+        """With what a backend prepares."""
+        return 2 * sum(array.nbytes for array in self.trees) + _PREPARED_TREE_BYTES * len(self.trees.outputs)
+
+    def scores(self, backend: Backend, columns: Sequence[Array], margin: bool, start: Array | None = None) -> Array:
+        """Outputs by rows, from the codes of `features`. `start` has a margin for each row, in place of `base`."""
+        if backend not in self._prepared:
+            base = backend.upload(self.base[:, None])
+            self._prepared[backend] = backend.prepare_trees(self.trees), base
+        prepared, base = self._prepared[backend]
+        margins = backend.xp.empty((len(base), len(columns[0])), base.dtype)
+        margins[:] = base if start is None else start
+        backend.add_leaves(prepared, columns, margins)
+        return margins if margin else self.link(backend, margins)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forest, (self.features, self.trees, self.base, self.link)

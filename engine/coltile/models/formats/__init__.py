@@ -1,0 +1,40 @@
+"""Read each trainer's saved model as a forest over codes, without the trainer's library.
+
+The trainers' own readers trust a model's sizes and indices, and a wrong one can end the process. So these readers
+check all that those rely on, also in a model that only its trainer can score.
+"""
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from coltile.errors import ColtileError, DataError
+from coltile.models.forest.building import Inexpressible
+from coltile.models.forest.forest import Forest
+from coltile.models.formats import catboost, lightgbm, xgboost
+from coltile.types.bins import Bins
+
+_READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
+
+
+def read_forest(trainer: str, text: str, bins: Bins, outputs: Container[int]) -> Forest | None:
+    """The forest of a model that was trained on codes, or None if only its trainer can score it.
+
+    `outputs` has the numbers of margins that it may give a row.
+    """
+    with reading_trees(trainer):
+        try:
+            return _READERS[trainer](text, bins, outputs)
+        except Inexpressible:
+            return None
+
+
+@contextmanager
+def reading_trees(trainer: str, action: str = "read") -> Iterator[None]:
+    """A damaged model can make a reader, ours or the trainer's, raise nearly anything."""
+    try:
+        yield
+    except (ColtileError, ImportError, MemoryError, OSError, Warning):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\nStack trace:")[0]
+        raise DataError(f"cannot {action} the trees of this {trainer} model: {cause[:500]}") from error

@@ -1,0 +1,121 @@
+"""LightGBM's text model as a forest. LightGBM sums leaves in float64."""
+
+import re
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
+from coltile.models.forest.forest import Forest
+from coltile.models.forest.links import Link, Shape
+from coltile.types.bins import Bins
+
+_OBJECTIVES: dict[Shape, str] = {
+    "identity": "regression regression_l1 huber fair quantile mape lambdarank rank_xendcg custom",
+    "sigmoid": "binary multiclassova cross_entropy",
+    "exp": "poisson gamma tweedie",
+    "softmax": "multiclass",
+    "softplus": "cross_entropy_lambda",
+}
+_SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names.split()}
+
+# The bits of a split's `decision_type`.
+_CATEGORICAL, _DEFAULT_LEFT, _MISSING = 0b0001, 0b0010, 0b1100
+_MISSING_IS_ZERO, _MISSING_IS_NAN = 0b0100, 0b1000
+
+_OF_SPLITS = (
+    "split_feature split_gain threshold decision_type left_child right_child "
+    "internal_value internal_weight internal_count"
+)
+_SECTION = re.compile(r"\d+\n(?:\w+=[-+.\w ]*\n){1,20}\n+", re.ASCII)
+_TAIL = re.compile(
+    r"\nfeature_importances:\n(?:.+=\d+\n)*"
+    r"(?:\nparameters:\n(?:\[\w+: .*\]\n)*\nend of parameters\n)?"
+    r"\npandas_categorical:.*\n"
+)
+
+Fields = dict[str, str]
+
+
+def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
+    body, _, tail = text.partition("end of trees\n")
+    head, *sections = re.split(r"^Tree=", body, flags=re.MULTILINE)
+    is_laid_out = _TAIL.fullmatch(tail) and all(map(_SECTION.fullmatch, sections))
+    require(is_laid_out and "\0" not in text and "\r" not in text, "it is not laid out as a model is")
+    header = _fields(head)
+    outputs = int(header["num_tree_per_iteration"])
+    checked_outputs(outputs, allowed, range(min(len(sections), outputs)))
+    require(len(sections) % outputs == 0, "its last round lacks trees")
+    require(int(header["max_feature_idx"]) == len(bins) - 1, "it has other features")
+    name, *words = header.get("objective", "custom").split()
+    options = dict(word.partition(":")[::2] for word in words)
+    require(int(header["num_class"]) == int(options.get("num_class", outputs)) == outputs, "it has other classes")
+    trees = [_tree(_fields(section), place % outputs) for place, section in enumerate(sections)]
+    shape = _SHAPES.get(name, "identity")
+    if shape == "identity" and "sqrt" in options:
+        shape = "signed square"
+    rounds = max(len(trees) // outputs, 1) if "average_output" in header else 1
+    forest = Forest.of(trees, bins, np.zeros(outputs), Link(shape, rounds, float(options.get("sigmoid", 1))))
+    if name not in _SHAPES:
+        raise Inexpressible("its objective is unknown")
+    return forest
+
+
+def _fields(section: str) -> Fields:
+    return dict(line.partition("=")[::2] for line in section.split("\n"))
+
+
+def _numbers(fields: Fields, name: str, dtype: type) -> NDArray[Any]:
+    return np.array(fields.get(name, "").split(), dtype)
+
+
+def _tree(fields: Fields, output: int) -> Tree:
+    """LightGBM numbers splits and leaves apart. Here the leaves follow the splits."""
+    leaves, kinds = _numbers(fields, "leaf_value", np.float64), _numbers(fields, "decision_type", np.int32)
+    thresholds, categorical = _numbers(fields, "threshold", np.float64), kinds & _CATEGORICAL > 0
+    _check_tree(fields, len(leaves))
+    require((kinds[~categorical] & _MISSING != _MISSING_IS_ZERO).all(), "it takes zero for missing")
+    # A split that has no side for NaN reads it as 0, and a split by category sends it right.
+    missing_left = np.where(kinds & _MISSING == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT > 0, thresholds >= 0)
+
+    def with_leaves(values: NDArray[Any], filler: int = 0) -> NDArray[Any]:
+        return np.concatenate([values, np.full(len(leaves), filler, values.dtype)])
+
+    def children(name: str) -> NDArray[Any]:
+        child = _numbers(fields, name, np.int32)
+        return with_leaves(np.where(child < 0, len(kinds) + ~child, child), LEAF)
+
+    words, bounds = _numbers(fields, "cat_threshold", np.uint32), _numbers(fields, "cat_boundaries", np.int64)
+    require(len(bounds) == int(fields["num_cat"]) + bool(len(bounds)), "the sets of a tree are miscounted")
+    require(
+        (np.diff(bounds, prepend=0) >= 0).all() and bounds.max(initial=0) == len(words), "a set is out of range"
+    )
+    subsets = {}
+    for node in np.flatnonzero(categorical).tolist():
+        require(0 <= thresholds[node] < len(bounds) - 1, "a split lacks categories")
+        start, stop = bounds[int(thresholds[node]) :][:2]
+        bits = np.unpackbits(words[start:stop].view(np.uint8), bitorder="little")
+        subsets[node] = np.flatnonzero(bits) + 1, True
+    return Tree(
+        left=children("left_child"),
+        right=children("right_child"),
+        feature=with_leaves(_numbers(fields, "split_feature", np.int32)),
+        # A row goes left if its code less one is at most the threshold.
+        last_left=with_leaves(np.floor(thresholds) + 1),
+        missing_left=with_leaves(missing_left & ~categorical),
+        values=np.concatenate([np.zeros(len(kinds)), leaves])[:, None],
+        subsets=subsets,
+        output=output,
+    )
+
+
+def _check_tree(fields: Fields, leaves: int) -> None:
+    require(int(fields["num_leaves"]) == leaves and fields.get("is_linear", "0") == "0", "a tree has other leaves")
+    counts = dict.fromkeys(_OF_SPLITS.split(), leaves - 1) | {"leaf_count": leaves, "leaf_weight": leaves}
+    for name, count in counts.items():
+        # LightGBM reads no more of a tree that has no split.
+        require(leaves == 1 or len(fields[name].split()) == count, f"the {name} of a tree is miscounted")
+    children = np.sort([*_numbers(fields, "left_child", np.int32), *_numbers(fields, "right_child", np.int32)])
+    require(leaves == 1 or children.tolist() == [*range(-leaves, 0), *range(1, leaves - 1)], "a tree lacks nodes")

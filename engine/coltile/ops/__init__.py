@@ -1,1 +1,0 @@
-"""Functions over columns, each written once for both backends. Callers hold `backend.activate()`."""

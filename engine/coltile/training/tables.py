@@ -1,0 +1,129 @@
+"""Bin a table that is in this process, without a job."""
+
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from coltile.binning.applying import Binner
+from coltile.columns.batch import Batch
+from coltile.columns.making import batch_from_arrow
+from coltile.devices import backend_for
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.expr import bind, col
+from coltile.io.arrow_inputs import frame_to_arrow, with_named_index
+from coltile.io.decimals import reaches_of, settle
+from coltile.plan.steps.marking import MarkCodes
+from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
+from coltile.table.export import noted_codes, noted_values
+from coltile.training.targets import check_numbers
+from coltile.types.bins import Bins
+from coltile.types.dtypes import arrow_type, kind_of
+from coltile.types.schema import Schema, flat_types, require
+
+_BATCH_ROWS = 1 << 16
+SAY_WHICH = "pass binned=True if all features are codes, or binned=False if all are values"
+BIN_FIRST = "if it holds codes, pass the Dataset that they came from; if values, call bin(bins) first"
+
+
+def check_raw(schema: Schema, bins: Bins, is_sure: bool, remedy: str) -> None:
+    """Refuse features that are not binned, but would be misread as values.
+
+    Codes that have left coltile may be known only by their type, which is passed over if the caller `is_sure`.
+    """
+    for name in (name for name in bins if name in schema.types and name not in schema.bins):
+        if schema.lineage_of(name).from_codes:
+            raise ColumnTypeError(
+                f"column {name!r} holds codes or was computed from some, which would be taken for values: "
+                "leave out the call of codes(), or give predict() plain codes with binned=True"
+            )
+        if not is_sure and bins[name].has_type_of_codes(schema.types[name]):
+            raise ArgumentError(f"feature {name!r} has the type of its codes, and not that of its values: {remedy}")
+    schema.unbinned(bins)
+
+
+def check_codes(schema: Schema, bins: Bins, values: Collection[str] = ()) -> None:
+    """Refuse features that are not binned, and are likelier to be values. `values` are known to be some."""
+    for name, feature in bins.items():
+        type = schema.type_of(name)
+        if name in schema.bins or schema.lineage_of(name).from_codes:
+            continue
+        if name in values or (kind_of(feature.type) == "int" and type != arrow_type(feature.dtype)):
+            raise ArgumentError(
+                f"with binned=True, column {name!r} must hold codes, as {feature.dtype}, and it seems to hold "
+                "values: leave out binned=True, or take the table from codes()"
+            )
+
+
+def schema_of(data: Any) -> Schema | None:
+    """That of a Dataset or a ColumnStore, which know which of their columns hold codes. None for anything else."""
+    if isinstance(data, ColumnStore):
+        return held_schema(data)
+    # There can be no Dataset before its module is imported, and that brings Dask.
+    module = sys.modules.get("coltile.dataset")
+    return module.query_of(data).schema if isinstance(data, getattr(module, "Dataset", ())) and module else None
+
+
+def check_scorable(
+    schema: Schema, bins: Bins, offsets: Sequence[str], binned: bool | None, remedy: str = SAY_WHICH
+) -> None:
+    """The features that are not binned are raw values, or with `binned` codes."""
+    if binned:
+        check_codes(schema, bins)
+    else:
+        check_raw(schema, bins, binned is not None, remedy)
+    for name in offsets:
+        check_numbers("offset", name, bind(col(name), schema).type)
+
+
+def store_codes(store: ColumnStore, bins: Bins, binned: bool | None, offsets: Sequence[str]) -> Batch:
+    """The codes of a store's features, and the values of its offsets."""
+    batch, schema = batch_of(store), held_schema(store)
+    with batch.backend.activate():
+        values = {name: bind(col(name), schema).compute(batch) for name in offsets}
+        if binned:
+            marking = MarkCodes({name: feature for name, feature in bins.items() if name not in schema.bins})
+            store = ColumnStore(marking.marked(batch), schema.binned(marking.bins))
+    return codes_of(store, bins).adding(values)
+
+
+def table_codes(
+    data: Any, bins: Bins, binner: Binner, binned: bool | None, offsets: Sequence[str]
+) -> Iterator[Batch]:
+    """The codes of a table's features on the host, and its offsets. With `binned`, it holds codes already."""
+    table, cpu = table_columns(data, [*bins, *offsets]), backend_for("cpu")
+    settle(types := flat_types(table.schema, "the table"), reaches_of(table))
+    schema = Schema(types, lineage=noted_codes(table.schema))
+    if binned:
+        check_codes(schema, bins, noted_values(table.schema))
+    else:
+        check_raw(schema, bins, binned is not None, SAY_WHICH)
+    for records in table.to_batches(_BATCH_ROWS):
+        batch = batch_from_arrow(records, types, cpu, "the table")
+        yield MarkCodes(bins).marked(batch) if binned else batch.adding(binner(batch.columns(bins)), bins)
+
+
+def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
+    """Some columns of anything that Arrow can read, in this order."""
+    if not hasattr(data, "__arrow_c_stream__"):
+        kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
+        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table, a pandas frame or dicts, not {kind}")
+    is_frame = "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+    try:
+        if is_frame:
+            data = with_named_index(data)
+            # Other columns may hold objects that Arrow cannot.
+            table = frame_to_arrow(data.loc[:, data.columns.map(str).isin(names)])
+        else:
+            table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
+    types = flat_types(table.schema, "the table")
+    known = dict.fromkeys(map(str, data.columns)) if is_frame else types
+    for name in names:
+        require(name, known)
+    # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
+    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in names]
+    fields = [table.field(name).with_type(column.type) for name, column in zip(names, columns, strict=True)]
+    return pa.table(columns, pa.schema(fields))

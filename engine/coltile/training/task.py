@@ -1,0 +1,123 @@
+"""Check all that a training is given before any container is built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from coltile.dataset import Dataset, query_of
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.training.classes import Objective, check_count, found_classes
+from coltile.training.inputs import Inputs
+from coltile.training.model_file import Trained
+from coltile.training.queries import refuse_split_queries
+from coltile.training.survey import Reading, Rows, survey
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.scalars import comparable
+
+TRAINING_SET = "the training set"
+
+
+def evaluation_set(name: str) -> str:
+    return f"evaluation set {name!r}"
+
+
+class Outcome(NamedTuple):
+    trained: Trained
+    history: dict[str, Any]
+    """By evaluation set and metric, the value after each round."""
+
+
+@dataclass(frozen=True)
+class Task:
+    inputs: Inputs
+    """With the classes, if there are any."""
+    train: Rows
+    evals: Mapping[str, Rows]
+    outputs: int
+
+    @property
+    def sets(self) -> list[Rows]:
+        return [self.train, *self.evals.values()]
+
+    def readings(self) -> tuple[Reading, dict[str, Reading]]:
+        """For a training in this process."""
+        return self.train.reading(), {name: rows.reading() for name, rows in self.evals.items()}
+
+
+def prepare(
+    inputs: Inputs, objective: Objective, ds: Dataset, evals: Mapping[str, Dataset], earlier: Trained | None = None
+) -> Task:
+    """Check the schemas, and then survey each set. `earlier` is a model that the training continues."""
+    check_objective(inputs, objective)
+    inputs = replace(inputs, bounds=objective.bounds)
+    ds = inputs.select(ds, TRAINING_SET)
+    evals = {name: inputs.select(each, evaluation_set(name)) for name, each in evals.items()}
+    if earlier is not None:
+        inputs = replace(inputs, classes=earlier.classes if objective.classifies else None)
+    label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
+    if kind_of(type) in LABELS and not objective.classifies:
+        raise ColumnTypeError(
+            f"the label {label!r} has type {type}, but objective={objective.name!r} needs numbers: "
+            "choose a binary or multiclass one, or make numbers with with_columns()"
+        )
+    find_classes = objective.classifies and len(inputs.labels) == 1 and inputs.classes is None
+    train = survey_set(ds, inputs, TRAINING_SET, find_classes)
+    if train.labels is not None:
+        inputs = replace(inputs, classes=found_classes(objective, label, type, train.labels))
+    outputs = checked_outputs(inputs, objective)
+    surveyed = {name: survey_set(each, inputs, evaluation_set(name)) for name, each in evals.items()}
+    for name, rows in surveyed.items():
+        refuse_split_queries(train.queries, rows.queries, inputs.group, evaluation_set(name))
+    return Task(inputs, train, surveyed, outputs)
+
+
+def survey_set(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
+    """Like `survey`, but a label of another kind than the classes is refused first."""
+    label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
+    if inputs.classes is not None and not comparable(type, inputs.classes.type):
+        raise ColumnTypeError(
+            f"in {what}, the label {label!r} has type {type}, but the classes {inputs.classes.type}"
+        )
+    return survey(ds, inputs, what, find_classes)
+
+
+def check_objective(inputs: Inputs, objective: Objective) -> None:
+    if objective.kind == "ranking" and inputs.group is None:
+        raise ArgumentError(
+            f"objective={objective.name!r} cannot be used without groups, as all rows would be one query: "
+            "name the column of queries as group="
+        )
+    if len(inputs.labels) > 1 and objective.kind in ("multiclass", "ranking"):
+        raise ArgumentError(f"objective={objective.name!r} takes one label, not {len(inputs.labels)}")
+    if objective.bounds and len(inputs.labels) != 2:
+        raise ArgumentError(
+            f"objective={objective.name!r} takes label=[lower, upper]: the same time where the event was seen, "
+            "and an infinite upper one where it has not come yet"
+        )
+
+
+def checked_outputs(inputs: Inputs, objective: Objective) -> int:
+    """How many margins a row has. Each needs an offset of its own, and the classes must suit the objective."""
+    outputs = 1 if objective.bounds else objective.num_class or len(inputs.labels)
+    if inputs.classes is not None and objective.classifies:
+        check_count(objective, inputs.labels[0], inputs.classes)
+        outputs = len(inputs.classes.points) if objective.kind == "multiclass" else 1
+    if inputs.offsets and len(inputs.offsets) != outputs:
+        raise ArgumentError(
+            f"offset must name a column for each of the model's {outputs} outputs, not {list(inputs.offsets)}"
+        )
+    return outputs
+
+
+def check_continues(option: str, earlier: Trained | None, inputs: Inputs) -> Trained:
+    """`earlier` is None for something that is no Model of the trainer."""
+    wanted = f"{option} must be a Model with the same features and bins"
+    if earlier is None:
+        raise ArgumentError(f"{wanted}, from this trainer: pass what train() or load_model() returned")
+    if list(earlier.bins) != list(inputs.bins):
+        raise ArgumentError(f"{wanted}, but it has other features or another order: pass features=list(model.bins)")
+    if changed := [name for name in earlier.bins if earlier.bins[name] != inputs.bins[name]]:
+        raise ArgumentError(f"{wanted}, but {changed[0]!r} has other bins: train on ds.bin(model.bins)")
+    if earlier.offsets != inputs.offsets:
+        raise ArgumentError(f"{option} was trained with offset={list(earlier.offsets) or None}: pass the same")
+    return earlier

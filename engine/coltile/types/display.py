@@ -1,0 +1,68 @@
+"""The text and HTML forms of coltile's objects. Users' names and labels stay text in both."""
+
+import html
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coltile.types.text import printable
+
+_SHOWN_ROWS = 30
+_BARS = " ▁▂▃▄▅▆▇█"
+
+
+class Summary(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Iterable[Sequence[object]]
+    """Only the first few are ever made."""
+    row_count: int
+
+
+def sparkline(counts: Any, width: int = 20) -> str:
+    """Counts as at most `width` bars, each the mean of some neighbours. Only a zero is left blank."""
+    if not len(counts):
+        return ""
+    means = np.array([run.mean() for run in np.array_split(counts, min(width, len(counts)))])
+    return "".join(_BARS[level] for level in np.ceil(8 * means / (means.max() or 1)).astype(int))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines whose cells stand in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+class Displayed:
+    """Gives a class both forms from one summary, which must start no job."""
+
+    def _summary(self) -> Summary:
+        raise NotImplementedError
+
+    def _table(self) -> tuple[str, list[list[str]], str]:
+        summary = self._summary()
+        rows = [list(map(printable, row)) for row in (summary.header, *islice(summary.rows, _SHOWN_ROWS))]
+        hidden = summary.row_count - _SHOWN_ROWS
+        return summary.title, rows, f"… and {hidden:,} more" if hidden > 0 else ""
+
+    def __repr__(self) -> str:
+        title, rows, more = self._table()
+        return "\n  ".join(filter(None, [title, *aligned(rows), more]))
+
+    def _repr_html_(self) -> str:
+        title, (header, *rows), more = self._table()
+
+        def line(tag: str, cells: Sequence[str]) -> str:
+            # The class keeps a notebook from setting text between dollar signs as mathematics.
+            opening = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align: left; white-space: pre">'
+            return "<tr>" + "".join(f"{opening}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        if more:
+            rows.append([more])
+        body = "".join(line("td", row) for row in rows)
+        return (
+            f"<div><strong>{html.escape(title)}</strong>"
+            f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table></div>"
+        )

@@ -1,0 +1,247 @@
+"""How CPU kernels come to be: compiled once, and in spite of a broken cache or a changed Numba."""
+
+import gc
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import coltile
+import tileplan
+from coltile.binning.histograms import simd as histogram
+from coltile.devices import internals, jit
+from coltile.devices.cpu import CpuBackend
+from coltile.errors import ColtileWarning
+from tests.data import release1
+from tests.support.kernels import python
+
+USE_EVERY_KERNEL = """
+import sys, numpy as np, pyarrow as pa, coltile as ct
+ds = ct.from_arrow(pa.table({"x": np.arange(5000.0) % 7}), device="cpu")
+ds = ds.with_columns(y=ct.col("x").rolling(2).sum())
+store = ds.bin(ds.fit_bins(sample_rows=100)).collect()
+tiles = store.take(np.arange(0, 5000, 2)).take([5, 3]).to_layout("col32").to_layout("row")
+print(tiles.data.tolist(), store.histogram()["x"].counts.sum(), "numba.np.arraymath" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_cached_kernels_run_without_the_compiler(tmp_path):
+    runs = [python("-c", USE_EVERY_KERNEL, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert runs == ["[4, 3, 7, 7] 5000 True", "[4, 3, 7, 7] 5000 False"]
+
+
+FIRST_JOB = """
+import numpy as np
+from coltile.devices import BinJob, backend_for
+backend, out = backend_for("cpu"), np.zeros(3, np.uint8)
+backend.bin([BinJob(np.arange(3.0), None, backend.prepare_search(np.ones(1)), False, out)])
+assert out.tolist() == [1, 2, 2]
+"""
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(enabled):
+    @jit.loop
+    def doubled(number: int) -> int:
+        return 2 * number
+
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert (doubled(4), gc.isenabled()) == (8, enabled)
+    finally:
+        gc.enable()
+
+
+def test_a_kernel_is_called_through_its_dispatcher_where_that_gives_no_entry():
+    assert internals.entry_of(abs, ())(-3) == 3
+
+
+def test_opening_the_backend_does_not_import_numba():
+    code = "import sys, coltile.devices as k; k.backend_for('cpu'); print('numba' in sys.modules)"
+    assert python("-c", code) == "False"
+
+
+@pytest.mark.slow
+def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    saved = python("-c", FIRST_JOB, **settings).count("data saved")
+    modules = sorted(file.name.partition(".")[0] for file in tmp_path.rglob("*.nbc"))
+    # Without AVX-512 a search needs a guide, which another kernel fills.
+    assert modules in (["binning"], ["binning", "guide"])
+    again = python("-c", FIRST_JOB, **settings)
+    assert (saved, again.count("data saved"), again.count("data loaded")) == (len(modules), 0, len(modules))
+
+
+@pytest.mark.slow
+def test_kernels_run_with_nowhere_to_cache_them():
+    # With no NUMBA_CACHE_DIR, this locator finds no folder.
+    python("-c", FIRST_JOB, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator", NUMBA_CACHE_DIR="")
+
+
+SCORE_RECORDS = """
+import sys, coltile as ct
+assert ct.__file__.startswith(sys.argv[2])
+records = [{"size": n, "count": n % 7, "day": None, "wood": "elm"} for n in range(12)]
+print(ct.load_model(sys.argv[1]).predict(records).tolist())
+"""
+
+
+@pytest.mark.slow
+def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code(tmp_path):
+    for package in coltile, tileplan:
+        folder = Path(package.__file__).parent
+        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+    arguments = "-B", "-c", SCORE_RECORDS, str(release1.FOLDER / "xgboost.model"), str(tmp_path)
+    settings = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    before = python(*arguments, **settings)
+    with (tmp_path / "coltile/devices/backend.py").open("a") as file:
+        file.write("FIRST, COUNT = COUNT, FIRST\n")
+    assert python(*arguments, **settings) == before
+
+
+# A cache that is out of order
+
+SMALL_JOB = """
+import numpy as np
+from coltile.devices import backend_for
+assert backend_for("cpu").apply("exp", np.zeros(2)).tolist() == [1, 1]
+"""
+
+
+def cache_traffic(folder, code=SMALL_JOB):
+    """How many kernels a new process saves, and how many it loads."""
+    log = python("-c", code, NUMBA_CACHE_DIR=str(folder), NUMBA_DEBUG_CACHE="1")
+    return log.count("data saved"), log.count("data loaded")
+
+
+@pytest.fixture(scope="module")
+def filled_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    assert cache_traffic(folder) == (1, 0)
+    return folder
+
+
+@pytest.fixture
+def cache(filled_cache, tmp_path):
+    return shutil.copytree(filled_cache, tmp_path / "kernels")
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "truncated": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suffix", "damage"), [("nbi", "empty"), ("nbc", "truncated"), ("nb?", "zeroed")])
+def test_damaged_cache_files_are_replaced(cache, suffix, damage):
+    for file in cache.rglob(f"*.{suffix}"):
+        file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    assert [cache_traffic(cache), cache_traffic(cache)] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.slow
+def test_kernels_run_with_an_index_that_can_be_neither_read_nor_replaced(cache):
+    # Permissions would not stop root.
+    (index,) = cache.rglob("*.nbi")
+    index.unlink()
+    index.mkdir()
+    assert cache_traffic(cache)[1] == 0
+
+
+FULL_DISK = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="uses a POSIX limit")
+@pytest.mark.parametrize("damaged", [False, True])
+def test_kernels_run_when_nothing_can_be_written(cache, damaged):
+    (index,) = cache.rglob("*.nbi")
+    if damaged:
+        index.write_bytes(b"")
+    else:
+        index.unlink()
+    assert cache_traffic(cache, FULL_DISK + SMALL_JOB) == (0, 0)
+
+
+# A Numba whose internals have changed
+
+CHANGES = {
+    "options": """
+from coltile.devices.cpu import internals
+internals.LEAN_OPTIONS = {"_renamed": False}
+""",
+    "cache": """
+from numba.core.caching import Cache
+load = Cache._load_overload
+del Cache._load_overload
+Cache.load_overload = lambda self, signature, context: context.refresh() or load(self, signature, context)
+""",
+    "library": """
+from numba.core.codegen import CPUCodeLibrary
+del CPUCodeLibrary.get_defined_functions
+""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
+    assert [cache_traffic(tmp_path, CHANGES[change] + SMALL_JOB) for _ in range(2)] == [(1, 0), (0, 1)]
+
+
+@pytest.mark.slow
+def test_a_kernel_is_cached_without_its_bitcode(tmp_path, filled_cache):
+    cache_traffic(tmp_path, CHANGES["library"] + SMALL_JOB)
+    (lean,), (whole,) = (folder.rglob("*.nbc") for folder in (filled_cache, tmp_path))
+    assert lean.stat().st_size < 0.9 * whole.stat().st_size
+
+
+NO_TARGET = """
+import warnings
+from coltile.devices.cpu import internals
+del internals.target
+warnings.showwarning = lambda message, *_: print(str(message).partition(",")[0])
+"""
+
+
+@pytest.mark.slow
+def test_plain_forms_take_over_when_all_internals_are_gone(tmp_path):
+    code = "".join([*CHANGES.values(), NO_TARGET, USE_EVERY_KERNEL])
+    *warned, answers = python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
+    families = ["binning", "gather", "layout", "histogram"]
+    assert set(warned) == {f"the {family} kernels run in their plain form" for family in families}
+    assert answers == "[4, 3, 7, 7] 5000 True"
+
+
+def test_a_vector_form_that_does_not_compile_counts_no_row_twice(monkeypatch):
+    working = histogram._kernel
+
+    @jit.kernel
+    def broken(item, count):
+        def add(columns_at):
+            return columns_at.no_such_attribute
+
+        return add
+
+    def only_for_bytes(item, count):
+        return working(item, count) if item is np.uint8 else broken(item, count)
+
+    monkeypatch.setattr(histogram, "_kernel", only_for_bytes)
+    backend, cells = CpuBackend(), np.zeros((2004, 1))
+    columns = [np.array([0, 1, 1], dtype) for dtype in ("uint32", "uint8", "uint16")]
+    spans = [range(4, 2004), range(2), range(2, 4)]
+    with pytest.warns(ColtileWarning, match="histogram kernels run in their plain form"):
+        backend.histogram(columns, spans, [], cells)
+    assert cells[:6, 0].tolist() == [1, 2] * 3
+    with warnings.catch_warnings(action="error"):
+        backend.histogram(columns, spans, [], cells)
+    assert cells[:6, 0].tolist() == [2, 4] * 3

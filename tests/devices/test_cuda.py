@@ -1,0 +1,351 @@
+"""What is particular to the CUDA backend: compiling, launching, staging, and opening a card."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from importlib.resources import files
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from coltile.devices import BinJob, backend_for
+from coltile.devices.cuda import CudaBackend, catalog, cupy_runtime, open_runtime
+from coltile.devices.cuda.parcels import Parcel
+from coltile.devices.cuda.runtime import BLOCK_THREADS
+from coltile.devices.cuda.staging import STAGING_BYTES, StagingRing
+from coltile.errors import DeviceError
+from coltile.types.layouts import ORDERS, Layout
+from tests.support import shim
+
+# Compiling
+
+
+@cache
+def compile_to_ptx(kernel, architecture):
+    if not os.environ.get("CI"):
+        pytest.importorskip("cuda.bindings.nvrtc")
+    from cuda.bindings import nvrtc
+
+    def text(get_size, get):
+        buffer = bytearray(get_size(program)[1])
+        get(program, buffer)
+        return buffer.decode().rstrip("\0")
+
+    # The options that CuPy adds. A real architecture runs the assembler as well.
+    options = [f"-arch={architecture}".encode(), b"-std=c++17", b"-ftz=true"]
+    _, program = nvrtc.nvrtcCreateProgram(kernel.source().encode(), kernel.file.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        assert (status, text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)) == (0, "")
+        return text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def name_of(kernel):
+    return "-".join([kernel.name, *(v.strip("'") for _, v in kernel.macros if isinstance(v, str))])
+
+
+def test_the_catalog_covers_every_source():
+    sources = {str(file.relative_to(files("coltile"))) for file in files("coltile").rglob("*.cu")}
+    assert sources == {"devices/cuda/common.cu", *(kernel.file for kernel in catalog.KERNELS)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("kernel", catalog.KERNELS, ids=name_of)
+def test_nvrtc_compiles(kernel, architecture):
+    ptx = compile_to_ptx(kernel, architecture)
+    assert f".entry {kernel.name}(" in ptx
+    assert ".ftz" not in ptx, "an instruction flushes subnormal floats"
+    assert ".local" not in ptx, "an array has left the registers"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [*catalog.BIN.values(), *catalog.LAYOUT.values()], ids=name_of)
+def test_wide_accesses_survive_the_compiler(kernel):
+    ptx = compile_to_ptx(kernel, "sm_90")
+    assert re.search(r"ld\.global\S*\.v[24]\.[ub]32", ptx)
+    assert re.search(r"st\.global\S*\.v4\.[ub]32", ptx)
+
+
+# Launching
+
+
+@pytest.fixture(params=["small blocks", "real blocks", pytest.param("gpu", marks=pytest.mark.gpu)])
+def runtime(request):
+    if request.param != "gpu":
+        shim.require_compiler()
+    opened = {
+        "small blocks": shim.ShimRuntime,
+        "real blocks": lambda: shim.ShimRuntime(block_threads=BLOCK_THREADS, max_blocks=2**31 - 1),
+        "gpu": lambda: open_runtime(0),
+    }[request.param]()
+    with opened.activate(), mock.patch.object(opened, "launch", wraps=opened.launch):
+        yield opened
+
+
+@pytest.fixture
+def cuda(runtime):
+    return CudaBackend(runtime)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def dirty(cuda, length, dtype):
+    return cuda.upload(np.full(length, 77, dtype))
+
+
+def test_bin_launches_once_for_each_value_type(cuda, runtime, rng):
+    rows = catalog.BIN_CHUNK_ROWS + 13
+    jobs, expected = [], []
+    for dtype in ("f4", "f8", "i2"):
+        # The largest tree goes on from shared to global memory.
+        for count, code_dtype in ((0, "u1"), (254, "u1"), (256, "u2"), (70_000, "u4")):
+            values, edges = (rng.normal(0, 5000, size).astype(dtype) for size in (rows, count))
+            edges.sort()
+            valid = rng.random(rows) < 0.9
+            search, out = cuda.prepare_search(edges), dirty(cuda, rows, code_dtype)
+            jobs.append(BinJob(cuda.upload(values), cuda.upload(valid), search, False, out))
+            expected.append(valid * (1 + np.searchsorted(edges, values, side="right")))
+    cuda.bin(jobs)
+    assert runtime.launch.call_count == 3
+    np.testing.assert_array_equal([cuda.download(job.out) for job in jobs], expected)
+
+
+def test_gather_launches_once(cuda, runtime, rng):
+    sources = [rng.integers(0, 2**63, 3000).astype(f"u{2 ** (c % 4)}") for c in range(70)]
+    rows = rng.integers(0, 3000, 4101)
+    outs = [dirty(cuda, len(rows), source.dtype) for source in sources]
+    cuda.gather([cuda.upload(source) for source in sources], cuda.upload(rows), outs)
+    assert runtime.launch.call_count == 1
+    for source, out in zip(sources, outs, strict=True):
+        np.testing.assert_array_equal(cuda.download(out), source[rows])
+
+
+def test_gather_reaches_past_four_billion_rows(cuda):
+    # On the host, pages that are never touched take no memory.
+    source, out = cuda.xp.zeros(2**32 + 9, np.uint8), dirty(cuda, 3, np.uint8)
+    source[2**32 + 8], source[2**31], source[8] = 1, 2, 3
+    cuda.gather([source], cuda.upload(np.array([2**32 + 8, 2**31, 8])), [out])
+    assert cuda.download(out).tolist() == [1, 2, 3]
+
+
+def laid_out(matrix, order, padding=0):
+    if order in ("row", "col"):
+        return matrix.ravel("C" if order == "row" else "F")
+    layout = Layout(order, *matrix.shape)
+    r, c = np.indices(matrix.shape)
+    k = c % 32
+    inside = {
+        "col32": 32 * r + k,
+        "col4_4r2_8c_cann": 256 * (r // 8) + 64 * (r % 8 // 2) + 8 * (k // 4) + 4 * (r % 2) + k % 4,
+        "col4_4r2_8c_cublas": 256 * (r // 8) + 128 * (r % 2) + 16 * (k // 4) + 4 * (r % 8 // 2) + k % 4,
+        "col32_2r_4r4": 1024 * (r // 32) + 256 * (r % 8 // 2) + 64 * (r % 32 // 8) + 32 * (r % 2) + k,
+    }[order]
+    flat = np.full(layout.size, padding, matrix.dtype)
+    flat[c // 32 * layout.ld + inside] = matrix
+    return flat
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+@pytest.mark.parametrize("shape", [(528, 36), (515, 35)], ids=["aligned lines", "ragged lines"])
+def test_layouts_launch_once(cuda, runtime, rng, shape, dtype):
+    matrix = rng.integers(0, 2**63, shape).astype(dtype)
+    columns = [cuda.upload(column) for column in matrix.T]
+    for source, target in zip(ORDERS, ORDERS[1:] + ORDERS[:1], strict=True):
+        layout = Layout(target, *shape)
+        packed, moved = (dirty(cuda, layout.size, dtype) for _ in range(2))
+        cuda.pack(columns, layout, packed)
+        cuda.relayout(cuda.upload(laid_out(matrix, source, 99)), Layout(source, *shape), layout, moved)
+        np.testing.assert_array_equal(cuda.download(packed), laid_out(matrix, target))
+        np.testing.assert_array_equal(cuda.download(moved), laid_out(matrix, target))
+    assert runtime.launch.call_count == 2 * len(ORDERS)
+
+
+def test_histogram_launches_once(cuda, runtime, rng):
+    rows = catalog.HISTOGRAM_CHUNK_ROWS + 13
+    # Shared memory holds many copies of the first span, one of the next, the third's counts, and no more.
+    spans = [range(3), range(3, 4099), range(5000, 13192), range(20_000, 90_000)]
+    columns = [rng.integers(0, len(span), rows).astype(np.min_scalar_type(len(span))) for span in spans]
+    weights = [rng.integers(-9, 9, rows).astype(float) for _ in range(2)]
+    expected = np.ones((90_000, 3))
+    cells = cuda.upload(expected)
+    cuda.histogram([*map(cuda.upload, columns)], spans, [*map(cuda.upload, weights)], cells)
+    for column, span in zip(columns, spans, strict=True):
+        for plane, weight in enumerate([None, *weights]):
+            expected[span.start : span.stop, plane] += np.bincount(column, weight, len(span))
+    assert runtime.launch.call_count == 1
+    np.testing.assert_array_equal(cuda.download(cells), expected)
+
+
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_rolling_at_the_windows_where_a_level_begins(cuda, rng, dilation):
+    values = rng.integers(-999, 999, 5003).astype(float)
+    totals = np.concatenate([values, np.zeros(1)]).reshape(-1, dilation).cumsum(axis=0).ravel()[:-1]
+    for window in (8, 15, 16, 23, 24, 135, 136, 199, 200, 1096, 1608, 10**30):
+        reach = min(window * dilation, len(values))
+        expected = totals - np.concatenate([np.zeros(reach), totals[:-reach]])
+        out = dirty(cuda, len(values), float)
+        cuda.rolling(cuda.upload(values), window, dilation, "sum", out)
+        np.testing.assert_array_equal(cuda.download(out), expected)
+
+
+def test_more_columns_than_a_second_grid_dimension_holds(backend, rng):
+    matrix = rng.integers(0, 256, (100_000, 2), dtype=np.uint8)
+    columns, outs = list(backend.upload(matrix)), dirty(backend, matrix.shape, np.uint8)
+    backend.gather(columns, backend.upload(np.array([1, 0])), list(outs))
+    packed = dirty(backend, matrix.size, np.uint8)
+    backend.pack(list(outs), Layout("row", 2, len(matrix)), packed)
+    np.testing.assert_array_equal(backend.download(packed), matrix.T[::-1].ravel())
+
+
+# Staging
+
+
+def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
+    queued = []
+
+    def start_copy(staged, target, offset):
+        # The slowest device there can be: it copies only when the host waits for it.
+        def synchronize():
+            target[offset : offset + len(staged)] = staged
+            queued.remove(synchronize)
+
+        queued.append(synchronize)
+        return SimpleNamespace(synchronize=synchronize)
+
+    ring = StagingRing(np.zeros(4096, np.uint8), start_copy)
+    sizes = [4096, *rng.integers(0, 700, 300), 20_000, *[1] * 100]
+    arrays = [rng.integers(0, 256, size, dtype=np.uint8) for size in sizes]
+    targets = [np.zeros_like(array) for array in arrays]
+    ring.send(Parcel.of(arrays[:1]), targets[0])
+    assert not targets[0].any()
+    for array, target in zip(arrays[1:], targets[1:], strict=True):
+        ring.send(Parcel.of([array]), target)
+    while queued:
+        queued[0]()
+    np.testing.assert_array_equal(np.concatenate(targets), np.concatenate(arrays))
+
+
+# Opening
+
+
+@pytest.fixture
+def fresh_probe():
+    cupy_runtime._probe.cache_clear()
+    yield
+    cupy_runtime._probe.cache_clear()
+
+
+def test_importing_the_backend_leaves_cupy_alone(tmp_path):
+    (tmp_path / "cupy.py").write_text("raise SystemExit('CuPy was imported')")
+    subprocess.run([sys.executable, "-c", "import coltile.devices.cuda"], cwd=tmp_path, check=True)
+
+
+def test_without_cupy_the_error_says_what_to_install(monkeypatch, fresh_probe):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(DeviceError, match=r'not installed.*pip install "\.\[cuda12\]".*"\.\[cuda13\]"'):
+        open_runtime(0)
+
+
+@pytest.mark.parametrize(
+    ("count", "compiler", "message"),
+    [
+        (RuntimeError("cudaErrorInsufficientDriver"), None, "working driver.*InsufficientDriver"),
+        (2, RuntimeError("no libnvrtc"), "no CUDA compiler.*pip install"),
+        (2, None, "no GPU cuda:2: this process sees 2"),
+    ],
+)
+def test_a_failed_probe_is_explained_and_not_repeated(monkeypatch, fresh_probe, count, compiler, message):
+    cupy = mock.Mock()
+    cupy.cuda.runtime.getDeviceCount.side_effect = [count]
+    cupy.cuda.nvrtc.getVersion.side_effect = [compiler]
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    for _ in range(2):
+        with pytest.raises(DeviceError, match=message):
+            open_runtime(2)
+
+
+# On a card
+
+
+@pytest.mark.gpu
+def test_any_array_goes_to_the_card_and_back():
+    gpu = backend_for("cuda")
+    assert gpu.memory_bytes() > 2**30
+    grid = np.arange(24).reshape(4, 6)
+    for array in (grid, grid.T, grid[:0], grid[1, ::2], grid > 7, grid.astype(">f4"), np.array(3)):
+        np.testing.assert_array_equal(gpu.download(gpu.upload(array)), array)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_uploads_from_threads_are_ordered_before_their_kernels(own_stream):
+    gpu = backend_for("cuda")
+
+    def work(seed):
+        host, outs = np.empty(STAGING_BYTES // 3, np.int64), []
+        with gpu.activate(), gpu.xp.cuda.Stream(null=not own_stream, non_blocking=own_stream):
+            for turn in range(8):
+                host[:] = 100 * seed + turn
+                outs.append(gpu.xp.empty(len(host), np.int64))
+                gpu.gather([gpu.upload(host)], gpu.xp.arange(len(host)), outs[-1:])
+            return all((gpu.download(out) == 100 * seed + turn).all() for turn, out in enumerate(outs))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("order", "number"), [("col32", 2), ("col4_4r2_8c_cublas", 3), ("col32_2r_4r4", 4)])
+def test_layouts_agree_with_cublaslt(rng, order, number):
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    pointer, byref, int64 = ctypes.c_void_p, ctypes.byref, ctypes.c_int64
+    float32, int8, order_attribute, row_order, not_supported = 0, 3, 1, 1, 15
+    gpu, cleanup = backend_for("cuda"), ExitStack()
+
+    def call(name, *args):
+        status = getattr(library, f"cublasLt{name}")(*args)
+        if status == not_supported:
+            pytest.skip(f"cuBLASLt does not support {order} on this card")
+        assert status == 0, name
+
+    def create(kind, *args):
+        handle = pointer()
+        call(f"{kind}Create", byref(handle), *args)
+        cleanup.callback(call, f"{kind}Destroy", handle)
+        return handle
+
+    def describe(layout, number):
+        handle = create("MatrixLayout", int8, int64(layout.rows), int64(layout.columns), int64(layout.ld))
+        call("MatrixLayoutSetAttribute", handle, order_attribute, byref(ctypes.c_int32(number)), int64(4))
+        return handle
+
+    # Whole tiles, since cuBLASLt promises nothing about padding.
+    source, target = Layout("row", 96, 64), Layout(order, 96, 64)
+    with gpu.activate(), cleanup:
+        data = gpu.upload(rng.integers(-128, 128, source.size, dtype=np.int8))
+        ours, theirs = (dirty(gpu, target.size, np.int8) for _ in range(2))
+        gpu.relayout(data, source, target, ours)
+        call(
+            "MatrixTransform",
+            *(create(""), create("MatrixTransformDesc", float32)),
+            *(byref(ctypes.c_float(1)), pointer(data.data.ptr), describe(source, row_order)),
+            *(byref(ctypes.c_float(0)), None, None),
+            *(pointer(theirs.data.ptr), describe(target, number)),
+            pointer(gpu.xp.cuda.get_current_stream().ptr),
+        )
+        np.testing.assert_array_equal(gpu.download(ours), gpu.download(theirs))
