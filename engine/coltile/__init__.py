@@ -18,11 +18,11 @@ if TYPE_CHECKING:
         from_arrow,
         from_dask,
         import_arrow,
+        import_csv,
         open_store,
         read_delta,
         read_parquet,
     )
-    from coltile.readers.csv import import_csv
     from coltile.table.column_store import ColumnStore
     from coltile.training.loading import load_model
     from coltile.types.bins import Bins
@@ -67,7 +67,7 @@ _HOMES = {
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_arrow": "readers",
-    "import_csv": "readers.csv",
+    "import_csv": "readers",
     "load_model": "training.loading",
     "open_store": "readers",
     "read_delta": "readers",

@@ -228,6 +228,18 @@ def test_an_append_takes_the_types_of_the_store(load):
     assert table.to_pydict() == {"a": [0.5, 2.0], "b": ["x", "007"], "c": [dt.date(2024, 1, 2), None]}
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("v;w\n1,125;7\n", [1.125, 7]), ("v;w\n1;3.000\n", [1, 3000]), ("v,w\n1,3.000\n", [1, 3000])],
+)
+def test_an_append_does_not_guess_the_decimal_mark(load, content, expected):
+    load("v;w\n1,5;1.500\n")
+    with pytest.raises(DataError, match="decimal=','"):
+        load(content, mode="append")
+    table = load(content, mode="append", decimal=",")
+    assert table.to_pydict() == {"v": [1.5, expected[0]], "w": [1500, expected[1]]}
+
+
 def test_an_append_takes_the_names_of_the_store(load):
     load("Amount,2024\n1,2\n")
     assert load("2024,amount\n4.0,3\n", mode="append").to_pydict() == {"Amount": [1, 3], "2024": [2, 4]}

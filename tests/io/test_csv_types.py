@@ -44,7 +44,7 @@ def load(tmp_path):
         ([2**53, "0.30000000000000004"], pa.float64(), [2**53, 0.1 + 0.2]),
         (["inf", "-Infinity", "1e-3", "1.5E+02", ".5"], pa.float64(), [math.inf, -math.inf, 0.001, 150, 0.5]),
         (["1,5", "2", "1,5E-02"], pa.float64(), [1.5, 2, 0.015]),
-        (["1.500", "2.250"], pa.float64(), [1.5, 2.25]),
+        (["1.500", "0.250"], pa.float64(), [1.5, 0.25]),
         (["0,125", "1,250"], pa.float64(), [0.125, 1.25]),
         (["1,234.50", "7"], pa.float64(), [1234.5, 7]),
         (["1.234,50", "-1.234.567"], pa.float64(), [1234.5, -1_234_567]),
@@ -121,8 +121,26 @@ def test_a_file_has_one_decimal_mark(load):
     assert load(["1.500", "2.000"], decimal=",").to_pylist() == [1500, 2000]
     assert load(["1.2", "1.10"], beside=["1,5", "2"]).to_pylist() == ["1.2", "1.10"]
     assert load(["1,2", "3,4"], beside=["1.5", "2"], written_with=",").to_pylist() == ["1,2", "3,4"]
-    with pytest.raises(DataError, match=r"'other' has decimal points.*decimal=','"):
-        load(["1,2", "3,4"], beside=["1.5", "2"], written_with="\t")
+    assert load(["54.818", "47.480"], written_with=",").to_pylist() == [54.818, 47.48]
+
+
+@pytest.mark.parametrize(
+    ("values", "beside", "separator", "with_point", "with_comma"),
+    [
+        (["1,846", "1,589"], None, ";", [1846, 1589], [1.846, 1.589]),
+        (["1,846", "7"], None, ",", [1846, 7], [1.846, 7]),
+        (["1.500", "2.250"], None, ";", [1.5, 2.25], [1500, 2250]),
+        (["1.500", "2.250"], ["101.102", "205.310.400"], "\t", [1.5, 2.25], [1500, 2250]),
+        (["1,2", "3,4"], ["1.5", "2"], "\t", ["1,2", "3,4"], [1.2, 3.4]),
+        (["1,2", "1"], ["54.818", "47.480"], ",", ["1,2", "1"], [1.2, 1]),
+        (["1,1", "1,10"], None, ",", ["1,1", "1,10"], [1.1, 1.1]),
+    ],
+)
+def test_a_decimal_mark_in_doubt_is_refused(load, values, beside, separator, with_point, with_comma):
+    with pytest.raises(DataError, match=rf"column 'x': '{values[0]}'.*decimal='\.' or decimal=','"):
+        load(values, beside, separator)
+    assert load(values, beside, separator, decimal=".").to_pylist() == with_point
+    assert load(values, beside, separator, decimal=",").to_pylist() == with_comma
 
 
 @pytest.mark.parametrize(
@@ -144,6 +162,7 @@ def test_a_file_has_one_decimal_mark(load):
         ["0x1F", "12"],
         ["12E345", "1"],
         ["(212)", "(415)"],
+        ["777", "101,102", "205,310,400"],
         ["$5", "€5"],
         ["5%", "0.5"],
         ["36 months", "60 months"],
@@ -175,6 +194,7 @@ def test_what_is_not_clearly_something_else_stays_text(load, values):
         ([f"{price} kg" for price in PRICES], "0.25 kg", {"types": {"x": "float64"}}, 299.25),
         ([price.zfill(8) for price in PRICES], "00000.25", {"types": {"x": "float64"}}, 299.25),
         ([*(f"${price}" for price in PRICES), "€5"], "'$' and '€'", None, None),
+        ([*(f"{n},500" for n in range(100, 300)), "200,300,400"], "lists", {"types": {"x": "int64"}}, 200_300_400),
         ([*DAYS, "soon"], "soon", {"null_values": ["soon"]}, None),
         ([f"{day:%a %b %d %H:%M:%S %Y}" for day in DAYS], "Mon Jan 15", None, None),
         ([f"{day} 10:00 EST" for day in DAYS], "10:00 EST", None, None),

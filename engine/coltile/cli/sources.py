@@ -15,8 +15,7 @@ from coltile.io.filesystem.finding import find_files
 from coltile.io.filesystem.names import CSV_NAME, PARQUET_NAME
 from coltile.io.filesystem.web import without_query
 from coltile.io.store.manifest import newest_generation
-from coltile.readers import open_store, read_delta, read_parquet
-from coltile.readers.csv import import_csv
+from coltile.readers import import_csv, open_store, read_delta, read_parquet
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 

@@ -11,8 +11,21 @@ import pyarrow.compute as pc
 
 from coltile.errors import ArgumentError, DataError
 from coltile.errors.remedies import Message, Remedy, argument
-from coltile.io.csv.dates import CLOCK, DATES, format_of, pattern_of
-from coltile.io.csv.spellings import READINGS, TEXT, Reading, Values, kind_of_text, number_of, shape_of
+from coltile.io.csv.spellings import (
+    CLOCK,
+    DATES,
+    READINGS,
+    TEXT,
+    Number,
+    Reading,
+    Values,
+    format_of,
+    kind_of_text,
+    number_of,
+    pattern_of,
+    shape_of,
+)
+from coltile.io.csv.text import UNIT_SEPARATOR
 from coltile.types.dtypes import NUMBERS, kind_of, value_type
 
 _SAMPLE_VALUES = 1000
@@ -21,6 +34,7 @@ _MANY, _FEW = 100, 10
 _WIDEST = {"number": [pa.float64(), pa.int64(), pa.string()], "time": [pa.time64("us")]}
 _WIDEST["instant"] = _WIDEST["other date"] = [pa.timestamp("us"), pa.timestamp("us", "UTC")]
 """The types to try on a column that is mostly of one kind, so that the value at fault is one that none takes."""
+_LIST = re.compile(r"999([.,]999)*")
 _ORDERS = {patterns: order for order, patterns in DATES.items()}
 
 
@@ -55,13 +69,20 @@ class Census:
         """For the files with one separator, under one decimal mark."""
         self._sample = pa.nulls(0, pa.string())
         """The first distinct values."""
-        self._units: set[str] = set()
+        self._numbers: dict[str, Number] = {}
+        """By shape, for as long as all its values may be numbers."""
+        self.marked: dict[tuple[str, str], str] = {}
+        """The first such number with a point, and with a comma, in the files with one separator."""
 
     @property
     def settled(self) -> bool:
         """Whether no later value can change the choice."""
         given_text = kind_of(self._candidates[0].type) == "text"
         return given_text or (len(self._sample) == _SAMPLE_VALUES and not any(self.fitting.values()))
+
+    @property
+    def is_given_whole(self) -> bool:
+        return kind_of(self._candidates[0].type) == "int"
 
     def add(self, strings: pa.Array, separator: str) -> None:
         if len(self._sample) < _SAMPLE_VALUES:
@@ -72,9 +93,26 @@ class Census:
             readings = self.fitting.get((separator, decimal), self._candidates)
             self.fitting[separator, decimal] = readings = [each for each in readings if each.fits(values, decimal)]
             if any(kind_of(each.type) in NUMBERS for each in readings):
-                self._units.update(number.unit for shape in values.shapes if (number := number_of(shape, decimal)))
+                self._numbers |= {shape: found for shape in values.shapes if (found := number_of(shape, decimal))}
+                for index, shape in enumerate(values.shapes):
+                    if mark := re.search(r"[.,](?=9)", shape):
+                        self.marked.setdefault((separator, mark[0]), values.example(index))
 
-    def _refusal(self, found: str, *remedy: str | Remedy) -> DataError:
+    @property
+    def are_lists(self) -> bool:
+        """Whether its numbers are like 101,102 and 205,310,400, with three digits in every first group."""
+        lengths = {len(shape) for shape in self._numbers} - {3}
+        return self._spec is None and len(lengths) > 1 and all(map(_LIST.fullmatch, self._numbers))
+
+    def _doubt(self) -> str | None:
+        """Why values that all read as numbers may be something else."""
+        units = {number.unit for number in self._numbers.values()}
+        # A price may lack its currency, but 0.5 beside 5% is in doubt.
+        if len(units := units if "%" in units else units - {""}) > 1:
+            return f"its numbers have different units, {' and '.join(map(repr, sorted(units)))}"
+        return f"{self._sample[0].as_py()!r} and the others may be lists" if self.are_lists else None
+
+    def refusal(self, found: str, *remedy: str | Remedy) -> DataError:
         as_text = Message("or " if remedy else "", Remedy("types", {self.name: "string"}), " to keep the text")
         return DataError(Message(f"cannot read column {self.name!r}: {found}. Pass ", *remedy, as_text))
 
@@ -88,11 +126,12 @@ class Census:
         if not given and all(re.fullmatch(r"\(\d+\)", text.as_py()) for text in self._sample):
             # These are as likely to be area codes or footnotes as debts.
             return TEXT
-        # A price may lack its currency, but 0.5 beside 5% is in doubt.
-        if fitting and len(units := self._units if "%" in self._units else self._units - {""}) > 1:
+        if fitting and (doubt := self._doubt()):
             if given or len(self._sample) >= _MANY:
-                raise self._refusal(f"its numbers have different units, {' and '.join(map(repr, sorted(units)))}")
-        elif fitting:
+                as_numbers = (Remedy("types", {self.name: "int64"}), " for numbers, ") if self.are_lists else ()
+                raise self.refusal(doubt, *as_numbers)
+            return TEXT
+        if fitting:
             return self._one_order(fitting) if fitting[0].patterns in _ORDERS else fitting[0]
         return self._nearest(min(decimals.values()))
 
@@ -130,10 +169,10 @@ class Census:
         for rival in rivals:
             if len(self._sample) == _SAMPLE_VALUES or (dates[rival] != dates[best]).any():
                 found = f"{example!r} may have the {_ORDERS[best.patterns]} or the {_ORDERS[rival.patterns]} first"
-                raise self._refusal(found, format(best), " or ", format(rival), ", ")
+                raise self.refusal(found, format(best), " or ", format(rival), ", ")
         if "%y" in format_of(example, best.patterns) and dates[best].max() >= np.datetime64("2030"):
             found = f"the year of {self._sample[dates[best].argmax()].as_py()!r} may be of either century"
-            raise self._refusal(found, format(best), " for the years 1969 to 2068, ")
+            raise self.refusal(found, format(best), " for the years 1969 to 2068, ")
         return best
 
     def misfit(self, value: str, shown: str, decimal: str, null_words: Collection[str]) -> DataError:
@@ -141,25 +180,33 @@ class Census:
         found = f"{value[:80]!r} in {shown} is " + (f"no {self._spec}" if self._spec else "unlike the other values")
         if kind_of_text(value) in ("instant", "other date"):
             found += ", by its spelling or time zone, or the calendar lacks it"
-            return self._refusal(found, "their format, as in ", Remedy("types", {self.name: "%d/%m/%Y"}), ", ")
+            return self.refusal(found, "their format, as in ", Remedy("types", {self.name: "%d/%m/%Y"}), ", ")
         if number_of(shape_of(value), decimal):
-            return self._refusal(found, Remedy("types", {self.name: "float64"}), " for plain numbers, ")
+            return self.refusal(found, Remedy("types", {self.name: "float64"}), " for plain numbers, ")
         if kind_of_text(value) == "number":
-            return self._refusal(found, Remedy("decimal", ".,".replace(decimal, "")), " if that is their mark, ")
-        return self._refusal(
+            return self.refusal(found, Remedy("decimal", ".,".replace(decimal, "")), " if that is their mark, ")
+        return self.refusal(
             found, Remedy("null_values", [*sorted(null_words), value[:80]]), " if that means missing, "
         )
 
 
 def decimal_mark(censuses: Collection[Census], separator: str) -> str:
-    """That of the files with this separator: the point, unless a column reads only with the comma."""
-    needing = {}
+    """That of the files with this separator: the one that some column needs. It is never guessed from 1,846."""
+    marked = {mark: list[Census]() for mark in (".", ",", ".,")}
     for census in censuses:
-        if len(marks := [mark for mark in ".," if census.fitting.get((separator, mark))]) == 1:
-            needing[marks[0]] = census.name
-    if len(needing) < 2:
-        return next(iter(needing), ".")
-    if separator not in (",", ";"):
-        found = f"column {needing['.']!r} has decimal points, and column {needing[',']!r} decimal commas. Pass "
-        raise DataError(Message(found, Remedy("decimal", "."), " or ", Remedy("decimal", ",")))
-    return "." if separator == "," else ","
+        marks = "".join(mark for mark in ".," if census.fitting.get((separator, mark)))
+        if marks and not census.are_lists and census.marked.keys() & {(separator, "."), (separator, ",")}:
+            marked[marks].append(census)
+    points, commas, either = marked.values()
+    if points and (separator == "," or not commas):
+        return "."
+    if commas and separator != "," and (separator == ";" or not points):
+        return ","
+    if separator in (",", UNIT_SEPARATOR):
+        # These files come with decimal points, but a comma in a number may also part the items of a list.
+        either = [census for census in either if (separator, ",") in census.marked or census.is_given_whole]
+    for census in commas or either:
+        example = census.marked.get((separator, ",")) or census.marked[separator, "."]
+        found = f"{example!r} depends on the decimal mark, which the file leaves in doubt"
+        raise census.refusal(found, Remedy("decimal", "."), " or ", Remedy("decimal", ","), ", ")
+    return "."

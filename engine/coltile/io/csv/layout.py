@@ -1,25 +1,77 @@
-"""Find a file's separator, quotes and header from its first records."""
+"""Find a file's separator, quotes and header from its first records, unless the options give them."""
 
 import logging
 import re
+import string
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
-from typing import TextIO
+from typing import Any, TextIO
 
-from coltile.errors import DataError
-from coltile.errors.remedies import Message, Remedy
-from coltile.io.csv.dialect import MAX_RECORD_LENGTH, UNIT_SEPARATOR, BrokenLine, Dialect, Record, count_lines
-from coltile.io.csv.options import CsvOptions
-from coltile.io.csv.spellings import kind_of_text, shape_of
-from coltile.io.csv.text import not_utf8, open_text
-from coltile.limits import MAX_COLUMNS, check_limit
+from coltile.errors import ArgumentError, DataError
+from coltile.errors.remedies import Message, Remedy, must_be
+from coltile.io.csv.spellings import NULL_WORDS, kind_of_text, shape_of
+from coltile.io.csv.text import (
+    MAX_RECORD_LENGTH,
+    UNIT_SEPARATOR,
+    BrokenLine,
+    Dialect,
+    Record,
+    count_lines,
+    not_utf8,
+    open_text,
+)
+from coltile.limits import MAX_COLUMNS, check_limit, whole_number
+
+_ONE_LINE = re.compile(r"[^\r\n]+")
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """The options of `import_csv`. None leaves one to be found."""
+
+    separator: str | None
+    quote: str | None
+    decimal: str | None
+    header: bool | None
+    skip_rows: int | None
+    encoding: str
+    null_values: tuple[str, ...] | None
+    types: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.separator is not None and not (
+            isinstance(self.separator, str) and _ONE_LINE.fullmatch(self.separator)
+        ):
+            raise ArgumentError(must_be("separator", "text such as ';'", self.separator))
+        if self.quote not in (None, "") and not self._is_mark(self.quote):
+            wanted = "one punctuation mark that is not in the separator, or '' for none"
+            raise ArgumentError(must_be("quote", wanted, self.quote))
+        if self.decimal not in (None, ".", ","):
+            raise ArgumentError(must_be("decimal", "'.' or ','", self.decimal))
+        if self.header is not None and not isinstance(self.header, bool):
+            raise ArgumentError(f"header must be True, False or None, not {self.header!r}")
+        if self.skip_rows is not None:
+            whole_number("skip_rows", self.skip_rows, 0)
+        if not all(isinstance(value, str) for value in self.null_values or ()):
+            raise ArgumentError(f"null_values must be strings, not {self.null_values!r}")
+        if not isinstance(self.types, Mapping):
+            raise ArgumentError(f"types must map column names to types, not {self.types!r}")
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError) as error:
+            raise ArgumentError(must_be("encoding", "a name such as 'cp1252'", self.encoding)) from error
+
+    def _is_mark(self, quote: object) -> bool:
+        return quote in list(string.punctuation) and str(quote) not in (self.separator or "")
+
 
 AROUND_NAMES = ' "\ufeff'
 """What a header that comes again may have gained, where files were joined."""
 _SEPARATORS = "\t,;|"
 _SAMPLE_RECORDS, _SAMPLE_FIELDS = range(8, 200), 10_000
+_MOST_NOTES = 30
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]* *[\r\n]', re.IGNORECASE)
 _IN_APOSTROPHES = re.compile(r"(^|[,;\t|]) *'([^']|'')*' *([,;\t|]|$)")
 _COMMA_IN_TEXT = re.compile(r"(?<!\d),|,(?!\d)")
@@ -95,10 +147,20 @@ def _find_dialect(text: str, shown: str, options: CsvOptions) -> tuple[Dialect, 
     best, *rivals = [each for each in misfits if misfits[each] == min(misfits.values())] or separators[-1:]
     if rivals and best == "," and not any(map(_COMMA_IN_TEXT.search, samples[rivals[0]][-1].fields)):
         best, *rivals = rivals
+    if not given and best == UNIT_SEPARATOR and _are_spaced_columns(samples[best]):
+        best, rivals = " ", [";"]
     if rivals and best != "\t":
         one, other = Remedy("separator", best), Remedy("separator", rivals[0])
-        raise DataError(Message(f"two separators split the lines of {shown} evenly. Pass ", one, " or ", other))
+        raise DataError(Message(f"two separators fit the lines of {shown}. Pass ", one, " or ", other))
     return Dialect(best, "" if quote in best else quote), samples[best]
+
+
+def _are_spaced_columns(records: Sequence[Record]) -> bool:
+    """Whether all lines have the same number of words, with a number among the last one's."""
+    lines = [record.fields[0] for record in records]
+    if len({len(line.split()) for line in lines}) != 1 or kind_of_text(lines[-1]) not in ("word", "number"):
+        return False
+    return len(words := lines[-1].split()) > 1 and "number" in map(kind_of_text, words)
 
 
 def _needs_backslash(file: TextIO, dialect: Dialect, start: int) -> bool:
@@ -142,6 +204,9 @@ class _Top:
         self._text, self._shown, self._options, self._width = text, shown, options, width
         notes = self._count_notes(records) if options.skip_rows is None else 0
         self.notes, self.first = records[:notes], records[notes]
+        # R quotes the names of its rows, and leaves their column out of the header.
+        if len(self.first.fields) == width - 1 and all(text[record.start] == '"' for record in records):
+            self.first.fields.insert(0, "")
         names = [field.strip(AROUND_NAMES) for field in self.first.fields]
         self.rows = [row for row in records[notes:] if [field.strip(AROUND_NAMES) for field in row.fields] != names]
 
@@ -178,7 +243,7 @@ class _Top:
             last_of_header = self.rows.pop(0)
         names, values = self._compare(self.first, self.rows)
         if (is_header := self._options.header) is None:
-            self._check_second_header()
+            self._check_later_headers()
             familiar = sum(field.casefold() in known for field in self.first.fields)
             is_header = 2 * familiar > len(known) or self._is_header(names, values)
         if self.notes and len(names) <= len(values):
@@ -189,9 +254,8 @@ class _Top:
             fields = self.first.fields
             return (fields if any(fields[self._width :]) else fields[: self._width]), last_of_header.end
         # The blank lines above the first value of a single column are nulls.
-        return None, 0 if self._width == 1 and not self._text[: self.first.start].strip(
-            '\r\n"'
-        ) else self.first.start
+        are_nulls = self._width == 1 and not self._text[: self.first.start].strip('\r\n"')
+        return None, 0 if are_nulls else self.first.start
 
     def _check_notes(self, above_header: bool) -> None:
         """Where no types show the header, lines are skipped only if they cannot be part of the table."""
@@ -204,17 +268,21 @@ class _Top:
             remedy = Message(as_note, " if it is a note, or else ", as_table, " or another ", Remedy("separator"))
             raise DataError(Message(found, remedy))
 
-    def _check_second_header(self) -> None:
-        if len(self.rows) < 2:
-            return
-        second, *below = self.rows
-        names, values = self._compare(second, below)
-        words = {name for name in names if not re.search(r"\d", name)}
-        alone = len(second.fields) == self._width and not any(words.intersection(row.fields) for row in below)
-        if words and alone and not values and (len(names) * len(below) > 3 or not all(second.fields)):
-            found = f"{self._line(second)} looks like units or a second header. Delete it, or pass "
-            as_names, as_row = Remedy("skip_rows", second.number), Remedy("header", True)
-            raise DataError(Message(found, as_names, " if it has the names, or ", as_row, " if it is a row"))
+    def _check_later_headers(self) -> None:
+        """Refuse a row that has only words above typed columns: units, or the header below notes of its width."""
+        for place, (above, row) in enumerate(pairwise([self.first, *self.rows[:-1][:_MOST_NOTES]])):
+            if place and set(map(kind_of_text, row.fields)) - {None, "word"}:
+                continue
+            names, values = self._compare(row, below := self.rows[place + 1 :])
+            words = {name for name in names if not re.search(r"\d", name)}
+            alone = len(row.fields) == self._width and not any(words.intersection(each.fields) for each in below)
+            # Further down, one word is more likely a value.
+            stands_out = not place or len(words) > 1 or above.end < row.start
+            is_telling = len(names) * len(below) > 3 or not all(row.fields) or above.end < row.start
+            if words and alone and stands_out and is_telling and not values:
+                found = f"{self._line(row)} looks like units or a second header. Delete it, or pass "
+                as_names, as_row = Remedy("skip_rows", row.number), Remedy("header", True)
+                raise DataError(Message(found, as_names, " if it has the names, or ", as_row, " if it is a row"))
 
     def _is_header(self, names: list[str], values: list[str]) -> bool:
         if len(names) > len(values):
@@ -227,10 +295,8 @@ class _Top:
                 return False
         else:
             columns = zip(self.first.fields, *(row.fields for row in self.rows), strict=False)
-            if (
-                2 * sum(bool(name) and shape_of(name) in map(shape_of, below) for name, *below in columns)
-                < self._width
-            ):
+            alike = sum(bool(name) and shape_of(name) in map(shape_of, below) for name, *below in columns)
+            if 2 * alike < self._width and (not self.rows or NULL_WORDS.isdisjoint(self.first.fields)):
                 return True
         found = f"{self._line(self.first)} may be the header or a row. Pass "
         split = Message(", or ", Remedy("separator"), " if it has several fields") if self._width == 1 else ""

@@ -5,7 +5,7 @@ one task, as bytes or as text such as "256MiB". `partition_rows` is an upper lim
 """
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow_inputs import frame_to_arrow, open_stream, with_named_index
+from coltile.io.csv import CsvTable
+from coltile.io.csv.layout import CsvOptions
 from coltile.io.decimals import settle, unseen_reaches
 from coltile.io.delta import snapshot
 from coltile.io.filesystem.files import Location, Options, PathLike
@@ -29,7 +31,7 @@ from coltile.io.parquet.hive import digit_keys
 from coltile.io.parquet.remarks import range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
-from coltile.io.store.publishing import Save
+from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.stores import copies
 from coltile.jobs.stores.compact import compact
 from coltile.jobs.stores.ingest import ingest
@@ -45,7 +47,7 @@ from coltile.table.column_store import ColumnStore
 from coltile.table.export import noted_codes
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.lineage import Lineage
-from coltile.types.schema import as_names, flat_types
+from coltile.types.schema import Schema, as_names, flat_types
 
 
 def read_parquet(
@@ -221,3 +223,61 @@ def from_dask(
     label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in LABELS}
     source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
     return Dataset(Query(Plan(source, shown_schema(types)), settings))
+
+
+def import_csv(
+    paths: PathLike | Iterable[PathLike],
+    dest: PathLike,
+    *,
+    separator: str | None = None,
+    quote: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str = "utf-8",
+    null_values: str | Iterable[str] | None = None,
+    types: Mapping[str, str | pa.DataType] | None = None,
+    mode: str = "create",
+    new_categories: str = "extend",
+    match: str | None = None,
+    by_position: bool = False,
+    drop: str | Iterable[str] = (),
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    storage_options: Options = None,
+) -> Dataset:
+    """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
+
+    The `separator`, `quote` ("" for none), `decimal`, `header` and `skip_rows` are found unless given. Each column
+    gets the type that fits all its values, and one that is ambiguous is refused. `types` maps a column's name to an
+    Arrow type, its name, or a date format such as "%d/%m/%Y". An empty field is null. So are `null_values`, or by
+    default the usual words such as NA in the columns that are not text. The work is done in this process. `mode`,
+    `new_categories`, `match` and `drop` are as for `save`.
+    """
+    settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
+    several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
+    nulls: Any = None if null_values is None else tuple(null_values) if several else (null_values,)
+    options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
+    check_options(mode, new_categories, match, drop := as_names(drop), by_position)
+    sources = find_files(paths, storage_options)
+    check_destination(location, mode)
+    kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
+    budget = open_executor(replace(settings, device="cpu", in_process=True)).resources.budget
+    with (
+        tempfile.TemporaryDirectory(prefix="coltile-") as scratch,
+        CsvTable(sources, options, kept, scratch, budget).stream() as rows,
+    ):
+        return import_arrow(
+            rows,
+            dest,
+            mode=mode,
+            new_categories=new_categories,
+            match=match,
+            by_position=by_position,
+            drop=drop,
+            device=device,
+            memory=memory,
+            partition_rows=partition_rows,
+            storage_options=storage_options,
+        )
