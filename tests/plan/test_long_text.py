@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 
 import duckdb
-import fastparquet
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -28,7 +27,9 @@ WRITERS = {
     ),
     "polars": lambda table, path: pl.from_arrow(table).write_parquet(path),
     "duckdb": lambda table, path: duckdb.connect().from_arrow(table).write_parquet(str(path)),
-    "fastparquet": lambda table, path: fastparquet.write(str(path), table.to_pandas().astype({"x": object})),
+    "fastparquet": lambda table, path: pytest.importorskip("fastparquet").write(
+        str(path), table.to_pandas().astype({"x": object})
+    ),
 }
 HELD = ["arrow", "persisted", "dask"]
 
