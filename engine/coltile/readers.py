@@ -18,10 +18,9 @@ from coltile.dataset import Dataset, opened_store, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
-from coltile.io.arrow_inputs import frame_to_arrow, open_stream, with_named_index
+from coltile.io.arrow_inputs import open_stream
 from coltile.io.csv import CsvTable
 from coltile.io.csv.layout import CsvOptions
-from coltile.io.decimals import settle, unseen_reaches
 from coltile.io.delta import snapshot
 from coltile.io.filesystem.files import Location, Options, PathLike
 from coltile.io.filesystem.finding import find_files
@@ -44,7 +43,9 @@ from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
+from coltile.table.decimals import settle, unseen_reaches
 from coltile.table.export import noted_codes
+from coltile.table.frames import frame_to_arrow, with_named_index
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema, as_names, flat_types

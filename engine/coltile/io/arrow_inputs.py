@@ -12,6 +12,7 @@ import pyarrow as pa
 from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
 from coltile.io.filesystem.files import Location, Options, storage_errors
 from coltile.io.parquet.remarks import range_array, range_indexes
+from coltile.table.frames import frame_to_arrow, with_named_index
 from coltile.types.schema import as_names
 
 _FILE_MAGIC, _PARQUET_MAGIC = b"ARROW1", b"PAR1"
@@ -23,24 +24,6 @@ class Stream(NamedTuple):
     schema: pa.Schema
     batches: Iterator[pa.RecordBatch]
     origin: str
-
-
-def frame_to_arrow(frame: Any) -> pa.Table:
-    """A pandas or cuDF frame's columns, without its index."""
-    if hasattr(type(frame), "to_arrow"):
-        return frame.to_arrow(preserve_index=False)
-    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
-
-
-def with_named_index(frame: Any) -> Any:
-    """A pandas or cuDF frame with the named levels of its index as its last columns, unless it has such columns."""
-    index, labels = frame.index, [str(label) for label in frame.columns]
-    names = [name for name in index.names if name is not None and str(name) not in labels]
-    if not names:
-        return frame
-    levels = {str(name): index.get_level_values(name) if index.nlevels > 1 else index for name in names}
-    # Under columns of several levels, a name would be filled up to a tuple.
-    return (frame.set_axis(labels, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)
 
 
 def _is(data: Any, module: str, *classes: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from coltile.errors import DataError
-from coltile.io.arrow_inputs import frame_to_arrow
-from coltile.io.decimals import Reach, reaches_of, settle
+from coltile.table.decimals import Reach, reaches_of, settle
+from coltile.table.frames import frame_to_arrow
 from coltile.types.dtypes import admit, common_type, kind_of, with_wide_index
 
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)

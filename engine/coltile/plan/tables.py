@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from coltile.io.arrow_inputs import whole_table
-from coltile.io.decimals import reaches_of, settle
 from coltile.io.parquet.remarks import UNNAMED_INDEX
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
+from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_codes
 from coltile.types.schema import Schema, as_names, flat_types
 

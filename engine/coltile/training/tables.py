@@ -12,11 +12,11 @@ from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
-from coltile.io.arrow_inputs import frame_to_arrow, with_named_index
-from coltile.io.decimals import reaches_of, settle
 from coltile.plan.steps.marking import MarkCodes
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
+from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_codes, noted_values
+from coltile.table.frames import frame_to_arrow, with_named_index
 from coltile.training.targets import check_numbers
 from coltile.types.bins import Bins
 from coltile.types.dtypes import arrow_type, kind_of

@@ -10,7 +10,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import DataError
-from coltile.io.decimals import Reach, is_wide
 from coltile.io.filesystem.files import Location, SourceFile
 from coltile.io.filesystem.ranges import open_ranges
 from coltile.io.parquet.file import ParquetFile
@@ -20,6 +19,7 @@ from coltile.io.parquet.opening import OpenFile, footer_range, read_errors
 from coltile.io.parquet.places import Leaf, Leaves, Located, Places, numbered
 from coltile.io.parquet.remarks import Remarks, range_indexes, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
+from coltile.table.decimals import Reach, is_wide
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import flat_types
 
