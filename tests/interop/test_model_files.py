@@ -42,6 +42,29 @@ def test_a_saved_model_gives_the_same_scores(name, tmp_path):
         assert trainer in type(model.booster).__module__
 
 
+@pytest.mark.parametrize("name", ["lightgbm-classes", "lightgbm-offset"])
+def test_a_built_in_model_needs_lightgbm_only_for_what_the_forest_cannot_do(name, tmp_path, monkeypatch):
+    path = model_files.write(tmp_path / "model", document_of(name) | {"trainer": "coltile"})
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lightgbm", None)
+        ct.load_model(path).save(path)
+        model = ct.load_model(path)
+        np.testing.assert_allclose(model.predict(ROWS), EXPECTED[name]["scores"], rtol=1e-6)
+    assert model_files.document_of(path)["trainer"] == "coltile"
+    lightgbm = pytest.importorskip("lightgbm")
+    margins = model.predict(ROWS, margin=True)
+    np.testing.assert_allclose(model.predict(ROWS, contribs=True).sum(axis=-1), margins, atol=1e-9)
+    assert type(model.booster) is lightgbm.Booster
+    if name == "lightgbm-classes":
+        np.testing.assert_allclose(model.booster.predict(model.booster_input(ROWS)), model.predict(ROWS))
+
+
+def test_a_model_of_an_unknown_trainer_asks_for_a_newer_release(tmp_path):
+    path = model_files.write(tmp_path / "model", document_of("lightgbm-offset") | {"trainer": "later"})
+    with pytest.raises(errors.DataError, match="'later', which needs a newer coltile"):
+        ct.load_model(path)
+
+
 SIZES = "model", "learner", "learner_model_param"
 
 

@@ -383,7 +383,7 @@ def test_the_model_file_is_as_documented_and_refuses_damage(trainer, tmp_path):
         "trainer_only",
     ]
     other = Trainer("xgboost" if trainer.name == "lightgbm" else "lightgbm")
-    with pytest.raises(errors.DataError, match=f"open it with coltile.interop.{trainer.name}"):
+    with pytest.raises(errors.DataError, match=f"a model of {trainer.name}: open it with coltile.load_model"):
         other.module.load(path)
     for content, message in [
         (good[:-9], "checksum"),

@@ -13,7 +13,7 @@ class Model(BaseModel):
 
     @cached_property
     def _own(self) -> Any:
-        return import_module(f"coltile.interop.{self._trained.trainer}").Model(self._trained)
+        return import_module(f"coltile.interop.{self._trained.format}").Model(self._trained)
 
     @property
     def booster(self) -> Any:

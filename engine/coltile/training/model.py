@@ -232,7 +232,7 @@ class BaseModel(Predictor):
 
 def checked_forest(trained: Trained) -> Forest | None:
     """None if only the trainer may score the model. Its trees are checked either way."""
-    forest = read_forest(trained.trainer, trained.text, trained.bins, trained.possible_outputs)
+    forest = read_forest(trained.format, trained.text, trained.bins, trained.possible_outputs)
     return None if trained.trainer_only else forest
 
 

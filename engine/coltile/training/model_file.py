@@ -1,4 +1,4 @@
-"""The file that holds a trained model with its bins. docs/training.md specifies it."""
+"""The file that holds a trained model with its bins. docs/format.md specifies it."""
 
 import hashlib
 import json
@@ -19,7 +19,8 @@ from coltile.types.schema import as_names
 
 VERSION = 2
 """Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
-TRAINERS = ("catboost", "lightgbm", "xgboost")
+FORMATS = {"catboost": "catboost", "coltile": "lightgbm", "lightgbm": "lightgbm", "xgboost": "xgboost"}
+"""For each trainer, the library in whose form its trees are kept."""
 _KINDS: dict[str, tuple[type, ...]] = {
     "trainer": (str,),
     "bins": (dict,),
@@ -55,6 +56,10 @@ class Trained:
     """
     trainer_only: bool = False
     """Whether the forest was found to disagree with the release of the trainer that made the model."""
+
+    @property
+    def format(self) -> str:
+        return FORMATS[self.trainer]
 
     @property
     def possible_outputs(self) -> Container[int]:
@@ -127,10 +132,10 @@ def read_model(path: str | os.PathLike[str], trainer: str | None = None) -> Trai
         trained = _trained_of(_ADDED | json.loads(body))
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise DataError(f"cannot read the model in {path}: {error!r}") from error
-    if trained.trainer not in TRAINERS:
+    if trained.trainer not in FORMATS:
         raise DataError(f"{path} is a model of {trained.trainer!r}, which needs a newer coltile")
     if trainer not in (None, trained.trainer):
-        raise DataError(f"{path} is a model of {trained.trainer}: open it with coltile.interop.{trained.trainer}")
+        raise DataError(f"{path} is a model of {trained.trainer}: open it with coltile.load_model()")
     return trained
 
 
