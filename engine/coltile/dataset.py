@@ -18,9 +18,8 @@ from coltile.columns.hashing import salt
 from coltile.columns.streams import rebatch, spelled_slices
 from coltile.errors import ArgumentError
 from coltile.expr import Expr
-from coltile.io.filesystem.files import Location, Options, PathLike
-from coltile.io.filesystem.names import warn_of_parquet_name, warn_of_store_name
-from coltile.io.parquet.folder import ParquetFolder
+from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_parquet_name, warn_of_store_name
+from coltile.io.parquet.writing import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs import hold

@@ -18,16 +18,13 @@ from coltile.dataset import Dataset, opened_store, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.errors.remedies import must_be
-from coltile.io.arrow_inputs import open_stream
+from coltile.io.arrow import open_stream, seen_in, seen_types
 from coltile.io.csv import CsvTable
 from coltile.io.csv.layout import CsvOptions
 from coltile.io.delta import snapshot
-from coltile.io.filesystem.files import Location, Options, PathLike
+from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_store_name
 from coltile.io.filesystem.finding import find_files
-from coltile.io.filesystem.names import warn_of_store_name
-from coltile.io.frames import seen_in, seen_types
-from coltile.io.parquet.hive import digit_keys
-from coltile.io.parquet.remarks import range_indexes
+from coltile.io.parquet.hints import digit_keys, range_indexes
 from coltile.io.parquet.survey import survey
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination

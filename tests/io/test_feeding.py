@@ -12,7 +12,7 @@ import pytest
 import coltile as ct
 from coltile.devices.cuda.runtime import BLOCK_THREADS
 from coltile.errors import ArgumentError, DataError
-from coltile.io.filesystem.ahead import abreast
+from coltile.io.filesystem.prefetch import abreast
 from coltile.io.parquet.pages import feeding, loads
 from coltile.io.parquet.paths import IrregularError
 from tests.support import pages, reference, servers, shim

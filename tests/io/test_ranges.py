@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import coltile as ct
 from coltile.errors import DataError
-from coltile.io.filesystem.ahead import Ahead, in_advance
 from coltile.io.filesystem.finding import find_files
+from coltile.io.filesystem.prefetch import Ahead, in_advance
 from coltile.io.filesystem.ranges import open_ranges
 from tests.support.servers import http_server
 

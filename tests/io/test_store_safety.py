@@ -21,7 +21,7 @@ import coltile as ct
 from coltile.devices import backend_for
 from coltile.errors import DataError, DestinationExistsError, SourceNotFoundError, StorageError
 from coltile.io.filesystem.files import Location
-from coltile.io.store import clearing
+from coltile.io.store import publishing
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.part import LoadedFile
 from coltile.io.store.publishing import Destination, Save
@@ -374,14 +374,14 @@ def test_a_folder_that_cannot_be_cleared_does_not_stop_the_clearing(store, monke
 
 
 def test_a_writer_that_is_slow_to_clear_spares_a_later_save(store, monkeypatch):
-    clear = clearing.clear
+    clear = publishing._clear
 
     def late(*arguments):
         monkeypatch.undo()
         numbers([7]).save(store, mode="append")
         clear(*arguments)
 
-    monkeypatch.setattr(clearing, "clear", late)
+    monkeypatch.setattr(publishing, "_clear", late)
     numbers(NEW).save(store, mode="overwrite")
     assert held(store) == [*NEW, 7]
     assert_tidy(store)

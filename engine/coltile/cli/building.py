@@ -16,8 +16,7 @@ from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.io.filesystem.files import Location, storage_errors
-from coltile.io.store.appending import appended_schema
-from coltile.io.store.manifest import read_manifest
+from coltile.io.store.manifest import appended_schema, read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.bins.keys import find_keys
 from coltile.jobs.stores.copies import visible

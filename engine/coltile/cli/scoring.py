@@ -8,7 +8,7 @@ from coltile.cli.sources import Sources, flag_names, implied_types, store_or_fil
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError
 from coltile.io.filesystem.files import Location
-from coltile.io.parquet.folder import ParquetFolder
+from coltile.io.parquet.writing import ParquetFolder
 from coltile.table.export import is_worded
 from coltile.training.loading import load_model
 from coltile.types.bins import Bins

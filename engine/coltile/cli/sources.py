@@ -10,9 +10,8 @@ from typing import Any
 from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.io.filesystem.files import Location, SourceFile, storage_errors
+from coltile.io.filesystem.files import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files
-from coltile.io.filesystem.names import CSV_NAME, PARQUET_NAME
 from coltile.io.filesystem.web import without_query
 from coltile.io.store.manifest import newest_generation
 from coltile.readers import import_csv, open_store, read_delta, read_parquet

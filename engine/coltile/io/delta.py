@@ -17,7 +17,7 @@ from coltile.errors import ArgumentError, DataError, SourceNotFoundError
 from coltile.errors.extras import optional_module
 from coltile.io.filesystem.files import Location, Options, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.finding import exact_files
-from coltile.io.parquet.hive import Keys
+from coltile.io.parquet.hints import Keys
 from coltile.io.parquet.survey import Catalog, Survey
 from coltile.table.decimals import reaches_of, settle
 from coltile.types.schema import flat_types

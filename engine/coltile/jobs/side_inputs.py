@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.columns.hashing import keys_of, mix
-from coltile.io.frames import measured
+from coltile.io.arrow import measured
 from coltile.jobs.executor import Executor
 from coltile.limits import MAX_CLASSES, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch

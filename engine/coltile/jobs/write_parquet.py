@@ -11,8 +11,7 @@ from coltile.columns.streams import parts_of
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
 from coltile.errors.remedies import LEAVE_OUT, Message
-from coltile.io.parquet.encoding import encode
-from coltile.io.parquet.folder import ParquetFolder, Staging
+from coltile.io.parquet.writing import ParquetFolder, Staging, encode
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.writing import LEAST_LEANER_BUDGET
 from coltile.plan.cost import Buffer, Cost, schema_width, text_width

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.io.arrow_inputs import whole_table
-from coltile.io.parquet.remarks import UNNAMED_INDEX
+from coltile.io.arrow import whole_table
+from coltile.io.parquet.hints import UNNAMED_INDEX
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
 from coltile.table.decimals import reaches_of, settle

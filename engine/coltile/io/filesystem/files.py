@@ -5,21 +5,22 @@ import os
 import posixpath
 import re
 import shutil
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import xxhash
 from fsspec import AbstractFileSystem
+from fsspec.core import split_protocol, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from coltile.errors import ArgumentError, ColtileError, DataError, SourceNotFoundError, StorageError
+from coltile.errors import ArgumentError, ColtileError, DataError, SourceNotFoundError, StorageError, warn
 from coltile.io.filesystem import web
-from coltile.io.filesystem.connections import connect
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
@@ -49,7 +50,7 @@ class Location:
             fs = LocalFileSystem()
             return cls(fs, fs._strip_protocol(os.path.abspath(os.path.expanduser(text))))
         try:
-            return cls(*connect(text, dict(storage_options or {})))
+            return cls(*_connect(text, dict(storage_options or {})))
         except (ImportError, TypeError, ValueError) as error:
             raise ArgumentError(f"cannot open {_shown(text)}: {error}") from error
         except Exception as error:
@@ -206,21 +207,15 @@ def _shown(url: str) -> str:
     return _PASSWORD.sub(r"\1@", web.without_query(url))
 
 
-class storage_errors:
-    """Report a failure of the file system with the path. A generator would hold the GIL for longer than a read."""
-
-    __slots__ = "_action", "_location"
-
-    def __init__(self, action: str, location: Location) -> None:
-        self._action, self._location = action, location
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception) or isinstance(error, ColtileError | MemoryError):
-            return
-        location, failure = self._location, f"cannot {self._action} {self._location}"
+@contextmanager
+def storage_errors(action: str, location: Location) -> Iterator[None]:
+    """Report a failure of the file system with the path."""
+    try:
+        yield
+    except (ColtileError, MemoryError):
+        raise
+    except Exception as error:
+        failure = f"cannot {action} {location}"
         if isinstance(error, FileNotFoundError):
             # Over HTTP, a refusal and a lost connection are reported as a missing file too.
             if location.http and (cause := error.__cause__) and getattr(cause, "status", None) != 404:
@@ -228,9 +223,10 @@ class storage_errors:
             raise SourceNotFoundError(f"{failure}: there is no such file or folder") from error
         if isinstance(error, OSError):
             raise StorageError(error.errno or errno.EIO, f"{failure}: {error.strerror or error}") from error
+        if location.local:
+            raise
         # The clients of object stores have errors of their own, for a lost connection or missing credentials.
-        if not location.local:
-            raise StorageError(errno.EIO, f"{failure}: {web.reason(error)}") from error
+        raise StorageError(errno.EIO, f"{failure}: {web.reason(error)}") from error
 
 
 def in_doubt(place: Location, error: OSError, remedy: str) -> StorageError:
@@ -295,3 +291,69 @@ class SourceFile(NamedTuple):
             untouched or (self.digest is not None and self.with_digest() == self)
         ):
             raise DataError(f"{self.location} has changed since it was opened: open it again")
+
+
+_SSH = ("sftp", "ssh")
+_ONE_CONNECTION = (*_SSH, "ftp")
+"""Their clients mix up the answers to requests from several threads, and then wait for ever."""
+_TURNS = threading.RLock()
+
+
+def _connect(url: str, options: dict[str, Any]) -> tuple[AbstractFileSystem, str]:
+    protocol = split_protocol(url)[0]
+    if web.is_web(url):
+        options = web.with_retries(options)
+    elif web.is_web(archive := url.rpartition("::")[2]):
+        scheme = split_protocol(archive)[0]
+        options = {**options, scheme: web.with_retries(options.get(scheme, {}))}
+    # A cached listing would hide another writer's manifest, or a rewritten file. SSH has no cache, nor its option.
+    fs, path = url_to_fs(url, **(options if protocol in _SSH else {"use_listings_cache": False, **options}))
+    return _InTurns(fs) if protocol in _ONE_CONNECTION else fs, path
+
+
+class _InTurns:
+    """A file system, or a file that it has opened, whose methods run one at a time."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(found := getattr(self._shared, name)):
+            return found
+
+        def in_turn(*args: Any, **options: Any) -> Any:
+            with _TURNS:
+                result = found(*args, **options)
+            return _InTurns(result) if name == "open" else result
+
+        return in_turn
+
+    def __enter__(self) -> "_InTurns":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InTurns, (self._shared,)
+
+
+CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
+PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE)
+_OTHER_NAME = re.compile(r"\.(arrow|feather|ipc|orc|avro|json|jsonl|xlsx|h5|npy|npz|pkl)$", re.IGNORECASE)
+
+
+def warn_of_parquet_name(folder: Location) -> None:
+    """A folder of Parquet files may be named like one of them, as Spark's often are."""
+    if match := CSV_NAME.search(folder.path) or _OTHER_NAME.search(folder.path):
+        problem = f"{folder} is written as a folder of Parquet files, and not as a {match[0]} file"
+        warn(f"{problem}: give it another name")
+
+
+def warn_of_store_name(store: Location) -> None:
+    """Other programs would call a store that is named like one of their files corrupt."""
+    if match := PARQUET_NAME.search(store.path) or CSV_NAME.search(store.path) or _OTHER_NAME.search(store.path):
+        warn(
+            f"{store} is saved as a coltile store, a folder that only open_store() reads, and not as a {match[0]} "
+            "file: use write_parquet() for other programs, or give the store another name"
+        )

@@ -14,8 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import DataError, StorageError
-from coltile.io.filesystem.ahead import Ahead, in_advance
 from coltile.io.filesystem.files import TAIL_BYTES, SourceFile, storage_errors
+from coltile.io.filesystem.prefetch import Ahead, in_advance
 
 _KEPT_TAILS = 64
 _SMALL_FILE_BYTES = 1 << 20
@@ -29,7 +29,7 @@ class Ranges(ABC):
 
     def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
         self.source, self.ahead_bytes = source, ahead_bytes
-        self._reading, self._errors = threading.Lock(), storage_errors("read", source.location)
+        self._reading = threading.Lock()
 
     @abstractmethod
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
@@ -48,7 +48,7 @@ class Ranges(ABC):
 
     def read_into(self, ranges: Sequence[range], out: memoryview) -> None:
         """The caller has checked that the file has these bytes."""
-        with self._errors, self._reading:
+        with storage_errors("read", self.source.location), self._reading:
             for run in ranges:
                 if size := len(run):
                     self._fill(run, out[:size])
@@ -63,9 +63,9 @@ class Ranges(ABC):
     def handle(self) -> Any:
         """The file as pyarrow takes it. It is closed with this object."""
 
-    @abstractmethod
     def check_unchanged(self) -> None:
         """Refuse what has been read so far, unless it is of the file that was listed."""
+        self.source.check_unchanged()
 
     @abstractmethod
     def close(self) -> None: ...
@@ -131,27 +131,18 @@ def joined_runs(ranges: Iterable[range]) -> list[range]:
 class _Local(Ranges):
     def __init__(self, source: SourceFile) -> None:
         super().__init__(source)
-        with self._errors:
+        with storage_errors("read", source.location):
             self._file = io.FileIO(source.location.path)
         self._handle: pa.OSFile | None = None
-        self._checked_status: tuple[int, ...] = ()
 
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
         """The operating system reads ahead."""
 
     def handle(self) -> Any:
         if self._handle is None:
-            with self._errors:
+            with storage_errors("read", self.source.location):
                 self._handle = pa.OSFile(self.source.location.path)
         return self._handle
-
-    def check_unchanged(self) -> None:
-        """The full check holds the GIL for longer, so it is made once for each status that the file has."""
-        with self._errors:
-            found = os.stat(self.source.location.path)
-        if (status := (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)) != self._checked_status:
-            self.source.check_unchanged()
-            self._checked_status = status
 
     def close(self) -> None:
         self._file.close()

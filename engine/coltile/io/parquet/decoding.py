@@ -19,9 +19,9 @@ from coltile.devices import Backend, backend_for
 from coltile.errors import DataError
 from coltile.io.filesystem.ranges import Ranges, open_ranges
 from coltile.io.parquet.file import ParquetFile
+from coltile.io.parquet.hints import range_array
 from coltile.io.parquet.opening import opened, read_errors
 from coltile.io.parquet.places import Places
-from coltile.io.parquet.remarks import range_array
 from coltile.types.dtypes import LABELS, kind_of
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from coltile.io.filesystem.files import SourceFile
 from coltile.io.filesystem.ranges import Ranges
-from coltile.io.parquet.hive import Keys
+from coltile.io.parquet.hints import Keys
 from coltile.io.parquet.places import Leaves, Places, all_chunks, only_leaves
 
 if TYPE_CHECKING:

@@ -13,11 +13,10 @@ from coltile.errors import DataError
 from coltile.io.filesystem.files import Location, SourceFile
 from coltile.io.filesystem.ranges import open_ranges
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.hive import Keys
+from coltile.io.parquet.hints import Keys, Remarks, range_indexes, remarks_of
 from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, chunk_table, string_at
 from coltile.io.parquet.opening import OpenFile, footer_range, read_errors
 from coltile.io.parquet.places import Leaf, Leaves, Located, Places, numbered
-from coltile.io.parquet.remarks import Remarks, range_indexes, remarks_of
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
 from coltile.table.decimals import Reach, is_wide
 from coltile.types.dtypes import kind_of, value_type

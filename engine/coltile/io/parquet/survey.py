@@ -12,8 +12,7 @@ from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.filesystem.files import SourceFile, for_each_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.footers import Findings, Footers, Naming
-from coltile.io.parquet.hive import Keys, hive_keys, hive_types
-from coltile.io.parquet.remarks import as_category
+from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.table.decimals import settle
 from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index

@@ -5,28 +5,29 @@ their own. The last two fields say what the others mean and give their checksums
 """
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
-from coltile.columns.arrow import (
-    column_from_arrow,
-    host_values,
-)
+from coltile.columns.arrow import column_from_arrow, host_values
+from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
-from coltile.columns.encoding.bundles import Bundle, Slot
-from coltile.columns.encoding.encodings import Encoded, fits
-from coltile.devices import backend_for
+from coltile.columns.encoding.bundles import Bundle, Member, Slot
+from coltile.columns.encoding.device_encodings import widened_on
+from coltile.columns.encoding.encodings import Encoded, fits, widen
+from coltile.devices import Backend, backend_for
+from coltile.devices.cuda import CudaBackend
 from coltile.errors import ColtileError, DataError
-from coltile.io.filesystem.files import Location, storage_errors
-from coltile.io.store.fetching import Image
-from coltile.io.store.widening import Stored
+from coltile.io.filesystem.files import Location, for_each_file, storage_errors
+from coltile.io.filesystem.prefetch import GAP_BYTES, Request, plan_requests
 from coltile.types.bins import code_dtype
 from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema
@@ -61,6 +62,18 @@ def frame_checksum(before_head: Any, from_tail: Any) -> str:
     digest = xxhash.xxh3_64(before_head)
     digest.update(from_tail)
     return digest.hexdigest()
+
+
+class Stored(NamedTuple):
+    """One column of a file, on the host."""
+
+    names: Sequence[str]
+    """Its own, or those of the wanted features that share it."""
+    content: Encoded | Column
+    bundle: Bundle | None = None
+
+    def code_dtype(self, schema: Schema) -> np.dtype[Any]:
+        return schema.bins[self.names[0]].dtype if self.bundle is None else code_dtype(self.bundle.num_values)
 
 
 @contextmanager
@@ -171,3 +184,79 @@ def _values(record: Mapping[str, Any], arrays: list[pa.Array], rows: int, type: 
         # Plain strings were appended to a dictionary column, whose labels must not repeat.
         array = array.dictionary_encode()
     return column_from_arrow(array, type, backend_for("cpu"))
+
+
+_FETCHED_COPIES = 2
+"""A response, and its bytes in the image."""
+
+
+class Portion(NamedTuple):
+    """How much of a remote file to ask for."""
+
+    whole: bool
+    held_bytes: int
+
+    @classmethod
+    def of(cls, size: int, wanted_bytes: int, room_bytes: int) -> "Portion":
+        """The whole file is one request. Some of its columns are at least three, in two rounds."""
+        whole = size <= 2 * wanted_bytes + GAP_BYTES and _FETCHED_COPIES * size <= room_bytes
+        return cls(whole, _FETCHED_COPIES * (size if whole else min(wanted_bytes, size)))
+
+
+class Image:
+    """As long as its file, with only the ranges that were asked for. Untouched pages take no memory."""
+
+    def __init__(self, location: Location, size: int, whole: bool = False) -> None:
+        if location.local and (found := os.path.getsize(location.path)) != size:
+            raise ValueError(f"it has {found:,} bytes instead of {size:,}")
+        self._location, self._whole = location, whole
+        self.data: NDArray[np.uint8] = np.empty(size, np.uint8)
+        if whole:
+            self.data.data[:] = location.fetch(range(size), size)
+
+    def fill(self, ranges: Sequence[range]) -> None:
+        if any(not 0 <= each.start <= each.stop <= len(self.data) for each in ranges):
+            raise ValueError("a field lies outside it")
+        if self._location.local:
+            self._read(ranges)
+        elif not self._whole:
+            # Gaps are bridged only while they are a small share, since they count against the budget.
+            most_bytes = max(2 * sum(map(len, ranges)), GAP_BYTES)
+            for_each_file(self._fetch, plan_requests([ranges], 2 * most_bytes, most_bytes), local=False)
+
+    def _read(self, ranges: Sequence[range]) -> None:
+        with open(self._location.path, "rb") as file:
+            for each in ranges:
+                file.seek(each.start)
+                if file.readinto(self.data[each.start : each.stop].data) != len(each):
+                    raise ValueError("it ends early")
+
+    def _fetch(self, request: Request) -> None:
+        response, first = memoryview(self._location.fetch(request.place, len(self.data))), request.place.start
+        for place in (piece.place for piece in request.pieces):
+            self.data.data[place.start : place.stop] = response[place.start - first : place.stop - first]
+
+
+def widened(stored: Sequence[Stored], rows: int, schema: Schema, backend: Backend) -> Batch:
+    """All of the schema's columns are among the stored ones."""
+    codes = [(each.content, each.code_dtype(schema)) for each in stored if isinstance(each.content, Encoded)]
+    raw = [each.content for each in stored if isinstance(each.content, Column)]
+    if isinstance(backend, CudaBackend):
+        arrays, raw = widened_on(backend, rows, codes, raw)
+    else:
+        arrays = [widen(encoded, rows).astype(dtype, copy=False) for encoded, dtype in codes]
+    next_codes, next_raw = iter(arrays), iter(raw)
+    entries: dict[str, Entry] = {}
+    for names, content, bundle in stored:
+        column = next(next_raw) if isinstance(content, Column) else Column.of(backend, next(next_codes))
+        entries |= {names[0]: column} if bundle is None else _members(Member(column, bundle), names, schema)
+    return Batch(backend, rows, {name: entries[name] for name in schema.types}, schema.bins)
+
+
+def _members(member: Member, names: Sequence[str], schema: Schema) -> dict[str, Entry]:
+    """A feature whose codes have outgrown a byte since the file was written leaves its bundle."""
+    entries: dict[str, Entry] = dict.fromkeys(names, member)
+    if grown := [name for name in names if schema.bins[name].dtype.itemsize > 1]:
+        for name, column in zip(grown, member.bundle.expand(member.column, grown), strict=True):
+            entries[name] = Column.of(column.backend, column.values.astype(schema.bins[name].dtype))
+    return entries

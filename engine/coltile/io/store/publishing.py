@@ -1,21 +1,20 @@
-"""Change a store atomically: write parts beside the old ones, then create the next manifest."""
+"""Change a store atomically: write parts beside the old ones, create the next manifest, and clear the rest."""
 
 import errno
 import os
 import posixpath
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 
 from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy
 from coltile.io.filesystem.files import Location, in_doubt, storage_errors
-from coltile.io.store import clearing
 from coltile.io.store.manifest import (
+    MANIFEST_NAME,
     OPENING_BYTES,
     SAVE_FOLDER,
     Manifest,
@@ -25,7 +24,7 @@ from coltile.io.store.manifest import (
     read_manifest,
 )
 from coltile.io.store.part import PartFile, fewest_runs
-from coltile.io.store.part_writing import write_part
+from coltile.io.store.writing import write_part
 from coltile.types.schema import Schema
 
 _MARKER = "begun"
@@ -58,14 +57,10 @@ class Destination:
         """
         flushes: list[Future[None]] = []
 
-        @cache
-        def ids_of(names: tuple[str, ...]) -> tuple[range, ...]:
-            return fewest_runs(ids[name] for name in names)
-
         def write(batch: Batch, first_row: int) -> PartFile:
             # The random ending keeps a retry apart from a first attempt that is still running.
             path = f"{self.folder}/{first_row:013d}-{secrets.token_hex(6)}.arrow"
-            file = write_part(batch, ids_of(tuple(batch.entries)), self.store, path)
+            file = write_part(batch, fewest_runs(ids[name] for name in batch.entries), self.store, path)
             flushes.append(flusher.submit((self.store / path).flush_file))
             return file
 
@@ -190,7 +185,7 @@ class Save:
                 changed.flush_folder()
         # The save has happened. Whatever cannot be cleared now, the next one clears.
         with suppress(OSError), storage_errors("clear", self._store):
-            clearing.clear(self._folder, self._generation, self.base, manifest)
+            _clear(self._folder, self._generation, self.base, manifest)
 
     def _try_to_create(self, text: bytes) -> None:
         """An error may be only a lost reply, or a client's own second attempt that met its first. So look."""
@@ -214,7 +209,7 @@ class Save:
         self._published = True
 
     def _is_in_use(self) -> bool:
-        return self.destination.folder in clearing.folders_of(read_manifest(self._store)[1].files)
+        return self.destination.folder in _folders_of(read_manifest(self._store)[1].files)
 
     def _create(self, target: Location, text: bytes) -> None:
         """Create a file whole or not at all, and fail if it exists."""
@@ -228,3 +223,60 @@ class Save:
             if error.errno not in _NO_HARD_LINKS or os.path.lexists(target.path):
                 raise
             os.rename(self._draft.path, target.path)
+
+
+def _folders_of(files: Iterable[PartFile]) -> set[str]:
+    return {posixpath.dirname(file.path) for file in files}
+
+
+def _clear(own: Location, generation: int, old: Manifest, new: Manifest) -> None:
+    """After the save whose folder is `own` has replaced manifest `generation` by `new`.
+
+    Old manifests are emptied last, so one that is not empty tells the next save that this did not finish.
+    """
+    store, used = own.parent, _folders_of(new.files)
+    listing = store.listing()
+    matches = (MANIFEST_NAME.fullmatch(name) or SAVE_FOLDER.fullmatch(name) for name in listing)
+    older = {match.string: int(match[1]) for match in matches if match and int(match[1]) <= generation}
+    manifests = [name for name in older if MANIFEST_NAME.fullmatch(name) and listing[name]]
+    for name in older:
+        if SAVE_FOLDER.fullmatch(name) and name not in used:
+            # Its writer can no longer win. It may be removing the folder too, which must not stop this.
+            with suppress(OSError), storage_errors("clear", store):
+                (store / name).remove_folder()
+
+    if any(older[name] < generation for name in manifests):
+        unswept = used
+    else:
+        # A task of the save before may have run twice, and finished late.
+        recent = {name for name in used if older.get(name, generation) >= generation - 1}
+        unswept = recent | (used & _folders_of(set(old.files).difference(new.files)))
+    paths = {file.path for file in new.files}
+    for folder in sorted(unswept):
+        _sweep(store, folder, paths)
+
+    for name in manifests:
+        # An old manifest keeps its name, or a slow writer could take that number again.
+        with suppress(OSError):
+            _empty(store / name, own)
+    if own.name not in used:
+        own.remove_folder()
+
+
+def _sweep(store: Location, folder: str, used: Collection[str]) -> None:
+    """Remove a published folder's marker, its files of tasks that ran twice, and those with no live column."""
+    location = store.inside(folder)
+    for name in location.listing():
+        if f"{folder}/{name}" not in used:
+            location.fs.rm_file((location / name).path)
+
+
+def _empty(target: Location, scratch: Location) -> None:
+    if not target.local:
+        target.fs.pipe_file(target.path, b"")
+        return
+    # Replaced, not truncated: a reader may be half way through it, and a backup may be a hard link to it.
+    blank = (scratch / "blank").path
+    target.fs.makedirs(scratch.path, exist_ok=True)
+    target.fs.pipe_file(blank, b"")
+    os.replace(blank, target.path)

@@ -8,8 +8,7 @@ from coltile.columns.batch import Batch, largest_label_bytes
 from coltile.columns.comparing import converted
 from coltile.errors import DataError, warn
 from coltile.errors.remedies import Message
-from coltile.io.store.appending import appended_schema, is_read_as
-from coltile.io.store.manifest import Manifest
+from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
 from coltile.jobs.bins.histogram import histogram
 from coltile.jobs.bins.new_categories import LEAVE_MISSING

@@ -6,8 +6,7 @@ import pyarrow as pa
 
 from coltile.columns.column import Column
 from coltile.expr import Term, bind, col
-from coltile.io.store.appending import appended_schema
-from coltile.io.store.manifest import Manifest
+from coltile.io.store.manifest import Manifest, appended_schema
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.update import reads_store, update

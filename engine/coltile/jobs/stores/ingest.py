@@ -11,7 +11,7 @@ from coltile.columns.concat import concat
 from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError, warn
-from coltile.io.parquet.remarks import range_array
+from coltile.io.parquet.hints import range_array
 from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.jobs.stores.writing import PART_ROWS, part_bytes_of

@@ -14,7 +14,7 @@ from coltile.columns.making import batch_from_arrow
 from coltile.columns.streams import slices
 from coltile.devices import backend_for
 from coltile.errors import DataError
-from coltile.io.frames import partition_to_arrow
+from coltile.io.arrow import partition_to_arrow
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.side_inputs import FrameSizes, Supply
 from coltile.plan.sources.source import ROW, Context, Origin

@@ -13,12 +13,10 @@ from coltile.columns.streams import slices
 from coltile.devices import Backend
 from coltile.errors import DataError, SourceNotFoundError
 from coltile.errors.remedies import Message, Remedy
-from coltile.io.filesystem.ahead import in_advance
 from coltile.io.filesystem.files import Location, for_each_file, storage_errors
-from coltile.io.store.fetching import Portion
+from coltile.io.filesystem.prefetch import in_advance
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
-from coltile.io.store.part import LoadedFile, PartFile
-from coltile.io.store.widening import Stored, widened
+from coltile.io.store.part import LoadedFile, PartFile, Portion, Stored, widened
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
 from coltile.plan.sources.source import Context, Origin
 from coltile.types.schema import Schema

@@ -14,7 +14,7 @@ from coltile.columns.batch import Batch
 from coltile.devices import backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.devices.cuda.staging import SENDERS
-from coltile.io.filesystem.ahead import abreast
+from coltile.io.filesystem.prefetch import abreast
 from coltile.io.parquet.decoding import Request, decode_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.pages.band import Band
