@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from coltile.devices import Array, Backend, BinJob, backend_for
+from coltile.binning.histograms.counting import count_codes
+from coltile.binning.search import BinJob, Search, bin_columns
+from coltile.columns.layout import pack, relayout
+from coltile.columns.subrow import gather_arrays
+from coltile.devices import Array, Backend, backend_for
+from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import Layout
 
 COLUMNS = 32
@@ -40,7 +45,7 @@ def bin_case(backend: Backend, rows: int, dtype: str) -> Case:
     values = xp.random.standard_normal((COLUMNS, rows)).astype(dtype)
     values[:, ::20] = np.nan
     edges = np.sort(np.random.default_rng(0).standard_normal(254)).astype(dtype)
-    search, device_edges = backend.prepare_search(edges), backend.upload(edges)
+    search, device_edges = Search(edges), backend.upload(edges)
     out = xp.empty(values.shape, np.uint8)
     jobs = [BinJob(values[c], None, search, False, out[c]) for c in range(COLUMNS)]
 
@@ -51,7 +56,7 @@ def bin_case(backend: Backend, rows: int, dtype: str) -> Case:
             codes[c] = xp.where(xp.isnan(values[c]), 0, found + 1)
         return codes
 
-    return Case(f"bin, {dtype}", lambda: backend.bin(jobs), out, plain, values.nbytes + out.nbytes)
+    return Case(f"bin, {dtype}", lambda: bin_columns(backend, jobs), out, plain, values.nbytes + out.nbytes)
 
 
 def gather_case(backend: Backend, codes: Array, fraction: float, *, ordered: bool) -> Case:
@@ -63,7 +68,7 @@ def gather_case(backend: Backend, codes: Array, fraction: float, *, ordered: boo
     outs = list(out)
     return Case(
         f"gather, {fraction:.0%} {'sorted' if ordered else 'random'}",
-        lambda: backend.gather(sources, rows, outs),
+        lambda: gather_arrays(backend, sources, rows, outs),
         out,
         lambda: xp.take(codes, rows, axis=1),
         codes.nbytes + rows.nbytes + out.nbytes,
@@ -81,9 +86,9 @@ def layout_case(backend: Backend, codes: Array, order: str, *, from_rows: bool =
 
     def kernel() -> None:
         if from_rows:
-            backend.relayout(matrix.ravel(), source, layout, out)
+            relayout(backend, matrix.ravel(), source, layout, out)
         else:
-            backend.pack(columns, layout, out)
+            pack(backend, columns, layout, out)
 
     def plain() -> Array:
         return xp.ascontiguousarray(matrix.reshape(shape).transpose(axes)).ravel()
@@ -99,7 +104,7 @@ def histogram_case(backend: Backend, codes: Array) -> Case:
 
     def kernel() -> None:
         cells.fill(0)
-        backend.histogram(columns, spans, weights, cells)
+        count_codes(backend, columns, spans, weights, cells)
 
     def plain() -> Array:
         planes = [xp.concatenate([xp.bincount(c, w, 256) for c in columns]) for w in (None, *weights)]
@@ -125,7 +130,7 @@ def rolling_case(backend: Backend, rows: int, window: int) -> Case:
         return result
 
     def kernel() -> None:
-        backend.rolling(values, window, 1, "max", out)
+        reduce_windows(backend, values, window, 1, "max", out)
 
     return Case(f"rolling max of {window:,}", kernel, out, plain, 2 * out.nbytes, has_bandwidth_target=False)
 

@@ -1,15 +1,21 @@
 """The devices that tests run on, and the settings that every test shares."""
 
+import os
+import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from coltile.devices import Backend, backend_for, has_gpu
-from coltile.errors import DeviceError
+from coltile.devices import Backend, backend_for, forms, has_gpu
+from coltile.errors import ColtileWarning, DeviceError
 from tests.support import shim
 
 pytest_plugins = ["tests.support.fixtures"]
+
+# Left to itself, the choice would depend on the tests that ran before. The `form` fixture tries the other one too.
+os.environ.setdefault(forms.SETTING, "compiled")
 
 settings.register_profile(
     "seeded",
@@ -51,6 +57,33 @@ def device(request: pytest.FixtureRequest) -> Iterator[str]:
             yield "cuda:0"
     else:
         yield "cpu" if request.param == "cpu" else "cuda:0"
+
+
+@pytest.fixture(params=["plain", "compiled"])
+def form(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """The form in which the CPU's work runs, here and in new processes."""
+    monkeypatch.setenv(forms.SETTING, request.param)
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "plain",
+        "compiled",
+        pytest.param("shim", marks=pytest.mark.shim),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def any_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Backend]:
+    """For the tests of kernels: `backend`, with the CPU's in both forms."""
+    is_cpu = request.param in ("plain", "compiled")
+    if is_cpu:
+        monkeypatch.setenv(forms.SETTING, request.param)
+    with shim.installed() if request.param == "shim" else nullcontext():
+        opened = backend_for("cpu" if is_cpu else "cuda:0")
+        # A compiled form that gave way to the plain one would pass unseen.
+        with opened.activate(), warnings.catch_warnings(action="error", category=ColtileWarning):
+            yield opened
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from coltile.version import __version__
 if TYPE_CHECKING:
     from coltile.binning.histograms.histogram import Histogram
     from coltile.columns.column import Column
-    from coltile.columns.layout.matrix import Matrix
+    from coltile.columns.layout import Matrix
     from coltile.dataset import Dataset, concat
     from coltile.expr import Expr, col, when
     from coltile.readers import (
@@ -60,7 +60,7 @@ _HOMES = {
     "Dataset": "dataset",
     "Expr": "expr",
     "Histogram": "binning.histograms.histogram",
-    "Matrix": "columns.layout.matrix",
+    "Matrix": "columns.layout",
     "col": "expr",
     "compact_store": "readers",
     "concat": "dataset",

@@ -7,25 +7,24 @@ import pytest
 import coltile as ct
 from coltile.binning.fitting import cuda as sketching
 from coltile.columns.encoding import cuda as encoding
-from coltile.columns.hashing import mix
-from coltile.devices.backend import Form
-from coltile.devices.cuda import CudaBackend, catalog, open_runtime
-from coltile.devices.cuda.runtime import BLOCK_THREADS
+from coltile.columns.encoding.encodings import Form
+from coltile.columns.hashing import mix, mix_on
+from coltile.devices.cuda import BLOCK_THREADS, open_gpu
 from tests.support import shim
 
-LONG = catalog.SKETCH_CHUNK_ROWS + 13
+LONG = sketching.CHUNK_ROWS + 13
 
 
 @pytest.fixture(params=["small blocks", "real blocks", pytest.param("gpu", marks=pytest.mark.gpu)])
 def gpu(request):
     if request.param != "gpu":
         shim.require_compiler()
-    runtime = {
-        "small blocks": shim.ShimRuntime,
-        "real blocks": lambda: shim.ShimRuntime(block_threads=BLOCK_THREADS),
-        "gpu": lambda: open_runtime(0),
+    backend = {
+        "small blocks": shim.ShimBackend,
+        "real blocks": lambda: shim.ShimBackend(block_threads=BLOCK_THREADS),
+        "gpu": lambda: open_gpu(0),
     }[request.param]()
-    with (backend := CudaBackend(runtime)).activate():
+    with backend.activate():
         yield backend
 
 
@@ -42,8 +41,8 @@ def floats(gpu, values, valid=None):
 
 def test_mix_is_the_hosts(gpu):
     keys = np.array([0, 1, 2**63, 2**64 - 1], np.uint64)
-    assert gpu.download(gpu.mix(gpu.upload(keys), 0))[1] == 0xE220A8397B1DCDAF
-    np.testing.assert_array_equal(gpu.download(gpu.mix(gpu.upload(keys), 2**64 - 5)), mix(keys, 2**64 - 5))
+    assert gpu.download(mix_on(gpu, gpu.upload(keys), 0))[1] == 0xE220A8397B1DCDAF
+    np.testing.assert_array_equal(gpu.download(mix_on(gpu, gpu.upload(keys), 2**64 - 5)), mix(keys, 2**64 - 5))
 
 
 def test_tally_counts_and_collects_up_to_the_limit(gpu, rng):

@@ -11,9 +11,10 @@ import pytest
 
 import coltile
 import tileplan
-from coltile.binning.histograms import simd as histogram
-from coltile.devices import internals, jit
-from coltile.devices.cpu import CpuBackend
+from coltile.binning.histograms import counting
+from coltile.binning.histograms import kernels as histogram
+from coltile.binning.histograms.counting import count_codes
+from coltile.devices import backend_for, internals, jit
 from coltile.errors import ColtileWarning
 from tests.data import release1
 from tests.support.kernels import python
@@ -36,9 +37,10 @@ def test_cached_kernels_run_without_the_compiler(tmp_path):
 
 FIRST_JOB = """
 import numpy as np
-from coltile.devices import BinJob, backend_for
+from coltile.binning.search import BinJob, Search, bin_columns
+from coltile.devices import backend_for
 backend, out = backend_for("cpu"), np.zeros(3, np.uint8)
-backend.bin([BinJob(np.arange(3.0), None, backend.prepare_search(np.ones(1)), False, out)])
+bin_columns(backend, [BinJob(np.arange(3.0), None, Search(np.ones(1)), False, out)])
 assert out.tolist() == [1, 2, 2]
 """
 
@@ -71,7 +73,7 @@ def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
     saved = python("-c", FIRST_JOB, **settings).count("data saved")
     modules = sorted(file.name.partition(".")[0] for file in tmp_path.rglob("*.nbc"))
     # Without AVX-512 a search needs a guide, which another kernel fills.
-    assert modules in (["binning"], ["binning", "guide"])
+    assert modules in (["kernels"], ["guide", "kernels"])
     again = python("-c", FIRST_JOB, **settings)
     assert (saved, again.count("data saved"), again.count("data loaded")) == (len(modules), 0, len(modules))
 
@@ -98,7 +100,7 @@ def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code
     arguments = "-B", "-c", SCORE_RECORDS, str(release1.FOLDER / "xgboost.model"), str(tmp_path)
     settings = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     before = python(*arguments, **settings)
-    with (tmp_path / "coltile/devices/backend.py").open("a") as file:
+    with (tmp_path / "coltile/models/forest/building.py").open("a") as file:
         file.write("FIRST, COUNT = COUNT, FIRST\n")
     assert python(*arguments, **settings) == before
 
@@ -108,7 +110,8 @@ def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code
 SMALL_JOB = """
 import numpy as np
 from coltile.devices import backend_for
-assert backend_for("cpu").apply("exp", np.zeros(2)).tolist() == [1, 1]
+from coltile.models.forest.links import apply
+assert apply(backend_for("cpu"), "exp", np.zeros(2)).tolist() == [1, 1]
 """
 
 
@@ -176,7 +179,7 @@ def test_kernels_run_when_nothing_can_be_written(cache, damaged):
 
 CHANGES = {
     "options": """
-from coltile.devices.cpu import internals
+from coltile.devices import internals
 internals.LEAN_OPTIONS = {"_renamed": False}
 """,
     "cache": """
@@ -207,9 +210,9 @@ def test_a_kernel_is_cached_without_its_bitcode(tmp_path, filled_cache):
 
 NO_TARGET = """
 import warnings
-from coltile.devices.cpu import internals
+from coltile.devices import internals
 del internals.target
-warnings.showwarning = lambda message, *_: print(str(message).partition(",")[0])
+warnings.showwarning = lambda message, *_: print(str(message).partition(" ")[0])
 """
 
 
@@ -217,8 +220,8 @@ warnings.showwarning = lambda message, *_: print(str(message).partition(",")[0])
 def test_plain_forms_take_over_when_all_internals_are_gone(tmp_path):
     code = "".join([*CHANGES.values(), NO_TARGET, USE_EVERY_KERNEL])
     *warned, answers = python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
-    families = ["binning", "gather", "layout", "histogram"]
-    assert set(warned) == {f"the {family} kernels run in their plain form" for family in families}
+    families = ["binning.search", "columns.subrow", "columns.layout", "binning.histograms"]
+    assert set(warned) == {f"coltile.{family}.kernels" for family in families}
     assert answers == "[4, 3, 7, 7] 5000 True"
 
 
@@ -236,12 +239,13 @@ def test_a_vector_form_that_does_not_compile_counts_no_row_twice(monkeypatch):
         return working(item, count) if item is np.uint8 else broken(item, count)
 
     monkeypatch.setattr(histogram, "_kernel", only_for_bytes)
-    backend, cells = CpuBackend(), np.zeros((2004, 1))
+    monkeypatch.setattr(counting._KERNELS, "_are_broken", False)
+    backend, cells = backend_for("cpu"), np.zeros((2004, 1))
     columns = [np.array([0, 1, 1], dtype) for dtype in ("uint32", "uint8", "uint16")]
     spans = [range(4, 2004), range(2), range(2, 4)]
-    with pytest.warns(ColtileWarning, match="histogram kernels run in their plain form"):
-        backend.histogram(columns, spans, [], cells)
+    with pytest.warns(ColtileWarning, match="replaced by its plain form"):
+        count_codes(backend, columns, spans, [], cells)
     assert cells[:6, 0].tolist() == [1, 2] * 3
     with warnings.catch_warnings(action="error"):
-        backend.histogram(columns, spans, [], cells)
+        count_codes(backend, columns, spans, [], cells)
     assert cells[:6, 0].tolist() == [2, 4] * 3

@@ -8,11 +8,14 @@ import numpy as np
 import psutil
 import pytest
 
-from coltile.binning.search import simd as binning
-from coltile.binning.search import tree
-from coltile.columns.subrow import scattered
-from coltile.devices import BinJob, vectors
-from coltile.devices.cpu import CpuBackend
+from coltile.binning.histograms.counting import count_codes
+from coltile.binning.search import BinJob, Search, bin_columns, tree
+from coltile.binning.search import kernels as binning
+from coltile.columns.layout import pack, relayout
+from coltile.columns.subrow import gather_arrays, scattered
+from coltile.devices import backend_for, vectors
+from coltile.expr.rolling import reduce_windows
+from coltile.models.forest.links import apply
 from coltile.types.layouts import Layout
 from tests.support.kernels import (
     FLOATS,
@@ -33,9 +36,9 @@ pytestmark = pytest.mark.filterwarnings("error::coltile.errors.ColtileWarning")
 needs_mmap = pytest.mark.skipif(os.name != "posix", reason="uses POSIX memory maps")
 
 
-@pytest.fixture(params=["plain", "simd"])
-def cpu(request):
-    return CpuBackend(vectors=request.param == "simd")
+@pytest.fixture
+def cpu(form):
+    return backend_for("cpu")
 
 
 @pytest.fixture
@@ -46,7 +49,8 @@ def rng():
 # Instruction sets
 
 PRINT_PATHS = """
-from coltile.devices.cpu.simd import squeeze, tree
+from coltile.binning.search import tree
+from coltile.columns.subrow import squeeze
 print(tree.HAS_PERMUTE, squeeze.COMPRESS_BYTES)
 """
 
@@ -106,7 +110,7 @@ def test_bin_sorted_values_with_strays(cpu, rng, dtype, num_edges):
 def guided(monkeypatch):
     """The search that a CPU without AVX-512 has, whatever this one is."""
     monkeypatch.setattr(tree, "HAS_PERMUTE", False)
-    return CpuBackend()
+    return backend_for("cpu")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
@@ -119,21 +123,21 @@ def test_bin_by_a_guide_however_the_edges_crowd(guided, rng, dtype):
                 with np.errstate(invalid="ignore"):
                     edges = np.sort(np.resize(np.repeat(rng.permutation(pool[pool == pool]), ties), count))
                 check_bin(guided, np.concatenate([around(edges), special, missing]), edges)
-                comparisons.add(guided.prepare_search(edges).fields[-1])
+                comparisons.add(binning._indexed(edges).fields[-1])
     assert comparisons == set(range(9))
 
 
 @pytest.mark.parametrize("shape", ["normal", "lognormal", "random", "exponential", "standard_cauchy"])
 def test_a_guide_is_small_and_leaves_few_comparisons(guided, rng, shape):
     edges = np.quantile(getattr(rng, shape)(size=100_000), np.arange(1, 255) / 255)
-    search = binning.prepare_search(edges)
-    assert search.fields[-1] <= 2
-    assert search.nbytes < 7000
+    index = binning._indexed(edges)
+    assert index.fields[-1] <= 2
+    assert index.ends.nbytes + index.table.nbytes < 7000
 
 
 def check_gather(cpu, sources, rows):
     outs = [Output(cpu, len(rows), source.dtype) for source in sources]
-    cpu.gather(sources, rows, [out.array for out in outs])
+    gather_arrays(cpu, sources, rows, [out.array for out in outs])
     for source, out in zip(sources, outs, strict=True):
         np.testing.assert_array_equal(out.read(), source[rows])
 
@@ -146,7 +150,7 @@ def test_gather_scattered_rows(monkeypatch, rng, source_rows, count, method):
     calls, original = [], getattr(scattered, method)
     monkeypatch.setattr(scattered, method, lambda *args, **hints: calls.append(original(*args, **hints)))
     sources = [random_bits(rng, source_rows, dtype) for dtype in ["uint8"] * 9 + ["uint16"] * 4 + ["int64"]]
-    check_gather(CpuBackend(), sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
+    check_gather(backend_for("cpu"), sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
     assert calls
 
 
@@ -168,9 +172,9 @@ def test_layouts_of_many_blocks(cpu, rng, order):
         matrix = random_bits(rng, shape[0] * shape[1], "uint8").reshape(shape)
         layout, rows = Layout(order, *shape), Layout("row", *shape)
         packed, back = Output(cpu, layout.size, "uint8"), Output(cpu, rows.size, "uint8")
-        cpu.pack(list(matrix.T.copy()), layout, packed.array)
+        pack(cpu, list(matrix.T.copy()), layout, packed.array)
         np.testing.assert_array_equal(packed.read(), reference_layout(matrix, order))
-        cpu.relayout(packed.array, layout, rows, back.array)
+        relayout(cpu, packed.array, layout, rows, back.array)
         np.testing.assert_array_equal(back.read(), matrix.ravel())
 
 
@@ -179,7 +183,7 @@ def test_histogram_of_many_blocks(cpu, rng, dtype, size):
     columns = list(rng.integers(0, size + 9, (5, 70_003)).astype(dtype))
     weights = list(rng.integers(-99, 99, (5, 70_003)) / 4)
     cells = np.zeros((5, size, 6))
-    cpu.histogram(columns, [range(i * size, (i + 1) * size) for i in range(5)], weights, cells.reshape(-1, 6))
+    count_codes(cpu, columns, [range(i * size, (i + 1) * size) for i in range(5)], weights, cells.reshape(-1, 6))
     for codes, found in zip(columns, cells, strict=True):
         expected = [np.bincount(codes, weight, size)[:size] for weight in [None, *weights]]
         np.testing.assert_array_equal(found.T, expected)
@@ -205,31 +209,31 @@ def fenced(array):
 def test_bin_gather_and_the_rest_stay_inside_their_arrays(cpu, rng, dtype, length):
     values, codes = fenced(random_bits(rng, length, dtype)), fenced(np.zeros(length, np.uint8))
     edges = np.sort(values[:200])
-    cpu.bin([BinJob(values, fenced(np.ones(length, bool)), cpu.prepare_search(edges), False, codes)])
+    bin_columns(cpu, [BinJob(values, fenced(np.ones(length, bool)), Search(edges), False, codes)])
     np.testing.assert_array_equal(codes, reference_codes(values, edges))
 
     for rows in np.arange(length), np.arange(length)[::-2][::-1], rng.permutation(length):
         out = fenced(np.zeros(len(rows), dtype))
-        cpu.gather([values] * 5, fenced(rows), [out] * 5)
+        gather_arrays(cpu, [values] * 5, fenced(rows), [out] * 5)
         np.testing.assert_array_equal(out, values[rows])
 
     for order in ORDERS:
         layout = Layout(order, length, 3)
         data, back = fenced(np.zeros(layout.size, dtype)), fenced(np.zeros(3 * length, dtype))
-        cpu.pack([values] * 3, layout, data)
-        cpu.relayout(data, layout, Layout("col", length, 3), back)
+        pack(cpu, [values] * 3, layout, data)
+        relayout(cpu, data, layout, Layout("col", length, 3), back)
         np.testing.assert_array_equal(back, np.tile(values, 3))
 
     ones, cells, sums = (fenced(np.ones(size)) for size in (length, 3, length))
-    cpu.histogram([fenced(np.zeros(length, np.uint8))], [range(1)], [ones, ones], cells.reshape(1, 3))
+    count_codes(cpu, [fenced(np.zeros(length, np.uint8))], [range(1)], [ones, ones], cells.reshape(1, 3))
     assert cells.tolist() == [1 + length] * 3
-    cpu.rolling(ones, 5, 3, "max", sums)
+    reduce_windows(cpu, ones, 5, 3, "max", sums)
     assert (sums == 1).all()
 
 
 def test_a_strided_array_is_refused(cpu):
     with pytest.raises(ValueError, match="contiguous"):
-        cpu.apply("exp", np.arange(10.0)[::2])
+        apply(cpu, "exp", np.arange(10.0)[::2])
 
 
 def untouched_zeros(length, dtype):
@@ -256,12 +260,12 @@ def test_bin_distinct_and_histogram_past_32_bits(cpu):
     values = untouched_zeros(2**29 + 100, "float64")
     values[-1] = 2.0
     codes = np.empty(len(values), np.uint8)
-    cpu.bin([BinJob(values, None, cpu.prepare_search(np.array([1.0])), False, codes)])
+    bin_columns(cpu, [BinJob(values, None, Search(np.array([1.0])), False, codes)])
     assert (codes[-1], codes[:-1].min(), codes[:-1].max()) == (2, 1, 1)
 
     # 2.0 is seven zero bytes and 0x40.
     items, cells = values.view(np.uint8), np.zeros((256, 1))
-    cpu.histogram([items], [range(256)], [], cells)
+    count_codes(cpu, [items], [range(256)], [], cells)
     assert cells[[0, 0x40], 0].tolist() == [len(items) - 1, 1]
 
 
@@ -274,6 +278,6 @@ def test_pack_past_31_bits(cpu):
     column[-1] = 7
     layout = Layout("col4_4r2_8c_cann", rows, 33)
     out = np.empty(layout.size, np.uint8)
-    cpu.pack([column] * 33, layout, out)
+    pack(cpu, [column] * 33, layout, out)
     assert out[64 * rows - 256 + 196] == 7
     assert np.count_nonzero(out) == 33

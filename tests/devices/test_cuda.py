@@ -8,23 +8,50 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
+from importlib import import_module
 from importlib.resources import files
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from coltile.devices import BinJob, backend_for
-from coltile.devices.cuda import CudaBackend, catalog, cupy_runtime, open_runtime
-from coltile.devices.cuda.parcels import Parcel
-from coltile.devices.cuda.runtime import BLOCK_THREADS
-from coltile.devices.cuda.staging import STAGING_BYTES, StagingRing
+import coltile
+from coltile.binning.histograms.counting import GPU_CHUNK_ROWS, count_codes
+from coltile.binning.search import BinJob, Search, bin_columns
+from coltile.binning.search import cuda as searching
+from coltile.columns.layout import pack, relayout
+from coltile.columns.subrow import gather_arrays
+from coltile.devices import backend_for
+from coltile.devices.cuda import BLOCK_THREADS, Kernel, _probe, open_gpu
+from coltile.devices.cuda.staging import STAGING_BYTES, StagingBuffer, StagingRing
 from coltile.errors import DeviceError
+from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import ORDERS, Layout
 from tests.support import shim
 
 # Compiling
+
+
+def kernels_in(value):
+    if isinstance(value, Kernel):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from kernels_in(item)
+
+
+def package_kernels():
+    """Those at the top level of any module, alone or in containers."""
+    package = Path(coltile.__file__).parent
+    paths = [path for path in package.rglob("*.py") if re.search(r"\bKernel\b", path.read_text())]
+    names = [".".join(path.relative_to(package.parent).with_suffix("").parts) for path in paths]
+    found = {kernel for name in names for kernel in kernels_in(vars(import_module(name.removesuffix(".__init__"))))}
+    return sorted(found, key=repr)
+
+
+KERNELS = package_kernels()
 
 
 @cache
@@ -50,17 +77,17 @@ def compile_to_ptx(kernel, architecture):
 
 
 def name_of(kernel):
-    return "-".join([kernel.name, *(v.strip("'") for _, v in kernel.macros if isinstance(v, str))])
+    return "-".join([kernel.name, *(v.strip("'") for _, v in kernel.macros if isinstance(v, str) and len(v) < 10)])
 
 
-def test_the_catalog_covers_every_source():
+def test_every_source_has_a_kernel():
     sources = {str(file.relative_to(files("coltile"))) for file in files("coltile").rglob("*.cu")}
-    assert sources == {"devices/cuda/common.cu", *(kernel.file for kernel in catalog.KERNELS)}
+    assert sources == {"devices/cuda/common.cu", *(kernel.file for kernel in KERNELS)}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("kernel", catalog.KERNELS, ids=name_of)
+@pytest.mark.parametrize("kernel", KERNELS, ids=name_of)
 def test_nvrtc_compiles(kernel, architecture):
     ptx = compile_to_ptx(kernel, architecture)
     assert f".entry {kernel.name}(" in ptx
@@ -69,7 +96,9 @@ def test_nvrtc_compiles(kernel, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [*catalog.BIN.values(), *catalog.LAYOUT.values()], ids=name_of)
+@pytest.mark.parametrize(
+    "kernel", [each for each in KERNELS if each.name in ("bin_columns", "lay_out")], ids=name_of
+)
 def test_wide_accesses_survive_the_compiler(kernel):
     ptx = compile_to_ptx(kernel, "sm_90")
     assert re.search(r"ld\.global\S*\.v[24]\.[ub]32", ptx)
@@ -80,21 +109,16 @@ def test_wide_accesses_survive_the_compiler(kernel):
 
 
 @pytest.fixture(params=["small blocks", "real blocks", pytest.param("gpu", marks=pytest.mark.gpu)])
-def runtime(request):
+def cuda(request):
     if request.param != "gpu":
         shim.require_compiler()
     opened = {
-        "small blocks": shim.ShimRuntime,
-        "real blocks": lambda: shim.ShimRuntime(block_threads=BLOCK_THREADS, max_blocks=2**31 - 1),
-        "gpu": lambda: open_runtime(0),
+        "small blocks": shim.ShimBackend,
+        "real blocks": lambda: shim.ShimBackend(block_threads=BLOCK_THREADS, max_blocks=2**31 - 1),
+        "gpu": lambda: open_gpu(0),
     }[request.param]()
     with opened.activate(), mock.patch.object(opened, "launch", wraps=opened.launch):
         yield opened
-
-
-@pytest.fixture
-def cuda(runtime):
-    return CudaBackend(runtime)
 
 
 @pytest.fixture
@@ -106,8 +130,8 @@ def dirty(cuda, length, dtype):
     return cuda.upload(np.full(length, 77, dtype))
 
 
-def test_bin_launches_once_for_each_value_type(cuda, runtime, rng):
-    rows = catalog.BIN_CHUNK_ROWS + 13
+def test_bin_launches_once_for_each_value_type(cuda, rng):
+    rows = searching.CHUNK_ROWS + 13
     jobs, expected = [], []
     for dtype in ("f4", "f8", "i2"):
         # The largest tree goes on from shared to global memory.
@@ -115,20 +139,20 @@ def test_bin_launches_once_for_each_value_type(cuda, runtime, rng):
             values, edges = (rng.normal(0, 5000, size).astype(dtype) for size in (rows, count))
             edges.sort()
             valid = rng.random(rows) < 0.9
-            search, out = cuda.prepare_search(edges), dirty(cuda, rows, code_dtype)
+            search, out = Search(edges), dirty(cuda, rows, code_dtype)
             jobs.append(BinJob(cuda.upload(values), cuda.upload(valid), search, False, out))
             expected.append(valid * (1 + np.searchsorted(edges, values, side="right")))
-    cuda.bin(jobs)
-    assert runtime.launch.call_count == 3
+    bin_columns(cuda, jobs)
+    assert cuda.launch.call_count == 3
     np.testing.assert_array_equal([cuda.download(job.out) for job in jobs], expected)
 
 
-def test_gather_launches_once(cuda, runtime, rng):
+def test_gather_launches_once(cuda, rng):
     sources = [rng.integers(0, 2**63, 3000).astype(f"u{2 ** (c % 4)}") for c in range(70)]
     rows = rng.integers(0, 3000, 4101)
     outs = [dirty(cuda, len(rows), source.dtype) for source in sources]
-    cuda.gather([cuda.upload(source) for source in sources], cuda.upload(rows), outs)
-    assert runtime.launch.call_count == 1
+    gather_arrays(cuda, [cuda.upload(source) for source in sources], cuda.upload(rows), outs)
+    assert cuda.launch.call_count == 1
     for source, out in zip(sources, outs, strict=True):
         np.testing.assert_array_equal(cuda.download(out), source[rows])
 
@@ -137,7 +161,7 @@ def test_gather_reaches_past_four_billion_rows(cuda):
     # On the host, pages that are never touched take no memory.
     source, out = cuda.xp.zeros(2**32 + 9, np.uint8), dirty(cuda, 3, np.uint8)
     source[2**32 + 8], source[2**31], source[8] = 1, 2, 3
-    cuda.gather([source], cuda.upload(np.array([2**32 + 8, 2**31, 8])), [out])
+    gather_arrays(cuda, [source], cuda.upload(np.array([2**32 + 8, 2**31, 8])), [out])
     assert cuda.download(out).tolist() == [1, 2, 3]
 
 
@@ -160,32 +184,32 @@ def laid_out(matrix, order, padding=0):
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 @pytest.mark.parametrize("shape", [(528, 36), (515, 35)], ids=["aligned lines", "ragged lines"])
-def test_layouts_launch_once(cuda, runtime, rng, shape, dtype):
+def test_layouts_launch_once(cuda, rng, shape, dtype):
     matrix = rng.integers(0, 2**63, shape).astype(dtype)
     columns = [cuda.upload(column) for column in matrix.T]
     for source, target in zip(ORDERS, ORDERS[1:] + ORDERS[:1], strict=True):
         layout = Layout(target, *shape)
         packed, moved = (dirty(cuda, layout.size, dtype) for _ in range(2))
-        cuda.pack(columns, layout, packed)
-        cuda.relayout(cuda.upload(laid_out(matrix, source, 99)), Layout(source, *shape), layout, moved)
+        pack(cuda, columns, layout, packed)
+        relayout(cuda, cuda.upload(laid_out(matrix, source, 99)), Layout(source, *shape), layout, moved)
         np.testing.assert_array_equal(cuda.download(packed), laid_out(matrix, target))
         np.testing.assert_array_equal(cuda.download(moved), laid_out(matrix, target))
-    assert runtime.launch.call_count == 2 * len(ORDERS)
+    assert cuda.launch.call_count == 2 * len(ORDERS)
 
 
-def test_histogram_launches_once(cuda, runtime, rng):
-    rows = catalog.HISTOGRAM_CHUNK_ROWS + 13
+def test_histogram_launches_once(cuda, rng):
+    rows = GPU_CHUNK_ROWS + 13
     # Shared memory holds many copies of the first span, one of the next, the third's counts, and no more.
     spans = [range(3), range(3, 4099), range(5000, 13192), range(20_000, 90_000)]
     columns = [rng.integers(0, len(span), rows).astype(np.min_scalar_type(len(span))) for span in spans]
     weights = [rng.integers(-9, 9, rows).astype(float) for _ in range(2)]
     expected = np.ones((90_000, 3))
     cells = cuda.upload(expected)
-    cuda.histogram([*map(cuda.upload, columns)], spans, [*map(cuda.upload, weights)], cells)
+    count_codes(cuda, [*map(cuda.upload, columns)], spans, [*map(cuda.upload, weights)], cells)
     for column, span in zip(columns, spans, strict=True):
         for plane, weight in enumerate([None, *weights]):
             expected[span.start : span.stop, plane] += np.bincount(column, weight, len(span))
-    assert runtime.launch.call_count == 1
+    assert cuda.launch.call_count == 1
     np.testing.assert_array_equal(cuda.download(cells), expected)
 
 
@@ -197,16 +221,16 @@ def test_rolling_at_the_windows_where_a_level_begins(cuda, rng, dilation):
         reach = min(window * dilation, len(values))
         expected = totals - np.concatenate([np.zeros(reach), totals[:-reach]])
         out = dirty(cuda, len(values), float)
-        cuda.rolling(cuda.upload(values), window, dilation, "sum", out)
+        reduce_windows(cuda, cuda.upload(values), window, dilation, "sum", out)
         np.testing.assert_array_equal(cuda.download(out), expected)
 
 
 def test_more_columns_than_a_second_grid_dimension_holds(backend, rng):
     matrix = rng.integers(0, 256, (100_000, 2), dtype=np.uint8)
     columns, outs = list(backend.upload(matrix)), dirty(backend, matrix.shape, np.uint8)
-    backend.gather(columns, backend.upload(np.array([1, 0])), list(outs))
+    gather_arrays(backend, columns, backend.upload(np.array([1, 0])), list(outs))
     packed = dirty(backend, matrix.size, np.uint8)
-    backend.pack(list(outs), Layout("row", 2, len(matrix)), packed)
+    pack(backend, list(outs), Layout("row", 2, len(matrix)), packed)
     np.testing.assert_array_equal(backend.download(packed), matrix.T[::-1].ravel())
 
 
@@ -229,10 +253,10 @@ def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
     sizes = [4096, *rng.integers(0, 700, 300), 20_000, *[1] * 100]
     arrays = [rng.integers(0, 256, size, dtype=np.uint8) for size in sizes]
     targets = [np.zeros_like(array) for array in arrays]
-    ring.send(Parcel.of(arrays[:1]), targets[0])
+    ring.send(StagingBuffer.of(arrays[:1]), targets[0])
     assert not targets[0].any()
     for array, target in zip(arrays[1:], targets[1:], strict=True):
-        ring.send(Parcel.of([array]), target)
+        ring.send(StagingBuffer.of([array]), target)
     while queued:
         queued[0]()
     np.testing.assert_array_equal(np.concatenate(targets), np.concatenate(arrays))
@@ -243,9 +267,9 @@ def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
 
 @pytest.fixture
 def fresh_probe():
-    cupy_runtime._probe.cache_clear()
+    _probe.cache_clear()
     yield
-    cupy_runtime._probe.cache_clear()
+    _probe.cache_clear()
 
 
 def test_importing_the_backend_leaves_cupy_alone(tmp_path):
@@ -256,7 +280,7 @@ def test_importing_the_backend_leaves_cupy_alone(tmp_path):
 def test_without_cupy_the_error_says_what_to_install(monkeypatch, fresh_probe):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(DeviceError, match=r'not installed.*pip install "\.\[cuda12\]".*"\.\[cuda13\]"'):
-        open_runtime(0)
+        open_gpu(0)
 
 
 @pytest.mark.parametrize(
@@ -274,7 +298,7 @@ def test_a_failed_probe_is_explained_and_not_repeated(monkeypatch, fresh_probe, 
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     for _ in range(2):
         with pytest.raises(DeviceError, match=message):
-            open_runtime(2)
+            open_gpu(2)
 
 
 # On a card
@@ -283,7 +307,7 @@ def test_a_failed_probe_is_explained_and_not_repeated(monkeypatch, fresh_probe, 
 @pytest.mark.gpu
 def test_any_array_goes_to_the_card_and_back():
     gpu = backend_for("cuda")
-    assert gpu.memory_bytes() > 2**30
+    assert gpu.card_bytes > 2**30
     grid = np.arange(24).reshape(4, 6)
     for array in (grid, grid.T, grid[:0], grid[1, ::2], grid > 7, grid.astype(">f4"), np.array(3)):
         np.testing.assert_array_equal(gpu.download(gpu.upload(array)), array)
@@ -300,7 +324,7 @@ def test_uploads_from_threads_are_ordered_before_their_kernels(own_stream):
             for turn in range(8):
                 host[:] = 100 * seed + turn
                 outs.append(gpu.xp.empty(len(host), np.int64))
-                gpu.gather([gpu.upload(host)], gpu.xp.arange(len(host)), outs[-1:])
+                gather_arrays(gpu, [gpu.upload(host)], gpu.xp.arange(len(host)), outs[-1:])
             return all((gpu.download(out) == 100 * seed + turn).all() for turn, out in enumerate(outs))
 
     with ThreadPoolExecutor(4) as pool:
@@ -339,7 +363,7 @@ def test_layouts_agree_with_cublaslt(rng, order, number):
     with gpu.activate(), cleanup:
         data = gpu.upload(rng.integers(-128, 128, source.size, dtype=np.int8))
         ours, theirs = (dirty(gpu, target.size, np.int8) for _ in range(2))
-        gpu.relayout(data, source, target, ours)
+        relayout(gpu, data, source, target, ours)
         call(
             "MatrixTransform",
             *(create(""), create("MatrixTransformDesc", float32)),

@@ -5,7 +5,7 @@ import pytest
 
 from coltile.columns.encoding import bundling
 from coltile.columns.encoding import kernels as encoding
-from coltile.devices.backend import Form
+from coltile.columns.encoding.encodings import Form
 
 
 def mostly(random, rows, dtype, share):

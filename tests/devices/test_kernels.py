@@ -1,15 +1,16 @@
 """Every backend's kernels against plain NumPy and literal values, through the protocol alone."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from coltile.devices import BinJob, backend_for
-from coltile.devices.cpu import CpuBackend
+from coltile.binning.histograms.counting import count_codes
+from coltile.binning.search import BinJob, Search, bin_columns
+from coltile.columns.layout import pack, relayout
+from coltile.columns.subrow import gather_arrays
+from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import Layout
-from tests.support import shim
 from tests.support.kernels import (
     FLOATS,
     INTEGERS,
@@ -26,27 +27,10 @@ from tests.support.kernels import (
     run_bin,
 )
 
-# A vector form that fell back on the plain one would pass unseen.
-pytestmark = pytest.mark.filterwarnings("error::coltile.errors.ColtileWarning")
 
-
-@pytest.fixture(
-    params=[
-        "plain",
-        "cpu",
-        pytest.param("shim", marks=pytest.mark.shim),
-        pytest.param("gpu", marks=pytest.mark.gpu),
-    ]
-)
-def backend(request):
-    """The backend of each device, and the CPU's with only its plain forms."""
-    with shim.installed() if request.param == "shim" else nullcontext():
-        if request.param in ("plain", "cpu"):
-            opened = CpuBackend(vectors=request.param == "cpu")
-        else:
-            opened = backend_for("cuda:0")
-        with opened.activate():
-            yield opened
+@pytest.fixture
+def backend(any_backend):
+    return any_backend
 
 
 @pytest.fixture
@@ -140,24 +124,23 @@ def test_bin_mixed_jobs_in_one_call(backend, rng, length):
         edges = np.sort(rng.integers(0, 100, 7 * index)).astype(dtype)
         valid = rng.random(length) < 0.5 if index % 2 else None
         out = Output(backend, length, UNSIGNED[index % 3])
-        search = backend.prepare_search(edges)
-        assert search.nbytes >= 0
+        search = Search(edges)
         mask = None if valid is None else put(backend, valid)
         jobs.append(BinJob(put(backend, values), mask, search, index > 4, out.array))
         checks.append((out, reference_codes(values, edges, valid=valid, zero_as_missing=index > 4)))
-    backend.bin(jobs)
+    bin_columns(backend, jobs)
     for out, expected in checks:
         np.testing.assert_array_equal(out.read(), expected)
 
 
 def test_threads_share_a_search(backend, rng):
     edges = np.sort(rng.normal(size=254))
-    search = backend.prepare_search(edges)
+    search = Search(edges)
 
     def work(values):
         with backend.activate():
             out = Output(backend, len(values), "uint8")
-            backend.bin([BinJob(put(backend, values), None, search, False, out.array)])
+            bin_columns(backend, [BinJob(put(backend, values), None, search, False, out.array)])
             np.testing.assert_array_equal(out.read(), reference_codes(values, edges))
 
     with ThreadPoolExecutor(4) as pool:
@@ -165,11 +148,11 @@ def test_threads_share_a_search(backend, rng):
 
 
 def test_no_columns(backend):
-    backend.bin([])
-    backend.gather([], put(backend, np.arange(3)), [])
-    backend.histogram([], [], [], backend.upload(np.zeros((0, 1))))
+    bin_columns(backend, [])
+    gather_arrays(backend, [], put(backend, np.arange(3)), [])
+    count_codes(backend, [], [], [], backend.upload(np.zeros((0, 1))))
     for order in ORDERS:
-        backend.pack([], Layout(order, 5, 0), Output(backend, 0, "uint8").array)
+        pack(backend, [], Layout(order, 5, 0), Output(backend, 0, "uint8").array)
 
 
 # Moving and selecting
@@ -224,7 +207,9 @@ def test_gather(backend, rng, length, selection):
     sources = [rng.random(length) < 0.5 if d == "bool" else random_bits(rng, length, d) for d in dtypes]
     rows = SELECTIONS[selection](rng, length)
     outs = [Output(backend, len(rows), dtype) for dtype in dtypes]
-    backend.gather([put(backend, source) for source in sources], put(backend, rows), [o.array for o in outs])
+    gather_arrays(
+        backend, [put(backend, source) for source in sources], put(backend, rows), [o.array for o in outs]
+    )
     for source, out in zip(sources, outs, strict=True):
         assert out.read().tobytes() == source[rows].tobytes()
 
@@ -232,7 +217,7 @@ def test_gather(backend, rng, length, selection):
 def test_gather_literal(backend):
     out = Output(backend, 4, "int16")
     source = put(backend, np.array([10, -11, 12, 13], np.int16))
-    backend.gather([source], put(backend, np.array([3, 1, 1, 0])), [out.array])
+    gather_arrays(backend, [source], put(backend, np.array([3, 1, 1, 0])), [out.array])
     assert out.read().tolist() == [13, -11, -11, 10]
 
 
@@ -242,7 +227,7 @@ def test_gather_literal(backend):
 def run_pack(backend, matrix, order):
     layout = Layout(order, *matrix.shape)
     out = Output(backend, layout.size, matrix.dtype)
-    backend.pack([put(backend, column) for column in matrix.T], layout, out.array)
+    pack(backend, [put(backend, column) for column in matrix.T], layout, out.array)
     return out.read()
 
 
@@ -282,7 +267,7 @@ def test_relayout(backend, rng, source, target, dtype):
         expected = reference_layout(matrix, target)
         out = Output(backend, len(expected), dtype)
         data = put(backend, reference_layout(matrix, source))
-        backend.relayout(data, Layout(source, *shape), Layout(target, *shape), out.array)
+        relayout(backend, data, Layout(source, *shape), Layout(target, *shape), out.array)
         np.testing.assert_array_equal(out.read(), expected, str(shape))
 
 
@@ -291,7 +276,7 @@ def test_relayout(backend, rng, source, target, dtype):
 
 def run_histogram(backend, columns, spans, weights, start):
     cells = backend.upload(start.copy())
-    backend.histogram([put(backend, c) for c in columns], spans, [put(backend, w) for w in weights], cells)
+    count_codes(backend, [put(backend, c) for c in columns], spans, [put(backend, w) for w in weights], cells)
     return backend.download(cells)
 
 
@@ -344,7 +329,7 @@ def test_histogram_keeps_a_stray_code_inside_its_span(backend, dtype, repeats, n
 
 def run_rolling(backend, values, window, dilation, reduction):
     out = Output(backend, len(values), "float64")
-    backend.rolling(put(backend, np.asarray(values, np.float64)), window, dilation, reduction, out.array)
+    reduce_windows(backend, put(backend, np.asarray(values, np.float64)), window, dilation, reduction, out.array)
     return out.read()
 
 

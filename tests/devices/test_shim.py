@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for
-from coltile.devices.cuda.runtime import Kernel
+from coltile.devices.cuda import Kernel
+from coltile.models.forest.links import apply
 from tests.support import shim
 from tests.support.shim import xp
 
@@ -27,8 +29,8 @@ class Snippet(Kernel):
 def launch(body, args=None, blocks=2, shared_bytes=16):
     shim.require_compiler()
     data = xp.zeros(4, np.int64)
-    with (runtime := shim.ShimRuntime()).activate():
-        runtime.launch(Snippet(body, "probe", ()), blocks, shared_bytes, args or (data, 2**40))
+    with (gpu := shim.ShimBackend(max_blocks=2**31)).activate():
+        gpu.launch(Snippet(body, "probe", ()), blocks, shared_bytes, *(args or (data, 2**40)))
     return data
 
 
@@ -122,7 +124,7 @@ def test_work_is_counted():
     with shim.installed(), shim.counting() as counts, (gpu := backend_for("cuda")).activate():
         values = gpu.upload(np.arange(128))
         out = xp.empty(2, np.int64)
-        gpu.gather([values + 1], values[5:7], [out])
+        gather_arrays(gpu, [values + 1], values[5:7], [out])
         assert (counts.waits, counts.kernels) == (0, {"add": 1, "gather_rows": 1})
         assert gpu.download(out).tolist() == [6, 7]
         assert int(out.sum()) == 13
@@ -161,7 +163,7 @@ def test_a_kernel_s_output_crosses_only_after_an_event():
     with shim.installed(), (gpu := backend_for("cuda")).activate():
         values, out = xp.arange(3), xp.empty(3, np.int64)
         gpu.synchronize()
-        gpu.gather([values], values, [out])
+        gather_arrays(gpu, [values], values, [out])
         event = xp.cuda.get_current_stream().record()
         with xp.cuda.Stream() as other:
             assert values.tolist() == [0, 1, 2]
@@ -180,4 +182,4 @@ def test_an_array_may_not_be_freed_while_another_stream_reads_it():
 
 def test_the_product_must_make_the_device_current():
     with shim.installed(), pytest.raises(shim.StreamError, match="outside"):
-        backend_for("cuda").apply("exp", xp.zeros(1))
+        apply(backend_for("cuda"), "exp", xp.zeros(1))

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
-from coltile.devices.cuda.runtime import BLOCK_THREADS
+from coltile.devices.cuda import BLOCK_THREADS
 from coltile.errors import ArgumentError, DataError
 from coltile.io.filesystem.prefetch import abreast
 from coltile.io.parquet.pages import feeding, loads
@@ -59,7 +59,7 @@ def test_blocks_of_the_real_size_expand_the_same_rows(tmp_path, monkeypatch):
     table = pa.table({"indexed": pa.array(keys, mask=keys % 3 == 0), "plain": pa.array(keys / 2, mask=keys < 99)})
     pq.write_table(table, tmp_path / "rows.parquet", use_dictionary=["indexed"])
     with shim.installed(), monkeypatch.context() as patch:
-        patch.setattr("coltile.devices.cuda.open_runtime", partial(shim.ShimRuntime, block_threads=BLOCK_THREADS))
+        patch.setattr("coltile.devices.cuda.open_gpu", partial(shim.ShimBackend, block_threads=BLOCK_THREADS))
         assert ct.read_parquet(tmp_path, device="cuda", partition_rows=rows).to_arrow().equals(table)
 
 

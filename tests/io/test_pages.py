@@ -13,8 +13,7 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.binning.fitting.sketches import Sketch
-from coltile.devices import backend_for, jit
-from coltile.devices.forms import Forms
+from coltile.devices import jit
 from coltile.errors import DataError
 from coltile.io.parquet.pages import hybrid, loads
 from coltile.io.parquet.pages.table import DICTIONARY, PAGE
@@ -113,7 +112,7 @@ def test_a_large_chunk_that_outgrows_its_dictionary(version, tmp_path, no_fallba
 
 
 def test_pages_are_binned_by_the_plain_form_too(tmp_path, no_fallback, monkeypatch):
-    monkeypatch.setattr(backend_for("cpu"), "_forms", Forms(vectors=False))
+    monkeypatch.setattr("coltile.binning.search._KERNELS._are_broken", True)
     random = np.random.default_rng(1)
     table = pa.table(
         {type: pages.random_column(random, type, 900) for type in ("int8", "uint64", "float32", "string")}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coltile.devices import BinJob
+from coltile.binning.search import BinJob, Search, bin_columns
 
 UNSIGNED = ["uint8", "uint16", "uint32", "uint64"]
 INTEGERS = ["int8", "int16", "int32", "int64", *UNSIGNED]
@@ -73,8 +73,8 @@ def around(edges):
 def run_bin(backend, values, edges, *, valid=None, zero_as_missing=False, code_dtype=None):
     out = Output(backend, len(values), code_dtype or np.min_scalar_type(len(edges) + 1))
     mask = None if valid is None else put(backend, valid)
-    search = backend.prepare_search(edges)
-    backend.bin([BinJob(put(backend, values), mask, search, zero_as_missing, out.array)])
+    search = Search(edges)
+    bin_columns(backend, [BinJob(put(backend, values), mask, search, zero_as_missing, out.array)])
     return out.read()
 
 

@@ -8,14 +8,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.binning.coercion import as_met, categories_as, points_as, rounding_type
+from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
-from coltile.devices import Array, Backend, BinJob
+from coltile.devices import Array, Backend
 from coltile.types.bins import FeatureBins, code_dtype
 from coltile.types.dtypes import kind_of
 
 SEARCH_BYTES = 16 * 1024
-"""What a backend's search index takes for one feature, beside a multiple of its edges."""
+"""What a kernel's search index takes for one feature, beside a multiple of its edges."""
 
 
 def searchable(values: Any) -> Any:
@@ -26,7 +27,7 @@ def searchable(values: Any) -> Any:
 
 
 class _Search(NamedTuple):
-    index: Any
+    search: Search
     values: Array = None
     """For a categorical feature, the one value that each result of the search stands for."""
     codes: Array = None
@@ -68,12 +69,12 @@ class Binner:
         codes = self._codes(columns)
         return {name: Column.of(self._backend, array) for name, array in zip(columns, codes, strict=True)}
 
-    def plain_search(self, name: str, type: pa.DataType) -> Any:
-        """The backend's search, if all that a column of numbers takes is to run it. Otherwise None."""
+    def plain_search(self, name: str, type: pa.DataType) -> Search | None:
+        """The search, if all that a column of numbers takes is to run it. Otherwise None."""
         feature = self.bins[name]
         if feature.categorical or kind_of(feature.type) == "null" or rounding_type(feature, type) is not None:
             return None
-        return self._prepare(feature, type).index
+        return self._prepare(feature, type).search
 
     def _codes(self, columns: Mapping[str, Column]) -> list[Array]:
         backend, xp = self._backend, self._backend.xp
@@ -92,11 +93,11 @@ class Binner:
                     continue
                 search = self._searches[name, column.type] = self._prepare(feature, column.type)
             codes.append(xp.empty(len(column), self._found_dtypes[name]))
-            values, index = searchable(column.values), search.index
+            values = searchable(column.values)
             searches[place] = search
-            jobs[place] = BinJob(values, column.valid, index, feature.zero_as_missing, codes[place])
+            jobs[place] = BinJob(values, column.valid, search.search, feature.zero_as_missing, codes[place])
         if jobs:
-            backend.bin(list(jobs.values()))
+            bin_columns(backend, list(jobs.values()))
         for place, job in jobs.items():
             search = searches[place]
             if search.values is not None:
@@ -111,7 +112,7 @@ class Binner:
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:
-            return _Search(self._backend.prepare_search(searchable(points_as(feature, type)[0])))
+            return _Search(Search(searchable(points_as(feature, type)[0])))
         # The search finds the last category at or below a value; a comparison then tells whether it is that one.
         listed = categories_as(feature, type)
         points = searchable(listed.points)
@@ -119,7 +120,7 @@ class Binner:
         codes = np.concatenate([[0], listed.codes, [feature.other]]).astype(feature.dtype)
         values[1:-1] = points
         upload = self._backend.upload
-        return _Search(self._backend.prepare_search(points[1:]), upload(values), upload(codes))
+        return _Search(Search(points[1:]), upload(values), upload(codes))
 
 
 def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:

@@ -14,8 +14,7 @@ from dask.task_spec import Alias
 from coltile.cluster.graphs import Graph
 from coltile.cluster.query import Query
 from coltile.columns.batch import Batch
-from coltile.columns.layout.matrix import Matrix
-from coltile.columns.layout.packing import matrix_dtype
+from coltile.columns.layout import Matrix, matrix_dtype
 from coltile.columns.making import empty_batch
 from coltile.devices import Array, backend_for
 from coltile.errors.extras import optional_module

@@ -30,7 +30,7 @@ def _teach(dispatch: Any, function: Any) -> None:
         from coltile.binning.fitting.sketches import Sketch
         from coltile.columns.batch import Batch
         from coltile.columns.column import Column
-        from coltile.columns.layout.matrix import Matrix
+        from coltile.columns.layout import Matrix
         from coltile.table.column_store import ColumnStore
 
         dispatch.register((Batch, Column, ColumnStore, Matrix, Sketch), function)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from coltile.columns.arrow import compacted, to_arrow
 from coltile.columns.column import Column, arrival_backend, moved
 from coltile.columns.encoding.bundles import Member, by_bundle
-from coltile.columns.subrow.rows import gather
+from coltile.columns.subrow import gather
 from coltile.devices import Array, Backend, backend_for
 from coltile.types.bins import FeatureBins
 from coltile.types.schema import Schema

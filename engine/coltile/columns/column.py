@@ -98,9 +98,7 @@ class Column(ArrayExports):
         rows = self.values.astype(np.int64)
         if self.valid is not None:
             rows = xp.where(self.valid, rows, len(table))
-        out = xp.empty(len(self), table.dtype)
-        backend.gather([backend.upload(np.append(table, np.array(null, table.dtype)))], rows, [out])
-        return out
+        return backend.upload(np.append(table, np.array(null, table.dtype))).take(rows)
 
     def interface_json(self) -> str:
         """The JSON array interface that XGBoost's columnar C API takes, with nulls as a bitmap in `mask`.

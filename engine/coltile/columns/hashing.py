@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import compacted, decoded
 from coltile.columns.column import Column
+from coltile.columns.subrow import MIX
 from coltile.devices import Array, Backend
-from coltile.devices.cuda import CudaBackend
+from coltile.devices.cuda import CudaBackend, signed
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
+from tileplan import ceil_div
 
 _HOST_PIECE_ROWS = 1 << 15
 _NULL_KEY = 0x6E756C6C_6E756C6C
@@ -42,7 +44,12 @@ def mix(keys: Array, salt: int) -> Array:
 
 def mix_on(backend: Backend, keys: Array, salt: int) -> Array:
     """`mix` for the keys of a batch, which a GPU takes in one launch."""
-    return backend.mix(keys, salt) if isinstance(backend, CudaBackend) else mix(keys, salt)
+    if not isinstance(backend, CudaBackend):
+        return mix(keys, salt)
+    hashes = backend.xp.empty(len(keys), np.uint64)
+    if len(keys):
+        backend.launch(MIX, ceil_div(len(keys), backend.block_threads), 0, keys, len(keys), signed(salt), hashes)
+    return hashes
 
 
 def keys_of(column: Column) -> Array:

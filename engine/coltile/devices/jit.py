@@ -11,9 +11,10 @@ import gc
 import hashlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -42,8 +43,8 @@ UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _SUBROUTINE_OPTIONS = _OPTIONS | internals.subroutine_options()
 _CODE_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_FEATURES", "NUMBA_CPU_NAME", "NUMBA_ENABLE_AVX")
-_OWN_IMPORT = re.compile(rb"^ *from coltile\.([\w.]+) import (\([^)]*|.*)", re.MULTILINE)
-_USES_JIT = re.compile(rb"^from coltile\.devices(\.jit import| import jit)", re.MULTILINE)
+_OWN_IMPORT = re.compile(r"^from (coltile[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_PACKAGES = Path(__file__).parents[2]
 _compiling = threading.Lock()
 
 
@@ -144,8 +145,9 @@ def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -
     # Numba names its cache files and symbols after the function. Processes that compile different variants
     # under one name can overwrite each other's code, and a change to another file would go unnoticed.
     labels = [getattr(part, "__name__", str(part)) for part in key]
+    fingerprint = _fingerprint(function.__module__)
     for cached, lean in (True, True), (True, False), (False, True), (False, False):
-        function.__qualname__ = "_".join([function.__name__, *labels, "lean" if lean else "full", _fingerprint()])
+        function.__qualname__ = "_".join([function.__name__, *labels, "lean" if lean else "full", fingerprint])
         options = _OPTIONS | internals.LEAN_OPTIONS if lean else _OPTIONS
         try:
             # With `cache`, this fails where no folder is writable, as in a read-only container.
@@ -154,7 +156,8 @@ def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -
                 internals.skip_compiler_set_up(dispatcher)
                 internals.cache_no_bitcode(dispatcher)
             if cached:
-                _load_or_compile(dispatcher, signature)
+                with _turn(f"{function.__module__}-{fingerprint}-{function.__qualname__}"):
+                    _load_or_compile(dispatcher, signature)
             else:
                 dispatcher.compile(signature)
             dispatcher.disable_compile()
@@ -176,15 +179,42 @@ def _load_or_compile(dispatcher: Any, signature: tuple[Any, ...]) -> None:
         dispatcher.compile(signature)
 
 
+@contextmanager
+def _turn(name: str) -> Iterator[None]:
+    """Let one process at a time compile a kernel, which the others then load. The file stays, for `is_cached`."""
+    with ExitStack() as stack:
+        with suppress(OSError, RuntimeError, ImportError):
+            lock = stack.enter_context((_lock_folder() / f"{name}.lock").open("a"))
+            import fcntl
+
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+
+
 @cache
-def _fingerprint() -> str:
-    """Stands for all that the machine code depends on: the sources, the CPU and Numba's settings."""
-    settings = sorted(item for item in os.environ.items() if item[0] in _CODE_SETTINGS)
-    machine = binding.get_process_triple(), binding.get_host_cpu_name(), _host_features()
+def _lock_folder() -> Path:
+    """Where Numba would keep this file's code. It raises a RuntimeError if it can write nowhere."""
+    return Path(numba.njit(cache=True)(address).stats.cache_path)
+
+
+def is_cached(module: str) -> bool:
+    """Whether some kernel of a module, or of a package, has been compiled as it now is. A hint: it may be gone."""
+    with suppress(OSError, RuntimeError):
+        locks = {tuple(lock.name.split("-")[:2]) for lock in _lock_folder().glob(f"{module}[-.]*.lock")}
+        return any(fingerprint == _fingerprint(owner) for owner, fingerprint in locks)
+    return False
+
+
+@cache
+def _fingerprint(module: str) -> str:
+    """Stands for all that a module's machine code depends on: the sources, the CPU and Numba's settings."""
+    settings = {name: os.environ[name] for name in _CODE_SETTINGS if name in os.environ}
+    is_portable = "NUMBA_CPU_NAME" in settings and "NUMBA_CPU_FEATURES" in settings
+    machine = binding.get_process_triple(), is_portable or (binding.get_host_cpu_name(), _host_features())
     # The release that is running counts too, since an upgrade may have replaced its files meanwhile.
-    releases = __version__, numba.__version__, llvmlite.__version__, np.__version__
+    releases = __version__, sys.version, numba.__version__, llvmlite.__version__, np.__version__
     digest = hashlib.sha256(repr((releases, machine, settings)).encode())
-    for source in _sources():
+    for source in _sources(module):
         digest.update(source)
     return digest.hexdigest()[:12]
 
@@ -197,19 +227,18 @@ def _host_features() -> str:
         return ""
 
 
-def _sources() -> list[bytes]:
-    """The kernels' files and all that those import from coltile, whose constants are frozen into the code."""
-    package, sources = Path(__file__).parents[1], dict[Path, bytes]()
-    waiting = [path for path in package.rglob("*.py") if _USES_JIT.search(path.read_bytes())]
+def _sources(module: str) -> list[bytes]:
+    """A module's file and all that it imports from coltile at its top, whose constants are frozen into the code."""
+    sources, waiting = dict[str, bytes](), [__name__, module]
     while waiting:
-        if (path := waiting.pop()) in sources or not path.is_file():
+        if (name := waiting.pop()) in sources:
             continue
-        sources[path] = path.read_bytes()
-        for module, names in _OWN_IMPORT.findall(sources[path]):
-            origin = package.joinpath(*module.decode().split("."))
-            submodules = [origin / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
-            waiting += [origin.with_suffix(".py"), origin / "__init__.py", *submodules]
-    return [sources[path] for path in sorted(sources)]
+        origin = _PACKAGES.joinpath(*name.split("."))
+        paths = [path for path in (origin.with_suffix(".py"), origin / "__init__.py") if path.is_file()]
+        sources[name] = paths[0].read_bytes() if paths else b""
+        for imported, names in _OWN_IMPORT.findall(sources[name].decode()):
+            waiting += [imported, *(f"{imported}.{each}" for each in re.findall(r"\w+", names))]
+    return [sources[name] for name in sorted(sources)]
 
 
 def intrinsic(definition: Callable[..., tuple[Any, Callable[..., Any]]]) -> Loop:

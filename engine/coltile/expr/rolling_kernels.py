@@ -10,20 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
-from coltile.devices.backend import Reduction
 from coltile.devices.jit import Loop, address, least, pointer
 
 _SUM, _MIN, _MAX = range(3)
 _REDUCTIONS = {"sum": _SUM, "min": _MIN, "max": _MAX}
 
 
-def rolling(values: NDArray[Any], window: int, dilation: int, reduction: Reduction, out: NDArray[Any]) -> None:
-    rows = len(values)
-    if rows:
-        # Reaching further back than the first row changes nothing, and could overflow.
-        dilation = min(dilation, rows)
-        window = min(window, -(-rows // dilation))
-        _kernel(_REDUCTIONS[reduction])(address(values), rows, window * dilation, dilation, address(out))
+def reduce_on_cpu(values: NDArray[Any], window: int, dilation: int, reduction: str, out: NDArray[Any]) -> None:
+    _kernel(_REDUCTIONS[reduction])(address(values), len(values), window * dilation, dilation, address(out))
 
 
 @jit.kernel

@@ -15,9 +15,8 @@ from coltile.binning.names import readable
 from coltile.binning.recoding import recode, recoding_tables
 from coltile.columns.batch import Batch, held_column
 from coltile.columns.column import Column
-from coltile.columns.layout.matrix import Matrix
-from coltile.columns.layout.packing import matrix_dtype, to_matrix
-from coltile.columns.subrow.rows import as_index, device_rows, lie_in
+from coltile.columns.layout import Matrix, matrix_dtype, to_matrix
+from coltile.columns.subrow import as_index, device_rows, lie_in
 from coltile.devices import Array, backend_for
 from coltile.errors import ArgumentError
 from coltile.expr import bind, col

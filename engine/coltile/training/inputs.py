@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from coltile.columns.batch import Batch
-from coltile.columns.layout.packing import to_matrix
+from coltile.columns.layout import to_matrix
 from coltile.columns.streams import slices
 from coltile.dataset import Dataset, query_of
 from coltile.devices import Array

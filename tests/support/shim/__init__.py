@@ -1,4 +1,4 @@
-"""Run the CUDA path on the host: the product's own runtime and kernels, over a strict stand-in for CuPy.
+"""Run the CUDA path on the host: the product's own backend and kernels, over a strict stand-in for CuPy.
 
 The shim shows logic, indexing, alignment, barriers, what CuPy would refuse, and arrays that cross streams or
 threads without a wait. It shows neither speed nor warps. It also counts (see `Counts` for the fields):
@@ -20,10 +20,21 @@ from coltile.devices import cuda
 from tests.support.shim.card import CARD_BYTES, Counts, StreamError, card, counting
 from tests.support.shim.compiler import find_compiler
 from tests.support.shim.consumers import xgboost_on_the_shim
-from tests.support.shim.driver import LaunchError, xp
-from tests.support.shim.runtime import ShimRuntime
+from tests.support.shim.driver import LaunchError, address, xp
 
-__all__ = ["Counts", "LaunchError", "ShimRuntime", "StreamError", "counting", "installed", "require_compiler", "xp"]
+__all__ = ["Counts", "LaunchError", "ShimBackend", "StreamError", "counting", "installed", "require_compiler", "xp"]
+
+
+class ShimBackend(cuda.CudaBackend):
+    """By default blocks and grids are tiny: that is quick, and makes every striding loop go round."""
+
+    def __init__(self, index: int = 0, *, block_threads: int = 3, max_blocks: int = 2) -> None:
+        super().__init__(index, xp)
+        self.block_threads = block_threads
+        self.max_blocks = max_blocks
+
+    def address(self, array: object) -> int:
+        return address(array)
 
 
 def require_compiler() -> None:
@@ -40,7 +51,7 @@ def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
     devices._open.cache_clear()
     card.reset(card_bytes)
     try:
-        with mock.patch.object(cuda, "open_runtime", ShimRuntime), xgboost_on_the_shim():
+        with mock.patch.object(cuda, "open_gpu", ShimBackend), xgboost_on_the_shim():
             yield
         card.check_frees()
     finally:

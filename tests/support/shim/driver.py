@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from coltile.devices.cuda.runtime import BLOCK_THREADS
+from coltile.devices.cuda import BLOCK_THREADS
 from tests.support.shim.arrays import DeviceArray
 from tests.support.shim.card import CudaError, Event, OutOfMemoryError, Stream, card, current_stream, thread
 from tests.support.shim.compiler import load

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.devices.backend import Array
-from coltile.devices.cuda import catalog
-from coltile.devices.cuda.backend import CudaBackend, signed
-from coltile.devices.cuda.parcels import Parcel
+from coltile.devices import Array
+from coltile.devices.cuda import SUMS_BYTES, CudaBackend, Kernel, signed
+from coltile.devices.cuda.staging import StagingBuffer
 from tileplan import ceil_div
 
 _HASHES = 1 << 32
 _SPARE_DEVIATIONS = 6
+
+CHUNK_ROWS = 2**14
+TALLY, PICK = (
+    Kernel.of("binning/fitting/sketch.cu", name, CHUNK_ROWS=CHUNK_ROWS) for name in ("tally_columns", "pick_rows")
+)
 
 
 class Values(NamedTuple):
@@ -36,20 +40,20 @@ class Counted(NamedTuple):
 
 def tally(gpu: CudaBackend, columns: Sequence[Values], limits: Sequence[int | None]) -> list[Counted]:
     """There is at least one column and one row."""
-    rows, parcel = len(columns[0].items), Parcel()
-    parcel.reserve(4 * len(columns), np.int64)
+    rows, buffer = len(columns[0].items), StagingBuffer()
+    buffer.reserve(4 * len(columns), np.int64)
     # More slots than the limit, so that a full table is past it.
     bits = [0 if limit is None else max(2 * min(limit, rows) - 1, 1).bit_length() for limit in limits]
-    starts = [parcel.reserve(1 << each if each else 0, np.uint64) for each in bits]
-    data = gpu.xp.zeros(parcel.size, np.uint8)
+    starts = [buffer.reserve(1 << each if each else 0, np.uint64) for each in bits]
+    data = gpu.xp.zeros(buffer.size, np.uint8)
     base = gpu.address(data)
     records = [
         (*_record(gpu, column), base + start if each else 0, each, limit or 0)
         for column, start, each, limit in zip(columns, starts, bits, limits, strict=True)
     ]
-    gpu.launch(catalog.TALLY, _work(columns), catalog.SUMS_BYTES, gpu.table(records), len(columns), rows, data)
+    gpu.launch(TALLY, _work(columns), SUMS_BYTES, gpu.table(records), len(columns), rows, data)
 
-    counts, *tables = parcel.arrays(gpu.download(data))
+    counts, *tables = buffer.arrays(gpu.download(data))
     results = []
     for column, limit, table, (*kinds, found) in zip(
         columns, limits, tables, counts.reshape(-1, 4).tolist(), strict=True
@@ -71,13 +75,13 @@ def pick(
     """For each column, the hashes and values of the ordinary rows whose keys hash to at most its threshold."""
     capacities = list(map(_likely_most, ordinary_rows, thresholds))
     while True:
-        parcel = Parcel()
-        parcel.reserve(len(columns), np.int64)
+        buffer = StagingBuffer()
+        buffer.reserve(len(columns), np.int64)
         starts = [
-            (parcel.reserve(capacity, np.uint32), parcel.reserve(capacity, column.items.dtype))
+            (buffer.reserve(capacity, np.uint32), buffer.reserve(capacity, column.items.dtype))
             for column, capacity in zip(columns, capacities, strict=True)
         ]
-        data = gpu.xp.zeros(parcel.size, np.uint8)
+        data = gpu.xp.zeros(buffer.size, np.uint8)
         base = gpu.address(data)
         records = [
             (*_record(gpu, column), threshold, base + hashes_at, base + values_at, capacity)
@@ -86,8 +90,8 @@ def pick(
             )
         ]
         args = (gpu.table(records), len(columns), keys, len(keys), signed(salt), data)
-        gpu.launch(catalog.PICK, _work(columns), catalog.SUMS_BYTES, *args)
-        counts, *arrays = parcel.arrays(gpu.download(data))
+        gpu.launch(PICK, _work(columns), SUMS_BYTES, *args)
+        counts, *arrays = buffer.arrays(gpu.download(data))
         if (counts <= capacities).all():
             picked = zip(arrays[::2], arrays[1::2], counts.tolist(), strict=True)
             return [(hashes[:count], values[:count]) for hashes, values, count in picked]
@@ -107,4 +111,4 @@ def _record(gpu: CudaBackend, column: Values) -> tuple[int, ...]:
 
 
 def _work(columns: Sequence[Values]) -> int:
-    return len(columns) * ceil_div(len(columns[0].items), catalog.SKETCH_CHUNK_ROWS)
+    return len(columns) * ceil_div(len(columns[0].items), CHUNK_ROWS)

@@ -15,7 +15,7 @@ from coltile.binning.fitting.sketches import NO_SAMPLE, Rule, Sketch
 from coltile.binning.fitting.tallies import Tallies, bit_patterns
 from coltile.columns.arrow import decoded, used_labels
 from coltile.columns.column import Column, moved
-from coltile.columns.subrow.rows import gather
+from coltile.columns.subrow import gather
 from coltile.devices import Array, Backend, backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.types.dtypes import storage_dtype

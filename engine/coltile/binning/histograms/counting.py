@@ -1,6 +1,7 @@
 """Count rows and sum weights by code, without expanding bundles."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,12 +11,22 @@ from coltile.columns.arrow import decoded
 from coltile.columns.column import Column, both_valid
 from coltile.columns.encoding.bundles import Member, by_bundle
 from coltile.devices import Array, Backend
-from coltile.expr.elementwise import nan_as_null
+from coltile.devices.cuda import RUN_ROWS, CudaBackend, Kernel
+from coltile.devices.forms import Kernels
 from coltile.types.bins import FeatureBins
+from tileplan import ceil_div
 
 Cells = NDArray[np.float64]
 """A row for each code of each feature: its count, then each weight's sum. Counts are exact below 2**53."""
 _FIRST_ROWS = 64
+_PLAIN_ROWS = 1 << 14
+_KERNELS = Kernels("coltile.binning.histograms.kernels", compile_seconds=1)
+
+GPU_CHUNK_ROWS = 2**15
+# Well under the 48 KiB limit, so that several blocks fit on a multiprocessor.
+_SHARED_BYTES = 32 * 2**10
+_SHARED_COPIES = 8
+ADD_ROWS = Kernel.of("binning/histograms/histogram.cu", "add_rows", RUN_ROWS=RUN_ROWS, CHUNK_ROWS=GPU_CHUNK_ROWS)
 
 
 def spans_of(sizes: Sequence[int]) -> list[range]:
@@ -35,7 +46,7 @@ def _as_weight(column: Column) -> Column:
     column = decoded(column)
     if column.values.dtype.kind != "f" or (column.device == "cpu" and not np.isnan(column.values.sum())):
         return column
-    return nan_as_null(column)
+    return replace(column, valid=both_valid([column.values == column.values, column.valid]))
 
 
 class Tally:
@@ -65,11 +76,11 @@ class Tally:
         plain, shared = by_bundle(entries, self._spans)
         if plain:
             spans = [self._spans[name] for name in plain]
-            backend.histogram([column.values for column in plain.values()], spans, weights, self._plain)
+            count_codes(backend, [column.values for column in plain.values()], spans, weights, self._plain)
         if shared:
             spans = spans_of([member.bundle.num_values for member, _ in shared])
             cells = backend.xp.zeros((spans[-1].stop, 1 + len(weights)), np.float64)
-            backend.histogram([member.column.values for member, _ in shared], spans, weights, cells)
+            count_codes(backend, [member.column.values for member, _ in shared], spans, weights, cells)
             cells = backend.download(cells)
             for (member, names), span in zip(shared, spans, strict=True):
                 self._share_out(cells[span.start : span.stop], member, names)
@@ -98,3 +109,45 @@ class Tally:
         self.labels -= {name for name, unusual in zip(self._weights, plain[-1, 1:], strict=True) if unusual}
         total: Cells = plain[:-1] + self._bundled
         return total
+
+
+def count_codes(
+    backend: Backend, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
+) -> None:
+    """Add each row to ``cells[spans[c].start + columns[c][row]]``, for all columns.
+
+    `cells` is C-ordered. Columns are uint8, uint16 or uint32, in any mix, and weights are float64. Spans do not
+    overlap, and a code of ``len(spans[c])`` or more is never written outside its span.
+    """
+    if not columns or not (rows := len(columns[0])):
+        return
+    if not isinstance(backend, CudaBackend):
+        _count_on_cpu(columns, spans, weights, cells)
+        return
+    address = backend.address
+    records = [
+        (address(each), each.itemsize, span.start, len(span)) for each, span in zip(columns, spans, strict=True)
+    ]
+    # The count is the first plane, and has no weight.
+    table, planes = backend.upload_all(
+        [np.array(each, np.uint64) for each in (records, [0, *map(address, weights)])]
+    )
+    shared_bytes = min(8 * _SHARED_COPIES * max(map(len, spans)), _SHARED_BYTES)
+    work = len(columns) * len(planes) * ceil_div(rows, GPU_CHUNK_ROWS)
+    backend.launch(
+        ADD_ROWS, work, shared_bytes, table, len(columns), planes, len(planes), rows, cells, shared_bytes
+    )
+
+
+@_KERNELS.plain_form
+def _count_on_cpu(columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Cells) -> None:
+    for column, span in zip(columns, spans, strict=True):
+        counts, *sums = cells[span.start : span.stop].T
+        for start in range(0, len(column), _PLAIN_ROWS):
+            rows = slice(start, start + _PLAIN_ROWS)
+            codes = column[rows].astype(np.intp)
+            inside = slice(None) if codes.max() < len(span) else codes < len(span)
+            np.add.at(counts, codes[inside], 1.0)
+            for total, weight in zip(sums, weights, strict=True):
+                with np.errstate(invalid="ignore", over="ignore"):
+                    np.add.at(total, codes[inside], weight[rows][inside])

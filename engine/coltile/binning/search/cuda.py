@@ -1,26 +1,67 @@
-"""Edges as the binning kernel reads them: integer keys in a breadth-first tree."""
+"""Launch the binning kernel, which reads edges as integer keys in a breadth-first tree."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.binning.search import BinJob
+from coltile.devices.cuda import RUN_ROWS, UNSIGNED_NAMES, CudaBackend, Kernel
+from coltile.devices.cuda.staging import StagingBuffer
+from tileplan import ceil_div
 
-@dataclass(frozen=True)
-class Search:
-    """A tree from `search_tree`, on the host."""
+CHUNK_ROWS = 2**14
+# Well under the 48 KiB limit, so that several blocks fit on a multiprocessor.
+_TREE_SHARED_BYTES = 16 * 2**10
 
-    tree: NDArray[Any]
-    levels: int
-    num_edges: int
+BIN = {
+    (kind, size): Kernel.of(
+        "binning/search/bin.cu",
+        "bin_columns",
+        BITS=UNSIGNED_NAMES[size],
+        KEY=UNSIGNED_NAMES[max(size, 4)],
+        KIND=f"'{kind}'",
+        RUN_ROWS=RUN_ROWS,
+        CHUNK_ROWS=CHUNK_ROWS,
+    )
+    for kind, sizes in {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (4, 8)}.items()
+    for size in sizes
+}
 
-    @property
-    def nbytes(self) -> int:
-        return int(self.tree.nbytes)
+
+def bin_on_gpu(gpu: CudaBackend, jobs: Sequence[BinJob]) -> None:
+    """One launch for each type of value."""
+    if not jobs or not len(jobs[0].values):
+        return
+    by_type: defaultdict[tuple[str, int], list[BinJob]] = defaultdict(list)
+    for job in jobs:
+        by_type[job.values.dtype.kind, job.values.itemsize].append(job)
+        if job.search.gpu_index is None:
+            job.search.gpu_index = _search_tree(job.search.edges)
+    # Trees are small beside a batch, so they travel with its tables.
+    buffer = StagingBuffer()
+    starts = [
+        buffer.put(np.array([_record(gpu, job, buffer.put(job.search.gpu_index)) for job in alike], np.uint64))
+        for alike in by_type.values()
+    ]
+    data, rows = gpu.send(buffer), len(jobs[0].values)
+    for (value_type, alike), start in zip(by_type.items(), starts, strict=True):
+        trees = [job.search.gpu_index for job in alike]
+        shared_bytes = min(max(tree.nbytes for tree in trees), _TREE_SHARED_BYTES)
+        shared_levels = (shared_bytes // trees[0].itemsize).bit_length() - 1
+        work = len(alike) * ceil_div(rows, CHUNK_ROWS)
+        gpu.launch(BIN[value_type], work, shared_bytes, data[start:], len(alike), data, rows, shared_levels)
 
 
-def order_keys(values: NDArray[Any]) -> NDArray[Any]:
+def _record(gpu: CudaBackend, job: BinJob, tree_at: int) -> tuple[int, ...]:
+    inputs = gpu.address(job.values), 0 if job.valid is None else gpu.address(job.valid), tree_at
+    num_edges = len(job.search.edges)
+    return (*inputs, gpu.address(job.out), job.out.itemsize, num_edges.bit_length(), num_edges, job.zero_as_missing)
+
+
+def _order_keys(values: NDArray[Any]) -> NDArray[Any]:
     """Unsigned integers of at least 32 bits that sort as the values do. `key_of` in bin.cu is its twin."""
     bits = values.view(f"u{values.itemsize}")
     sign = bits.dtype.type(1 << (8 * values.itemsize - 1))
@@ -32,13 +73,13 @@ def order_keys(values: NDArray[Any]) -> NDArray[Any]:
     return bits.astype(np.uint64 if values.itemsize == 8 else np.uint32)
 
 
-def search_tree(edges: NDArray[Any]) -> NDArray[Any]:
+def _search_tree(edges: NDArray[Any]) -> NDArray[Any]:
     """A full binary tree of the edges' keys: node 1 is the root, and node n has children 2n and 2n + 1.
 
     Nodes past the last edge hold the largest key. A search of a sorted array strides by powers of two, which
     puts a warp's reads in one bank of shared memory; here the nodes of a level lie side by side.
     """
-    keys = order_keys(edges)
+    keys = _order_keys(edges)
     levels = len(keys).bit_length()
     padded = np.full(2**levels, np.iinfo(keys.dtype).max, keys.dtype)
     padded[1 : 1 + len(keys)] = keys

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.devices.backend import Survey
+from coltile.columns.encoding.encodings import Survey
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16

@@ -7,9 +7,8 @@ import numpy as np
 
 from coltile.columns.column import Column
 from coltile.columns.encoding import cuda as encoding
-from coltile.columns.encoding.encodings import Encoded, most_others, smallest_form
+from coltile.columns.encoding.encodings import Encoded, Form, Survey, most_others, smallest_form
 from coltile.devices import Array, backend_for
-from coltile.devices.backend import Form, Survey
 from coltile.devices.cuda import CudaBackend
 
 

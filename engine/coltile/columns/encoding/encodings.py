@@ -6,11 +6,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.devices.backend import Array, Form, Survey
+from coltile.devices import Array
 from coltile.types.bins import code_bits, code_dtype
 
 _SPARSE_PERCENT = 70
-_PLAIN, _NIBBLES = Form("plain"), Form("nibbles")
+
+
+class Survey(NamedTuple):
+    code: int
+    """The one that over half the rows have, if there is one."""
+    other_rows: int
+    longest_gap: int
+    """Between those rows, the first of which counts from row 0. One below 64 may be given as less."""
+
+
+class Form(NamedTuple):
+    """How a column is to be encoded. All but the encoding describe a sparse one."""
+
+    encoding: str
+    fill: int = 0
+    other_rows: int = 0
+    gap_bytes: int = 1
 
 
 class Encoded(NamedTuple):
@@ -45,7 +61,7 @@ def smallest_form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
         gap_bytes = code_dtype(survey.longest_gap + 1).itemsize
         if 8 * survey.other_rows * (gap_bytes + codes.itemsize) < len(codes) * bits:
             return Form("sparse", survey.code, survey.other_rows, gap_bytes)
-    return _PLAIN if bits > 4 else _NIBBLES
+    return Form("plain" if bits > 4 else "nibbles")
 
 
 def encode(columns: Sequence[NDArray[Any]], forms: Sequence[Form]) -> list[Encoded]:

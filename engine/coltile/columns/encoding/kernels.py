@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.encoding.encodings import Form, Survey
 from coltile.devices import jit
-from coltile.devices.backend import Form, Survey
 from coltile.devices.buffers import (
     WORD_BYTES,
     WORD_ITEMS,

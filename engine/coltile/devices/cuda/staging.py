@@ -1,14 +1,20 @@
-"""The ring of pinned memory that lets an upload return before the device has its bytes."""
+"""How arrays cross to and from a GPU: many in one transfer, and through a ring of pinned memory."""
 
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from coltile.devices.cuda.parcels import Parcel
+from coltile.devices import Array
 from tileplan import align_up
+
+ALIGNMENT = 16
+"""The widest access of a kernel."""
+_MOST_TRANSFER_BYTES = 1 << 28
 
 STAGING_BYTES = 16 * 2**20
 """The most pinned host memory of one ring. There are as many rings as threads have ever uploaded at once."""
@@ -21,6 +27,63 @@ _LEAST_RING_BYTES = 2**10
 _PIECES_PER_RING = 8
 _PIECE_ALIGNMENT = 64
 _MAX_PENDING_COPIES = 512
+
+
+def transfers_of(arrays: Iterable[Array]) -> Iterator[list[Array]]:
+    """Runs of arrays for one transfer each. It needs a copy, which must not double a large table."""
+    run: list[Array] = []
+    run_bytes = 0
+    for array in arrays:
+        if run and run_bytes + array.nbytes > _MOST_TRANSFER_BYTES:
+            yield run
+            run, run_bytes = [], 0
+        run.append(array)
+        run_bytes += array.nbytes
+    if run:
+        yield run
+
+
+class StagingBuffer:
+    """Flat arrays laid end to end in one array of bytes. It holds those that are `put`, without copying them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._places: list[tuple[int, int, DTypeLike]] = []
+        self._starts: list[int] = []
+        self._contents: list[NDArray[np.uint8]] = []
+
+    @classmethod
+    def of(cls, arrays: Iterable[NDArray[Any]]) -> "StagingBuffer":
+        buffer = cls()
+        for array in arrays:
+            buffer.put(array)
+        return buffer
+
+    def reserve(self, items: int, dtype: DTypeLike) -> int:
+        """Make room for an array, and return the offset of its first byte."""
+        start = self.size + -self.size % ALIGNMENT
+        self.size = start + items * np.dtype(dtype).itemsize
+        self._places.append((start, self.size, dtype))
+        return start
+
+    def put(self, array: NDArray[Any]) -> int:
+        array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        start = self.reserve(array.size, array.dtype)
+        self._starts.append(start)
+        self._contents.append(array.reshape(-1).view(np.uint8))
+        return start
+
+    def read_into(self, out: NDArray[np.uint8], offset: int) -> None:
+        """Copy the bytes from `offset` on. Those between the arrays are left as they are."""
+        stop = offset + len(out)
+        for number in range(max(bisect_right(self._starts, offset) - 1, 0), bisect_right(self._starts, stop - 1)):
+            start, content = self._starts[number], self._contents[number]
+            part = content[max(offset - start, 0) : stop - start]
+            out[max(start - offset, 0) :][: len(part)] = part
+
+    def arrays(self, data: Array) -> list[Array]:
+        """Views of its bytes, on the host or the device."""
+        return [data[start:stop].view(dtype) for start, stop, dtype in self._places]
 
 
 def ring_bytes_of(budget: int) -> int:
@@ -57,15 +120,15 @@ class StagingRing:
         while self._pending:
             self._pending.popleft()[1].synchronize()
 
-    def send(self, parcel: Parcel, target: Any) -> None:
-        """Queue the copy of a parcel to `target`. On return, its arrays are no longer needed."""
+    def send(self, arrays: StagingBuffer, target: Any) -> None:
+        """Queue the copy of some arrays to `target`. On return, they are no longer needed."""
         capacity = len(self._buffer)
         piece_bytes = capacity // _PIECES_PER_RING
-        for offset in range(0, parcel.size, piece_bytes):
-            size = min(piece_bytes, parcel.size - offset)
+        for offset in range(0, arrays.size, piece_bytes):
+            size = min(piece_bytes, arrays.size - offset)
             position = self._reserve(size)
             staged = self._buffer[position % capacity :][:size]
-            parcel.read_into(staged, offset)
+            arrays.read_into(staged, offset)
             self._pending.append((position, self._start_copy(staged, target, offset)))
 
     def _reserve(self, size: int) -> int:
@@ -79,3 +142,21 @@ class StagingRing:
             pending[0][1].synchronize()
             pending.popleft()
         return start
+
+
+class Transfer:
+    """Bytes that are being copied to the device, beside the work of tasks."""
+
+    def __init__(self, cupy: Any, stream: Any, data: Array) -> None:
+        self._cupy, self._stream, self._data, self._copied = cupy, stream, [data], stream.record()
+
+    @contextmanager
+    def taken(self) -> Iterator[Array]:
+        """Once only. Work that is queued inside the block comes after the copy, and may read the bytes."""
+        data, current = self._data.pop(), self._cupy.cuda.get_current_stream()
+        current.wait_event(self._copied)
+        try:
+            yield data
+        finally:
+            # The pool will give its memory to a later copy.
+            self._stream.wait_event(current.record())

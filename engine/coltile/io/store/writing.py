@@ -14,9 +14,8 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import bundle_features
 from coltile.columns.encoding.device_encodings import encoded_on
-from coltile.columns.encoding.encodings import Encoded, encode, smallest_form, surveys_of, widen
+from coltile.columns.encoding.encodings import Encoded, Survey, encode, smallest_form, surveys_of, widen
 from coltile.devices import backend_for
-from coltile.devices.backend import Survey
 from coltile.devices.cuda import CudaBackend
 from coltile.io.filesystem.files import Location, storage_errors
 from coltile.io.store.part import PartFile, frame_checksum

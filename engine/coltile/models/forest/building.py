@@ -10,14 +10,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.devices.backend import CHILD, COUNT, FEATURE, FIRST, Trees
-
+FEATURE, FIRST, COUNT, CHILD = range(4)
+"""The fields of a node."""
 LEAF = -1
 _MAX_INDEX = 2**31 - 1
 _MAX_DEPTH = 4096
 """The trainers explain a tree by recursion, in memory that grows with the square of its depth."""
 
 Numbers = NDArray[Any]
+
+
+class Trees(NamedTuple):
+    """One or more decision trees over codes, as host arrays.
+
+    A row goes from a node to ``CHILD + 1`` if its code of `FEATURE` is inside the node's set, and else to `CHILD`.
+    The set is the `COUNT` codes from `FIRST` on. Where `FIRST` is negative, it is those codes below `COUNT` whose
+    bit is 1 in the bytes that start at ``sets[~FIRST]``. A leaf has an empty set and is its own child.
+    """
+
+    nodes: NDArray[Any]
+    """int32, nodes by fields. Each tree's nodes lie together, level by level."""
+    sets: NDArray[Any]
+    """uint8, least significant bit first."""
+    values: NDArray[Any]
+    """float32 or float64, nodes by the outputs that one tree adds to."""
+    roots: NDArray[Any]
+    """int32: each tree's first node, and then the number of nodes."""
+    outputs: NDArray[Any]
+    """int32: each tree's first output."""
 
 
 class Inexpressible(Exception):

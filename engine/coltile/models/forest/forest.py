@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from coltile.devices import Array, Backend
-from coltile.devices.backend import Trees
-from coltile.models.forest.building import Tree, lay_out
+from coltile.models.forest.building import Tree, Trees, lay_out
+from coltile.models.forest.leaves import add_leaves, prepare_trees
 from coltile.models.forest.links import Link
 from coltile.types.bins import Bins
 
@@ -43,11 +43,11 @@ class Forest:
         """Outputs by rows, from the codes of `features`. `start` has a margin for each row, in place of `base`."""
         if backend not in self._prepared:
             base = backend.upload(self.base[:, None])
-            self._prepared[backend] = backend.prepare_trees(self.trees), base
+            self._prepared[backend] = prepare_trees(backend, self.trees), base
         prepared, base = self._prepared[backend]
         margins = backend.xp.empty((len(base), len(columns[0])), base.dtype)
         margins[:] = base if start is None else start
-        backend.add_leaves(prepared, columns, margins)
+        add_leaves(backend, prepared, columns, margins)
         return margins if margin else self.link(backend, margins)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,17 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
-from coltile.devices.backend import CHILD, COUNT, FEATURE, FIRST
 from coltile.devices.jit import Input, Output
+from coltile.models.forest.building import CHILD, COUNT, FEATURE, FIRST
 from coltile.models.forest.top_levels import MOVES_AT_ONCE, SLOTS, Prepared
 
 _FEW_ROWS = 32
 _BLOCK_ROWS = 4096
 _BLOCK_CELLS = 1 << 18
 _LINE_BYTES = 64
+_FUNCTIONS = {"exp": 0, "log": 1, "log1p": 2}
 
 
-def add_leaves(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
+def add_leaves_on_cpu(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
     rows = totals.shape[1]
     if rows <= _FEW_ROWS:
         _walk_each_row(*prepared.flat, np.ascontiguousarray(columns, np.uint32), totals)
@@ -182,3 +183,16 @@ def _strike_off_arrivals(nodes: Any, reached: Any, walkers: Any, listed: int) ->
         walkers[np.uint64(kept)] = row
         kept += nodes[4 * reached[row] + CHILD] != reached[row]
     return kept
+
+
+def apply_on_cpu(function: str, values: NDArray[Any]) -> NDArray[Any]:
+    out = np.empty_like(values)
+    _apply(_FUNCTIONS[function], values.reshape(-1), out.reshape(-1))
+    return out
+
+
+@jit.loop
+def _apply(number: int, values: Input, out: Output) -> None:
+    for place in range(len(values)):
+        value = values[place]
+        out[place] = math.exp(value) if number == 0 else math.log(value) if number == 1 else math.log1p(value)

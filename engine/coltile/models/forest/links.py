@@ -28,18 +28,18 @@ class Link:
             case "identity":
                 return margins
             case "sigmoid":
-                return 1 / (1 + backend.apply("exp", -margins))
+                return 1 / (1 + apply(backend, "exp", -margins))
             case "softmax":
-                powers = backend.apply("exp", margins - margins.max(axis=0))
+                powers = apply(backend, "exp", margins - margins.max(axis=0))
                 total = powers[0].astype(np.float64)
                 for power in powers[1:]:
                     total += power
                 powers /= total.astype(powers.dtype)
                 return powers
             case "exp":
-                return backend.apply("exp", margins)
+                return apply(backend, "exp", margins)
             case "softplus":
-                return backend.apply("log1p", backend.apply("exp", margins))
+                return apply(backend, "log1p", apply(backend, "exp", margins))
             case "signed square":
                 return margins * abs(margins)
             case "sorted":
@@ -48,3 +48,16 @@ class Link:
                 return (margins > 0).astype(margins.dtype)
             case "argmax":
                 return margins.argmax(axis=0).astype(margins.dtype)[None]
+
+
+def apply(backend: Backend, function: Literal["exp", "log", "log1p"], values: Array) -> Array:
+    """A function of each float of a C-ordered array.
+
+    The CPU uses the C library's, as the trainers do. NumPy has its own, which differ in the last bit.
+    """
+    if backend.device == "cpu":
+        from coltile.models.forest.kernels import apply_on_cpu
+
+        return apply_on_cpu(function, values)
+    with np.errstate(over="ignore", divide="ignore"):
+        return getattr(backend.xp, function)(values)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.devices.backend import Trees
+from coltile.models.forest.building import Trees
 
 SLOTS = 256
 MOVES_AT_ONCE = 4

@@ -13,7 +13,7 @@ from coltile.devices import backend_for
 from coltile.limits import MAX_BINS
 from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
 from coltile.models.forest.forest import Forest
-from coltile.models.forest.links import Link, Shape
+from coltile.models.forest.links import Link, Shape, apply
 from coltile.types.bins import Bins
 
 _OBJECTIVES: dict[Shape, str] = {
@@ -84,9 +84,9 @@ def _base(saved: Any, outputs: int, shape: Shape) -> NDArray[np.float32]:
     """The model has the base score from after the link."""
     score, cpu = np.full(outputs, saved, np.float32), backend_for("cpu")
     if shape == "sigmoid":
-        score = -cpu.apply("log", 1 / np.clip(score, 1e-6, 1 - 1e-6) - 1)
+        score = -apply(cpu, "log", 1 / np.clip(score, 1e-6, 1 - 1e-6) - 1)
     elif shape == "exp":
-        score = cpu.apply("log", score)
+        score = apply(cpu, "log", score)
     return score
 
 

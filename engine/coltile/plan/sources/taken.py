@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.columns.concat import concat
-from coltile.columns.subrow.rows import row_numbers
+from coltile.columns.subrow import row_numbers
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.fetching import cut_for_index

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.hashing import salt
-from coltile.columns.subrow.rows import as_index, host_index, row_numbers
+from coltile.columns.subrow import as_index, host_index, row_numbers
 from coltile.errors import ArgumentError
 from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
 from coltile.plan import tracing

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from coltile.binning.applying import Binner
-from coltile.binning.search.plain import ColumnSearch
+from coltile.binning.search import ColumnSearch, run_binner
 from coltile.columns.column import Column
 from coltile.devices import backend_for
-from coltile.devices.cpu import CpuBackend
 from coltile.io.parquet.pages.entries import Load, PagedColumn
 from coltile.io.parquet.pages.labels import KnownLabels
 from coltile.io.parquet.pages.table import TABLE
@@ -19,9 +18,7 @@ class PageBinner:
     """For those of some paged columns that have bins. Numbers with edges take one call together, as do strings."""
 
     def __init__(self, binner: Binner, columns: Sequence[PagedColumn], num_columns: int) -> None:
-        host = backend_for("cpu")
-        assert isinstance(host, CpuBackend)
-        self._host, self._binner = host, binner
+        self._host, self._binner = backend_for("cpu"), binner
         self._labels: KnownLabels | None = None
         self._others: dict[int, PagedColumn] = {}
         searches: list[ColumnSearch | None] = [None] * num_columns
@@ -35,7 +32,7 @@ class PageBinner:
                 searches[column.number] = ColumnSearch(search, feature.zero_as_missing, feature.dtype)
             else:
                 self._others[column.number] = column
-        self._bin_runs = host.run_binner(searches)
+        self._bin_runs = run_binner(searches)
 
     def bin(self, load: Load, first_row: int) -> None:
         """Put the code of each entry in its note."""

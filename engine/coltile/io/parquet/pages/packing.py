@@ -12,15 +12,20 @@ from coltile.binning.search.labels import copied
 from coltile.columns.arrow import compacted
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
-from coltile.devices.cuda import CudaBackend, catalog
-from coltile.devices.cuda.parcels import Parcel
-from coltile.devices.cuda.runtime import Delivery
+from coltile.devices.cuda import SUMS_BYTES, CudaBackend, Kernel
+from coltile.devices.cuda.staging import StagingBuffer, Transfer
 from coltile.errors import DataError
 from coltile.io.filesystem.files import Location
 from coltile.io.parquet.pages.band import Band
 from coltile.io.parquet.pages.pieces import NOWHERE, Packing
 from coltile.io.parquet.paths import IrregularError
 from coltile.types.dtypes import storage_dtype
+
+PIECE_ROWS = 2**12
+"""The rows of a page that one block expands."""
+EXPAND_BYTES = SUMS_BYTES + (4 + 2) * PIECE_ROWS
+"""Its shared memory, with an index and a place for each row."""
+EXPAND = Kernel.of("io/parquet/pages/pages.cu", "expand_pieces", PIECE_ROWS=PIECE_ROWS, SUMS_BYTES=SUMS_BYTES)
 
 
 class PackedBand(NamedTuple):
@@ -34,12 +39,12 @@ def packed_band(band: Band, rows: range) -> PackedBand:
     """Read and decompress some rows of a band, and release it up to their end. Raises `IrregularError`."""
     spans, loads = band.labels(rows, band.texts), band.loaded(rows)
     labels = {column.name: copied(spans[column.name], column.label_type) for column in band.texts.values()}
-    pieces_per_chunk = len(rows) // catalog.PIECE_ROWS
+    pieces_per_chunk = len(rows) // PIECE_ROWS
     packing = Packing(
         [column.dtype.itemsize for column in band.columns],
         most_pieces=sum(load.pages.num_records for load in loads) + len(band.columns) * pieces_per_chunk,
         most_bytes=sum(load.pages.data_bytes for load in loads),
-        piece_rows=catalog.PIECE_ROWS,
+        piece_rows=PIECE_ROWS,
     )
     if not all(packing.add(load.pages, rows) for load in loads):
         raise IrregularError
@@ -61,13 +66,13 @@ class Shipment:
 
     rows: int
     shapes: dict[str, _Shape]
-    layout: Parcel
+    layout: StagingBuffer
     """Of that allocation."""
     ready_bytes: int
     """Its first bytes are the delivery's first: the columns that the host has decoded."""
     pieces_at: int
     num_pieces: int
-    delivery: Delivery
+    delivery: Transfer
     location: Location
 
     @classmethod
@@ -80,7 +85,7 @@ class Shipment:
         location: Location,
     ) -> "Shipment":
         """Begin the transfer, from any thread. `ready` is a host batch."""
-        parcel, layout, shapes = Parcel(), Parcel(), {}
+        parcel, layout, shapes = StagingBuffer(), StagingBuffer(), {}
         for name, column in ready.columns(ready.entries).items():
             shapes[name] = _Shape(column.type, column.valid is not None, column.labels)
             for array in column.arrays():
@@ -111,7 +116,7 @@ class Shipment:
                     DataError(f"{self.location} is damaged: a page refers to a value that it lacks")
                 )
                 args = (data[self.pieces_at :], self.num_pieces, data, out, fault)
-                gpu.launch(catalog.EXPAND, self.num_pieces, catalog.EXPAND_BYTES, *args)
+                gpu.launch(EXPAND, self.num_pieces, EXPAND_BYTES, *args)
         arrays, columns = iter(self.layout.arrays(out)), {}
         for name, (type, has_nulls, labels) in self.shapes.items():
             column = Column(gpu, type, next(arrays), next(arrays) if has_nulls else None, labels)

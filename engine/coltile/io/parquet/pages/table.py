@@ -6,7 +6,7 @@ and the other `page_` files work on what it describes. A *column* is a number th
 
 from typing import NamedTuple
 
-from coltile.binning.search.plain import RUN_FIELDS
+from coltile.binning.search import RUN_FIELDS
 from coltile.devices.buffers import record
 
 DICTIONARY, INDICES, PLAIN = 0, 1, 2

@@ -1,4 +1,10 @@
-// Copy chosen rows of all columns. A thread keeps a run of row numbers in registers for many columns.
+// Hash the keys by which rows are drawn, and copy chosen rows of all columns.
+
+KERNEL mix_keys(const u64* keys, i64 rows, i64 salt, u64* hashes) {
+    for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < rows; row += i64(gridDim.x) * blockDim.x) {
+        hashes[row] = mix(keys[row], u64(salt));
+    }
+}
 
 struct Column {
     const void* source;
@@ -16,6 +22,7 @@ DEVICE void gather_run(const Column& column, const Run<u64, RUN_ROWS>& rows, i64
     store_run(static_cast<T*>(column.out) + start, available, run);
 }
 
+// A thread keeps a run of row numbers in registers for many columns.
 KERNEL gather_rows(const Column* columns, i64 num_columns, const u64* rows, i64 num_rows) {
     const i64 chunks = ceil_div(num_rows, blockDim.x * RUN_ROWS);
     const i64 groups = ceil_div(num_columns, GATHER_COLUMNS);

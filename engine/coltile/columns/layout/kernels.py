@@ -35,7 +35,7 @@ class _Side(NamedTuple):
     """The address of each column, or the offset of each run of a block."""
 
 
-def pack(columns: Sequence[NDArray[Any]], layout: Layout, out: NDArray[Any]) -> None:
+def pack_on_cpu(columns: Sequence[NDArray[Any]], layout: Layout, out: NDArray[Any]) -> None:
     if layout.order == "col":
         for column, place in zip(columns, out.reshape(layout.columns, layout.rows), strict=True):
             place[:] = column.view(out.dtype)
@@ -43,7 +43,7 @@ def pack(columns: Sequence[NDArray[Any]], layout: Layout, out: NDArray[Any]) -> 
         _move(_Side(_COLUMNS, 0, 0, jit.addresses(columns)), layout, out)
 
 
-def relayout(data: NDArray[Any], source: Layout, target: Layout, out: NDArray[Any]) -> None:
+def relayout_on_cpu(data: NDArray[Any], source: Layout, target: Layout, out: NDArray[Any]) -> None:
     if source.order == target.order and not target.tiled:
         out[:] = data.view(out.dtype)
     else:
@@ -73,15 +73,13 @@ def _runs(order: str, item_bytes: int) -> tuple[int, NDArray[np.int64]]:
 
 
 def _move(source: _Side, layout: Layout, out: NDArray[Any]) -> None:
-    if layout.size == 0:
-        return
     target = _side(out, layout)
     sides = np.array([(*side[:3], address(side.table)) for side in (source, target)], np.int64)
     scratch = aligned_empty(_BLOCK_BYTES + _VECTOR_BYTES * _STRIP_BYTES)
     # Long strips suit columns and tiles. Rows are best finished while their cache lines are at hand.
-    panel_rows = 2 * _STRIP_BYTES if _ROWS in (source.kind, target.kind) else layout.rows
+    pass_rows = 2 * _STRIP_BYTES if _ROWS in (source.kind, target.kind) else layout.rows
     move = _kernel(jit.UNSIGNED[out.itemsize])
-    move(address(sides), layout.rows, layout.columns, panel_rows, address(scratch))
+    move(address(sides), layout.rows, layout.columns, pass_rows, address(scratch))
 
 
 @jit.intrinsic
@@ -179,13 +177,13 @@ def _kernel(item: Any) -> Loop:
     size = np.dtype(item).itemsize
     strip_rows = _STRIP_BYTES // size
 
-    def move(sides_at: int, rows: int, columns: int, panel_rows: int, block_at: int) -> None:
+    def move(sides_at: int, rows: int, columns: int, pass_rows: int, block_at: int) -> None:
         block = pointer(block_at, item)
-        for panel in range(0, rows, panel_rows):
+        for first_row in range(0, rows, pass_rows):
             # Backwards, so that what a narrow last group spills into the next row is then overwritten.
             for left in range((columns - 1) & -GROUP_COLUMNS, -1, -GROUP_COLUMNS):
                 width = least(GROUP_COLUMNS, columns - left)
-                for top in range(panel, least(panel + panel_rows, rows), strip_rows):
+                for top in range(first_row, least(first_row + pass_rows, rows), strip_rows):
                     height = least(strip_rows, rows - top)
                     for leaving in False, True:
                         side = pointer(sides_at + 32 * leaving, np.int64)

@@ -4,17 +4,17 @@ Sorted and heavily tied columns have blocks that lie almost wholly in one bin. W
 share a bin, so does all that lies between them, and only the strays outside that range are searched.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.binning.search import BinJob, RunSearches, Search
 from coltile.binning.search.guide import RUN_ROWS, make_guide, search_guided
-from coltile.binning.search.plain import ColumnSearch, RunBinner
 from coltile.binning.search.tree import fits_tree, make_tree, padded, search_tree
 from coltile.devices import jit
-from coltile.devices.backend import BinJob
 from coltile.devices.buffers import lowest_bit, on_stack, word_table
 from coltile.devices.jit import Loop, address, ir, least, pointer, types
 from coltile.devices.vectors import AHEAD_BYTES, INT64, Emitter, Value, prefetch
@@ -28,74 +28,81 @@ _MAX_STRAYS = _BLOCK_ROWS // _ROWS_PER_STRAY + 2 * _WORD_ROWS
 _CHEAP_DEPTH = 5
 # The strays, their codes and their rows, and then the guided search's own.
 _SCRATCH_BYTES = 8 * (3 * _MAX_STRAYS + RUN_ROWS)
-# A job is a run, as in the plain form, and then a search. Any run uses the search of its column's job.
+# A job is a run, as `RUN_FIELDS` has it, and then a search. Any run uses the search of its column's job.
 _COLUMN, _VALUES, _ROWS, _OUT, _VARIANT, _VALID, _ZERO_AS_MISSING, _TABLE, _ENDS, _NUM_EDGES, _STEPS = range(11)
 _JOB_FIELDS = _STEPS + 1
 _JOB_BYTES = 8 * _JOB_FIELDS
 _NO_VARIANT = -1
 
 
-class Search(NamedTuple):
-    edges: NDArray[Any]
-    """All that the plain form needs."""
+class _Index(NamedTuple):
+    ends: NDArray[Any]
+    """For each code, the edge at which it ends."""
     table: NDArray[Any]
     """A tree or a guide."""
     guide_code: Any
     """The type of a guide's codes, or None for a tree."""
     fields: tuple[int, int, int, int]
-    """The addresses of `table` and of the item before `edges`, and the numbers of edges and steps."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.edges.nbytes + self.table.nbytes
+    """The addresses of `table` and `ends`, and the numbers of edges and steps."""
 
 
-class _RunJobs(NamedTuple):
-    columns: Sequence[ColumnSearch | None]
-    """They own the memory that the jobs point to."""
-    table: Sequence[int]
-    table_at: int
-    kernels: Sequence[Loop]
-
-    def bin(self, runs_at: int, count: int, stride_bytes: int) -> None:
-        for variant, kernel in enumerate(self.kernels):
-            kernel(runs_at, count, stride_bytes, self.table_at, variant)
+_indexing = threading.Lock()
 
 
-def prepare_search(edges: NDArray[Any]) -> Search:
+def _index_of(search: Search) -> _Index:
+    """Made once, since jobs hold its addresses."""
+    with _indexing:
+        if search.cpu_index is None:
+            search.cpu_index = _indexed(search.edges)
+        index: _Index = search.cpu_index
+    return index
+
+
+def _indexed(edges: NDArray[Any]) -> _Index:
     if fits_tree(edges):
         (table, steps), guide_code = make_tree(edges), None
     else:
         table, guide_code, steps = make_guide(edges)
     # The missing code has no end, but its searches read one.
     ends = padded(np.concatenate([edges[:1], edges]), max(len(edges) + 1, 1 << steps), edges.dtype)
-    return Search(ends[1 : len(edges) + 1], table, guide_code, (address(table), address(ends), len(edges), steps))
+    return _Index(ends, table, guide_code, (address(table), address(ends), len(edges), steps))
 
 
-def bin_columns(jobs: Sequence[BinJob]) -> None:
+def bin_on_cpu(jobs: Sequence[BinJob]) -> None:
     """One call serves all the columns that share a kernel, so that threads seldom wait for the GIL."""
     variants: dict[tuple[Any, Any, Any], int] = {}
     fields: list[int] = []
     for number, (values, valid, search, zero_as_missing, out) in enumerate(jobs):
-        variant = variants.setdefault((values.dtype.type, out.dtype.type, search.guide_code), len(variants))
+        index = search.cpu_index or _index_of(search)
+        variant = variants.setdefault((values.dtype.type, out.dtype.type, index.guide_code), len(variants))
         fields += number, address(values), len(values), address(out)
-        fields += variant, 0 if valid is None else address(valid), zero_as_missing, *search.fields
+        fields += variant, 0 if valid is None else address(valid), zero_as_missing, *index.fields
     _table, table_at = word_table(fields)
     for key, variant in variants.items():
         _kernel(*key)(table_at, len(jobs), _JOB_BYTES, table_at, variant)
 
 
-def run_binner(columns: Sequence[ColumnSearch | None]) -> RunBinner:
+def bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
+    if searches.compiled is None:
+        searches.compiled = _run_jobs(searches)
+    _table, table_at, kernels = searches.compiled
+    for variant, kernel in enumerate(kernels):
+        kernel(runs_at, count, stride_bytes, table_at, variant)
+
+
+def _run_jobs(searches: RunSearches) -> tuple[Any, int, list[Loop]]:
+    """A table of jobs without runs, its address, and the kernel of each variant."""
     variants: dict[tuple[Any, Any, Any], int] = {}
     fields: list[int] = []
-    for column in columns:
+    for column in searches.columns:
         if column is None:
             fields += [_NO_VARIANT] * _JOB_FIELDS
             continue
         search, zero_as_missing, code_dtype = column
-        variant = variants.setdefault((search.edges.dtype.type, code_dtype.type, search.guide_code), len(variants))
-        fields += 0, 0, 0, 0, variant, 0, zero_as_missing, *search.fields
-    return _RunJobs(columns, *word_table(fields), [_kernel(*key) for key in variants]).bin
+        index = _index_of(search)
+        variant = variants.setdefault((search.edges.dtype.type, code_dtype.type, index.guide_code), len(variants))
+        fields += 0, 0, 0, 0, variant, 0, zero_as_missing, *index.fields
+    return *word_table(fields), [_kernel(*key) for key in variants]
 
 
 @jit.subroutine

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.columns.subrow import plain, squeeze
+from coltile.columns.subrow import squeeze
 from coltile.columns.subrow.fetch import fetch
 from coltile.columns.subrow.scattered import fetch_scattered
 from coltile.devices import jit
@@ -19,11 +19,7 @@ _SORTED_CHUNK_ROWS = 1 << 15
 _ORDER_PROBES = 16
 
 
-def gather(sources: Sequence[NDArray[Any]], rows: NDArray[np.int64], outs: Sequence[NDArray[Any]]) -> None:
-    # The gains below come from sharing work among columns.
-    if len(sources) < 2 or len(rows) == 0:
-        plain.gather(sources, rows, outs)
-        return
+def gather_on_cpu(sources: Sequence[NDArray[Any]], rows: NDArray[np.int64], outs: Sequence[NDArray[Any]]) -> None:
     by_size: dict[int, list[tuple[int, int]]] = {}
     for source, out in zip(sources, outs, strict=True):
         by_size.setdefault(source.itemsize, []).append((address(source), address(out)))

@@ -1,8 +1,17 @@
-// Hash keys, and list the rows of a mask in order.
+// Copy many arrays, and list the rows of a mask in order. A block takes a chunk of one array at a time.
 
-KERNEL mix_keys(const u64* keys, i64 rows, i64 salt, u64* hashes) {
-    for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < rows; row += i64(gridDim.x) * blockDim.x) {
-        hashes[row] = mix(keys[row], u64(salt));
+struct Copy {
+    const u8* source;
+    u8* out;
+    i64 size;
+};
+
+KERNEL copy_arrays(const Copy* copies, i64 num_copies, i64 chunks) {
+    for (i64 work = blockIdx.x; work < num_copies * chunks; work += gridDim.x) {
+        const Copy copy = copies[work / chunks];
+        const i64 start = work % chunks * CHUNK_BYTES;
+        if (start >= copy.size) continue;
+        copy_bytes(copy.out + start, copy.source + start, least<i64>(CHUNK_BYTES, copy.size - start));
     }
 }
 

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.binning.histograms import plain
 from coltile.devices import jit
-from coltile.devices.jit import Loop, address, ir, least, pointer, types
+from coltile.devices.jit import Input, Loop, Output, address, ir, least, pointer, types
 from coltile.devices.vectors import INT32, INT64, Emitter, Value, aligned_empty
 
 _TABLES = 4
@@ -25,7 +24,7 @@ _MAX_TABLE_CODES = 1024
 _SPARE = 8
 
 
-def histogram(
+def count_on_cpu(
     columns: Sequence[NDArray[Any]],
     spans: Sequence[range],
     weights: Sequence[NDArray[Any]],
@@ -52,7 +51,24 @@ def histogram(
     scratch = aligned_empty(8 * _TABLES * (_MAX_TABLE_CODES * (1 + _WEIGHTS_PER_PASS) + _SPARE))
     for add, table, first in passes:
         add(address(table), len(table), len(columns[0]), stride, address(weight_table), first, address(scratch))
-    plain.histogram(large_columns, large_spans, weights, cells)
+    for codes, span in zip(large_columns, large_spans, strict=True):
+        _count(codes, cells[span.start : span.stop])
+        for slot, weight in enumerate(weights, 1):
+            _sum(codes, weight, slot, cells[span.start : span.stop])
+
+
+@jit.loop
+def _count(codes: Input, cells: Output) -> None:
+    for row in range(len(codes)):
+        if codes[row] < len(cells):
+            cells[codes[row], 0] += 1
+
+
+@jit.loop
+def _sum(codes: Input, weight: Input, slot: int, cells: Output) -> None:
+    for row in range(len(codes)):
+        if codes[row] < len(cells):
+            cells[codes[row], slot] += weight[row]
 
 
 @jit.intrinsic
