@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
 pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
 QUICK := not slow and not shim
-# What is tested together with trainers, servers, other processes, DuckDB's CSV reader or a C++ compiler.
+# What is tested together with trainers, servers, other processes, other libraries' CSV writers or a C++ compiler.
 OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py \
 	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
 	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)

@@ -232,6 +232,7 @@ def import_csv(
     decimal: str | None = None,
     header: bool | None = None,
     skip_rows: int | None = None,
+    skip_footer: int | None = None,
     encoding: str = "utf-8",
     null_values: str | Iterable[str] | None = None,
     types: Mapping[str, str | pa.DataType] | None = None,
@@ -247,16 +248,17 @@ def import_csv(
 ) -> Dataset:
     """Convert CSV or TSV files, compressed or not, to a store at `dest`, and return it opened.
 
-    The `separator`, `quote` ("" for none), `decimal`, `header` and `skip_rows` are found unless given. Each column
-    gets the type that fits all its values, and one that is ambiguous is refused. `types` maps a column's name to an
-    Arrow type, its name, or a date format such as "%d/%m/%Y". An empty field is null. So are `null_values`, or by
-    default the usual words such as NA in the columns that are not text. The work is done in this process. `mode`,
-    `new_categories`, `match` and `drop` are as for `save`.
+    The `separator`, `quote` ("" for none), `decimal`, `header` and `skip_rows` are found unless given.
+    `skip_footer` leaves out that many lines of totals or notes at the end, and 0 says that they are rows.
+    Each column gets the type that fits all its values, and one that is ambiguous is refused. `types` maps a
+    column's name to an Arrow type, its name, or a date format such as "%d/%m/%Y". An empty field is null. So are
+    `null_values`, or by default the usual words such as NA in the columns that are not text. The work is done in
+    this process. `mode`, `new_categories`, `match` and `drop` are as for `save`.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
     nulls: Any = None if null_values is None else tuple(null_values) if several else (null_values,)
-    options = CsvOptions(separator, quote, decimal, header, skip_rows, encoding, nulls, types or {})
+    options = CsvOptions(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types or {})
     check_options(mode, new_categories, match, drop := as_names(drop), by_position)
     sources = find_files(paths, storage_options)
     check_destination(location, mode)

@@ -230,7 +230,12 @@ def test_an_append_takes_the_types_of_the_store(load):
 
 @pytest.mark.parametrize(
     ("content", "expected"),
-    [("v;w\n1,125;7\n", [1.125, 7]), ("v;w\n1;3.000\n", [1, 3000]), ("v,w\n1,3.000\n", [1, 3000])],
+    [
+        ("v;w\n1,125;7\n", [1.125, 7]),
+        ("v;w\n1;3.000\n", [1, 3000]),
+        ("v;w\n1;3,000\n", [1, 3]),
+        ("v,w\n1,3.000\n", [1, 3000]),
+    ],
 )
 def test_an_append_does_not_guess_the_decimal_mark(load, content, expected):
     load("v;w\n1,5;1.500\n")
@@ -238,6 +243,18 @@ def test_an_append_does_not_guess_the_decimal_mark(load, content, expected):
         load(content, mode="append")
     table = load(content, mode="append", decimal=",")
     assert table.to_pydict() == {"v": [1.5, expected[0]], "w": [1500, expected[1]]}
+
+
+@pytest.mark.parametrize("content", ["v;w\n1,125;1.846\n", 'v,w\n1.125,"1,846"\n', "v\tw\n1.125\t1,846\n"])
+def test_an_append_takes_the_decimal_mark_that_the_stores_integers_need(load, content):
+    load("v;w\n1,5;7\n")
+    assert load(content, mode="append").to_pydict() == {"v": [1.5, 1.125], "w": [7, 1846]}
+
+
+def test_an_append_to_a_single_column_does_not_assume_a_decimal_point(load):
+    load('v\n"1,5"\n"1.200"\n')
+    with pytest.raises(DataError, match="decimal=','"):
+        load("v\n1.846\n", mode="append")
 
 
 def test_an_append_takes_the_names_of_the_store(load):

@@ -137,6 +137,10 @@ def test_the_nulls_of_a_single_column_are_rows(load, path, write):
         TEXT.replace(",", "   | "),
         TEXT.replace("id,city", " id ,city "),
         re.sub(r"([A-Za-z]+)", r"'\1'", TEXT),
+        "Report\n\nBy me\n" + TEXT,
+        "Report,,\n,,\nBy me,,\n\n" + TEXT,
+        "# Mine\n" + TEXT.replace(",\n", ",NA\n").replace(",", " "),
+        ' id  city   price\r\n  1  "Bern"   1.5 \r\n  2  Oslo      NA\r\n  3  Rome     2.5',
     ],
 )
 def test_untidy_lines_give_the_rows_of_the_clean_file(load, content):
@@ -219,6 +223,13 @@ def test_blank_lines_in_a_single_column_are_nulls_wherever_the_blocks_end(load):
         ('n,x\n1,"{\\"a\\",\\"b\\"}"\n', {"n": [1], "x": ['{"a","b"}']}),
         ("sex,n\nmale,1\nTotal,3\nmale,2\nTotal,5\n", {"sex": ["male", "Total"] * 2, "n": [1, 3, 2, 5]}),
         ("x\n1\n2\n3\n", {"x": [1, 2, 3]}),
+        ("a b c\n1 2.5 3\n4 5.5 6\n", {"a": [1, 4], "b": [2.5, 5.5], "c": [3, 6]}),
+        ("street\n1 Main\n2 High\n", {"street": ["1 Main", "2 High"]}),
+        ("x\n1 234 567\n2 000 000\n", {"x": [1_234_567, 2_000_000]}),
+        ('"a","b"\n"1",5,"x"\n"2",NA,"y"\n', {"column0": [1, 2], "a": [5, None], "b": ["x", "y"]}),
+        ('"a" "b"\n"r" 5 "x  y"\n"s" 6 "z"\n', {"column0": ["r", "s"], "a": [5, 6], "b": ["x  y", "z"]}),
+        ('"Report"\n"x";"y"\n"1";"2"\n', {"x": [1], "y": [2]}),
+        ("NA,1.5\n2,2.5\n", {"column0": [None, 2], "column1": [1.5, 2.5]}),
         ("shop,n\nShell,10\nBP,20\nTotal,17\n", {"shop": ["Shell", "BP", "Total"], "n": [10, 20, 17]}),
         ("full name\nAnn Lee\nBo Ek\n", {"full name": ["Ann Lee", "Bo Ek"]}),
         ("k,x\na,1\nb,2\nc,many\nd,4\ne,5\nf,6\ng,7\n", {"k": [*"abcdefg"], "x": ["1", "2", "many", *"4567"]}),
@@ -242,9 +253,17 @@ def test_skipped_notes_and_kept_spaces_are_logged(load, caplog):
         ('x,n\n1,"a\n2,b"\n3,c\n', "line 2 has a quote that joins", {"quote": ""}, [1, 2, 3]),
         ('x\tn\n"Al" Y\t1\n"b"\t2\n', "line 2 opens a quote", {"quote": ""}, ['"Al" Y', '"b"']),
         ("x;n,m\na;b,1\n", "two separators", {"separator": ";"}, ["a"]),
-        ("a b c\n1 2.5 3\n4 5.5 6\n", "two separators", {"separator": " "}, [1, 4]),
-        ("1 200 300\n4 500 600\n", "two separators", {"separator": " "}, [1, 4]),
-        ("1 200 300\n4 500 600\n", "two separators", {"separator": ";"}, [1_200_300, 4_500_600]),
+        ("n city\n1 Rome\n4 Oslo\n", "between spaces", {"separator": " "}, [1, 4]),
+        ("1 200 300\n4 500 600\n", "between spaces", {"separator": " "}, [1, 4]),
+        ("1 200 300\n4 500 600\n", "between spaces", {"separator": ";"}, [1_200_300, 4_500_600]),
+        ("Sales, by city\n\nshop,city\na,Rome\nb,Oslo\n", "line 3 .* blank", {"skip_rows": 2}, ["a", "b"]),
+        ("Report\n\nname\nAnn\nBo\n", "line 3 .* blank", {"skip_rows": 2}, ["Ann", "Bo"]),
+        ("k,n\na,10\nb,7\nTotal,17\n", "totals", {"skip_footer": 0}, ["a", "b", "Total"]),
+        ("k,n\na,10\nb,7\nTotal,17\n", "totals", {"skip_footer": 1}, ["a", "b"]),
+        ("k,n\na,10\nb,7\nTotal,17\n\nSource: ONS,2020\n,\n", "totals", {"skip_footer": 2}, ["a", "b"]),
+        ("k,n\ra,10\rb,7\rTotal,17\rSource: ONS, UK", "totals", {"skip_footer": 2}, ["a", "b"]),
+        ("k,j,n\r\na,x,10\r\nb,y,7\r\n,Total,17\r\n", "totals", {"skip_footer": 1}, ["a", "b"]),
+        ("k,n\na,10\nb,7\nSource: ONS,\n", "a note", {"skip_footer": 1}, ["a", "b"]),
         ("Ann,NA,x\nBob,3,y\nCy,4,z\n", "line 1 .* header or a row", {"header": False}, ["Ann", "Bob", "Cy"]),
         ("Account,12345\nCurrency,EUR\n\nshop,n\na,5\nb,6\n", "line 4 .* header", {"skip_rows": 3}, ["a", "b"]),
         ("Bank,X\nAccount,12345\nid,n\n1,5\n2,6\n", "line 3 .* header", {"skip_rows": 2}, [1, 2]),
@@ -263,6 +282,34 @@ def test_a_layout_in_doubt_is_refused_with_an_option_that_settles_it(load, conte
         load(content)
     assert option in remedies(caught.value.args[0])
     assert next(iter(load(**option).values())) == expected
+
+
+def test_an_empty_field_between_single_spaces_is_kept(load):
+    assert load("a b c\n1  3\n 5 6\n", separator=" ") == {"a": [1, None], "b": [None, 5], "c": [3, 6]}
+
+
+def test_row_names_without_quotes_take_the_options_that_the_refusal_names(load):
+    with pytest.raises(DataError, match="skip_rows=0 and header=True if it is a header above R's row names"):
+        load("a\tb\nr\t1\t2\ns\t3\t4\n")
+    assert load(skip_rows=0, header=True) == {"column0": ["r", "s"], "a": [1, 3], "b": [2, 4]}
+
+
+@pytest.mark.parametrize(("missing", "options"), [("void", {"null_values": "void"}), ("", {"skip_rows": 0})])
+def test_a_first_row_with_a_null_is_not_taken_for_the_header(load, missing, options):
+    with pytest.raises(DataError, match="header or a row"):
+        load(f"Annabel,{missing},Rome\nBob,3,Oslo\nCy,4,Paris\n", **options)
+    assert load(header=False, **options)["column1"] == [None, 3, 4]
+
+
+def test_totals_are_still_found_above_a_skipped_line_and_the_file_stays_whole(load, path):
+    with pytest.raises(DataError, match=r"line 5 has 1 field.*skip_footer="):
+        load(content := "k,n\na,10\nb,7\nTotal,17\nSource: ONS\n")
+    with pytest.raises(DataError, match="skip_footer=2"):
+        load(skip_footer=1)
+    assert load(skip_footer=2) == {"k": ["a", "b"], "n": [10, 7]}
+    assert path.read_text() == content
+    with pytest.raises(DataError, match="is empty after the skipped lines"):
+        load(skip_footer=9)
 
 
 def test_a_name_over_decimal_commas_is_not_two_columns(load):

@@ -19,6 +19,7 @@ from coltile.cli.flags import (
     Quote,
     Scheduler,
     Separator,
+    SkipFooter,
     SkipRows,
     Store,
     Types,
@@ -99,6 +100,7 @@ def _build(
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
+    skip_footer: SkipFooter = None,
     encoding: Encoding = None,
     nulls: Nulls = None,
     types: Types = None,
@@ -117,7 +119,7 @@ def _build(
         raise typer.BadParameter(f"{'--by-position' if by_position else '--match'} has no meaning without --update")
     if new_categories != "extend" and (new_categories != "missing" or not append or extend):
         raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
-    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli import building
@@ -210,6 +212,7 @@ def _drift(
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
+    skip_footer: SkipFooter = None,
     encoding: Encoding = None,
     nulls: Nulls = None,
     types: Types = None,
@@ -220,7 +223,7 @@ def _drift(
 ) -> None:
     if not 0 <= threshold < math.inf:
         raise typer.BadParameter(f"--threshold must be a number from 0 up, not {threshold}")
-    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli.drifting import show_drift

@@ -25,6 +25,7 @@ Quote = Annotated[str | None, flag("--quote", "CHAR", "What encloses a field; ''
 Decimal = Annotated[str | None, flag("--decimal", "CHAR", "The decimal mark, . or , (found).", _CSV)]
 Header = Annotated[bool | None, flag("--header/--no-header", None, "Whether the first line has names.", _CSV)]
 SkipRows = Annotated[int | None, flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)]
+SkipFooter = Annotated[int | None, flag("--skip-footer", "N", "Lines of totals or notes at the end.", _CSV)]
 Encoding = Annotated[str | None, flag("--encoding", "NAME", "The encoding, if not UTF-8.", _CSV)]
 Nulls = Annotated[
     Names, flag("--null", "TEXT", "Means missing, in place of NA, NULL and the like. Repeatable.", _CSV)
@@ -42,6 +43,7 @@ def csv_options(
     decimal: str | None,
     header: bool | None,
     skip_rows: int | None,
+    skip_footer: int | None,
     encoding: str | None,
     nulls: Names,
     types: Names,
@@ -55,6 +57,7 @@ def csv_options(
         "decimal": decimal,
         "header": header,
         "skip_rows": skip_rows,
+        "skip_footer": skip_footer,
         "encoding": encoding,
         "null_values": nulls or None,
         "types": dict(pair.rsplit("=", 1) for pair in types) if types else None,

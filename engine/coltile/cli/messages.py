@@ -31,6 +31,7 @@ _FLAGS = {
     "quote": "--quote",
     "separator": "--separator",
     "skip_rows": "--skip-rows",
+    "skip_footer": "--skip-footer",
     "types": "--type",
 }
 _WITHOUT_A_FLAG = {

@@ -20,6 +20,7 @@ from coltile.cli.flags import (
     Quote,
     Scheduler,
     Separator,
+    SkipFooter,
     SkipRows,
     Store,
     Types,
@@ -135,6 +136,7 @@ def score(
     decimal: Decimal = None,
     header: Header = None,
     skip_rows: SkipRows = None,
+    skip_footer: SkipFooter = None,
     encoding: Encoding = None,
     nulls: Nulls = None,
     types: Types = None,
@@ -143,7 +145,7 @@ def score(
     device: Device = "auto",
     memory: Memory = None,
 ) -> None:
-    csv = csv_options(separator, quote, decimal, header, skip_rows, encoding, nulls, types)
+    csv = csv_options(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types)
     site = site_of(scheduler, workers, device, memory)
 
     from coltile.cli import scoring

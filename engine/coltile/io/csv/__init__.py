@@ -19,11 +19,12 @@ from pyarrow import csv
 from coltile.errors import ColumnNotFoundError, DataError
 from coltile.errors.remedies import Message, Remedy
 from coltile.io.csv.column_types import Census, decimal_mark
+from coltile.io.csv.footer import Footer
 from coltile.io.csv.layout import AROUND_NAMES, CsvOptions, Layout, find_layout
 from coltile.io.csv.spellings import NULL_WORDS, Values, kind_of_text
-from coltile.io.csv.text import Block, BrokenLine, count_lines, open_text, plain_text
+from coltile.io.csv.text import Block, BrokenLine, count_lines, open_text, plain_text, without_footer
 from coltile.io.filesystem.files import SourceFile
-from coltile.types.dtypes import NUMBERS, kind_of
+from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema, require
 from coltile.types.text import plural
 
@@ -98,11 +99,12 @@ class CsvTable:
     def _batches(self, errors: list[BaseException]) -> Iterator[pa.RecordBatch]:
         try:
             for rows, names in self._files:
-                totals = Totals(self.schema)
+                footer = Footer(self.schema)
                 for text in rows:
-                    totals.add(batch := self._convert(text.rename_columns(names), rows.layout))
+                    footer.add(batch := self._convert(text.rename_columns(names), rows.layout))
                     yield batch
-                totals.check(rows.layout.shown)
+                if self._options.skip_footer != 0:
+                    footer.check(rows.layout.shown, self._options.skip_footer or 0)
             for source in self._sources:
                 source.check_unchanged()
         except BaseException as error:
@@ -136,12 +138,14 @@ def _layouts(
 ) -> list[Layout]:
     layouts = []
     for number, source in enumerate([source for source in sources if source.size] or sources):
-        path = plain_text(source.location, options.encoding, os.path.join(scratch, f"{number}.csv"))
+        copy = os.path.join(scratch, f"{number}.csv")
+        path = without_footer(plain_text(source.location, options.encoding, copy), options.skip_footer or 0, copy)
         if layout := find_layout(path, str(source.location), options, known):
             layouts.append(layout)
     if not layouts:
         raise DataError(
-            f"{sources[0].location} is empty" + (" after the skipped lines" if options.skip_rows else "")
+            f"{sources[0].location} is empty"
+            + (" after the skipped lines" if options.skip_rows or options.skip_footer else "")
         )
     return layouts
 
@@ -173,7 +177,9 @@ def _types(
 
 
 _AS_TEXT = Message(Remedy("quote", ""), " if quotes are text")
-_OTHER_OPTIONS = Message(Remedy("separator"), ", ", Remedy("quote"), " or ", Remedy("skip_rows"))
+_OTHER_OPTIONS = Message(
+    Remedy("separator"), ", ", Remedy("quote"), ", ", Remedy("skip_rows"), " or ", Remedy("skip_footer")
+)
 _BLOCK_LENGTHS = range(1 << 16, 1 << 21)
 _COLUMN_LENGTH = 8192
 """Every call on a column has a price, so the blocks of a wide file are longer, as far as the budget allows."""
@@ -275,53 +281,3 @@ class Rows:
                 repeats = pc.and_(repeats, pc.equal(pc.utf8_trim(column, AROUND_NAMES), name).fill_null(False))
         batch = batch.filter(pc.invert(repeats)) if repeats.true_count and any(header) else batch
         return batch.select(range(len(header)))
-
-
-_TOTAL_LABEL = r"(?i)^\s*(grand )?(total[es]?|totaal|sum|summe|somme|gesamt|insgesamt|итого|合计|合計):?\s*$"
-_LEAST_TERMS = 5
-"""Fewer numbers add up to the next one too often by chance, as do those of both signs."""
-
-
-class Totals:
-    """Watches a file's batches for a last row of numbers that sums up the others. Notes may follow it."""
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self._numeric = [field.name for field in schema if kind_of(field.type) in NUMBERS]
-        self._text = next((field.name for field in schema if kind_of(field.type) == "text"), None)
-        self._sums, self._sizes, self._counts, self._terms, self._last = np.zeros((5, len(self._numeric)))
-        self._labels = 0
-        self._row: pa.RecordBatch | None = None
-
-    @np.errstate(all="ignore")
-    def add(self, batch: pa.RecordBatch) -> None:
-        if not self._numeric:
-            return
-        numbers = np.array([batch[name].to_numpy(zero_copy_only=False) for name in self._numeric], float)
-        present = np.isfinite(numbers)
-        numbers[~present] = 0
-        if len(rows := np.flatnonzero(present.any(axis=0))):
-            self._row, self._last = batch.take(rows[-1:]), numbers[:, rows[-1]].copy()
-        self._sums += numbers.sum(axis=1)
-        self._sizes += np.abs(numbers, out=numbers).sum(axis=1)
-        self._counts += present.sum(axis=1)
-        self._terms += np.count_nonzero(numbers, axis=1)
-        self._labels += self._count(batch, _TOTAL_LABEL)
-
-    def _count(self, batch: pa.RecordBatch, label: str) -> int:
-        return pc.match_substring_regex(batch[self._text].cast(pa.string()), label).true_count if self._text else 0
-
-    @np.errstate(all="ignore")
-    def check(self, shown: str) -> None:
-        """Totals show by half of their numbers, or by a label that no other row has."""
-        if self._row is None or not self._last.any():
-            return
-        last, others = self._last, self._sums - self._last
-        are_sums = np.isclose(self._sizes / 2, abs(last), rtol=1e-7, atol=0) & (self._terms > _LEAST_TERMS)
-        is_labelled = self._labels == 1 and self._count(self._row, _TOTAL_LABEL)
-        if self._count(self._row, "^Total$"):
-            # That is also a name, so some number must be at least the rounded sum, or the mean.
-            are_means = np.isclose(others / (self._counts - 1), last, rtol=0.01)
-            is_labelled = is_labelled and ((abs(last) >= 0.98 * abs(others)) | are_means)[last != 0].any()
-        if is_labelled or 2 * are_sums.sum() >= np.count_nonzero(last):
-            values = ", ".join(column.cast(pa.string())[0].as_py() or "" for column in self._row.columns[:5])
-            raise DataError(f"the row {values[:80]!r} of {shown} looks like totals: delete it, or else move it up")

@@ -81,6 +81,10 @@ class Census:
         return given_text or (len(self._sample) == _SAMPLE_VALUES and not any(self.fitting.values()))
 
     @property
+    def is_given(self) -> bool:
+        return self._spec is not None
+
+    @property
     def is_given_whole(self) -> bool:
         return kind_of(self._candidates[0].type) == "int"
 
@@ -103,6 +107,10 @@ class Census:
         """Whether its numbers are like 101,102 and 205,310,400, with three digits in every first group."""
         lengths = {len(shape) for shape in self._numbers} - {3}
         return self._spec is None and len(lengths) > 1 and all(map(_LIST.fullmatch, self._numbers))
+
+    def reads_with(self, decimal: str) -> bool:
+        """Whether its numbers are numbers of some type under this mark."""
+        return all(number_of(shape, decimal) for shape in self._numbers)
 
     def _doubt(self) -> str | None:
         """Why values that all read as numbers may be something else."""
@@ -195,16 +203,27 @@ def decimal_mark(censuses: Collection[Census], separator: str) -> str:
     marked = {mark: list[Census]() for mark in (".", ",", ".,")}
     for census in censuses:
         marks = "".join(mark for mark in ".," if census.fitting.get((separator, mark)))
+        if separator == ";" and marks == "." and census.is_given_whole and census.reads_with(","):
+            # Between semicolons, 1,846 is as likely to be a fraction that does not belong in the column.
+            marks = ".,"
         if marks and not census.are_lists and census.marked.keys() & {(separator, "."), (separator, ",")}:
             marked[marks].append(census)
     points, commas, either = marked.values()
     if points and (separator == "," or not commas):
         return "."
-    if commas and separator != "," and (separator == ";" or not points):
-        return ","
+    if commas and not points and separator != ",":
+        # 1,2 may be a list, which must not turn 1.500 into 1500. Semicolons come with decimal commas, though.
+        shows_thousands = any((separator, ".") in census.marked for census in commas)
+        if separator == ";" or shows_thousands or not any((separator, ".") in each.marked for each in either):
+            return ","
     if separator in (",", UNIT_SEPARATOR):
-        # These files come with decimal points, but a comma in a number may also part the items of a list.
-        either = [census for census in either if (separator, ",") in census.marked or census.is_given_whole]
+        # These files come with decimal points. But 3.000 is an odd integer, and a single column of a given type may
+        # extend one that had decimal commas.
+        either = [
+            each
+            for each in either
+            if (separator, ",") in each.marked or (each.is_given_whole if separator == "," else each.is_given)
+        ]
     for census in commas or either:
         example = census.marked.get((separator, ",")) or census.marked[separator, "."]
         found = f"{example!r} depends on the decimal mark, which the file leaves in doubt"

@@ -36,6 +36,7 @@ class CsvOptions:
     decimal: str | None
     header: bool | None
     skip_rows: int | None
+    skip_footer: int | None
     encoding: str
     null_values: tuple[str, ...] | None
     types: Mapping[str, Any]
@@ -52,8 +53,9 @@ class CsvOptions:
             raise ArgumentError(must_be("decimal", "'.' or ','", self.decimal))
         if self.header is not None and not isinstance(self.header, bool):
             raise ArgumentError(f"header must be True, False or None, not {self.header!r}")
-        if self.skip_rows is not None:
-            whole_number("skip_rows", self.skip_rows, 0)
+        for name, lines in ("skip_rows", self.skip_rows), ("skip_footer", self.skip_footer):
+            if lines is not None:
+                whole_number(name, lines, 0)
         if not all(isinstance(value, str) for value in self.null_values or ()):
             raise ArgumentError(f"null_values must be strings, not {self.null_values!r}")
         if not isinstance(self.types, Mapping):
@@ -101,7 +103,7 @@ def find_layout(path: str, shown: str, options: CsvOptions, known: Collection[st
         if not records:
             return None
         check_limit(f"columns in {shown}", width := _usual_width(records), MAX_COLUMNS)
-        top = _Top(text, shown, options, records, width)
+        top = _Top(text, shown, options, dialect, records)
         header, start = top.header_and_start(known)
         padded = set().union(*(row.spaced for row in top.rows)) == {True}
         dialect = replace(dialect, padded=padded, backslash=_needs_backslash(file, dialect, start))
@@ -147,20 +149,39 @@ def _find_dialect(text: str, shown: str, options: CsvOptions) -> tuple[Dialect, 
     best, *rivals = [each for each in misfits if misfits[each] == min(misfits.values())] or separators[-1:]
     if rivals and best == "," and not any(map(_COMMA_IN_TEXT.search, samples[rivals[0]][-1].fields)):
         best, *rivals = rivals
-    if not given and best == UNIT_SEPARATOR and _are_spaced_columns(samples[best]):
-        best, rivals = " ", [";"]
+    if best in (" ", UNIT_SEPARATOR):
+        spaced, records = _between_spaces(text, quote, skipped)
+        if best == " " or _are_spaced_columns(text, records, shown):
+            return spaced, records
     if rivals and best != "\t":
         one, other = Remedy("separator", best), Remedy("separator", rivals[0])
         raise DataError(Message(f"two separators fit the lines of {shown}. Pass ", one, " or ", other))
     return Dialect(best, "" if quote in best else quote), samples[best]
 
 
-def _are_spaced_columns(records: Sequence[Record]) -> bool:
-    """Whether all lines have the same number of words, with a number among the last one's."""
-    lines = [record.fields[0] for record in records]
-    if len({len(line.split()) for line in lines}) != 1 or kind_of_text(lines[-1]) not in ("word", "number"):
+def _between_spaces(text: str, quote: str, skipped: int) -> tuple[Dialect, list[Record]]:
+    """Two spaces have an empty field between them, unless the lines fit as well without."""
+    dialects = Dialect(" ", quote, aligned=True), Dialect(" ", quote)
+    return min(((each, _sample(text, each, skipped)) for each in dialects), key=lambda pair: _misfits(pair[1], ""))
+
+
+def _are_spaced_columns(text: str, records: Sequence[Record], shown: str) -> bool:
+    """For a file without any other separator. Lines of equally many words, some of them numbers, may be columns."""
+    rows = records[len(records) // 2 :]
+    if len({len(row.fields) for row in rows}) != 1 or (width := len(rows[0].fields)) < 2:
         return False
-    return len(words := lines[-1].split()) > 1 and "number" in map(kind_of_text, words)
+    line = text[rows[-1].start : rows[-1].end].strip()
+    numbers = max([*map(kind_of_text, row.fields)].count("number") for row in rows)
+    table = [record for record in records if not record.fields[0].startswith("#")]
+    is_even = all(len(record.fields) == width for record in table)
+    is_quoted, is_value = '" ' in line or ' "' in line, kind_of_text(line) != "word"
+    if not is_value and ((is_quoted and line.count('"') > 2) or (is_even and numbers > 1)):
+        return True
+    if (is_even and numbers and kind_of_text(line) in ("word", "number")) or (numbers > 1 and not is_value):
+        found = f"the lines of {shown}, such as {line[:80]!r}, may have columns between spaces. Pass "
+        as_columns, as_one = Remedy("separator", " "), Remedy("separator", ";")
+        raise DataError(Message(found, as_columns, " if so, or ", as_one, " for a single column"))
+    return False
 
 
 def _needs_backslash(file: TextIO, dialect: Dialect, start: int) -> bool:
@@ -200,15 +221,28 @@ def _has_labels(record: Record) -> bool:
 class _Top:
     """The first records as `notes`, the `first` of the table, and the `rows` below it."""
 
-    def __init__(self, text: str, shown: str, options: CsvOptions, records: list[Record], width: int) -> None:
-        self._text, self._shown, self._options, self._width = text, shown, options, width
+    def __init__(self, text: str, shown: str, options: CsvOptions, dialect: Dialect, records: list[Record]) -> None:
+        self._text, self._shown, self._options, self._width = text, shown, options, _usual_width(records)
+        self._separator, self._null_values = dialect.separator, set(options.null_values or ())
+        if self._has_row_names(records):
+            records[0].fields.insert(0, "")
         notes = self._count_notes(records) if options.skip_rows is None else 0
         self.notes, self.first = records[:notes], records[notes]
-        # R quotes the names of its rows, and leaves their column out of the header.
-        if len(self.first.fields) == width - 1 and all(text[record.start] == '"' for record in records):
-            self.first.fields.insert(0, "")
         names = [field.strip(AROUND_NAMES) for field in self.first.fields]
         self.rows = [row for row in records[notes:] if [field.strip(AROUND_NAMES) for field in row.fields] != names]
+
+    def _has_row_names(self, records: Sequence[Record]) -> bool:
+        """R leaves their column out of the header. Unless its quotes show that, the options must."""
+        header, *rows = records
+        if not rows or len(header.fields) != self._width - 1 or not any(row.fields[-1] for row in rows):
+            return False
+        is_quoted = all(self._text[record.start] == '"' for record in records)
+        if self._options.skip_rows is not None:
+            return self._options.header is True or (is_quoted and self._options.header is None)
+        # A title over a header is one field short too, and so is a header over a column of decimal commas.
+        names, values = self._compare(rows[0], rows[1:])
+        is_unsplit = self._separator != "," or all(row.fields[0].isdecimal() for row in rows)
+        return is_quoted and is_unsplit and bool(values) and not names and self._options.header is not False
 
     def _count_notes(self, records: Sequence[Record]) -> int:
         """A header names most columns that have values. The first may go without a name, as an index does."""
@@ -226,6 +260,8 @@ class _Top:
         """The fields that stand above another kind of value, and those that stand above their own kind."""
         names, values = [], []
         for field, kinds in zip(record.fields, _kinds(rows, self._width), strict=False):
+            if field in self._null_values:
+                continue
             if (kind := kind_of_text(field)) not in (None, "word") and (kind in kinds or not rows):
                 values.append(field)
             elif kind and _is_typed(kinds):
@@ -242,6 +278,8 @@ class _Top:
         if self.rows and self._width > 1 and set("".join(self.rows[0].fields)) <= set("-="):
             last_of_header = self.rows.pop(0)
         names, values = self._compare(self.first, self.rows)
+        if self._options.skip_rows is None and self._options.header is not False:
+            self._check_blank_lines()
         if (is_header := self._options.header) is None:
             self._check_later_headers()
             familiar = sum(field.casefold() in known for field in self.first.fields)
@@ -265,8 +303,29 @@ class _Top:
         if not (note.fields[0].startswith("#") or (above_header and (set_apart or title))):
             found = f"{self._line(note)} does not have a field for each column below it. Pass "
             as_note, as_table = Remedy("skip_rows", self.first.number), Remedy("skip_rows", self.notes[0].number)
-            remedy = Message(as_note, " if it is a note, or else ", as_table, " or another ", Remedy("separator"))
-            raise DataError(Message(found, remedy))
+            otherwise = Message("or else ", as_table)
+            if len(note.fields) == self._width - 1:
+                as_names = Message(Remedy("skip_rows", note.number), " and ", Remedy("header", True))
+                otherwise = Message(as_names, " if it is a header above R's row names,")
+            raise DataError(
+                Message(found, as_note, " if it is a note, ", otherwise, " or another ", Remedy("separator"))
+            )
+
+    def _check_blank_lines(self) -> None:
+        """Refuse what may be the header after the last blank line, below notes of the table's width."""
+        lines, blank = [self.first, *self.rows], f' \r\n"{self._separator}'
+        gaps = [self._text[above.end : row.start] for above, row in pairwise(lines)]
+        place = max((place for place, gap in enumerate(gaps, 1) if gap and not gap.strip(blank)), default=0)
+        # In a single column, blank lines are nulls.
+        if not 0 < place <= min(_MOST_NOTES if self._width > 1 else 1, len(lines) // 2):
+            return
+        row, *below = lines[place:]
+        is_alone = not any(set(row.fields).intersection(each.fields) for each in below)
+        if below and is_alone and [*map(kind_of_text, row.fields)] == ["word"] * self._width:
+            found = f"{self._line(row)} follows a blank line, and may be the header below notes. Pass "
+            as_names = Remedy("skip_rows", row.number)
+            as_row = Message(Remedy("skip_rows", self.first.number), " and ", Remedy("header", True))
+            raise DataError(Message(found, as_names, " if so, or ", as_row, " if it is a row"))
 
     def _check_later_headers(self) -> None:
         """Refuse a row that has only words above typed columns: units, or the header below notes of its width."""
@@ -284,6 +343,12 @@ class _Top:
                 as_names, as_row = Remedy("skip_rows", row.number), Remedy("header", True)
                 raise DataError(Message(found, as_names, " if it has the names, or ", as_row, " if it is a row"))
 
+    def _has_null(self, record: Record) -> bool:
+        """The first column may go without a name, and so may one without numbers or dates."""
+        typed = map(_is_typed, _kinds(self.rows, self._width)[1:])
+        is_empty = any(is_typed and not field for field, is_typed in zip(record.fields[1:], typed, strict=False))
+        return is_empty or not (NULL_WORDS | self._null_values).isdisjoint(filter(None, record.fields))
+
     def _is_header(self, names: list[str], values: list[str]) -> bool:
         if len(names) > len(values):
             return True
@@ -296,7 +361,7 @@ class _Top:
         else:
             columns = zip(self.first.fields, *(row.fields for row in self.rows), strict=False)
             alike = sum(bool(name) and shape_of(name) in map(shape_of, below) for name, *below in columns)
-            if 2 * alike < self._width and (not self.rows or NULL_WORDS.isdisjoint(self.first.fields)):
+            if 2 * alike < self._width and not (self.rows and self._has_null(self.first)):
                 return True
         found = f"{self._line(self.first)} may be the header or a row. Pass "
         split = Message(", or ", Remedy("separator"), " if it has several fields") if self._width == 1 else ""

@@ -265,7 +265,10 @@ class Reading:
         if not all(self.takes(shape, decimal) for shape in values.shapes):
             return False
         if kind_of(self.type) in NUMBERS and max(map(len, values.shapes)) < 16 and self.type != pa.uint64():
-            return True
+            # Only the values tell whether a fraction is whole, and so which mark a column of integers needs.
+            numbers = filter(None, (number_of(shape, decimal) for shape in values.shapes))
+            if kind_of(self.type) == "float" or not any(number.fraction for number in numbers):
+                return True
         return not self.read(values, decimal).null_count
 
     def read(self, values: Values, decimal: str) -> pa.Array:

@@ -7,6 +7,8 @@ as one field. So the quoted fields of each block are found and checked here firs
 import codecs
 import io
 import lzma
+import mmap
+import os
 import re
 import shutil
 import zipfile
@@ -47,6 +49,23 @@ def plain_text(location: Location, encoding: str, copy: str) -> str:
             ) from error
         except (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(f"{location} is damaged: {error}") from error
+    return copy
+
+
+def without_footer(path: str, lines: int, copy: str) -> str:
+    """The path `copy`, of a file from `plain_text` without its last `lines` that have more than separators."""
+    if not (lines and os.path.getsize(path)):
+        return path
+    if path != copy:
+        shutil.copyfile(path, copy)
+    with open(copy, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        end = len(data)
+        while lines and end:
+            line_feed = data.rfind(b"\n", max(end - MAX_RECORD_LENGTH, 0), end)
+            start = max(line_feed, data.rfind(b"\r", line_feed + 1, end), 0)
+            lines -= bool(data[start:end].strip(b' \t\r\n,;|"\x1a'))
+            end = start
+    os.truncate(copy, end)
     return copy
 
 
@@ -125,6 +144,8 @@ class Dialect:
     """Whether a quote inside quotes can follow a backslash, besides being doubled."""
     padded: bool = False
     """Whether the spaces around separators are no part of the fields."""
+    aligned: bool = False
+    """Whether a run of spaces is one separator, and none at either end of a line."""
 
     @property
     def delimiter(self) -> str:
@@ -159,7 +180,8 @@ class Dialect:
             if bare and record.fields:
                 record.spaced.add(bare.startswith(" "))
             quoted = self._unescaped(escaped) if escaped else doubled or ""
-            record.fields.append((bare or quoted.replace(2 * self.quote, self.quote)).strip())
+            if bare != "" or not self.aligned:
+                record.fields.append((bare or quoted.replace(2 * self.quote, self.quote)).strip())
             if ending != self.separator:
                 yield record._replace(end=found.end())
                 record = Record(record.number + 1, found.end(), 0, [], set())
@@ -230,6 +252,9 @@ class Dialect:
             end = rf"[{re.escape(self.delimiter)}\r\n]"
             padding = re.compile(rf" (?:(?<={end} ) *+| *+(?={end}|\Z))")
             pieces[0::4] = [padding.sub("", text) for text in pieces[0::4]]
+        if self.aligned:
+            quoted = f"{self._parts[1]}{self._inside(False)}{self._parts[1]}"
+            return re.sub(rf"({quoted})|(?<=[\r\n]) +| +(?=[ \r\n]|\Z)", r"\1", "".join(pieces))
         return "".join(pieces)
 
 
