@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from coltile.columns.layout import Matrix
     from coltile.dataset import Dataset, concat
     from coltile.expr import Expr, col, when
+    from coltile.models.model import Model, load_model
     from coltile.readers import (
         compact_store,
         from_arrow,
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         read_parquet,
     )
     from coltile.table.column_store import ColumnStore
-    from coltile.training.loading import load_model
     from coltile.types.bins import Bins
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "Expr",
     "Histogram",
     "Matrix",
+    "Model",
     "__version__",
     "col",
     "compact_store",
@@ -61,6 +62,7 @@ _HOMES = {
     "Expr": "expr",
     "Histogram": "binning.histograms.histogram",
     "Matrix": "columns.layout",
+    "Model": "models.model",
     "col": "expr",
     "compact_store": "readers",
     "concat": "dataset",
@@ -68,7 +70,7 @@ _HOMES = {
     "from_dask": "readers",
     "import_arrow": "readers",
     "import_csv": "readers",
-    "load_model": "training.loading",
+    "load_model": "models.model",
     "open_store": "readers",
     "read_delta": "readers",
     "read_parquet": "readers",

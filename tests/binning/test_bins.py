@@ -299,7 +299,7 @@ def test_bins_survive_json_and_pickle(flights_binned):
     [
         ("{", "["),
         ("coltile-bins", "other"),
-        ('"version": 1', '"version": 3'),
+        ('"version": 2', '"version": 3'),
         ('"a"', '"c"'),
         ("string", "thing"),
         ('"a"', "1"),

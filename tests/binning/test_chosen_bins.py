@@ -218,7 +218,6 @@ def test_a_discrete_feature_takes_any_edges_only_on_the_rows_that_it_was_fitted_
 )
 def test_damaged_groups_are_refused(damage):
     document = json.loads(of(x=["a", "b"]).fit_bins().to_json())
-    assert document["version"] == 1
     document["features"][0] |= damage
     with pytest.raises(DataError):
         ct.Bins.from_json(json.dumps(document))

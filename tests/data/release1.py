@@ -1,11 +1,9 @@
 """The models and bins that the first release wrote into the folder beside this file. They may never change.
 
-`python -m tests.data.release1 FOLDER`, run on that release, shows how they were made. The pickles hold the
-trainers' models as text, so they do not depend on the trainers' releases.
+`python -m tests.data.release1 FOLDER`, run on that release, shows how they were made.
 """
 
 import json
-import pickle
 import sys
 from pathlib import Path
 
@@ -59,13 +57,11 @@ def write(folder):
 
     ds = ct.from_arrow(training_rows())
     bins = ds.fit_bins(FEATURES, max_bins=16)
-    (folder / "bins.pickle").write_bytes(pickle.dumps(bins))
     (folder / "bins.json").write_text(bins.to_json())
     predictions = {}
     for name, trainer in {"xgboost": xgboost, "lightgbm": lightgbm}.items():
         model = trainer.train(PARAMETERS[name], ds.bin(bins), label="y", num_boost_round=4)
         model.save(folder / f"{name}.model")
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
         predictions[name] = model.predict(scored_rows()).tolist()
     codes = ct.from_arrow(scored_rows()).bin(bins).to_arrow().to_pydict()
     (folder / "expected.json").write_text(json.dumps({"codes": codes, "predictions": predictions}) + "\n")

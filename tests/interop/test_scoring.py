@@ -67,7 +67,7 @@ def without_trainer(model, tmp_path, monkeypatch):
     """The model as a server has it. Asking the trainer for anything fails."""
     model.save(tmp_path / "model")
     loaded = ct.load_model(tmp_path / "model")
-    monkeypatch.setattr(type(loaded), "_own", None)
+    monkeypatch.setitem(vars(loaded), "_adapter", None)
     return loaded
 
 

@@ -14,7 +14,7 @@ import pytest
 import coltile as ct
 from coltile import errors
 from coltile.interop import lightgbm, xgboost
-from coltile.training.records import RecordReader
+from coltile.models.records import RecordReader
 from tests.data import release1
 from tests.support.kernels import python
 

@@ -164,7 +164,7 @@ def test_an_offset_counts_in_training_and_in_scoring(name, objective, device, tm
         margins = theirs(MATRIX, raw_score=True) + offset
         values = INVERSES[objective](margins)
     model.save(tmp_path / "model")
-    assert (tmp_path / "model").read_bytes().startswith(b"coltile-model 2 "), "the first release would misread it"
+    assert (tmp_path / "model").read_bytes().startswith(b"coltile-model 2 ")
     for each in (model, trainer.module.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert_same(each.predict(TABLE), values)
         assert each.best_score == pytest.approx(score, rel=1e-5)

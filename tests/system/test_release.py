@@ -534,23 +534,16 @@ def expected():
     return json.loads((release1.FOLDER / "expected.json").read_text())
 
 
-def test_saved_and_pickled_bins(expected):
-    saved = ct.Bins.from_json((release1.FOLDER / "bins.json").read_text())
-    pickled = pickle.loads((release1.FOLDER / "bins.pickle").read_bytes())
-    assert saved == pickled == ct.Bins.from_json(pickled.to_json())
-    for bins in (saved, pickled):
-        assert (
-            rows_of(ct.from_arrow(release1.scored_rows()).bin(bins).save("out", mode="overwrite"))
-            == expected["codes"]
-        )
+def test_saved_bins(expected):
+    bins = ct.Bins.from_json((release1.FOLDER / "bins.json").read_text())
+    assert rows_of(ct.from_arrow(release1.scored_rows()).bin(bins).save("out")) == expected["codes"]
 
 
-def test_saved_and_pickled_models(name, trainer, expected):
+def test_saved_models(name, trainer, expected):
     saved = trainer.load(release1.FOLDER / f"{name}.model")
-    pickled = pickle.loads((release1.FOLDER / f"{name}.pickle").read_bytes())
-    pickled.save("again.model")
+    saved.save("again.model")
     rows, predictions = release1.scored_rows(), pytest.approx(expected["predictions"][name], rel=1e-6)
-    for model in (saved, pickled, trainer.load("again.model")):
+    for model in (saved, trainer.load("again.model")):
         assert isinstance(model, trainer.Model)
         assert (list(model.bins), model.best_iteration) == (release1.FEATURES, None)
         assert model.predict(rows) == predictions

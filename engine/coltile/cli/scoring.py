@@ -9,8 +9,8 @@ from coltile.dataset import query_of
 from coltile.errors import ArgumentError
 from coltile.io.filesystem.files import Location
 from coltile.io.parquet.writing import ParquetFolder
+from coltile.models.model import load_model
 from coltile.table.export import is_worded
-from coltile.training.loading import load_model
 from coltile.types.bins import Bins
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema

@@ -17,10 +17,10 @@ from coltile.cli.trainers import TRAINERS
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DependencyError, DestinationExistsError, StorageError
 from coltile.expr import col
+from coltile.models.file import is_model_file, local_path
+from coltile.models.model import Model, trained_by
 from coltile.readers import open_store
 from coltile.training.inputs import Inputs
-from coltile.training.model import BaseModel, trained_by
-from coltile.training.model_file import is_model_file, local_path
 from coltile.training.survey import survey
 from coltile.training.task import TRAINING_SET
 from coltile.types.display import aligned
@@ -55,7 +55,7 @@ class Request:
 
 
 class _Fit(NamedTuple):
-    model: BaseModel
+    model: Model
     rounds: int
     metric: str | None
 
@@ -141,7 +141,7 @@ class _Training:
         request, history = self._request, dict[str, Any]()
         params, options = self._trainer.stopping(None if held_out is None else request.patience)
         options |= {"open_ports": True} if request.open_ports else {}
-        model: BaseModel = import_module(f"coltile.interop.{request.trainer}").train(
+        model: Model = import_module(f"coltile.interop.{request.trainer}").train(
             self._params | params,
             ds,
             label=request.label,
@@ -156,7 +156,7 @@ class _Training:
             rounds = model.best_iteration + 1 - self._trainer.first_round
         return _Fit(model, rounds, _metric_of(model.best_score, history.get("held", {})))
 
-    def keep_choices(self, model: BaseModel) -> None:
+    def keep_choices(self, model: Model) -> None:
         """Make later fits of fewer rounds begin as this model did."""
         trained = trained_by(self._request.trainer, model)
         if trained is not None and "eta" not in self._params:
@@ -211,7 +211,7 @@ def _result(fit: _Fit) -> str:
     return f"{escaped(score)} after {plural(fit.rounds, 'round')}"
 
 
-def _classes(model: BaseModel) -> str:
+def _classes(model: Model) -> str:
     if model.classes is None:
         return ""
     count = len(model.classes)
@@ -220,7 +220,7 @@ def _classes(model: BaseModel) -> str:
     )
 
 
-def _leading_features(model: BaseModel, rows: Dataset) -> str:
+def _leading_features(model: Model, rows: Dataset) -> str:
     """By their mean absolute SHAP value, which means the same for every trainer."""
     sizes = np.abs(model.predict(rows, contribs=True)[..., :-1]).reshape(-1, len(model.bins)).sum(axis=0)
     shares = sorted(zip(model.bins, sizes / (sizes.sum() or 1), strict=True), key=lambda pair: -pair[1])

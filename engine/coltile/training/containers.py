@@ -10,11 +10,11 @@ import numpy as np
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, DataError
+from coltile.models.file import Trained
+from coltile.models.formats import read_forest
+from coltile.models.names import booster_bins, offsets_in
 from coltile.training.classes import Objective, as_classes, found_classes, same_classes
 from coltile.training.inputs import Inputs, Names, require_dataset
-from coltile.training.model import checked_forest
-from coltile.training.model_file import Trained
-from coltile.training.names import booster_bins, offsets_in
 from coltile.training.queries import Queries, refuse_split_queries
 from coltile.training.survey import Rows
 from coltile.training.task import check_objective, checked_outputs, evaluation_set, survey_set
@@ -79,7 +79,7 @@ def build_container(
 
 
 def booster_inputs(
-    spelled: Sequence[str], rejected: str, bins: Bins, classes: Iterable[Any] | None, offset: Names | None
+    spelled: Sequence[str], format: str, bins: Bins, classes: Iterable[Any] | None, offset: Names | None
 ) -> Inputs:
     """From a booster's feature names, and the arguments of `from_booster`."""
     recorded = offsets_in(spelled)
@@ -87,13 +87,13 @@ def booster_inputs(
     if recorded and len(offsets) != len(recorded):
         raise ArgumentError(f"the booster was trained with offset={list(recorded)}, and scores wrongly without")
     known = None if classes is None else as_classes(classes)
-    return Inputs(booster_bins(spelled, bins, rejected), (), offsets=offsets, classes=known)
+    return Inputs(booster_bins(spelled, bins, format), (), offsets=offsets, classes=known)
 
 
 def fitting_its_outputs(trained: Trained) -> Trained:
     """Refuse classes and offsets, as given to `from_booster`, that the booster cannot have been trained with."""
     try:
-        checked_forest(trained)
+        read_forest(trained)
     except DataError as error:
         raise ArgumentError(
             f"{error}: pass the bins, classes and offset that the booster was trained with"

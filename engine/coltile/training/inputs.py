@@ -1,6 +1,6 @@
 """Choose what a trainer reads from a Dataset, and turn batches into the arrays that it takes."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +8,12 @@ import numpy as np
 
 from coltile.columns.batch import Batch
 from coltile.columns.layout import to_matrix
-from coltile.columns.streams import slices
 from coltile.dataset import Dataset, query_of
 from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
-from coltile.plan import building
-from coltile.plan.values import unbinned, without_raw
-from coltile.table.column_store import ColumnStore
-from coltile.training.tables import BIN_FIRST, check_raw
-from coltile.training.targets import (
+from coltile.models.tables import BIN_FIRST, check_raw
+from coltile.models.targets import (
     check_numbers,
     class_numbers,
     label_bounds,
@@ -25,6 +21,9 @@ from coltile.training.targets import (
     offset_values,
     side_by_side,
 )
+from coltile.plan import building
+from coltile.plan.values import unbinned, without_raw
+from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.layouts import Layout
@@ -36,7 +35,6 @@ Names = str | Sequence[str]
 
 GROUP = "\0group"
 """A hidden column with the values of the group, which may be a feature too."""
-_CHUNK_CELLS = 1 << 21
 
 
 def bin_count(feature: FeatureBins) -> int:
@@ -72,11 +70,6 @@ def float_positions(batch: Batch, bins: Bins) -> Any:
     values = whole.astype(np.float32)
     np.putmask(values, whole == np.iinfo(whole.dtype).max, np.float32(np.nan))
     return values
-
-
-def chunks(batch: Batch, columns: int) -> Iterator[Batch]:
-    """Views of a batch that stay small as floats."""
-    return slices(batch, range(batch.rows), max(_CHUNK_CELLS // columns, 1))
 
 
 def require_dataset(ds: object, what: str) -> None:

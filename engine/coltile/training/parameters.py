@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from coltile.errors import ArgumentError
+from coltile.models.names import trainer_names
 from coltile.training.classes import Objective
-from coltile.training.names import trainer_names
 from coltile.types.bins import Bins
 
 _CHANGE_NO_MODEL = ("num_threads", "verbosity")
@@ -98,9 +98,9 @@ def refuse_unknown_arguments(
 class FeatureOptions:
     """Turns options that name features into the positions that every trainer takes."""
 
-    def __init__(self, bins: Bins, rejected: str) -> None:
+    def __init__(self, bins: Bins, format: str) -> None:
         self._bins = bins
-        spelled = trainer_names(bins, rejected).values()
+        spelled = trainer_names(bins, format).values()
         # A feature also goes by its name in the booster, unless that is another's column.
         self._places = {name: place for names in (spelled, bins) for place, name in enumerate(names)}
 

@@ -17,6 +17,7 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.jobs.hold import stream
 from coltile.limits import MAX_CLASSES
+from coltile.models.targets import numbers, without_nulls
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
@@ -24,7 +25,6 @@ from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_streaming
 from coltile.training.inputs import GROUP, Inputs, require_rows
 from coltile.training.queries import Queries, refuse_fold_of_rows
-from coltile.training.targets import numbers, without_nulls
 from coltile.types.bins import Bins
 
 

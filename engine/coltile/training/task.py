@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.models.file import Trained
 from coltile.training.classes import Objective, check_count, found_classes
 from coltile.training.inputs import Inputs
-from coltile.training.model_file import Trained
 from coltile.training.queries import refuse_split_queries
 from coltile.training.survey import Reading, Rows, survey
 from coltile.types.dtypes import LABELS, kind_of

@@ -36,7 +36,6 @@ from coltile.types.spelling import texts
 from coltile.types.text import plural
 
 VERSION = 2
-"""Bins that a reader of version 1 would apply rightly are still written as that."""
 
 
 def code_bits(num_codes: int) -> int:
@@ -350,8 +349,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
         """JSON text that `from_json` turns back into exactly these bins."""
         check_labels(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
-        version = VERSION if any(f.merges_labels or f.extended or f.ordered for f in self._features.values()) else 1
-        return json.dumps({"format": "coltile-bins", "version": version, "features": features})
+        return json.dumps({"format": "coltile-bins", "version": VERSION, "features": features})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Bins":

@@ -2,36 +2,23 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from coltile.columns.batch import Batch
 from coltile.dataset import Dataset
-from coltile.devices import backend_for
 from coltile.errors import ArgumentError
+from coltile.interop.catboost.booster import (
+    booster_of,
+    check_splits_on_codes,
+)
 from coltile.interop.catboost.container import (
-    REJECTED,
     build_pool,
     cb,
     check_bins,
     footprint,
-    host_codes,
-    pd,
-    pool_of,
 )
 from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS, checked_params, objective_of, stops_early
 from coltile.interop.catboost.training import boost, trained_of
-from coltile.interop.catboost.trees import (
-    LEAST_VALUE,
-    booster_of,
-    check_splits_on_codes,
-    raw_json,
-)
-from coltile.models.formats import reading_trees
-from coltile.models.formats.catboost import link_of, spelled_labels
+from coltile.models.model import Model, opened, trained_by
 from coltile.training.containers import (
     booster_inputs,
     build_container,
@@ -41,73 +28,17 @@ from coltile.training.containers import (
 )
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, watched_last
 from coltile.training.memory import check_fits_here
-from coltile.training.model import BaseModel, Score, trained_by
 from coltile.training.parameters import checked, refuse_unknown_arguments
-from coltile.training.scorers import by_rows
 from coltile.training.survey import Rows
-from coltile.training.targets import offset_values
 from coltile.training.task import check_continues, prepare
 from coltile.types.bins import Bins
 
 __all__ = ["Model", "from_booster", "load", "pool", "train"]
 
 
-class Model(BaseModel):
-    """A CatBoost model with its bins, from `train` or `load`."""
-
-    _TRAINER = "catboost"
-    _REJECTED = REJECTED
-
-    @cached_property
-    def booster(self) -> Any:
-        """An ordinary `catboost.CatBoost` with borders in raw units. Refused if it would score differently."""
-        with reading_trees("catboost"):
-            return booster_of(raw_json(self._trained.text, self.bins))
-
-    def booster_input(self, frame: Any) -> Any:
-        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
-        rows = super().booster_input(frame)
-        for name, feature in zip(rows.columns, self.bins.values(), strict=True):
-            if feature.nominal:
-                codes = rows[name].cat.codes.to_numpy(np.int32) + 1
-                rows[name] = pd.Categorical.from_codes(codes, spelled_labels(feature))
-            else:
-                rows[name] = rows[name].clip(lower=LEAST_VALUE)
-        return rows
-
-    def _scorer(self, margin: bool, threads: int) -> Score:
-        booster = booster_of(self._trained.text)
-        link = link_of(booster.get_all_params().get("loss_function", ""))
-
-        def score(batch: Batch) -> NDArray[Any]:
-            margins = booster.predict(self._pool(batch), thread_count=threads or -1) + self._host_offsets(batch)
-            if margin:
-                return cast(NDArray[Any], margins)
-            return by_rows(link(backend_for("cpu"), np.ascontiguousarray(margins.reshape(batch.rows, -1).T)))
-
-        return score
-
-    def _explainer(self, threads: int) -> Score:
-        booster = booster_of(self._trained.text)
-
-        def explain(batch: Batch) -> NDArray[Any]:
-            parts = booster.get_feature_importance(self._pool(batch), "ShapValues", thread_count=threads or -1)
-            parts[..., -1] += self._host_offsets(batch)
-            return cast(NDArray[Any], parts)
-
-        return explain
-
-    def _pool(self, batch: Batch) -> Any:
-        return pool_of(host_codes(batch, self.bins), self.bins)
-
-    def _host_offsets(self, batch: Batch) -> Any:
-        offsets = self._trained.offsets
-        return offset_values(batch.only(offsets).to_backend(backend_for("cpu")), offsets) if offsets else 0.0
-
-
 def load(path: str | os.PathLike[str]) -> Model:
-    """The model that `Model.save` wrote."""
-    return Model.load(path)
+    """The model that `Model.save` wrote, if it is of this trainer."""
+    return opened(path, "catboost")
 
 
 def pool(
@@ -142,7 +73,7 @@ def from_booster(
     """The Model of a `CatBoost` that was trained on `pool()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, cb.CatBoost) or not booster.is_fitted():
         raise ArgumentError(f"from_booster() takes a trained catboost.CatBoost, not this {type(booster).__name__}")
-    inputs = booster_inputs(booster.feature_names_, REJECTED, bins, classes, offset)
+    inputs = booster_inputs(booster.feature_names_, "catboost", bins, classes, offset)
     check_splits_on_codes(booster, inputs.bins)
     return Model(fitting_its_outputs(trained_of(booster, inputs, {})))
 

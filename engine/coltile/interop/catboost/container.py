@@ -15,18 +15,15 @@ from coltile.devices import backend_for
 from coltile.errors.extras import optional_module
 from coltile.limits import check_limit
 from coltile.models.formats.catboost import spelled_labels
+from coltile.models.names import trainer_names, with_offsets
 from coltile.training.inputs import Inputs
 from coltile.training.memory import Footprint
-from coltile.training.names import trainer_names, with_offsets
 from coltile.training.queries import query_weights
 from coltile.training.survey import Reading
 from coltile.types.bins import Bins
 
 cb = optional_module("catboost", "catboost")
 pd = optional_module("pandas", "catboost")
-
-REJECTED = r"(?!)"
-"""CatBoost takes any name."""
 
 _MAX_BORDERS = 65_535
 
@@ -73,7 +70,7 @@ def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
     return Pool(
         pd.DataFrame(columns, copy=False),
         cat_features=[place for place, feature in enumerate(bins.values()) if feature.nominal],
-        feature_names=list(trainer_names(bins, REJECTED).values()),
+        feature_names=list(trainer_names(bins, "catboost").values()),
         **targets,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coltile.errors import ArgumentError
-from coltile.interop.catboost.container import REJECTED, cb
+from coltile.interop.catboost.container import cb
 from coltile.interop.catboost.metrics import check_metrics, loss_of
 from coltile.training.classes import SOFTMAX, Objective
 from coltile.training.inputs import Inputs
@@ -53,7 +53,7 @@ def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], inputs
         raise ArgumentError(
             f"loss_function={name!r} takes one label: for several, choose MultiRMSE or MultiLogloss"
         )
-    features = FeatureOptions(inputs.bins, REJECTED)
+    features = FeatureOptions(inputs.bins, "catboost")
     spelled = {
         option: features.for_each(option, params[option], default)
         for option, default in _FOR_EACH_FEATURE.items()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coltile.errors import ArgumentError
+from coltile.interop.catboost.booster import text_of
 from coltile.interop.catboost.container import cb, given_borders
 from coltile.interop.catboost.metrics import (
     eval_metric_of,
@@ -15,10 +16,9 @@ from coltile.interop.catboost.metrics import (
     without_option,
 )
 from coltile.interop.catboost.parameters import objective_of, weights_by_position
-from coltile.interop.catboost.trees import text_of
+from coltile.models.file import Trained
+from coltile.models.names import without_offsets
 from coltile.training.inputs import Inputs
-from coltile.training.model_file import Trained
-from coltile.training.names import without_offsets
 from coltile.training.task import Outcome, evaluation_set
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,7 +12,8 @@ from coltile.cluster.surroundings import current_client
 from coltile.columns.batch import Batch
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.lightgbm.container import REJECTED, build_dataset, footprint, lgb
+from coltile.interop.lightgbm.booster import check_splits_on_codes
+from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
 from coltile.interop.lightgbm.parameters import (
     RESERVED_ARGUMENTS,
     boosting_of,
@@ -24,15 +25,10 @@ from coltile.interop.lightgbm.parameters import (
     stops_early,
 )
 from coltile.interop.lightgbm.training import Training, trained_of
-from coltile.interop.lightgbm.trees import (
-    check_splits_on_codes,
-    clear_of_zero,
-    is_averaged,
-    raw_text,
-    warn_of_float32_exports,
-    without_sizes,
-)
-from coltile.models.formats import reading_trees
+from coltile.models.file import Trained
+from coltile.models.formats.lightgbm import Text
+from coltile.models.model import Model, opened, trained_by
+from coltile.models.names import with_offsets
 from coltile.table.column_store import ColumnStore
 from coltile.training.containers import (
     booster_inputs,
@@ -41,15 +37,11 @@ from coltile.training.containers import (
     inputs_of,
     shared_inputs,
 )
-from coltile.training.inputs import Evals, Inputs, Names, float_positions, named_evals, refuse_values, watched_last
+from coltile.training.inputs import Evals, Inputs, Names, named_evals, refuse_values, watched_last
 from coltile.training.memory import check_fits_here
-from coltile.training.model import BaseModel, Score, trained_by
-from coltile.training.model_file import Trained
-from coltile.training.names import with_offsets
 from coltile.training.parameters import checked, refuse_unknown_arguments
 from coltile.training.placement import training_workers
 from coltile.training.survey import Rows
-from coltile.training.targets import offset_values
 from coltile.training.task import Outcome, Task, check_continues, prepare
 from coltile.types.bins import Bins
 from coltile.types.schema import as_names
@@ -60,64 +52,9 @@ if TYPE_CHECKING:
 __all__ = ["Model", "dataset", "from_booster", "load", "train"]
 
 
-class Model(BaseModel):
-    """A LightGBM model with its bins, from `train` or `load`."""
-
-    _TRAINER = "lightgbm"
-    _REJECTED = REJECTED
-
-    @cached_property
-    def booster(self) -> "lightgbm.Booster":
-        """An ordinary booster with thresholds in raw units. Refused if it would score differently."""
-        with reading_trees("lightgbm"):
-            booster: lightgbm.Booster = lgb.Booster(model_str=raw_text(self._trained.text, self.bins))
-        if self.best_iteration is not None:
-            booster.best_iteration = self.best_iteration
-        warn_of_float32_exports(self.bins)
-        return booster
-
-    def booster_input(self, frame: Any) -> Any:
-        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
-        rows = super().booster_input(frame)
-        for name, feature in zip(rows.columns, self.bins.values(), strict=True):
-            if not feature.nominal:
-                rows[name] = clear_of_zero(rows[name].to_numpy(), feature)
-        return rows
-
-    def _scorer(self, margin: bool, threads: int) -> Score:
-        booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
-        if self._trained.offsets and not margin:
-            raise ArgumentError(
-                "coltile does not know this objective, and LightGBM cannot score with an offset: pass margin=True"
-            )
-
-        def score(batch: Batch) -> Any:
-            scores = booster.predict(float_positions(batch, bins), raw_score=margin, num_threads=threads)
-            return scores + self._host_offsets(batch) if self._trained.offsets else scores
-
-        return score
-
-    def _explainer(self, threads: int) -> Score:
-        booster, bins = lgb.Booster(model_str=without_sizes(self._trained.text)), self.bins
-        outputs = booster.num_model_per_iteration()
-
-        def explain(batch: Batch) -> Any:
-            parts = booster.predict(float_positions(batch, bins), pred_contrib=True, num_threads=threads)
-            parts = parts if outputs == 1 else parts.reshape(batch.rows, outputs, len(bins) + 1)
-            if self._trained.offsets:
-                parts[..., -1] += self._host_offsets(batch)
-            return parts
-
-        return explain
-
-    def _host_offsets(self, batch: Batch) -> Any:
-        with batch.backend.activate():
-            return batch.backend.download(offset_values(batch, self._trained.offsets))
-
-
 def load(path: str | os.PathLike[str]) -> Model:
-    """The model that `Model.save` wrote."""
-    return Model.load(path)
+    """The model that `Model.save` wrote, if it is of this trainer."""
+    return opened(path, "lightgbm")
 
 
 def dataset(
@@ -154,7 +91,7 @@ def from_booster(
     """The Model of a booster that was trained on `dataset()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, lgb.Booster):
         raise ArgumentError(f"from_booster() takes a lightgbm.Booster, not {type(booster).__name__}")
-    trained = trained_of(booster, booster_inputs(booster.feature_name(), REJECTED, bins, classes, offset))
+    trained = trained_of(booster, booster_inputs(booster.feature_name(), "lightgbm", bins, classes, offset))
     check_splits_on_codes(trained.text, trained.bins)
     return Model(fitting_its_outputs(trained))
 
@@ -229,10 +166,10 @@ def _continued(model: object, inputs: Inputs, on_container: bool) -> Trained:
     earlier = check_continues("init_model", trained_by("lightgbm", model), inputs)
     if on_container:
         raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
-    if is_averaged(earlier.text):
+    if "average_output" in Text.of(earlier.text).header:
         raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
     return earlier
 
 
-def _margins(model: BaseModel, batch: Batch) -> NDArray[Any]:
+def _margins(model: Model, batch: Batch) -> NDArray[Any]:
     return np.asarray(model.predict(ColumnStore(batch), margin=True), np.float64)

@@ -16,9 +16,8 @@ from coltile.cluster.tasks import stop_if_cancelled
 from coltile.interop.lightgbm.container import footprint
 from coltile.interop.lightgbm.network import Network, joined_network
 from coltile.interop.lightgbm.parameters import setting
-from coltile.interop.lightgbm.start import common_start
+from coltile.interop.lightgbm.start import common_start, with_bias
 from coltile.interop.lightgbm.training import Training
-from coltile.interop.lightgbm.trees import with_bias
 from coltile.training.shares import Share, share_out
 from coltile.training.task import Outcome, Task
 

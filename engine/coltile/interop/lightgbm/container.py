@@ -16,21 +16,19 @@ from coltile.columns.concat import check_same_rows
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.interop.lightgbm.binary_file import Codes, Template
-from coltile.interop.lightgbm.trees import pandas_categories
 from coltile.limits import check_limit
-from coltile.training.inputs import Inputs, bin_count, chunks, float_positions
+from coltile.models.adapter import chunks
+from coltile.models.names import trainer_names
+from coltile.training.inputs import Inputs, bin_count, float_positions
 from coltile.training.memory import Footprint
-from coltile.training.names import trainer_names
 from coltile.training.survey import Reading
 from coltile.types.bins import Bins
+from coltile.types.dtypes import kind_of
 
 lgb = optional_module("lightgbm", "lightgbm")
 sparse = optional_module("scipy.sparse", "lightgbm")
 LIBRARY = lgb.basic._LIB
 """LightGBM's C API is public, but its Python package wraps only a part and has no public handle of the rest."""
-
-REJECTED = r'[ ",:=\[\]{}]'
-"""Its models are text, in which these are separators."""
 
 Start = Callable[[Batch], NDArray[Any]]
 """Gives the margins that boosting starts from."""
@@ -59,6 +57,16 @@ def dataset_params(bins: Bins) -> dict[str, Any]:
     }
 
 
+def pandas_categories(bins: Bins) -> list[list[Any]] | None:
+    """The labels by which LightGBM maps a frame's categorical columns, or None if JSON cannot hold them all."""
+    features = [feature for feature in bins.values() if feature.nominal]
+    if any(kind_of(feature.type) not in ("text", "int", "float", "bool", "null") for feature in features):
+        return None
+    if any(feature.merges_labels for feature in features):
+        return None
+    return [feature.categories.tolist() for feature in features]
+
+
 class Reference(lgb.Dataset):  # type: ignore[misc,name-defined]
     """A tiny Dataset that holds every code of every feature, so that LightGBM finds our bins in it."""
 
@@ -66,7 +74,7 @@ class Reference(lgb.Dataset):  # type: ignore[misc,name-defined]
         counts = {name: bin_count(feature) + 1 for name, feature in bins.items()}
         super().__init__(
             _every_code(list(counts.values())),
-            feature_name=list(trainer_names(bins, REJECTED).values()),
+            feature_name=list(trainer_names(bins, "lightgbm").values()),
             categorical_feature=[place for place, feature in enumerate(bins.values()) if feature.nominal],
             params={**dataset_params(bins), "verbosity": -1},
         )

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from coltile.errors import ArgumentError
-from coltile.interop.lightgbm.container import LIBRARY, REJECTED, dataset_params
+from coltile.interop.lightgbm.container import LIBRARY, dataset_params
 from coltile.training.classes import REFITS, SOFTMAX, Objective
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
@@ -69,7 +69,7 @@ def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], bins: 
     if "verbose" not in params:
         # The Dataset is built quietly, and LightGBM keeps the last level that it was given.
         params.setdefault("verbosity", 1)
-    features = FeatureOptions(bins, REJECTED)
+    features = FeatureOptions(bins, "lightgbm")
     for option, value in params.items():
         name = _main_names().get(option)
         if isinstance(value, list | tuple) and not value:

@@ -7,6 +7,7 @@ import numpy as np
 
 from coltile.cluster.mesh import Mesh
 from coltile.interop.lightgbm.parameters import is_on, objective_of
+from coltile.models.formats.lightgbm import Text, fields_of, with_fields
 
 _LINKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("regression", "huber", "fair"), lambda mean: mean),
@@ -15,6 +16,7 @@ _LINKS: dict[str, Callable[[Any], Any]] = {
     "cross_entropy_lambda": lambda mean: np.log(np.expm1(mean)),
 }
 """The objectives that begin at a function of the mean label. Classifiers count all workers' rows by themselves."""
+_VALUES = ("leaf_value", "internal_value")
 
 
 def common_start(params: Mapping[str, Any], train_set: Any, mesh: Mesh) -> float | None:
@@ -32,3 +34,11 @@ def common_start(params: Mapping[str, Any], train_set: Any, mesh: Mesh) -> float
     with np.errstate(all="ignore"):
         start = float(link(sums[0::2].sum() / sums[1::2].sum()))
     return start if np.isfinite(start) else None
+
+
+def with_bias(text: str, bias: float) -> str:
+    """The model of one output with a constant added, where LightGBM keeps it: in all values of the first tree."""
+    head, (first, *others), tail = Text.of(text)
+    fields = fields_of(first)
+    raised = {name: [float(value) + bias for value in fields[name].split()] for name in _VALUES}
+    return str(Text(head, [with_fields(first, **raised), *others], tail))

@@ -7,10 +7,10 @@ from typing import Any
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import Start, build_dataset, lgb
 from coltile.interop.lightgbm.parameters import objective_of, setting
-from coltile.interop.lightgbm.trees import joined_text, without_sizes
+from coltile.models.file import Trained
+from coltile.models.formats.lightgbm import Text
+from coltile.models.names import without_offsets
 from coltile.training.inputs import Inputs
-from coltile.training.model_file import Trained
-from coltile.training.names import without_offsets
 from coltile.training.survey import Reading
 from coltile.training.task import Outcome
 
@@ -59,7 +59,7 @@ def trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Train
     """The text ends with the best round. `rounds` is how many were trained, if that is known."""
     best = booster.best_iteration if booster.best_iteration > 0 else None
     scores = [float(next(iter(metrics.values()))) for metrics in booster.best_score.values() if metrics]
-    text, score = without_offsets(without_sizes(booster.model_to_string())), scores[-1] if scores else None
+    text, score = without_offsets(_text_of(booster)), scores[-1] if scores else None
     if best not in (None, rounds) and "\n[boosting: dart]\n" in text:
         raise ArgumentError(
             f"later rounds of dart have reweighed the trees of round {best}: train for just so many"
@@ -69,6 +69,11 @@ def trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Train
 
 def _after(earlier: Trained, later: Trained) -> Trained:
     # LightGBM counts the features' importances again as it writes the model.
-    booster = lgb.Booster(model_str=joined_text(earlier.text, later.text))
+    head, trees, tail = Text.of(later.text)
+    booster = lgb.Booster(model_str=str(Text(head, Text.of(earlier.text).trees + trees, tail)))
     best = None if later.best_iteration is None else booster.current_iteration()
-    return replace(later, text=without_sizes(booster.model_to_string()), best_iteration=best)
+    return replace(later, text=_text_of(booster), best_iteration=best)
+
+
+def _text_of(booster: Any) -> str:
+    return str(Text.of(booster.model_to_string()))

@@ -4,24 +4,18 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from numpy.typing import NDArray
-
 from coltile.cluster.surroundings import current_client
-from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
-from coltile.devices import backend_for, has_gpu
+from coltile.devices import has_gpu
 from coltile.errors import ArgumentError
+from coltile.interop.xgboost.booster import booster_of, check_splits_on_codes
 from coltile.interop.xgboost.matrix import (
-    REJECTED,
     RELEASE,
     Recipe,
     cache_folder,
-    feature_info,
     xgb,
-    xgboost_device,
 )
 from coltile.interop.xgboost.parameters import (
     check_eval_names,
@@ -31,10 +25,9 @@ from coltile.interop.xgboost.parameters import (
     objective_of,
     refuse_idle,
 )
-from coltile.interop.xgboost.raw_booster import RawBooster
 from coltile.interop.xgboost.training import Training, refuse_stopped_dart, trained_of
-from coltile.interop.xgboost.trees import booster_categories, check_splits_on_codes, raw_json
-from coltile.models.formats import reading_trees
+from coltile.models.model import Model, opened, trained_by
+from coltile.models.names import with_offsets
 from coltile.training.containers import (
     booster_inputs,
     build_container,
@@ -46,19 +39,13 @@ from coltile.training.inputs import (
     Evals,
     Inputs,
     Names,
-    float_positions,
-    missing_position,
     named_evals,
-    positions,
     watched_last,
 )
 from coltile.training.memory import check_fits_here
-from coltile.training.model import BaseModel, Score, trained_by
-from coltile.training.names import with_offsets
 from coltile.training.parameters import refuse_unknown_arguments
 from coltile.training.placement import training_workers
 from coltile.training.survey import Rows
-from coltile.training.targets import offset_values
 from coltile.training.task import Outcome, Task, check_continues, prepare
 from coltile.types.bins import Bins
 
@@ -70,65 +57,9 @@ __all__ = ["Model", "dmatrix", "from_booster", "load", "train"]
 ExternalMemory = bool | str | os.PathLike[str]
 
 
-def _booster(text: str) -> "xgboost.Booster":
-    with reading_trees("xgboost"):
-        booster: xgboost.Booster = xgb.Booster(model_file=bytearray(text.encode()))
-    return booster
-
-
-class Model(BaseModel):
-    """An XGBoost model with its bins, from `train` or `load`."""
-
-    _TRAINER = "xgboost"
-    _REJECTED = REJECTED
-
-    @cached_property
-    def booster(self) -> "xgboost.Booster":
-        """An ordinary booster with thresholds in raw units. Refused if it would score differently."""
-        with reading_trees("xgboost"):
-            return RawBooster(model_file=bytearray(raw_json(self._trained.text, self.bins).encode()))
-
-    def _booster_has_labels(self) -> bool:
-        return booster_categories(self.bins) is not None
-
-    def _scorer(self, margin: bool, threads: int) -> Score:
-        text, bins, offsets, boosters = self._trained.text, self.bins, self._trained.offsets, dict[str, Any]()
-        options = {"missing": missing_position(bins), "predict_type": "margin" if margin else "value"}
-
-        def score(batch: Batch) -> NDArray[Any]:
-            if (device := xgboost_device(batch.backend)) not in boosters:
-                # Threads may share it once it is in the dict, so it is set up first.
-                booster = _booster(text)
-                booster.set_param({"device": device, "nthread": threads})
-                booster.save_config()
-                boosters[device] = booster
-            batch = batch.to_backend(backend_for(device))
-            with batch.backend.activate():
-                base = offset_values(batch, offsets) if offsets else None
-                scores = boosters[device].inplace_predict(
-                    positions(batch, bins), base_margin=base, validate_features=False, **options
-                )
-                return batch.backend.download(scores)
-
-        return score
-
-    def _explainer(self, threads: int) -> Score:
-        booster, bins, offsets = _booster(self._trained.text), self.bins, self._trained.offsets
-        booster.set_param({"nthread": threads})
-        options = {"nthread": threads, "enable_categorical": True, **feature_info(bins)}
-
-        def explain(batch: Batch) -> NDArray[Any]:
-            batch = batch.to_backend(backend_for("cpu"))
-            base = offset_values(batch, offsets) if offsets else None
-            rows = xgb.DMatrix(float_positions(batch, bins), base_margin=base, **options)
-            return booster.predict(rows, pred_contribs=True)
-
-        return explain
-
-
 def load(path: str | os.PathLike[str]) -> Model:
-    """The model that `Model.save` wrote."""
-    return Model.load(path)
+    """The model that `Model.save` wrote, if it is of this trainer."""
+    return opened(path, "xgboost")
 
 
 def dmatrix(
@@ -170,7 +101,7 @@ def from_booster(
     """The Model of a booster that was trained on `dmatrix()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, xgb.Booster):
         raise ArgumentError(f"from_booster() takes an xgboost.Booster, not {type(booster).__name__}")
-    inputs = booster_inputs(booster.feature_names or [], REJECTED, bins, classes, offset)
+    inputs = booster_inputs(booster.feature_names or [], "xgboost", bins, classes, offset)
     refuse_stopped_dart(booster)
     trained = trained_of(booster, inputs, {})
     check_splits_on_codes(trained.text, inputs.bins)
@@ -247,7 +178,7 @@ def _run(training: Training, task: Task, open_ports: bool, tracker_host: str | N
 
 
 def _continued(text: str, params: Mapping[str, Any]) -> "xgboost.Booster":
-    booster = _booster(text)
+    booster: xgboost.Booster = booster_of(text)
     booster.set_attr(best_iteration=None, best_score=None)
     kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
     if params.get("booster", kind) != kind and RELEASE < (3, 3):

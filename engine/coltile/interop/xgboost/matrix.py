@@ -17,9 +17,9 @@ from coltile.columns.concat import check_same_rows
 from coltile.devices import Backend, backend_for
 from coltile.errors import ArgumentError, StorageError
 from coltile.errors.extras import optional_module
+from coltile.models.names import trainer_names
 from coltile.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
 from coltile.training.memory import Footprint
-from coltile.training.names import trainer_names
 from coltile.training.queries import query_weights
 from coltile.training.survey import Reading
 from coltile.types.bins import Bins
@@ -27,9 +27,6 @@ from coltile.types.bins import Bins
 xgb = optional_module("xgboost", "xgboost")
 sparse = optional_module("scipy.sparse", "xgboost")
 RELEASE = tuple(map(int, xgb.__version__.split(".")[:2]))
-
-REJECTED = r"[\[\]<]|\\(?=u)"
-"""XGBoost refuses the first three, and its JSON writer leaves a backslash before "u" unescaped."""
 
 Arrays = dict[str, Any]
 """One batch, as the arguments of XGBoost's `input_data`."""
@@ -140,7 +137,7 @@ class _Owner:
 
 def feature_info(bins: Bins) -> dict[str, list[str]]:
     return {
-        "feature_names": list(trainer_names(bins, REJECTED).values()),
+        "feature_names": list(trainer_names(bins, "xgboost").values()),
         "feature_types": ["c" if feature.nominal else "q" for feature in bins.values()],
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coltile.errors import ArgumentError
-from coltile.interop.xgboost.matrix import REJECTED, RELEASE, max_bin, xgb
+from coltile.interop.xgboost.matrix import RELEASE, max_bin, xgb
 from coltile.training.classes import REFITS, SOFTMAX, Objective
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
@@ -45,7 +45,7 @@ def checked_params(params: Mapping[str, Any], bins: Bins) -> dict[str, Any]:
     params = checked(params, _reserved(bins), _MAIN_NAMES) | {"tree_method": "hist", "max_bin": max_bin(bins)}
     if str(params.get("validate_parameters")).lower() not in ("false", "0"):
         refuse_unknown(params, _known_names(), "parameter of XGBoost", _reserved(bins))
-    features = FeatureOptions(bins, REJECTED)
+    features = FeatureOptions(bins, "xgboost")
     if (option := "monotone_constraints") in params:
         params[option] = features.monotone(option, params[option], objective_of(params))
     if (option := "interaction_constraints") in params:

@@ -9,10 +9,10 @@ from coltile.devices import backend_for
 from coltile.errors import ArgumentError
 from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
 from coltile.interop.xgboost.parameters import drops_trees, metrics_of, objective_of
+from coltile.models.file import Trained
 from coltile.models.formats.xgboost import tree_weights
+from coltile.models.names import without_offsets
 from coltile.training.inputs import Inputs
-from coltile.training.model_file import Trained
-from coltile.training.names import without_offsets
 from coltile.training.survey import Reading
 from coltile.training.task import Outcome
 

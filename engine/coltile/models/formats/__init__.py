@@ -4,26 +4,23 @@ The trainers' own readers trust a model's sizes and indices, and a wrong one can
 check all that those rely on, also in a model that only its trainer can score.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from coltile.errors import ColtileError, DataError
+from coltile.models.file import Trained
 from coltile.models.forest.building import Inexpressible
 from coltile.models.forest.forest import Forest
 from coltile.models.formats import catboost, lightgbm, xgboost
-from coltile.types.bins import Bins
 
 _READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
 
 
-def read_forest(trainer: str, text: str, bins: Bins, outputs: Container[int]) -> Forest | None:
-    """The forest of a model that was trained on codes, or None if only its trainer can score it.
-
-    `outputs` has the numbers of margins that it may give a row.
-    """
-    with reading_trees(trainer):
+def read_forest(trained: Trained) -> Forest | None:
+    """None if only the trainer can score the model."""
+    with reading_trees(trained.trainer):
         try:
-            return _READERS[trainer](text, bins, outputs)
+            return _READERS[trained.format](trained.text, trained.bins, trained.possible_outputs)
         except Inexpressible:
             return None
 

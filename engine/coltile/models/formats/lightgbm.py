@@ -1,8 +1,8 @@
-"""LightGBM's text model as a forest. LightGBM sums leaves in float64."""
+"""LightGBM's text model: its parts, and as a forest. LightGBM sums leaves in float64."""
 
 import re
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +22,15 @@ _OBJECTIVES: dict[Shape, str] = {
 _SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names.split()}
 
 # The bits of a split's `decision_type`.
-_CATEGORICAL, _DEFAULT_LEFT, _MISSING = 0b0001, 0b0010, 0b1100
-_MISSING_IS_ZERO, _MISSING_IS_NAN = 0b0100, 0b1000
+_CATEGORICAL, _DEFAULT_LEFT, MISSING = 0b0001, 0b0010, 0b1100
+MISSING_IS_ZERO, _MISSING_IS_NAN = 0b0100, 0b1000
 
 _OF_SPLITS = (
     "split_feature split_gain threshold decision_type left_child right_child "
     "internal_value internal_weight internal_count"
 )
-_SECTION = re.compile(r"\d+\n(?:\w+=[-+.\w ]*\n){1,20}\n+", re.ASCII)
+_END = "end of trees\n"
+_SECTION = re.compile(r"(?:\w+=[-+.\w ]*\n){1,20}\n+", re.ASCII)
 _TAIL = re.compile(
     r"\nfeature_importances:\n(?:.+=\d+\n)*"
     r"(?:\nparameters:\n(?:\[\w+: .*\]\n)*\nend of parameters\n)?"
@@ -39,12 +40,47 @@ _TAIL = re.compile(
 Fields = dict[str, str]
 
 
+class Text(NamedTuple):
+    """A model in its three parts. Each tree is its lines, without the one that numbers it."""
+
+    head: str
+    trees: list[str]
+    tail: str
+
+    @classmethod
+    def of(cls, text: str) -> "Text":
+        body, _, tail = text.partition(_END)
+        head, *trees = re.split(r"^Tree=\d+\n", body, flags=re.MULTILINE)
+        # With this line LightGBM parses trees in threads, where any error, as from a stale size, ends the process.
+        return cls(re.sub(r"^tree_sizes=.*\n", "", head, flags=re.MULTILINE), trees, tail)
+
+    @property
+    def header(self) -> Fields:
+        return fields_of(self.head)
+
+    def __str__(self) -> str:
+        numbered = "".join(f"Tree={number}\n{tree}" for number, tree in enumerate(self.trees))
+        return f"{self.head}{numbered}{_END}{self.tail}"
+
+
+def fields_of(lines: str) -> Fields:
+    return dict(line.partition("=")[::2] for line in lines.split("\n") if line)
+
+
+def with_fields(lines: str, **fields: Iterable[object]) -> str:
+    """A head or a tree in which some fields have other values."""
+    for name, values in fields.items():
+        before, found, rest = lines.partition(f"\n{name}=")
+        if found:
+            lines = before + found + " ".join(map(str, values)) + "\n" + rest.partition("\n")[2]
+    return lines
+
+
 def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
-    body, _, tail = text.partition("end of trees\n")
-    head, *sections = re.split(r"^Tree=", body, flags=re.MULTILINE)
-    is_laid_out = _TAIL.fullmatch(tail) and all(map(_SECTION.fullmatch, sections))
+    head, sections, tail = Text.of(text)
+    header = fields_of(head)
+    is_laid_out = "Tree" not in header and _TAIL.fullmatch(tail) and all(map(_SECTION.fullmatch, sections))
     require(is_laid_out and "\0" not in text and "\r" not in text, "it is not laid out as a model is")
-    header = _fields(head)
     outputs = int(header["num_tree_per_iteration"])
     checked_outputs(outputs, allowed, range(min(len(sections), outputs)))
     require(len(sections) % outputs == 0, "its last round lacks trees")
@@ -52,7 +88,7 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     name, *words = header.get("objective", "custom").split()
     options = dict(word.partition(":")[::2] for word in words)
     require(int(header["num_class"]) == int(options.get("num_class", outputs)) == outputs, "it has other classes")
-    trees = [_tree(_fields(section), place % outputs) for place, section in enumerate(sections)]
+    trees = [_tree(fields_of(section), place % outputs) for place, section in enumerate(sections)]
     shape = _SHAPES.get(name, "identity")
     if shape == "identity" and "sqrt" in options:
         shape = "signed square"
@@ -61,10 +97,6 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     if name not in _SHAPES:
         raise Inexpressible("its objective is unknown")
     return forest
-
-
-def _fields(section: str) -> Fields:
-    return dict(line.partition("=")[::2] for line in section.split("\n"))
 
 
 def _numbers(fields: Fields, name: str, dtype: type) -> NDArray[Any]:
@@ -76,9 +108,9 @@ def _tree(fields: Fields, output: int) -> Tree:
     leaves, kinds = _numbers(fields, "leaf_value", np.float64), _numbers(fields, "decision_type", np.int32)
     thresholds, categorical = _numbers(fields, "threshold", np.float64), kinds & _CATEGORICAL > 0
     _check_tree(fields, len(leaves))
-    require((kinds[~categorical] & _MISSING != _MISSING_IS_ZERO).all(), "it takes zero for missing")
+    require((kinds[~categorical] & MISSING != MISSING_IS_ZERO).all(), "it takes zero for missing")
     # A split that has no side for NaN reads it as 0, and a split by category sends it right.
-    missing_left = np.where(kinds & _MISSING == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT > 0, thresholds >= 0)
+    missing_left = np.where(kinds & MISSING == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT > 0, thresholds >= 0)
 
     def with_leaves(values: NDArray[Any], filler: int = 0) -> NDArray[Any]:
         return np.concatenate([values, np.full(len(leaves), filler, values.dtype)])

@@ -32,7 +32,7 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     document = json.loads(text, object_hook=lambda record: _tree_or_dict(record, bins))
     learner, objective = document["learner"], document["learner"]["objective"]["name"]
     booster, sizes = learner["gradient_booster"], learner["learner_model_param"]
-    model = booster.get("gbtree", booster)["model"]
+    model = trees_of(learner)
     numbered = zip(model["trees"], model["tree_info"], strict=True)
     require(
         [tree.output for tree in model["trees"]] == list(range(len(model["trees"]))), "its trees are out of order"
@@ -66,6 +66,13 @@ def _check_sizes(learner: dict[str, Any], model: dict[str, Any], features: int, 
     require(rounds == sorted(rounds) and (rounds[0], rounds[-1]) == (0, trees), "its rounds are miscounted")
     require(booster["name"] != "dart" or len(tree_weights(booster)) == trees, "its trees have no weights")
     require(not any(model.get("cats", {}).values()), "it is not trained on codes")
+
+
+def trees_of(learner: dict[str, Any]) -> dict[str, Any]:
+    """The part of a model that has its trees, which in a DART lies deeper."""
+    booster = learner["gradient_booster"]
+    model: dict[str, Any] = booster.get("gbtree", booster)["model"]
+    return model
 
 
 def tree_weights(booster: dict[str, Any]) -> list[float]:

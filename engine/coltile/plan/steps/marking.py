@@ -4,15 +4,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
-from coltile.columns.column import Column
-from coltile.errors import ArgumentError
+from coltile.models.tables import taken_for_codes
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import kind_of
 
 
 @dataclass(frozen=True)
@@ -38,17 +35,4 @@ class MarkCodes(Step):
         )
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
-        return map(self.marked, batches)
-
-    def marked(self, batch: Batch) -> Batch:
-        columns = batch.columns(self.bins)
-        return batch.adding({name: self._codes(name, column) for name, column in columns.items()}, self.bins)
-
-    def _codes(self, name: str, column: Column) -> Column:
-        column, feature = decoded(column), self.bins[name]
-        values, whole = column.values, kind_of(column.type) == "int" and not column.null_count
-        if len(values) and not (whole and int(values.min()) >= 0 and int(values.max()) < feature.num_codes):
-            raise ArgumentError(
-                f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}"
-            )
-        return Column.of(column.backend, values.astype(feature.dtype))
+        return map(lambda batch: taken_for_codes(batch, self.bins), batches)

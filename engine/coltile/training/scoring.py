@@ -1,4 +1,4 @@
-"""Score a Dataset in a job. A model imports this, and Dask with it, only when it is given one."""
+"""Score a Dataset in a job. A Model imports this, and Dask with it, only when it is given one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
 from coltile.jobs import hold
-from coltile.models.scorer import Scorer
+from coltile.models.scorer import Scorer, by_rows
 from coltile.plan import building, scoring
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.steps.marking import MarkCodes
 from coltile.plan.values import unbinned
-from coltile.training.scorers import by_rows
 from coltile.types.bins import Bins
 
 

@@ -20,7 +20,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.training.tables import SAY_WHICH, check_raw
+from coltile.models.tables import SAY_WHICH, check_raw
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, TEMPORAL, arrow_type, kind_of, storage_dtype
 from coltile.types.scalars import as_scalar, comparable
@@ -97,11 +97,12 @@ class RecordReader:
                 raise ColumnTypeError(f"the offset {name!r} must be a number, not {record[name]!r}")
         return Column.of(self._cpu, np.array([record[name] for record in records], np.float64))
 
-    def as_batch(self, codes: NDArray[np.uint32], offsets: Batch) -> Batch:
-        features = zip(self._bins.items(), codes, strict=True)
-        return offsets.adding(
-            {n: Column.of(self._cpu, each.astype(f.dtype)) for (n, f), each in features}, self._bins
-        )
+
+def as_batch(codes: NDArray[np.uint32], bins: Bins, offsets: Batch) -> Batch:
+    """From codes as features by rows, and a batch of the other columns on the host."""
+    features = zip(bins.items(), codes, strict=True)
+    columns = {name: Column.of(offsets.backend, each.astype(feature.dtype)) for (name, feature), each in features}
+    return offsets.adding(columns, bins)
 
 
 def _require(names: Iterable[str], record: Record) -> None:

@@ -1,17 +1,24 @@
-"""Rewrite an XGBoost model's JSON from codes to raw units."""
+"""XGBoost behind a Model: scores and SHAP values on codes, and the booster in raw units."""
 
 import json
 import math
+import re
+from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from coltile.interop.xgboost.matrix import RELEASE
-from coltile.training.inputs import bin_count
-from coltile.training.names import not_on_codes
-from coltile.training.thresholds import Thresholds, blurred_edges, rounded_edges
+from coltile.columns.batch import Batch
+from coltile.devices import backend_for
+from coltile.interop.xgboost.matrix import RELEASE, feature_info, xgb, xgboost_device
+from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
+from coltile.models.file import Trained
+from coltile.models.formats.xgboost import trees_of
+from coltile.models.names import not_on_codes
+from coltile.models.targets import offset_values
+from coltile.training.inputs import bin_count, float_positions, missing_position, positions
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import kind_of
 
@@ -29,17 +36,78 @@ _TEXT_KEY = "utf8_bytes" if RELEASE >= (3, 5) else "values"
 """What the installed release calls the bytes of a feature's labels."""
 
 
-def raw_json(text: str, bins: Bins) -> str:
+class Booster(Adapter):
+    def __init__(self, trained: Trained) -> None:
+        super().__init__(trained)
+        self._boosters: dict[tuple[str, int], Any] = {}
+
+    def in_raw_units(self) -> Any:
+        return _RawBooster(model_file=bytearray(_raw_json(self.trained.text, self.bins).encode()))
+
+    def input_of(self, rows: Any, names: Mapping[str, str]) -> Any:
+        return booster_frame(rows, self.bins, names, labelled=_categories(self.bins) is not None)
+
+    def _on_codes(self, device: str, threads: int) -> Any:
+        if (device, threads) not in self._boosters:
+            # Threads may share it once it is in the dict, so it is set up first.
+            booster = booster_of(self.trained.text)
+            booster.set_param({"device": device, "nthread": threads})
+            booster.save_config()
+            self._boosters[device, threads] = booster
+        return self._boosters[device, threads]
+
+    def _scores(self, batch: Batch, margin: bool) -> Any:
+        device = xgboost_device(batch.backend)
+        batch = batch.to_backend(backend_for(device))
+        with batch.backend.activate():
+            scores = self._on_codes(device, 1).inplace_predict(
+                positions(batch, self.bins),
+                missing=missing_position(self.bins),
+                base_margin=self._base_margin(batch),
+                predict_type="margin" if margin else "value",
+                validate_features=False,
+            )
+            return batch.backend.download(scores)
+
+    def _contributions(self, batch: Batch, threads: int) -> Any:
+        batch = batch.to_backend(backend_for("cpu"))
+        options = {"nthread": threads, "enable_categorical": True, **feature_info(self.bins)}
+        rows = xgb.DMatrix(float_positions(batch, self.bins), base_margin=self._base_margin(batch), **options)
+        return self._on_codes("cpu", threads).predict(rows, pred_contribs=True)
+
+    def _base_margin(self, batch: Batch) -> Any:
+        return offset_values(batch, self.trained.offsets) if self.trained.offsets else None
+
+
+class _RawBooster(xgb.Booster):  # type: ignore[misc]
+    """XGBoost dumps an infinite threshold as `inf`, which no JSON parser takes, and ONNX export reads that dump."""
+
+    def get_dump(self, fmap: Any = "", with_stats: bool = False, dump_format: str = "text") -> list[str]:
+        trees: list[str] = super().get_dump(fmap, with_stats, dump_format)
+        return [re.sub(r'(?<="split_condition": )(-?)inf\b', r"\1Infinity", tree) for tree in trees]
+
+    def __deepcopy__(self, memo: object) -> "_RawBooster":
+        return _RawBooster(model_file=self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # It must load where coltile is not installed.
+        return xgb.Booster, (), self.__getstate__()
+
+
+def booster_of(text: str) -> Any:
+    return xgb.Booster(model_file=bytearray(text.encode()))
+
+
+def _raw_json(text: str, bins: Bins) -> str:
     """The model that gives on raw values what `text` gives on codes less one."""
     document = json.loads(text)
-    booster = document["learner"]["gradient_booster"]
-    model = booster.get("gbtree", booster)["model"]
+    model = trees_of(document["learner"])
     edges = partial(rounded_edges, dtype=np.float32)
     thresholds = Thresholds(bins, edges, blurred_edges, "XGBoost reads values as float32")
     categorical = [feature.nominal for feature in bins.values()]
     for tree in model["trees"]:
         _rewrite(tree, thresholds, categorical)
-    if (categories := booster_categories(bins)) is not None:
+    if (categories := _categories(bins)) is not None:
         model["cats"] = categories
     document["learner"]["attributes"][_RAW] = "1"
     return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
@@ -53,7 +121,7 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
         raise not_on_codes("it is linear" if booster["name"] == "gblinear" else "it is in raw units already")
     if learner["feature_types"] != ["c" if feature.nominal else "q" for feature in bins.values()]:
         raise not_on_codes("its features are of other kinds")
-    for tree in booster.get("gbtree", booster)["model"]["trees"]:
+    for tree in trees_of(learner)["trees"]:
         for left, place, cut in zip(
             tree["left_children"], tree["split_indices"], tree["split_conditions"], strict=True
         ):
@@ -108,7 +176,7 @@ def _mirror(tree: Tree, nodes: list[int]) -> None:
     tree["categories_segments"] = list(accumulate(tree["categories_sizes"], initial=0))[:-1]
 
 
-def booster_categories(bins: Bins) -> dict[str, Any] | None:
+def _categories(bins: Bins) -> dict[str, Any] | None:
     """The labels by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
     labels = [_labels(feature) for feature in bins.values()]
     counts = [len(feature.points) if feature.nominal else 0 for feature in bins.values()]

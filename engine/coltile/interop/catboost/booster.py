@@ -1,20 +1,59 @@
-"""Save and load CatBoost's JSON model, and rewrite it from codes to raw units."""
+"""CatBoost behind a Model: scores and SHAP values on codes, and the booster in raw units."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.interop.catboost.container import cb, every_label, temporary_file
-from coltile.training.names import not_on_codes
-from coltile.training.thresholds import Thresholds, blurred_edges, rounded_edges
+from coltile.columns.batch import Batch
+from coltile.devices import backend_for
+from coltile.interop.catboost.container import cb, every_label, host_codes, pd, pool_of, temporary_file
+from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
+from coltile.models.formats.catboost import link_of, spelled_labels
+from coltile.models.names import not_on_codes
+from coltile.models.scorer import by_rows
 from coltile.types.bins import Bins, FeatureBins
 
 _LOWEST = np.finfo(np.float32).min
-LEAST_VALUE = float(np.nextafter(_LOWEST, np.float32(0)))
+_LEAST_VALUE = float(np.nextafter(_LOWEST, np.float32(0)))
 """The raw model takes anything lower for missing, since no border lies below -inf."""
+
+
+class Booster(Adapter):
+    def in_raw_units(self) -> Any:
+        return booster_of(_raw_json(self.trained.text, self.bins))
+
+    def input_of(self, rows: Any, names: Mapping[str, str]) -> Any:
+        frame = booster_frame(rows, self.bins, names, labelled=True)
+        for name, feature in zip(frame.columns, self.bins.values(), strict=True):
+            if feature.nominal:
+                codes = frame[name].cat.codes.to_numpy(np.int32) + 1
+                frame[name] = pd.Categorical.from_codes(codes, spelled_labels(feature))
+            else:
+                frame[name] = frame[name].clip(lower=_LEAST_VALUE)
+        return frame
+
+    @cached_property
+    def _on_codes(self) -> Any:
+        return booster_of(self.trained.text)
+
+    def _scores(self, batch: Batch, margin: bool) -> Any:
+        margins = self._on_codes.predict(self._pool(batch), thread_count=1) + self._host_offsets(batch)
+        if margin:
+            return margins
+        link = link_of(self._on_codes.get_all_params().get("loss_function", ""))
+        return by_rows(link(backend_for("cpu"), np.ascontiguousarray(margins.reshape(batch.rows, -1).T)))
+
+    def _contributions(self, batch: Batch, threads: int) -> Any:
+        parts = self._on_codes.get_feature_importance(self._pool(batch), "ShapValues", thread_count=threads or -1)
+        parts[..., -1] += self._host_offsets(batch)
+        return parts
+
+    def _pool(self, batch: Batch) -> Any:
+        return pool_of(host_codes(batch, self.bins), self.bins)
 
 
 def booster_of(text: str) -> Any:
@@ -45,7 +84,7 @@ def check_splits_on_codes(booster: Any, bins: Bins) -> None:
             raise not_on_codes(f"a border of {name!r} does not lie between two codes")
 
 
-def raw_json(text: str, bins: Bins) -> str:
+def _raw_json(text: str, bins: Bins) -> str:
     """The model that gives on raw values what `text` gives on codes."""
     numeric = Bins({name: feature for name, feature in bins.items() if not feature.nominal})
     thresholds = Thresholds(numeric, _raw_borders, blurred_edges, "CatBoost reads values as float32")
@@ -79,4 +118,4 @@ def _raw_borders(feature: FeatureBins) -> NDArray[np.float32]:
     """For each edge, the greatest float32 below it."""
     with np.errstate(over="ignore"):
         below = np.nextafter(rounded_edges(feature, np.float32), np.float32(-np.inf))
-    return np.asarray(np.maximum(below, LEAST_VALUE))
+    return np.asarray(np.maximum(below, _LEAST_VALUE))

@@ -1,24 +1,25 @@
 """Bin a table that is in this process, without a job."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from coltile.binning.applying import Binner
+from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
+from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
-from coltile.plan.steps.marking import MarkCodes
+from coltile.models.targets import check_numbers
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
 from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_codes, noted_values
 from coltile.table.frames import frame_to_arrow, with_named_index
-from coltile.training.targets import check_numbers
-from coltile.types.bins import Bins
+from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of
 from coltile.types.schema import Schema, flat_types, require
 
@@ -56,6 +57,20 @@ def check_codes(schema: Schema, bins: Bins, values: Collection[str] = ()) -> Non
             )
 
 
+def taken_for_codes(batch: Batch, bins: Mapping[str, FeatureBins]) -> Batch:
+    """With columns of plain integers as the codes of these bins."""
+    codes = {name: _as_codes(name, column, bins[name]) for name, column in batch.columns(bins).items()}
+    return batch.adding(codes, bins)
+
+
+def _as_codes(name: str, column: Column, feature: FeatureBins) -> Column:
+    column = decoded(column)
+    values, whole = column.values, kind_of(column.type) == "int" and not column.null_count
+    if len(values) and not (whole and int(values.min()) >= 0 and int(values.max()) < feature.num_codes):
+        raise ArgumentError(f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}")
+    return Column.of(column.backend, values.astype(feature.dtype))
+
+
 def schema_of(data: Any) -> Schema | None:
     """That of a Dataset or a ColumnStore, which know which of their columns hold codes. None for anything else."""
     if isinstance(data, ColumnStore):
@@ -83,8 +98,8 @@ def store_codes(store: ColumnStore, bins: Bins, binned: bool | None, offsets: Se
     with batch.backend.activate():
         values = {name: bind(col(name), schema).compute(batch) for name in offsets}
         if binned:
-            marking = MarkCodes({name: feature for name, feature in bins.items() if name not in schema.bins})
-            store = ColumnStore(marking.marked(batch), schema.binned(marking.bins))
+            plain = {name: feature for name, feature in bins.items() if name not in schema.bins}
+            store = ColumnStore(taken_for_codes(batch, plain), schema.binned(plain))
     return codes_of(store, bins).adding(values)
 
 
@@ -101,7 +116,7 @@ def table_codes(
         check_raw(schema, bins, binned is not None, SAY_WHICH)
     for records in table.to_batches(_BATCH_ROWS):
         batch = batch_from_arrow(records, types, cpu, "the table")
-        yield MarkCodes(bins).marked(batch) if binned else batch.adding(binner(batch.columns(bins)), bins)
+        yield taken_for_codes(batch, bins) if binned else batch.adding(binner(batch.columns(bins)), bins)
 
 
 def table_columns(data: Any, names: Sequence[str]) -> pa.Table:

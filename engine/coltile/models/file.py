@@ -18,7 +18,6 @@ from coltile.types.bins import Bins, FeatureBins
 from coltile.types.schema import as_names
 
 VERSION = 2
-"""Only a model with offsets is written in it, since a reader of version 1 would score that without them."""
 FORMATS = {"catboost": "catboost", "coltile": "lightgbm", "lightgbm": "lightgbm", "xgboost": "xgboost"}
 """For each trainer, the library in whose form its trees are kept."""
 _KINDS: dict[str, tuple[type, ...]] = {
@@ -45,7 +44,6 @@ class Trained:
     text: str
     """The trainer's own form of the trees, which split on codes less one, or in CatBoost on codes."""
     best_iteration: int | None
-    # Pickles of the first release lack the rest, and so get these defaults.
     best_score: float | None = None
     classes: FeatureBins | None = None
     """A classifier's classes, as categories."""
@@ -94,14 +92,13 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "offsets": trained.offsets,
         "trainer_only": trained.trainer_only,
     }
-    version = VERSION if trained.offsets else 1
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
         file = draft.open("xb")
         try:
             with file:
-                file.write(f"coltile-model {version} {hashlib.sha256(body).hexdigest()}\n".encode())
+                file.write(f"coltile-model {VERSION} {hashlib.sha256(body).hexdigest()}\n".encode())
                 file.write(body)
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,0 +1,226 @@
+"""A trained model with its bins: predicting, saving and loading.
+
+A server imports this file, so Dask and the trainers are imported only where they are needed.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.binning.applying import Binner
+from coltile.columns.batch import Batch
+from coltile.devices import backend_for
+from coltile.errors import warn
+from coltile.models.adapter import Adapter
+from coltile.models.file import Trained, read_model, write_model
+from coltile.models.forest.forest import Forest
+from coltile.models.formats import read_forest, reading_trees
+from coltile.models.names import trainer_names
+from coltile.models.records import Record, RecordReader, as_batch, as_records
+from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
+from coltile.models.tables import BIN_FIRST, check_scorable, schema_of, store_codes, table_codes
+from coltile.table.column_store import ColumnStore
+from coltile.types.bins import Bins
+from coltile.types.schema import Schema
+from coltile.types.text import plural
+
+_PROBE_ROWS = 32
+
+
+class Model(Predictor):
+    """Trees that were trained on codes, by any trainer, and the bins that give those codes."""
+
+    def __init__(self, trained: Trained, is_compared: bool = False) -> None:
+        """`is_compared` if `trained` says already whether the forest scores as its trainer does."""
+        self._trained = trained
+        self._is_compared = is_compared or trained.trainer == "coltile"
+        self._scorers: dict[bool, Scorer] = {}
+
+    @property
+    def bins(self) -> Bins:
+        """The features, in the booster's order."""
+        return self._trained.bins
+
+    @property
+    def feature_names(self) -> dict[str, str]:
+        """For each feature's column, its name in the booster."""
+        return trainer_names(self.bins, self._trained.format)
+
+    @property
+    def best_iteration(self) -> int | None:
+        """The best round as the trainer counts it, or None without early stopping. Later rounds are dropped."""
+        return self._trained.best_iteration
+
+    @property
+    def best_score(self) -> float | None:
+        """The metric on the last evaluation set, at the model's last round. None without evaluation sets."""
+        return self._trained.best_score
+
+    @property
+    def classes(self) -> NDArray[Any] | None:
+        """A classifier's labels, sorted, or else None. A binary score is that of the second."""
+        return None if self._trained.classes is None else self._trained.classes.categories
+
+    @cached_property
+    def booster(self) -> Any:
+        """The trainer's own model in raw units, or for the built-in trainer a `lightgbm.Booster`.
+
+        Refused if it would score differently. Changing it does not change this Model.
+        """
+        with reading_trees(self._trained.trainer):
+            return self._adapter.in_raw_units()
+
+    def booster_input(self, frame: Any) -> Any:
+        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
+        return self._adapter.input_of(frame, self.feature_names)
+
+    def predict(
+        self, data: Any, *, margin: bool = False, binned: bool | None = None, contribs: bool = False
+    ) -> NDArray[Any]:
+        """A prediction for each row, in row order. `margin` gives scores from before the link function.
+
+        `contribs` gives SHAP values instead, with a last column for the bias, so that a row sums to its margin.
+
+        A Dataset is scored in a job. A ColumnStore, an Arrow table, a pandas frame or row, a dict or a list of
+        dicts is scored here, and one record gives an array of one row. Features are found by name and categories
+        by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
+        unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
+        """
+        offsets = self._trained.offsets
+        if (records := as_records(data)) is not None:
+            return self._predict_records(records, margin, binned, contribs)
+        if (schema := schema_of(data)) is None:
+            return self._predict_here(table_codes(data, self.bins, self._binner, binned, offsets), margin, contribs)
+        check_scorable(schema, self.bins, offsets, binned)
+        if isinstance(data, ColumnStore):
+            return self._predict_here([store_codes(data, self.bins, binned, offsets)], margin, contribs)
+        from coltile.training import scoring
+
+        data = scoring.marked(data, self.bins) if binned else data
+        if contribs:
+            return scoring.contributions(data, self.bins, offsets, self._adapter.contributions)
+        return scoring.predictions(data, self._scorer(margin))
+
+    def _predict_records(
+        self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool
+    ) -> NDArray[Any]:
+        codes, offsets = self._records.read(records, binned)
+        if not contribs and isinstance(scorer := self._scorer(margin), ForestScorer):
+            return by_rows(scorer.of_codes(codes[self._forest_features], offsets))
+        return self._predict_here([as_batch(codes, self.bins, offsets)], margin, contribs)
+
+    def _predict_here(self, batches: Iterable[Batch], margin: bool, contribs: bool) -> NDArray[Any]:
+        if contribs:
+            return self._adapter.contributions(*batches, threads=0)
+        return score_here(self._scorer(margin), batches)
+
+    def _scorer(self, margin: bool) -> Scorer:
+        if margin not in self._scorers:
+            if self._forest is not None:
+                self._scorers[margin] = ForestScorer.of(self._trained, self._forest, margin)
+            else:
+                score = partial(self._adapter.scores, margin=margin)
+                self._scorers[margin] = TrainerScorer.of(self._trained, score, score())
+        return self._scorers[margin]
+
+    def _scorer_for(self, schema: Schema, margin: bool) -> Scorer:
+        check_scorable(schema, self.bins, self._trained.offsets, None, BIN_FIRST)
+        return self._scorer(margin)
+
+    def _output_names(self, outputs: int) -> list[str]:
+        classes = [] if self.classes is None else self.classes.tolist()
+        return [str(each) for each in (classes if len(classes) == outputs else range(outputs))]
+
+    @cached_property
+    def _forest(self) -> Forest | None:
+        """None if only the trainer may score the model. Its trees are checked either way."""
+        trained = self._trained
+        forest = read_forest(trained)
+        if forest is None or trained.trainer_only:
+            return None
+        if self._is_compared or _agrees_with_trainer(forest, trained):
+            return forest
+        warn(
+            f"this release of {trained.trainer} scores the model in a way that coltile does not know, so it has to "
+            "do the scoring itself, which is slower: a newer coltile may know it"
+        )
+        self._trained = replace(trained, trainer_only=True)
+        return None
+
+    @cached_property
+    def _forest_features(self) -> NDArray[np.intp]:
+        """Where the features that the forest uses are among all."""
+        used = set(self._scorer(False).bins)
+        return np.flatnonzero([name in used for name in self.bins])
+
+    @cached_property
+    def _adapter(self) -> Adapter:
+        return _adapter_of(self._trained)
+
+    @cached_property
+    def _binner(self) -> Binner:
+        """Kept, since its search indexes take longer to build than a small table does to score."""
+        return Binner(self.bins, backend_for("cpu"))
+
+    @cached_property
+    def _records(self) -> RecordReader:
+        return RecordReader(self.bins, self._trained.offsets)
+
+    def _checked(self) -> Trained:
+        """Once the trees are read. It then says whether the forest can be trusted where there is no trainer."""
+        self._forest  # noqa: B018
+        return self._trained
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model and its bins to one local file, which replaces any older one atomically."""
+        write_model(path, self._checked())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Model":
+        """The same as `load_model`."""
+        return opened(path, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._checked(), True)
+
+    def __repr__(self) -> str:
+        return f"<{self._trained.trainer} Model of {plural(len(self.bins), 'feature')}>"
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """The model that `Model.save` wrote, in this or any earlier release. Imports neither Dask nor the trainer."""
+    return opened(path, None)
+
+
+def opened(path: str | os.PathLike[str], trainer: str | None) -> Model:
+    """A saved model of the given trainer, or of any."""
+    model = Model(read_model(path, trainer), is_compared=True)
+    model._checked()
+    return model
+
+
+def trained_by(trainer: str, model: object) -> Trained | None:
+    """The contents of a Model of this trainer. None for anything else."""
+    return model._trained if isinstance(model, Model) and model._trained.trainer == trainer else None
+
+
+def _adapter_of(trained: Trained) -> Adapter:
+    adapter: Adapter = import_module(f"coltile.interop.{trained.format}.booster").Booster(trained)
+    return adapter
+
+
+def _agrees_with_trainer(forest: Forest, trained: Trained) -> bool:
+    """On some random codes. A new release of a trainer may give the same saved trees another meaning."""
+    plain, counts = replace(trained, offsets=()), [[feature.num_codes] for feature in trained.bins.values()]
+    codes = np.random.default_rng(0).integers(0, counts, (len(counts), _PROBE_ROWS), np.uint32)
+    batch = as_batch(codes, trained.bins, Batch(backend_for("cpu"), _PROBE_ROWS, {}))
+    ours = by_rows(ForestScorer.of(plain, forest, margin=False)(batch))
+    theirs = _adapter_of(plain).scores(batch, margin=False)
+    tolerance = 1e-5 * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance, equal_nan=True)
