@@ -35,7 +35,9 @@ def live_a_year(path):
 
     # Only this column is written, and `match` makes sure that the rows line up.
     speed = ct.from_arrow(year).with_columns(speed=col("distance") / col("air_time") * 60).select("flight", "speed")
-    store = speed.bin(speed.fit_bins("speed", max_bins=20)).save(path, mode="update", match="flight")
+    store = speed.bin(speed.fit_bins("speed", max_bins=20)).save(
+        path, mode="update", match="flight", by_position=True
+    )
 
     winter, summer = (store.filter(col("month") == number).histogram() for number in (1, 7))
     drift = winter.drift(summer).to_pandas().set_index("feature")
@@ -43,7 +45,7 @@ def live_a_year(path):
 
     # January's bins cannot tell summer's temperatures apart, so that one column is binned again.
     temp = ct.from_arrow(year).select("flight", "temp")
-    temp.bin(temp.fit_bins("temp", max_bins=20)).save(path, mode="update", match="flight")
+    temp.bin(temp.fit_bins("temp", max_bins=20)).save(path, mode="update", match="flight", by_position=True)
 
     files = len(list(path.glob("*/*.arrow")))
     store = ct.compact_store(path)

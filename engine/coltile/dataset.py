@@ -17,7 +17,7 @@ from coltile.columns.concat import concat as concat_batches
 from coltile.columns.hashing import salt
 from coltile.columns.streams import rebatch, spelled_slices
 from coltile.errors import ArgumentError
-from coltile.expr import Expr
+from coltile.expr import Expr, Term
 from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_parquet_name, warn_of_store_name
 from coltile.io.parquet.writing import ParquetFolder
 from coltile.io.store.manifest import Manifest
@@ -26,6 +26,8 @@ from coltile.jobs import hold
 from coltile.jobs.bins.fit import Fit, fit_bins
 from coltile.jobs.bins.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
 from coltile.jobs.bins.histogram import audited, histogram
+from coltile.jobs.bins.ordering import first_categories
+from coltile.jobs.bins.stored_bins import with_empty_as_null
 from coltile.jobs.count import count
 from coltile.jobs.describe import describe, head
 from coltile.jobs.stores import copies
@@ -63,6 +65,9 @@ class Dataset(Displayed):
     def _with(self, plan: Plan) -> "Dataset":
         return Dataset(Query(plan, self._query.settings))
 
+    def _peek(self, term: Term) -> pa.Array:
+        return first_categories(self._query.runner(()), term)
+
     @property
     def schema(self) -> pa.Schema:
         """That of `to_arrow()`."""
@@ -93,19 +98,19 @@ class Dataset(Displayed):
 
     def with_columns(self, /, **exprs: Any) -> "Dataset":
         """Add or replace columns. Each expression sees the columns as they were before this call."""
-        return self._with(building.with_columns(self._plan, exprs))
+        return self._with(building.with_columns(self._plan, exprs, self._peek))
 
     def filter(self, predicate: Expr) -> "Dataset":
         """The rows where the predicate is true. A null drops the row."""
-        return self._with(building.filter(self._plan, predicate))
+        return self._with(building.filter(self._plan, predicate, self._peek))
 
     def map_batches(
         self, fn: Callable[..., Any], *, reads: str | Iterable[str], adds: Mapping[str, Any]
     ) -> "Dataset":
         """Add columns with a function from a dict of NumPy or CuPy arrays to another.
 
-        `adds` maps the new names to their dtypes. A row that is null in any input reaches `fn` as 0 and is null
-        in every output. `fn` must treat each row on its own, and give the same result each time it runs.
+        `adds` maps the new names to their dtypes. A row that is null or NaN in any input reaches `fn` as 0 and is
+        null in every output. `fn` must treat each row on its own, and give the same result each time it runs.
         """
         return self._with(building.map_batches(self._plan, fn, reads, adds))
 
@@ -253,8 +258,8 @@ class Dataset(Displayed):
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""
-        rows = whole_number("rows", rows, 1)
-        return map(hold.as_store(self._plan), rebatch(hold.stream(self._query.runner()), rows))
+        rows, runner = whole_number("rows", rows, 1), hold.confirmed(self._query.runner())
+        return map(hold.as_store(runner.unresolved), rebatch(hold.stream(runner), rows))
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         query = replace(self._query, plan=for_export(self._plan))
@@ -285,8 +290,8 @@ class Dataset(Displayed):
         or with `new_categories="missing"` the missing code.
 
         An update adds or replaces these columns in a store that has the same rows in the same order, and removes
-        those in `drop`. Rows that were not read from that store need `match`, a column of both that must agree row
-        by row, or `by_position=True`.
+        those in `drop`. Rows that were not read from that store need `match`, a key of both that never repeats and
+        must agree row by row, or `by_position=True`.
         """
         location, drop = Location.of(path, storage_options), as_names(drop)
         check_options(mode, new_categories, match, drop, by_position)
@@ -295,11 +300,11 @@ class Dataset(Displayed):
         warn_of_store_name(location)
         change = Save(location, mode)
         plan = building.as_in_store(self._plan, change.base.schema, by_any_case=mode == "append")
-        runner = self._with(plan)._query.runner()
+        runner, stored = self._with(plan)._query.runner(), change.base.schema
         if mode == "update":
-            manifest = update(runner, change, match, drop, by_position)
+            manifest = update(with_empty_as_null(runner, stored, stored.bins), change, match, drop, by_position)
         elif mode == "append":
-            runner, change = copies.for_append(runner, change)
+            runner, change = copies.for_append(with_empty_as_null(runner, stored, stored.types), change)
             manifest = append(runner, change, new_categories)
         else:
             manifest = save(copies.for_save(runner), change)

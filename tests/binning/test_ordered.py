@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import coltile as ct
-from coltile import col
+from coltile import col, when
 from coltile.errors import ArgumentError, ColumnTypeError, DataError
 
 ORDER = ["low", "medium", "high", "extreme"]
@@ -103,3 +103,50 @@ def test_supervised_bins_join_only_neighbours():
     ds = ct.from_arrow(pa.table(rows))
     merged = ds.bin(ds.fit_bins("level")).histogram(weights="y").merge_bins("y", max_bins=2)
     assert sorted(map(sorted, merged["level"].groups)) == [["extreme", "high", "medium"], ["low"]]
+
+
+ORDERS = {"text": ORDER, "numbers": [30, 10, 40, 20], "rising numbers": [1.5, 2.5, 3.5, 4.5]}
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+@pytest.mark.parametrize("stored", [False, True])
+def test_choices_and_concat_keep_the_order(order, stored, device, tmp_path):
+    low, medium, high, extreme = order
+    rows = frame([high, low, None, medium, None, extreme], order).assign(n=range(6))
+    ds, level, n = ct.from_arrow(rows, device=device, partition_rows=2), rows["level"], rows["n"]
+    if stored:
+        ds = ds.bin(ds.fit_bins("level")).save(tmp_path)
+    chain = when(col("n") < 2).then(col("level")).when(col("n") < 4).then(low).otherwise(high)
+    cases = [
+        (col("level").fill_null(medium), level.fillna(medium)),
+        (col("level").fill_null(col("level").shift(1)), level.ffill()),
+        (when(col("n") > 3).then(low).otherwise(col("level")), level.mask(n > 3, low)),
+        (when(col("n") < 4).then(col("level")), level.where(n < 4)),
+        (chain, level.mask(n >= 2, low).mask(n >= 4, high)),
+    ]
+    for expr, expected in cases:
+        made = ds.with_columns(level=expr).select("level")
+        assert ds.filter(expr >= medium).count() == (expected >= medium).sum()
+        for each, wanted in ((made, expected), (ct.concat([made, made]), pd.concat([expected, expected]))):
+            pd.testing.assert_series_equal(each.to_arrow().to_pandas()["level"], wanted, check_index=False)
+            assert each.filter(col("level") < high).count() == (wanted < high).sum()
+            binned = each.bin(ct.Bins.from_json(each.fit_bins().to_json()))
+            assert binned.filter(col("level") < high).count() == (wanted < high).sum()
+            assert binned.collect().to_arrow()["level"].to_pylist() == pa.array(wanted).to_pylist()
+            codes = binned.codes().to_arrow()["level"].to_numpy()
+            assert (codes.argsort(kind="stable") == wanted.cat.codes.to_numpy().argsort(kind="stable")).all()
+
+
+def test_numbers_in_another_order_are_not_ranked_by_value(tmp_path):
+    ds = ct.from_arrow(frame([10, 30, None], [30, 10, 20]).assign(other=15))
+    for expr in (col("level") > 15, col("level") > col("other"), col("level").clip(0, 20) == 20):
+        with pytest.raises(ArgumentError, match="ordered categories 30, 10, 20"):
+            ds.filter(expr).count()
+    assert ds.filter(col("level").cast("int64") > 15).to_arrow()["level"].to_pylist() == [30]
+    assert ds.with_columns(level=col("level").fill_null(0)).to_arrow()["level"].to_pylist() == [10, 30, 0]
+    ds.select("level").save(tmp_path)
+    with pytest.raises(DataError, match="make no one order"):
+        ct.from_arrow(frame([10], [10, 20, 30])).save(tmp_path, mode="append")
+    longer = ct.from_arrow({"level": [20, 5]}).save(tmp_path, mode="append")
+    assert longer.collect().to_arrow()["level"].to_pylist() == [10, 30, None, 20, 5]
+    assert not longer.schema.field("level").type.ordered

@@ -24,9 +24,13 @@ def columns(rows):
     return {
         "id": 3 * row + 7,
         "name": pa.array(names, mask=row == 5),
+        "falls": -row,
+        "rises, then falls": np.where(row < rows - 1, row, 0),
+        "from several writers": np.argsort(row + random.integers(0, 100, rows)),
+        "with a null": np.where(row == 5, np.nan, row),
         "shuffled": random.permutation(rows),
         "month": row // 100,
-        "rises, then falls": np.where(row < rows - 1, row, 0),
+        "hour": row % 24,
         "repeats at last": np.where(row < rows - 1, names, names[0]),
         "time": row / 7,
         "y": row < rows // 2,
@@ -36,9 +40,9 @@ def columns(rows):
 def test_keys_are_kept_unbinned_and_named(tmp_path, capsys):
     table = columns(3000)
     binned, said = built(tmp_path, capsys, table, "--keep", "y")
-    assert binned == list(table)[2:-1] and "kept unbinned as keys: 'id', 'name'; --feature" in said
+    assert binned == list(table)[6:-1] and "kept unbinned as keys: 'id', 'name', 'falls'" in said
     binned, said = built(tmp_path, capsys, table, "--feature", "id", "--categorical", "name")
-    assert (binned, said) == (list(table), "")
+    assert binned == ["id", "name", *list(table)[6:]] and "keys: 'falls'" in said
 
 
 @pytest.mark.parametrize("rows", [0, 999])

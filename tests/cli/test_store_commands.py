@@ -78,8 +78,8 @@ def test_update_bins_new_columns_and_leaves_a_label_unbinned(run, source):
 
 def test_update_takes_given_bins_and_a_binned_key(run):
     write("new.parquet", x=TABLE["x"], zip=["e1"] * 400)
-    assert "replaced: zip" in run("plan new.parquet store --update --match x --bins store").out
-    run("build new.parquet store --update --match x --bins store")
+    assert "replaced: zip" in run("plan new.parquet store --update --match x --by-position --bins store").out
+    run("build new.parquet store --update --match x --by-position --bins store")
     assert saved("zip") == [2] * 400 and ct.open_store("store").bins["zip"].num_codes == 3
 
 

@@ -374,3 +374,47 @@ def test_codes_that_may_have_lost_categories_are_refused(tmp_path):
         lost.save(tmp_path, mode="append")
     assert codes(lost.slice(0, 1).save(tmp_path, mode="append"), "word") == [1, 2, 1, 0, 1]
     assert lost.save(tmp_path, mode="append", new_categories="missing").count() == 7
+
+
+@pytest.mark.parametrize("values", [["a", "b"], [datetime.date(2024, 1, 1)] * 2, [True, False]])
+def test_a_column_of_nan_fits_any_type(tmp_path, values):
+    first = rows(raw=values, binned=values)
+    first.bin(first.fit_bins("binned")).save(tmp_path)
+    store = rows(raw=[np.nan], binned=[np.nan]).save(tmp_path, mode="append")
+    assert store.to_arrow().to_pydict() == {"raw": [*values, None], "binned": [*values, None]}
+    store = rows(binned=[np.nan] * 3).save(tmp_path, mode="update", by_position=True)
+    assert store.to_arrow()["binned"].null_count == 3 and list(store.bins) == ["binned"]
+    if not isinstance(values[0], bool):
+        with pytest.raises(ColumnTypeError):
+            rows(raw=[np.nan, 1.5], binned=values).save(tmp_path, mode="append")
+
+
+@pytest.mark.parametrize("longer", [2.0**24 + 1, 2**24 + 1, 0.1 + 1e-12])
+def test_digits_beyond_float32_are_not_lost(tmp_path, longer):
+    narrow = np.array([0.1, 2.0**24], np.float32)
+    rows(x=narrow).save(tmp_path / "raw")
+    assert rows(x=[longer]).save(tmp_path / "raw", mode="append").to_arrow()["x"][2].as_py() == longer
+
+    for name, categorical in (("discrete", ()), ("categorical", "x")):
+        built(tmp_path / name, categorical, x=narrow)
+        store = rows(x=[0.1, float(narrow[0])]).save(tmp_path / name, mode="append")
+        assert store.to_arrow()["x"].to_pylist() == narrow[[0, 1, 0, 0]].tolist()
+    store, (warning,) = told(rows(x=[longer]), tmp_path / "discrete")
+    assert "1 in 'x'" in warning and isinstance(store.to_arrow()["x"][4].as_py(), str)
+    with pytest.raises(DataError, match="its categories are float: round it"):
+        rows(x=[longer]).save(tmp_path / "categorical", mode="append")
+    assert codes(rows(x=[0.3]).save(tmp_path / "categorical", mode="append"), "x") == [1, 2, 1, 1, 3]
+
+
+def test_concat_takes_bins_that_an_append_has_extended(tmp_path, device):
+    new = [f"w{n}" for n in range(300)]
+    before = built(tmp_path, c=["b", None, "a"])
+    unsaved = rows(device, c=["w7", "z"]).bin(before.bins)
+    after = rows(c=new).save(tmp_path, mode="append")
+    for parts in ([before, after], [after, before]):
+        both = ct.concat(parts)
+        assert both.bins == after.bins and both.filter(col("c") != "a").count() == 302
+        assert both.to_arrow() == pa.concat_tables(part.to_arrow() for part in parts)
+    assert ct.concat([unsaved, after]).filter(col("c") == "w7").count() == 2
+    with pytest.raises(ArgumentError, match="may stand for values that its bins lack"):
+        ct.concat([unsaved.persist(), after]).filter(col("c") == "w7").count()

@@ -106,21 +106,22 @@ def test_the_same_column_of_another_store_or_in_another_order_is_written_if_vouc
 )
 def test_keys_are_matched_by_value(tmp_path, device, ours, theirs, wrong):
     ct.from_arrow(pa.table({"key": ours})).save(store := tmp_path / "store")
+    options = {"mode": "update", "match": "key", "by_position": ours.null_count > 1}
     with pytest.raises(ArgumentError, match="in row 1, column 'key' has"):
-        ct.from_arrow(pa.table({"key": wrong}), device=device).save(store, mode="update", match="key")
+        ct.from_arrow(pa.table({"key": wrong}), device=device).save(store, **options)
     rows = ct.from_arrow(pa.table({"key": theirs, "y": [4, 5, 6]}), device=device)
-    reference.assert_same(
-        rows.save(store, mode="update", match="key").to_arrow(), pa.table({"key": ours, "y": [4, 5, 6]})
-    )
+    reference.assert_same(rows.save(store, **options).to_arrow(), pa.table({"key": ours, "y": [4, 5, 6]}))
 
 
 def test_a_binned_key_is_matched_by_its_values_or_refused(store):
-    rows = ct.from_arrow(TABLE).select("x", "id").with_columns(y=1)
+    rows, options = ct.from_arrow(TABLE).select("x", "id").with_columns(y=1), {"match": "x", "by_position": True}
+    with pytest.raises(ArgumentError, match="values of 'x' repeat"):
+        rows.save(store, mode="update", match="x")
     with pytest.raises(ArgumentError, match=r"column 'x' has \d\.\d there and \d\.\d here"):
-        rows.slice(None, None, -1).save(store, mode="update", match="x")
-    assert rows.save(store, mode="update", match="x").to_arrow()["x"].equals(TABLE["x"])
+        rows.slice(None, None, -1).save(store, mode="update", **options)
+    assert rows.save(store, mode="update", **options).to_arrow()["x"].equals(TABLE["x"])
     ranges = rows.bin(rows.fit_bins("id", max_bins=4))
-    ranges.select("x", "id").save(store, mode="update", match="x")
+    ranges.select("x", "id").save(store, mode="update", **options)
     with pytest.raises(ArgumentError, match="each hold a range"):
         rows.save(store, mode="update", match="id")
 
@@ -132,7 +133,11 @@ def test_a_binned_key_is_matched_by_its_values_or_refused(store):
         (lambda rows: rows.filter(col("id") < 50), {}, "it has 100 rows and the new columns have 50"),
         (lambda rows: rows.select().slice(1, None), {"drop": "x"}, "the new columns have 99"),
         (lambda rows: rows.take([*range(98), 99, 98]), {"match": "id"}, "row 98, .* has 98 there and 99 here"),
-        (lambda rows: rows.take([*range(99), 0]), {"match": "word"}, "row 99, .* has 'w4' there and 'w0' here"),
+        (
+            lambda rows: rows.take([*range(99), 0]),
+            {"match": "word", "by_position": True},
+            "row 99, .* has 'w4' there and 'w0' here",
+        ),
         (lambda rows: rows.select("x"), {"match": "id"}, "match names 'id', which the new data lacks"),
         (lambda rows: rows.with_columns(y=1), {"match": "y"}, "match names 'y', which the store lacks"),
         (lambda rows: rows, {"match": ["id"]}, "must be a string"),
@@ -264,7 +269,7 @@ def test_rows_of_the_store_in_their_own_order_need_no_key(store, device, detour)
 
 def test_a_key_that_cannot_show_the_order_is_refused(tmp_path):
     ct.from_arrow({"day": ROW // 50, "id": ROW}).save(tmp_path)
-    with pytest.raises(ArgumentError, match="long runs of one 'day'"):
+    with pytest.raises(ArgumentError, match="values of 'day' repeat"):
         ct.from_arrow({"day": ROW // 50, "y": ROW % 50}).save(tmp_path, mode="update", match="day")
 
 
@@ -280,3 +285,17 @@ def test_raw_values_for_a_binned_column_get_its_bins(tmp_path, device):
 def test_an_update_that_only_lacks_a_column_says_how_to_drop_it(store):
     with pytest.raises(ArgumentError, match=r"leaves 'word'.*drop="):
         ct.open_store(store).drop("word").save(store, mode="update")
+
+
+@pytest.mark.parametrize("form", [np.asarray, lambda ids: ids.astype(str), lambda ids: ids / 2])
+def test_a_key_with_one_repeat_is_refused(tmp_path, form):
+    ids = np.random.default_rng(0).permutation(300_000)
+    for repeats in (False, True):
+        ids[-1] = ids[0] if repeats else ids[-1]
+        ct.from_arrow({"id": form(ids)}, partition_rows=5000).save(tmp_path, mode="overwrite")
+        rows = ct.from_arrow({"id": form(ids), "y": ids}, memory="4MiB")
+        if repeats:
+            with pytest.raises(ArgumentError, match="values of 'id' repeat"):
+                rows.save(tmp_path, mode="update", match="id")
+        store = rows.save(tmp_path, mode="update", match="id", by_position=repeats)
+        assert (store.to_arrow()["y"].to_numpy() == ids).all()

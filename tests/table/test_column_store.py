@@ -110,8 +110,9 @@ def test_every_flat_type_can_be_binned(device, sample_rows):
             column.view(f"int{column.type.bit_width}") if pa.types.is_temporal(column.type) else column
         ).to_pylist()
         present = sorted({value for value in values if not reference.is_missing(value)})
-        if pa.types.is_dictionary(column.type) and column.type.ordered and column.type.value_type == pa.string():
-            present = list(dict.fromkeys(column.dictionary.drop_null().to_pylist()))
+        if pa.types.is_dictionary(column.type) and column.type.ordered:
+            order = list(dict.fromkeys(column.dictionary.drop_null().to_pylist()))
+            present = order if column.type.value_type == pa.string() or order != sorted(order) else present
         expected = [present.index(values[row]) + 1 if values[row] in present else 0 for row in ROWS]
         assert codes[name].to_pylist() == expected, name
         for exported in (binned, ds.bin(bins)):

@@ -93,3 +93,28 @@ def test_codes_are_not_binned_as_if_they_were_values(binned):
             codes.bin(ct.Bins({"day": binned.bins["day"]}))
     crossed = binned.with_columns(day=col("day").codes() * 10 + col("flag").codes())
     assert crossed.bin(crossed.fit_bins("day")).to_arrow()["day"].to_pylist() == [12, 21, 30, 32, 2, 11]
+
+
+@pytest.mark.parametrize("other", [False, True])
+def test_the_raw_column_gives_categories_that_the_bins_never_saw(other, tmp_path):
+    bins = ct.from_arrow({"c": ["a", "b"]}).fit_bins(other=other)
+    binned = ct.from_arrow({"c": ["z", None, "a"]}).bin(bins)
+    binned.write_parquet(tmp_path / "out")
+    for table in (binned.to_arrow(), pa.table(binned), binned.head(), ct.read_parquet(tmp_path / "out").to_arrow()):
+        assert table["c"].to_pylist() == ["z", None, "a"]
+    assert binned.describe().to_pylist()[0].items() >= {"count": 2, "missing": 1, "max": "z"}.items()
+
+    # Without the raw column, "z" leaves as null or as a word, which only these bins read rightly.
+    left = ct.from_arrow(binned.save(tmp_path / "store").to_arrow())
+    assert left.bin(bins).codes().to_arrow() == binned.codes().to_arrow()
+    with pytest.raises(TypeError, match="'c' comes from other bins"):
+        left.bin(ct.from_arrow({"c": ["a", "z"]}).fit_bins())
+
+
+def test_zeros_that_are_binned_as_missing_do_not_falsify_a_description(tmp_path):
+    ds = ct.from_arrow({"x": [0, 0, 4, 8, None], "never zero": [1, 1, 2, 3, 3]})
+    binned = ds.bin(ds.fit_bins(zero_as_missing=True))
+    assert binned.describe().drop_columns("type") == ds.describe().drop_columns("type")
+    hidden, known = binned.save(tmp_path).describe().drop_columns(["column", "type"]).to_pylist()
+    assert set(hidden.values()) == {None}
+    assert known == {"count": 5, "missing": 0, "mean": 2, "std": 1, "min": "1", "max": "3"}

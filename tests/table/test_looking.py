@@ -59,7 +59,9 @@ def test_head_gives_labels_values_and_ranges(binned):
 
 def test_a_code_is_shown_as_a_value_only_where_it_can_be_no_other(binned):
     other = ct.from_arrow(pa.table({"n": [-5, 2, 4, 50], "flag": [False, True, None, True]}))
-    assert other.bin(ct.Bins({name: binned.bins[name] for name in ("n", "flag")})).head().to_pydict() == {
+    other = other.bin(ct.Bins({name: binned.bins[name] for name in ("n", "flag")}))
+    assert other.head()["n"].to_pylist() == ["-5", "2", "4", "50"]
+    assert other.persist().head().to_pydict() == {
         "n": ["< 2", "[2, 3)", "[3, 9)", ">= 9"],
         "flag": ["False", "True", None, "True"],
     }

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.types.bins import FeatureBins
+from coltile.binning.coercion import rounding_type
+from coltile.types.bins import FeatureBins, Labels
 from coltile.types.dtypes import label_type, storage_dtype, value_type
 
 Counts = NDArray[np.int64]
@@ -18,10 +19,10 @@ Counts = NDArray[np.int64]
 
 def probe_of(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins | None:
     """None for edges that came without their range."""
-    if feature.categorical:
-        return replace(feature, other=len(feature.points) + 1)
     if feature.values is not None:
-        return replace(feature, categorical=True, points=feature.values, values=None, other=len(feature.values) + 1)
+        feature = replace(feature, categorical=True, points=feature.values, values=None)
+    if feature.categorical:
+        return replace(without_rounding(feature, raw_type), other=len(feature.points) + 1)
     if feature.extent is not None:
         return replace(feature, points=_fences(feature.extent))
     if len(feature.points):
@@ -30,6 +31,22 @@ def probe_of(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins | None:
     labels = label_type(type := value_type(raw_type))
     nothing = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
     return FeatureBins(type, True, nothing, feature.zero_as_missing and labels is None, other=1)
+
+
+def without_rounding(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins:
+    """Categories of narrow floats that take a wider number only if it is one of them, or is spelled like one."""
+    if rounding_type(feature, value_type(raw_type)) is None:
+        return feature
+    points, codes = feature.listed
+    exact, spelled = points.astype(np.float64), as_spelled(points)
+    own, differs = len(feature.points), exact != spelled
+    shared = Labels(np.append(exact[own:], spelled[differs]), np.append(codes[own:], codes[differs]))
+    return replace(feature, type=pa.float64(), points=exact[:own], shared=shared)
+
+
+def as_spelled(narrow: NDArray[Any]) -> NDArray[np.float64]:
+    """The float32 that prints as 0.1 becomes 0.1."""
+    return narrow.astype(str).astype(np.float64)
 
 
 def _fences(extent: NDArray[Any]) -> NDArray[Any]:

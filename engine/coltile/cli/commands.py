@@ -114,7 +114,6 @@ def _build(
     at_most_one({**appending, "--bins": bins is not None, "--max-bins": max_bins is not None})
     at_most_one({**appending, "--bins": bins is not None, "--categorical": bool(categorical)})
     at_most_one({**appending, "--bins": bins is not None, "--feature": bool(feature)})
-    at_most_one({"--match": match is not None, "--by-position": by_position})
     if (match is not None or by_position) and not update:
         raise typer.BadParameter(f"{'--by-position' if by_position else '--match'} has no meaning without --update")
     if new_categories != "extend" and (new_categories != "missing" or not append or extend):

@@ -18,7 +18,7 @@ from coltile.columns.layout import Matrix, matrix_dtype
 from coltile.columns.making import empty_batch
 from coltile.devices import Array, backend_for
 from coltile.errors.extras import optional_module
-from coltile.jobs.hold import Hold, as_store
+from coltile.jobs.hold import Hold, as_store, confirmed
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.values import for_export
 from coltile.table.column_store import ColumnStore
@@ -46,7 +46,7 @@ def delayed(query: Query, sink: Hold) -> tuple[list[Delayed], tuple[range, ...]]
 
 
 def stores(query: Query) -> list[Delayed]:
-    return delayed(query, Hold("load", as_store(query.plan)))[0]
+    return delayed(query, Hold("load", as_store(confirmed(query.runner()).unresolved)))[0]
 
 
 def matrices(query: Query, order: str, dtype: Any) -> list[Delayed]:

@@ -273,7 +273,7 @@ def concat_columns(columns: Sequence[Column]) -> Column:
     parts: list[pa.Array] = [column.labels for column in columns]
     if all(part.equals(parts[0]) for part in parts[1:]):
         return Column(first.backend, first.type, xp.concatenate([c.values for c in columns]), valid, parts[0])
-    if is_ordered(first.type) and kind_of(first.type) in LABELS:
+    if is_ordered(first.type):
         order = common_order(parts)
         ranks = [host_values(pc.index_in(part, order)) for part in parts]
         values = xp.concatenate([column.look_up(table, 0) for column, table in zip(columns, ranks, strict=True)])

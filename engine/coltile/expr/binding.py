@@ -5,16 +5,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
 from coltile.errors import ColumnTypeError
 from coltile.expr import elementwise
-from coltile.expr.literals import Literal
+from coltile.expr.literals import Literal, without_dictionary
 from coltile.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
+from coltile.expr.ordered import Peek, ordered_choice, rising
 from coltile.expr.raw import Binned
 from coltile.expr.terms import Term
 from coltile.expr.walking import operands_first
-from coltile.types.dtypes import LABELS, is_ordered, kind_of, value_type
+from coltile.types.dtypes import is_ordered, kind_of
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema
@@ -27,16 +27,17 @@ _COMPARISONS = {
     ">": "greater",
     ">=": "greater_equal",
 }
+_RANKING = ("<", "<=", ">", ">=")
 
 
-def bind(value: Any, schema: Schema, *, as_filter: bool = False) -> Term:
+def bind(value: Any, schema: Schema, *, as_filter: bool = False, peek: Peek | None = None) -> Term:
     """The term for an expression or a literal. A wrong type or operand count is refused here."""
     order = operands_first(as_expr(value))
     null_is_false = _where_null_is_false(order, as_filter)
     bound: list[Operand | Binned] = []
     for place, (expr, places) in enumerate(order):
         operands = [bound[each] for each in places]
-        bound.append(_operation(expr, operands, null_is_false[place]) if places else _leaf(expr, schema))
+        bound.append(_operation(expr, operands, null_is_false[place], peek) if places else _leaf(expr, schema))
     result = bound[-1]
     if isinstance(result, Binned):
         if as_filter and kind_of(result.type) == "bool":
@@ -78,7 +79,7 @@ def _leaf(expr: Expr, schema: Schema) -> Operand | Binned:
     return Binned(name, schema.bins[name], lineage)
 
 
-def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool) -> Term:
+def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool, peek: Peek | None) -> Term:
     operation = OPERATIONS.get(expr.op)
     if operation is None or len(given) != operation.operands:
         raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")
@@ -94,6 +95,12 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
         if (test := _test_of_binned(expr, given, null_is_false)) is not None:
             return test
         operands = [each.values() if isinstance(each, Binned) else each for each in given]
+        if _has_ranks(expr, given):
+            return operation.build(*operands)
+        if expr.op in ("when", "fill_null") and (choice := ordered_choice(operands, peek)) is not None:
+            return choice
+        if expr.op in (*_RANKING, "clip below", "clip above"):
+            operands = [rising(operand) for operand in operands]
         if operation.nan_is_a_value:
             operands = [_without_nan(operand) for operand in operands]
         if expr.op != "shift":
@@ -105,9 +112,9 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
 
 
 def _has_ranks(expr: Expr, operands: Sequence[Operand | Binned]) -> bool:
-    """Whether text is compared by the order of its categories."""
+    """Whether a column is compared by the order of its categories."""
     has_literal = any(isinstance(each, Literal) for each in operands)
-    return expr.op in _COMPARISONS and has_literal and any(is_ordered(each.type) for each in operands)
+    return expr.op in _RANKING and has_literal and any(is_ordered(each.type) for each in operands)
 
 
 def _test_of_binned(expr: Expr, operands: Sequence[Operand | Binned], null_is_false: bool) -> Term | None:
@@ -132,9 +139,7 @@ def _test_of_binned(expr: Expr, operands: Sequence[Operand | Binned], null_is_fa
 
 
 def _plain(operand: Operand) -> Operand:
-    if isinstance(operand, Term) and pa.types.is_dictionary(operand.type) and kind_of(operand.type) not in LABELS:
-        return Term(value_type(operand.type), decoded, (operand,))
-    return operand
+    return without_dictionary(operand) if isinstance(operand, Term) else operand
 
 
 def _without_nan(operand: Operand) -> Operand:

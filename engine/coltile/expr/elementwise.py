@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.binning.applying import searchable
-from coltile.columns.arrow import concat_columns, host_array, host_values, used_labels
+from coltile.columns.arrow import concat_columns, decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
 from coltile.errors import ArgumentError
-from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
+from coltile.types.dtypes import LABELS, TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
 from coltile.types.text import listed
 
 
@@ -79,6 +79,19 @@ def compare_integers(left: Column, right: Column, ufunc: str) -> Column:
     return _result(xp.where(signs[0] | signs[1], compare(signs[1], signs[0]), by_size), left, right)
 
 
+def compare_with_floats(integers: Column, floats: Column, ufunc: str) -> Column:
+    """Exact for 64-bit integers, several of which round to one float."""
+    xp, whole, numbers = integers.backend.xp, integers.values, floats.values.astype(np.float64)
+    compare, near = getattr(xp, ufunc), whole.astype(np.float64)
+    # The greatest integers round to a float that is above them all.
+    is_beyond = numbers >= float(np.iinfo(whole.dtype).max)
+    is_tied = (near == numbers) & ~is_beyond
+    exactly = compare(whole, xp.where(is_tied, numbers, 0.0).astype(whole.dtype))
+    return _result(
+        xp.where(is_tied, exactly, compare(near, xp.where(is_beyond, np.inf, numbers))), integers, floats
+    )
+
+
 def logic(left: Column, right: Column, deciding: bool) -> Column:
     """| if True decides, else &. As in SQL, a deciding operand settles the result even beside a null."""
     decided = [both_valid([side.values == deciding, side.valid]) for side in (left, right)]
@@ -101,15 +114,56 @@ def compare_to(column: Column, ufunc: str, stored: Any) -> Column:
     return _result(getattr(column.backend.xp, ufunc)(column.values, column.values.dtype.type(stored)), column)
 
 
-def compare_ranks(column: Column, ufunc: str, category: pa.Scalar) -> Column:
-    """Compare an ordered dictionary of text with one of its categories."""
+def compare_ranks(column: Column, ufunc: str, category: Any) -> Column:
+    """Compare an ordered dictionary with one of its categories."""
+    ranks, rank = _ranks(column, category)
+    return _result(column.look_up(getattr(np, ufunc)(ranks, rank), False), column)
+
+
+def compare_ordered_numbers(column: Column, by_value: Column, ufunc: str, stored: Any) -> Column:
+    """Categories that rise by their values can be compared with any number."""
+    return by_value if _rises(column) else compare_ranks(column, ufunc, stored)
+
+
+def rising_values(column: Column) -> Column:
+    """An ordered dictionary of numbers or times as plain ones, for an operation that needs their order."""
+    if not _rises(column):
+        known = listed(column.labels[:6].to_pylist())  # type: ignore[index]
+        raise ArgumentError(
+            f"the ordered categories {known} do not rise by their values: compare with one, or cast() the column"
+        )
+    return decoded(column)
+
+
+def _rises(column: Column) -> bool:
+    values = host_values(column.labels)
+    return bool((values[1:] >= values[:-1]).all())
+
+
+def as_categories(column: Column, categories: pa.Array, type: pa.DataType) -> Column:
+    """Values that are all among some categories, as a dictionary of those."""
+    if column.labels is None:
+        order = np.argsort(points := host_values(categories))
+        places = column.backend.xp.searchsorted(column.backend.upload(points[order][:-1]), column.values)
+        positions = column.backend.upload(order.astype(np.int32))[places]
+    else:
+        positions = column.look_up(host_values(pc.index_in(column.labels, categories).fill_null(0)), 0)
+    return Column(column.backend, type, positions, column.valid, categories)
+
+
+def _ranks(column: Column, category: Any) -> tuple[NDArray[Any], int]:
+    """The place in the order of each item of a dictionary, and of a category as a column holds it."""
     assert column.labels is not None
-    ranks = pc.dictionary_encode(column.labels.view(pa.large_binary()))
-    rank = pc.index(ranks.dictionary, category).as_py()
-    if rank < 0 and len(column.labels):
-        text, known = category.as_py().decode(errors="replace"), listed(column.labels[:6].to_pylist())
-        raise ArgumentError(f"{text!r} has no place among the ordered categories {known}: compare with one of them")
-    return _result(column.look_up(getattr(np, ufunc)(host_values(ranks.indices), rank), False), column)
+    if kind_of(column.type) in LABELS:
+        items, wanted = column.labels.view(pa.large_binary()), pa.scalar(category, pa.large_binary())
+    else:
+        items = host_array(searchable(host_values(column.labels)))
+        wanted = pa.scalar(category, items.type)
+    ranks = pc.dictionary_encode(items)
+    if (rank := pc.index(ranks.dictionary, wanted).as_py()) < 0 and len(items):
+        what, known = "the value" if category is None else repr(category), listed(column.labels[:6].to_pylist())
+        raise ArgumentError(f"{what} has no place among the ordered categories {known}: compare with one of them")
+    return host_values(ranks.indices), rank
 
 
 def always(column: Column, answer: bool) -> Column:
@@ -117,7 +171,12 @@ def always(column: Column, answer: bool) -> Column:
 
 
 def nan_as_null(column: Column) -> Column:
-    return replace(column, valid=both_valid([column.values == column.values, column.valid]))
+    return only_where(column, column.values == column.values) if column.values.dtype.kind == "f" else column
+
+
+def only_where(column: Column, rows: Array) -> Column:
+    """Null outside the rows of a mask."""
+    return replace(column, valid=both_valid([rows, column.valid]))
 
 
 def is_null(column: Column) -> Column:
@@ -210,7 +269,7 @@ def is_missing_code(codes: Column) -> Column:
 
 
 def never_missing(codes: Column, refusal: str) -> Column:
-    if not codes.values.all():
+    if both_valid([codes.values == 0, codes.valid]).any():  # type: ignore[union-attr]
         raise ArgumentError(refusal)
     return codes
 

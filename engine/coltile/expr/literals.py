@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from coltile.columns.arrow import single_column
+from coltile.columns.arrow import decoded, single_column
 from coltile.columns.batch import Batch
 from coltile.errors import ColumnTypeError
 from coltile.expr import elementwise
 from coltile.expr.terms import Term
-from coltile.types.dtypes import LABELS, TEMPORAL, kind_of, storage_dtype
+from coltile.types.dtypes import LABELS, TEMPORAL, is_ordered, kind_of, storage_dtype, value_type
 from coltile.types.scalars import as_scalar, ceiling, compared_as, equal_value, exact_literal, narrowed
 
 
@@ -39,13 +39,27 @@ def literal_term(value: Any, beside: pa.DataType | None) -> Term:
     return Term(scalar.type, Batch.repeated, (), (single_column(scalar, scalar.type),))
 
 
+def without_dictionary(term: Term) -> Term:
+    """A dictionary of numbers or times as plain ones."""
+    if pa.types.is_dictionary(term.type) and kind_of(term.type) not in LABELS:
+        return Term(value_type(term.type), decoded, (term,))
+    return term
+
+
 def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
     """Compare in the column's own type, whatever the literal's range, fraction or time unit."""
     if ufunc == "equal" and kind_of(term.type) in LABELS:
         return membership(term, [value])
     if kind_of(term.type) in LABELS:
-        return Term(pa.bool_(), elementwise.compare_ranks, (term,), (ufunc, _as_labels(term, [value])[0]))
-    number = compared_as(value, term.type)
+        _as_labels(term, [value])
+        return Term(pa.bool_(), elementwise.compare_ranks, (term,), (ufunc, value))
+    number = compared_as(value, value_type(term.type))
+    if pa.types.is_dictionary(term.type):
+        by_value = comparison_with(without_dictionary(term), ufunc, value)
+        if ufunc == "equal" or not is_ordered(term.type):
+            return by_value
+        options = ufunc, equal_value(number, by_value.args[0].type)
+        return Term(pa.bool_(), elementwise.compare_ordered_numbers, (term, by_value), options)
     stored = ceiling(number, term.type)
     if stored is None:
         return Term(pa.bool_(), elementwise.always, (term,), (number == number and "less" in ufunc,))

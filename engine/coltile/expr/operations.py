@@ -68,7 +68,7 @@ def _exact(ufunc: str, function: Any = elementwise.binary) -> Callable[..., Term
     def build(*operands: Operand) -> Term:
         terms = terms_of(*operands)
         kinds = {kind_of(term.type) for term in terms}
-        if "int" in kinds and "float" not in kinds:
+        if kinds <= {"int", "bool"} and ("int" in kinds or ufunc != "multiply"):
             type = _integer_type(ufunc, terms)
             alike = tuple(_as(term, type) for term in terms)
         else:
@@ -104,7 +104,7 @@ def _sum(ufunc: str) -> Callable[..., Term]:
     def build(*operands: Operand) -> Term:
         left, right = terms_of(*operands)
         kinds = kind_of(left.type), kind_of(right.type)
-        if (set(kinds) <= set(_PLAIN) and kinds != ("bool", "bool")) or kinds == ("duration", "duration"):
+        if set(kinds) <= set(_PLAIN) or kinds == ("duration", "duration"):
             return _exact(ufunc)(left, right)
         if kinds == ("duration", "instant") and ufunc == "add":
             return build(right, left)
@@ -136,6 +136,9 @@ def _comparison(ufunc: str) -> Callable[..., Term]:
             return Term(pa.bool_(), elementwise.labels_equal, terms)
         if all(kind_of(term.type) == "int" for term in terms):
             return Term(pa.bool_(), elementwise.compare_integers, terms, (ufunc,))
+        for (first, second), test in (terms, ufunc), (terms[::-1], MIRRORED.get(ufunc, ufunc)):
+            if first.type in (pa.int64(), pa.uint64()) and kind_of(second.type) == "float":
+                return Term(pa.bool_(), elementwise.compare_with_floats, (first, second), (test,))
         return Term(pa.bool_(), elementwise.binary, _alike(terms), (ufunc, pa.bool_()))
 
     return build
@@ -183,7 +186,6 @@ def _fill_null(term: Term, filler: Operand) -> Term:
         if {kind_of(each.type) for each in terms} & set(LABELS):
             raise ColumnTypeError(f"cannot fill a column of {term.type} with {terms[1].type}")
         terms = _alike(terms)
-    # The filler need not have a place among ordered categories.
     type = common_type(*(each.type for each in terms)) if is_ordered(terms[0].type) else terms[0].type
     if pa.types.is_fixed_size_binary(value_type(type)) and value_type(type) != value_type(terms[1].type):
         type = pa.large_binary()

@@ -1,6 +1,6 @@
 """An expression that has been checked against a schema, ready to be computed on batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.columns.batch import Batch
-from coltile.columns.column import Column
+from coltile.columns.column import Column, both_valid
+from coltile.devices import Array
+from coltile.errors import ArgumentError
 from coltile.expr import calendar, elementwise
 from coltile.expr.walking import operands_first
 
@@ -18,7 +20,9 @@ _OPERATION_BYTES = 32
 _LONG_OPERATION_BYTES = 64
 """A window, a calendar part, or arithmetic that is checked for overflow."""
 _RESULT_BYTES = 9
-_LONG_OPERATIONS = (calendar.part, elementwise.checked)
+_CHOICE_BYTES = 3
+"""The test of a `when`, and the rows of its branches."""
+_LONG_OPERATIONS = (calendar.part, elementwise.checked, elementwise.compare_with_floats)
 
 
 class _Instruction(NamedTuple):
@@ -33,6 +37,17 @@ class _Instruction(NamedTuple):
     """Its own, and that of its operands."""
     spent: frozenset[int]
     """The operands that no later instruction needs."""
+
+    def run(self, batch: Batch, operands: Sequence[Any], rows: Array | None) -> Column | str:
+        """Its result for the rows of a mask, or the message of its own failure or an operand's."""
+        if failures := [operand for operand in operands if isinstance(operand, str)]:
+            return failures[0]
+        if rows is not None:
+            operands = [elementwise.only_where(operand, rows) for operand in operands]
+        try:
+            return self.function(*(operands or [batch]), *self.options)
+        except ArgumentError as error:
+            return str(error)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,32 +91,56 @@ class Term:
                 own = _LONG_OPERATION_BYTES
             most = max(most, own + _RESULT_BYTES * held)
             held += 1 - len(each.spent)
-        return most
+        return most + _CHOICE_BYTES * sum(each.function is elementwise.choose for each in self._program)
 
     def compute(self, batch: Batch, cut_off: bool = False) -> Column:
-        """With `cut_off`, rows came before the batch, so a value that depends on them is unknown and left null."""
-        results: dict[int, Column] = {}
-        # Rows under a null hold arbitrary numbers, and NaN and infinity are ordinary results.
-        with np.errstate(all="ignore"):
-            for place, each in enumerate(self._program):
-                operands: list[Any] = [results[operand] for operand in each.operands]
-                results[place] = each.function(*(operands or [batch]), *each.options)
-                if cut_off and each.halo:
-                    # A wrong value would be dropped with the halo, but could fail a cast before that.
-                    results[place] = _null_before(results[place], each.halo)
-                for operand in each.spent:
-                    del results[operand]
+        """With `cut_off`, rows came before the batch, so a value that depends on them is unknown and left null.
+
+        After a failure it starts again, and spares each branch of a `when` the rows that do not take it.
+        """
+        tests: dict[int, Array] = {}
+        while True:
+            known = len(tests)
+            # Rows under a null hold arbitrary numbers, and NaN and infinity are ordinary results.
+            with np.errstate(all="ignore"):
+                result = self._attempt(batch, cut_off, tests)
+            if isinstance(result, Column):
+                return result
+            if len(tests) == known:
+                raise ArgumentError(result)
+
+    def _attempt(self, batch: Batch, cut_off: bool, tests: dict[int, Array]) -> Column | str:
+        """The result or the error's message. `tests` gains the rows that take the first branch of each `when`."""
+        needed = self._needed_rows(tests) if tests else {}
+        results: dict[int, Column | str] = {}
+        for place, each in enumerate(self._program):
+            operands = [results[operand] for operand in each.operands]
+            if each.function is elementwise.choose and isinstance(test := operands[0], Column):
+                tests[place] = both_valid([test.values, test.valid])
+            results[place] = result = each.run(batch, operands, None if each.own_halo else needed.get(place))
+            if cut_off and each.halo and isinstance(result, Column):
+                # A wrong value would be dropped with the halo, but could fail a cast before that.
+                results[place] = elementwise.only_where(result, batch.backend.xp.arange(batch.rows) >= each.halo)
+            for operand in each.spent:
+                del results[operand]
         return results[place]
+
+    def _needed_rows(self, tests: Mapping[int, Array]) -> dict[int, Array | None]:
+        """For each instruction, the rows in which its result is used, or None for all."""
+        needed: dict[int, Array | None] = {}
+        for place, each in reversed(list(enumerate(self._program))):
+            rows = None if each.own_halo else needed.get(place)
+            branches = [None, tests[place], ~tests[place]] if place in tests else [None] * len(each.operands)
+            for operand, branch in zip(each.operands, branches, strict=True):
+                used = both_valid([rows, branch])
+                before = needed.setdefault(operand, used)
+                if before is not used:
+                    needed[operand] = None if before is None or used is None else before | used
+        return needed
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Flat, because pickle recurses.
         return _restore, (self._program,)
-
-
-def _null_before(column: Column, row: int) -> Column:
-    valid = column.backend.xp.ones(len(column), np.bool_) if column.valid is None else column.valid.copy()
-    valid[:row] = False
-    return column.with_arrays([column.values, valid])
 
 
 def _restore(program: Sequence[_Instruction]) -> Term:

@@ -1,6 +1,6 @@
 """A first look at a plan: its first rows, and a summary of each column."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from coltile.binning.histograms.counting import Tally, spans_of
 from coltile.binning.names import bin_names, readable
-from coltile.columns.arrow import concat_tables
+from coltile.columns.arrow import concat_tables, decoded, to_arrow
 from coltile.columns.batch import Batch
 from coltile.columns.making import empty_batch
 from coltile.columns.statistics import Statistics
 from coltile.columns.streams import clip
 from coltile.devices import backend_for
+from coltile.expr.elementwise import nan_as_null
 from coltile.jobs import hold
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
@@ -23,6 +24,7 @@ from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import FAN_IN, MergingSink
 from coltile.plan.splits import choosing
+from coltile.plan.values import for_export
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 from coltile.types.lineage import Lineage
@@ -39,42 +41,52 @@ _DESCRIPTION = pa.schema(
 
 def head(runner: Runner, rows: int) -> pa.Table:
     """Reading stops once the rows are there. A slice of filtered rows would first count them all."""
-    plan, schema = runner.unresolved, runner.unresolved.schema
-    if plan.exact:
-        runner = Runner(choosing.take_slice(plan, 0, rows, 1), runner.names, runner.executor)
-    tables = [_readable(batch, schema) for batch in clip(hold.stream(runner), 0, range(rows))] if rows else []
-    return concat_tables(tables or [_readable(empty_batch(schema, backend_for("cpu")), schema)])
+    plan, bins = for_export(runner.unresolved), runner.unresolved.schema.bins
+    schema = plan.schema
+    numeric = {name for name, feature in bins.items() if not feature.categorical and name not in schema.bins}
+    runner = Runner(choosing.take_slice(plan, 0, rows, 1) if plan.exact else plan, runner.names, runner.executor)
+    batches = clip(hold.stream(runner), 0, range(rows)) if rows else []
+    tables = [_readable(batch, schema, numeric) for batch in batches]
+    return concat_tables(tables or [_readable(empty_batch(schema, backend_for("cpu")), schema, numeric)])
 
 
-def _readable(batch: Batch, schema: Schema) -> pa.Table:
+def _readable(batch: Batch, schema: Schema, spelled: Collection[str]) -> pa.Table:
+    """`spelled` are numeric features whose raw values stand in. They are text, as they would be from codes."""
     columns = batch.to_backend(backend_for("cpu")).compacted().columns(schema.names)
-    return pa.table(
-        {name: readable(each, schema.bins.get(name), schema.lineage_of(name)) for name, each in columns.items()}
-    )
+    arrays = {}
+    for name, column in columns.items():
+        if name in spelled:
+            arrays[name] = pa.array(texts(to_arrow(nan_as_null(decoded(column)))), pa.string())
+        else:
+            arrays[name] = readable(column, schema.bins.get(name), schema.lineage_of(name))
+    return pa.table(arrays)
 
 
 def describe(runner: Runner) -> pa.Table:
+    bins = runner.unresolved.schema.bins
+    runner = Runner(for_export(runner.unresolved), runner.names, runner.executor)
     schema, records = runner.plan.schema, {}
     for block in runner.merged(_Describe()):
         for name, counts in block.counts.items():
             records[name] = _of_codes(schema.bins[name], counts, schema.lineage_of(name))
         for name, statistics in block.statistics.items():
-            records[name] = _of_values(schema.types[name], statistics)
-    rows = [
-        {"column": name, "missing": block.rows - records[name]["count"], **records[name]} for name in schema.types
-    ]
-    return pa.Table.from_pylist(rows, _DESCRIPTION)
+            type = f"{bins[name].type}, binned" if name in bins else str(schema.types[name])
+            records[name] = _of_values(type, statistics) | {"missing": block.rows - statistics.count}
+    return pa.Table.from_pylist([{"column": name, **records[name]} for name in schema.types], _DESCRIPTION)
 
 
-def _of_values(type: pa.DataType, statistics: Statistics) -> dict[str, Any]:
+def _of_values(type: str, statistics: Statistics) -> dict[str, Any]:
     least, greatest = (None, None) if statistics.extremes is None else texts(statistics.extremes)
     moments = {"mean": statistics.mean, "std": statistics.std}
-    return {"type": str(type), "count": statistics.count, "min": least, "max": greatest, **moments}
+    return {"type": type, "count": statistics.count, "min": least, "max": greatest, **moments}
 
 
 def _of_codes(feature: FeatureBins, counts: NDArray[np.int64], lineage: Lineage) -> dict[str, Any]:
     codes, count = np.flatnonzero(counts[1:]) + 1, int(counts[1:].sum())
-    record: dict[str, Any] = {"type": f"{feature.type}, binned", "count": count}
+    record: dict[str, Any] = {"type": f"{feature.type}, binned"}
+    if counts[0] and (feature.zero_as_missing or 0 in (lineage.folded or ())):
+        return record
+    record |= {"count": count, "missing": int(counts[0])}
     if not count:
         return record
     if feature.extended and not feature.ordered:

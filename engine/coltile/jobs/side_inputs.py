@@ -17,7 +17,7 @@ from coltile.limits import MAX_CLASSES, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import FrameSizes, Memo, SideInput
+from coltile.plan.side_inputs import FrameSizes, SideInput
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
@@ -32,10 +32,10 @@ _CELL_BYTES = 3 * WORD_BYTES
 
 def supply(executor: Executor, side_input: SideInput[T]) -> T:
     """The caller has checked that the plan's origins are fresh, so what is remembered still holds."""
-    memo = side_input.memo or Memo()
-    if memo.value is None:
-        memo.value = _make(side_input, executor)
+    memo = side_input.memo
     value: T = memo.value
+    if value is None:
+        memo.value = value = _make(side_input, executor)
     return value
 
 

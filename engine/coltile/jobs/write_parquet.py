@@ -20,7 +20,8 @@ from coltile.plan.plan import Plan
 from coltile.plan.schedule import Schedule
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
-from coltile.plan.values import has_values, unbinned
+from coltile.plan.values import for_export, unbinned
+from coltile.table.export import is_worded
 from coltile.types.text import plural
 
 _FILE_ROWS = 1 << 20
@@ -32,17 +33,19 @@ _ENCODER_ROW_BYTES = 48
 
 def writable(plan: Plan) -> Plan:
     """With values in place of all codes."""
+    plan = for_export(plan)
     schema = plan.schema
     if not schema.types:
         raise ArgumentError("there is no column to write")
-    if worded := [name for name in schema.bins if not has_values(plan, name)]:
+    if worded := [name for name in schema.bins if is_worded(schema, name)]:
         others = f" and {plural(len(worded) - 1, 'other')}" if len(worded) > 1 else ""
+        values = f"col({worded[0]!r}) or " if schema.has_raw(worded[0]) else ""
         raise ColumnTypeError(
             Message(
                 f"the codes of binned column {worded[0]!r}{others} stand for several values each, and a reader of "
                 "Parquet would take them for values: leave them out with ",
                 LEAVE_OUT,
-                f", or replace them by col({worded[0]!r}).codes() in with_columns()",
+                f", or replace them by {values}col({worded[0]!r}).codes() in with_columns()",
             )
         )
     return unbinned(plan, schema.bins)

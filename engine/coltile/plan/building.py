@@ -11,6 +11,7 @@ import pyarrow as pa
 from coltile.binning.recoding import recoding_tables
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Expr, bind, col, columns_in, when
+from coltile.expr.ordered import Peek
 from coltile.plan import tracing
 from coltile.plan.matching import stored_names, with_keys_as
 from coltile.plan.plan import Plan
@@ -79,8 +80,8 @@ def as_in_store(plan: Plan, stored: Schema, by_any_case: bool) -> Plan:
     return with_keys_as(plan, {name: type for name, type in types.items() if name in plan.schema.types})
 
 
-def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
-    assign = Assign({name: bind(expr, plan.schema) for name, expr in exprs.items()})
+def with_columns(plan: Plan, exprs: Mapping[str, Any], peek: Peek | None = None) -> Plan:
+    assign = Assign({name: bind(expr, plan.schema, peek=peek) for name, expr in exprs.items()})
     lineage = {name: tracing.computed(plan.schema, name, *columns_in(expr)) for name, expr in exprs.items()}
     schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()}).noting(lineage)
     if not assign.halo:
@@ -93,15 +94,15 @@ def with_columns(plan: Plan, exprs: Mapping[str, Any]) -> Plan:
     return replace(plan, source=Windowed.after(plan.then(assign, schema)), steps=(), schema=schema)
 
 
-def filter(plan: Plan, predicate: Expr) -> Plan:
+def filter(plan: Plan, predicate: Expr, peek: Peek | None = None) -> Plan:
     if not isinstance(predicate, Expr):
         raise ColumnTypeError(f"filter() takes an expression such as col('x') > 0, not {predicate!r}")
-    term = bind(predicate, plan.schema, as_filter=True)
+    term = bind(predicate, plan.schema, as_filter=True, peek=peek)
     if kind_of(term.type) != "bool":
         raise ColumnTypeError(f"filter() needs a boolean expression, but {predicate!r} is {term.type}")
     if not term.halo:
         return plan.then(Filter(term))
-    return select(filter(with_columns(plan, {_PREDICATE: predicate}), col(_PREDICATE)), plan.schema.names)
+    return select(filter(with_columns(plan, {_PREDICATE: predicate}, peek), col(_PREDICATE)), plan.schema.names)
 
 
 def map_batches(

@@ -1,6 +1,6 @@
 """Put plans end to end, after finding the schema that all of them fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -8,19 +8,23 @@ import pyarrow as pa
 
 from coltile.errors import ColumnNotFoundError, ColumnTypeError
 from coltile.limits import MAX_ROWS, check_limit
+from coltile.plan import building
 from coltile.plan.plan import Plan
 from coltile.plan.sources.concatenated import Concatenated, Segment
 from coltile.plan.sources.source import COPY_OF, ROW
 from coltile.plan.splits import choosing
+from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import common_type
-from coltile.types.lineage import Lineage, raw_name
-from coltile.types.schema import Schema
+from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema, joint_lineage
 
 
 def concat(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
-    schema = _common_schema([plan.schema for plan in plans])
+    longest = reduce(Schema.with_longer_bins, (plan.schema for plan in plans)).bins
+    plans = [_rebinned(plan, longest) for plan in plans]
+    schema = _common_schema([plan.schema for plan in plans], longest)
     raw_types = _common_raw_types([plan.schema for plan in plans])
     schema = schema.noting({name: replace(schema.lineage_of(name), raw_type=t) for name, t in raw_types.items()})
     held = schema.adding({raw_name(name): type for name, type in raw_types.items()})
@@ -47,6 +51,14 @@ def concat(plans: Sequence[Plan]) -> Plan:
     )
 
 
+def _rebinned(plan: Plan, longest: Mapping[str, FeatureBins]) -> Plan:
+    """Raw values get the codes that longer bins have for them."""
+    schema = plan.schema
+    due = [name for name in longest if schema.has_raw(name) and not schema.lineage_of(name).covered]
+    longer = {name: longest[name] for name in due if longest[name].is_longer_than(schema.bins[name])}
+    return building.bin(plan, Bins(longer)) if longer else plan
+
+
 def _common_raw_types(schemas: Sequence[Schema]) -> dict[str, pa.DataType]:
     """For the binned columns whose raw values all plans still have."""
     types = {}
@@ -69,7 +81,7 @@ def _segments(plan: Plan, spaces: Sequence[int], schema: Schema) -> list[Segment
     return [Segment(plan, spaces, plan.identity)]
 
 
-def _common_schema(schemas: Sequence[Schema]) -> Schema:
+def _common_schema(schemas: Sequence[Schema], bins: Mapping[str, FeatureBins]) -> Schema:
     first = schemas[0]
     types = dict(first.types)
     for number, other in enumerate(schemas[1:], 1):
@@ -85,15 +97,10 @@ def _common_schema(schemas: Sequence[Schema]) -> Schema:
                 raise ColumnTypeError(
                     f"column {name!r} is binned in Dataset {has} and not in Dataset {lacks}: bin all of them alike"
                 )
-            if first.bins.get(name) != other.bins.get(name):
+            if name in bins and not bins[name].extends(other.bins[name]):
                 raise ColumnTypeError(f"column {name!r} has other bins in Dataset {number}: bin all of them alike")
             types[name] = _common(name, types[name], other.types[name], number)
-    lineage = {name: reduce(Lineage.beside, (schema.lineage_of(name) for schema in schemas)) for name in types}
-    for name, feature in first.bins.items():
-        # Equal bins can have been fitted on other values.
-        if not all(feature.fitted_alike(schema.bins[name]) for schema in schemas):
-            lineage[name] = replace(lineage[name], folded=None)
-    return Schema(types, first.bins, lineage)
+    return Schema(types, bins, joint_lineage(schemas, Schema(types, bins)))
 
 
 def _common(name: str, so_far: pa.DataType, type: pa.DataType, number: int) -> pa.DataType:

@@ -16,6 +16,14 @@ class Memo:
     """Where a side input is remembered. The plans that need the same one share this."""
 
     value: Any = None
+    stamps: Any = None
+    """Of the origins, when the value was made."""
+
+    def for_data(self, stamps: Sequence[object]) -> "Memo":
+        """This one, emptied if the data has changed."""
+        if stamps != self.stamps:
+            self.value, self.stamps = None, stamps
+        return self
 
 
 class SideInput(ABC, Generic[T]):
@@ -23,8 +31,7 @@ class SideInput(ABC, Generic[T]):
 
     @property
     @abstractmethod
-    def memo(self) -> Memo | None:
-        """None if the value has to be made for each job, because nothing tells when its data has changed."""
+    def memo(self) -> Memo: ...
 
 
 class Supply(Protocol):
@@ -41,5 +48,5 @@ class FrameSizes(SideInput[list[tuple[int, dict[str, int]]]]):
     names: Collection[str]
 
     @property
-    def memo(self) -> None:
-        return None
+    def memo(self) -> Memo:
+        return Memo()

@@ -7,7 +7,9 @@ from coltile.expr import bind, col
 from coltile.expr.raw import Binned
 from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Assign
+from coltile.types.bins import FeatureBins
 from coltile.types.lineage import raw_name
+from coltile.types.schema import Schema
 
 
 def unbinned(plan: Plan, names: Iterable[str]) -> Plan:
@@ -41,14 +43,25 @@ def has_values(plan: Plan, name: str) -> bool:
     schema = plan.schema
     if (feature := schema.bins.get(name)) is None or feature.tells_values(schema.lineage_of(name)):
         return True
-    return feature.values is not None and schema.has_raw(name)
+    return schema.has_raw(name) and _lists_each(feature)
+
+
+def _lists_each(feature: FeatureBins) -> bool:
+    """A fit that gave each category a code has left the one for others to those that it never saw."""
+    if feature.categorical:
+        return feature.shared is None and feature.fitted is not None
+    return feature.values is not None
 
 
 def for_export(plan: Plan) -> Plan:
-    """Bins of single values that were fitted on other rows leave it to the raw column."""
-    schema = plan.schema
-    untold = [name for name, feature in schema.bins.items() if not feature.tells_values(schema.lineage_of(name))]
-    return unbinned(plan, [name for name in untold if has_values(plan, name)])
+    """The raw column answers for bins of single values, wherever their codes may not."""
+    return unbinned(plan, [name for name in plan.schema.bins if _needs_raw(plan.schema, name)])
+
+
+def _needs_raw(schema: Schema, name: str) -> bool:
+    feature, lineage = schema.bins[name], schema.lineage_of(name)
+    is_untold = _lists_each(feature) and not feature.tells_values(lineage)
+    return schema.has_raw(name) and (is_untold or feature.hides_values(lineage))
 
 
 def without_raw(plan: Plan) -> Plan:

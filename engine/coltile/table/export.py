@@ -1,5 +1,6 @@
 """Tables as they leave coltile, in which a binned column holds values or words, and never codes."""
 
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,14 +17,21 @@ from coltile.expr.raw import Binned
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 
-_NOTE = b"coltile"
+_NOTE, _BINS_NOTE = b"coltile", b"coltile.bins"
 _CODES, _VALUES = b"codes", b"values"
 
 
 def noted_codes(fields: pa.Schema) -> dict[str, Lineage]:
-    """The columns of an outside table that left coltile as codes, or were computed from some."""
-    noted = (field.name for field in fields if (field.metadata or {}).get(_NOTE) == _CODES)
-    return {name: Lineage().of_codes() for name in noted}
+    """The columns of an outside table that left coltile as codes, or as what codes tell of their values."""
+    noted = {}
+    for field in fields:
+        notes = field.metadata or {}
+        if notes.get(_NOTE) == _CODES:
+            noted[field.name] = Lineage().of_codes()
+        elif _BINS_NOTE in notes:
+            digest = notes[_BINS_NOTE].decode(errors="replace")
+            noted[field.name] = Lineage(told_by=digest, version=uuid.uuid4().hex)
+    return noted
 
 
 def noted_values(fields: pa.Schema) -> set[str]:
@@ -47,12 +55,17 @@ class Export:
         return pa.schema([self._field(name) for name in self.held.types])
 
     def _field(self, name: str) -> pa.Field:
-        type, feature = self.held.types[name], self.held.bins.get(name)
-        if feature is None:
-            return pa.field(name, type, metadata={_NOTE: _CODES} if self.held.lineage_of(name).from_codes else None)
-        if is_worded(self.held, name):
-            return pa.field(name, pa.dictionary(pa.int32(), pa.string(), ordered=not feature.categorical))
-        return pa.field(name, feature.value_type, metadata={_NOTE: _VALUES} if feature.type == type else None)
+        type, feature, lineage = self.held.types[name], self.held.bins.get(name), self.held.lineage_of(name)
+        notes, told_by = {_NOTE: _CODES} if lineage.from_codes else {}, lineage.told_by
+        if feature is not None and is_worded(self.held, name):
+            type = pa.dictionary(pa.int32(), pa.string(), ordered=not feature.categorical)
+            told_by = feature.digest if feature.categorical else None
+        elif feature is not None:
+            notes, type = {_NOTE: _VALUES} if feature.type == type else {}, feature.value_type
+            told_by = feature.digest if feature.hides_values(lineage) else None
+        if told_by:
+            notes[_BINS_NOTE] = told_by.encode()
+        return pa.field(name, type, metadata=notes or None)
 
     @cached_property
     def _terms(self) -> Mapping[str, Term]:

@@ -1,5 +1,6 @@
 """Fitted bins: for each feature, the rule that turns a value into a code."""
 
+import hashlib
 import json
 import operator
 from collections.abc import Iterator, Mapping
@@ -158,6 +159,15 @@ class FeatureBins:
         has_both_booleans = kind_of(self.type) == "bool" and len(self.values) == 2 and not lineage.retyped
         return lineage.covered or has_both_booleans
 
+    def hides_values(self, lineage: Lineage) -> bool:
+        """Whether the missing code may stand for zeros or unlisted values too, in a column of this lineage."""
+        return self.zero_as_missing or (self.unlisted_are_missing and not lineage.covered)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for equal bins."""
+        return hashlib.sha256(json.dumps(self._meaning()).encode()).hexdigest()[:16]
+
     def has_type_of_codes(self, type: pa.DataType) -> bool:
         """Whether a column that is not binned looks more like these codes than like their values."""
         return bool(type == arrow_type(self.dtype) != self.type)
@@ -213,6 +223,9 @@ class FeatureBins:
         if not (self.categorical and older.categorical):
             return self == older
         return replace(self, points=self.points[: len(older.points)]) == older
+
+    def is_longer_than(self, older: "FeatureBins") -> bool:
+        return len(self.points) > len(older.points) and self.extends(older)
 
     def fitted_alike(self, other: "FeatureBins") -> bool:
         """Whether equal bins also have the same fitted values and range, and so fold the same rows away."""

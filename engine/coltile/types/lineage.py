@@ -46,6 +46,8 @@ class Lineage:
     """The salts of the samples and folds that have had these values for their key."""
     is_digit_key: bool = field(default=False, compare=False)
     """The column is a hive key whose folders spell distinct whole numbers. It is never stored."""
+    told_by: str | None = field(default=None, compare=False)
+    """The `digest` of the bins whose words or nulls the column has in place of some values. It is never stored."""
     raw_type: pa.DataType | None = field(default=None, compare=False)
     """Of the column `raw_name`, while the plan has one. It is never stored."""
     version: str | None = field(default=None, compare=False)
@@ -83,6 +85,7 @@ class Lineage:
             late_from=min((each.late_from for each in (self, other) if each.late_from is not None), default=None),
             retyped=self.retyped or other.retyped,
             draws=self.draws | other.draws,
+            told_by=self.told_by or other.told_by,
         )
 
     def to_dict(self) -> dict[str, Any]:

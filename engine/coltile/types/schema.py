@@ -2,8 +2,9 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -87,6 +88,16 @@ class Schema:
     def lineage_of(self, name: str) -> Lineage:
         return self.lineage.get(name, _UNKNOWN)
 
+    def lineage_under(self, name: str, feature: FeatureBins | None) -> Lineage:
+        """Of a column that goes beside others under bins which are equal to its own, or extend them."""
+        known, own = self.lineage_of(name), self.bins.get(name)
+        if own is None or feature is None:
+            return known
+        if own.categorical:
+            return known.with_categories(len(own.points))
+        # Equal bins can have been fitted on other values.
+        return known if own.fitted_alike(feature) else replace(known, folded=None)
+
     def version_of(self, name: str) -> str:
         """A name for a column's values that changes when they do. A source's column has its own name."""
         return self.lineage_of(name).version or name
@@ -141,6 +152,11 @@ class Schema:
                 raise ColumnTypeError(
                     f"column {name!r} holds codes, which bins would take for values: leave out the call of codes()"
                 )
+            if known.told_by and known.told_by != feature.digest and fitted_on != self.version_of(name):
+                raise ColumnTypeError(
+                    f"column {name!r} comes from other bins, which left words or nulls in place of some of its "
+                    "values: take it from the raw rows"
+                )
             if kind_of(found) == kind_of(feature.type) == "instant" and _zoned(found) != _zoned(feature.type):
                 raise ColumnTypeError(
                     f"column {name!r} has type {found}, but its bins were fitted on {feature.type}: "
@@ -152,6 +168,11 @@ class Schema:
         types = {**self.types, **{name: arrow_type(feature.dtype) for name, feature in bins.items()}}
         merged = {**self.bins, **bins}
         return Schema(types, {name: merged[name] for name in types if name in merged}, self.lineage)
+
+    def with_longer_bins(self, other: "Schema") -> "Schema":
+        """With the other's bins wherever those extend its own."""
+        shared = (name for name in self.bins if name in other.bins)
+        return self.binned({n: other.bins[n] for n in shared if other.bins[n].is_longer_than(self.bins[n])})
 
     def coded(self, bins: Mapping[str, FeatureBins], ancestry: tuple[str, ...]) -> "Schema":
         """Once some raw columns have been binned. `ancestry` names the rows, as in `Plan`."""
@@ -196,6 +217,14 @@ class Schema:
         )
         title = f"{what} of {size} and {plural(len(self.types), 'column')}, {place}"
         return Summary(title, ("column", "type", "bins"), lines, len(self.types))
+
+
+def joint_lineage(sides: Sequence[Schema], whole: Schema) -> dict[str, Lineage]:
+    """Of the columns of `whole`, which has the rows of all sides."""
+    return {
+        name: reduce(Lineage.beside, (side.lineage_under(name, whole.bins.get(name)) for side in sides))
+        for name in whole.types
+    }
 
 
 def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:

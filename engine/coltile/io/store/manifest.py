@@ -250,9 +250,10 @@ def _check_names(old: Schema, new: Schema, store: Location) -> None:
 
 def _joint_type(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     """The old type, unless a wider one holds all that it can. New values must then fit, each on its own."""
+    if is_ordered(old) and not pa.types.is_null(new) and not (is_ordered(new) and is_read_as(new, old)):
+        old = pa.dictionary(old.index_type, old.value_type)
     if is_read_as(new, old):
-        loses_order = is_ordered(old) and not is_ordered(new) and kind_of(new) in LABELS
-        return pa.dictionary(old.index_type, old.value_type) if loses_order else old
+        return old
     if (common := common_type(old, new)) is None or kind_of(old) in LABELS:
         return None
     if kind_of(old) in NUMBERS:

@@ -7,65 +7,95 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
-from coltile.columns.hashing import keys_of
+from coltile.columns.hashing import keys_of, mix
+from coltile.expr.elementwise import nan_as_null
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import FAN_IN, MergingSink
 from coltile.plan.splits import choosing
-from coltile.types.dtypes import LABELS, kind_of, label_type
+from coltile.types.dtypes import LABELS, NUMBERS, kind_of
 
 LEAST_ROWS = 1000
+_NEARLY_ALL = 0.95
+_LAGS = (1, 250)
+"""Each value is compared with those so many rows before. Ids from several writers are in order only from afar."""
 _KEPT_HASHES = 1 << 14
-_HASHED_LABEL_BYTES = 96
+_HASHING_BYTES = 96
 
 
 def find_keys(runner: Runner) -> list[str]:
-    """Those of a job's columns that are text which never repeats, or integers that rise with every row.
+    """Those of a job's columns that are text which never repeats, or whole numbers that count the rows.
 
-    The first rows rule out most columns. Between batches, only the texts with the least hashes are compared.
+    Nearly all such numbers are distinct, and rise with the rows or fall. The first rows rule out most columns.
     """
-    plan, types = runner.plan, runner.plan.schema.types
-    integers = (name for name in runner.names if kind_of(types[name]) == "int" and label_type(types[name]) is None)
-    names = [*integers, *(name for name in runner.names if kind_of(types[name]) in LABELS)]
+    plan = runner.plan
+    names = [name for name in runner.names if kind_of(plan.schema.types[name]) in (*NUMBERS, *LABELS)]
     for rows in (choosing.take_slice(plan, 0, LEAST_ROWS, 1), plan):
         blocks = Runner(rows, names, runner.executor).merged(_Keys()) if names else []
-        found = {name: seen for block in blocks for name, seen in block.items() if seen is not None}
-        names = [name for name in runner.names if name in found]
+        found = {name: seen for block in blocks for name, seen in block.items()}
+        names = [name for name, seen in found.items() if seen.is_key(kind_of(plan.schema.types[name]) in LABELS)]
     return [name for name in names if found[name].rows >= LEAST_ROWS]
 
 
 class _Seen(NamedTuple):
-    """Of a run of rows that may be keys."""
+    """Of the values in a run of rows, nulls aside."""
 
     rows: int
-    marks: NDArray[Any]
-    """The first and the last integer, or the least hashes of the texts."""
-    is_text: bool
+    hashes: NDArray[np.uint64]
+    """The least ones, each as often as it came, which are a sample of the distinct values."""
+    repeats: bool
+    is_whole: bool
+    first: NDArray[Any]
+    last: NDArray[Any]
+    """As many values from each end as the longest lag needs."""
+    steps: NDArray[np.int64]
+    """For each lag, how many values are above the earlier one, and how many below."""
 
     @classmethod
-    def of(cls, column: Column) -> "_Seen | None":
-        download = column.backend.download
-        if column.labels is None:
-            values = download(column.values)
-            rises = not column.null_count and (values[1:] > values[:-1]).all()
-            return cls(len(values), values[[0, -1]], False) if rises else None
-        hashes = download(keys_of(column))
-        hashes = hashes if column.valid is None else hashes[download(column.valid)]
-        return _distinct(len(hashes), hashes)
+    def of(cls, column: Column) -> "_Seen":
+        column, download = nan_as_null(decoded(column)), column.backend.download
+        present = slice(None) if column.valid is None else download(column.valid)
+        values = download(column.values)[present]
+        hashes, repeats = _least(mix(download(keys_of(column))[present], 0))
+        is_whole = values.dtype.kind != "f" or bool((values == np.floor(values)).all())
+        first, last = values[: _LAGS[-1]].copy(), values[-_LAGS[-1] :].copy()
+        return cls(len(values), hashes, repeats, is_whole, first, last, _steps(values))
 
-    def then(self, later: "_Seen") -> "_Seen | None":
-        rows, marks = self.rows + later.rows, np.concatenate([self.marks, later.marks])
-        if self.is_text:
-            return _distinct(rows, marks)
-        return _Seen(rows, marks[[0, -1]], False) if marks[1] < marks[2] else None
+    def then(self, later: "_Seen") -> "_Seen":
+        hashes, repeats = _least(np.concatenate([self.hashes, later.hashes]))
+        across = _steps(np.concatenate([self.last, later.first])) - _steps(self.last) - _steps(later.first)
+        return _Seen(
+            self.rows + later.rows,
+            hashes,
+            repeats or self.repeats or later.repeats,
+            self.is_whole and later.is_whole,
+            np.concatenate([self.first, later.first])[: _LAGS[-1]],
+            np.concatenate([self.last, later.last])[-_LAGS[-1] :],
+            self.steps + across + later.steps,
+        )
+
+    def is_key(self, is_text: bool) -> bool:
+        if is_text:
+            return not self.repeats
+        # The hour of the day rises nearly always too.
+        is_distinct = len(np.unique(self.hashes)) >= _NEARLY_ALL * len(self.hashes)
+        is_steady = (self.steps.max(axis=1) >= _NEARLY_ALL * (self.rows - np.array(_LAGS))).any()
+        return self.is_whole and is_distinct and bool(is_steady)
 
 
-def _distinct(rows: int, hashes: NDArray[np.uint64]) -> _Seen | None:
+def _least(hashes: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], bool]:
+    """Those to keep, and whether any of all repeats."""
     hashes = np.sort(hashes)
-    return None if (hashes[1:] == hashes[:-1]).any() else _Seen(rows, hashes[:_KEPT_HASHES].copy(), True)
+    return hashes[:_KEPT_HASHES].copy(), bool((hashes[1:] == hashes[:-1]).any())
+
+
+def _steps(values: NDArray[Any]) -> NDArray[np.int64]:
+    pairs = ((values[:-lag], values[lag:]) for lag in _LAGS)
+    return np.array([[(later > earlier).sum(), (later < earlier).sum()] for earlier, later in pairs])
 
 
 @dataclass(frozen=True)
@@ -73,23 +103,21 @@ class _Keys(MergingSink):
     name = "find-keys"
 
     def cost(self, block: Plan) -> Cost:
-        texts = sum(kind_of(type) in LABELS for type in block.schema.types.values())
-        kept_bytes = WORD_BYTES * min(_KEPT_HASHES, block.source.length) * (texts + 2)
+        kept_bytes = WORD_BYTES * min(_KEPT_HASHES, block.source.length) * (len(block.schema.types) + 2)
         return Cost.of(
-            scratch("one column's texts and their hashes", _HASHED_LABEL_BYTES + block.cost().label_row_bytes),
+            scratch("one column's values and their hashes", _HASHING_BYTES + block.cost().label_row_bytes),
             Buffer("output", "the hashes that a merge takes in", "host", FAN_IN * kept_bytes),
         )
 
-    def consume(self, partition: Partition) -> dict[str, _Seen | None]:
-        seen: dict[str, _Seen | None] = {}
-        for batch in filter(lambda batch: batch.rows, partition.scan()):
+    def consume(self, partition: Partition) -> dict[str, _Seen]:
+        seen: dict[str, _Seen] = {}
+        for batch in partition.scan():
             seen = self.merge([seen, {name: _Seen.of(batch.column(name)) for name in partition.schema.names}])
             del batch
         return seen
 
-    def merge(self, results: Sequence[dict[str, _Seen | None]]) -> dict[str, _Seen | None]:
+    def merge(self, results: Sequence[dict[str, _Seen]]) -> dict[str, _Seen]:
         merged = dict(results[0])
         for name, later in (pair for result in results[1:] for pair in result.items()):
-            earlier = merged.get(name)
-            merged[name] = later if name not in merged else earlier and later and earlier.then(later)
+            merged[name] = merged[name].then(later) if name in merged else later
         return merged

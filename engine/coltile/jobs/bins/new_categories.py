@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.binning.applying import Binner
+from coltile.binning.folding import as_spelled, without_rounding
 from coltile.columns.arrow import decoded, host_array, host_values, used_labels
-from coltile.columns.column import Column
+from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
 from coltile.errors import DataError, LimitError
 from coltile.errors.remedies import Message, Remedy
@@ -34,7 +35,11 @@ LEAVE_MISSING = Remedy("new_categories", "missing", "leave them missing with new
 
 def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
     """For the runner's columns, which are raw. New labels are sorted, so they get the same codes on any cluster."""
-    sink = _NewLabels(bins, LabelRoom.of(runner, LEAVE_MISSING))
+    types = runner.unresolved.schema.types
+    sink = _NewLabels(
+        {name: without_rounding(bins[name], types[name]) for name in runner.names},
+        LabelRoom.of(runner, LEAVE_MISSING),
+    )
     found = {name: labels for block in runner.merged(sink) for name, labels in block.items()}
     return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
 
@@ -49,20 +54,22 @@ def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
     values, dtype = host_values(labels), feature.points.dtype
     if dtype.kind == "f" and values.dtype.kind == "f":
         with np.errstate(over="ignore"):
-            return np.setdiff1d(values.astype(dtype), feature.points)
-    stored = [equal_value(exact(value, labels.type), feature.type) for value in values.tolist()]
+            narrow = values.astype(dtype)
+        fits = (narrow == values) | (as_spelled(narrow) == values)
+        stored = [value if is_kept else None for value, is_kept in zip(narrow.tolist(), fits, strict=True)]
+    else:
+        stored = [equal_value(exact(value, labels.type), feature.type) for value in values.tolist()]
     if None in stored:
         (value,) = texts(labels.slice(stored.index(None), 1))
         problem = f"column {name!r} has the new category {value}, and its categories are {feature.type}"
         raise DataError(Message(f"{problem}: round it, or ", LEAVE_MISSING))
-    return np.array(stored, dtype)
+    return np.setdiff1d(np.array(stored, dtype), feature.points)
 
 
 def _unseen(column: Column, codes: Array, feature: FeatureBins) -> pa.Array | None:
     """The categories that the bins lack, some perhaps more than once."""
     column = nan_as_null(decoded(column))
-    assert column.valid is not None
-    is_unseen = column.valid & (codes == 0)
+    is_unseen: Array = both_valid([codes == 0, column.valid])
     (rows,) = (is_unseen & (column.values != 0) if feature.zero_as_missing else is_unseen).nonzero()
     if not len(rows):
         return None

@@ -1,16 +1,18 @@
 """Give new rows the bins of a store: extend its categories, and say what its edges lose."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from coltile.errors import ColumnTypeError, DataError
 from coltile.errors.remedies import Message
+from coltile.expr import col
 from coltile.jobs.bins.histogram import audited
 from coltile.jobs.bins.new_categories import LEAVE_MISSING, extended_bins
+from coltile.jobs.count import count
 from coltile.jobs.runner import Runner
 from coltile.plan import building
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import kind_of
+from coltile.types.dtypes import common_type, kind_of
 from coltile.types.schema import Schema
 
 _LISTED_COLUMNS = 8
@@ -27,6 +29,18 @@ def refuse_codes(given: Schema, bins: Mapping[str, FeatureBins]) -> None:
                 f"column {name!r} seems to hold codes that have lost their bins. Save the raw values; "
                 "if these are they, say so with bin(open_store(path).bins)"
             )
+
+
+def with_empty_as_null(runner: Runner, stored: Schema, names: Iterable[str]) -> Runner:
+    """Columns without a value fit any type. pandas makes them floats, whatever they were meant to hold."""
+    plan, given = runner.unresolved, runner.unresolved.schema
+    for name in (name for name in names if name in given.types and name not in given.bins):
+        wanted = stored.bins[name].type if name in stored.bins else stored.types[name]
+        if common_type(wanted, given.types[name]) is None:
+            present = building.filter(plan, ~col(name).is_null())
+            if not count(Runner(present, (), runner.executor)):
+                plan = building.with_columns(plan, {name: None})
+    return Runner(plan, runner.names, runner.executor)
 
 
 def in_stored_bins(runner: Runner, bins: Mapping[str, FeatureBins], extend: bool) -> Runner:
@@ -62,9 +76,9 @@ def losses(schema: Schema, names: list[str], rows: int) -> str:
     """In words, the rows of some audited columns that share a code with other values. Empty if they are few."""
     lost = {}
     for name in names:
-        count = sum((schema.lineage_of(name).folded or {}).values())
-        if count > (0 if schema.bins[name].lists_values else _STRAY_SHARE * rows):
-            lost[name] = count
+        folded_rows = sum((schema.lineage_of(name).folded or {}).values())
+        if folded_rows > (0 if schema.bins[name].lists_values else _STRAY_SHARE * rows):
+            lost[name] = folded_rows
     worst = sorted(lost, key=lambda name: -lost[name])
     shown = ", ".join(f"{lost[name]:,} in {name!r}" for name in worst[:_LISTED_COLUMNS])
     return shown + (f" and {len(worst) - _LISTED_COLUMNS:,} more" if len(worst) > _LISTED_COLUMNS else "")

@@ -1,27 +1,32 @@
 """Make sure that an update's rows are a store's, in its order: by a key, or by their row numbers."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.columns.comparing import first_difference, shown
-from coltile.columns.hashing import keys_of
+from coltile.columns.hashing import keys_of, mix
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
 from coltile.errors.remedies import Message, Remedy, argument
 from coltile.expr import Term, bind, col
 from coltile.io.store.manifest import Manifest
+from coltile.jobs.hold import Hold
+from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost
 from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.source import ROW, ROW_BITS
 from coltile.plan.sources.store import StoreSource
+from coltile.plan.values import unbinned
 from coltile.types.dtypes import common_type
 from coltile.types.schema import Schema, as_names
+from tileplan import ceil_div
 
-_LEAST_JUDGED_ROWS = 20
-_MOST_TIES = 0.9
-"""The share of rows that may have the key of the row before."""
+_HASHING_BYTES = 12 * WORD_BYTES
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,9 @@ class MatchedKey:
     ours: Term
     theirs: Term
     stored: StoreSource
-    may_repeat: bool
-    """Whether something else shows the order of the rows that have one key."""
 
     @classmethod
-    def of(cls, name: str, given: Schema, stored: StoreSource, may_repeat: bool) -> Self:
+    def of(cls, name: str, given: Schema, stored: StoreSource) -> Self:
         for side, schema in (("the store", stored.schema), ("the new data", given)):
             if name not in schema.types:
                 raise ColumnNotFoundError(Message(argument("match"), f" names {name!r}, which {side} lacks"))
@@ -45,7 +48,7 @@ class MatchedKey:
             raise ColumnTypeError(
                 f"cannot match column {name!r}: it is {theirs.type} in the store and {ours.type} here"
             )
-        return cls(name, ours, theirs, stored.narrow([name]), may_repeat)
+        return cls(name, ours, theirs, stored.narrow([name]))
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -64,10 +67,6 @@ class MatchedKey:
                 f"{self.name!r} has {shown(theirs, row)} there and {shown(ours, row)} here, "
                 "but an update needs the same rows in the same order"
             )
-        if not self.may_repeat and part.rows >= _LEAST_JUDGED_ROWS:
-            keys = keys_of(ours)
-            if int((keys[1:] == keys[:-1]).sum()) > _MOST_TIES * part.rows:
-                raise _unaligned(self.stored, f"rows may have moved within the long runs of one {self.name!r}")
 
 
 @dataclass(frozen=True)
@@ -95,22 +94,52 @@ Check = MatchedKey | RowNumbers
 
 
 def order_checks(
-    plan: Plan, stored: StoreSource, manifest: Manifest, match: str | None, trusted: bool
+    runner: Runner, stored: StoreSource, manifest: Manifest, match: str | None, trusted: bool
 ) -> list[Check]:
     """What each part has to pass. Rows from elsewhere are refused, unless they have a key or are `trusted`."""
+    plan = runner.unresolved
     is_read = all(isinstance(each, StoreSource) and each.lies_in(manifest) for each in plan.source.origins)
     is_own = is_read or plan.spaces == ancestry_of(stored.fingerprint())
     if match is None and not is_own and not trusted:
         raise _unaligned(stored, "these rows were not read from it, so nothing shows that they are in its order")
     checks: list[Check] = []
     if match is not None:
-        checks.append(MatchedKey.of(as_names([match])[0], plan.schema, stored, may_repeat=is_own))
+        checks.append(MatchedKey.of(as_names([match])[0], plan.schema, stored))
+        keys = Runner(unbinned(Plan(stored, stored.schema), [match]), [match], runner.executor)
+        if not is_own and not trusted and _has_repeats(keys):
+            raise _unaligned(stored, f"values of {match!r} repeat, so rows that share one may have changed places")
     return [*checks, RowNumbers(stored.narrow([]))] if is_own and plan.renumbered and not trusted else checks
+
+
+def _has_repeats(runner: Runner) -> bool:
+    """Whether two rows of a job's one column are equal or null. Hashes wait in files that each fit the budget."""
+    buckets = max(ceil_div(2 * WORD_BYTES * runner.plan.source.length, runner.resources.budget), 1)
+    starts = np.arange(1, buckets, dtype=np.uint64) * np.uint64((2**64 - 1) // buckets)
+    sink = Hold(
+        "hash-keys", _sorted_hashes, _HASHING_BYTES + runner.plan.narrow(runner.names).cost().label_row_bytes
+    )
+    with TemporaryDirectory(prefix="coltile-") as folder:
+        for hashes in runner.executor.stream(sink, sink.schedule(runner).partitions()):
+            for number, bucket in enumerate(np.split(hashes, np.searchsorted(hashes, starts))):
+                with Path(folder, str(number)).open("ab") as file:
+                    file.write(bucket.data)
+        return any(map(_repeats_in, Path(folder).iterdir()))
+
+
+def _sorted_hashes(batch: Batch) -> NDArray[np.uint64]:
+    (name,) = batch.entries
+    return np.sort(mix(batch.backend.download(keys_of(batch.column(name))), 0))
+
+
+def _repeats_in(path: Path) -> bool:
+    hashes = np.fromfile(path, np.uint64)
+    hashes.sort()
+    return bool((hashes[1:] == hashes[:-1]).any())
 
 
 def _unaligned(stored: StoreSource, problem: str) -> ArgumentError:
     remedies = (
-        "Name a key of both in ",
+        "Name a column of both that never repeats in ",
         Remedy("match"),
         ", or vouch for the order with ",
         Remedy("by_position", True),

@@ -1,8 +1,6 @@
 """Add rows to a store: bin them with its bins, and fit them to its types."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 
 from coltile.columns.batch import Batch, largest_label_bytes
 from coltile.columns.comparing import converted
@@ -12,26 +10,32 @@ from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
 from coltile.jobs.bins.histogram import histogram
 from coltile.jobs.bins.new_categories import LEAVE_MISSING
+from coltile.jobs.bins.ordering import orders
 from coltile.jobs.bins.stored_bins import in_stored_bins, losses, refuse_codes, without_bins
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.writing import Write, Written, gathered
+from coltile.plan import building, concatenating
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch, width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sizing import size_streaming
+from coltile.plan.sources.store import StoreSource
+from coltile.plan.splits import choosing
 from coltile.plan.values import unbinned
-from coltile.types.lineage import Lineage
-from coltile.types.schema import Schema
+from coltile.types.dtypes import is_ordered
+from coltile.types.schema import Schema, joint_lineage
 
 
 def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
     old, given, extend = change.base, runner.unresolved, new_categories == "extend"
-    schema = _with_longer_bins(old.schema, given.schema) if extend else old.schema
+    schema = old.schema.with_longer_bins(given.schema) if extend else old.schema
     # Only the values tell what the store's bins lose.
     plan = unbinned(given, filter(given.schema.has_raw, given.schema.bins))
     schema = appended_schema(schema, plan.schema, change.destination.store)
     raw = {name: feature for name, feature in schema.bins.items() if name not in plan.schema.bins}
     refuse_codes(given.schema, {name: feature for name, feature in raw.items() if name not in given.schema.bins})
+    stored = StoreSource.of(change.destination.store, change.generation, old)
+    _refuse_other_orders(Runner(plan, (), runner.executor), stored, schema)
     if extend:
         _refuse_hidden_categories(Runner(plan, (), runner.executor))
     runner = in_stored_bins(Runner(plan, schema.names, runner.executor), raw, extend)
@@ -50,16 +54,21 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
         if lost := losses(incoming, list(raw), rows):
             warn(f"of {rows:,} new rows, some have values that the store's bins were not made for: {lost}")
         sides = [old.schema, incoming] if old.parts and parts else [incoming if parts else old.schema]
-        lineage = {name: _joint_lineage(name, sides, schema) for name in schema.types}
+        lineage = joint_lineage(sides, schema)
         label_bytes = largest_label_bytes([old.label_bytes, label_bytes])
         change.publish(manifest := Manifest(schema.noting(lineage), old.ids, label_bytes, (*old.parts, *parts)))
     return manifest
 
 
-def _with_longer_bins(old: Schema, new: Schema) -> Schema:
-    """With the new rows' bins wherever those extend the store's."""
-    pairs = ((name, feature, new.bins[name]) for name, feature in old.bins.items() if name in new.bins)
-    return old.binned({name: ours for name, theirs, ours in pairs if ours.extends(theirs) and ours != theirs})
+def _refuse_other_orders(runner: Runner, stored: StoreSource, schema: Schema) -> None:
+    """Of ordered columns that are not binned, whose dictionaries must agree with the store's last one."""
+    sides = runner.unresolved.schema, stored.schema
+    names = [name for name in schema.types if all(is_ordered(each.types[name]) for each in (schema, *sides))]
+    if not names:
+        return
+    last_row = choosing.take_slice(Plan(stored, stored.schema), -1, None, 1)
+    both = concatenating.concat([building.select(plan, names) for plan in (last_row, runner.unresolved)])
+    orders(Runner(both, names, runner.executor))
 
 
 def _refuse_hidden_categories(runner: Runner) -> None:
@@ -70,20 +79,6 @@ def _refuse_hidden_categories(runner: Runner) -> None:
     for name in (name for name in names if found[name].counts[0]):
         problem = f"column {name!r} comes as codes, and the missing one may stand for categories that its bins lack"
         raise DataError(Message(f"{problem}: append the raw rows, or ", LEAVE_MISSING))
-
-
-def _joint_lineage(name: str, sides: Sequence[Schema], whole: Schema) -> Lineage:
-    return reduce(Lineage.beside, (_lineage(name, side, whole) for side in sides))
-
-
-def _lineage(name: str, side: Schema, whole: Schema) -> Lineage:
-    """Of a column's old or new rows, under the bins that the store will have."""
-    known, feature = side.lineage_of(name), side.bins.get(name)
-    if feature is None:
-        return known
-    if feature.categorical:
-        return known.with_categories(len(feature.points))
-    return known if feature.fitted_alike(whole.bins[name]) else replace(known, folded=None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,10 +35,10 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     names = [name for name in plan.schema.names if name != match and not _is_stored(plan, name, stored)]
     _check_changes(old.schema, plan.schema, names, drop, match)
     # Spans must number the rows that come out, as the store's parts do.
-    runner = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
-    check_same_length(stored.location, old.rows, runner.plan.source.length)
-    checks = order_checks(plan, stored, old, match, by_position or not names)
-    runner = audited(_with_features(runner, old))
+    numbered = Runner(plan if plan.exact else choosing.take_slice(plan, None, None, 1), names, runner.executor)
+    check_same_length(stored.location, old.rows, numbered.plan.source.length)
+    checks = order_checks(runner, stored, old, match, by_position or not names)
+    runner = audited(_with_features(numbered, old))
     schema = _updated_schema(old.schema, runner.unresolved.schema.select(names), drop)
 
     new_ids = old.new_ids(names)

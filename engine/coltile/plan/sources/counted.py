@@ -43,8 +43,8 @@ class RowCounts(SideInput[list[Count]]):
     shared: Memo
 
     @property
-    def memo(self) -> Memo | None:
-        return self.shared if all(origin.watched for origin in self.plan.source.origins) else None
+    def memo(self) -> Memo:
+        return self.shared.for_data(self.plan.stamps([] if self.by is None else [self.by]))
 
 
 @dataclass(frozen=True, eq=False)

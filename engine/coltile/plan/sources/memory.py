@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import pyarrow as pa
+import xxhash
 
 from coltile.columns.arrow import text_bytes
 from coltile.columns.batch import Batch
@@ -65,6 +66,8 @@ class _Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class ArrowSource(_InMemory):
+    watched = False
+
     chunks: Sequence[_Rows]
 
     @classmethod
@@ -79,6 +82,13 @@ class ArrowSource(_InMemory):
 
     def describe(self) -> str:
         return "an Arrow table"
+
+    def stamp(self) -> int:
+        digest = xxhash.xxh3_64()
+        for chunk in (chunk for column in self.chunks[0].table.columns for chunk in column.chunks):
+            for buffer in filter(None, chunk.buffers()):
+                digest.update(buffer)
+        return digest.intdigest()
 
     def boundaries(self) -> None:
         return None

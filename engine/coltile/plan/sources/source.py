@@ -94,6 +94,11 @@ class Source(ABC):
         return self, ()
 
     @property
+    def may_change(self) -> bool:
+        """Whether two jobs can find other values, as in a Dask frame or in NumPy arrays that are written to."""
+        return not all(origin.watched for origin in self.origins)
+
+    @property
     def remote(self) -> bool:
         """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""
         return any(origin.remote for origin in self.origins)
@@ -115,7 +120,7 @@ class Origin(Source):
     """Data in consecutive chunks, such as files or parts."""
 
     watched: ClassVar[bool] = True
-    """Whether the data cannot change without `check_fresh` noticing, so that what was counted stays true."""
+    """Whether the data cannot change without `check_fresh` noticing."""
     reads_files: ClassVar[bool] = False
 
     names: tuple[str, ...]
@@ -144,6 +149,10 @@ class Origin(Source):
 
     def check_fresh(self) -> None:
         """Refuse to answer from data that has changed since it was opened."""
+
+    def stamp(self) -> object:
+        """What stays equal while the data does, so that what was counted stays true. A new object if unknown."""
+        return None if self.watched else object()
 
     @property
     def longest_task(self) -> int | None:

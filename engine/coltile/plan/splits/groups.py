@@ -27,8 +27,8 @@ class GroupFolds(SideInput[Deal]):
     shared: Memo
 
     @property
-    def memo(self) -> Memo | None:
-        return self.shared if all(origin.watched for origin in self.plan.source.origins) else None
+    def memo(self) -> Memo:
+        return self.shared.for_data(self.plan.stamps([self.key] if self.by is None else [self.key, self.by]))
 
 
 @dataclass(frozen=True)

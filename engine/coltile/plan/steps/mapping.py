@@ -11,6 +11,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.expr.elementwise import nan_as_null
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
@@ -47,7 +48,7 @@ class MapBatches(Step):
         return map(self._apply, filter(lambda batch: batch.rows, batches))
 
     def _apply(self, batch: Batch) -> Batch:
-        columns = {name: decoded(batch.column(held)) for name, held in self.inputs.items()}
+        columns = {name: nan_as_null(decoded(batch.column(held))) for name, held in self.inputs.items()}
         # Copies, since the function may work in place and the batch may be persisted or retried.
         results = self.function({name: _zeroed_copy(column) for name, column in columns.items()})
         if not isinstance(results, Mapping) or results.keys() != self.adds.keys():
@@ -60,7 +61,7 @@ class MapBatches(Step):
                 raise ArgumentError(f"map_batches got shape {values.shape} for {name!r} from {batch.rows:,} rows")
             if not np.can_cast(values.dtype, dtype, "same_kind" if dtype.kind == "f" else "safe"):
                 raise ColumnTypeError(f"map_batches got {values.dtype} for {name!r}, which `adds` calls {dtype}")
-            added[name] = Column.of(batch.backend, values.astype(dtype, order="C"), valid)
+            added[name] = nan_as_null(Column.of(batch.backend, values.astype(dtype, order="C"), valid))
         return batch.adding(added)
 
 
