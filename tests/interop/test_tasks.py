@@ -296,7 +296,6 @@ def test_features_choose_the_columns_and_their_order(trainer):
     assert_same(model.predict(TABLE.select(["a", "c"])), theirs(MATRIX[:, [2, 0]]))
     for features, message in [
         (["a", "d"], "no column 'd'"),
-        (["w"], "'w' is not binned"),
         ([], "features is empty"),
     ]:
         with pytest.raises(ct.ColtileError, match=message):

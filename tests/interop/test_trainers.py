@@ -332,7 +332,7 @@ def test_bad_inputs_are_refused(trainer):
     raw, ds = ct.from_arrow(table, device="cpu"), binned(table)
     nothing = ds.filter(ct.col("y") > 99)
     for data, options, message in [
-        (raw, {}, "no column is binned"),
+        (raw.select("y"), {}, "there is no other column"),
         (table, {}, "must be a coltile Dataset"),
         (raw.bin(raw.fit_bins(max_bins=9)).persist(), {}, "'y' is binned"),
         (ds, {"label": "why"}, "no column 'why'"),

@@ -14,6 +14,7 @@ from coltile.models.file import Trained
 from coltile.models.formats import read_forest
 from coltile.models.names import booster_bins, offsets_in
 from coltile.training.classes import Objective, as_classes, found_classes, same_classes
+from coltile.training.features import Columns, binned_inputs
 from coltile.training.inputs import Inputs, Names, require_dataset
 from coltile.training.queries import Queries, refuse_split_queries
 from coltile.training.survey import Rows
@@ -36,11 +37,7 @@ def inputs_of(container: object) -> Inputs | None:
 def build_container(
     build: Callable[[Rows, Inputs, Sequence[str]], Any],
     ds: Dataset,
-    label: Names,
-    weight: str | None,
-    features: Names | None,
-    group: str | None,
-    offset: Names | None,
+    columns: Columns,
     classes: Iterable[Any] | None,
     ref: Any,
 ) -> Any:
@@ -52,15 +49,14 @@ def build_container(
     if like is None and ref is not None:
         raise ArgumentError("ref must be a container that this function returned")
     require_dataset(ds, what)
-    if like is None:
-        inputs = Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
-    else:
-        offsets = () if offset is None else as_names(offset)
-        inputs = Inputs(like.bins, as_names(label), weight, group, offsets, like.classes)
+    inputs = (
+        binned_inputs(ds, columns) if like is None else replace(columns.with_bins(like.bins), classes=like.classes)
+    )
     if classes is not None:
         inputs = replace(inputs, classes=as_classes(classes))
     if like is not None and (
-        not same_classes(inputs.classes, like.classes) or as_names(features or like.bins) != tuple(like.bins)
+        not same_classes(inputs.classes, like.classes)
+        or as_names(columns.features or like.bins) != tuple(like.bins)
     ):
         raise ArgumentError("with ref, the features and classes are those of ref: leave them out")
     if inputs.classes is not None and len(inputs.labels) > 1:
@@ -72,7 +68,7 @@ def build_container(
         found = found_classes(Objective("", "multiclass"), inputs.labels[0], type, rows.labels)
         inputs = replace(inputs, classes=found)
     if ref is not None:
-        refuse_split_queries(_queries_of[ref], rows.queries, group, what)
+        refuse_split_queries(_queries_of[ref], rows.queries, inputs.group, what)
     container = build(rows, inputs, (like or inputs).offsets)
     _inputs_of[container], _queries_of[container] = inputs, rows.queries
     return container
@@ -105,14 +101,14 @@ def shared_inputs(
     container: Any,
     evals: Mapping[str, Any],
     objective: Objective,
-    given: Mapping[str, Names | None],
+    given: Columns,
     earlier: Trained | None,
 ) -> Inputs:
-    """The inputs of a training on containers. `given` has the arguments of `train` that name columns."""
+    """The inputs of a training on containers."""
     inputs = _inputs_of[container]
     built = {"label": inputs.labels, "features": tuple(inputs.bins), "offset": inputs.offsets}
     built |= {"weight": tuple(filter(None, [inputs.weight])), "group": tuple(filter(None, [inputs.group]))}
-    for option, names in given.items():
+    for option, names in given._asdict().items():
         if names is not None and as_names(names) != built[option]:
             raise ArgumentError(
                 f"the container was built with {option}={list(built[option]) or None}, not {names!r}"

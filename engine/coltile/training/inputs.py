@@ -146,7 +146,7 @@ class Inputs:
         taken = {*as_names(label), weight, group, *offsets}
         names = default_features(schema, taken) if features is None else as_names(features)
         inputs = cls(Bins({name: schema.bins_of(name) for name in names}), as_names(label), weight, group, offsets)
-        inputs._check_targets(schema)
+        inputs.check_targets(schema)
         if not inputs.labels:
             raise ArgumentError("label must name a column")
         if not names:
@@ -165,12 +165,21 @@ class Inputs:
         """The columns that go into a container. Of the group, only the sizes do."""
         return tuple(dict.fromkeys([*self.bins, *(name for _, name in self.roles)]))
 
-    def _check_targets(self, schema: Schema) -> None:
+    @property
+    def taken(self) -> set[str | None]:
+        """The columns that are no features by default."""
+        return {self.group, *(name for _, name in self.roles)}
+
+    def refuse_as_features(self, names: Collection[str]) -> None:
+        for role, name in self.roles:
+            if name in names:
+                raise ArgumentError(f"the {role} {name!r} cannot also be a feature: leave it out of the features")
+
+    def check_targets(self, schema: Schema) -> None:
+        self.refuse_as_features(self.bins)
         if self.group is not None:
             bind(col(self.group), schema)
         for role, name in self.roles:
-            if name in self.bins:
-                raise ArgumentError(f"the {role} {name!r} cannot also be a feature: leave it out of the features")
             type = bind(col(name), schema).type
             if not (self.labels == (name,) and role == "label" and kind_of(type) in LABELS):
                 check_numbers(role, name, type)
@@ -179,7 +188,7 @@ class Inputs:
         """These columns of a Dataset. Raw features are binned, and codes of other bins are refused."""
         require_dataset(ds, what)
         schema = query_of(ds).schema
-        self._check_targets(schema)
+        self.check_targets(schema)
         check_raw(schema, self.bins, False, f"in {what}, {BIN_FIRST}")
         query = query_of(ds.bin(self.bins))
         plan = unbinned(query.plan, [name for _, name in self.roles])

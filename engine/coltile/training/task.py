@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.models.file import Trained
+from coltile.models.model import trained_by
 from coltile.training.classes import Objective, check_count, found_classes
 from coltile.training.inputs import Inputs
 from coltile.training.queries import refuse_split_queries
@@ -15,6 +16,7 @@ from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import comparable
 
 TRAINING_SET = "the training set"
+_CONTINUABLE = "must be a Model with the same features and bins"
 
 
 def evaluation_set(name: str) -> str:
@@ -109,9 +111,18 @@ def checked_outputs(inputs: Inputs, objective: Objective) -> int:
     return outputs
 
 
+def continued(option: str, trainer: str, model: object) -> Trained | None:
+    """The contents of the Model that an option names, if it is given."""
+    if (earlier := trained_by(trainer, model)) is None and model is not None:
+        raise ArgumentError(
+            f"{option} {_CONTINUABLE}, from this trainer: pass what train() or load_model() returned"
+        )
+    return earlier
+
+
 def check_continues(option: str, earlier: Trained | None, inputs: Inputs) -> Trained:
     """`earlier` is None for something that is no Model of the trainer."""
-    wanted = f"{option} must be a Model with the same features and bins"
+    wanted = f"{option} {_CONTINUABLE}"
     if earlier is None:
         raise ArgumentError(f"{wanted}, from this trainer: pass what train() or load_model() returned")
     if list(earlier.bins) != list(inputs.bins):

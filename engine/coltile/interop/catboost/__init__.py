@@ -7,7 +7,6 @@ from typing import Any
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.booster import (
-    booster_of,
     check_splits_on_codes,
 )
 from coltile.interop.catboost.container import (
@@ -16,21 +15,19 @@ from coltile.interop.catboost.container import (
     check_bins,
     footprint,
 )
-from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS, checked_params, objective_of, stops_early
-from coltile.interop.catboost.training import boost, trained_of
-from coltile.models.model import Model, opened, trained_by
+from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS
+from coltile.interop.catboost.training import CatBoost, trained_of
+from coltile.models.model import Model, opened
 from coltile.training.containers import (
     booster_inputs,
     build_container,
     fitting_its_outputs,
-    inputs_of,
-    shared_inputs,
 )
-from coltile.training.inputs import Evals, Inputs, Names, named_evals, watched_last
+from coltile.training.features import Columns
+from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.memory import check_fits_here
 from coltile.training.parameters import checked, refuse_unknown_arguments
 from coltile.training.survey import Rows
-from coltile.training.task import check_continues, prepare
 from coltile.types.bins import Bins
 
 __all__ = ["Model", "from_booster", "load", "pool", "train"]
@@ -64,7 +61,7 @@ def pool(
         check_fits_here(footprint(inputs.bins, 0), [rows])
         return build_pool(rows.reading(), inputs, quantize=ref is None, recorded=offsets)
 
-    return build_container(build, ds, label, weight, features, group, offset, classes, ref)
+    return build_container(build, ds, Columns(label, features, weight, group, offset), classes, ref)
 
 
 def from_booster(
@@ -91,36 +88,12 @@ def train(
     evals_result: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Model:
-    """Train in this process on `features`, by default all binned columns of a Dataset.
+    """Train in this process on `features`: by default the binned columns, or if there are none all but the keys.
 
-    `params` and `kwargs` are those of `catboost.train`. `evals` is a list of Datasets, or of (Dataset, name), that
-    are raw or have the same bins. Pools from `pool()` can take the place of all Datasets.
+    Raw features are binned first. `params` and `kwargs` are those of `catboost.train`. `evals` is a list of
+    Datasets, or of (Dataset, name), that are raw or have the same bins. Pools from `pool()` can take the place of
+    all Datasets.
     """
     checked(kwargs, RESERVED_ARGUMENTS)
     refuse_unknown_arguments(kwargs, cb.train, train, RESERVED_ARGUMENTS)
-    named = named_evals(evals)
-    inputs = inputs_of(ds) or Inputs.of(ds, label, weight, features=features, group=group, offset=offset)
-    params, earlier = checked_params(params, kwargs, inputs), None
-    if params.get("eval_fraction"):
-        if named:
-            raise ArgumentError("eval_fraction makes an evaluation set of its own: pass either it or evals")
-    elif stops_early(params, kwargs) or (named and params.get("use_best_model", True)):
-        named = watched_last(named, ds)
-    check_bins(inputs.bins)
-    if (model := kwargs.get("init_model")) is not None:
-        earlier = check_continues("init_model", trained_by("catboost", model), inputs)
-        if inputs.offsets:
-            raise ArgumentError("CatBoost cannot continue a model that has an offset: train it anew")
-        kwargs["init_model"] = booster_of(earlier.text)
-    if isinstance(ds, Dataset):
-        task = prepare(inputs, objective_of(params), ds, named, earlier)
-        check_fits_here(footprint(inputs.bins, task.outputs), task.sets)
-        inputs, ds = task.inputs, build_pool(task.train.reading(), task.inputs, quantize=earlier is None)
-        named = {name: build_pool(rows.reading(), inputs, quantize=False) for name, rows in task.evals.items()}
-    else:
-        given = {"label": label, "features": features, "weight": weight, "group": group, "offset": offset}
-        inputs = shared_inputs(ds, named, objective_of(params), given, earlier)
-    outcome = boost(params, kwargs, inputs, ds, named)
-    if evals_result is not None:
-        evals_result.update(outcome.history)
-    return Model(outcome.trained)
+    return CatBoost(params, kwargs).train(ds, Columns(label, features, weight, group, offset), evals, evals_result)

@@ -34,7 +34,6 @@ _RESERVED = (
 _MAIN_NAMES = {"objective": "loss_function"} | dict.fromkeys(
     ("n_estimators", "num_boost_round", "num_trees"), "iterations"
 )
-_STOPPING = ("best_model_min_trees", "early_stopping_rounds", "od_pval", "od_type", "od_wait", "use_best_model")
 RESERVED_ARGUMENTS = (Reserved("eval_set", "pass evals=[(ds, name)]"), Reserved("pool dtrain", "pass it as ds"))
 
 
@@ -86,11 +85,6 @@ def _idle(params: Mapping[str, Any]) -> list[Reserved]:
         only_for("scale_pos_weight", "Logloss", used),
         Reserved("model_shrink_mode", "it needs a model_shrink_rate", unless="model_shrink_rate" in params),
     ]
-
-
-def stops_early(params: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    """Whether the parameters ask for an evaluation set to choose the model's last round."""
-    return any(params.get(name) or options.get(name) for name in _STOPPING)
 
 
 def weights_by_position(params: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:

@@ -1,12 +1,13 @@
-"""Boost on Pools, and read what came of it."""
+"""CatBoost behind `train`: build Pools, boost on them, and read what came of it."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, Self
 
 from coltile.errors import ArgumentError
-from coltile.interop.catboost.booster import text_of
-from coltile.interop.catboost.container import cb, given_borders
+from coltile.interop.catboost.booster import booster_of, text_of
+from coltile.interop.catboost.container import build_pool, cb, check_bins, footprint, given_borders
 from coltile.interop.catboost.metrics import (
     eval_metric_of,
     loss_of,
@@ -15,34 +16,69 @@ from coltile.interop.catboost.metrics import (
     with_option,
     without_option,
 )
-from coltile.interop.catboost.parameters import objective_of, weights_by_position
+from coltile.interop.catboost.parameters import checked_params, objective_of, weights_by_position
 from coltile.models.file import Trained
 from coltile.models.names import without_offsets
+from coltile.training.classes import Objective
 from coltile.training.inputs import Inputs
-from coltile.training.task import Outcome, evaluation_set
+from coltile.training.memory import check_fits_here
+from coltile.training.task import Outcome, Task, evaluation_set
+from coltile.training.trainer import Trainer
+
+_STOPPING = ("best_model_min_trees", "early_stopping_rounds", "od_pval", "od_type", "od_wait", "use_best_model")
 
 
-def boost(
-    params: Mapping[str, Any], options: Mapping[str, Any], inputs: Inputs, pool: Any, evals: Mapping[str, Any]
-) -> Outcome:
-    for name, each in evals.items():
-        if each.is_quantized() and each is not pool:
-            raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
-    if options.get("init_model") is not None and pool.is_quantized() and pool.get_cat_feature_indices():
-        raise ArgumentError("init_model has to score the rows' categories, which a pool has lost: pass the Dataset")
-    if pool.coltile_weighs_rows and (loss := objective_of(params).name).startswith(("YetiRank", "PairLogit")):
-        raise ArgumentError(f"{loss} weighs whole queries: give all rows of one {inputs.group!r} the same weight")
-    params = weights_by_position(params, inputs)
-    names = ["validation"] if params.get("eval_fraction") else list(evals)
-    if (option := weighting(params, inputs.weight is not None) if names else None) is not None:
-        params["eval_metric"] = with_option(eval_metric_of(params), option)
-    with given_borders(pool) as borders:
-        booster = cb.train(pool, {**params, **borders}, eval_set=list(evals.values()) or None, **options)
-    histories = [
-        without_option(each, option, loss_of(params)) for each in _of_evaluation_sets(booster.get_evals_result())
-    ]
-    history = dict(zip(names, histories, strict=True))
-    return Outcome(trained_of(booster, inputs, options), history)
+class CatBoost(Trainer):
+    NAME = "catboost"
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.params)
+
+    def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
+        params = checked_params(self.params, self.options, inputs)
+        if params.get("eval_fraction") and evals:
+            raise ArgumentError("eval_fraction makes an evaluation set of its own: pass either it or evals")
+        check_bins(inputs.bins)
+        if self.earlier is not None and inputs.offsets:
+            raise ArgumentError("CatBoost cannot continue a model that has an offset: train it anew")
+        start = {} if self.earlier is None else {"init_model": booster_of(self.earlier.text)}
+        return replace(self, params=params, options={**self.options, **start})
+
+    def stops_early(self, evals: Collection[str]) -> bool:
+        is_asked = any(self.params.get(name) or self.options.get(name) for name in _STOPPING)
+        by_default = bool(evals and self.params.get("use_best_model", True))
+        return (is_asked or by_default) and not self.params.get("eval_fraction")
+
+    def run(self, task: Task) -> Outcome:
+        check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
+        train, evals = task.readings()
+        pool = build_pool(train, task.inputs, quantize=self.earlier is None)
+        held_out = {name: build_pool(each, task.inputs, quantize=False) for name, each in evals.items()}
+        return self.run_on(task.inputs, pool, held_out)
+
+    def run_on(self, inputs: Inputs, pool: Any, evals: Mapping[str, Any]) -> Outcome:
+        for name, each in evals.items():
+            if each.is_quantized() and each is not pool:
+                raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
+        if self.earlier is not None and pool.is_quantized() and pool.get_cat_feature_indices():
+            raise ArgumentError("init_model has to score the categories, which a pool has lost: pass the Dataset")
+        if pool.coltile_weighs_rows and (loss := self.objective.name).startswith(("YetiRank", "PairLogit")):
+            raise ArgumentError(
+                f"{loss} weighs whole queries: give all rows of one {inputs.group!r} the same weight"
+            )
+        params = weights_by_position(self.params, inputs)
+        names = ["validation"] if params.get("eval_fraction") else list(evals)
+        if (option := weighting(params, inputs.weight is not None) if names else None) is not None:
+            params["eval_metric"] = with_option(eval_metric_of(params), option)
+        with given_borders(pool) as borders:
+            booster = cb.train(pool, {**params, **borders}, eval_set=list(evals.values()) or None, **self.options)
+        histories = [
+            without_option(each, option, loss_of(params))
+            for each in _of_evaluation_sets(booster.get_evals_result())
+        ]
+        history = dict(zip(names, histories, strict=True))
+        return Outcome(trained_of(booster, inputs, self.options), history)
 
 
 def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:

@@ -17,17 +17,21 @@ from coltile.interop.lightgbm.container import footprint
 from coltile.interop.lightgbm.network import Network, joined_network
 from coltile.interop.lightgbm.parameters import setting
 from coltile.interop.lightgbm.start import common_start, with_bias
-from coltile.interop.lightgbm.training import Training
+from coltile.interop.lightgbm.training import LightGBM
+from coltile.training.inputs import Inputs
 from coltile.training.shares import Share, share_out
 from coltile.training.task import Outcome, Task
 
 
-def train_on_cluster(client: Client, workers: Sequence[str], training: Training, task: Task) -> Outcome:
+def train_on_cluster(client: Client, workers: Sequence[str], training: LightGBM, task: Task) -> Outcome:
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
     dealt = share_out(client, task, workers, footprint(task.inputs.bins, task.outputs), whole_evals=True)
     members, token = {}, secrets.token_bytes(16)
-    for rank, (worker, (shares, inputs)) in enumerate(dealt.items()):
-        members[worker] = partial(_train, training, shares, list(task.evals), (rank, len(dealt), token)), inputs
+    for rank, (worker, (shares, held)) in enumerate(dealt.items()):
+        members[worker] = (
+            partial(_train, training, task.inputs, shares, list(task.evals), (rank, len(dealt), token)),
+            held,
+        )
     outcome: Outcome = next(filter(None, run_gang(client, "lightgbm", members, LostPeerError)))
     for callback in training.options.get("callbacks") or ():
         # `record_evaluation` has filled a copy of the caller's dict.
@@ -60,17 +64,18 @@ class _Pulse:
 
 
 def _train(
-    training: Training,
+    training: LightGBM,
+    inputs: Inputs,
     shares: Sequence[Share],
     names: Sequence[str],
     place: tuple[int, int, bytes],
     meet: Meet,
-    inputs: Sequence[Sequence[Any]],
+    held: Sequence[Sequence[Any]],
 ) -> Outcome | None:
     """`place` is this worker's rank, the number of workers and their token."""
-    train, *evals = (share.reading(own) for share, own in zip(shares, inputs, strict=True))
+    train, *evals = (share.reading(own) for share, own in zip(shares, held, strict=True))
     # Before joining, since LightGBM would share out the rows of a file once more.
-    train_set, valid_sets = training.build(train, dict(zip(names, evals, strict=True)))
+    train_set, valid_sets = training.build(inputs, train, dict(zip(names, evals, strict=True)))
     with joined_mesh(*place, meet) as mesh, joined_network(mesh) as network:
         pulses = [_Pulse(mesh, network, before) for before in (True, False)]
         options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), *pulses]}
@@ -79,7 +84,7 @@ def _train(
             for built in (train_set, *valid_sets.values()):
                 built.set_init_score(np.full(built.num_data(), start))
         try:
-            trained, history = training.boost(train_set, valid_sets)
+            trained, history = training.boost(inputs, train_set, valid_sets)
         except _Outvoted:
             return None
         network.check()

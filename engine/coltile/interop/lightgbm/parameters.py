@@ -14,7 +14,7 @@ from coltile.training.parameters import FeatureOptions, Reserved, checked, only_
 from coltile.types.bins import Bins
 
 RESERVED_ARGUMENTS = (
-    Reserved("early_stopping_rounds", "LightGBM takes it in params"),
+    Reserved("early_stopping_rounds categorical_feature", "LightGBM takes it in params"),
     Reserved("valid_sets valid_names", "pass evals=[(ds, name)]"),
 )
 _IDLE = ("importance_type", "silent")
@@ -125,11 +125,6 @@ def refuse_idle(params: Mapping[str, Any], inputs: Inputs) -> None:
         ),
     ]
     checked(params, rules, _main_names())
-
-
-def stops_early(params: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    patience = [getattr(callback, "stopping_rounds", 0) for callback in options.get("callbacks") or ()]
-    return max(int(setting(params, "early_stopping_round", 0)), *patience, 0) > 0
 
 
 def objective_of(params: Mapping[str, Any]) -> Objective:

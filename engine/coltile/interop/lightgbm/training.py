@@ -1,44 +1,99 @@
-"""One process's part in a LightGBM training: build its Datasets and boost."""
+"""LightGBM behind `train`: build its Datasets and boost, here or as one of the workers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.cluster.surroundings import current_client
+from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError
-from coltile.interop.lightgbm.container import Start, build_dataset, lgb
-from coltile.interop.lightgbm.parameters import objective_of, setting
+from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
+from coltile.interop.lightgbm.parameters import (
+    boosting_of,
+    checked_params,
+    hindrance,
+    objective_of,
+    on_workers,
+    refuse_idle,
+    setting,
+)
 from coltile.models.file import Trained
 from coltile.models.formats.lightgbm import Text
+from coltile.models.model import Model
 from coltile.models.names import without_offsets
+from coltile.table.column_store import ColumnStore
+from coltile.training.classes import Objective
 from coltile.training.inputs import Inputs
+from coltile.training.memory import check_fits_here
 from coltile.training.survey import Reading
-from coltile.training.task import Outcome
+from coltile.training.task import Outcome, Task
+from coltile.training.trainer import Trainer, training_workers
 
 
 @dataclass(frozen=True)
-class Training:
-    inputs: Inputs
-    params: Mapping[str, Any]
-    options: Mapping[str, Any]
-    """Keyword arguments of `lightgbm.train`."""
-    earlier: Trained | None = None
-    """The model to continue. LightGBM would need raw rows for that, so it is given `start` instead."""
-    start: Start | None = None
+class LightGBM(Trainer):
+    NAME = "lightgbm"
+    open_ports: bool
 
-    def build(self, train: Reading, evals: Mapping[str, Reading]) -> tuple[Any, dict[str, Any]]:
-        built = build_dataset(train, self.inputs, self.start)
-        return built, {name: build_dataset(each, self.inputs, self.start) for name, each in evals.items()}
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.params)
 
-    def boost(self, train_set: Any, evals: Mapping[str, Any]) -> Outcome:
-        params, history, classes = dict(self.params), dict[str, Any](), self.inputs.classes
+    def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
+        params = checked_params(self.params, self.options, inputs.bins)
+        refuse_idle(params, inputs)
+        if evals and self.stops_early(evals) and boosting_of(params) == "dart":
+            raise ArgumentError("LightGBM's dart has no early stopping: choose the number of rounds yourself")
+        if self.earlier is not None and "average_output" in Text.of(self.earlier.text).header:
+            raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
+        if boosting_of(params) == "rf" and (inputs.offsets or self.earlier):
+            raise ArgumentError(
+                "a random forest averages its trees, so it can have neither an offset nor an init_model"
+            )
+        return replace(self, params=params)
+
+    def stops_early(self, evals: Collection[str]) -> bool:
+        patience = [getattr(callback, "stopping_rounds", 0) for callback in self.options.get("callbacks") or ()]
+        return max(int(setting(self.params, "early_stopping_round", 0)), *patience, 0) > 0
+
+    def run(self, task: Task) -> Outcome:
+        client: Any = current_client() if on_workers(self.params) else None
+        if workers := training_workers(client, "LightGBM", hindrance(self.params), self.open_ports):
+            from coltile.interop.lightgbm.cluster import train_on_cluster
+
+            return train_on_cluster(client, workers, self, task)
+        check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
+        return self.boost(task.inputs, *self.build(task.inputs, *task.readings()))
+
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+        if self.earlier is not None:
+            raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
+        return self.boost(inputs, container, evals)
+
+    def build(self, inputs: Inputs, train: Reading, evals: Mapping[str, Reading]) -> tuple[Any, dict[str, Any]]:
+        """LightGBM would need raw rows to continue a model, so it is given that model's margins to start from."""
+        start = None if self.earlier is None else partial(_margins, Model(self.earlier))
+        built = build_dataset(train, inputs, start)
+        return built, {name: build_dataset(each, inputs, start) for name, each in evals.items()}
+
+    def boost(self, inputs: Inputs, train_set: Any, evals: Mapping[str, Any]) -> Outcome:
+        params, history, classes = dict(self.params), dict[str, Any](), inputs.classes
         if classes is not None and objective_of(params).kind == "multiclass" and not setting(params, "num_class"):
             params["num_class"] = len(classes.points)
         options = {**self.options, "valid_sets": list(evals.values()), "valid_names": list(evals)}
         ours = [lgb.record_evaluation(history), *map(_WatchOnly, list(evals)[-1:])]
         options |= {"callbacks": [*(options.get("callbacks") or ()), *ours], "keep_training_booster": True}
         booster = lgb.train(params, train_set, **options)
-        trained = trained_of(booster, self.inputs, booster.current_iteration())
+        trained = trained_of(booster, inputs, booster.current_iteration())
         return Outcome(trained if self.earlier is None else _after(self.earlier, trained), history)
+
+
+def _margins(model: Model, batch: Batch) -> NDArray[np.float64]:
+    return np.asarray(model.predict(ColumnStore(batch), margin=True), np.float64)
 
 
 @dataclass(eq=False)

@@ -16,9 +16,9 @@ from coltile.cluster.gangs import Meet, host_of, run_gang
 from coltile.cluster.tasks import stop_if_cancelled
 from coltile.devices import backend_for
 from coltile.errors import ClusterError
-from coltile.interop.xgboost.matrix import xgb
+from coltile.interop.xgboost.matrix import Recipe, xgb
 from coltile.interop.xgboost.parameters import needs_whole_evals
-from coltile.interop.xgboost.training import Training
+from coltile.interop.xgboost.training import XGBoost
 from coltile.training.shares import Share, share_out
 from coltile.training.task import Outcome, Task
 
@@ -27,15 +27,15 @@ _trackers: dict[str, Any] = {}
 
 
 def train_on_cluster(
-    client: Client, workers: Sequence[str], training: Training, task: Task, tracker_host: str | None
+    client: Client, workers: Sequence[str], training: XGBoost, recipe: Recipe, task: Task
 ) -> Outcome:
     whole_evals = needs_whole_evals(training.params, training.options, task.inputs)
-    dealt = share_out(client, task, workers, training.recipe.footprint(task.outputs), whole_evals)
-    with _tracker(client, tracker_host, len(dealt)) as address:
+    dealt = share_out(client, task, workers, recipe.footprint(task.outputs), whole_evals)
+    with _tracker(client, training.tracker_host, len(dealt)) as address:
         members = {}
         for rank, (worker, (shares, inputs)) in enumerate(dealt.items()):
             group = None if address is None else {**address, "dmlc_task_id": f"{rank:06d}"}
-            members[worker] = partial(_train, training, shares, list(task.evals), group, rank == 0), inputs
+            members[worker] = partial(_train, training, recipe, shares, list(task.evals), group, rank == 0), inputs
         outcome: Outcome = run_gang(client, "xgboost", members, xgb.core.XGBoostError)[0]
         return outcome
 
@@ -49,7 +49,8 @@ class _Pulse(xgb.callback.TrainingCallback):  # type: ignore[misc]
 
 
 def _train(
-    training: Training,
+    training: XGBoost,
+    recipe: Recipe,
     shares: Sequence[Share],
     names: Sequence[str],
     group: Mapping[str, Any] | None,
@@ -62,14 +63,16 @@ def _train(
     # Nothing can free a thread that waits in XGBoost for a peer that never comes, so the wait is here.
     meet(None)
     options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), _Pulse()]}
-    recipe = replace(training.recipe, threads=training.recipe.threads or get_worker().state.nthreads)
+    recipe = replace(recipe, threads=recipe.threads or get_worker().state.nthreads)
     # Joining comes before reading: from then on, a failure closes this worker's connections and stops the others.
     with (
         _allowed_threads(recipe.threads),
         nullcontext() if group is None else xgb.collective.CommunicatorContext(**group),
     ):
         train, *evals = (share.reading(own) for share, own in zip(shares, inputs, strict=True))
-        outcome = replace(training, recipe=recipe, options=options).run(train, dict(zip(names, evals, strict=True)))
+        outcome = replace(training, options=options).build_and_boost(
+            recipe, train, dict(zip(names, evals, strict=True))
+        )
     return outcome if reports else None
 
 

@@ -1,38 +1,95 @@
-"""One process's part in an XGBoost training: build its matrices and boost."""
+"""XGBoost behind `train`: build its matrices and boost, here or as one of the workers."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from coltile.devices import backend_for
+from coltile.cluster.surroundings import current_client
+from coltile.dataset import query_of
+from coltile.devices import backend_for, has_gpu
 from coltile.errors import ArgumentError
-from coltile.interop.xgboost.matrix import Recipe, xgb, xgboost_device
-from coltile.interop.xgboost.parameters import drops_trees, metrics_of, objective_of
+from coltile.interop.xgboost.booster import booster_of
+from coltile.interop.xgboost.matrix import RELEASE, Recipe, xgb, xgboost_device
+from coltile.interop.xgboost.parameters import (
+    check_eval_names,
+    check_metrics,
+    checked_params,
+    drops_trees,
+    hindrance,
+    metrics_of,
+    objective_of,
+    refuse_idle,
+)
 from coltile.models.file import Trained
 from coltile.models.formats.xgboost import tree_weights
 from coltile.models.names import without_offsets
+from coltile.training.classes import Objective
 from coltile.training.inputs import Inputs
+from coltile.training.memory import check_fits_here
 from coltile.training.survey import Reading
-from coltile.training.task import Outcome
+from coltile.training.task import Outcome, Task
+from coltile.training.trainer import Trainer, training_workers
 
 _RISING = ("ams", "interval-regression-accuracy")
 """Metrics of which more is better, and which XGBoost's early stopping takes for losses."""
 
 
 @dataclass(frozen=True)
-class Training:
-    recipe: Recipe
-    params: Mapping[str, Any]
-    options: Mapping[str, Any]
-    """Keyword arguments of `xgboost.train`."""
+class XGBoost(Trainer):
+    NAME = "xgboost"
+    CONTINUES = "xgb_model"
+    cache: str | None
+    open_ports: bool
+    tracker_host: str | None
 
-    def run(self, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
-        matrix = self.recipe.build(train)
-        return self.boost(matrix, {name: self.recipe.build(each, matrix) for name, each in evals.items()})
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.params)
 
-    def boost(self, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
-        recipe, history = self.recipe, dict[str, Any]()
+    def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
+        params = checked_params(self.params, inputs.bins)
+        check_eval_names(evals)
+        if evals:
+            check_metrics(params)
+        start = {} if self.earlier is None else {"xgb_model": _continued(self.earlier.text, params)}
+        return replace(self, params=params, options={**self.options, **start})
+
+    def stops_early(self, evals: Collection[str]) -> bool:
+        stoppers = (isinstance(each, xgb.callback.EarlyStopping) for each in self.options.get("callbacks") or ())
+        return any(stoppers) or bool(self.options.get("early_stopping_rounds"))
+
+    def run(self, task: Task) -> Outcome:
+        device = (
+            "cpu" if self.params.get("device") == "cpu" else query_of(task.train.ds).runner(()).resources.device
+        )
+        recipe, client = self._recipe(task.inputs, device), current_client()
+        obstacle = hindrance(self.params, task.inputs)
+        if workers := training_workers(client, "XGBoost", obstacle, self.open_ports, listens_everywhere=True):
+            from coltile.interop.xgboost.cluster import train_on_cluster
+
+            return train_on_cluster(client, workers, self, recipe, task)
+        if client is not None and not has_gpu(device):
+            recipe = replace(recipe, device="cpu")
+        check_fits_here(recipe.footprint(task.outputs), task.sets)
+        return self.build_and_boost(recipe, *task.readings())
+
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+        if self.cache is not None:
+            raise ArgumentError("external_memory cannot change a matrix that is built: pass it to dmatrix()")
+        return self._boost(self._recipe(inputs, container._coltile_device), container, evals)
+
+    def _recipe(self, inputs: Inputs, device: str) -> Recipe:
+        """Only once the classes are known can it be told which parameters would do nothing."""
+        refuse_idle(self.params, self.options, inputs)
+        return Recipe(inputs, device, self.cache, self.params.get("nthread", self.params.get("n_jobs")))
+
+    def build_and_boost(self, recipe: Recipe, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
+        matrix = recipe.build(train)
+        return self._boost(recipe, matrix, {name: recipe.build(each, matrix) for name, each in evals.items()})
+
+    def _boost(self, recipe: Recipe, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
+        history = dict[str, Any]()
         params = {"device": xgboost_device(backend_for(recipe.device)), **self.params}
         if recipe.threads is not None:
             params.setdefault("nthread", recipe.threads)
@@ -49,6 +106,17 @@ class Training:
         named = [(each, name) for name, each in evals.items()]
         booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
         return Outcome(trained_of(keeper.best_of(booster), recipe.inputs, history), history)
+
+
+def _continued(text: str, params: Mapping[str, Any]) -> Any:
+    booster = booster_of(text)
+    booster.set_attr(best_iteration=None, best_score=None)
+    kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
+    if params.get("booster", kind) != kind and RELEASE < (3, 3):
+        raise ArgumentError(
+            f"xgb_model has booster={kind!r}, and XGBoost cannot turn it into another: keep to that"
+        )
+    return booster
 
 
 class _BestKeeper(xgb.callback.TrainingCallback):  # type: ignore[misc]

@@ -1,0 +1,115 @@
+"""Choose the features of a training, and fit bins for those that are raw."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from coltile.dataset import Dataset, query_of
+from coltile.errors import ArgumentError, warn
+from coltile.jobs.bins.keys import find_keys
+from coltile.models.file import Trained
+from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
+from coltile.training.parameters import checked, refuse_unknown
+from coltile.types.bins import Bins
+from coltile.types.schema import as_names
+from coltile.types.text import listed
+
+_OF_BINS = {
+    "max_bin": "max_bin max_bins",
+    "categorical_feature": "categorical_feature categorical_features categorical_column cat_feature cat_features "
+    "cat_column",
+}
+_MAIN_NAMES = {alias: name for name, aliases in _OF_BINS.items() for alias in aliases.split()}
+"""The parameters that go to `fit_bins`, as LightGBM and CatBoost spell them."""
+
+
+class Columns(NamedTuple):
+    """The arguments of `train` that name columns."""
+
+    label: Names
+    features: Names | None = None
+    weight: str | None = None
+    group: str | None = None
+    offset: Names | None = None
+
+    def with_bins(self, bins: Bins) -> Inputs:
+        refuse_values(label=self.label, weight=self.weight, group=self.group, offset=self.offset)
+        if not (labels := as_names(self.label)):
+            raise ArgumentError("label must name a column")
+        return Inputs(bins, labels, self.weight, self.group, () if self.offset is None else as_names(self.offset))
+
+
+def chosen_inputs(
+    ds: Dataset, columns: Columns, params: Mapping[str, Any], earlier: Trained | None = None
+) -> tuple[Inputs, dict[str, Any]]:
+    """The inputs of a training, and the parameters that are left for its trainer.
+
+    Raw features get the bins of `earlier`, a model to continue, or else are fitted here, in a job. Without raw
+    features the parameters of bins stay, for the trainer to refuse.
+    """
+    require_dataset(ds, "the data")
+    params, schema, roles = checked(params, (), _MAIN_NAMES), query_of(ds).schema, columns.with_bins(Bins({}))
+    of_bins = {_MAIN_NAMES[name]: value for name, value in params.items() if name in _MAIN_NAMES}
+    categorical = _categorical(of_bins.get("categorical_feature", ()), columns.features)
+    names: Sequence[str] = () if columns.features is None else as_names(columns.features)
+    roles.refuse_as_features(names)
+    roles.check_targets(schema)
+    if columns.features is None:
+        names = _by_default(ds, roles, categorical, earlier)
+    elif not names:
+        raise ArgumentError("features is empty: name some columns, or leave it out")
+    if all(name in schema.bins for name in names):
+        return replace(roles, bins=Bins({name: schema.bins[name] for name in names})), params
+    refuse_unknown(categorical, names, "feature of the model, but categorical_feature names it")
+    known = {**(earlier.bins if earlier else {}), **schema.bins}
+    if numeric := [name for name in categorical if name in known and not known[name].categorical]:
+        raise ArgumentError(
+            f"categorical_feature names {numeric[0]!r}, which has the bins of a number: take it out"
+        )
+    if raw := [name for name in names if name not in known]:
+        limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
+        known |= ds.fit_bins(raw, categorical=[name for name in categorical if name in raw], **limit)
+    others = {name: value for name, value in params.items() if name not in _MAIN_NAMES}
+    return replace(roles, bins=Bins({name: known[name] for name in names})), others
+
+
+def binned_inputs(ds: Dataset, columns: Columns) -> Inputs:
+    """For a container, whose user has to hold the bins."""
+    schema, roles = query_of(ds).schema, columns.with_bins(Bins({}))
+    names = default_features(schema, roles.taken) if columns.features is None else as_names(columns.features)
+    if not names:
+        cause = "no column is binned" if columns.features is None else "features is empty"
+        raise ArgumentError(f"{cause}, so there is no feature: pass ds.bin(ds.fit_bins(features))")
+    return replace(roles, bins=Bins({name: schema.bins_of(name) for name in names}))
+
+
+def _by_default(ds: Dataset, roles: Inputs, categorical: Sequence[str], earlier: Trained | None) -> Sequence[str]:
+    """The binned columns if there are any, and else all but the keys. Neither has another role."""
+    schema = query_of(ds).schema
+    if binned := default_features(schema, roles.taken):
+        return binned
+    if earlier is not None:
+        return list(earlier.bins)
+    others = [name for name in schema.types if name not in roles.taken]
+    keys = find_keys(query_of(ds).runner([name for name in others if name not in categorical]))
+    if len(keys) == len(others):
+        cause = f"the other columns are keys ({listed(keys)})" if keys else "there is no other column"
+        raise ArgumentError(f"there is no feature to learn the label from, as {cause}: name some as features=")
+    if keys:
+        warn(f"passed over as keys: {listed(keys, 20)}; features= trains on such a column all the same")
+    return [name for name in others if name not in keys]
+
+
+def _categorical(given: Any, features: Names | None) -> list[str]:
+    """The names in `categorical_feature`. Positions count among `features`."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = () if given == "auto" else [given]
+    names = []
+    for each in given:
+        if isinstance(each, Integral) and features is not None and 0 <= int(each) < len(as_names(features)):
+            each = as_names(features)[int(each)]
+        if not isinstance(each, str):
+            raise ArgumentError(f"categorical_feature takes names, or positions in features=, and not {each!r}")
+        names.append(each)
+    return names
