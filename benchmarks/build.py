@@ -19,9 +19,8 @@ OUR_MODULES = [
     "readers",
     "io.parquet.pages.making",
     "io.parquet.pages.sketching",
-    "columns.encoding.bundling",
-    "binning.search.simd",
-    "columns.subrow.simd",
+    "binning.search.kernels",
+    "columns.subrow.kernels",
 ]
 OUR_IMPORTS = [f"coltile.{name}" for name in OUR_MODULES]
 PEER_IMPORTS = ["pandas", "pyarrow.dataset", "pyarrow.parquet"]

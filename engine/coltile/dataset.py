@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from coltile.binning.histograms.histogram import Histogram, histogram_inputs
+from coltile.binning.histograms.histogram import Histogram
 from coltile.cluster import collections
 from coltile.cluster.explaining import explain
 from coltile.cluster.query import Query
@@ -44,7 +44,7 @@ from coltile.plan.sources.store import StoreSource
 from coltile.plan.splits import choosing
 from coltile.plan.tables import arrow_plan
 from coltile.plan.values import for_export, unbinned
-from coltile.table.column_store import ColumnStore
+from coltile.table.column_store import ColumnStore, histogram_inputs
 from coltile.table.export import Export
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary

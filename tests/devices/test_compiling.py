@@ -14,7 +14,7 @@ import tileplan
 from coltile.binning.histograms import counting
 from coltile.binning.histograms import kernels as histogram
 from coltile.binning.histograms.counting import count_codes
-from coltile.devices import backend_for, internals, jit
+from coltile.devices import backend_for, jit
 from coltile.errors import ColtileWarning
 from tests.data import release1
 from tests.support.kernels import python
@@ -58,13 +58,20 @@ def test_compiling_leaves_the_garbage_collector_as_it_was(enabled):
         gc.enable()
 
 
-def test_a_kernel_is_called_through_its_dispatcher_where_that_gives_no_entry():
-    assert internals.entry_of(abs, ())(-3) == 3
+SMALL_TABLE = """
+import sys, numpy as np, pyarrow as pa, coltile as ct
+rows = np.arange(20_000)
+table = pa.table({"x": rows / 7, "rare": rows * (rows % 9 == 0), "flag": rows % 9 == 1, "text": rows.astype(str)})
+ds = ct.from_arrow(table, device="cpu")
+ds.head(), ds.describe()
+store = ds.bin(ds.fit_bins(["x", "rare", "flag"], sample_rows=1000)).save(sys.argv[1])
+store.sample(0.5).collect().take([5, 3]).histogram()
+print("numba" in sys.modules)
+"""
 
 
-def test_opening_the_backend_does_not_import_numba():
-    code = "import sys, coltile.devices as k; k.backend_for('cpu'); print('numba' in sys.modules)"
-    assert python("-c", code) == "False"
+def test_a_small_table_needs_no_kernel(tmp_path):
+    assert python("-c", SMALL_TABLE, str(tmp_path / "store"), COLTILE_KERNELS="auto") == "False"
 
 
 @pytest.mark.slow
@@ -188,10 +195,6 @@ load = Cache._load_overload
 del Cache._load_overload
 Cache.load_overload = lambda self, signature, context: context.refresh() or load(self, signature, context)
 """,
-    "library": """
-from numba.core.codegen import CPUCodeLibrary
-del CPUCodeLibrary.get_defined_functions
-""",
 }
 
 
@@ -199,13 +202,6 @@ del CPUCodeLibrary.get_defined_functions
 @pytest.mark.parametrize("change", CHANGES)
 def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
     assert [cache_traffic(tmp_path, CHANGES[change] + SMALL_JOB) for _ in range(2)] == [(1, 0), (0, 1)]
-
-
-@pytest.mark.slow
-def test_a_kernel_is_cached_without_its_bitcode(tmp_path, filled_cache):
-    cache_traffic(tmp_path, CHANGES["library"] + SMALL_JOB)
-    (lean,), (whole,) = (folder.rglob("*.nbc") for folder in (filled_cache, tmp_path))
-    assert lean.stat().st_size < 0.9 * whole.stat().st_size
 
 
 NO_TARGET = """

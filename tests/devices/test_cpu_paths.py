@@ -12,7 +12,7 @@ from coltile.binning.histograms.counting import count_codes
 from coltile.binning.search import BinJob, Search, bin_columns, tree
 from coltile.binning.search import kernels as binning
 from coltile.columns.layout import pack, relayout
-from coltile.columns.subrow import gather_arrays, scattered
+from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for, vectors
 from coltile.expr.rolling import reduce_windows
 from coltile.models.forest.links import apply
@@ -50,22 +50,21 @@ def rng():
 
 PRINT_PATHS = """
 from coltile.binning.search import tree
-from coltile.columns.subrow import squeeze
-print(tree.HAS_PERMUTE, squeeze.COMPRESS_BYTES)
+print(tree.HAS_PERMUTE)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "features", "paths", "tests"),
-    [("generic", [], "False 0", "test"), ("haswell", ["avx2", "bmi2"], "False 8", "(gather or bin)")],
-    ids=["portable", "pext"],
+    ("name", "features", "tests"),
+    [("generic", [], "test"), ("haswell", ["avx2", "bmi2"], "bin")],
+    ids=["portable", "avx2"],
 )
-def test_kernels_with_fewer_instructions(name, features, paths, tests):
+def test_kernels_with_fewer_instructions(name, features, tests):
     if not vectors.FEATURES.issuperset(features):
         pytest.skip(f"this CPU lacks one of {features}")
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{flag}" for flag in features)}
-    assert python("-c", PRINT_PATHS, **target) == paths
+    assert python("-c", PRINT_PATHS, **target) == "False"
     chosen = [
         "-k",
         f"{tests} and not (plain or shim or gpu)",
@@ -142,16 +141,10 @@ def check_gather(cpu, sources, rows):
         np.testing.assert_array_equal(out.read(), source[rows])
 
 
-@pytest.mark.parametrize(
-    ("source_rows", "count", "method"),
-    [(50_001, 30_001, "_fetch_woven"), (50_001, 5001, "fetch"), (1_100_001, 600_001, "_fetch_staged")],
-)
-def test_gather_scattered_rows(monkeypatch, rng, source_rows, count, method):
-    calls, original = [], getattr(scattered, method)
-    monkeypatch.setattr(scattered, method, lambda *args, **hints: calls.append(original(*args, **hints)))
+def test_gather_scattered_rows(cpu, rng):
+    source_rows, count = 50_001, 40_001
     sources = [random_bits(rng, source_rows, dtype) for dtype in ["uint8"] * 9 + ["uint16"] * 4 + ["int64"]]
-    check_gather(backend_for("cpu"), sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
-    assert calls
+    check_gather(cpu, sources, np.r_[source_rows - 1, 0, rng.integers(0, source_rows, count)])
 
 
 @pytest.mark.parametrize("share", [0.04, 0.3, 1])

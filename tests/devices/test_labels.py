@@ -2,19 +2,23 @@
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from coltile.binning.search.labels import LabelSet, taken
+from coltile.devices import forms
 
 # A small alphabet makes strings that differ only in their length or their last byte.
 LABELS = st.lists(st.lists(st.sampled_from(b"\0a"), max_size=18).map(bytes), max_size=40)
 
 
-@given(st.lists(LABELS, max_size=4), LABELS)
-def test_labels_are_numbered_as_they_come(arrays, asked):
+@pytest.mark.parametrize("plain_arrays", [0, 2, 5])
+@given(arrays=st.lists(LABELS, max_size=4), asked=LABELS)
+def test_labels_are_numbered_as_they_come(monkeypatch, plain_arrays, arrays, asked):
     known, numbers = LabelSet(pa.large_binary(), expected=1), {}
-    for labels in arrays:
+    for place, labels in enumerate(arrays):
+        monkeypatch.setenv(forms.SETTING, "plain" if place < plain_arrays else "compiled")
         added = known.add(pa.array([b"cut off", *labels], pa.large_binary())[1:])
         assert added.tolist() == [numbers.setdefault(label, len(numbers)) for label in labels]
     assert known.find(pa.array(asked, pa.large_binary())).tolist() == [numbers.get(label, -1) for label in asked]

@@ -1,5 +1,7 @@
 """The fitting sample: which rows it has, and that it takes one pass."""
 
+import itertools
+import warnings
 from unittest import mock
 
 import dask
@@ -10,15 +12,19 @@ import pytest
 
 import coltile as ct
 from coltile import col
+from coltile.devices import forms
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.ledger import pooled_counts
 from tests.support import fitting
 
 
-@pytest.fixture(params=["arrow", "parquet"])
-def dataset_of(request, tmp_path):
+@pytest.fixture(params=["arrow", "arrow without kernels", "parquet"])
+def dataset_of(request, tmp_path, monkeypatch):
+    if request.param == "arrow without kernels":
+        monkeypatch.setenv(forms.SETTING, "plain")
+
     def make(table, **options):
-        if request.param == "arrow":
+        if request.param != "parquet":
             return ct.from_arrow(table, **options)
         pq.write_table(
             table, tmp_path / "rows.parquet", row_group_size=max(table.num_rows // 3, 1), data_page_size=999
@@ -147,6 +153,24 @@ def test_repeats_of_a_few_rows_and_many_distinct_numbers_outgrow_the_first_buffe
     ds = ct.from_arrow(pa.table({"x": np.arange(1.0, 20_001)}), device=device, memory="4MiB")
     assert ds.fit_bins(max_bins=20_000, sample_rows=10)["x"].values.tolist() == list(range(1, 20_001))
     assert ds.slice(0, 200).sample(50, replace=True).fit_bins(max_bins=100)["x"].num_codes == 101
+
+
+@pytest.mark.parametrize("plain_choices", [1, 4, 9, 30, 10**9])
+def test_kernels_can_take_over_from_numpy_at_any_point_of_a_fit(monkeypatch, plain_choices):
+    random = np.random.default_rng(0)
+    numbers = random.choice([0, -0.0, np.nan, np.inf, 1.5, -2], 60_000)
+    columns = {
+        "few": pa.array(numbers.astype(np.float16), mask=random.random(60_000) < 0.1),
+        "many": np.where(numbers < 0, random.normal(size=60_000), numbers),
+        "rising": np.arange(60_000) // 300,
+        "flag": numbers > 0,
+        "text": random.zipf(1.5, 60_000).astype(str),
+    }
+    with warnings.catch_warnings(action="ignore"):
+        ds = ct.from_arrow(pa.table(columns), device="cpu", memory="4MiB")
+        expected, choices = ds.fit_bins(sample_rows=2_000, max_categories=20), itertools.count()
+        monkeypatch.setattr(forms.Kernels, "pay_off", lambda *_: next(choices) >= plain_choices)
+        assert ds.fit_bins(sample_rows=2_000, max_categories=20) == expected
 
 
 def test_a_fit_after_a_filter_takes_one_pass():

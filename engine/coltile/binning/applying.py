@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from coltile.binning.coercion import as_met, categories_as, points_as, rounding_type
 from coltile.binning.search import BinJob, Search, bin_columns
+from coltile.binning.search.labels import LabelSet
 from coltile.columns.arrow import decoded
 from coltile.columns.column import Column
 from coltile.devices import Array, Backend
@@ -38,9 +39,6 @@ class LabelCodes:
     """What finding a feature's labels needs, made once."""
 
     def __init__(self, feature: FeatureBins) -> None:
-        # It imports Numba.
-        from coltile.binning.search.labels import LabelSet
-
         points, codes = feature.spellings
         self.known = LabelSet(points.type, len(points))
         _, firsts = np.unique(self.known.add(points), return_index=True)

@@ -1,34 +1,17 @@
 """What loops over raw bytes need beside indexing. All of it obeys `NUMBA_BOUNDSCHECK`, unlike `jit.pointer`."""
 
-from array import array
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from coltile.devices import jit
+from coltile.devices.addresses import WORD_BYTES, record, word_table, words_of
 from coltile.devices.jit import ir, types
 
-WORD_BYTES = 8
+__all__ = ["WORD_BYTES", "record", "word_table", "words_of"]
+
 WORD_ITEMS = 64
 _WORD = ir.IntType(64)
-
-
-def record(*names: str, **nested: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype of a table that Python and the loops share. Its fields are int64, or records of them."""
-    return np.dtype([*((name, np.int64) for name in names), *nested.items()])
-
-
-def words_of(dtype: np.dtype[Any], first: str, last: str) -> slice:
-    """Where some neighbouring fields are, in a record that is seen as int64."""
-    assert dtype.fields is not None
-    return slice(dtype.fields[first][1] // WORD_BYTES, dtype.fields[last][1] // WORD_BYTES + 1)
-
-
-def word_table(words: Iterable[int]) -> "tuple[array[int], int]":
-    """A few records for one call, and their address. With cold caches, NumPy takes several times as long."""
-    table = array("q", words)
-    return table, table.buffer_info()[0]
 
 
 @jit.intrinsic

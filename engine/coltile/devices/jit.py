@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
@@ -22,23 +22,21 @@ from typing import Annotated, Any, TypeAlias
 import llvmlite
 import numba
 import numpy as np
-import pyarrow as pa
 from llvmlite import binding, ir
 from numba import extending, types
 from numpy.typing import NDArray
 
 from coltile.devices import internals
+from coltile.devices.addresses import UNSIGNED, address, addresses, contiguous, unsigned
 from coltile.devices.forms import CompileError
 from coltile.version import __version__
 
-__all__ = ["ir", "types"]
+__all__ = ["UNSIGNED", "address", "addresses", "ir", "types", "unsigned"]
 
 Loop: TypeAlias = Callable[..., Any]
 Input: TypeAlias = Annotated[NDArray[Any], "read"]
 """A contiguous array that a `loop` only reads, so that it may be read-only."""
 Output: TypeAlias = Annotated[NDArray[Any], "written"]
-
-UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _SUBROUTINE_OPTIONS = _OPTIONS | internals.subroutine_options()
@@ -46,28 +44,6 @@ _CODE_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_FEATURES", "NUMBA_CPU_NAME", "
 _OWN_IMPORT = re.compile(r"^from (coltile[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _PACKAGES = Path(__file__).parents[2]
 _compiling = threading.Lock()
-
-
-def address(array: NDArray[Any]) -> int:
-    """Where a contiguous array starts."""
-    # This takes a fifth of the time of `array.ctypes.data`, all of which holds the GIL.
-    place: int = pa.py_buffer(_contiguous(array)).address
-    return place
-
-
-def addresses(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
-    return np.array([address(array) for array in arrays], np.int64)
-
-
-def unsigned(array: NDArray[Any]) -> NDArray[Any]:
-    """The same bits as unsigned integers, so that a loop which only moves items is compiled once for each size."""
-    return array.view(UNSIGNED[array.itemsize])
-
-
-def _contiguous(array: NDArray[Any]) -> NDArray[Any]:
-    if not array.flags.c_contiguous:
-        raise ValueError(f"a kernel needs a contiguous array, not one with strides {array.strides}")
-    return array
 
 
 def loop(function: Loop) -> Loop:
@@ -84,7 +60,7 @@ def loop(function: Loop) -> Loop:
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
-        key = tuple(_contiguous(arguments[place]).dtype for place in array_places)
+        key = tuple(contiguous(arguments[place]).dtype for place in array_places)
         if key not in compiled:
             with _compiling:
                 if key not in compiled:
@@ -109,7 +85,7 @@ def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
             if key not in compiled:
                 function = factory(*key)
                 signature = (types.int64,) * function.__code__.co_argcount
-                compiled[key] = internals.entry_of(_compile(function, key, signature), signature)
+                compiled[key] = _compile(function, key, signature)
         return compiled[key]
 
     return variant
@@ -146,15 +122,14 @@ def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -
     # under one name can overwrite each other's code, and a change to another file would go unnoticed.
     labels = [getattr(part, "__name__", str(part)) for part in key]
     fingerprint = _fingerprint(function.__module__)
-    for cached, lean in (True, True), (True, False), (False, True), (False, False):
+    for cached, lean in (True, True), (True, False), (False, False):
         function.__qualname__ = "_".join([function.__name__, *labels, "lean" if lean else "full", fingerprint])
         options = _OPTIONS | internals.LEAN_OPTIONS if lean else _OPTIONS
         try:
             # With `cache`, this fails where no folder is writable, as in a read-only container.
             dispatcher = numba.njit(cache=cached, **options)(function)
-            if cached and lean:
+            if lean:
                 internals.skip_compiler_set_up(dispatcher)
-                internals.cache_no_bitcode(dispatcher)
             if cached:
                 with _turn(f"{function.__module__}-{fingerprint}-{function.__qualname__}"):
                     _load_or_compile(dispatcher, signature)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from coltile.binning.applying import Binner
 from coltile.binning.folding import Counts, folded_rows, probe_of
 from coltile.binning.histograms.counting import Tally
-from coltile.binning.histograms.histogram import Histogram, histogram_inputs
+from coltile.binning.histograms.histogram import Histogram
 from coltile.binning.names import readable
 from coltile.binning.recoding import recode, recoding_tables
 from coltile.columns.batch import Batch, held_column
@@ -18,12 +18,13 @@ from coltile.columns.column import Column
 from coltile.columns.layout import Matrix, matrix_dtype, to_matrix
 from coltile.columns.subrow import as_index, device_rows, lie_in
 from coltile.devices import Array, backend_for
-from coltile.errors import ArgumentError
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
 from coltile.table.export import Export
 from coltile.table.features import Feature, describe_feature
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Displayed, Summary
+from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema, as_names, require
@@ -228,3 +229,16 @@ def held_schema(store: ColumnStore) -> Schema:
 
 def codes_of(store: ColumnStore, bins: Bins) -> Batch:
     return store._binned(bins)._batch
+
+
+def histogram_inputs(
+    schema: Schema, columns: str | Iterable[str] | None, weights: str | Iterable[str]
+) -> tuple[dict[str, FeatureBins], tuple[str, ...]]:
+    """The features and the weight columns that the arguments of `histogram` name."""
+    names, weights = tuple(schema.bins) if columns is None else as_names(columns), as_names(weights)
+    if not names:
+        raise ColumnTypeError("a histogram needs a binned column: call bin() first")
+    for name in weights:
+        if kind_of(type := bind(col(name), schema).type) not in ("bool", "int", "float"):
+            raise ColumnTypeError(f"weight column {name!r} holds {type}: a weight must be a column of numbers")
+    return {name: schema.bins_of(name) for name in names}, weights

@@ -22,7 +22,7 @@ TALLY, PICK = (
 
 
 class Values(NamedTuple):
-    """A column. `magnitude` and `greatest` are those of `cpu.plain.tally.TALLY`."""
+    """A column. `magnitude` and `greatest` are those of a `TALLY`."""
 
     items: Array
     valid: Array | None

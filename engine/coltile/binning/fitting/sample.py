@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.binning.search.labels import LabelSet
+
 HASH_BYTES = 4
 LAST_HASH = (1 << 8 * HASH_BYTES) - 1
 MOST_SAMPLE_ROWS = 1 << 62
@@ -56,9 +58,6 @@ def joined(samples: Sequence[Sample], threshold: int, keeps_labels: bool = False
     hashes = np.concatenate([part.hashes for part in parts])
     if parts[0].labels is None:
         return Sample(hashes, np.concatenate([part.values for part in parts]))
-    # It imports Numba.
-    from coltile.binning.search.labels import LabelSet
-
     known, positions = LabelSet(parts[0].labels.type, len(parts[0].labels)), []
     for _, values, labels in parts:
         assert labels is not None

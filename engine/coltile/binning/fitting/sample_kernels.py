@@ -5,28 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.binning.fitting.samplers import OFFER, PRUNE, SAMPLE
 from coltile.binning.fitting.tally_kernels import is_ordinary
 from coltile.devices import jit
-from coltile.devices.buffers import item_at, record, set_item, view
+from coltile.devices.buffers import item_at, set_item, view
 from coltile.devices.jit import Loop, address
-
-SAMPLE = record(
-    "item_bytes",
-    "magnitude",
-    "greatest",
-    "threshold",
-    "values_address",
-    "hashes_address",
-    "capacity",
-    "held",  # Rows above the threshold stay until their room is needed.
-    "wanted",  # The capacity that would have taken an offer that did not fit, or 0.
-    "least_rows",  # The ordinary rows that the whole table is known to have.
-    "is_paused",  # Whether pages offer it nothing.
-)
-
-OFFER = record("column", "address", "valid_address")
-PRUNE = 0
-"""In the place of an offer's address, asks to drop the rows above the threshold now."""
 
 
 def offer_rows(samples: NDArray[Any], offers: NDArray[np.int64], hashes: NDArray[np.uint32]) -> None:
@@ -39,7 +22,7 @@ def rows_within(
 ) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
     """The places of the row numbers whose hashes are at most `threshold`, and those hashes.
 
-    A hash is the upper half of `ops.hashing.mix`. A range has the step 1.
+    A hash is the upper half of `columns.hashing.mix`. A range has the step 1.
     """
     places, hashes = np.empty(len(rows), np.int64), np.empty(len(rows), np.uint32)
     count = write_rows_within(rows, salt, threshold, address(places), address(hashes))

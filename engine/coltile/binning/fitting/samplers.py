@@ -7,16 +7,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.binning.fitting.sample import HELD_SAMPLES, LAST_HASH, LONG_LABEL_BYTES, SPARE_TEXT_BYTES, Sample
-from coltile.binning.fitting.sample_kernels import PRUNE, SAMPLE, offer_rows, rows_within
 from coltile.binning.fitting.sketches import Rule
-from coltile.binning.fitting.tallies import bit_patterns
+from coltile.binning.fitting.tallies import FITTING_KERNELS, PLAIN_SECONDS, bit_patterns
 from coltile.binning.search.labels import LabelSet
 from coltile.columns.arrow import used_places
 from coltile.columns.column import Column
 from coltile.columns.hashing import mix_on
 from coltile.devices import Array, Backend
-from coltile.devices.jit import address
+from coltile.devices.addresses import address, record
 from coltile.types.dtypes import label_type, storage_dtype
+
+SAMPLE = record(
+    "item_bytes",
+    "magnitude",
+    "greatest",
+    "threshold",
+    "values_address",
+    "hashes_address",
+    "capacity",
+    "held",  # Rows above the threshold stay until their room is needed.
+    "wanted",  # The capacity that would have taken an offer that did not fit, or 0.
+    "least_rows",  # The ordinary rows that the whole table is known to have.
+    "is_paused",  # Whether pages offer it nothing.
+)
+
+OFFER = record("column", "address", "valid_address")
+PRUNE = 0
+"""In the place of an offer's address, asks to drop the rows above the threshold now."""
 
 _NO_HASHES = np.empty(0, np.uint32)
 _HELD_LONG_TEXTS = 1.25
@@ -53,10 +70,13 @@ class Candidates:
         return places.take(self._backend.upload(kept)), hashes.take(kept)
 
     def _found(self, threshold: int) -> tuple[Array, NDArray[np.uint32]]:
-        backend = self._backend
-        if backend.device == "cpu":
-            return rows_within(self._source_rows, self._salt, threshold)
-        hashes = (mix_on(backend, self._source_rows, self._salt) >> np.uint64(32)).astype(np.uint32)
+        backend, rows = self._backend, self._source_rows
+        if backend.device == "cpu" and FITTING_KERNELS.pay_off(PLAIN_SECONDS * len(rows)):
+            from coltile.binning.fitting.sample_kernels import rows_within
+
+            return rows_within(rows, self._salt, threshold)
+        keys = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        hashes = (mix_on(backend, keys, self._salt) >> np.uint64(32)).astype(np.uint32)
         (places,) = (hashes <= np.uint32(threshold)).nonzero()
         return places, backend.download(hashes.take(places))
 
@@ -93,6 +113,12 @@ class Samplers:
     def offer(self, columns: Mapping[int, Column], hashes: NDArray[np.uint32]) -> None:
         """Keep the rows of some host columns that belong to their samples."""
         arrays = {n: c.values if c.labels is None else self._numbered(n, c) for n, c in columns.items()}
+        if not FITTING_KERNELS.pay_off(PLAIN_SECONDS * len(columns) * len(hashes)):
+            for number, column in columns.items():
+                self._offer_plainly(number, arrays[number], column.valid, hashes)
+            return
+        from coltile.binning.fitting.sample_kernels import offer_rows
+
         offers = np.array(
             [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
             np.int64,
@@ -102,6 +128,22 @@ class Samplers:
             for column in offers[:, 0].tolist():
                 self.grow(column)
             offer_rows(self._records, offers, hashes)
+
+    def _offer_plainly(
+        self, column: int, values: NDArray[Any], valid: NDArray[np.bool_] | None, hashes: NDArray[np.uint32]
+    ) -> None:
+        sample = self._records[column]
+        belongs = (hashes <= np.uint32(sample["threshold"])) & (values != 0) & (values == values)
+        rows = np.flatnonzero(belongs if valid is None else belongs & valid)
+        if sample["held"] + len(rows) >= sample["capacity"]:
+            self._prune(column)
+        start, stop = sample["held"], sample["held"] + len(rows)
+        if stop >= sample["capacity"]:
+            sample["wanted"] = stop + 1
+            self.grow(column)
+        for held, offered in zip(self._arrays[column], (hashes, values), strict=True):
+            held[start:stop] = offered.take(rows)
+        sample["held"], sample["wanted"] = stop, 0
 
     def _numbered(self, number: int, column: Column) -> NDArray[np.int32]:
         """Take in the labels of a host column, and number its rows from 1, since a sample holds no zero."""
@@ -132,18 +174,30 @@ class Samplers:
     def _pruned(self, column: int) -> list[NDArray[Any]]:
         """Views of the hashes and the values within the threshold."""
         if self.thresholds[column] < LAST_HASH:
-            offer_rows(self._records, np.array([(column, PRUNE, 0)], np.int64), _NO_HASHES)
+            self._prune(column)
         return [array[: self._records["held"][column]] for array in self._arrays[column]]
+
+    def _prune(self, column: int) -> None:
+        if FITTING_KERNELS.pay_off():
+            from coltile.binning.fitting.sample_kernels import offer_rows
+
+            offer_rows(self._records, np.array([(column, PRUNE, 0)], np.int64), _NO_HASHES)
+            return
+        sample, arrays = self._records[column], self._arrays[column]
+        rows = np.flatnonzero(arrays[0][: sample["held"]] <= np.uint32(sample["threshold"]))
+        for array in arrays:
+            array[: len(rows)] = array.take(rows)
+        sample["held"] = len(rows)
 
     def _place(self, column: int, capacity: int, dtype: np.dtype[Any]) -> None:
         hashes, values = self._arrays[column] = np.empty(capacity, np.uint32), np.empty(capacity, dtype)
-        record = self._records[column]
-        record["hashes_address"], record["values_address"] = address(hashes), address(values)
-        record["capacity"] = capacity
+        sample = self._records[column]
+        sample["hashes_address"], sample["values_address"] = address(hashes), address(values)
+        sample["capacity"] = capacity
 
     def grow(self, column: int) -> None:
         """Make room for the offer that did not fit."""
-        before, record = self._arrays[column], self._records[column]
-        self._place(column, int(HELD_SAMPLES * record["wanted"]), before[1].dtype)
+        before, sample = self._arrays[column], self._records[column]
+        self._place(column, int(HELD_SAMPLES * sample["wanted"]), before[1].dtype)
         for new, old in zip(self._arrays[column], before, strict=True):
             new[: len(old)] = old

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from coltile.binning.fitting.edges import bin_starts, edges_at
 from coltile.binning.fitting.sample import Sample, joined, thresholds
+from coltile.binning.search.labels import taken
 from coltile.columns.arrow import host_values
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
@@ -96,7 +97,7 @@ class Sketch:
         if is_open and rule.labelled:
             distinct = samples[0].labels
         elif is_open:
-            distinct, _ = _counted(np.concatenate([sketch.distinct for sketch in sketches]))
+            distinct, _ = counted(np.concatenate([sketch.distinct for sketch in sketches]))
         if is_open and len(distinct) > rule.limit:
             distinct = None
         zero_rows = sum(each.zero_rows for each in sketches)
@@ -116,9 +117,6 @@ class Sketch:
         else:
             points = values
         if rule.labelled:
-            # It imports Numba.
-            from coltile.binning.search.labels import taken
-
             points = taken(self.samples[0].labels, points)
         discrete = not rule.categorical and not crowded and len(values) > 0
         bins = FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing, values if discrete else None)
@@ -134,7 +132,7 @@ class Sketch:
             return values, np.ones(len(values), np.int64)
         threshold = self.threshold
         sample = np.concatenate([each.values_below(threshold) for each in self.samples])
-        values, counts = _counted(sample)
+        values, counts = counted(sample)
         if not zero_rows:
             return values, counts
         # Zeros get the share of the sample that they have of all rows.
@@ -152,7 +150,7 @@ class Sketch:
         return order[counts > 0], counts[counts > 0]
 
 
-def _counted(items: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def counted(items: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """The distinct items in order, and how often each occurs. The array is sorted in place."""
     items.sort()
     begins = np.ones(len(items) + 1, np.bool_)

@@ -1,4 +1,7 @@
-"""Count the rows and collect the distinct values of a block's numeric columns, all in one kernel call."""
+"""Count the rows and collect the distinct values of a block's numeric columns, all in one kernel call.
+
+Few values are left to NumPy, which keeps the distinct ones in a plain array until a kernel needs their hash table.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,18 +12,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.binning.fitting.cuda import Counted
-from coltile.binning.fitting.sketches import table_slots
-from coltile.binning.fitting.tally_kernels import EACH, FLAGGED, TALLY, add_pieces
+from coltile.binning.fitting.sketches import counted, table_slots
 from coltile.columns.column import Column
-from coltile.devices.jit import address, unsigned
-from coltile.io.parquet.pages.entries import Load
-from coltile.io.parquet.pages.tally import tally_pages
+from coltile.devices.addresses import address, record, unsigned
+from coltile.devices.forms import Kernels
 
+TALLY = record(
+    "item_bytes",
+    "magnitude",  # The bits of a value without the sign of a float,
+    "greatest",  # and their greatest pattern that is no NaN.
+    "ordinary",
+    "zeros",
+    "nans",
+    "limit",
+    "found",  # How many distinct ordinary values there are, up to one more than `limit`.
+    "table_address",  # Their hash table, in which 0 marks a free slot.
+    "table_bits",
+    "is_rough",  # Whether it is enough to know if there is any zero, and any NaN.
+)
+
+EACH, FLAGGED, COUNTED = 0, 1, 4
+"""A piece's values are each that of one row, or have a byte that says whether they are, or have a uint32 count.
+
+The kind is the size of that weight.
+"""
+
+PIECE = record("column", "address", "items", "kind", "weights_address", "rows")
+"""Only a counted piece needs `rows`, the sum of its weights."""
+
+FITTING_KERNELS = Kernels("coltile.binning.fitting", compile_seconds=2)
+PLAIN_SECONDS = 1e-8
+"""What NumPy takes to count, hash or sample a value."""
 _FIRST_ROOM = 1 << 12
 
 
 class Piece(NamedTuple):
-    """Host values of one column, as `kernels.cpu.plain.tally.PIECE` describes them."""
+    """Host values of one column, as a `PIECE`."""
 
     column: int
     address: int
@@ -53,31 +80,41 @@ class Tallies:
         self._tables: dict[int, NDArray[Any]] = {}
         self._rooms = {column: 0 for column in range(len(dtypes)) if column not in labelled}
         """Of the hash tables that may still have to grow."""
-        self._counts, self._counts_place = np.empty(0, np.uint32), (0, 0)
+        self._has_hash_tables = False
 
-    def add(self, pieces: Sequence[Piece]) -> None:
-        if pieces:
-            self._make_room((piece.column, piece.items) for piece in pieces)
-            add_pieces(self._records, np.array(pieces, np.int64))
-
-    def add_pages(self, load: Load, rows: range) -> int:
-        """Returns what `tally_pages` does. Dictionaries come before the loads that refer to them."""
-        if load.longest_dictionary > len(self._counts):
-            self._counts = np.empty(load.longest_dictionary, np.uint32)
-            self._counts_place = address(self._counts), len(self._counts)
-        if self._rooms:
-            self._make_room((column, len(rows)) for column in load.columns)
-        return tally_pages(load.pages, self.place, self._counts_place, rows)
-
-    def add_columns(self, columns: dict[int, Column]) -> None:
+    def add_columns(self, columns: Mapping[int, Column]) -> None:
         """They are on the host."""
-        pieces = []
-        for number, column in columns.items():
-            if column.valid is None:
-                pieces.append(Piece(number, address(column.values), len(column)))
-            else:
-                pieces.append(Piece(number, address(column.values), len(column), FLAGGED, address(column.valid)))
-        self.add(pieces)
+        self._add({number: (column.values, column.valid) for number, column in columns.items()})
+
+    def _add(self, columns: Mapping[int, tuple[NDArray[Any], NDArray[np.bool_] | None]]) -> None:
+        items = sum(len(values) for values, _ in columns.values())
+        if not self._has_hash_tables and not FITTING_KERNELS.pay_off(PLAIN_SECONDS * items):
+            for column, (values, valid) in columns.items():
+                self._add_plainly(column, values if valid is None else values[valid])
+        elif columns:
+            pieces = []
+            for column, (values, valid) in columns.items():
+                flags = () if valid is None else (FLAGGED, address(valid))
+                pieces.append(Piece(column, address(values), len(values), *flags))
+            self.make_room((piece.column, piece.items) for piece in pieces)
+            self._add_pieces(pieces)
+
+    def _add_plainly(self, column: int, values: NDArray[Any]) -> None:
+        values = values.view(self._dtypes[column])
+        is_zero, is_nan = values == 0, values != values
+        ordinary = values[~(is_zero | is_nan)]
+        self.ordinary_rows[column] += len(ordinary)
+        self.zero_rows[column] += np.count_nonzero(is_zero)
+        self.nan_rows[column] += np.count_nonzero(is_nan)
+        if (known := self.distinct(column)) is not None:
+            distinct, _ = counted(np.concatenate([known, ordinary]))
+            self._tables[column] = distinct[: self._limits[column] + 1].copy()
+            self.found[column] = len(self._tables[column])
+
+    def _add_pieces(self, pieces: Sequence[Piece]) -> None:
+        from coltile.binning.fitting.tally_kernels import add_pieces
+
+        add_pieces(self._records, np.array(pieces, np.int64))
 
     def open_limit(self, column: int) -> int | None:
         """A column's limit, or None once it has more distinct values than that."""
@@ -87,7 +124,7 @@ class Tallies:
         """Take in what a GPU has found under the `open_limit`s."""
         numbers, before = list(columns), self.ordinary_rows.copy()
         known = {number: each.distinct for number, each in columns.items() if each.distinct is not None}
-        self.add([Piece(number, address(found), len(found)) for number, found in known.items() if len(found)])
+        self._add({number: (found, None) for number, found in known.items() if len(found)})
         for number in columns.keys() - known.keys():
             self.found[number] = self._limits[number] + 1
         self.ordinary_rows[numbers] = before[numbers] + [each.ordinary_rows for each in columns.values()]
@@ -101,8 +138,11 @@ class Tallies:
         table = self._tables.get(column, np.empty(0, self._dtypes[column]))
         return table.compress(unsigned(table) != 0)
 
-    def _make_room(self, pieces: Iterable[tuple[int, int]]) -> None:
-        """For some more values of some columns."""
+    def make_room(self, pieces: Iterable[tuple[int, int]]) -> None:
+        """Before a kernel adds so many more values to each of some columns."""
+        self._has_hash_tables = True
+        if not self._rooms:
+            return
         incoming: Counter[int] = Counter()
         for column, items in pieces:
             incoming[column] += items
@@ -117,8 +157,8 @@ class Tallies:
 
     def _grow(self, column: int, known: NDArray[Any]) -> None:
         table = self._tables[column] = np.zeros(table_slots(self._rooms[column]), self._dtypes[column])
-        record = self._records[column]
-        record["table_address"], record["table_bits"] = address(table), len(table).bit_length() - 1
+        tally = self._records[column]
+        tally["table_address"], tally["table_bits"] = address(table), len(table).bit_length() - 1
         if len(known):
-            record["found"], record["ordinary"] = 0, record["ordinary"] - len(known)
-            add_pieces(self._records, np.array([Piece(column, address(known), len(known))], np.int64))
+            tally["found"], tally["ordinary"] = 0, tally["ordinary"] - len(known)
+            self._add_pieces([Piece(column, address(known), len(known))])

@@ -8,32 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.binning.fitting.tallies import COUNTED, EACH, FLAGGED, PIECE, TALLY
 from coltile.devices import jit
-from coltile.devices.buffers import item_at, record, set_item, view
+from coltile.devices.buffers import item_at, set_item, view
 from coltile.devices.jit import Loop, address, least
-
-TALLY = record(
-    "item_bytes",
-    "magnitude",  # The bits of a value without the sign of a float,
-    "greatest",  # and their greatest pattern that is no NaN.
-    "ordinary",
-    "zeros",
-    "nans",
-    "limit",
-    "found",  # How many distinct ordinary values there are, up to one more than `limit`.
-    "table_address",  # Their hash table, in which 0 marks a free slot.
-    "table_bits",
-    "is_rough",  # Whether it is enough to know if there is any zero, and any NaN.
-)
-
-EACH, FLAGGED, COUNTED = 0, 1, 4
-"""A piece's values are each that of one row, or have a byte that says whether they are, or have a uint32 count.
-
-The kind is the size of that weight.
-"""
-
-PIECE = record("column", "address", "items", "kind", "weights_address", "rows")
-"""Only a counted piece needs `rows`, the sum of its weights."""
 
 _BLOCK_ITEMS = 512
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)

@@ -18,7 +18,6 @@ from coltile.binning.merging import Limits, merged
 from coltile.binning.names import bin_names, point_at
 from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
 from coltile.errors.remedies import must_be
-from coltile.expr import bind, col
 from coltile.limits import whole_number
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Displayed, Summary, sparkline
@@ -204,16 +203,3 @@ def _axis(bins: FeatureBins) -> Categories | Edges:
     kind = kind_of(bins.type)
     unit = time_unit(bins.type) if kind in TEMPORAL else "unit"
     return Edges(bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None)
-
-
-def histogram_inputs(
-    schema: Schema, columns: str | Iterable[str] | None, weights: str | Iterable[str]
-) -> tuple[dict[str, FeatureBins], tuple[str, ...]]:
-    """The features and the weight columns that the arguments of `histogram` name."""
-    names, weights = tuple(schema.bins) if columns is None else as_names(columns), as_names(weights)
-    if not names:
-        raise ColumnTypeError("a histogram needs a binned column: call bin() first")
-    for name in weights:
-        if kind_of(type := bind(col(name), schema).type) not in ("bool", "int", "float"):
-            raise ColumnTypeError(f"weight column {name!r} holds {type}: a weight must be a column of numbers")
-    return {name: schema.bins_of(name) for name in names}, weights

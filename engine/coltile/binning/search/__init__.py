@@ -1,6 +1,5 @@
 """Find each value's bin among a feature's edges."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import Array, Backend
+from coltile.devices.addresses import array_at
 from coltile.devices.cuda import CudaBackend
 from coltile.devices.forms import Kernels
 
@@ -83,18 +83,14 @@ def _bin_on_cpu(jobs: Sequence[BinJob]) -> None:
 @_KERNELS.plain_form
 def _bin_runs(searches: RunSearches, runs_at: int, count: int, stride_bytes: int) -> None:
     for number in range(count):
-        run = _array_at(runs_at + number * stride_bytes, len(RUN_FIELDS), np.dtype(np.int64))
+        run = array_at(runs_at + number * stride_bytes, len(RUN_FIELDS), np.dtype(np.int64))
         column, values_at, entries, out_at = run.tolist()
         if (found := searches.columns[column]) and entries:
             values, out = (
-                _array_at(values_at, entries, found.search.edges.dtype),
-                _array_at(out_at, entries, found.code_dtype),
+                array_at(values_at, entries, found.search.edges.dtype),
+                array_at(out_at, entries, found.code_dtype),
             )
             _bin(BinJob(values, None, found.search, found.zero_as_missing, out))
-
-
-def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(memoryview((ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)), dtype)
 
 
 def _bin(job: BinJob) -> None:

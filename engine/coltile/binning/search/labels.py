@@ -3,16 +3,19 @@
 A string's *span* is its address and its length. Whoever has spans keeps their memory alive.
 """
 
+import ctypes
+import math
 import secrets
+import threading
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.devices import jit
-from coltile.devices.buffers import WORD_BYTES, move, record, view, word_at
-from coltile.devices.jit import Loop, address
+from coltile.columns.arrow import host_array, host_values
+from coltile.devices.addresses import WORD_BYTES, address, record
+from coltile.devices.forms import Kernels
 
 Spans: TypeAlias = NDArray[np.int64]
 
@@ -24,8 +27,11 @@ LABEL_SET = record(
     "seed",  # Random, so that no file can be made to collide.
 )
 _FIRST_LABELS = 512
-_NUMBER_MASK = 0xFFFFFFFF
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_MOST_PLAIN_BYTES = 1 << 20
+_HASHING_SECONDS, _COPYING_SECONDS = 1e-7, 1e-6
+"""What the plain forms take for a label."""
+_KERNELS = Kernels("coltile.binning.search.label_kernels", compile_seconds=1)
+_hashing = threading.Lock()
 
 
 def spans_of(labels: pa.Array) -> Spans:
@@ -43,7 +49,13 @@ def copied(spans: Spans, type: pa.DataType) -> pa.Array:
     offsets = np.zeros(len(spans) + 1, np.int64)
     np.cumsum(spans[:, 1], out=offsets[1:])
     text = pa.allocate_buffer(int(offsets[-1]))
-    _copying()(address(spans), len(spans), text.address)
+    if _KERNELS.pay_off(_COPYING_SECONDS * len(spans)):
+        from coltile.binning.search.label_kernels import copying
+
+        copying()(address(spans), len(spans), text.address)
+    else:
+        for (start, size), offset in zip(spans.tolist(), offsets.tolist(), strict=False):
+            ctypes.memmove(text.address + offset, start, size)
     return pa.Array.from_buffers(type, len(spans), [None, pa.py_buffer(offsets), text])
 
 
@@ -54,7 +66,10 @@ def taken(labels: pa.ChunkedArray, places: NDArray[Any]) -> pa.Array:
 
 
 class LabelSet:
-    """Distinct labels, numbered as they come. An array whose labels are all new is shared, not copied."""
+    """Distinct labels, numbered as they come. An array whose labels are all new is shared, not copied.
+
+    A small set leaves the numbering to Arrow, and gets its own hash table once the kernels pay off.
+    """
 
     nbytes: int
     _count: int
@@ -63,7 +78,7 @@ class LabelSet:
     def __init__(self, type: pa.DataType, expected: int = _FIRST_LABELS) -> None:
         self._type = type
         self._record = np.array([(0, 0, 0, 0, secrets.randbits(63))], LABEL_SET)
-        self.record_at = address(self._record)
+        self._has_table = False
         self._clear(expected, is_indexed=True)
 
     def __len__(self) -> int:
@@ -73,14 +88,28 @@ class LabelSet:
     def labels(self) -> pa.ChunkedArray:
         return pa.chunked_array(self._parts, self._type)
 
+    @property
+    def record_at(self) -> int:
+        """The address of its `LABEL_SET`, which is up to date from now on."""
+        self._make_table()
+        return address(self._record)
+
     def find(self, labels: pa.Array) -> NDArray[np.int32]:
         """The number of each, or -1."""
-        return self._numbers(spans_of(labels), adds=False)
+        if self._uses_table(labels):
+            return self._numbers(spans_of(labels), adds=False)
+        numbers, _ = self._numbered_by_arrow(labels)
+        return np.where(numbers < self._count, numbers, np.int32(-1))
 
     def add(self, labels: pa.Array, wanted: NDArray[np.bool_] | None = None) -> NDArray[np.int32]:
         """Take in those that are new and `wanted`. Returns the number of each, or -1 where it is not wanted."""
         places = np.arange(len(labels)) if wanted is None else np.flatnonzero(wanted)
-        new, numbers = spans_of(labels).take(places, axis=0), np.full(len(labels), -1, np.int32)
+        numbers = np.full(len(labels), -1, np.int32)
+        if self._is_indexed and not self._uses_table(labels):
+            numbers[places], fresh = self._numbered_by_arrow(labels.take(host_array(places)))
+            self._append(fresh)
+            return numbers
+        new = spans_of(labels).take(places, axis=0)
         if self._is_indexed:
             numbers[places] = self._numbers(new, adds=True)
             new = self._spans[self._count : self._record["labels"][0]]
@@ -91,8 +120,7 @@ class LabelSet:
             if len(new) < len(labels) or labels.get_total_buffer_size() > labels.nbytes + len(labels) + WORD_BYTES:
                 labels = copied(new, labels.type)
                 new[:] = spans_of(labels)
-            self._parts.append(labels.view(self._type))
-            self._count, self.nbytes = self._count + len(new), self.nbytes + labels.get_total_buffer_size()
+            self._append(labels)
         return numbers
 
     def add_all(self, parts: list[pa.Array], wanted: NDArray[np.bool_]) -> NDArray[np.int32]:
@@ -112,7 +140,36 @@ class LabelSet:
     def _clear(self, expected: int, is_indexed: bool) -> None:
         self._parts: list[pa.Array] = []
         self._count, self.nbytes, self._is_indexed = 0, 0, is_indexed
-        self._index(np.empty((0, 2), np.int64), expected)
+        self._expected = expected
+        if self._has_table:
+            self._index(np.empty((0, 2), np.int64), expected)
+
+    def _append(self, labels: pa.Array) -> None:
+        if len(labels):
+            self._parts.append(labels.view(self._type))
+            self._count, self.nbytes = self._count + len(labels), self.nbytes + labels.get_total_buffer_size()
+
+    def _numbered_by_arrow(self, labels: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:
+        """The numbers that `add` would give, and a copy of the labels that are new."""
+        encoded = pa.concat_arrays([*self._parts, labels.view(self._type)]).dictionary_encode()
+        return host_values(encoded.indices)[self._count :], pa.concat_arrays([encoded.dictionary[self._count :]])
+
+    def _uses_table(self, labels: pa.Array) -> bool:
+        if not self._has_table:
+            # No budget has room for Arrow's copies of much text.
+            is_small = self.nbytes + labels.nbytes <= _MOST_PLAIN_BYTES
+            if _KERNELS.pay_off(_HASHING_SECONDS * (self._count + len(labels)) if is_small else math.inf):
+                self._make_table()
+        return self._has_table
+
+    def _make_table(self) -> None:
+        # Threads may share a set in which they only `find`.
+        with _hashing:
+            if not self._has_table:
+                known = map(spans_of, self._parts if self._is_indexed else [])
+                spans = np.concatenate([np.empty((0, 2), np.int64), *known])
+                self._index(spans, max(self._expected, len(spans)))
+                self._has_table = True
 
     def _index(self, spans: Spans, expected: int) -> None:
         slot_bits = (2 * max(expected, 1) - 1).bit_length()
@@ -121,82 +178,11 @@ class LabelSet:
         self._numbers(spans, adds=True)
 
     def _numbers(self, spans: Spans, adds: bool) -> NDArray[np.int32]:
+        from coltile.binning.search.label_kernels import numbering
+
         numbers, done = np.empty(len(spans), np.int32), 0
         while done < len(spans):
             if adds and self._record["labels"][0] == len(self._spans):
                 self._index(self._spans, 2 * len(self._spans))
-            done = _numbering()(self.record_at, address(spans), done, len(spans), address(numbers), adds)
+            done = numbering()(address(self._record), address(spans), done, len(spans), address(numbers), adds)
         return numbers
-
-
-@jit.subroutine
-def _piece(text: Any, at: int, left: int) -> Any:
-    """Up to a word of the `left` bytes at a place."""
-    if left >= WORD_BYTES:
-        return word_at(text, at)
-    word = 0
-    for place in range(left):
-        word |= text[np.uint64(at + place)] << 8 * place
-    return word
-
-
-@jit.subroutine
-def _are_equal(first: Any, second: Any) -> bool:
-    size, passed = len(first), 0
-    if size != len(second):
-        return False
-    while passed < size and _piece(first, passed, size - passed) == _piece(second, passed, size - passed):
-        passed += WORD_BYTES
-    return passed >= size
-
-
-@jit.subroutine
-def number_in(known: Any, start: int, size: int, adds: int) -> Any:
-    """One more than the number of a span's string in a `LABEL_SET`, or 0. One that it `adds` to has room."""
-    text, hash = view(start, size, np.uint8), np.uint64(known.seed + size)
-    for passed in range(0, size + 1, WORD_BYTES):
-        hash = (hash ^ (hash >> np.uint64(32)) ^ np.uint64(_piece(text, passed, size - passed))) * _MULTIPLIER
-    hash = (hash ^ (hash >> np.uint64(32))) * _MULTIPLIER
-    slots = view(known.slots_address, 1 << known.slot_bits, np.int64)
-    spans = view(known.spans_address, len(slots), np.int64)
-    slot, tag = hash >> np.uint64(64 - known.slot_bits), np.int64(hash) << 32
-    while slots[slot]:
-        number = slots[slot] & _NUMBER_MASK
-        if slots[slot] - number == tag:
-            label = view(spans[2 * number - 2], spans[2 * number - 1], np.uint8)
-            if _are_equal(text, label):
-                return number
-        slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
-    if not adds:
-        return 0
-    spans[2 * known.labels], spans[2 * known.labels + 1] = start, size
-    known.labels += 1
-    slots[slot] = tag + known.labels
-    return known.labels
-
-
-@jit.kernel
-def _numbering() -> Loop:
-    def number(set_at: int, spans_at: int, first: int, count: int, out_at: int, adds: int) -> int:
-        """Returns where it has stopped, which is early if the set is full."""
-        known = view(set_at, 1, LABEL_SET)[0]
-        spans, out = view(spans_at, 2 * count, np.int64), view(out_at, count, np.int32)
-        for place in range(first, count):
-            if adds and 2 * known.labels == 1 << known.slot_bits:
-                return place
-            out[place] = number_in(known, spans[2 * place], spans[2 * place + 1], adds) - 1
-        return count
-
-    return number
-
-
-@jit.kernel
-def _copying() -> Loop:
-    def copy(spans_at: int, count: int, out_at: int) -> None:
-        spans = view(spans_at, 2 * count, np.int64)
-        for place in range(count):
-            size = spans[2 * place + 1]
-            move(view(out_at, size, np.uint8), view(spans[2 * place], size, np.uint8))
-            out_at += size
-
-    return copy

@@ -1,7 +1,7 @@
 """Sparse features that never collide, sharing one column."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from coltile.columns.encoding.encodings import Survey
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16
+_OPEN_BUNDLES = 64
 
 
 class Slot(NamedTuple):
@@ -103,15 +104,45 @@ def bundle_features(
     }
     if len(dominants) < 2:
         return []
-    # It imports Numba.
-    from coltile.columns.encoding.bundling import deal
-
-    dealt = deal([codes_by_name[name] for name in dominants], list(dominants.values()), MAX_STORED_VALUES)
-    slots: dict[int, dict[str, Slot]] = {}
-    for (name, dominant), (number, min_bin, max_bin, offset) in zip(dominants.items(), dealt, strict=True):
-        slots.setdefault(number, {})[name] = Slot(min_bin, max_bin, offset, dominant)
-    bundles = [Bundle(shared) for shared in slots.values() if len(shared) > 1]
+    bundles = [Bundle(slots) for slots in _assigned(codes_by_name, dominants) if len(slots) > 1]
     return [(bundle, _stored_values(bundle, codes_by_name)) for bundle in bundles]
+
+
+@dataclass(eq=False)
+class _OpenBundle:
+    bit: int
+    slots: dict[str, Slot] = field(default_factory=dict)
+    next_value: int = 1
+
+
+def _assigned(
+    codes_by_name: Mapping[str, NDArray[np.uint8]], dominants: Mapping[str, int]
+) -> list[dict[str, Slot]]:
+    """The slots of each bundle. A feature joins the open bundle that was last added to, of those that it fits."""
+    # Each row has the bits of the open bundles that use it.
+    word = np.min_scalar_type((1 << min(len(dominants), _OPEN_BUNDLES)) - 1)
+    users = np.zeros(len(next(iter(codes_by_name.values()))), word)
+    made: list[_OpenBundle] = []
+    latest_first: list[_OpenBundle] = []
+    for name, dominant in dominants.items():
+        (rows,) = (codes_by_name[name] != dominant).nonzero()
+        others, used = codes_by_name[name].take(rows), users.take(rows)
+        low, high = (int(others.min()), int(others.max())) if len(rows) else (1, 0)
+        width, collisions = high + 1 - low, int(np.bitwise_or.reduce(used))
+        free = (bundle for bundle in latest_first if not bundle.bit & collisions)
+        if bundle := next((each for each in free if each.next_value + width <= MAX_STORED_VALUES), None):
+            latest_first.remove(bundle)
+        elif len(latest_first) < _OPEN_BUNDLES:
+            made.append(bundle := _OpenBundle(1 << len(latest_first)))
+        else:
+            # The one that has been unused for longest is closed, and hands on its bit.
+            made.append(bundle := _OpenBundle(latest_first.pop().bit))
+            users &= ~word.type(bundle.bit)
+        latest_first.insert(0, bundle)
+        bundle.slots[name] = Slot(bundle.next_value, bundle.next_value + width - 1, low, dominant)
+        bundle.next_value += width
+        users[rows] = used | word.type(bundle.bit)
+    return [bundle.slots for bundle in made]
 
 
 def _stored_values(bundle: Bundle, codes_by_name: Mapping[str, NDArray[np.uint8]]) -> NDArray[Any]:

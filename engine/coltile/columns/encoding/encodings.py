@@ -10,6 +10,7 @@ from coltile.devices import Array
 from coltile.types.bins import code_bits, code_dtype
 
 _SPARSE_PERCENT = 70
+_PROBED_ROWS = 64
 
 
 class Survey(NamedTuple):
@@ -17,7 +18,7 @@ class Survey(NamedTuple):
     """The one that over half the rows have, if there is one."""
     other_rows: int
     longest_gap: int
-    """Between those rows, the first of which counts from row 0. One below 64 may be given as less."""
+    """Between those rows, the first of which counts from row 0. A GPU may give one below 64 as less."""
 
 
 class Form(NamedTuple):
@@ -46,12 +47,32 @@ def most_others(rows: int) -> int:
 
 def surveys_of(columns: Sequence[NDArray[Any]]) -> list[Survey | None]:
     """Of those host columns that have a dominant code. All have one length."""
-    if not columns:
-        return []
-    # It imports Numba.
-    from coltile.columns.encoding.kernels import survey
+    return [_survey(codes) for codes in columns]
 
-    return survey(columns, most_others(len(columns[0])))
+
+def _survey(codes: NDArray[Any]) -> Survey | None:
+    most, half = most_others(len(codes)), len(codes) // 2
+    # Every other row spoils at most one pair, so this clears most dense columns, sorted or not.
+    if not len(codes) or np.count_nonzero(codes[:half] != codes[half : 2 * half]) > most:
+        return None
+    # A code that over half the rows have is their median, and nearly always that of a few of them.
+    for stride in (len(codes) // _PROBED_ROWS + 1, 1):
+        probed = codes[::stride]
+        code = np.partition(probed, len(probed) // 2)[len(probed) // 2]
+        is_other = codes != code
+        other_rows = int(np.count_nonzero(is_other))
+        if other_rows <= most:
+            return Survey(int(code), other_rows, int(_gaps(is_other.nonzero()[0]).max(initial=0)))
+        if len(codes) - other_rows > most:
+            # Too few rows are left for any other code.
+            break
+    return None
+
+
+def _gaps(rows: NDArray[np.intp]) -> NDArray[np.intp]:
+    gaps = rows.copy()
+    gaps[1:] -= rows[:-1]
+    return gaps
 
 
 def smallest_form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
@@ -65,12 +86,17 @@ def smallest_form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
 
 
 def encode(columns: Sequence[NDArray[Any]], forms: Sequence[Form]) -> list[Encoded]:
-    if not columns:
-        return []
-    from coltile.columns.encoding import kernels as encoding
+    return [_encoded(codes, form) for codes, form in zip(columns, forms, strict=True)]
 
-    results = zip(forms, encoding.encode(columns, forms), strict=True)
-    return [Encoded(form.encoding, arrays, form.fill) for form, arrays in results]
+
+def _encoded(codes: NDArray[Any], form: Form) -> Encoded:
+    if form.encoding == "nibbles":
+        pairs = (np.append(codes, np.uint8(0)) if len(codes) % 2 else codes).view(np.uint16)
+        return Encoded("nibbles", ((pairs | pairs >> np.uint16(4)).astype(np.uint8),))
+    if form.encoding == "sparse":
+        (rows,) = (codes != form.fill).nonzero()
+        return Encoded("sparse", (_gaps(rows).astype(f"u{form.gap_bytes}"), codes.take(rows)), form.fill)
+    return Encoded("plain", (codes,))
 
 
 def widen(encoded: Encoded, rows: int) -> NDArray[Any]:

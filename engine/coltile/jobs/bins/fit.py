@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from coltile.binning.fitting.chosen_edges import whole_range
 from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
 from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
+from coltile.binning.fitting.sketching import Sketcher
 from coltile.errors.remedies import Remedy
 from coltile.io.parquet.paths import IrregularError
 from coltile.jobs.bins.label_room import LabelRoom
@@ -28,7 +29,6 @@ from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
 
 if TYPE_CHECKING:
-    from coltile.binning.fitting.sketching import Sketcher
     from coltile.io.parquet.pages.stretches import Stretch
 
 _FORESEEN_SAMPLES = 2
@@ -161,9 +161,6 @@ class Fit(MergingSink):
             # pyarrow starts again on pages that the page reader does not understand.
             with suppress(IrregularError):
                 return self._consume_pages(partition, stretches)
-        # It imports Numba.
-        from coltile.binning.fitting.sketching import Sketcher
-
         sketcher = Sketcher(*self._setting(partition), 0)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
@@ -182,7 +179,7 @@ class Fit(MergingSink):
             self._check_labels(sketcher)
         return sketcher.finish()
 
-    def _check_labels(self, sketcher: "Sketcher") -> None:
+    def _check_labels(self, sketcher: Sketcher) -> None:
         for name, labels in sketcher.labels.items():
             self.room.check(name, labels.nbytes)
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from coltile.binning.applying import Binner
 from coltile.binning.folding import as_spelled, without_rounding
+from coltile.binning.search.labels import LabelSet, taken
 from coltile.columns.arrow import decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
@@ -89,9 +90,6 @@ def _united(first: pa.Array, second: pa.Array) -> pa.Array:
     """Their distinct items, sorted."""
     if kind_of(first.type) not in LABELS:
         return pc.unique(pa.concat_arrays([first, second])).sort()
-    # It imports Numba.
-    from coltile.binning.search.labels import LabelSet, taken
-
     known = LabelSet(first.type, len(first))
     for labels in (first, second):
         known.add(labels)

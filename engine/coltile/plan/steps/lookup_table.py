@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.binning.applying import searchable
+from coltile.binning.search.labels import LabelSet
 from coltile.columns.arrow import host_values, to_arrow
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array, Backend
@@ -79,9 +80,6 @@ def _numbered(key: Column) -> tuple[Any, NDArray[np.int64]]:
 
 
 def _label_set(labels: pa.Array) -> Any:
-    # It imports Numba.
-    from coltile.binning.search.labels import LabelSet
-
     known = LabelSet(labels.type, len(labels))
     known.add(labels)
     return known

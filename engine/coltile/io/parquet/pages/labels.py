@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.binning.search.labels import LABEL_SET, LabelSet, number_in
+from coltile.binning.search.label_kernels import number_in
+from coltile.binning.search.labels import LABEL_SET, LabelSet
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, item_at, record, set_item, view, word_at
 from coltile.devices.jit import Loop, address

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coltile.binning.fitting.sample_kernels import SAMPLE, take_offer
-from coltile.binning.fitting.tally_kernels import TALLY
+from coltile.binning.fitting.sample_kernels import take_offer
+from coltile.binning.fitting.samplers import SAMPLE
+from coltile.binning.fitting.tallies import TALLY
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, item_at, on_stack, set_item, view
 from coltile.devices.jit import Loop

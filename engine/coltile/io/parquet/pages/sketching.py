@@ -18,6 +18,7 @@ from coltile.devices.jit import address
 from coltile.io.parquet.pages.entries import Band, Load, PagedColumn, with_labels
 from coltile.io.parquet.pages.labels import KnownLabels
 from coltile.io.parquet.pages.samples import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages
+from coltile.io.parquet.pages.tally import tally_pages
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
@@ -67,6 +68,8 @@ class PageSketcher(Sketcher):
         super().__init__(rules, salt, rows, pooled, total_rows)
         self._host = backend_for("cpu")
         self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
+        self._counts = np.empty(0, np.uint32)
+        """Scratch for the rows of each entry of a dictionary."""
         self._is_text = np.array([rule.labelled for rule in rules.values()])
         self._samplers.is_paused[:] = self._is_text
         for name, known in self.labels.items():
@@ -98,7 +101,11 @@ class PageSketcher(Sketcher):
         for load in loads:
             if band.texts:
                 self._known.look_up(load.tables)
-            open_tables = self._tallies.add_pages(load, rows)
+            if load.longest_dictionary > len(self._counts):
+                self._counts = np.empty(load.longest_dictionary, np.uint32)
+            self._tallies.make_room((column, len(rows)) for column in load.columns)
+            counts = address(self._counts), len(self._counts)
+            open_tables = tally_pages(load.pages, self._tallies.place, counts, rows)
             band.check(open_tables)
             if open_tables:
                 self._collect_labels(loads, band.texts, rows)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from coltile.binning.fitting.tally_kernels import COUNTED, EACH, PIECE, TALLY, find_unusual, take_in
+from coltile.binning.fitting.tallies import COUNTED, EACH, PIECE, TALLY
+from coltile.binning.fitting.tally_kernels import find_unusual, take_in
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, item_at, on_stack, set_item, view
 from coltile.devices.jit import Loop, least
