@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         read_parquet,
     )
     from coltile.table.column_store import ColumnStore
+    from coltile.training.builtin import train
     from coltile.types.bins import Bins
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "open_store",
     "read_delta",
     "read_parquet",
+    "train",
     "when",
 ]
 
@@ -74,6 +76,7 @@ _HOMES = {
     "open_store": "readers",
     "read_delta": "readers",
     "read_parquet": "readers",
+    "train": "training.builtin",
     "when": "expr",
 }
 

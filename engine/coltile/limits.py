@@ -11,6 +11,9 @@ MAX_COLUMNS = 100_000
 MAX_BINS = 2**24
 """For `max_bins` and for `max_categories`."""
 MAX_CLASSES = 65_536
+MAX_LEAVES = 2**17
+MAX_QUERY_ROWS = 50_000
+"""For the built-in trainer."""
 MAX_FOLDS = 10_000
 MAX_REPEATS = 100
 """The largest `fraction` of a sample with replacement."""

@@ -26,16 +26,14 @@ class Settings:
     partition_rows: int | None
     in_process: bool = False
     """Whether jobs run on this process's threads even when there is a cluster."""
+    most_threads: int | None = None
+    """For jobs that run in this process."""
 
     @classmethod
     def of(cls, device: str, memory: int | str | None, partition_rows: int | None) -> "Settings":
-        try:
-            size = parse_bytes(memory) if isinstance(memory, str | float) else memory
-        except (ValueError, OverflowError) as error:
-            raise ArgumentError(must_be("memory", "bytes, or a size such as '256MiB'", memory)) from error
         return cls(
             check_device(device),
-            None if size is None else whole_number("memory", size, 1),
+            None if memory is None else memory_bytes(memory),
             None if partition_rows is None else whole_number("partition_rows", partition_rows, 1),
         )
 
@@ -47,6 +45,14 @@ class Settings:
         return Resources(
             device, self.memory or default, threads, self.partition_rows, reading_threads=readers, cores=cores
         )
+
+
+def memory_bytes(memory: int | str) -> int:
+    try:
+        size = parse_bytes(memory) if isinstance(memory, str | float) else memory
+    except (ValueError, OverflowError) as error:
+        raise ArgumentError(must_be("memory", "bytes, or a size such as '256MiB'", memory)) from error
+    return whole_number("memory", size, 1)
 
 
 def task_share(host_bytes: int, gpu_bytes: int | None, threads: int) -> int:

@@ -30,6 +30,7 @@ class Threads(GraphExecutor):
     def __init__(self, get: Callable[..., Any] | None, settings: Settings, worker: Any = None) -> None:
         self._get = None if get is dask.threaded.get else get
         threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
+        threads = min(threads, settings.most_threads or threads)
         device = backend_for(settings.device).device
         host_bytes, sharers = process_memory_limit(), threads
         if worker is not None:

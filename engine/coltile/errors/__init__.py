@@ -82,6 +82,10 @@ class ClusterError(ColtileError, RuntimeError):
     """The cluster cannot run or finish the job."""
 
 
+class LostWorkerError(ClusterError):
+    """A worker has gone, and the rows that it was training on with it."""
+
+
 class ExportError(ColtileError, BufferError, ValueError, TypeError):
     """A column cannot be handed over in the form that was asked for."""
 

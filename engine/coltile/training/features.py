@@ -70,8 +70,11 @@ def chosen_inputs(
     if raw := [name for name in names if name not in known]:
         limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
         known |= ds.fit_bins(raw, categorical=[name for name in categorical if name in raw], **limit)
-    others = {name: value for name, value in params.items() if name not in _MAIN_NAMES}
-    return replace(roles, bins=Bins({name: known[name] for name in names})), others
+    return replace(roles, bins=Bins({name: known[name] for name in names})), without_those_of_bins(params)
+
+
+def without_those_of_bins(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if name not in _MAIN_NAMES}
 
 
 def binned_inputs(ds: Dataset, columns: Columns) -> Inputs:

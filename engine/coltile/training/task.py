@@ -35,6 +35,7 @@ class Task:
     """With the classes, if there are any."""
     train: Rows
     evals: Mapping[str, Rows]
+    """One may be `train` itself."""
     outputs: int
 
     @property
@@ -52,8 +53,9 @@ def prepare(
     """Check the schemas, and then survey each set. `earlier` is a model that the training continues."""
     check_objective(inputs, objective)
     inputs = replace(inputs, bounds=objective.bounds)
+    others = {name: each for name, each in evals.items() if each is not ds}
     ds = inputs.select(ds, TRAINING_SET)
-    evals = {name: inputs.select(each, evaluation_set(name)) for name, each in evals.items()}
+    others = {name: inputs.select(each, evaluation_set(name)) for name, each in others.items()}
     if earlier is not None:
         inputs = replace(inputs, classes=earlier.classes if objective.classifies else None)
     label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
@@ -67,10 +69,10 @@ def prepare(
     if train.labels is not None:
         inputs = replace(inputs, classes=found_classes(objective, label, type, train.labels))
     outputs = checked_outputs(inputs, objective)
-    surveyed = {name: survey_set(each, inputs, evaluation_set(name)) for name, each in evals.items()}
+    surveyed = {name: survey_set(each, inputs, evaluation_set(name)) for name, each in others.items()}
     for name, rows in surveyed.items():
         refuse_split_queries(train.queries, rows.queries, inputs.group, evaluation_set(name))
-    return Task(inputs, train, surveyed, outputs)
+    return Task(inputs, train, {name: surveyed.get(name, train) for name in evals}, outputs)
 
 
 def survey_set(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
@@ -112,8 +114,9 @@ def checked_outputs(inputs: Inputs, objective: Objective) -> int:
 
 
 def continued(option: str, trainer: str, model: object) -> Trained | None:
-    """The contents of the Model that an option names, if it is given."""
-    if (earlier := trained_by(trainer, model)) is None and model is not None:
+    """The contents of the Model that an option names, if it is given. The built-in trainer takes LightGBM's."""
+    earlier = trained_by(trainer, model) or (trained_by("lightgbm", model) if trainer == "coltile" else None)
+    if earlier is None and model is not None:
         raise ArgumentError(
             f"{option} {_CONTINUABLE}, from this trainer: pass what train() or load_model() returned"
         )

@@ -1,4 +1,4 @@
-"""The one `train` of the outside trainers, and what it asks of each."""
+"""The one `train` of all trainers, and what it asks of each."""
 
 import ipaddress
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from coltile.dataset import Dataset
-from coltile.errors import warn
+from coltile.errors import ArgumentError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.models.file import Trained
 from coltile.models.model import Model
@@ -51,9 +51,9 @@ class Trainer(ABC):
     def run(self, task: Task) -> Outcome:
         """Build the library's containers, here or on the workers, and boost."""
 
-    @abstractmethod
     def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
         """Boost on containers that the user has had built."""
+        raise ArgumentError(f"{self.NAME} has no container of its own: pass the Dataset")
 
     def train(self, ds: Any, columns: Columns, evals: Evals, evals_result: dict[str, Any] | None) -> Model:
         """`ds` and `evals` are Datasets, or else all of them containers."""

@@ -32,7 +32,7 @@ void __stwb(T* to, T value) {
 
 extern "C" void* memcpy(void* to, const void* from, __SIZE_TYPE__ bytes) noexcept;
 void __syncthreads();
-void atomicAdd(unsigned* total, unsigned amount);
+unsigned atomicAdd(unsigned* total, unsigned amount);
 void atomicAdd(double* total, double amount);
 inline unsigned long long atomicAdd(unsigned long long* total, unsigned long long amount) {
     return __atomic_fetch_add(total, amount, __ATOMIC_RELAXED);
@@ -43,6 +43,15 @@ inline unsigned long long atomicCAS(unsigned long long* word, unsigned long long
     return expected;
 }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline long long __double2ll_rn(double value) { return __builtin_llrint(value); }
+inline double __dadd_rn(double first, double second) { return first + second; }
+inline double __dmul_rn(double first, double second) {
+    // No compiler may fuse this product with a later sum.
+    volatile double product = first * second;
+    return product;
+}
 
 namespace shim {
 

@@ -22,8 +22,8 @@ constexpr unsigned char DIRT = 0xa5;
 constexpr unsigned GUARD_BYTES = 4096;
 alignas(16) unsigned char shared_memory[48 * 1024 + GUARD_BYTES];
 
-void atomicAdd(unsigned* total, unsigned amount) {
-    std::atomic_ref(*total).fetch_add(amount, std::memory_order_relaxed);
+unsigned atomicAdd(unsigned* total, unsigned amount) {
+    return std::atomic_ref(*total).fetch_add(amount, std::memory_order_relaxed);
 }
 
 void atomicAdd(double* total, double amount) {

@@ -1,0 +1,256 @@
+"""Run the rounds, in this process or on a cluster's workers, and load the rows again when a worker is lost."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import dask
+import psutil
+
+from coltile.boosting.rounds import Booster, Round
+from coltile.boosting.shard import Setup, Shard, merged
+from coltile.boosting.sizing import Shape, Sizes, size_training
+from coltile.cluster.internals import process_memory_limit
+from coltile.cluster.progress import bar
+from coltile.cluster.settings import memory_bytes
+from coltile.cluster.surroundings import enclosing_worker, scheduler, scratch_folder
+from coltile.dataset import Dataset, query_of
+from coltile.devices import backend_for, gpu_bytes
+from coltile.errors import BudgetError, ClusterError, LostWorkerError
+from coltile.errors.remedies import Message, Remedy, argument, pieces_of
+from coltile.limits import MAX_QUERY_ROWS, check_limit
+from coltile.models.model import Model
+from coltile.training.builtin.history import Callback, Checkpoint, History
+from coltile.training.builtin.loading import Load
+from coltile.training.inputs import require_dataset
+from coltile.training.task import Task
+from tileplan import ceil_div
+
+_READER_SHARE = 5
+"""A task that reads the Dataset has at most one part in so many of the memory."""
+_MOST_ATTEMPTS = 4
+"""In a row, with no round between them."""
+_SPILLS_AT = 0.7
+"""The share of its limit at which a worker of Dask's takes itself to be short of memory."""
+
+
+def _capacity(dask_worker: Any = None) -> tuple[int, int]:
+    """The bytes that this process can spare, and a worker's threads."""
+    limit = (dask_worker and dask_worker.memory_manager.memory_limit) or process_memory_limit()
+    spare = max(int(limit * _SPILLS_AT) - psutil.Process().memory_info().rss, limit // 20)
+    return spare, dask_worker.state.nthreads if dask_worker else 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a training runs, and what each of its processes has."""
+
+    client: Any
+    """None for this process."""
+    device: str
+    memory: int
+    threads: int
+    reader_bytes: int
+    reading_threads: int
+    limits_readers: bool
+    """Whether `reader_bytes` is less than the Dataset's own budget."""
+
+    @classmethod
+    def of(cls, ds: Dataset, memory: int | str | None, num_threads: int) -> "Place":
+        """A cluster is sized by its smallest worker."""
+        given, resources = None if memory is None else memory_bytes(memory), query_of(ds).runner(()).resources
+        client = scheduler().__self__ if resources.on_workers else None
+        if client is None:
+            spare, sharers = _capacity(enclosing_worker())
+            spare, threads, readers = spare // sharers, resources.threads, 1
+        else:
+            capacities = client.run(_capacity, on_error="ignore").values()
+            spare, threads = (min(each) for each in zip(*capacities or [(resources.budget, 1)], strict=True))
+            readers = max([threads for _, threads in capacities], default=1)
+        memory, threads = given or spare, num_threads if num_threads > 0 else threads
+        # A worker runs a task on each of its threads, whereas this process can run fewer.
+        reader_bytes = max(min(resources.budget, memory // max(_READER_SHARE, 2 * readers)), 1)
+        reading_threads = max(min(memory // 2 // reader_bytes, threads, resources.threads), 1)
+        limits_readers = reader_bytes < resources.budget
+        return cls(client, resources.device, memory, threads, reader_bytes, reading_threads, limits_readers)
+
+    def reading(self, ds: Dataset) -> Dataset:
+        """The Dataset, with jobs that run here and keep to the memory."""
+        require_dataset(ds, "an evaluation set")
+        query, is_local = query_of(ds), self.client is None and not enclosing_worker()
+        settings = replace(query.settings, device=self.device, memory=self.reader_bytes, in_process=is_local)
+        return Dataset(replace(query, settings=replace(settings, most_threads=self.reading_threads)))
+
+    @contextmanager
+    def explaining_budgets(self) -> Iterator[None]:
+        """A job would advise more memory for one task, which here has a share of the training's."""
+        try:
+            yield
+        except BudgetError as error:
+            remedies = [each for each in pieces_of(error.args[0]) if isinstance(each, Remedy)]
+            if remedies[:1] != [Remedy("memory", f"{self.reader_bytes:,}", f"memory={self.reader_bytes:,}")]:
+                raise
+            sizes = [memory_bytes(each.value) for each in remedies[1:] if each.option == "memory"]
+            if not (sizes and self.limits_readers):
+                raise
+            enough = Remedy("memory", f"{ceil_div(sizes[0] * self.memory // self.reader_bytes, 1 << 20)}MiB")
+            problem = (
+                f"training in {self.memory:,} bytes leaves {self.reader_bytes:,} to read the rows, too few: try "
+            )
+            raise BudgetError(Message(problem, enough)) from error
+
+
+class _Site:
+    """One process's part. The booster is with the first."""
+
+    def __init__(self, setup: Setup, sizes: Sizes, device: str) -> None:
+        folder = scratch_folder() or dask.config.get("temporary-directory", None)
+        self.shard = Shard(setup, sizes, backend_for(device), (gpu_bytes(device) or 0) * 3 // 4, folder)
+        self.booster: Booster | None = None
+
+    def close(self) -> None:
+        self.booster = None
+        self.shard.close()
+
+
+class _Alone:
+    """A team of this process, which is also its one member."""
+
+    address = ""
+
+    def __init__(self, state: _Site) -> None:
+        self.state, self.close = state, state.close
+
+    def join(self) -> "_Alone":
+        return self
+
+    def link(self, workers: Iterable[str]) -> None:
+        pass
+
+    def call(self, function: Callable[[Any], Any]) -> Any:
+        return function(self)
+
+    def ask(self, function: Callable[[Any], Any], merge: Callable[[Any, Any], Any]) -> Any:
+        return function(self.state)
+
+
+def _pass(name: str, arguments: Sequence[Any], site: _Site) -> Any:
+    return site.shard.ask(name, *arguments)
+
+
+def _ask(member: Any, name: str, *arguments: Any) -> Any:
+    """A pass over the rows of all members."""
+    return member.ask(partial(_pass, name, arguments), merged)
+
+
+def _seal(number: int, member: Any) -> Any:
+    return _ask(member, "seal", number)
+
+
+def _begin(watched: Sequence[int], from_average: bool, member: Any) -> None:
+    member.state.booster = Booster(member.state.shard, partial(_ask, member), watched, from_average)
+
+
+def _boost(number: int, member: Any) -> Any:
+    return member.state.booster.boost(number)
+
+
+@dataclass(frozen=True)
+class Run:
+    place: Place
+    task: Task
+    setup: Setup
+    watched: Sequence[int]
+    """The numbers of the sets to measure."""
+    history: History
+
+    def boost(self, callbacks: Sequence[Callback], path: str | os.PathLike[str] | None) -> None:
+        """Add rounds to the history until the training is over."""
+        history, params = self.history, self.setup.objective.params
+        with ExitStack() as stack:
+            if checkpoint := None if path is None else Checkpoint(path, history):
+                stack.callback(checkpoint.save)
+            rounds = stack.enter_context(closing(self._rounds(checkpoint)))
+            progress = bar("train", history.last_round, " rounds", params.verbosity >= 0, initial=history.rounds)
+            stack.enter_context(progress)
+            for done in rounds:
+                # With the same rows and features, no later round would find a split either.
+                if history.rounds and not done.has_splits and not params.samples:
+                    return
+                history.add(done)
+                if checkpoint:
+                    checkpoint.save_if_due()
+                metrics = history.latest()
+                progress.set_postfix(next(reversed(metrics.values()), None), refresh=False)
+                progress.update()
+                if any([callback(history.rounds, metrics) for callback in callbacks]):  # noqa: C419
+                    return
+
+    def _rounds(self, checkpoint: Checkpoint | None) -> Generator[Round, None, None]:
+        """The caller adds each to the history before it asks for the next."""
+        attempts = 0
+        while True:
+            try:
+                with self._loaded(checkpoint) as team:
+                    while not self.history.is_over:
+                        yield team.call(partial(_boost, self.history.rounds))
+                        attempts = 0
+                return
+            except LostWorkerError as error:
+                if (attempts := attempts + 1) == _MOST_ATTEMPTS:
+                    problem = (
+                        f"workers kept failing in round {self.history.rounds + 1} ({error}): look in their logs"
+                    )
+                    raise ClusterError(
+                        Message(problem, "; if they ran out of memory, lower ", argument("memory"))
+                    ) from error
+
+    @contextmanager
+    def _loaded(self, checkpoint: Checkpoint | None) -> Iterator[Any]:
+        """A team that has all rows, with the margins of the rounds so far."""
+        model = Model(self.history.so_far()) if self.history.rounds else None
+        with self._team() as team:
+            load, sets = Load(team.join, self.task.inputs, self.setup.objective, checkpoint is not None), []
+            for number, rows in enumerate(self.task.sets):
+                sets.append(load.of_set(number, rows, model))
+                team.link(sets[-1].workers)
+                if team.call(partial(_seal, number)) != rows.count:
+                    raise LostWorkerError("Dask has repeated a task that read rows, or has lost its worker")
+            if checkpoint:
+                checkpoint.check_rows(" ".join(f"{each.digest:x}" for each in sets))
+            team.call(partial(_begin, self.watched, model is None and not self.task.inputs.offsets))
+            yield team
+
+    @contextmanager
+    def _team(self) -> Iterator[Any]:
+        if (client := self.place.client) is None:
+            with closing(_Alone(_Site(self.setup, self._sizes(1), self.place.device))) as alone:
+                yield alone
+            return
+        from coltile.cluster.team import team_of
+
+        with team_of(
+            client, lambda workers: partial(_Site, self.setup, self._sizes(workers), self.place.device)
+        ) as team:
+            yield team
+
+    def _sizes(self, processes: int) -> Sizes:
+        setup, sets, place = self.setup, self.task.sets, self.place
+        longest = max((int(each.queries.sizes.max()) for each in sets if each.queries is not None), default=0)
+        check_limit("the rows of one query", longest, MAX_QUERY_ROWS)
+        shape = Shape(
+            rows=ceil_div(sum(each.count for each in sets), processes),
+            features=len(setup.names),
+            code_bytes=sum(feature.dtype.itemsize for feature in self.task.inputs.bins.values()),
+            cells=setup.features.cells,
+            outputs=setup.objective.outputs,
+            leaves=setup.objective.params.num_leaves,
+            longest_query=longest,
+            finds_quantiles=setup.objective.quantile is not None,
+            measures=bool(self.watched and setup.metrics),
+            peers=min(processes - 1, 2),
+        )
+        return size_training(shape, place.memory, place.threads, place.device != "cpu", place.reader_bytes)
