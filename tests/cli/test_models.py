@@ -157,6 +157,30 @@ def test_a_store_or_csv_is_scored_as_parquet_is(run):
         np.testing.assert_array_equal(np.stack(written.columns[-3:], axis=1), expected)
 
 
+def test_a_binned_label_whose_codes_tell_its_values_gives_the_model_of_a_kept_one(run, trainer):
+    run(f"build old.parquet all --drop {KEPT.replace('word,', '').replace('gappy', 'w')}")
+    for label in "word", "gappy --skip-unlabelled":
+        flags = f"--label {label} --features x,zip --rounds 2 --folds 2 --overwrite {trainer}"
+        reports = [run(f"train {store} model {flags}") for store in ("old", "all")]
+        assert reports[0] == reports[1]
+    assert ct.load_model("model").classes.tolist() == [0, 1]
+
+
+def test_a_kept_column_can_be_named_as_a_feature(run):
+    run("train old model --label late --features amount,x --param max_bin=4 --rounds 2 --folds 2")
+    assert [each.num_codes for each in ct.load_model("model").bins.values()] == [5, 256]
+
+
+def test_a_flag_says_whether_bytes_are_values_or_codes(run):
+    run("train old model --label late --features grade --rounds 3 --folds 0")
+    model, grades = ct.load_model("model"), rows(1)["grade"].to_numpy()
+    for flag, column in ("--no-binned", grades), ("--binned", grades + 1):
+        pq.write_table(pa.table({"grade": column.astype(np.uint8)}), "bytes.parquet")
+        assert "pass --binned if all features are codes, or --no-binned" in run("score model bytes.parquet s", 1)
+        run(f"score model bytes.parquet scores --overwrite {flag}")
+        np.testing.assert_array_equal(pq.read_table("scores")["prediction"], model.predict(rows(1)))
+
+
 def test_a_trainers_error_comes_without_its_stack(run):
     error = run("train old model --label amount --group query --folds 0 --param nthread=1", 1)
     assert "positive integer" in error
@@ -183,7 +207,7 @@ def test_bad_requests_are_refused_and_change_nothing(run):
         ("train old other --label x", 1, "build it with --keep"),
         ("train old other --label lat", 1, "did you mean 'late'"),
         ("train old other --label gappy", 1, "missing in 3 rows of old: add --skip-unlabelled"),
-        ("train old other --label late --features amount", 1, "'amount' is not binned"),
+        ("train old other --label late --features amout", 1, "did you mean 'amount'"),
         ("train old other --label late --param max_dept=3", 1, "did you mean 'max_depth'"),
         ("train old other --label late --param n_estimators=3", 1, "pass --rounds"),
         ("train old other --label late --param objective=reg:logistic --task binary", 1, "leave one of them out"),

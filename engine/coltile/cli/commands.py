@@ -1,35 +1,16 @@
-"""The commands, and the flags of those that make and inspect stores."""
+"""The commands and their flags. A command's own file, and the engine with it, is imported only when it runs."""
 
+import inspect
+import json
 import math
-from typing import Annotated
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Annotated, Any, Literal
 
 import typer
 
-from coltile.cli.flags import (
-    COLUMNS,
-    Decimal,
-    Delta,
-    Device,
-    Encoding,
-    Header,
-    Memory,
-    MissingColumns,
-    Names,
-    Nulls,
-    Quote,
-    Scheduler,
-    Separator,
-    SkipFooter,
-    SkipRows,
-    Store,
-    Types,
-    Workers,
-    at_most_one,
-    csv_options,
-    flag,
-    site_of,
-)
-from coltile.cli.model_commands import score, train
+from coltile.cli.flags import COLUMNS, Name, Names, SiteFlags, SourceFlags, at_most_one, flag
 from coltile.version import __version__
 
 app = typer.Typer(
@@ -41,6 +22,13 @@ app = typer.Typer(
 
 DRIFTED = 3
 """The exit status of `drift` when it ran well and found some."""
+_MODEL, _VALIDATION = "The model", "Validation"
+
+Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
+ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="The model's file.")]
+Rows = Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")]
+Trainer = Literal["xgboost", "lightgbm", "catboost"] | None
+Task = Literal["binary", "multiclass", "regression", "ranking"] | None
 
 
 def _show_version(asked: bool) -> None:
@@ -58,175 +46,190 @@ def _options(
     pass
 
 
-@app.command("plan", help="Show what build would do with the same arguments. Runs no job and writes nothing.")
-@app.command("build", help="Fit bins to Parquet or CSV files, and save the binned rows as a store.")
-def _build(
-    context: typer.Context,
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs.")],
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The store's folder or URL.")],
-    append: Annotated[bool, flag("--append", None, "Add the rows to DEST, with its columns and bins.")] = False,
-    extend: Annotated[
-        bool, flag("--extend", None, "Append, and give new categories codes, as is the default.")
-    ] = False,
+@dataclass(frozen=True, kw_only=True)
+class Build(SourceFlags):
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs.")]
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The store's folder or URL.")]
+    append: Annotated[bool, flag("--append", None, "Add the rows to DEST, with its columns and bins.")] = False
+    extend: Annotated[bool, flag("--extend", None, "Append, and give new categories codes, as is the default.")] = (
+        False
+    )
     new_categories: Annotated[
         str, flag("--new-categories", "HOW", "With --append: extend the bins by them, or leave them missing.")
-    ] = "extend",
-    update: Annotated[
-        bool, flag("--update", None, "Add or replace columns of DEST, which has the same rows.")
-    ] = False,
+    ] = "extend"
+    update: Annotated[bool, flag("--update", None, "Add or replace columns of DEST, which has the same rows.")] = (
+        False
+    )
     match: Annotated[
         str | None, flag("--match", "NAME", "With --update: a column of both, which must agree row by row.")
-    ] = None,
+    ] = None
     by_position: Annotated[
         bool, flag("--by-position", None, "With --update: trust the rows to be in the store's order.")
-    ] = False,
-    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the store at DEST.")] = False,
-    keep: Annotated[Names, flag("--keep", "NAME", "Save this column unbinned, as for a label.", COLUMNS)] = None,
-    drop: Annotated[Names, flag("--drop", "NAME", "Leave this column out.", COLUMNS)] = None,
-    feature: Annotated[
+    ] = False
+    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the store at DEST.")] = False
+    keep: Annotated[Names, flag("--keep", "NAME", "Save this column unbinned, as for a label.", COLUMNS)] = None
+    drop: Annotated[Names, flag("--drop", "NAME", "Leave this column out.", COLUMNS)] = None
+    features: Annotated[
         Names, flag("--feature", "NAME", "Bin this column even if it looks like a key.", COLUMNS)
-    ] = None,
+    ] = None
     categorical: Annotated[
         Names, flag("--categorical", "NAME", "Give each value its own code, as text gets.", COLUMNS)
-    ] = None,
-    max_bins: Annotated[int | None, flag("--max-bins", "N", "The most bins of a numeric column (255).")] = None,
+    ] = None
+    max_bins: Annotated[int | None, flag("--max-bins", "N", "The most bins of a numeric column (255).")] = None
     bins: Annotated[
         str | None, flag("--bins", "PATH", "Use the bins of this store or JSON file, and fit none.")
-    ] = None,
-    missing_columns: MissingColumns = "error",
-    delta: Delta = False,
-    separator: Separator = None,
-    quote: Quote = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    skip_rows: SkipRows = None,
-    skip_footer: SkipFooter = None,
-    encoding: Encoding = None,
-    nulls: Nulls = None,
-    types: Types = None,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    device: Device = "auto",
-    memory: Memory = None,
-) -> None:
-    appending = {"--extend" if extend else "--append": append or extend}
-    at_most_one({**appending, "--update": update, "--overwrite": overwrite})
-    at_most_one({**appending, "--bins": bins is not None, "--max-bins": max_bins is not None})
-    at_most_one({**appending, "--bins": bins is not None, "--categorical": bool(categorical)})
-    at_most_one({**appending, "--bins": bins is not None, "--feature": bool(feature)})
-    if (match is not None or by_position) and not update:
-        raise typer.BadParameter(f"{'--by-position' if by_position else '--match'} has no meaning without --update")
-    if new_categories != "extend" and (new_categories != "missing" or not append or extend):
-        raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
-    csv = csv_options(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types)
-    site = site_of(scheduler, workers, device, memory)
+    ] = None
 
-    from coltile.cli import building
-    from coltile.cli.sources import Sources
+    @property
+    def mode(self) -> str:
+        if self.append or self.extend:
+            return "append"
+        return "update" if self.update else "overwrite" if self.overwrite else "create"
 
-    request = building.Request(
-        sources=Sources(sources, csv, missing_columns, delta),
-        dest=dest,
-        mode="append" if append or extend else "update" if update else "overwrite" if overwrite else "create",
-        keep=keep or [],
-        drop=drop or [],
-        categorical=categorical or [],
-        max_bins=255 if max_bins is None else max_bins,
-        bins=bins,
-        features=feature or [],
-        new_categories=new_categories,
-        match=match,
-        by_position=by_position,
-    )
-    typer.echo((building.plan if context.info_name == "plan" else building.build)(request, site))
+    @property
+    def most_bins(self) -> int:
+        return 255 if self.max_bins is None else self.max_bins
+
+    def check(self) -> None:
+        super().check()
+        appending = {"--extend" if self.extend else "--append": self.mode == "append"}
+        at_most_one({**appending, "--update": self.update, "--overwrite": self.overwrite})
+        of_fit = {"--max-bins": self.max_bins, "--categorical": self.categorical, "--feature": self.features}
+        for name, value in of_fit.items():
+            at_most_one({**appending, "--bins": self.bins is not None, name: value not in (None, [])})
+        if (self.match is not None or self.by_position) and not self.update:
+            idle = "--by-position" if self.by_position else "--match"
+            raise typer.BadParameter(f"{idle} has no meaning without --update")
+        if self.new_categories != "extend" and (self.new_categories != "missing" or not self.append or self.extend):
+            raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
 
 
-app.command("train", help="Train on a store and save the model. Prints its metric and leading features.")(train)
-app.command("score", help="Write a model's scores for files or a store, as a folder of Parquet files.")(score)
+@dataclass(frozen=True, kw_only=True)
+class Train(SiteFlags):
+    store: Store
+    model: ModelFile
+    label: Annotated[str, flag("--label", "NAME", "The column to predict.")]
+    features: Annotated[Names, flag("--features", "NAME", "Use only these columns.")] = None
+    weight: Annotated[Name, flag("--weight", "NAME", "The column of row weights.")] = None
+    group: Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")] = None
+    offset: Annotated[Name, flag("--offset", "NAME", "A column to add to the margin.")] = None
+    skip_unlabelled: Annotated[bool, flag("--skip-unlabelled", None, "Leave out rows without a label.")] = False
+    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the file at MODEL.")] = False
+    trainer: Annotated[Trainer, flag("--trainer", None, "By default the first that is installed.", _MODEL)] = None
+    task: Annotated[Task, flag("--task", None, "By default what the label looks like.", _MODEL)] = None
+    params: Annotated[Names, flag("--param", "NAME=VALUE", "For the trainer. Repeatable.", _MODEL)] = None
+    rounds: Annotated[int, flag("--rounds", "N", "The rounds of boosting (100).", _MODEL)] = 100
+    seed: Annotated[int, flag("--seed", "N", "For the folds and the trainer (0).", _MODEL)] = 0
+    folds: Annotated[int | None, flag("--folds", "K", "Cross-validate on K folds (5), or 0.", _VALIDATION)] = None
+    fold_key: Annotated[Name, flag("--fold-key", "NAME", "Keep its equal values in a fold.", _VALIDATION)] = None
+    fold_time: Annotated[Name, flag("--fold-time", "NAME", "Test on later rows by this.", _VALIDATION)] = None
+    valid: Annotated[Name, flag("--valid", "STORE", "Validate on this store, not on folds.", _VALIDATION)] = None
+    patience: Annotated[
+        int | None, flag("--early-stop", "N", "Stop after N rounds without a gain.", _VALIDATION)
+    ] = None
+    open_ports: Annotated[
+        bool, flag("--open-ports", None, "Train across workers even on a loopback or TLS cluster.", _MODEL)
+    ] = False
+
+    @property
+    def fold_count(self) -> int:
+        return 5 if self.folds is None else self.folds
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The trainer's parameters."""
+        return dict(map(_parameter, self.params or ()))
+
+    def check(self) -> None:
+        super().check()
+        at_most_one({"--valid": self.valid is not None, "--folds": self.folds is not None})
+        ways = {"--fold-key": self.fold_key is not None, "--fold-time": self.fold_time is not None}
+        at_most_one({"--valid": self.valid is not None, "--folds 0": self.folds == 0, **ways})
+        at_most_one({"--folds 0": self.folds == 0, "--early-stop": self.patience is not None})
+        for name, count in {"--rounds": self.rounds, "--early-stop": self.patience}.items():
+            if count is not None and count < 1:
+                raise typer.BadParameter(f"{name} must be at least 1, not {count}")
+        if self.folds and self.folds < (least := 1 if self.fold_time else 2):
+            raise typer.BadParameter(f"--folds must be 0 or at least {least}, not {self.folds}")
+        if self.open_ports and self.scheduler is None and self.workers is None:
+            raise typer.BadParameter("--open-ports is for a cluster: add --scheduler or --workers")
+        for name, value in map(_parameter, self.params or ()):
+            if self.given[name] != value:
+                raise typer.BadParameter(f"--param {name} is given twice: several values go in one JSON list")
 
 
-@app.command("info", help="Show a store's rows and sizes, and the bins and histogram of each column.")
-def _info(
-    store: Store,
-    as_json: Annotated[bool, flag("--json", None, "Print JSON, with the count of every code.")] = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    device: Device = "auto",
-    memory: Memory = None,
-) -> None:
-    site = site_of(scheduler, workers, device, memory)
-
-    from coltile.cli.describing import show_store
-
-    show_store(store, site, as_json)
+def _parameter(pair: str) -> tuple[str, Any]:
+    """The value is JSON where it reads as that, and else text."""
+    name, equals, text = pair.partition("=")
+    if not equals:
+        raise typer.BadParameter(f"--param takes NAME=VALUE, not {pair!r}")
+    with suppress(ValueError):
+        return name, json.loads(text)
+    return name, text
 
 
-@app.command("verify", help="Read every column of a store under its checksums.")
-def _verify(
-    store: Store,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    device: Device = "auto",
-    memory: Memory = None,
-) -> None:
-    site = site_of(scheduler, workers, device, memory)
-
-    from coltile.cli.describing import verify_store
-
-    typer.echo(verify_store(store, site))
-
-
-@app.command("compact", help="Merge a store's small parts, and clear the columns that updates have left dead.")
-def _compact(
-    store: Store,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    device: Device = "auto",
-    memory: Memory = None,
-) -> None:
-    site = site_of(scheduler, workers, device, memory)
-
-    from coltile.cli.describing import compact
-
-    typer.echo(compact(store, site))
+@dataclass(frozen=True, kw_only=True)
+class Score(SourceFlags):
+    model: ModelFile
+    sources: Rows
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The folder or URL to write.")]
+    keep: Annotated[Names, flag("--keep", "NAME", "Write only these beside the scores.", COLUMNS)] = None
+    name: Annotated[str, flag("--name", "NAME", "The column of scores (prediction).")] = "prediction"
+    margin: Annotated[bool, flag("--margin", None, "Give the scores from before the link function.")] = False
+    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the scores at DEST.")] = False
+    binned: Annotated[
+        bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
+    ] = None
 
 
-@app.command(
-    "drift", help=f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted."
-)
-def _drift(
-    store: Store,
-    sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")
-    ],
+@dataclass(frozen=True, kw_only=True)
+class OnStore(SiteFlags):
+    store: Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info(SiteFlags):
+    store: Store
+    as_json: Annotated[bool, flag("--json", None, "Print JSON, with the count of every code.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift(SourceFlags):
+    store: Store
+    sources: Rows
     threshold: Annotated[
         float, flag("--threshold", "PSI", "The stability index, above its noise, that counts as drift (0.25).")
-    ] = 0.25,
-    drop: Annotated[Names, flag("--drop", "NAME", "Do not compare this column.", COLUMNS)] = None,
-    as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False,
-    missing_columns: MissingColumns = "error",
-    delta: Delta = False,
-    separator: Separator = None,
-    quote: Quote = None,
-    decimal: Decimal = None,
-    header: Header = None,
-    skip_rows: SkipRows = None,
-    skip_footer: SkipFooter = None,
-    encoding: Encoding = None,
-    nulls: Nulls = None,
-    types: Types = None,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    device: Device = "auto",
-    memory: Memory = None,
-) -> None:
-    if not 0 <= threshold < math.inf:
-        raise typer.BadParameter(f"--threshold must be a number from 0 up, not {threshold}")
-    csv = csv_options(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types)
-    site = site_of(scheduler, workers, device, memory)
+    ] = 0.25
+    drop: Annotated[Names, flag("--drop", "NAME", "Do not compare this column.", COLUMNS)] = None
+    as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False
 
-    from coltile.cli.drifting import show_drift
-    from coltile.cli.sources import Sources
+    def check(self) -> None:
+        super().check()
+        if not 0 <= self.threshold < math.inf:
+            raise typer.BadParameter(f"--threshold must be a number from 0 up, not {self.threshold}")
 
-    if show_drift(store, Sources(sources, csv, missing_columns, delta), drop or [], threshold, site, as_json):
-        raise typer.Exit(DRIFTED)
+
+def _add(name: str, kind: type[SiteFlags], help: str, file: str | None = None) -> None:
+    """The command that calls the function of its name, in the file of its name, with its flags and its Site."""
+
+    def run(**given: Any) -> None:
+        flags = kind(**given)
+        flags.check()
+        site = import_module("coltile.cli.sites").Site.of(flags)
+        getattr(import_module(f"coltile.cli.{file or name}"), name)(flags, site)
+
+    # Typer reads the flags from a signature, and lists them in its order: the command's own come first.
+    parameters = inspect.signature(kind).parameters
+    names = dict.fromkeys(name for each in kind.__mro__ for name in inspect.get_annotations(each))
+    run.__signature__ = inspect.Signature([parameters[name] for name in names])  # type: ignore[attr-defined]
+    app.command(name, help=help)(run)
+
+
+_add("build", Build, "Fit bins to Parquet or CSV files, and save the binned rows as a store.")
+_add("plan", Build, "Show what build would do with the same arguments. Runs no job and writes nothing.", "build")
+_add("train", Train, "Train on a store and save the model. Prints its metric and leading features.")
+_add("score", Score, "Write a model's scores for files or a store, as a folder of Parquet files.")
+_add("info", Info, "Show a store's rows and sizes, and the bins and histogram of each column.")
+_add("verify", OnStore, "Read every column of a store under its checksums.")
+_add("compact", OnStore, "Merge a store's small parts, and clear the columns that updates have left dead.")
+_add("drift", Drift, f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted.")

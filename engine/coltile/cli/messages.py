@@ -13,6 +13,7 @@ from coltile.errors.remedies import Message, Remedy, pieces_of
 from coltile.types.text import escaped
 
 _FLAGS = {
+    "binned": "--binned",
     "by_position": "--by-position",
     "categorical": "--categorical",
     "decimal": "--decimal",

@@ -10,6 +10,7 @@ from typing import Any
 
 import dask
 
+from coltile.cli.flags import SiteFlags
 from coltile.cluster.settings import Settings
 from coltile.devices import backend_for
 from coltile.errors import ClusterError
@@ -21,6 +22,10 @@ class Site:
     scheduler: str | None
     workers: int | None
     settings: Settings
+
+    @classmethod
+    def of(cls, flags: SiteFlags) -> "Site":
+        return cls(flags.scheduler, flags.workers, Settings.of(flags.device, flags.memory, None))
 
     @property
     def options(self) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import posixpath
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
+from coltile.cli.flags import SourceFlags
 from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
@@ -19,57 +19,49 @@ from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 
 
-@dataclass(frozen=True)
-class Sources:
-    paths: Sequence[str]
-    csv: Mapping[str, Any]
-    """The options of `import_csv` that were given."""
-    missing_columns: str
-    delta: bool
-
-
 class Files:
     """Sources that have been found, and whose flags suit their kind. None has been read."""
 
-    def __init__(self, sources: Sources) -> None:
-        if sources.delta and (len(sources.paths) > 1 or sources.csv):
+    def __init__(self, flags: SourceFlags) -> None:
+        if flags.delta and (len(flags.sources) > 1 or flags.csv):
             raise ArgumentError("--delta takes one source, the table's folder, and no CSV flags")
-        self._sources = sources
-        self.found = [] if sources.delta else find_files(sources.paths)
-        self.csv = are_csv(self.found, bool(sources.csv))
-        if self.csv and sources.missing_columns != "error":
+        self._flags = flags
+        self.found = [] if flags.delta else find_files(flags.sources)
+        self.csv = are_csv(self.found, bool(flags.csv))
+        if self.csv and flags.missing_columns != "error":
             raise ArgumentError("--missing-columns is for Parquet files")
 
     def parquet(self, site: Site) -> Dataset:
-        if self._sources.delta:
-            return read_delta(self._sources.paths[0], **site.options)
-        return read_parquet(self._sources.paths, missing_columns=self._sources.missing_columns, **site.options)
+        if self._flags.delta:
+            return read_delta(self._flags.sources[0], **site.options)
+        return read_parquet(self._flags.sources, missing_columns=self._flags.missing_columns, **site.options)
 
     def opened(self, store: Location, types: Mapping[str, Any], site: Site) -> AbstractContextManager[Dataset]:
         """CSV columns get `types` unless a flag says otherwise."""
         if not self.csv:
             return nullcontext(self.parquet(site))
-        csv = {**self._sources.csv, "types": {**types, **self._sources.csv.get("types", {})}}
-        return imported(self._sources.paths, store, csv | site.options)
+        csv = {**self._flags.csv, "types": {**types, **self._flags.csv.get("types", {})}}
+        return imported(self._flags.sources, store, csv | site.options)
 
 
 def store_or_files(
-    sources: Sources, beside: Location, types: Mapping[str, Any], site: Site
+    flags: SourceFlags, beside: Location, types: Mapping[str, Any], site: Site
 ) -> AbstractContextManager[Dataset]:
     """For a command that also takes a store as its source. CSV is converted next to `beside`."""
-    first = Location.of(sources.paths[0])
+    first = Location.of(flags.sources[0])
     is_store = False
     # Whatever keeps a path from being listed, the reader of files has the better message.
     with suppress(OSError), storage_errors("read", first):
-        is_store = len(sources.paths) == 1 and newest_generation(first.listing()) > 0
+        is_store = len(flags.sources) == 1 and newest_generation(first.listing()) > 0
     if is_store:
-        return nullcontext(open_store(sources.paths[0], **site.options))
-    return Files(sources).opened(beside, types, site)
+        return nullcontext(open_store(flags.sources[0], **site.options))
+    return Files(flags).opened(beside, types, site)
 
 
-def flag_names(given: Sequence[str], known: Collection[str]) -> list[str]:
+def flag_names(given: Sequence[str] | None, known: Collection[str]) -> list[str]:
     """A comma separates names, unless it is part of a column's name."""
-    return list(dict.fromkeys(name for text in given for name in ([text] if text in known else text.split(","))))
+    names = (name for text in given or () for name in ([text] if text in known else text.split(",")))
+    return list(dict.fromkeys(names))
 
 
 def check_store_name(dest: Location) -> None:

@@ -13,6 +13,7 @@ from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors.remedies import Message, Remedy
 from coltile.expr import bind, col
 from coltile.models.targets import check_numbers
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
@@ -24,7 +25,10 @@ from coltile.types.dtypes import arrow_type, kind_of
 from coltile.types.schema import Schema, flat_types, require
 
 _BATCH_ROWS = 1 << 16
-SAY_WHICH = "pass binned=True if all features are codes, or binned=False if all are values"
+_BINNED = Remedy("binned", True)
+SAY_WHICH = Message(
+    "pass ", _BINNED, " if all features are codes, or ", Remedy("binned", False), " if all are values"
+)
 BIN_FIRST = "if it holds codes, pass the Dataset that they came from; if values, call bin(bins) first"
 
 
@@ -36,11 +40,15 @@ def check_raw(schema: Schema, bins: Bins, is_sure: bool, remedy: str) -> None:
     for name in (name for name in bins if name in schema.types and name not in schema.bins):
         if schema.lineage_of(name).from_codes:
             raise ColumnTypeError(
-                f"column {name!r} holds codes or was computed from some, which would be taken for values: "
-                "leave out the call of codes(), or give predict() plain codes with binned=True"
+                Message(
+                    f"column {name!r} holds codes or was computed from some, which would be taken for values: "
+                    "leave out the call of codes(), or score plain codes with ",
+                    _BINNED,
+                )
             )
         if not is_sure and bins[name].has_type_of_codes(schema.types[name]):
-            raise ArgumentError(f"feature {name!r} has the type of its codes, and not that of its values: {remedy}")
+            doubt = f"feature {name!r} has the type of its codes, and not that of its values: "
+            raise ArgumentError(Message(doubt, remedy))
     schema.unbinned(bins)
 
 
@@ -51,9 +59,9 @@ def check_codes(schema: Schema, bins: Bins, values: Collection[str] = ()) -> Non
         if name in schema.bins or schema.lineage_of(name).from_codes:
             continue
         if name in values or (kind_of(feature.type) == "int" and type != arrow_type(feature.dtype)):
+            doubt = f", column {name!r} must hold codes, as {feature.dtype}, and it seems to hold values"
             raise ArgumentError(
-                f"with binned=True, column {name!r} must hold codes, as {feature.dtype}, and it seems to hold "
-                "values: leave out binned=True, or take the table from codes()"
+                Message("with ", _BINNED, doubt, ": leave that out, or take the table from codes()")
             )
 
 
@@ -67,7 +75,8 @@ def _as_codes(name: str, column: Column, feature: FeatureBins) -> Column:
     column = decoded(column)
     values, whole = column.values, kind_of(column.type) == "int" and not column.null_count
     if len(values) and not (whole and int(values.min()) >= 0 and int(values.max()) < feature.num_codes):
-        raise ArgumentError(f"with binned=True, column {name!r} must hold codes from 0 to {feature.num_codes - 1}")
+        wanted = f", column {name!r} must hold codes from 0 to {feature.num_codes - 1}"
+        raise ArgumentError(Message("with ", _BINNED, wanted))
     return Column.of(column.backend, values.astype(feature.dtype))
 
 

@@ -1,4 +1,4 @@
-"""The commands that take only a store: `info`, `verify` and `compact`."""
+"""`coltile info`: a store's sizes, and the bins and histogram of each column."""
 
 import json
 import sys
@@ -12,13 +12,12 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from coltile.binning.histograms.histogram import FeatureHistogram
+from coltile.cli.commands import Info
 from coltile.cli.sites import Site
-from coltile.dataset import opened_store, query_of
+from coltile.dataset import opened_store
 from coltile.io.filesystem.files import Location
-from coltile.io.store.manifest import Manifest, read_manifest
+from coltile.io.store.manifest import read_manifest
 from coltile.jobs.stores.copies import visible
-from coltile.jobs.stores.verify import verify
-from coltile.readers import compact_store, open_store
 from coltile.types.display import sparkline
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from coltile.types.text import escaped, plural, printable
@@ -28,38 +27,13 @@ _OFFSET_BYTES = 4
 _UNLIMITED_WIDTH = 1000
 
 
-def stored_bytes(manifest: Manifest) -> int:
-    return sum(file.size for file in manifest.files)
-
-
-def verify_store(path: str, site: Site) -> str:
-    ds = open_store(path, **site.options)
-    with site.connected():
-        rows = verify(query_of(ds).runner())
-    return f"{escaped(path)} is intact: {plural(rows, 'row')} of {plural(len(ds.schema), 'column')}"
-
-
-def compact(path: str, site: Site) -> str:
-    location = Location.of(path)
-    before = read_manifest(location)[1]
-    with site.connected():
-        compact_store(path, **site.options)
-    after = read_manifest(location)[1]
-    old, new = (
-        f"{plural(len(each.parts), 'part')} of {format_bytes(stored_bytes(each))}" for each in (before, after)
-    )
-    return f"{escaped(path)}: {new}, " + (
-        "with nothing to merge or clear" if after.parts == before.parts else f"from {old}"
-    )
-
-
-def show_store(path: str, site: Site, as_json: bool) -> None:
-    location = Location.of(path)
+def info(flags: Info, site: Site) -> None:
+    location = Location.of(flags.store)
     generation, manifest = read_manifest(location)
     ds = opened_store(location, generation, manifest, site.settings)
     with site.connected():
         histograms = dict(ds.histogram()) if ds.bins else {}
-    rows, size = sum(part.rows for part in manifest.parts), stored_bytes(manifest)
+    rows, size = sum(part.rows for part in manifest.parts), sum(file.size for file in manifest.files)
     raw_bytes = sum(
         _binned_bytes(histograms[name], rows)
         if name in histograms
@@ -77,7 +51,7 @@ def show_store(path: str, site: Site, as_json: bool) -> None:
             _column(name, type, histograms.get(name)) for name, type in visible(manifest.schema).types.items()
         ],
     }
-    if as_json:
+    if flags.as_json:
         typer.echo(json.dumps(report))
     else:
         _print(report, histograms)

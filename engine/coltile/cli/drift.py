@@ -1,14 +1,14 @@
 """`coltile drift`: how far the columns of some rows have moved from a store's."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import typer
 
 from coltile.binning.histograms.histogram import Histogram
+from coltile.cli.commands import DRIFTED, Drift
 from coltile.cli.sites import Site
-from coltile.cli.sources import Sources, flag_names, implied_types, store_or_files
+from coltile.cli.sources import flag_names, implied_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
 from coltile.io.filesystem.files import Location
@@ -19,19 +19,17 @@ from coltile.types.schema import require
 from coltile.types.text import escaped, plural
 
 
-def show_drift(
-    path: str, sources: Sources, drop: Sequence[str], threshold: float, site: Site, as_json: bool
-) -> bool:
-    """Returns whether any column has drifted."""
+def drift(flags: Drift, site: Site) -> None:
+    path, threshold = flags.store, flags.threshold
     store = open_store(path, **site.options)
     schema = query_of(store).schema
-    for name in (dropped := flag_names(drop, schema.types)):
+    for name in (dropped := flag_names(flags.drop, schema.types)):
         require(name, schema.types)
     if not (names := [name for name in schema.bins if name not in dropped]):
         raise ArgumentError(f"the store at {path} has no binned column to compare")
     with (
         site.connected(),
-        store_or_files(sources, Location.of(path), implied_types(schema.select(names)), site) as rows,
+        store_or_files(flags, Location.of(path), implied_types(schema.select(names)), site) as rows,
     ):
         theirs = query_of(rows).schema
         if lacking := [name for name in names if name not in theirs.types]:
@@ -47,8 +45,9 @@ def show_drift(
         "drifted": [column["feature"] for column in columns if column["drifted"]],
         "columns": columns,
     }
-    typer.echo(json.dumps(report) if as_json else _text(report))
-    return bool(report["drifted"])
+    typer.echo(json.dumps(report) if flags.as_json else _text(report))
+    if report["drifted"]:
+        raise typer.Exit(DRIFTED)
 
 
 def _rows(histogram: Histogram) -> int:

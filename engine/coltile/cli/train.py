@@ -4,13 +4,13 @@ import os
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 import typer
 
+from coltile.cli.commands import Train
 from coltile.cli.sites import Site
 from coltile.cli.sources import flag_names
 from coltile.cli.trainers import TRAINERS
@@ -20,6 +20,7 @@ from coltile.expr import col
 from coltile.models.file import is_model_file, local_path
 from coltile.models.model import Model, trained_by
 from coltile.readers import open_store
+from coltile.training.features import Columns, chosen_inputs
 from coltile.training.inputs import Inputs
 from coltile.training.survey import survey
 from coltile.training.task import TRAINING_SET
@@ -29,29 +30,6 @@ from coltile.types.text import escaped, plural
 
 _LEADING_FEATURES = 10
 _EXPLAINED_ROWS = 1000
-
-
-@dataclass(frozen=True)
-class Request:
-    store: str
-    model: str
-    overwrite: bool
-    label: str
-    features: Sequence[str]
-    roles: Mapping[str, str | None]
-    """The "weight", "group" and "offset"."""
-    skip_unlabelled: bool
-    trainer: str
-    task: str | None
-    params: Mapping[str, Any]
-    rounds: int
-    patience: int | None
-    valid: str | None
-    folds: int
-    fold_key: str | None
-    fold_time: str | None
-    seed: int
-    open_ports: bool
 
 
 class _Fit(NamedTuple):
@@ -70,53 +48,58 @@ def installed_trainer() -> str:
     )
 
 
-def train(request: Request, site: Site) -> None:
-    _check_destination(request)
+def train(flags: Train, site: Site) -> None:
+    _check_destination(flags)
+    name = flags.trainer or installed_trainer()
     # Without the trainer's package there is no use in reading anything.
-    import_module(f"coltile.interop.{request.trainer}")
+    import_module(f"coltile.interop.{name}")
     with site.connected():
-        ds = _labelled(request.store, request, site)
-        features = flag_names(request.features, ds.schema.names) or None
-        inputs = Inputs.of(ds, request.label, features=features, **request.roles)
-        valid = None if request.valid is None else _labelled(request.valid, request, site)
-        training = _Training(request, inputs, ds)
+        ds = _labelled(flags.store, flags, site)
+        features = flag_names(flags.features, ds.schema.names) or None
+        columns = Columns(flags.label, features, flags.weight, flags.group, flags.offset)
+        inputs, params = chosen_inputs(ds, columns, flags.given)
+        valid = None if flags.valid is None else _labelled(flags.valid, flags, site)
+        ds = ds.bin(inputs.bins)
+        training = _Training(flags, name, params, inputs, ds)
         rows = ds.count()
         about = f"{plural(rows, 'row')} and {plural(len(inputs.bins), 'feature')}"
-        typer.echo(f"{request.trainer}, {escaped(training.objective.name)}, on {about}")
+        typer.echo(f"{name}, {escaped(training.objective.name)}, on {about}")
         if valid is not None:
-            fit = training.fit(ds, request.rounds, valid)
-            typer.echo(f"{escaped(request.valid or '')}: {_result(fit)}")
+            fit = training.fit(ds, flags.rounds, valid)
+            typer.echo(f"{escaped(flags.valid or '')}: {_result(fit)}")
         else:
-            fit = training.fit(ds, _cross_validate(training, ds, request) if request.folds else request.rounds)
-        fit.model.save(request.model)
-        typer.echo(f"{escaped(request.model)}: {plural(fit.rounds, 'round')}{_classes(fit.model)}")
+            fit = training.fit(ds, _cross_validate(training, ds, flags) if flags.fold_count else flags.rounds)
+        fit.model.save(flags.model)
+        typer.echo(f"{escaped(flags.model)}: {plural(fit.rounds, 'round')}{_classes(fit.model)}")
         typer.echo(_leading_features(fit.model, ds.slice(None, None, max(rows // _EXPLAINED_ROWS, 1))))
 
 
-def _check_destination(request: Request) -> None:
-    path = local_path(request.model)
+def _check_destination(flags: Train) -> None:
+    path = local_path(flags.model)
     if path.is_dir():
         raise DestinationExistsError(f"{path} is a folder: the second path is the model to write, a file")
     # A script may have made an empty file to reserve the name.
     if path.exists() and path.stat().st_size and not is_model_file(path):
         raise DestinationExistsError(f"{path} exists and is not a coltile model: choose another path")
-    if path.exists() and not request.overwrite:
+    if path.exists() and not flags.overwrite:
         raise DestinationExistsError(f"{path} exists: add --overwrite, or choose another path")
     if not os.access(path.parent, os.W_OK):
         raise StorageError(f"cannot write the model to {path}: its folder is missing or read-only")
 
 
-def _labelled(path: str, request: Request, site: Site) -> Dataset:
-    ds, name = open_store(path, **site.options), request.label
-    schema = query_of(ds).schema
-    if name in schema.bins:
-        raise ArgumentError(f"the label {name!r} is binned in {path}, so its values are gone: build it with --keep")
+def _labelled(path: str, flags: Train, site: Site) -> Dataset:
+    ds, name = open_store(path, **site.options), flags.label
+    if name in query_of(ds).schema.bins:
+        try:
+            ds = ds.with_columns(**{name: col(name)})
+        except ArgumentError:
+            raise ArgumentError(
+                f"the label {name!r} is binned in {path}, and its codes hide its values: build it with --keep"
+            ) from None
     missing = col(name).is_null()
-    if kind_of(schema.type_of(name)) == "float":
-        missing |= col(name) != col(name)
     if not (count := ds.filter(missing).count()):
         return ds
-    if not request.skip_unlabelled:
+    if not flags.skip_unlabelled:
         raise ArgumentError(
             f"the label {name!r} is missing in {plural(count, 'row')} of {path}: add --skip-unlabelled"
         )
@@ -126,30 +109,32 @@ def _labelled(path: str, request: Request, site: Site) -> Dataset:
 class _Training:
     """What all fits of one command share."""
 
-    def __init__(self, request: Request, inputs: Inputs, ds: Dataset) -> None:
-        self._request, self._features, self._trainer = request, list(inputs.bins), TRAINERS[request.trainer]
-        own_objective = not self._trainer.objective_names.isdisjoint(request.params)
-        if own_objective and request.task is not None:
+    def __init__(self, flags: Train, name: str, params: Mapping[str, Any], inputs: Inputs, ds: Dataset) -> None:
+        self._flags, self._features, self._name, self._trainer = flags, list(inputs.bins), name, TRAINERS[name]
+        own_objective = not self._trainer.objective_names.isdisjoint(params)
+        if own_objective and flags.task is not None:
             raise ArgumentError("--task chooses the objective, and so does a --param: leave one of them out")
-        if request.open_ports and not self._trainer.spans_workers:
-            raise ArgumentError(f"{request.trainer} always trains in one process: leave --open-ports out")
-        task = None if own_objective else request.task or _task_of(ds, inputs)
-        self._params = self._trainer.params(task, request.seed, request.params)
-        self.objective = import_module(f"coltile.interop.{request.trainer}.parameters").objective_of(self._params)
+        if flags.open_ports and not self._trainer.spans_workers:
+            raise ArgumentError(f"{name} always trains in one process: leave --open-ports out")
+        task = None if own_objective else flags.task or _task_of(ds, inputs)
+        self._params = self._trainer.params(task, flags.seed, params)
+        self.objective = import_module(f"coltile.interop.{name}.parameters").objective_of(self._params)
 
     def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> _Fit:
-        request, history = self._request, dict[str, Any]()
-        params, options = self._trainer.stopping(None if held_out is None else request.patience)
-        options |= {"open_ports": True} if request.open_ports else {}
-        model: Model = import_module(f"coltile.interop.{request.trainer}").train(
+        flags, history = self._flags, dict[str, Any]()
+        params, options = self._trainer.stopping(None if held_out is None else flags.patience)
+        options |= {"open_ports": True} if flags.open_ports else {}
+        model: Model = import_module(f"coltile.interop.{self._name}").train(
             self._params | params,
             ds,
-            label=request.label,
+            label=flags.label,
             features=self._features,
             evals=[] if held_out is None else [(held_out, "held")],
             evals_result=history,
             num_boost_round=rounds,
-            **request.roles,
+            weight=flags.weight,
+            group=flags.group,
+            offset=flags.offset,
             **options,
         )
         if model.best_iteration is not None:
@@ -158,7 +143,7 @@ class _Training:
 
     def keep_choices(self, model: Model) -> None:
         """Make later fits of fewer rounds begin as this model did."""
-        trained = trained_by(self._request.trainer, model)
+        trained = trained_by(self._name, model)
         if trained is not None and "eta" not in self._params:
             self._params = self._trainer.chosen(trained.text) | self._params
 
@@ -181,23 +166,23 @@ def _task_of(ds: Dataset, inputs: Inputs) -> str:
     return "binary" if values is not None and values <= {0, 1} else "regression"
 
 
-def _cross_validate(training: _Training, ds: Dataset, request: Request) -> int:
+def _cross_validate(training: _Training, ds: Dataset, flags: Train) -> int:
     """Prints the metric, and returns the rounds to give a model of all rows."""
-    key = request.fold_key or request.roles["group"]
-    if request.fold_time is not None:
-        folds = ds.time_folds(request.folds, by=request.fold_time)
+    key = flags.fold_key or flags.group
+    if flags.fold_time is not None:
+        folds = ds.time_folds(flags.fold_count, by=flags.fold_time)
     else:
         # A binary objective may take chances for its label.
-        chances = training.objective.soft and kind_of(query_of(ds).schema.types[request.label]) == "float"
-        stratify = request.label if training.objective.classifies and not chances else None
-        folds = ds.kfold(request.folds, seed=request.seed, key=key, stratify=stratify, balanced=key is not None)
+        chances = training.objective.soft and kind_of(query_of(ds).schema.types[flags.label]) == "float"
+        stratify = flags.label if training.objective.classifies and not chances else None
+        folds = ds.kfold(flags.fold_count, seed=flags.seed, key=key, stratify=stratify, balanced=key is not None)
     scores, rounds = [], []
     for number, (rows, held_out) in enumerate(folds, 1):
-        fit = training.fit(rows, request.rounds, held_out)
+        fit = training.fit(rows, flags.rounds, held_out)
         typer.echo(f"fold {number}: {_result(fit)}")
         scores += [] if fit.model.best_score is None else [fit.model.best_score]
         rounds.append(fit.rounds)
-    if request.patience is not None:
+    if flags.patience is not None:
         training.keep_choices(fit.model)
     if len(scores) > 1:
         typer.echo(

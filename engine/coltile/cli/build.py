@@ -1,17 +1,19 @@
 """`coltile build`, and `coltile plan`, which makes the same checks and stops short of the jobs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import typer
 from dask.utils import format_bytes
 
+from coltile.cli.commands import Build
 from coltile.cli.messages import say
 from coltile.cli.sites import Site
-from coltile.cli.sources import Files, Sources, check_store_name, flag_names, implied_types
+from coltile.cli.sources import Files, check_store_name, flag_names, implied_types
 from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
@@ -32,22 +34,6 @@ from coltile.types.text import escaped, listed, plural, printable
 
 
 @dataclass(frozen=True)
-class Request:
-    sources: Sources
-    dest: str
-    mode: str
-    keep: Sequence[str]
-    drop: Sequence[str]
-    categorical: Sequence[str]
-    max_bins: int
-    bins: str | None
-    features: Sequence[str]
-    new_categories: str
-    match: str | None
-    by_position: bool
-
-
-@dataclass(frozen=True)
 class _Columns:
     saved: list[str]
     binned: list[str]
@@ -57,66 +43,66 @@ class _Columns:
 
 
 class _Checked:
-    """A request that has passed every check that needs neither a job nor the sources' columns."""
+    """Flags that have passed every check that needs neither a job nor the sources' columns."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.dest = request, Location.of(request.dest)
-        whole_number("max_bins", request.max_bins, 2, MAX_BINS)
-        if not check_destination(self.dest, request.mode):
+    def __init__(self, flags: Build) -> None:
+        self.flags, self.dest = flags, Location.of(flags.dest)
+        whole_number("max_bins", flags.most_bins, 2, MAX_BINS)
+        if not check_destination(self.dest, flags.mode):
             check_store_name(self.dest)
-        self.files = Files(request.sources)
-        changes_a_store = request.mode in ("append", "update")
+        self.files = Files(flags)
+        changes_a_store = flags.mode in ("append", "update")
         self.stored = visible(read_manifest(self.dest)[1].schema) if changes_a_store else Schema({})
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""
-        if request.mode == "append":
+        if flags.mode == "append":
             self.expected = self.stored
-        elif request.bins is not None:
-            self.expected = Schema({}).binned(_read_bins(Location.of(request.bins)))
-        if request.match is not None:
-            require(request.match, self.stored.types)
-        elif request.mode == "update" and not request.by_position:
+        elif flags.bins is not None:
+            self.expected = Schema({}).binned(_read_bins(Location.of(flags.bins)))
+        if flags.match is not None:
+            require(flags.match, self.stored.types)
+        elif flags.mode == "update" and not flags.by_position:
             raise ArgumentError(
                 f"cannot update {self.dest}: nothing shows that the source's rows are in its order. "
                 "Name a key of both with --match, or vouch for the order with --by-position"
             )
 
     def csv_types(self) -> dict[str, Any]:
-        key = self.stored.select([] if self.request.match is None else [self.request.match])
+        key = self.stored.select([] if self.flags.match is None else [self.flags.match])
         implied = implied_types(self.expected or Schema({})) | implied_types(key)
-        for name in flag_names(self.request.drop, implied):
+        for name in flag_names(self.flags.drop, implied):
             implied.pop(name, None)
         return implied
 
     def matched(self, ds: Dataset) -> Dataset:
         query = query_of(ds)
-        return Dataset(replace(query, plan=as_in_store(query.plan, self.stored, self.request.mode == "append")))
+        return Dataset(replace(query, plan=as_in_store(query.plan, self.stored, self.flags.mode == "append")))
 
     def columns(self, ds: Dataset) -> _Columns:
-        request, found = self.request, dict.fromkeys(ds.schema.names)
+        flags, found = self.flags, dict.fromkeys(ds.schema.names)
         keep, drop, categorical, features = (
-            flag_names(flag, found) for flag in (request.keep, request.drop, request.categorical, request.features)
+            flag_names(flag, found) for flag in (flags.keep, flags.drop, flags.categorical, flags.features)
         )
         for name in (*keep, *drop, *categorical, *features):
             require(name, {**found, **(self.expected.types if self.expected else {})})
         if both := [name for name in keep if name in drop]:
             raise ArgumentError(f"{both[0]!r} is named in both --keep and --drop")
-        if request.mode == "append" and (coded := self.stored.bins.keys() & keep):
+        if flags.mode == "append" and (coded := self.stored.bins.keys() & keep):
             raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
-        wanted = self.stored.types if request.mode == "append" else found
+        wanted = self.stored.types if flags.mode == "append" else found
         saved = [name for name in wanted if name not in drop]
         # An update bins no column that the store has unbinned, such as a label, unless a flag names it.
         unbinned = set(self.stored.types).difference(self.stored.bins, categorical, features)
         binnable = self.expected.bins if self.expected else [name for name in found if name not in unbinned]
-        binned = [name for name in binnable if name not in (*keep, *drop, request.match)]
-        if request.match is not None and (request.match not in saved or request.match in categorical):
-            raise ArgumentError(f"--match needs column {request.match!r} as it is in the source")
+        binned = [name for name in binnable if name not in (*keep, *drop, flags.match)]
+        if flags.match is not None and (flags.match not in saved or flags.match in categorical):
+            raise ArgumentError(f"--match needs column {flags.match!r} as it is in the source")
         for flag, names in (("--categorical", categorical), ("--feature", features)):
             if strays := [name for name in names if name not in binned]:
                 raise ArgumentError(f"{strays[0]!r} is named in {flag}, and also in --keep or --drop")
-        if request.mode == "update" and (coded := self.stored.bins.keys() & keep):
+        if flags.mode == "update" and (coded := self.stored.bins.keys() & keep):
             raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
-        if saved in ([], [request.match]):
+        if saved in ([], [flags.match]):
             raise ArgumentError("no column is left to save")
         asked = {*categorical, *features, *self.stored.bins}
         return _Columns(saved, binned, categorical, [] if self.expected else [n for n in binned if n not in asked])
@@ -140,8 +126,8 @@ def _resources(site: Site) -> Resources:
     return open_executor(site.settings).resources
 
 
-def build(request: Request, site: Site) -> str:
-    checked = _Checked(request)
+def build(flags: Build, site: Site) -> None:
+    checked = _Checked(flags)
     with site.connected(), ExitStack() as stack:
         _resources(site)
         ds = stack.enter_context(checked.files.opened(checked.dest, checked.csv_types(), site))
@@ -150,34 +136,34 @@ def build(request: Request, site: Site) -> str:
         # A column that cannot be read should stop the command before the fit, even if it is only kept.
         query_of(ds).check()
         rows, bins = ds.count(), checked.reused_bins(columns)
-        if request.mode == "update":
+        if flags.mode == "update":
             check_same_length(checked.dest, read_manifest(checked.dest)[1].rows, rows)
         if keys := find_keys(query_of(ds).runner(columns.unasked)):
             say("note", f"kept unbinned as keys: {listed(keys, 20)}; --feature bins such a column all the same")
         if bins is None and (features := [name for name in columns.binned if name not in keys]):
-            bins = ds.fit_bins(features, max_bins=request.max_bins, categorical=columns.categorical)
+            bins = ds.fit_bins(features, max_bins=flags.most_bins, categorical=columns.categorical)
         saved = (ds.bin(bins) if bins else ds).save(
-            request.dest,
-            mode=request.mode,
-            new_categories=request.new_categories,
-            match=request.match,
-            by_position=request.by_position,
+            flags.dest,
+            mode=flags.mode,
+            new_categories=flags.new_categories,
+            match=flags.match,
+            by_position=flags.by_position,
         )
     store, schema = query_of(saved).plan.source, query_of(saved).schema
     assert isinstance(store, StoreSource)
     binned, kept = len(schema.bins), len(schema.types) - len(schema.bins)
     done = plural(rows, "row")
-    if request.mode == "append":
+    if flags.mode == "append":
         done = f"appended {done}, for {store.length:,}"
-    elif request.mode == "update":
+    elif flags.mode == "update":
         done = f"{_changes(checked, columns)}; {done}"
     size = format_bytes(store.stored.total_bytes)
-    return f"{escaped(request.dest)}: {done}, {plural(binned, 'binned column')}, {kept:,} kept, {size}"
+    typer.echo(f"{escaped(flags.dest)}: {done}, {plural(binned, 'binned column')}, {kept:,} kept, {size}")
 
 
 def _changes(checked: _Checked, columns: _Columns) -> str:
     """The columns that an update adds, and those that it replaces."""
-    names = [name for name in columns.saved if name != checked.request.match]
+    names = [name for name in columns.saved if name != checked.flags.match]
     added, replaced = ([name for name in names if (name in checked.stored.types) == has] for has in (False, True))
     return "; ".join(
         f"{label}: {printable(', '.join(each), 200)}"
@@ -186,12 +172,12 @@ def _changes(checked: _Checked, columns: _Columns) -> str:
     )
 
 
-def plan(request: Request, site: Site) -> str:
-    checked = _Checked(request)
-    origin = request.dest if request.mode == "append" else request.bins
+def plan(flags: Build, site: Site) -> None:
+    checked = _Checked(flags)
+    origin = flags.dest if flags.mode == "append" else flags.bins
     lines = {
-        "destination": f"{checked.dest} ({request.mode})",
-        "bins": f"those of {origin}" if origin else f"fitted in a first pass, at most {request.max_bins:,} each",
+        "destination": f"{checked.dest} ({flags.mode})",
+        "bins": f"those of {origin}" if origin else f"fitted in a first pass, at most {flags.most_bins:,} each",
     }
     with site.connected():
         if checked.files.csv:
@@ -202,19 +188,20 @@ def plan(request: Request, site: Site) -> str:
             lines["device"] = f"{resources.device}, {plural(resources.threads, 'task')} at a time"
             lines["memory"] = f"{format_bytes(resources.budget)} for each task"
             lines["partitions"] = "sized once the conversion has found the columns and rows"
-            return _aligned(lines)
+            typer.echo(_aligned(lines))
+            return
         ds = checked.matched(checked.files.parquet(site))
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))
-        if request.mode == "append":
+        if flags.mode == "append":
             appended_schema(checked.stored, query_of(ds).schema, checked.dest)
-        elif request.mode == "update":
+        elif flags.mode == "update":
             check_same_length(checked.dest, read_manifest(checked.dest)[1].rows, ds.count())
             lines["update"] = _changes(checked, columns)
         kept = [name for name in columns.saved if name not in query_of(ds).schema.bins]
         lines["columns"] = f"{len(columns.binned):,} binned; kept: {printable(', '.join(kept) or 'none', 200)}"
-        return f"{_aligned(lines)}\n{ds.explain()}"
+        typer.echo(f"{_aligned(lines)}\n{ds.explain()}")
 
 
 def _aligned(lines: Mapping[str, str]) -> str:

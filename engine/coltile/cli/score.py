@@ -1,0 +1,68 @@
+"""`coltile score`: write a model's scores for some files or a store, as Parquet."""
+
+from collections.abc import Sequence
+
+import typer
+
+from coltile.cli.commands import Score
+from coltile.cli.sites import Site
+from coltile.cli.sources import flag_names, implied_types, store_or_files
+from coltile.dataset import Dataset, query_of
+from coltile.errors import ArgumentError
+from coltile.expr import col
+from coltile.io.filesystem.files import Location
+from coltile.io.parquet.writing import ParquetFolder
+from coltile.models.model import load_model
+from coltile.models.tables import check_scorable
+from coltile.table.export import is_worded
+from coltile.training.scoring import marked
+from coltile.types.bins import Bins
+from coltile.types.dtypes import kind_of
+from coltile.types.schema import Schema
+from coltile.types.text import escaped, plural, printable
+
+
+def score(flags: Score, site: Site) -> None:
+    mode = "overwrite" if flags.overwrite else "create"
+    model, dest = load_model(flags.model), Location.of(flags.dest)
+    # Making it checks the destination, before any CSV is converted.
+    ParquetFolder(dest, mode)
+    types = implied_types(Schema({}).binned(model.bins))
+    with site.connected(), store_or_files(flags, dest, types, site) as rows:
+        ds = _settled(rows, model.bins, flags.binned)
+        schema = query_of(ds).schema
+        kept = _kept(flags.keep, schema, model.bins)
+        scored = ds.with_predictions(model, flags.name, margin=flags.margin)
+        scores = query_of(scored).plan.steps[-1].writes
+        if taken := [name for name in scores if name in kept]:
+            raise ArgumentError(
+                f"the source has a column {taken[0]!r} already: call the scores otherwise with --name"
+            )
+        scored.select(*kept, *scores).write_parquet(flags.dest, mode=mode)
+        count = ds.count()
+    typer.echo(f"{escaped(flags.dest)}: {plural(count, 'row')} of {printable(', '.join([*kept, *scores]), 200)}")
+
+
+def _settled(ds: Dataset, features: Bins, binned: bool | None) -> Dataset:
+    """So that no feature's type leaves it in doubt whether it holds codes or values."""
+    schema = query_of(ds).schema
+    check_scorable(schema, features, (), binned)
+    if binned:
+        return marked(ds, features)
+    raw = [name for name in features if name in schema.types and name not in schema.bins]
+    widened = {
+        name: col(name).cast("int64") for name in raw if features[name].has_type_of_codes(schema.types[name])
+    }
+    return ds.with_columns(**widened) if widened else ds
+
+
+def _kept(given: Sequence[str] | None, schema: Schema, features: Bins) -> list[str]:
+    """By default, all columns that are no feature and can be written."""
+    if not given:
+        others = (name for name in schema.types if name not in features and name not in schema.bins)
+        return [name for name in others if kind_of(schema.types[name]) != "nested"]
+    for name in (names := flag_names(given, schema.types)):
+        schema.type_of(name)
+        if is_worded(schema, name):
+            raise ArgumentError(f"column {name!r} is binned in the store, so its values are gone: score the files")
+    return names
