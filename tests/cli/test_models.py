@@ -16,7 +16,12 @@ from coltile.cli import main
 
 ROWS = 600
 KEPT = "id,late,amount,word,grade,query,w,gappy"
-ONE_THREAD = {"xgboost": "nthread=1", "lightgbm": "num_threads=1", "catboost": "thread_count=1"}
+ONE_THREAD = {
+    "coltile": "num_threads=1",
+    "xgboost": "nthread=1",
+    "lightgbm": "num_threads=1",
+    "catboost": "thread_count=1",
+}
 
 
 def rows(seed):
@@ -105,19 +110,23 @@ def test_the_label_decides_the_task(run, trainer, flags, metric, classes):
     assert (found if found is None else found.tolist()) == classes
 
 
-@pytest.mark.parametrize("absent", [0, 1, 2, 3])
-def test_the_trainer_is_the_first_that_is_installed(run, monkeypatch, absent):
-    names = list(ONE_THREAD)
-    for name in names[:absent]:
+def test_the_default_trainer_needs_no_other(run, monkeypatch):
+    for name in "xgboost", "lightgbm", "catboost":
         monkeypatch.setitem(sys.modules, name, None)
         for module in [module for module in sys.modules if module.startswith(f"coltile.interop.{name}")]:
             monkeypatch.delitem(sys.modules, module)
-    line = "train old model --label late --rounds 1 --folds 0"
-    if absent == len(names):
-        assert "needs one of xgboost, lightgbm, catboost: run pip install" in run(line, 1)
-    else:
-        pytest.importorskip(names[absent])
-        assert run(line).startswith(f"{names[absent]}, ")
+    line = "train old model --label late --rounds 3 --folds 2"
+    assert 'pip install ".[xgboost]"' in run(f"{line} --trainer xgboost", 1)
+    assert run(line).startswith("coltile, binary,")
+    assert run("score model new.parquet scores --keep id") == "scores: 600 rows of id, prediction\n"
+
+
+def test_the_shares_of_the_gain_are_lightgbms(run):
+    pytest.importorskip("lightgbm")
+    shown = dict(re.findall(r"^(\w+) +(\S+)%$", run("train old model --label amount --folds 0"), re.M))
+    booster = ct.load_model("model").booster
+    shares = booster.feature_importance("gain") / booster.feature_importance("gain").sum()
+    assert [float(shown[name]) for name in booster.feature_name()] == pytest.approx(100 * shares, abs=0.051)
 
 
 def test_folds_that_split_queries_are_refused(run, trainer):
@@ -140,7 +149,7 @@ def test_catboosts_model_of_all_rows_has_the_learning_rate_that_was_validated(ru
 
 def test_parameters_reach_the_trainer(run):
     params = """--param objective=reg:absoluteerror --param 'eval_metric=["rmse", "mae"]' --param max_depth=1"""
-    out = run(f"train old model --label amount --rounds 3 --folds 2 --param nthread=1 {params}")
+    out = run(f"train old model --label amount --rounds 3 --folds 2 --trainer xgboost --param nthread=1 {params}")
     assert out.startswith("xgboost, reg:absoluteerror,")
     assert "mean: mae" in out
     assert [len(tree.splitlines()) for tree in ct.load_model("model").booster.get_dump()] == [3, 3, 3]
@@ -182,7 +191,7 @@ def test_a_flag_says_whether_bytes_are_values_or_codes(run):
 
 
 def test_a_trainers_error_comes_without_its_stack(run):
-    error = run("train old model --label amount --group query --folds 0 --param nthread=1", 1)
+    error = run("train old model --label amount --group query --folds 0 --trainer xgboost --param nthread=1", 1)
     assert "positive integer" in error
     assert "libxgboost" not in error
 
@@ -209,11 +218,13 @@ def test_bad_requests_are_refused_and_change_nothing(run):
         ("train old other --label gappy", 1, "missing in 3 rows of old: add --skip-unlabelled"),
         ("train old other --label late --features amout", 1, "did you mean 'amount'"),
         ("train old other --label late --param max_dept=3", 1, "did you mean 'max_depth'"),
+        ("train old other --label late --param gamma=3", 1, "but --trainer xgboost has"),
+        ("train old other --label late --param objective=reg:logistic", 1, "but --trainer xgboost has"),
         ("train old other --label late --param n_estimators=3", 1, "pass --rounds"),
         ("train old other --label late --param objective=reg:logistic --task binary", 1, "leave one of them out"),
         ("train old other --label word --task regression", 1, "needs numbers"),
         ("train old other --label late --param depth", 2, "NAME=VALUE"),
-        ("train old other --label amount --param scale_pos_weight=9", 1, "scale_pos_weight=9 cannot be used"),
+        ("train old other --label amount --param scale_pos_weight=9", 1, "scale_pos_weight has no effect"),
         ("train old other --label late --seed 1 --param random_state=2", 1, "--seed sets it too"),
         (
             "train old other --label late --trainer lightgbm --param boosting=dart --early-stop 2",
@@ -242,11 +253,10 @@ def test_bad_requests_are_refused_and_change_nothing(run):
 @pytest.mark.cluster
 @pytest.mark.filterwarnings("default::coltile.ColtileWarning")
 def test_both_commands_run_on_workers(run, capsys):
+    line = "train old model --label late --rounds 2 --folds 2 --workers 2 --overwrite"
+    assert "fold 2: auc" in run(line)
     for flag in "", "--open-ports":
-        assert (
-            main(shlex.split(f"train old model --label late --rounds 2 --folds 2 --workers 2 --overwrite {flag}"))
-            == 0
-        )
+        assert main(shlex.split(f"{line} --trainer xgboost {flag}")) == 0
         out, err = capsys.readouterr()
         assert "fold 2: auc" in out
         assert len(re.findall("XGBoost trains in this process.*--open-ports", err)) == (not flag)

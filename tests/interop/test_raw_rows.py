@@ -26,6 +26,7 @@ TABLE = pa.table(
 )
 FEATURES = ["x", "shop", "tree"]
 QUIET = {
+    "coltile": {},
     "xgboost": {"nthread": 1},
     "lightgbm": {"verbosity": -1, "num_threads": 1},
     "catboost": {"verbose": False, "thread_count": 1},
@@ -40,7 +41,8 @@ def name(request):
 
 @pytest.fixture
 def train(name):
-    function = partial(import_module(f"coltile.interop.{name}").train, label="y", weight="w", num_boost_round=3)
+    module = ct if name == "coltile" else import_module(f"coltile.interop.{name}")
+    function = partial(module.train, label="y", weight="w", num_boost_round=3)
     return lambda ds, params=(), **options: function(QUIET[name] | dict(params), ds, **options)
 
 
@@ -85,7 +87,7 @@ def test_mistakes_are_refused(train, raw):
         (raw, {"max_bin": 7, "max_bins": 9}, FEATURES, "set one parameter"),
         (raw, {}, ["x", "y"], "cannot also be a feature"),
         (some, {"categorical_feature": "x"}, FEATURES, "bins of a number"),
-        (some, {"max_bin": 7}, None, "those of fit_bins"),
+        (some, {"max_bin": 7}, None, "fit_bins"),
         (some.codes(), {}, None, "was binned"),
     ]:
         with pytest.raises(errors.ArgumentError, match=message):

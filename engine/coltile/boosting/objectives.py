@@ -12,6 +12,7 @@ from coltile.boosting.parameters import Parameters, lacks
 from coltile.boosting.ranking import lambdas
 from coltile.devices import Array, Backend
 from coltile.errors import ArgumentError
+from coltile.errors.remedies import Message
 from coltile.models.arithmetic import Floats, exp, log
 from coltile.models.metrics import gains_of
 
@@ -278,5 +279,5 @@ def objective_class(wanted: Any) -> type[Objective]:
     known = ", ".join(dict.fromkeys(kind.name for kind in _BY_NAME.values()))
     if name in _OF_LIGHTGBM.split() or ":" in name:
         cause = lacks(f"objective {wanted!r}", "xgboost" if ":" in name else "lightgbm")
-        raise ArgumentError(f"{cause}. Its own are {known}")
+        raise ArgumentError(Message(cause, f". Its own are {known}"))
     raise ArgumentError(f"unknown objective {wanted!r}: choose from {known}, or pass a function")

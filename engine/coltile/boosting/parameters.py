@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from coltile.errors import ArgumentError
+from coltile.errors.remedies import Message, Remedy
 from coltile.limits import MAX_CLASSES, MAX_LEAVES
 from coltile.models.metrics import MetricOptions
 
@@ -244,7 +245,8 @@ def _changes_nothing(name: str, value: Any) -> bool:
 
 
 def lacks(what: str, trainer: str) -> str:
-    return f"the built-in trainer has no {what}, but coltile.interop.{trainer}.train has"
+    other = Remedy("trainer", trainer, f"coltile.interop.{trainer}.train")
+    return Message(f"the built-in trainer has no {what}, but ", other, " has")
 
 
 def _why_unknown(name: str, value: Any) -> str:

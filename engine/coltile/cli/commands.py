@@ -27,7 +27,7 @@ _MODEL, _VALIDATION = "The model", "Validation"
 Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="The model's file.")]
 Rows = Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")]
-Trainer = Literal["xgboost", "lightgbm", "catboost"] | None
+Trainer = Literal["coltile", "xgboost", "lightgbm", "catboost"]
 Task = Literal["binary", "multiclass", "regression", "ranking"] | None
 
 
@@ -115,7 +115,7 @@ class Train(SiteFlags):
     offset: Annotated[Name, flag("--offset", "NAME", "A column to add to the margin.")] = None
     skip_unlabelled: Annotated[bool, flag("--skip-unlabelled", None, "Leave out rows without a label.")] = False
     overwrite: Annotated[bool, flag("--overwrite", None, "Replace the file at MODEL.")] = False
-    trainer: Annotated[Trainer, flag("--trainer", None, "By default the first that is installed.", _MODEL)] = None
+    trainer: Annotated[Trainer, flag("--trainer", None, "By default the built-in one.", _MODEL)] = "coltile"
     task: Annotated[Task, flag("--task", None, "By default what the label looks like.", _MODEL)] = None
     params: Annotated[Names, flag("--param", "NAME=VALUE", "For the trainer. Repeatable.", _MODEL)] = None
     rounds: Annotated[int, flag("--rounds", "N", "The rounds of boosting (100).", _MODEL)] = 100

@@ -33,6 +33,7 @@ _FLAGS = {
     "separator": "--separator",
     "skip_rows": "--skip-rows",
     "skip_footer": "--skip-footer",
+    "trainer": "--trainer",
     "types": "--type",
 }
 _WITHOUT_A_FLAG = {

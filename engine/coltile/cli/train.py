@@ -3,7 +3,6 @@
 import os
 import statistics
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -15,9 +14,10 @@ from coltile.cli.sites import Site
 from coltile.cli.sources import flag_names
 from coltile.cli.trainers import TRAINERS
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, DependencyError, DestinationExistsError, StorageError
+from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.expr import col
 from coltile.models.file import is_model_file, local_path
+from coltile.models.formats.lightgbm import gains
 from coltile.models.model import Model, trained_by
 from coltile.readers import open_store
 from coltile.training.features import Columns, chosen_inputs
@@ -38,21 +38,10 @@ class _Fit(NamedTuple):
     metric: str | None
 
 
-def installed_trainer() -> str:
-    for name in TRAINERS:
-        with suppress(DependencyError):
-            import_module(f"coltile.interop.{name}")
-            return name
-    raise DependencyError(
-        f'this needs one of {", ".join(TRAINERS)}: run pip install ".[lightgbm]" in a checkout of coltile'
-    )
-
-
 def train(flags: Train, site: Site) -> None:
     _check_destination(flags)
-    name = flags.trainer or installed_trainer()
     # Without the trainer's package there is no use in reading anything.
-    import_module(f"coltile.interop.{name}")
+    import_module(TRAINERS[flags.trainer].module)
     with site.connected():
         ds = _labelled(flags.store, flags, site)
         features = flag_names(flags.features, ds.schema.names) or None
@@ -60,10 +49,10 @@ def train(flags: Train, site: Site) -> None:
         inputs, params = chosen_inputs(ds, columns, flags.given)
         valid = None if flags.valid is None else _labelled(flags.valid, flags, site)
         ds = ds.bin(inputs.bins)
-        training = _Training(flags, name, params, inputs, ds)
+        training = _Training(flags, params, inputs, ds)
         rows = ds.count()
         about = f"{plural(rows, 'row')} and {plural(len(inputs.bins), 'feature')}"
-        typer.echo(f"{name}, {escaped(training.objective.name)}, on {about}")
+        typer.echo(f"{flags.trainer}, {escaped(training.objective.name)}, on {about}")
         if valid is not None:
             fit = training.fit(ds, flags.rounds, valid)
             typer.echo(f"{escaped(flags.valid or '')}: {_result(fit)}")
@@ -109,22 +98,22 @@ def _labelled(path: str, flags: Train, site: Site) -> Dataset:
 class _Training:
     """What all fits of one command share."""
 
-    def __init__(self, flags: Train, name: str, params: Mapping[str, Any], inputs: Inputs, ds: Dataset) -> None:
-        self._flags, self._features, self._name, self._trainer = flags, list(inputs.bins), name, TRAINERS[name]
+    def __init__(self, flags: Train, params: Mapping[str, Any], inputs: Inputs, ds: Dataset) -> None:
+        self._flags, self._features, self._trainer = flags, list(inputs.bins), TRAINERS[flags.trainer]
         own_objective = not self._trainer.objective_names.isdisjoint(params)
         if own_objective and flags.task is not None:
             raise ArgumentError("--task chooses the objective, and so does a --param: leave one of them out")
-        if flags.open_ports and not self._trainer.spans_workers:
-            raise ArgumentError(f"{name} always trains in one process: leave --open-ports out")
+        if flags.open_ports and not self._trainer.opens_ports:
+            raise ArgumentError(f"--open-ports changes nothing for {flags.trainer}: leave it out")
         task = None if own_objective else flags.task or _task_of(ds, inputs)
         self._params = self._trainer.params(task, flags.seed, params)
-        self.objective = import_module(f"coltile.interop.{name}.parameters").objective_of(self._params)
+        self.objective = import_module(self._trainer.module).objective_of(self._params)
 
     def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> _Fit:
         flags, history = self._flags, dict[str, Any]()
         params, options = self._trainer.stopping(None if held_out is None else flags.patience)
         options |= {"open_ports": True} if flags.open_ports else {}
-        model: Model = import_module(f"coltile.interop.{self._name}").train(
+        model: Model = import_module(self._trainer.module).train(
             self._params | params,
             ds,
             label=flags.label,
@@ -143,7 +132,7 @@ class _Training:
 
     def keep_choices(self, model: Model) -> None:
         """Make later fits of fewer rounds begin as this model did."""
-        trained = trained_by(self._name, model)
+        trained = trained_by(self._flags.trainer, model)
         if trained is not None and "eta" not in self._params:
             self._params = self._trainer.chosen(trained.text) | self._params
 
@@ -206,8 +195,12 @@ def _classes(model: Model) -> str:
 
 
 def _leading_features(model: Model, rows: Dataset) -> str:
-    """By their mean absolute SHAP value, which means the same for every trainer."""
-    sizes = np.abs(model.predict(rows, contribs=True)[..., :-1]).reshape(-1, len(model.bins)).sum(axis=0)
+    """By their mean absolute SHAP value. A built-in model would need LightGBM for that, so it goes by the gain."""
+    if (trained := trained_by("coltile", model)) is not None:
+        measure, sizes = "gain", gains(trained.text, len(model.bins))
+    else:
+        parts = model.predict(rows, contribs=True)[..., :-1]
+        measure, sizes = "effect", np.abs(parts).reshape(-1, len(model.bins)).sum(axis=0)
     shares = sorted(zip(model.bins, sizes / (sizes.sum() or 1), strict=True), key=lambda pair: -pair[1])
     lines = [[escaped(name), f"{share:.1%}"] for name, share in shares[:_LEADING_FEATURES]]
-    return "\n".join(aligned([["feature", "share of the effect"], *lines]))
+    return "\n".join(aligned([["feature", f"share of the {measure}"], *lines]))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from coltile.training.parameters import Reserved, checked
@@ -20,6 +20,8 @@ _OF_FLAGS = {
 
 @dataclass(frozen=True)
 class Trainer:
+    module: str
+    """It has `train` and `objective_of`."""
     tasks: Mapping[str, tuple[str, str]]
     """Each task's objective and metric."""
     metric: str
@@ -33,7 +35,7 @@ class Trainer:
     first_round: int = 0
     ranking_depth: str | None = None
     """The parameter that says how many rows of a query count, where the metric's name does not."""
-    spans_workers: bool = True
+    opens_ports: bool = True
     chosen: Callable[[str], Options] = lambda text: {}
     """From a saved model, the parameters that the trainer chose by the number of rounds."""
 
@@ -61,8 +63,28 @@ def _catboost_rate(text: str) -> Options:
     return {"learning_rate": json.loads(text)["model_info"]["params"]["boosting_options"]["learning_rate"]}
 
 
+_LIGHTGBM = Trainer(
+    module="coltile.interop.lightgbm",
+    tasks={
+        "binary": ("binary", "auc"),
+        "multiclass": ("multiclass", "multi_logloss"),
+        "regression": ("regression", "rmse"),
+        "ranking": ("lambdarank", "ndcg"),
+    },
+    metric="metric metrics metric_types",
+    objective="objective objective_type app application loss",
+    seed="seed random_seed random_state",
+    quiet=("verbosity verbose", -1),
+    stopping=lambda patience: ({"early_stopping_round": patience, "first_metric_only": True}, {}),
+    first_round=1,
+    ranking_depth="eval_at ndcg_eval_at ndcg_at map_eval_at map_at",
+)
 TRAINERS = {
+    "coltile": replace(
+        _LIGHTGBM, module="coltile.training.builtin", quiet=("verbosity verbose", 1), opens_ports=False
+    ),
     "xgboost": Trainer(
+        module="coltile.interop.xgboost",
         tasks={
             "binary": ("binary:logistic", "auc"),
             "multiclass": ("multi:softprob", "mlogloss"),
@@ -75,22 +97,9 @@ TRAINERS = {
         quiet=("verbosity", 1),
         stopping=lambda patience: ({}, {"early_stopping_rounds": patience, "verbose_eval": False}),
     ),
-    "lightgbm": Trainer(
-        tasks={
-            "binary": ("binary", "auc"),
-            "multiclass": ("multiclass", "multi_logloss"),
-            "regression": ("regression", "rmse"),
-            "ranking": ("lambdarank", "ndcg"),
-        },
-        metric="metric metrics metric_types",
-        objective="objective objective_type app application loss",
-        seed="seed random_seed random_state",
-        quiet=("verbosity verbose", -1),
-        stopping=lambda patience: ({"early_stopping_round": patience, "first_metric_only": True}, {}),
-        first_round=1,
-        ranking_depth="eval_at ndcg_eval_at ndcg_at map_eval_at map_at",
-    ),
+    "lightgbm": _LIGHTGBM,
     "catboost": Trainer(
+        module="coltile.interop.catboost",
         tasks={
             "binary": ("Logloss", "AUC"),
             "multiclass": ("MultiClass", "MultiClass"),
@@ -102,7 +111,7 @@ TRAINERS = {
         seed="random_seed random_state",
         quiet=("logging_level verbose silent", "Silent"),
         stopping=lambda patience: ({"use_best_model": patience is not None}, {"early_stopping_rounds": patience}),
-        spans_workers=False,
+        opens_ports=False,
         chosen=_catboost_rate,
     ),
 }

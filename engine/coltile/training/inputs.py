@@ -27,7 +27,7 @@ from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.layouts import Layout
-from coltile.types.schema import Schema, as_names
+from coltile.types.schema import Schema
 
 Evals = Iterable[Any]
 """Datasets or containers, each alone or in a pair with its name."""
@@ -127,32 +127,6 @@ class Inputs:
     """If the label names classes, those as categories. The trainer is given each one's position."""
     bounds: bool = False
     """Whether the two labels are the bounds of one."""
-
-    @classmethod
-    def of(
-        cls,
-        ds: Dataset,
-        label: Names,
-        weight: str | None = None,
-        *,
-        features: Names | None = None,
-        group: str | None = None,
-        offset: Names | None = None,
-    ) -> "Inputs":
-        """From the arguments of `train`. Without `features`, those are the binned columns with no other role."""
-        require_dataset(ds, "the data")
-        refuse_values(label=label, weight=weight, group=group, offset=offset)
-        schema, offsets = query_of(ds).schema, () if offset is None else as_names(offset)
-        taken = {*as_names(label), weight, group, *offsets}
-        names = default_features(schema, taken) if features is None else as_names(features)
-        inputs = cls(Bins({name: schema.bins_of(name) for name in names}), as_names(label), weight, group, offsets)
-        inputs.check_targets(schema)
-        if not inputs.labels:
-            raise ArgumentError("label must name a column")
-        if not names:
-            cause = "no column is binned" if features is None else "features is empty"
-            raise ArgumentError(f"{cause}, so there is no feature: pass ds.bin(ds.fit_bins(features))")
-        return inputs
 
     @property
     def roles(self) -> list[tuple[str, str]]:

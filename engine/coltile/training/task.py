@@ -123,15 +123,11 @@ def continued(option: str, trainer: str, model: object) -> Trained | None:
     return earlier
 
 
-def check_continues(option: str, earlier: Trained | None, inputs: Inputs) -> Trained:
-    """`earlier` is None for something that is no Model of the trainer."""
+def check_continues(option: str, earlier: Trained, inputs: Inputs) -> None:
     wanted = f"{option} {_CONTINUABLE}"
-    if earlier is None:
-        raise ArgumentError(f"{wanted}, from this trainer: pass what train() or load_model() returned")
     if list(earlier.bins) != list(inputs.bins):
         raise ArgumentError(f"{wanted}, but it has other features or another order: pass features=list(model.bins)")
     if changed := [name for name in earlier.bins if earlier.bins[name] != inputs.bins[name]]:
         raise ArgumentError(f"{wanted}, but {changed[0]!r} has other bins: train on ds.bin(model.bins)")
     if earlier.offsets != inputs.offsets:
         raise ArgumentError(f"{option} was trained with offset={list(earlier.offsets) or None}: pass the same")
-    return earlier

@@ -16,6 +16,7 @@ from coltile.interop.catboost.container import (
     footprint,
 )
 from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS
+from coltile.interop.catboost.parameters import objective_of as objective_of
 from coltile.interop.catboost.training import CatBoost, trained_of
 from coltile.models.model import Model, opened
 from coltile.training.containers import (

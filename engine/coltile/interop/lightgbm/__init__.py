@@ -11,6 +11,7 @@ from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
 from coltile.interop.lightgbm.parameters import (
     RESERVED_ARGUMENTS,
 )
+from coltile.interop.lightgbm.parameters import objective_of as objective_of
 from coltile.interop.lightgbm.training import LightGBM, trained_of
 from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets

@@ -13,6 +13,7 @@ from coltile.interop.xgboost.matrix import (
     cache_folder,
     xgb,
 )
+from coltile.interop.xgboost.parameters import objective_of as objective_of
 from coltile.interop.xgboost.training import XGBoost, refuse_stopped_dart, trained_of
 from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets

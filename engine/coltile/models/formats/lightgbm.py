@@ -99,6 +99,14 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     return forest
 
 
+def gains(text: str, features: int) -> NDArray[np.float64]:
+    """For each feature, by how much its splits have lowered the loss."""
+    sums = np.zeros(features)
+    for tree in map(fields_of, Text.of(text).trees):
+        np.add.at(sums, _numbers(tree, "split_feature", np.int32), _numbers(tree, "split_gain", np.float64))
+    return sums
+
+
 def _numbers(fields: Fields, name: str, dtype: type) -> NDArray[Any]:
     return np.array(fields.get(name, "").split(), dtype)
 

@@ -125,6 +125,10 @@ def _with_arguments(params: Parameters, rounds: int, patience: int | None) -> Pa
     return replace(params, num_iterations=params.num_iterations or rounds, early_stopping_round=patience)
 
 
+def objective_of(params: Mapping[str, Any]) -> classes.Objective:
+    return _kind_of(Parameters.of(params))
+
+
 def _kind_of(params: Parameters) -> classes.Objective:
     """What the objective needs of the label."""
     objective = objective_class(params.objective)(params)
