@@ -46,3 +46,33 @@ def test_two_samples_of_one_population_have_not_drifted(rows, other_rows):
     old, new = (ct.from_arrow({"x": random.normal(size=count)}) for count in (rows, other_rows))
     bins = old.fit_bins()
     assert excess(old.bin(bins).histogram(), new.bin(bins).histogram()) < 0.25
+
+
+THIRDS, CLIPPED = (1 + ROW % 4) / 3, (ROW / 2000).clip(0.35, 0.6)
+SHIFTS = {
+    "discrete": (THIRDS, THIRDS + 0.05, {}),
+    "categorical": (THIRDS, THIRDS + 0.05, {"categorical": "x"}),
+    "zeros are missing": (THIRDS * (ROW % 3 > 0), (THIRDS + 0.05) * (ROW % 3 > 0), {"zero_as_missing": True}),
+    "constant": (ROW * 0 + 0.1, 0.1 + ROW % 2, {}),
+    "two values are one float32": (np.array([0.3, 0.1 + 0.2, 1.1])[ROW % 3], np.array([0.3, 1.2])[ROW % 2], {}),
+    "ties at the least value": (CLIPPED, np.where(CLIPPED == 0.35, -9, CLIPPED), {}),
+    "ties at the greatest value": (CLIPPED, np.where(CLIPPED == 0.6, 9, CLIPPED), {}),
+}
+
+
+@pytest.mark.parametrize(("fitted", "later"), [("float64", "float32"), ("float32", "float64")])
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_another_width_of_float_is_no_drift_and_hides_none(tmp_path, device, shift, fitted, later):
+    values, moved, options = SHIFTS[shift]
+    old, same, new = (
+        ct.from_arrow({"x": each.astype(dtype)}, device=device)
+        for each, dtype in ((values, fitted), (values, later), (moved, later))
+    )
+    bins = old.fit_bins(max_bins=50, **options)
+    forms = [lambda ds: ds.bin(bins)]
+    if "ties" not in shift:
+        forms += [lambda ds: ds.bin(bins).save(tmp_path, mode="overwrite"), lambda ds: ds.collect().bin(bins)]
+    for binned in forms:
+        before, unchanged, changed = (binned(ds).histogram() for ds in (old, same, new))
+        assert excess(before, unchanged) <= 0
+        assert min(excess(before, changed), excess(unchanged, changed)) > 0.25

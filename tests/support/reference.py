@@ -45,6 +45,12 @@ def codes(column, feature):
             column = pa.array(wide.astype(np.float32).astype(f"float{feature.type.bit_width}"))
     if feature.categories is not None:
         numbers = {label: number for number, label in enumerate(feature.categories.tolist(), 1)}
+        if (feature.type, column.type) == (pa.float64(), pa.float32()):
+            narrow = {}
+            for label, number in numbers.items():
+                if 1e-45 < abs(label) < 3.4e38:
+                    narrow.setdefault(float(np.float32(label)), []).append(number)
+            numbers |= {label: found[0] for label, found in narrow.items() if len(found) == 1}
         found = np.array(
             [0 if is_missing(x) else numbers.get(x, feature.other) for x in column.to_pylist()], np.int64
         )

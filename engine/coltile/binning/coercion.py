@@ -2,6 +2,7 @@
 
 Values meet bins by value, but for the rounding that trainers do. Bins that were fitted on float32 or float16
 take a wider number for the nearest of that type, and bins of integers take a float for the nearest float32.
+A float32 is also the float64 category that rounds to it, if just one does.
 """
 
 from dataclasses import replace
@@ -69,8 +70,24 @@ def categories_as(feature: FeatureBins, type: pa.DataType) -> Labels:
     """The listed numbers or times that another type has too, sorted and in that type, with their codes."""
     points, codes = feature.listed
     order = np.argsort(points)
+    if narrows(feature, type):
+        return _narrowed(points[order], codes[order])
     points, same = points_as(replace(feature, points=points[order]), type)
     return Labels(points[same], codes[order][: len(points)][same])
+
+
+def narrows(feature: FeatureBins, type: pa.DataType) -> bool:
+    """Whether float32 values meet bins that were fitted on float64."""
+    return bool(value_type(feature.type) == pa.float64() and value_type(type) == pa.float32())
+
+
+def _narrowed(points: NDArray[np.float64], codes: NDArray[Any]) -> Labels:
+    with np.errstate(over="ignore"):
+        narrow = points.astype(np.float32)
+    _, group, sizes = np.unique(narrow, return_inverse=True, return_counts=True)
+    is_in_range = np.isfinite(narrow) & (narrow != 0)
+    kept = (narrow == points) | (is_in_range & (sizes[group] == 1))
+    return Labels(narrow[kept], codes[kept])
 
 
 def rounds_values(feature: FeatureBins) -> bool:

@@ -1,8 +1,10 @@
 """Count what bins fold away: the rows whose value they do not list, or that lie outside their fitted range.
 
-The values are binned a second time, by a probe that gives such rows codes of their own.
+The values are binned a second time, by a probe that gives such rows codes of their own. Where the bins round wider
+numbers, a second probe tells how many rows have lost digits that way.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,27 +12,34 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.binning.coercion import rounding_type
+from coltile.binning.coercion import narrows, rounding_type
 from coltile.types.bins import FeatureBins, Labels
 from coltile.types.dtypes import label_type, storage_dtype, value_type
+from coltile.types.lineage import ROUNDED
 
 Counts = NDArray[np.int64]
 
 
-def probe_of(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins | None:
-    """None for edges that came without their range."""
+def probes_of(feature: FeatureBins, raw_type: pa.DataType) -> list[FeatureBins]:
+    """There is none for edges that came without their range."""
     if feature.values is not None:
         feature = replace(feature, categorical=True, points=feature.values, values=None)
     if feature.categorical:
-        return replace(without_rounding(feature, raw_type), other=len(feature.points) + 1)
+        probe = replace(feature, other=len(feature.points) + 1)
+        exact = without_rounding(probe, raw_type)
+        return [probe] if exact is probe else [probe, exact]
+    if feature.extent is not None and narrows(feature, raw_type):
+        with np.errstate(over="ignore"):
+            fences = _fences(feature.extent.astype(np.float32))
+        return [FeatureBins(pa.float32(), False, fences, feature.zero_as_missing)]
     if feature.extent is not None:
-        return replace(feature, points=_fences(feature.extent))
+        return [replace(feature, points=_fences(feature.extent))]
     if len(feature.points):
-        return None
+        return []
     # The bins were fitted on no value, perhaps not even on a type.
     labels = label_type(type := value_type(raw_type))
     nothing = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
-    return FeatureBins(type, True, nothing, feature.zero_as_missing and labels is None, other=1)
+    return [FeatureBins(type, True, nothing, feature.zero_as_missing and labels is None, other=1)]
 
 
 def without_rounding(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins:
@@ -60,9 +69,9 @@ def _fences(extent: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([low, after[after > high]])
 
 
-def folded_rows(feature: FeatureBins, probed: Counts, counts: Counts | None) -> dict[int, int]:
-    """`Lineage.folded`, from the rows of each code of the probe and, for a discrete feature, of each of its own."""
-    folded = np.zeros(feature.num_codes, np.int64)
+def folded_rows(feature: FeatureBins, by_probe: Sequence[Counts], counts: Counts | None) -> dict[int, int]:
+    """`Lineage.folded`, from the rows of each code of the probes and, if it is discrete, of the feature."""
+    folded, probed = np.zeros(feature.num_codes, np.int64), by_probe[0]
     if feature.values is not None:
         assert counts is not None
         folded[1:] = counts[1:] - probed[1:-1]
@@ -71,4 +80,6 @@ def folded_rows(feature: FeatureBins, probed: Counts, counts: Counts | None) -> 
         folded[-1] += probed[3:].sum()
     else:
         folded[feature.other if feature.categorical or feature.unlisted_are_missing else 1] = probed[-1]
-    return {int(code): int(folded[code]) for code in np.flatnonzero(folded > 0)}
+    by_code = {int(code): int(folded[code]) for code in np.flatnonzero(folded > 0)}
+    rounded_rows = int(by_probe[-1][-1] - probed[-1])
+    return by_code | {ROUNDED: rounded_rows} if rounded_rows > 0 else by_code

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.binning.applying import Binner
-from coltile.binning.folding import Counts, folded_rows, probe_of
+from coltile.binning.folding import Counts, folded_rows, probes_of
 from coltile.binning.histograms.counting import Tally
 from coltile.binning.histograms.histogram import Histogram
 from coltile.binning.names import readable
@@ -149,11 +149,10 @@ class ColumnStore(Displayed):
 
     def _folded(self, name: str, binned: "ColumnStore") -> dict[int, int]:
         feature, backend = binned._schema.bins[name], self._batch.backend
-        probe = probe_of(feature, self._schema.types[name])
-        assert probe is not None
+        probes, raw = probes_of(feature, self._schema.types[name]), self._batch.columns([name])
         with backend.activate():
-            probed = Binner({name: probe}, backend)(self._batch.columns([name]))[name]
-            return folded_rows(feature, _counts(probed, probe), _counts(binned._batch.column(name), feature))
+            probed = [_counts(Binner({name: probe}, backend)(raw)[name], probe) for probe in probes]
+            return folded_rows(feature, probed, _counts(binned._batch.column(name), feature))
 
     def _binned(self, bins: Bins) -> "ColumnStore":
         """For a caller that needs only the codes, and not what they can tell."""

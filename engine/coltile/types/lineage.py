@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+ROUNDED = -1
+"""In `Lineage.folded`, stands for the rows whose value the bins list only once it is rounded to their type."""
 _FLAGS = ("from_codes", "was_feature", "retyped")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.binning.coercion import narrows
 from coltile.binning.histograms.counting import Cells, spans_of
 from coltile.binning.histograms.measures import stability_index, weights_of_evidence
 from coltile.binning.histograms.plots import Categories, Edges, plot_histograms
@@ -22,7 +23,7 @@ from coltile.limits import whole_number
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Displayed, Summary, sparkline
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
-from coltile.types.lineage import Lineage
+from coltile.types.lineage import ROUNDED, Lineage
 from coltile.types.schema import Schema, as_names, require
 from coltile.types.text import plural
 
@@ -172,6 +173,8 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
             # The shorter bins may have met the later categories, and folded them into the missing code.
             many, later_rows = many[:, : few.shape[1]], many[:, few.shape[1] :].sum()
             many[1, 0] += later_rows
+        if any(each._may_be_narrowed(name) for each in (self, other)):
+            few, many = (_joined_as_float32(cells, self[name].bins) for cells in (few, many))
         is_counted = all(each._schema.lineage_of(name).folded is not None for each in (self, other))
         is_counted &= shorter[name].bins.fitted_alike(longer[name].bins)
         # Beside a value that few rows have, another sample of the same population has other values.
@@ -179,11 +182,17 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         first, second = (np.where(is_apart, each, [each.sum(axis=0), 0 * each[1]]).ravel() for each in (few, many))
         return first, second
 
+    def _may_be_narrowed(self, name: str) -> bool:
+        """Whether float32 rows may have met the fitted values of a float64. A store forgets their type."""
+        bins, lineage = self[name].bins, self._schema.lineage_of(name)
+        return bins.values is not None and lineage.retyped and narrows(bins, lineage.raw_type or pa.float32())
+
     def _cells(self, name: str) -> NDArray[np.int64]:
         """By code, the rows that the bins have a place for, and those that they have folded away."""
         counts, folded = self[name].counts, np.zeros_like(self[name].counts)
         for code, rows in (self._schema.lineage_of(name).folded or {}).items():
-            folded[code] = rows
+            if code != ROUNDED:
+                folded[code] = rows
         return np.stack([counts - folded, folded])
 
     def plot(self, columns: str | Iterable[str] | None = None, *, weight: str | None = None) -> Any:
@@ -195,6 +204,15 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
             name: (_axis(h.bins), h.counts if weight is None else h.sums[weight]) for name, h in features.items()
         }
         return plot_histograms(panels, "rows" if weight is None else weight)
+
+
+def _joined_as_float32(cells: NDArray[np.int64], bins: FeatureBins) -> NDArray[np.int64]:
+    """With one cell for the codes of values that are one float32, as 0.3 and 0.1 + 0.2 are."""
+    with np.errstate(over="ignore"):
+        _, firsts, sizes = np.unique(np.asarray(bins.values, np.float32), return_index=True, return_counts=True)
+    joined = np.add.reduceat(cells, np.append(0, firsts + 1), axis=1)
+    is_shared = np.append(False, sizes > 1)
+    return np.where(is_shared, [joined.sum(axis=0), 0 * joined[1]], joined)
 
 
 def _axis(bins: FeatureBins) -> Categories | Edges:

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from coltile.binning.folding import folded_rows, probe_of
+from coltile.binning.folding import folded_rows, probes_of
 from coltile.binning.histograms.counting import Cells, Tally, spans_of
 from coltile.binning.histograms.histogram import Histogram
 from coltile.jobs.runner import Runner
@@ -25,7 +26,7 @@ def histogram(runner: Runner, weights: Sequence[str]) -> Histogram:
     for name in weights:
         plan, held[name] = value_column(plan, name)
     plan, probes = _probed(plan, runner.names)
-    names = [*runner.names, *map(_probe_name, probes)]
+    names = [*runner.names, *chain(*probes.values())]
     cells, labels = _tabulated(Runner(plan, names, runner.executor), tuple(held.values()))
     schema = _with_folded(runner.unresolved.schema, probes, cells).select(runner.names)
     own_cells = np.concatenate([cells[name] for name in runner.names])
@@ -42,32 +43,32 @@ def audited(runner: Runner, ranges: bool = False) -> Runner:
     if not probes:
         return runner
     discrete = [name for name in probes if bins[name].values is not None]
-    cells, _ = _tabulated(Runner(probing, [*discrete, *map(_probe_name, probes)], runner.executor), ())
+    cells, _ = _tabulated(Runner(probing, [*discrete, *chain(*probes.values())], runner.executor), ())
     return Runner(replace(plan, schema=_with_folded(plan.schema, probes, cells)), runner.names, runner.executor)
 
 
-def _probe_name(name: str) -> str:
-    return f"\0probe of {name}"
-
-
-def _probed(plan: Plan, names: Iterable[str]) -> tuple[Plan, list[str]]:
-    """The plan with a probe's codes for those of some columns that can be counted and have not been, and which."""
-    probes = {}
+def _probed(plan: Plan, names: Iterable[str]) -> tuple[Plan, dict[str, list[str]]]:
+    """The plan with probes' codes for the columns that can be counted and have not been, and the probes' names."""
+    probes: dict[str, list[str]] = {}
+    hidden = {}
     for name in names:
         lineage = plan.schema.lineage_of(name)
-        is_due = lineage.folded is None and lineage.raw_type is not None
-        if is_due and (probe := probe_of(plan.schema.bins[name], lineage.raw_type)) is not None:
-            probes[name] = probe
+        if lineage.folded is None and lineage.raw_type is not None:
+            for number, probe in enumerate(probes_of(plan.schema.bins[name], lineage.raw_type)):
+                hidden[probe_name := f"\0probe {number} of {name}"] = probe
+                probes.setdefault(name, []).append(probe_name)
     if probes:
-        hidden = {_probe_name(name): probe for name, probe in probes.items()}
-        plan = plan.then(Rename({_probe_name(name): raw_name(name) for name in probes}, 0))
+        plan = plan.then(Rename({each: raw_name(name) for name in probes for each in probes[name]}, 0))
         plan = plan.then(Bin(hidden), plan.schema.binned(hidden))
-    return plan, list(probes)
+    return plan, probes
 
 
-def _with_folded(schema: Schema, probed: Iterable[str], cells: Mapping[str, Cells]) -> Schema:
+def _with_folded(schema: Schema, probes: Mapping[str, list[str]], cells: Mapping[str, Cells]) -> Schema:
     counts = {name: each[:, 0].astype(np.int64) for name, each in cells.items()}
-    folded = {name: folded_rows(schema.bins[name], counts[_probe_name(name)], counts.get(name)) for name in probed}
+    folded = {
+        name: folded_rows(schema.bins[name], [counts[each] for each in probes[name]], counts.get(name))
+        for name in probes
+    }
     return schema.noting({name: replace(schema.lineage_of(name), folded=rows) for name, rows in folded.items()})
 
 
