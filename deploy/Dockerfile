@@ -6,7 +6,8 @@
 FROM python:3.12-slim-bookworm AS base
 # LightGBM's wheel uses the system's OpenMP.
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
-# Numba cannot write its cache beside the code, which belongs to root.
+# Numba cannot write its cache beside the code, which belongs to root. What `coltile compile` puts there serves
+# the model of processor that builds the image: on another, a container compiles for itself.
 ENV NUMBA_CACHE_DIR=/home/coltile/.cache/numba \
     PYTHONUNBUFFERED=1
 RUN useradd --create-home --uid 1000 coltile && install -d -o coltile -g coltile /data
@@ -22,8 +23,10 @@ ARG EXTRAS=s3
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN pip install --no-cache-dir "/opt/coltile[${CUDA},${EXTRAS}]"
 USER 1000
+RUN coltile compile
 
 FROM base AS cpu
 ARG EXTRAS=s3
 RUN pip install --no-cache-dir "/opt/coltile[${EXTRAS}]"
 USER 1000
+RUN coltile compile

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,35 @@ def test_an_upgrade_that_changes_only_a_kernels_constants_does_not_meet_old_code
     with (tmp_path / "coltile/models/forest/building.py").open("a") as file:
         file.write("FIRST, COUNT = COUNT, FIRST\n")
     assert python(*arguments, **settings) == before
+
+
+USUAL_JOB = """
+import sys, numpy as np, pyarrow as pa, pyarrow.parquet as pq, coltile as ct
+x = np.random.default_rng(0).normal(size=30_000)
+table = pa.table({"a": x, "b": x.astype("f4"), "c": (9 * x).astype(int), "d": x.round().astype(str), "y": x > 0})
+pq.write_table(table, sys.argv[1] + "/rows.parquet")
+ds = ct.read_parquet(sys.argv[1] + "/rows.parquet", device="cpu")
+store = ds.bin(ds.fit_bins(list("abcd"))).save(sys.argv[1] + "/store")
+train, test = store.kfold(3)[0]
+model = ct.train({"objective": "binary", "verbosity": -1}, train, label="y", evals=[test], num_boost_round=3)
+model.predict(ds), model.predict(table.slice(0, 1).to_pylist()), store.histogram()
+"""
+
+
+@pytest.mark.slow
+def test_the_compile_command_leaves_a_usual_job_nothing_to_compile(tmp_path):
+    folder = str(tmp_path / "kernels")
+    assert python("-m", "coltile", "compile", NUMBA_CACHE_DIR=folder).startswith(
+        f"The kernels are compiled, in {folder}"
+    )
+    log = python("-c", USUAL_JOB, str(tmp_path), NUMBA_CACHE_DIR=folder, NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in log and "data saved" not in log
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(cache_traffic, [tmp_path] * 3)) == [(0, 1), (0, 1), (1, 0)]
 
 
 # A cache that is out of order

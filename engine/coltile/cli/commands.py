@@ -233,3 +233,10 @@ _add("info", Info, "Show a store's rows and sizes, and the bins and histogram of
 _add("verify", OnStore, "Read every column of a store under its checksums.")
 _add("compact", OnStore, "Merge a store's small parts, and clear the columns that updates have left dead.")
 _add("drift", Drift, f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted.")
+
+
+@app.command("compile", help="Compile the CPU's kernels on all cores, so that no later job waits for them.")
+def _compile() -> None:
+    from coltile.cli.compile import compile_kernels
+
+    typer.echo(compile_kernels())

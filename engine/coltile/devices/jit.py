@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
@@ -37,6 +38,9 @@ Loop: TypeAlias = Callable[..., Any]
 Input: TypeAlias = Annotated[NDArray[Any], "read"]
 """A contiguous array that a `loop` only reads, so that it may be read-only."""
 Output: TypeAlias = Annotated[NDArray[Any], "written"]
+
+WITHOUT_VARIANTS = defaultdict[str, list[Callable[[], Loop]]](list)
+"""By their module, the kernels that can be compiled without knowing any data."""
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _SUBROUTINE_OPTIONS = _OPTIONS | internals.subroutine_options()
@@ -88,6 +92,8 @@ def kernel(factory: Callable[..., Loop]) -> Callable[..., Loop]:
                 compiled[key] = _compile(function, key, signature)
         return compiled[key]
 
+    if not factory.__code__.co_argcount:
+        WITHOUT_VARIANTS[factory.__module__].append(variant)
     return variant
 
 
@@ -159,7 +165,7 @@ def _turn(name: str) -> Iterator[None]:
     """Let one process at a time compile a kernel, which the others then load. The file stays, for `is_cached`."""
     with ExitStack() as stack:
         with suppress(OSError, RuntimeError, ImportError):
-            lock = stack.enter_context((_lock_folder() / f"{name}.lock").open("a"))
+            lock = stack.enter_context((cache_folder() / f"{name}.lock").open("a"))
             import fcntl
 
             fcntl.lockf(lock, fcntl.LOCK_EX)
@@ -167,15 +173,15 @@ def _turn(name: str) -> Iterator[None]:
 
 
 @cache
-def _lock_folder() -> Path:
+def cache_folder() -> Path:
     """Where Numba would keep this file's code. It raises a RuntimeError if it can write nowhere."""
-    return Path(numba.njit(cache=True)(address).stats.cache_path)
+    return Path(numba.njit(cache=True)(_host_features).stats.cache_path)
 
 
 def is_cached(module: str) -> bool:
     """Whether some kernel of a module, or of a package, has been compiled as it now is. A hint: it may be gone."""
     with suppress(OSError, RuntimeError):
-        locks = {tuple(lock.name.split("-")[:2]) for lock in _lock_folder().glob(f"{module}[-.]*.lock")}
+        locks = {tuple(lock.name.split("-")[:2]) for lock in cache_folder().glob(f"{module}[-.]*.lock")}
         return any(fingerprint == _fingerprint(owner) for owner, fingerprint in locks)
     return False
 
