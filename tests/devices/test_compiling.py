@@ -142,6 +142,24 @@ def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
         assert sorted(pool.map(cache_traffic, [tmp_path] * 3)) == [(0, 1), (0, 1), (1, 0)]
 
 
+WIDE_RECORDS = """
+import numpy as np
+from coltile.devices import jit
+
+@jit.loop
+def first(records: jit.Input) -> int:
+    return records[0]["field_0"]
+
+assert first(np.ones(1, [(f"field_{number}", np.int64) for number in range(40)])) == 1
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_over_wide_records_is_cached(tmp_path):
+    (script := tmp_path / "script.py").write_text(WIDE_RECORDS)
+    assert "data saved" in python(str(script), NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+
+
 # A cache that is out of order
 
 SMALL_JOB = """

@@ -42,13 +42,8 @@ def compile_kernels() -> str:
         raise DeviceError("Numba has no folder that it can write to: name one in NUMBA_CACHE_DIR") from error
     modules = kernel_modules()
     jobs: list[Callable[[], None]] = [partial(_compile_module, module) for module in modules]
-    jobs += [
-        *(partial(_train, objective) for objective in _OBJECTIVES),
-        _score,
-        _subset,
-        _roll,
-        *(partial(_build, type) for type in _TYPES),
-    ]
+    jobs += [partial(_train, objective) for objective in _OBJECTIVES]
+    jobs += [_score, _subset, _roll, *(partial(_build, type) for type in _TYPES)]
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(CPU_COUNT, len(jobs)), spawning, _choose_kernels) as pool:
         list(pool.map(_run, jobs))

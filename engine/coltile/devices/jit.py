@@ -126,10 +126,11 @@ def _compile(function: Loop, key: tuple[Any, ...], signature: tuple[Any, ...]) -
     """Try the quickest way first. Neither a cache that is out of order nor a change inside Numba stops a job."""
     # Numba names its cache files and symbols after the function. Processes that compile different variants
     # under one name can overwrite each other's code, and a change to another file would go unnoticed.
-    labels = [getattr(part, "__name__", str(part)) for part in key]
+    # The variant is a digest, since the fields of a record would make too long a name for a file.
+    variant = hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     fingerprint = _fingerprint(function.__module__)
     for cached, lean in (True, True), (True, False), (False, False):
-        function.__qualname__ = "_".join([function.__name__, *labels, "lean" if lean else "full", fingerprint])
+        function.__qualname__ = "_".join([function.__name__, variant, "lean" if lean else "full", fingerprint])
         options = _OPTIONS | internals.LEAN_OPTIONS if lean else _OPTIONS
         try:
             # With `cache`, this fails where no folder is writable, as in a read-only container.
