@@ -25,7 +25,7 @@ from coltile.io.delta import snapshot
 from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_store_name
 from coltile.io.filesystem.finding import find_files
 from coltile.io.parquet.hints import digit_keys, range_indexes
-from coltile.io.parquet.survey import survey
+from coltile.io.parquet.metadata import read_metadata
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.stores import copies
@@ -67,7 +67,7 @@ def read_parquet(
     settings = Settings.of(device, memory, partition_rows)
     if missing_columns not in ("error", "null"):
         raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
-    found = survey(find_files(paths, storage_options), fill_missing=missing_columns == "null")
+    found = read_metadata(find_files(paths, storage_options), fill_missing=missing_columns == "null")
     schema = shown_schema(found.types, columns, found.row_labels)
     keys = [name for name in digit_keys([file.keys for file in found.files]) if name in schema.types]
     schema, source = schema.noting(dict.fromkeys(keys, Lineage(is_digit_key=True))), ParquetSource.of(found)
@@ -94,7 +94,7 @@ def read_delta(
         return Dataset(
             Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), shown_schema(types)), settings)
         )
-    found = survey(table.files, fill_missing=True, catalog=table.catalog)
+    found = read_metadata(table.files, fill_missing=True, catalog=table.catalog)
     rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types)), settings))
     if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
         rows = rows.rename(renamed)

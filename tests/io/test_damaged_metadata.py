@@ -23,6 +23,7 @@ TABLE = pa.table({"secret": [1, 2, 3], "x": [4, 5, 6], "s": list("abc"), "flag":
     [
         ("parquet", 500),
         ("wide", 200),
+        ("plain", 100),
         ("remote", 100),
         pytest.param("shim", 60, marks=pytest.mark.shim),
         ("delta", 60),

@@ -13,7 +13,7 @@ import coltile as ct
 from coltile.devices.cuda import BLOCK_THREADS
 from coltile.errors import ArgumentError, DataError
 from coltile.io.filesystem.prefetch import abreast
-from coltile.io.parquet.pages import feeding, loads
+from coltile.io.parquet.pages import feeding
 from coltile.io.parquet.paths import IrregularError
 from tests.support import pages, reference, servers, shim
 
@@ -90,14 +90,14 @@ def test_pages_go_up_packed_and_beside_the_tasks_stream(tmp_path):
 def test_row_groups_are_read_at_once_by_as_many_threads_as_are_set(card, threads, tmp_path, monkeypatch):
     table = pa.table({"x": np.arange(600)})
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=100)
-    together, names, original = threading.Barrier(max(threads, 1), timeout=60), set(), feeding.packed_band
+    together, names, original = threading.Barrier(max(threads, 1), timeout=60), set(), feeding.packed_chunks
 
     def packed(*args, **options):
         names.add(threading.current_thread().name)
         together.wait()
         return original(*args, **options)
 
-    monkeypatch.setattr(feeding, "packed_band", packed)
+    monkeypatch.setattr(feeding, "packed_chunks", packed)
     with reading_threads(threads):
         assert ct.read_parquet(tmp_path, device=card, partition_rows=600).to_arrow().equals(table)
     assert sum(name.startswith("coltile-read") for name in names) == threads
@@ -163,15 +163,9 @@ def test_streams_run_one_item_ahead_and_end_with_their_consumer():
 
 
 def test_pyarrow_takes_over_for_one_row_group(card, tmp_path, monkeypatch):
-    table, original = pages.random_table(np.random.default_rng(0), 3_000, 6), loads.Loader.load
+    table = pages.random_table(np.random.default_rng(0), 3_000, 6)
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=1_100)
-
-    def load(self, *arguments):
-        if self._chunks._of(self._run)["rows"][0] < 1_100:
-            raise IrregularError
-        return original(self, *arguments)
-
-    monkeypatch.setattr(loads.Loader, "load", load)
+    pages.give_up_on_short_groups(monkeypatch, 1_100)
     with reading_threads(3):
         reference.assert_same(ct.read_parquet(tmp_path, device=card).to_arrow(), table)
 

@@ -1,6 +1,7 @@
 """The page reader gives what pyarrow gives, for any writer, and leaves to it what it does not understand."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ from coltile import col
 from coltile.binning.fitting.sketches import Sketch
 from coltile.devices import jit
 from coltile.errors import DataError
-from coltile.io.parquet.pages import hybrid, loads
-from coltile.io.parquet.pages.table import DICTIONARY, PAGE
+from coltile.io.parquet.pages import chunks, rle
+from coltile.io.parquet.pages.records import DICTIONARY
 from coltile.io.parquet.paths import IrregularError
 from tests.support import pages, reference
 from tests.support.stores import part_rows
@@ -32,15 +33,14 @@ def no_fallback(monkeypatch):
 @pytest.fixture
 def decompressed(monkeypatch):
     """The rows of each data page that is loaded."""
-    rows, original = [], loads.Loader.load
+    rows, original = [], chunks.PageBuffer
 
-    def load(self, *arguments):
-        if (found := original(self, *arguments)) is not None:
-            table = found.page_records[: found.pages.num_records].view(PAGE)
-            rows.extend(table["rows"][table["kind"] != DICTIONARY].tolist())
-        return found
+    def buffer(*arguments):
+        table = (made := original(*arguments)).page_records
+        rows.extend(table["rows"][table["kind"] != DICTIONARY].tolist())
+        return made
 
-    monkeypatch.setattr(loads.Loader, "load", load)
+    monkeypatch.setattr(chunks, "PageBuffer", buffer)
     return rows
 
 
@@ -88,6 +88,32 @@ def test_a_random_table_is_read_fitted_and_binned_as_through_pyarrow(
         monkeypatch.setattr("coltile.plan.sizing._CPU_BATCH_ROWS", 352)
     assert paths(ct.read_parquet(path))[0]
     assert_read_as_by_pyarrow(random, path, "cpu", partition_rows=int(random.integers(rows // 4, 2 * rows)))
+
+
+@pytest.mark.parametrize("writer", pages.WRITERS)
+def test_a_small_table_goes_through_pyarrow_with_the_same_results(writer, tmp_path, monkeypatch):
+    random, path = np.random.default_rng(len(writer)), tmp_path / "rows.parquet"
+    pages.WRITERS[writer](random, pages.random_table(random, 5_000, 12), path, 2_048)
+    paged = ct.read_parquet(path, device="cpu")
+    monkeypatch.setenv("COLTILE_KERNELS", "auto")
+    small = ct.read_parquet(path, device="cpu")
+    assert paths(paged)[0] and paths(small)[0] == "" and paths(small)[1].endswith("(a small table)")
+    assert small.fit_bins(sample_rows=900).to_json() == paged.fit_bins(sample_rows=900).to_json()
+    assert_read_as_by_pyarrow(random, path, "cpu")
+
+
+def test_a_first_look_at_a_small_or_a_large_table_needs_no_numba(tmp_path):
+    pq.write_table(pa.table({"x": [1.5, None], "s": ["a", "b"]}), tmp_path / "small")
+    pq.write_table(pa.table({"x": np.zeros(17_000_000, "i1")}), tmp_path / "large")
+    script = """if True:
+        import sys, coltile as ct
+        small, large = (ct.read_parquet(name, device="cpu") for name in ("small", "large"))
+        assert small.head().to_pydict() == {"x": [1.5, None], "s": ["a", "b"]}
+        assert large.head(3).to_pydict() == {"x": [0, 0, 0]} and "from pages" in large.explain()
+        assert "numba" not in sys.modules
+    """
+    environment = os.environ | {"COLTILE_KERNELS": "auto"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
 def test_every_type_on_every_device(device, tmp_path, no_fallback):
@@ -245,7 +271,7 @@ def test_packed_numbers_of_every_width_are_unpacked_from_any_bit(width):
 
 @jit.loop
 def unpacked(data: jit.Input, bit: int, width: int, out: jit.Output):
-    return hybrid.unpack(data, bit, width, out)
+    return rle.unpack(data, bit, width, out)
 
 
 def test_a_column_is_binned_early_only_if_no_step_needs_its_values(tmp_path):
@@ -301,28 +327,22 @@ def test_explain_says_why_a_column_goes_through_pyarrow(tmp_path):
 
 @pytest.mark.parametrize("job", [ct.Dataset.to_arrow, ct.Dataset.fit_bins])
 def test_a_file_that_is_cut_short_while_its_pages_are_read_is_said_to_have_changed(job, tmp_path, monkeypatch):
-    path, original = tmp_path / "rows.parquet", loads.Loader.load
+    path, original = tmp_path / "rows.parquet", chunks.ColumnChunks._read_pages
     pq.write_table(pa.table({"x": np.arange(9_000)}), path)
 
     def load(self, *arguments):
         path.write_bytes(b"PAR1")
         return original(self, *arguments)
 
-    monkeypatch.setattr(loads.Loader, "load", load)
+    monkeypatch.setattr(chunks.ColumnChunks, "_read_pages", load)
     with pytest.raises(DataError, match="has changed since it was opened"):
         job(ct.read_parquet(path, device="cpu"))
 
 
 def test_pyarrow_takes_over_at_pages_that_are_not_understood(tmp_path, monkeypatch):
-    random, original = np.random.default_rng(0), loads.Loader.load
+    random = np.random.default_rng(0)
     pq.write_table(pages.random_table(random, 3_000, 6), tmp_path / "rows.parquet", row_group_size=1_100)
-
-    def load(self, *arguments):
-        if self._chunks._of(self._run)["rows"][0] < 1_100:
-            raise IrregularError
-        return original(self, *arguments)
-
-    monkeypatch.setattr(loads.Loader, "load", load)
+    pages.give_up_on_short_groups(monkeypatch, 1_100)
     assert_read_as_by_pyarrow(random, tmp_path / "rows.parquet", "cpu")
 
 

@@ -118,8 +118,8 @@ def test_a_remote_task_fetches_only_its_own_share_of_a_footer(tmp_path):
     assert [method for method, _, _ in server.requests].count("GET") <= 3
 
 
-def test_files_past_the_limit_on_places_share_one_opening_among_their_blocks(tmp_path, parses, monkeypatch):
-    monkeypatch.setattr("coltile.io.parquet.footers._MOST_PLACES", 0)
+def test_files_past_the_limit_on_offsets_share_one_opening_among_their_blocks(tmp_path, parses, monkeypatch):
+    monkeypatch.setattr("coltile.io.parquet.footers._MOST_OFFSETS", 0)
     expected = table(0, "bool").append_column("paged", pa.array(range(60)))
     pq.write_table(expected, tmp_path / "a", row_group_size=30)
     rows = ct.read_parquet(tmp_path, memory="4MiB")
@@ -134,7 +134,7 @@ def test_a_file_that_is_opened_again_after_a_rewrite_has_its_new_footer(tmp_path
             assert ct.read_parquet(tmp_path, columns="f7").to_arrow() == expected.select(["f7"])
 
 
-def test_a_task_carries_only_the_places_of_its_own_chunks_and_fetches_no_footer(tmp_path):
+def test_a_task_carries_only_the_offsets_of_its_own_chunks_and_fetches_no_footer(tmp_path):
     pq.write_table(expected := table(0), tmp_path / "a", row_group_size=20)
     with http_server(tmp_path) as server:
         rows = ct.read_parquet(f"{server.url}/a", columns=["f5", "f6"], partition_rows=60)

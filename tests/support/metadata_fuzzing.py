@@ -189,6 +189,7 @@ def _manifest(folder):
 
 ROUTES = {
     "parquet": (_parquet, nullcontext),
+    "plain": (_parquet, partial(patch.dict, "os.environ", COLTILE_KERNELS="plain")),
     "remote": (partial(_parquet, remote=True), nullcontext),
     "wide": (_parquet, partial(patch, "coltile.io.parquet.footers._WIDE_COLUMNS", 1)),
     "shim": (partial(_parquet, device="cuda:0"), shim.installed),

@@ -87,8 +87,18 @@ def by_fastparquet(random, table, path, group_rows):
 WRITERS = {"pyarrow": by_pyarrow, "polars": by_polars, "duckdb": by_duckdb, "fastparquet": by_fastparquet}
 
 
+def give_up_on_short_groups(monkeypatch, rows):
+    """The page reader then leaves the row groups of fewer `rows` to pyarrow."""
+    from coltile.io.parquet.pages.chunks import ColumnChunks
+
+    def read_pages(self, first_row, original=ColumnChunks._read_pages):
+        self.check(-1 if self._records["rows"][0] < rows else 0)
+        original(self, first_row)
+
+    monkeypatch.setattr(ColumnChunks, "_read_pages", read_pages)
+
+
 def shrink_windows(monkeypatch, page_bytes):
     """Small files then take the ways of large ones."""
     monkeypatch.setattr("coltile.io.parquet.pages.chunks.WHOLE_CHUNK_BYTES", 600)
-    for module in ("chunks", "loads"):
-        monkeypatch.setattr(f"coltile.io.parquet.pages.{module}.PAGE_BYTES", page_bytes)
+    monkeypatch.setattr("coltile.io.parquet.pages.chunks.PAGE_BYTES", page_bytes)

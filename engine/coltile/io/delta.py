@@ -18,7 +18,7 @@ from coltile.errors.extras import optional_module
 from coltile.io.filesystem.files import Location, Options, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.finding import exact_files
 from coltile.io.parquet.hints import Keys
-from coltile.io.parquet.survey import Catalog, Survey
+from coltile.io.parquet.metadata import Catalog, TableMetadata
 from coltile.table.decimals import reaches_of, settle
 from coltile.types.schema import flat_types
 
@@ -42,7 +42,7 @@ class Snapshot(NamedTuple):
     selections: dict[str, NDArray[np.bool_]]
     """For the files that have deleted rows, by path: whether each of the first rows is still there."""
 
-    def kept_rows(self, found: Survey) -> NDArray[np.bool_]:
+    def kept_rows(self, found: TableMetadata) -> NDArray[np.bool_]:
         masks = [np.ones(sum(file.group_rows), np.bool_) for file in found.files]
         for mask, file in zip(masks, found.files, strict=True):
             selection = self.selections.get(file.source.location.path, mask)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from coltile.columns.batch import Batch
 from coltile.columns.concat import concat, side_by_side
 from coltile.columns.making import empty_batch
 from coltile.devices import Backend, backend_for
 from coltile.devices.cuda import CudaBackend
+from coltile.io.parquet.scanner import PageBatch
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.fetching import Fetch
@@ -18,8 +19,7 @@ from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.step import Step
 from coltile.types.schema import Schema
 
-if TYPE_CHECKING:
-    from coltile.io.parquet.pages.stretches import Stretch
+T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -99,13 +99,13 @@ class Partition:
         plan = Plan(self.piece.sources[block], *self.work.blocks[block])
         return plan.scan(self.span, self._context())
 
-    def stretches(self) -> Iterator["Stretch"] | None:
-        """The rows of a partition of one block as pages, where they come to the CPU straight from Parquet."""
+    def fold_pages(self, consume: Callable[[Iterator[PageBatch]], T]) -> T | None:
+        """What `consume` makes of the pages of one block. None unless the CPU gets them straight from Parquet."""
         (source,), (block,) = self.piece.sources, self.work.blocks
         if block.steps or self.work.device != "cpu" or not isinstance(source, ParquetSource) or not source.paged:
             return None
         assert tuple(source.types) == tuple(block.schema.names)
-        return source.stretches(self.span, self._context())
+        return source.fold_pages(self.span, self._context(), consume)
 
     def _context(self) -> Context:
         self._pulse()

@@ -78,13 +78,13 @@ def _cut(place: range, count: int) -> list[range]:
 
 _THREADS = 8
 _MOST_REQUEST_BYTES = 1 << 23
-_LEAST_REQUESTS_IN_ROOM = 4
+_LEAST_HELD_REQUESTS = 4
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def in_advance(
-    function: Callable[[T], R], items: Iterable[tuple[T, int]], room_bytes: int, threads: int = _THREADS
+    function: Callable[[T], R], items: Iterable[tuple[T, int]], spare_bytes: int, threads: int = _THREADS
 ) -> Generator[R, None, None]:
     """Map over items that each come with the bytes of their result, in threads and as far ahead as fits.
 
@@ -95,11 +95,11 @@ def in_advance(
     pool = ThreadPoolExecutor(threads, "coltile-fetch")
     try:
         while waiting or begun:
-            while waiting and (not begun or waiting[0][1] <= room_bytes):
+            while waiting and (not begun or waiting[0][1] <= spare_bytes):
                 item, size = waiting.popleft()
                 begun.append((pool.submit(function, item), size))
-                room_bytes -= size
-            room_bytes += begun[0][1]
+                spare_bytes -= size
+            spare_bytes += begun[0][1]
             yield begun.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
@@ -142,12 +142,12 @@ class Ahead:
     """Any range can be read at any time. One that was not announced, or is out of turn, costs a request."""
 
     def __init__(
-        self, fetch: Callable[[range], bytes], groups: Iterable[Sequence[range]], room_bytes: int, threaded: bool
+        self, fetch: Callable[[range], bytes], groups: Iterable[Sequence[range]], spare_bytes: int, threaded: bool
     ) -> None:
         """`groups` is as for `plan_requests`. Unless `threaded`, a request is made when its first byte is read."""
-        request_bytes = max(min(_MOST_REQUEST_BYTES, room_bytes // _LEAST_REQUESTS_IN_ROOM), 1)
+        request_bytes = max(min(_MOST_REQUEST_BYTES, spare_bytes // _LEAST_HELD_REQUESTS), 1)
         # A client holds a response twice while it joins the packets.
-        self._free_bytes = max(room_bytes - request_bytes, 1)
+        self._free_bytes = max(spare_bytes - request_bytes, 1)
         self._requests = plan_requests(groups, self._free_bytes, request_bytes)
         self._fetch, self._pool = fetch, ThreadPoolExecutor(_THREADS, "coltile-fetch") if threaded else None
         pieces = [(piece, number) for number, request in enumerate(self._requests) for piece in request.pieces]

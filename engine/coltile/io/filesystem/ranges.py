@@ -102,9 +102,9 @@ def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = Tru
             ranges.check_unchanged()
 
 
-def fetched_ahead(sources: Sequence[SourceFile], room_bytes: int) -> Generator[SourceFile, None, None]:
+def fetched_ahead(sources: Sequence[SourceFile], spare_bytes: int) -> Generator[SourceFile, None, None]:
     """The files in turn, while the next ones are fetched: small ones whole, and of the others the footer."""
-    small_bytes = min(_SMALL_FILE_BYTES, room_bytes // 2)
+    small_bytes = min(_SMALL_FILE_BYTES, spare_bytes // 2)
 
     def prepared(source: SourceFile) -> SourceFile:
         if source.size > small_bytes:
@@ -114,7 +114,7 @@ def fetched_ahead(sources: Sequence[SourceFile], room_bytes: int) -> Generator[S
         source.check_unchanged()
         return source._replace(content=content)
 
-    return in_advance(prepared, [(source, min(source.size, small_bytes)) for source in sources], room_bytes)
+    return in_advance(prepared, [(source, min(source.size, small_bytes)) for source in sources], spare_bytes)
 
 
 def joined_runs(ranges: Iterable[range]) -> list[range]:

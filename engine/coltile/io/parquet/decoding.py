@@ -1,10 +1,8 @@
 """Have pyarrow decode columns of one Parquet file."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,15 +16,13 @@ from coltile.columns.streams import clip
 from coltile.devices import Backend, backend_for
 from coltile.errors import DataError
 from coltile.io.filesystem.ranges import Ranges, open_ranges
-from coltile.io.parquet.file import ParquetFile
+from coltile.io.parquet.file import ChunkOffsets, ParquetFile
 from coltile.io.parquet.hints import range_array
 from coltile.io.parquet.opening import opened, read_errors
-from coltile.io.parquet.places import Places
 from coltile.types.dtypes import LABELS, kind_of
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.pages.entries import PagedColumn
-    from coltile.io.parquet.pages.room import Room
+    from coltile.io.parquet.pages.buffers import PagedColumn
 
 _FOOTER = "the last Parquet footer"
 _BATCHES_AHEAD = 4
@@ -45,16 +41,14 @@ class Request:
     ahead_bytes: int
     memo: dict[str, Any]
     """It lasts as long as the task's scan, which may come back to a file for each of its row groups."""
-    spare_room: "deque[Room]" = field(default_factory=partial(deque, maxlen=1))
-    """For the pages of file after file. Threads that load side by side take turns with it, or make their own."""
 
 
 class Opened(NamedTuple):
     ranges: Ranges
-    places: Places
+    offsets: ChunkOffsets
     parquet: pq.ParquetFile
     leaves: Mapping[str, int]
-    """Where `parquet` has the columns of `places`."""
+    """Where `parquet` has the columns of `offsets`."""
     first_group: int
     """The file's number for the row group that is 0 to `parquet`."""
 
@@ -63,21 +57,21 @@ class Opened(NamedTuple):
 def opened_for(file: ParquetFile, groups: Sequence[int], request: Request) -> Iterator[Opened]:
     """With a footer that has at least the request's columns in these row groups."""
     reach = range(groups[0], groups[-1] + 1)
-    outline = file.outline and file.outline.only(request.types, reach)
+    footer_index = file.footer_index and file.footer_index.only(request.types, reach)
     with open_ranges(file.source, request.ahead_bytes) as ranges:
-        places = file.places_of(request.types, reach, ranges)
-        if outline and outline.numbers:
+        offsets = file.offsets_of(request.types, reach, ranges)
+        if footer_index and footer_index.numbers:
             with read_errors(ranges):
-                excerpt = outline.excerpt(ranges, file.group_rows)
+                excerpt = footer_index.excerpt(ranges, file.group_rows)
             with opened(ranges, keep=False, metadata=excerpt) as parquet:
-                if outline.describes(parquet):
-                    yield Opened(ranges, places, parquet, outline.numbers, groups[0])
+                if footer_index.describes(parquet):
+                    yield Opened(ranges, offsets, parquet, footer_index.numbers, groups[0])
                     return
         source, metadata = request.memo.pop(_FOOTER, (None, None))
         with opened(ranges, metadata=metadata if source == file.source else None) as parquet:
             request.memo[_FOOTER] = file.source, parquet.metadata
             yield Opened(
-                ranges, places, parquet, {name: file.leaves.flat[name].number for name in places.numbers}, 0
+                ranges, offsets, parquet, {name: file.leaves.flat[name].number for name in offsets.numbers}, 0
             )
 
 
@@ -88,7 +82,7 @@ def announce(file: ParquetFile, opened: Opened, groups: Sequence[int], batch_row
     """
     if not opened.ranges.fetches:
         return batch_rows
-    opened.ranges.expect(chunks := list(map(opened.places.in_group, groups)))
+    opened.ranges.expect(chunks := list(map(opened.offsets.in_group, groups)))
     rows, stored_bytes = sum(file.group_rows[group] for group in groups), sum(map(len, chain(*chunks)))
     fitting_rows = rows * opened.ranges.ahead_bytes // max(_BATCHES_AHEAD * stored_bytes, 1)
     return min(batch_rows, max(fitting_rows, _LEAST_BATCH_ROWS))
@@ -135,10 +129,10 @@ def decode(
     found: Opened, groups: Sequence[int], names: list[str], request: Request, batch_rows: int
 ) -> Iterator[Batch]:
     """The names are in the file's order, and need not be spelled as there."""
-    ranges, places, parquet, leaves, first_group = found
-    few_labels = places.few_labels[[group - places.groups.start for group in groups]]
+    ranges, offsets, parquet, leaves, first_group = found
+    few_labels = offsets.few_labels[[group - offsets.groups.start for group in groups]]
     text = [name for name in names if kind_of(request.types[name]) in LABELS]
-    coded = [leaves[name] for name in text if few_labels[:, places.numbers[name]].all()]
+    coded = [leaves[name] for name in text if few_labels[:, offsets.numbers[name]].all()]
     numbers, origin = [group - first_group for group in groups], str(ranges.source.location)
     with (
         opened(ranges, metadata=parquet.metadata, read_dictionary=coded) if coded else nullcontext(parquet) as file

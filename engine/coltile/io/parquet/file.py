@@ -1,19 +1,131 @@
-"""What a task must know of one Parquet file."""
+"""What a task must know of one Parquet file: its row groups, its columns, and where their chunks lie.
 
+A footer can only be walked whole. Were each block of a wide table to do that, time would grow with the square of
+the columns. So a wide file's offsets are noted when it is opened, and each task gets those of its own chunks.
+"""
+
+import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
+from itertools import accumulate, starmap
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from coltile.io.filesystem.files import SourceFile
 from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet.hints import Keys
-from coltile.io.parquet.places import Leaves, Places, all_chunks, only_leaves
+from coltile.io.parquet.statistics import Chunk, as_arrays, chunk_table, has_few_labels
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.outline import Outline
+    from coltile.io.parquet.excerpt import FooterIndex
+
+
+class Leaf(NamedTuple):
+    """A flat column of a file."""
+
+    number: int
+    """Among all leaves of its schema."""
+    is_optional: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Leaves:
+    """Files with one schema share them."""
+
+    total: int
+    flat: Mapping[str, Leaf]
+
+
+@lru_cache(maxsize=64)
+def only_leaves(leaves: Leaves, names: tuple[str, ...]) -> Leaves:
+    """Those of the names that are there. The results are shared too."""
+    return Leaves(leaves.total, {name: leaves.flat[name] for name in names if name in leaves.flat})
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkOffsets:
+    numbers: Mapping[str, int]
+    """Of the columns, in the file's order. The other fields are indexed by them."""
+    groups: range
+    optional: NDArray[np.bool_]
+    chunks: NDArray[np.int64]
+    """By row group and column: the `OFFSET_FIELDS`."""
+    few_labels: NDArray[np.bool_]
+    """Likewise: whether pyarrow may read its strings as a dictionary."""
+
+    @classmethod
+    def of(cls, chunks: "Located", leaves: Leaves, names: Iterable[str], groups: range) -> "ChunkOffsets":
+        """Of those of the names that are flat."""
+        numbers, optional, chosen = _chosen(leaves, tuple(names))
+        rows = slice(groups.start, groups.stop)
+        offsets, few_labels = chunks.chunks[rows].take(chosen, axis=1), chunks.few_labels[rows].take(chosen, axis=1)
+        return cls(numbers, groups, optional, offsets, few_labels)
+
+    def only(self, names: Iterable[str], groups: range) -> "ChunkOffsets | None":
+        """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
+        if not self.groups.start <= groups.start <= groups.stop <= self.groups.stop:
+            return None
+        kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
+        columns, first = [self.numbers[name] for name in kept], groups.start - self.groups.start
+        rows = slice(first, first + len(groups))
+        chunks, few_labels = self.chunks[rows].take(columns, axis=1), self.few_labels[rows].take(columns, axis=1)
+        return ChunkOffsets(numbered(kept), groups, self.optional[columns], chunks, few_labels)
+
+    def in_group(self, group: int) -> list[range]:
+        """The bytes of the chunks of a row group."""
+        return list(starmap(range, self.chunks[group - self.groups.start, :, :2].tolist()))
+
+
+@lru_cache(maxsize=16)
+def _chosen(leaves: Leaves, names: tuple[str, ...]) -> tuple[dict[str, int], NDArray[np.bool_], NDArray[np.int64]]:
+    """The `numbers` and `optional` of some columns' `ChunkOffsets`, and the numbers of their leaves."""
+    kept = sorted(filter(leaves.flat.__contains__, names), key=leaves.flat.__getitem__)
+    chosen = np.array([leaves.flat[name] for name in kept], np.int64).reshape(-1, len(Leaf._fields))
+    return numbered(kept), chosen[:, 1].astype(np.bool_), chosen[:, 0].copy()
+
+
+def numbered(names: Collection[str]) -> dict[str, int]:
+    return dict(zip(names, range(len(names)), strict=True))
+
+
+class Located(NamedTuple):
+    """All chunks of a file by row group and leaf, as `ChunkOffsets` has some."""
+
+    chunks: NDArray[np.int64]
+    few_labels: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, chunk: Chunk, group_rows: Sequence[int], file_bytes: int) -> "Located":
+        """A chunk that does not fit its row group or the file gets no bytes and no codec: pyarrow judges it."""
+        # Some writers give 0 for a dictionary that is not there.
+        start = np.where(chunk.dictionary_at > 0, np.minimum(chunk.dictionary_at, chunk.data_at), chunk.data_at)
+        is_inside = (start > 0) & (chunk.stored_bytes > 0) & (chunk.stored_bytes <= file_bytes - start)
+        is_whole = (chunk.values == np.array(group_rows, np.int64)[:, None]) & (chunk.size_bytes > 0)
+        offsets = np.stack([start, start + chunk.stored_bytes, chunk.size_bytes, chunk.codec], axis=-1)
+        offsets[~(is_inside & is_whole)] = 0, 0, 0, -1
+        return cls(offsets, has_few_labels(chunk))
+
+
+class _Kept(threading.local):
+    """The chunks of the last file that this thread has read, which it may come back to for each row group."""
+
+    key: object = None
+    chunks: Located
+
+
+_KEPT = _Kept()
+
+
+def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_leaves: int) -> Located:
+    source = ranges.source
+    if (key := (source.listing, source.location)) != _KEPT.key:
+        table = chunk_table(ranges, ranges.read([footer]), len(group_rows), num_leaves)
+        _KEPT.key, _KEPT.chunks = key, Located.of(as_arrays(table[1:]), group_rows, source.size)
+    return _KEPT.chunks
 
 
 @dataclass(frozen=True)
@@ -27,27 +139,27 @@ class ParquetFile:
     footer: range
     """Where it lies in the file."""
     leaves: Leaves
-    places: Places | None = None
+    offsets: ChunkOffsets | None = None
     """Of a wide file."""
-    outline: "Outline | None" = None
-    """Of a file with `places`, for the columns that pyarrow decodes."""
+    footer_index: "FooterIndex | None" = None
+    """Of a file with `offsets`, for the columns that pyarrow decodes."""
 
     def only(self, names: tuple[str, ...], span: range, decodes: bool) -> "ParquetFile":
         """What a task must know to read some rows of some columns. `decodes` is whether pyarrow takes any."""
-        places = outline = None
-        if self.places is not None and (groups := self.groups_in(span)):
+        offsets = footer_index = None
+        if self.offsets is not None and (groups := self.groups_in(span)):
             reach = range(groups[0], groups[-1] + 1)
-            places = self.places.only(names, reach)
-            outline = self.outline.only(names, reach) if self.outline and decodes else None
+            offsets = self.offsets.only(names, reach)
+            footer_index = self.footer_index.only(names, reach) if self.footer_index and decodes else None
         leaves = only_leaves(self.leaves, names)
-        return ParquetFile(self.source, self.group_rows, self.keys, self.footer, leaves, places, outline)
+        return ParquetFile(self.source, self.group_rows, self.keys, self.footer, leaves, offsets, footer_index)
 
-    def places_of(self, names: Collection[str], groups: range, ranges: Ranges) -> Places:
+    def offsets_of(self, names: Collection[str], groups: range, ranges: Ranges) -> ChunkOffsets:
         """From the open file, unless they have been noted."""
-        if noted := self.places and self.places.only(names, groups):
+        if noted := self.offsets and self.offsets.only(names, groups):
             return noted
         chunks = all_chunks(ranges, self.footer, self.group_rows, self.leaves.total)
-        return Places.of(chunks, self.leaves, names, groups)
+        return ChunkOffsets.of(chunks, self.leaves, names, groups)
 
     @cached_property
     def group_starts(self) -> list[int]:

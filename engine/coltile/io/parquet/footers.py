@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from coltile.errors import DataError
 from coltile.io.filesystem.files import Location, SourceFile
 from coltile.io.filesystem.ranges import open_ranges
-from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.hints import Keys, Remarks, range_indexes, remarks_of
-from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, chunk_table, string_at
+from coltile.io.parquet.excerpt import FooterIndex
+from coltile.io.parquet.file import ChunkOffsets, Leaf, Leaves, Located, ParquetFile, numbered
+from coltile.io.parquet.hints import Hints, Keys, hints_of, range_indexes
 from coltile.io.parquet.opening import OpenFile, footer_range, read_errors
-from coltile.io.parquet.places import Leaf, Leaves, Located, Places, numbered
 from coltile.io.parquet.sizes import ColumnSize, column_sizes
+from coltile.io.parquet.statistics import PHYSICAL_TYPES, Chunk, as_arrays, chunk_table, string_at
 from coltile.table.decimals import Reach, is_wide
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import flat_types
@@ -26,16 +26,16 @@ T = TypeVar("T")
 Naming: TypeAlias = Callable[[str], str | None]
 """The table's name for a stored column, or None if it does not count."""
 _WIDE_COLUMNS = 512
-_MOST_PLACES = 1 << 22
-"""They take 128 MiB, and outlines 64 more. Tasks read the footers of the files past this many chunks."""
+_MOST_OFFSETS = 1 << 22
+"""They take 128 MiB, and indexes of footers 64 more. Tasks read the footers of the files past this many chunks."""
 
 
-class Findings(NamedTuple):
+class FileMetadata(NamedTuple):
     file: ParquetFile
     types: Mapping[str, pa.DataType]
     sizes: Mapping[str, ColumnSize]
     held_bytes: int
-    remarks: Remarks
+    hints: Hints
     whole_decimals: Collection[str]
     reaches: Mapping[str, Reach]
     """Of the decimals that float64 may be too short for."""
@@ -52,7 +52,7 @@ class Findings(NamedTuple):
 class _Shape(NamedTuple):
     schema: pa.Schema
     notes: Mapping[bytes, bytes]
-    remarks: Remarks
+    hints: Hints
     types: dict[str, pa.DataType]
     decimals: dict[str, pa.DataType]
     indexes: dict[str, range]
@@ -67,9 +67,9 @@ class Footers:
     def __init__(self, naming: Naming) -> None:
         self._naming = naming
         self._known: list[_Shape] = []
-        self._spare_places = _MOST_PLACES
+        self._spare_offsets = _MOST_OFFSETS
 
-    def read(self, source: SourceFile, keys: Keys) -> Findings:
+    def read(self, source: SourceFile, keys: Keys) -> FileMetadata:
         with open_ranges(source, checked=False) as ranges, read_errors(ranges):
             place = footer_range(ranges)
             footer = ranges.read([range(place.start, source.size)])
@@ -87,37 +87,34 @@ class Footers:
             keys = {name: index for name, index in shape.indexes.items() if len(index) == sum(group_rows)} | keys
             keys = {name: value for name, value in keys.items() if name not in shape.types}
             found = ParquetFile(source.with_digest(), group_rows, keys, place, shape.leaves)
-            found = self._with_places(found, table, shape.fields, metadata.created_by or "")
+            found = self._with_offsets(found, table, shape.fields, metadata.created_by or "")
         flat, is_encrypted = shape.leaves.flat, chunks.encrypted.any(axis=0).tolist()
         wide = {name: type for name, type in shape.decimals.items() if is_wide(type) and name in flat}
         is_int96 = (chunks.physical == PHYSICAL_TYPES.index("INT96")).any(axis=0).tolist()
-        return Findings(
+        return FileMetadata(
             file=found,
             types=shape.types,
             sizes=sizes,
             # A parsed footer takes about ten times its size on disk.
             held_bytes=10 * len(place),
-            remarks=shape.remarks,
+            hints=shape.hints,
             whole_decimals=[name for name, type in shape.decimals.items() if type.scale <= 0],
             reaches={name: _reach(table[1:, flat[name].number], footer, type) for name, type in wide.items()},
             int96=frozenset(name for name, leaf in flat.items() if is_int96[leaf.number]),
             encrypted=[name for name, leaf in flat.items() if is_encrypted[leaf.number]],
         )
 
-    def _with_places(
+    def _with_offsets(
         self, file: ParquetFile, table: NDArray[np.int64], fields: Sequence[pa.Field], writer: str
     ) -> ParquetFile:
         flat, groups = file.leaves.flat, range(len(file.group_rows))
-        if len(flat) < _WIDE_COLUMNS or not 0 < len(flat) * len(groups) <= self._spare_places:
+        if len(flat) < _WIDE_COLUMNS or not 0 < len(flat) * len(groups) <= self._spare_offsets:
             return file
-        # It imports Numba.
-        from coltile.io.parquet.outline import Outline
-
-        self._spare_places -= len(flat) * len(groups)
+        self._spare_offsets -= len(flat) * len(groups)
         located = Located.of(as_arrays(table[1:]), file.group_rows, file.source.size)
         spans = file.footer.start + table[:, [leaf.number for leaf in flat.values()], :2]
-        outline = Outline(numbered(flat), fields, groups, spans, writer) if table[0, :, 1].all() else None
-        return replace(file, places=Places.of(located, file.leaves, flat, groups), outline=outline)
+        footer_index = FooterIndex(numbered(flat), fields, groups, spans, writer) if table[0, :, 1].all() else None
+        return replace(file, offsets=ChunkOffsets.of(located, file.leaves, flat, groups), footer_index=footer_index)
 
     def _shape(self, file: OpenFile, location: Location) -> _Shape:
         schema, notes = file.schema_arrow, file.metadata.metadata or {}
@@ -125,19 +122,19 @@ class Footers:
         if alike and alike[-1].notes == notes:
             return alike[-1]
         stored = flat_types(schema, str(location))
-        remarks, indexes = remarks_of(notes, stored), self._renamed(range_indexes(notes, stored))
+        hints, indexes = hints_of(notes, stored), self._renamed(range_indexes(notes, stored))
         # pandas' notes differ from file to file, if only in the length of the index.
-        if same := next((shape for shape in alike if shape.remarks == remarks), None):
+        if same := next((shape for shape in alike if shape.hints == hints), None):
             # Files that are alike share the objects, and so the memory.
             shape = same._replace(notes=notes, indexes=indexes)
         else:
             leaves = Leaves(file.metadata.num_columns, self._renamed(_flat_leaves(file)))
             fields = self._renamed(dict(zip(schema.names, schema, strict=True)))
-            types = self._renamed(stored | remarks.types)
+            types = self._renamed(stored | hints.types)
             values = {name: value_type(field.type) for name, field in fields.items()}
             decimals = {name: type for name, type in values.items() if pa.types.is_decimal(type)}
             shape = _Shape(
-                schema, notes, remarks, types, decimals, indexes, leaves, [fields[name] for name in leaves.flat]
+                schema, notes, hints, types, decimals, indexes, leaves, [fields[name] for name in leaves.flat]
             )
         self._known = [*self._known[-7:], shape]
         return shape

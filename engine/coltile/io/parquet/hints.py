@@ -22,7 +22,7 @@ _FASTPARQUET_INDEX = ("index", "level_0")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 
 
-class Remarks(NamedTuple):
+class Hints(NamedTuple):
     types: dict[str, pa.DataType]
     """For the columns that were meant as another type than they are stored as."""
     categories: frozenset[str]
@@ -31,8 +31,8 @@ class Remarks(NamedTuple):
     """Columns that are an unnamed index although their names do not say so."""
 
 
-def remarks_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Remarks:
-    """A remark that cannot be understood is passed over, as other readers do."""
+def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Hints:
+    """A hint that cannot be understood is passed over, as other readers do."""
     meant: dict[str, pa.DataType] = {}
     categories = row_labels = frozenset[str]()
     with suppress(*_MALFORMED):
@@ -52,7 +52,7 @@ def remarks_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]
             elif getattr(type, "tz", None) and types.get(name) == pa.timestamp("us"):
                 # INT96 has no room for it.
                 meant[name] = pa.timestamp("us", type.tz)
-    return Remarks({name: type for name, type in meant.items() if type != types[name]}, categories, row_labels)
+    return Hints({name: type for name, type in meant.items() if type != types[name]}, categories, row_labels)
 
 
 def range_indexes(metadata: Mapping[bytes, bytes] | None, stored: Collection[str]) -> dict[str, range]:

@@ -1,95 +1,165 @@
-"""What a footer says of each column chunk.
+"""Read the footers of some Parquet files, and match their columns by name."""
 
-pyarrow's objects for them are never touched, since they end the process at a damaged or encrypted chunk.
-"""
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from typing import Any, NamedTuple
+import pyarrow as pa
 
-import numpy as np
-from numpy.typing import NDArray
-
-from coltile.io.filesystem.ranges import Ranges
-from coltile.io.parquet.opening import PAGE_BYTES
-
-# By their numbers in Parquet's specification.
-PHYSICAL_TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
-CODEC_NAMES = {0: "UNCOMPRESSED", 1: "SNAPPY", 2: "GZIP", 3: "LZO", 4: "BROTLI", 5: "LZ4", 6: "ZSTD", 7: "LZ4"}
-ENCODING_NAMES = {
-    5: "DELTA_BINARY_PACKED",
-    6: "DELTA_LENGTH_BYTE_ARRAY",
-    7: "DELTA_BYTE_ARRAY",
-    9: "BYTE_STREAM_SPLIT",
-}
-USUAL_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
-"""Plain, the two names of the dictionary's, and the two of null levels."""
-_LONG_STRING_BYTES = 128
+from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
+from coltile.io.filesystem.files import SourceFile, for_each_file
+from coltile.io.parquet.file import ParquetFile
+from coltile.io.parquet.footers import FileMetadata, Footers, Naming
+from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
+from coltile.io.parquet.sizes import ColumnSize
+from coltile.table.decimals import settle
+from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
 
 
-class Chunk(NamedTuple):
-    """The integers of one chunk, or an array of each for many. What is absent or negative is 0."""
+@dataclass(frozen=True)
+class TableMetadata:
+    """Files whose columns have been matched by name."""
 
-    start: Any
-    stop: Any
-    """Of its description, in the footer."""
-    physical: Any
-    encodings: Any
-    """A bit for each."""
-    codec: Any
-    values: Any
-    size_bytes: Any
-    stored_bytes: Any
-    data_at: Any
-    dictionary_at: Any
-    nulls: Any
-    max: Any
-    min: Any
-    file: Any
-    """These three are for `string_at`."""
-    encrypted: Any
-    text_bytes: Any
-    """Of the strings of all rows. Older writers do not tell it, and pyarrow leaves out the prefixes of deltas."""
+    files: tuple[ParquetFile, ...]
+    types: Mapping[str, pa.DataType]
+    sizes: Mapping[str, ColumnSize]
+    footer_bytes: int
+    problems: Mapping[str, ColtileError]
+    """The error to raise if a result turns out to need the column."""
+    row_labels: Collection[str] = ()
 
 
-_IDS = (*((3, id) for id in (1, 2, 4, 5, 6, 7, 9, 11)), (3, 12, 3), (3, 12, 5), (3, 12, 6), (1,), (8,), (3, 16, 1))
-"""What leads to each from `physical` on, in Parquet's ColumnChunk."""
+class Catalog(NamedTuple):
+    """What a table's log says, in place of what the files and their folders suggest."""
+
+    types: Mapping[str, pa.DataType]
+    keys: Sequence[Keys]
+    """For each file. They count even where it stores such a column."""
+    name_of: Naming
 
 
-def chunk_table(ranges: Ranges, footer: NDArray[np.uint8], groups: int, leaves: int) -> NDArray[np.int64]:
-    """A `Chunk` by leaf: a row for the schema, which has only starts and stops, then one for each row group."""
-    # It imports Numba.
-    from coltile.io.parquet.footer_kernels import chunk_fields
-
-    if (table := chunk_fields(footer, groups, leaves, _IDS)) is None or not table[1:, :, 1].all():
-        raise ranges.damage("its footer does not describe every column in every row group")
-    return np.maximum(table, 0, out=table)
-
-
-def as_arrays(table: NDArray[np.int64]) -> Chunk:
-    return Chunk(*table.transpose(2, 0, 1))
-
-
-def string_bytes(string: Any) -> Any:
-    return string & 0xFFFFFFFF
-
-
-def spelled_bytes(chunk: Chunk) -> Any:
-    """About what its strings take with one for each row. A dictionary or a delta encoding hides that."""
-    by_statistics = (string_bytes(chunk.min) + string_bytes(chunk.max)) // 2 * chunk.values
-    return np.maximum(np.maximum(chunk.text_bytes, by_statistics), chunk.size_bytes)
-
-
-def has_few_labels(chunk: Chunk) -> NDArray[np.bool_]:
-    """Whether pyarrow may read its strings as a dictionary. That grows over a row group, and must stay small."""
-    is_text = chunk.physical == PHYSICAL_TYPES.index("BYTE_ARRAY")
-    is_coded = (chunk.dictionary_at > 0) & (chunk.encodings & ~USUAL_ENCODINGS == 0)
-    # A spelled-out string takes at least four bytes, and a dictionary's index at most two and a half.
-    has_only_indices = chunk.size_bytes < 3 * chunk.values
-    saves_much = spelled_bytes(chunk) > 4 * chunk.size_bytes + _LONG_STRING_BYTES * chunk.values
-    # Writers leave very long strings out of the statistics.
-    may_be_long = (chunk.text_bytes == 0) & ((chunk.min == 0) | (chunk.max == 0))
-    is_small, is_tiny = chunk.size_bytes < 16 * PAGE_BYTES, chunk.size_bytes <= 2 * PAGE_BYTES
-    return np.asarray(is_text & is_coded & (is_small & (has_only_indices | saves_much) | is_tiny & may_be_long))
+def read_metadata(
+    sources: Sequence[SourceFile], fill_missing: bool = False, catalog: Catalog | None = None
+) -> TableMetadata:
+    """Read the footers. Files without rows have a say in the columns only when no file has any."""
+    all_keys = catalog.keys if catalog else [hive_keys(source.folders) for source in sources]
+    given = list(zip(sources, all_keys, strict=True))
+    # A log names only files that have rows, so an empty one there is damaged.
+    given = [(source, keys) for source, keys in given if source.size != 0 or catalog] or given
+    footers, distinct = _read(given, catalog.name_of if catalog else str)
+    if not catalog and (respelled := _respellings(distinct)):
+        given = [(source, {respelled.get(name, name): keys[name] for name in keys}) for source, keys in given]
+        footers, distinct = _read(given, lambda name: respelled.get(name, name))
+    types, problems = (dict(catalog.types), {}) if catalog else _matched(distinct, _key_types(footers))
+    files = tuple(footer.file for footer in footers)
+    if fill_missing:
+        files = tuple(
+            replace(each.file, keys=each.file.keys | dict.fromkeys(each.lacking(types))) for each in footers
+        )
+    else:
+        problems = dict(_lacks(distinct, types)) | problems
+    problems |= _encrypted(footers)
+    sizes = dict.fromkeys(types, ColumnSize(0))
+    for footer in footers:
+        for name in footer.sizes.keys() & sizes.keys():
+            sizes[name] = sizes[name].joined(footer.sizes[name])
+    if len(footers) > 1:
+        types = {name: with_wide_index(type) for name, type in types.items()}
+    # The order of text categories is that of their dictionary page.
+    unordered = {name: type for name, type in types.items() if is_ordered(type) and sizes[name].is_spelled_out}
+    types |= {name: pa.dictionary(type.index_type, type.value_type) for name, type in unordered.items()}
+    _settle_decimals(footers, types)
+    row_labels = {name for footer in distinct for name in footer.hints.row_labels}
+    return TableMetadata(files, types, sizes, max(footer.held_bytes for footer in footers), problems, row_labels)
 
 
-def string_at(footer: NDArray[np.uint8], string: int) -> bytes:
-    return footer[string >> 32 :][: string_bytes(string)].tobytes()
+def _read(
+    given: Sequence[tuple[SourceFile, Keys]], naming: Naming
+) -> tuple[list[FileMetadata], list[FileMetadata]]:
+    """The footers that count, and the first of them that has each set of columns."""
+    reader = Footers(naming)
+    footers = for_each_file(lambda pair: reader.read(*pair), given, given[0][0].location.local)
+    footers = [footer for footer in footers if footer.file.group_rows] or footers[:1]
+    distinct: dict[object, FileMetadata] = {}
+    for footer in footers:
+        distinct.setdefault((id(footer.types), footer.int96, *footer.file.keys), footer)
+    return footers, list(distinct.values())
+
+
+def _respellings(distinct: Sequence[FileMetadata]) -> dict[str, str]:
+    """Names that differ only in case get the first spelling, unless some file has them as two columns."""
+    first: dict[str, str] = {}
+    respelled, ambiguous = dict[str, str](), set[str]()
+    for footer in distinct if len(distinct) > 1 else ():
+        names = [*footer.types, *footer.file.keys]
+        ambiguous.update(name for name, count in Counter(map(str.lower, names)).items() if count > 1)
+        respelled |= {name: first[name.lower()] for name in names if first.setdefault(name.lower(), name) != name}
+    return {name: spelling for name, spelling in respelled.items() if name.lower() not in ambiguous}
+
+
+def _key_types(footers: Sequence[FileMetadata]) -> dict[str, pa.DataType]:
+    types, categories = hive_types([footer.file.keys for footer in footers]), footers[0].hints.categories
+    return {name: as_category(type) if name in categories else type for name, type in types.items()}
+
+
+def _matched(
+    distinct: Sequence[FileMetadata], key_types: Mapping[str, pa.DataType]
+) -> tuple[dict[str, pa.DataType], dict[str, ColtileError]]:
+    """The narrowest type of each column, and the errors of those that have none."""
+    types: dict[str, pa.DataType] = {}
+    problems: dict[str, ColtileError] = {}
+    for footer in distinct:
+        keys = {key: key_types[key] for key in footer.file.keys}
+        for name, type in {**footer.types, **_instants(footer, distinct), **keys}.items():
+            if (wider := common_type(types.setdefault(name, type), type)) is not None:
+                types[name] = wider
+            elif name not in problems:
+                other = next(f for f in distinct if name in f.types or name in f.file.keys).file.source.location
+                problems[name] = ColumnTypeError(
+                    Message(
+                        f"column {name!r} has type {type} in {footer.file.source.location} but {types[name]} in "
+                        f"{other}: rewrite one of them, or leave the column out with ",
+                        LEAVE_OUT,
+                    )
+                )
+                # A nested type would be refused first, by an error that names no file.
+                types[name] = type if kind_of(types[name]) == "nested" else types[name]
+    return types, problems
+
+
+def _instants(footer: FileMetadata, distinct: Sequence[FileMetadata]) -> dict[str, pa.DataType]:
+    """INT96 does not say whether its times are in UTC. They are where another file has the column with a zone."""
+
+    def zoned(name: str, other: FileMetadata) -> bool:
+        return getattr(other.types.get(name), "tz", None) is not None
+
+    unsaid = (name for name in footer.int96 if not zoned(name, footer))
+    return {name: pa.timestamp("us", "UTC") for name in unsaid if any(zoned(name, other) for other in distinct)}
+
+
+def _encrypted(footers: Sequence[FileMetadata]) -> dict[str, ColtileError]:
+    locations = {name: footer.file.source.location for footer in footers for name in footer.encrypted}
+    return {
+        name: DataError(Message(f"column {name!r} of {place} is encrypted: leave it out with ", LEAVE_OUT))
+        for name, place in locations.items()
+    }
+
+
+def _lacks(
+    distinct: Sequence[FileMetadata], types: Mapping[str, pa.DataType]
+) -> Iterator[tuple[str, ColtileError]]:
+    unreported = dict(types)
+    for footer in distinct:
+        for name in footer.lacking(unreported):
+            del unreported[name]
+            problem = f"{footer.file.source.location} lacks column {name!r}: read it as null there with "
+            message = Message(problem, Remedy("missing_columns", "null"), ", or leave out the file or the column")
+            yield name, ColumnNotFoundError(message)
+
+
+def _settle_decimals(footers: Sequence[FileMetadata], types: dict[str, pa.DataType]) -> None:
+    wide = {name for footer in footers for name in footer.reaches if name in types}
+    reaches = {name: [each.reaches[name] for each in footers if name in each.reaches] for name in sorted(wide)}
+    settle(types, reaches, {name for name in wide if any(each.has_fractions(name) for each in footers)})

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coltile.io.parquet.metadata import CODEC_NAMES, ENCODING_NAMES, USUAL_ENCODINGS, Chunk
 from coltile.io.parquet.opening import PAGE_BYTES
+from coltile.io.parquet.statistics import CODEC_NAMES, ENCODING_NAMES, USUAL_ENCODINGS, Chunk
 from coltile.types.dtypes import LABELS, kind_of
 
 CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}
@@ -19,8 +19,11 @@ _UNANNOTATED = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(),
 
 WHOLE_CHUNK_BYTES = 2 * PAGE_BYTES
 """A chunk up to this size is decompressed at once. A larger one is read a window at a time."""
-BAND_BYTES = 8 * PAGE_BYTES
+JOINT_READ_BYTES = 8 * PAGE_BYTES
 """How much of small chunks is read together."""
+
+SCRATCH = "the page reader's scratch buffers"
+"""Their key in a request's memo."""
 
 # A batch of pages ends with its row group, whereas pyarrow's batches join many short ones.
 _LEAST_GROUP_ROWS = 4096

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from coltile.io.parquet.metadata import PHYSICAL_TYPES, Chunk, as_arrays, has_few_labels, spelled_bytes
+from coltile.io.parquet.file import Leaves
 from coltile.io.parquet.opening import PAGE_BYTES, READ_BUFFER_BYTES
 from coltile.io.parquet.paths import Form, form_of
-from coltile.io.parquet.places import Leaves
+from coltile.io.parquet.statistics import PHYSICAL_TYPES, Chunk, as_arrays, has_few_labels, spelled_bytes
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.text_size import TextSize
 

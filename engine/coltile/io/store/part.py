@@ -197,9 +197,9 @@ class Portion(NamedTuple):
     held_bytes: int
 
     @classmethod
-    def of(cls, size: int, wanted_bytes: int, room_bytes: int) -> "Portion":
+    def of(cls, size: int, wanted_bytes: int, spare_bytes: int) -> "Portion":
         """The whole file is one request. Some of its columns are at least three, in two rounds."""
-        whole = size <= 2 * wanted_bytes + GAP_BYTES and _FETCHED_COPIES * size <= room_bytes
+        whole = size <= 2 * wanted_bytes + GAP_BYTES and _FETCHED_COPIES * size <= spare_bytes
         return cls(whole, _FETCHED_COPIES * (size if whole else min(wanted_bytes, size)))
 
 

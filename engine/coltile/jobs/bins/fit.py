@@ -1,9 +1,9 @@
 """Fit bins."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -12,7 +12,7 @@ from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_
 from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
 from coltile.binning.fitting.sketching import Sketcher
 from coltile.errors.remedies import Remedy
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.scanner import PageBatch
 from coltile.jobs.bins.label_room import LabelRoom
 from coltile.jobs.bins.ordering import in_order
 from coltile.jobs.runner import Runner
@@ -27,9 +27,6 @@ from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, is_ordered, kind_of, storage_dtype, value_type
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
-
-if TYPE_CHECKING:
-    from coltile.io.parquet.pages.stretches import Stretch
 
 _FORESEEN_SAMPLES = 2
 """A table with fewer rows than this many samples gains nothing from a forecast."""
@@ -157,10 +154,8 @@ class Fit(MergingSink):
         return self.room.beside(cost, block, "the text of the sample and of the bins", 2 * text_bytes)
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:
-        if (stretches := partition.stretches()) is not None:
-            # pyarrow starts again on pages that the page reader does not understand.
-            with suppress(IrregularError):
-                return self._consume_pages(partition, stretches)
+        if (sketches := partition.fold_pages(partial(self._consume_pages, partition))) is not None:
+            return sketches
         sketcher = Sketcher(*self._setting(partition), 0)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
@@ -168,12 +163,12 @@ class Fit(MergingSink):
             self._check_labels(sketcher)
         return sketcher.finish()
 
-    def _consume_pages(self, partition: Partition, stretches: Iterable["Stretch"]) -> dict[str, Sketch]:
+    def _consume_pages(self, partition: Partition, batches: Iterable[PageBatch]) -> dict[str, Sketch]:
         from coltile.io.parquet.pages.sketching import PageSketcher
 
         sketcher, row = PageSketcher(*self._setting(partition), self.total_rows), partition.span.start
-        for rows, bands, others in stretches:
-            sketcher.add_pages(bands, rows, others.columns(others.entries), row)
+        for rows, paged, others in batches:
+            sketcher.add_pages(paged, rows, others.columns(others.entries), row)
             row += len(rows)
             del others
             self._check_labels(sketcher)

@@ -1,27 +1,30 @@
 """The source that reads Parquet files."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Any, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import pyarrow as pa
 
 from coltile.columns.batch import Batch
 from coltile.columns.streams import slices
+from coltile.devices import forms
 from coltile.devices.cuda import CudaBackend
 from coltile.errors import ColtileError
 from coltile.io.filesystem.files import for_each_file
 from coltile.io.filesystem.ranges import fetched_ahead
-from coltile.io.parquet.decoding import Request, decode_file
+from coltile.io.parquet.decoding import Request
 from coltile.io.parquet.file import ParquetFile
+from coltile.io.parquet.metadata import TableMetadata
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.io.parquet.paths import BAND_BYTES, WHOLE_CHUNK_BYTES, obstacle
-from coltile.io.parquet.reading import read_file, read_stretches
+from coltile.io.parquet.paths import JOINT_READ_BYTES, WHOLE_CHUNK_BYTES, obstacle
+from coltile.io.parquet.scanner import PageBatch, fold, scan
 from coltile.io.parquet.sizes import ColumnSize
-from coltile.io.parquet.survey import Survey
 from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin
@@ -31,19 +34,26 @@ from coltile.types.text import plural
 from coltile.types.text_size import TextSize
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.pages.entries import PagedColumn
-    from coltile.io.parquet.pages.stretches import Stretch
+    from coltile.io.parquet.pages.buffers import PagedColumn
 
+T = TypeVar("T")
+_SMALL_TABLE_VALUES = 1 << 24
+"""pyarrow reads this many in far less time than the page reader's kernels take to compile."""
+_FIRST_ROWS = 128
 _LEAST_DECODED_BYTES = 5
 """Parquet decodes small integers as four bytes, and a mask goes with them."""
 _LEVEL_BYTES = 2
 _SHARE_OF_LATER_FILES = 4
-_BATCHES_IN_A_STRETCH = 2
+_BATCHES_AT_ONCE = 2
 """Where all pages are held whole. No rows are made of them, so a row takes under half of what is planned."""
 _TEXT_GROWTH = 4
 """Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
 _TEXT_COPIES = 2
 """Labels have offsets of eight bytes, where a page has lengths of four."""
+
+
+def _avoids_kernels(is_little_work: bool) -> bool:
+    return {"plain": True, "compiled": False}.get(os.environ.get(forms.SETTING, "auto"), is_little_work)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,25 +64,28 @@ class ParquetSource(Origin):
     sizes: Mapping[str, ColumnSize]
     footer_bytes: int
     problems: Mapping[str, ColtileError]
+    is_small: bool
+    """Whether all columns go through pyarrow, which needs no kernel."""
     bins: Mapping[str, FeatureBins] = field(default_factory=dict)
     """Of the paged columns that it gives as codes."""
 
     @classmethod
-    def of(cls, survey: Survey) -> Self:
-        starts = tuple(accumulate((sum(file.group_rows) for file in survey.files), initial=0))
+    def of(cls, metadata: TableMetadata) -> Self:
+        starts = tuple(accumulate((sum(file.group_rows) for file in metadata.files), initial=0))
         check_limit("rows", starts[-1], MAX_ROWS)
         return cls(
-            names=tuple(survey.types),
-            chunks=survey.files,
+            names=tuple(metadata.types),
+            chunks=metadata.files,
             starts=starts,
-            types=survey.types,
-            sizes=survey.sizes,
-            footer_bytes=survey.footer_bytes,
-            problems=survey.problems,
+            types=metadata.types,
+            sizes=metadata.sizes,
+            footer_bytes=metadata.footer_bytes,
+            problems=metadata.problems,
+            is_small=_avoids_kernels(starts[-1] * len(metadata.types) < _SMALL_TABLE_VALUES),
         )
 
     def fingerprint(self) -> object:
-        """The same for two surveys of unchanged local files. Without a digest, a stamp may be too coarse."""
+        """The same for two readings of unchanged local files. Without a digest, a stamp may be too coarse."""
         return [
             (found.location.path, found.size, found.stamp, found.touched, found.digest or found.listing, keys)
             for found, keys in ((file.source, file.keys) for file in self.chunks)
@@ -103,18 +116,18 @@ class ParquetSource(Origin):
     def cut(self, span: range, inputs: list[Any]) -> Self:
         piece = super().cut(span, inputs)
         spans = piece.spans_within(span).values()
-        return replace(
-            piece,
-            chunks=[
-                file.only(self.names, rows, bool(self.obstacles))
-                for file, rows in zip(piece.chunks, spans, strict=True)
-            ],
-        )
+        # A look at the first rows of a large table is immediate too.
+        is_small = self.is_small or (not self.bins and span.stop <= _FIRST_ROWS and _avoids_kernels(True))
+        decodes = is_small or bool(self.obstacles)
+        files = [file.only(self.names, rows, decodes) for file, rows in zip(piece.chunks, spans, strict=True)]
+        return replace(piece, chunks=files, is_small=is_small)
 
     @cached_property
     def obstacles(self) -> dict[str, str]:
         """Why columns go through pyarrow."""
         stored = (name for name in self.names if self.sizes[name].forms)
+        if self.is_small:
+            return dict.fromkeys(stored, "a small table")
         return {name: why for name in stored if (why := obstacle(self.sizes[name].forms, self.types[name]))}
 
     @cached_property
@@ -149,7 +162,7 @@ class ParquetSource(Origin):
         growing_bytes = _TEXT_GROWTH * sum(texts[name] for name in texts.keys() - whole.keys())
         return self.numbering_cost() + Cost.of(
             Buffer("decoding", "a footer", "host", self.footer_bytes),
-            Buffer("decoding", "compressed pages", "host", min(sum(whole.values()), BAND_BYTES)),
+            Buffer("decoding", "compressed pages", "host", min(sum(whole.values()), JOINT_READ_BYTES)),
             Buffer("decoding", "pages and dictionaries", "host", held_bytes),
             Buffer("decoding", "decoded values and null levels", "host", row_bytes=decoded_bytes),
             Buffer("decoding", "the reader's text", "host", row_bytes=growing_bytes),
@@ -167,7 +180,7 @@ class ParquetSource(Origin):
         if not self.paged:
             return {}
         # The page reader imports Numba.
-        from coltile.io.parquet.pages.stretches import paged_columns
+        from coltile.io.parquet.pages.buffers import paged_columns
 
         return paged_columns(self.types, self.paged, self.bins)
 
@@ -186,12 +199,13 @@ class ParquetSource(Origin):
             return super().read_each(spans, context)
         if isinstance(context.backend, CudaBackend):
             return iter([self._fed(spans, context, context.backend)] if spans else [])
-        if not self.paged:
-            return (decode_file(*arguments) for arguments in self._files(spans, context))
-        from coltile.io.parquet.pages.making import Maker
+        make: Callable[[PageBatch], Batch] = attrgetter("decoded")
+        if self.paged:
+            # The page reader imports Numba.
+            from coltile.io.parquet.pages.making import Maker
 
-        maker = Maker(self._paged_columns, len(self.types), self.bins)
-        return (read_file(*arguments, maker) for arguments in self._files(spans, context))
+            make = Maker(self._paged_columns, len(self.types), self.bins)
+        return (scan(*arguments, make) for arguments in self._files(spans, context))
 
     def _fed(self, spans: Mapping[int, range], context: Context, gpu: CudaBackend) -> Iterator[Batch]:
         # The page reader imports Numba.
@@ -203,7 +217,7 @@ class ParquetSource(Origin):
         cost = self.cost()
         buffers = [*(each for each in cost.declared if each.place == "host"), *cost.gpu_only]
         reader_bytes = max(sum(buffer.size(rows, 0) for buffer in buffers), 1)
-        # The cost has the first reader. Further ones share the room with what all of them fetch.
+        # The cost has the first reader. Further ones share the memory with what all of them fetch.
         fetched_bytes, threads = context.ahead_bytes // 2 if self.fetched else 0, context.feeding.threads
         readers = min(1 + (context.ahead_bytes - fetched_bytes) // reader_bytes, max(threads, 1))
         if not all(file.source.location.local or file.source.location.concurrent for file in files):
@@ -214,15 +228,18 @@ class ParquetSource(Origin):
         )
         return feed(requests, gpu, threads, readers, context.feeding.ring_bytes)
 
-    def stretches(self, span: range, context: Context) -> Iterator["Stretch"]:
-        """The rows of `scan` without their numbers, as `io.parquet.stretches` gives them."""
+    def fold_pages(self, span: range, context: Context, consume: Callable[[Iterator[PageBatch]], T]) -> T:
+        """Give `consume` the rows of `scan` without their numbers, as `scanner.fold` does."""
+
+        def pulsed(batch: PageBatch) -> PageBatch:
+            context.pulse()
+            return batch
+
         if all(name in self.paged and self.sizes[name].chunk_bytes <= WHOLE_CHUNK_BYTES for name in self.names):
-            context = replace(context, batch_rows=_BATCHES_IN_A_STRETCH * context.batch_rows)
-        for arguments in self._files(self.spans_within(span), context):
-            for stretch in read_stretches(*arguments):
-                context.pulse()
-                yield stretch
-                del stretch
+            context = replace(context, batch_rows=_BATCHES_AT_ONCE * context.batch_rows)
+        return fold(
+            lambda: self._files(self.spans_within(span), context), lambda batches: consume(map(pulsed, batches))
+        )
 
     def _files(self, spans: Mapping[int, range], context: Context) -> Iterator[tuple[ParquetFile, range, Request]]:
         files, request = [self.chunks[index] for index in spans], self._request(context)

@@ -1,4 +1,4 @@
-"""Check the decompressed bodies of Parquet pages, and arrange them for `page_rows`.
+"""Check the decompressed bodies of Parquet pages, and arrange them for `rows`.
 
 Levels move to the end of the buffer. The entries of neighbouring plain pages can then close up into one aligned
 array, which is binned in one go.
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, move, view, word_at
 from coltile.devices.jit import Loop, address, least
-from coltile.io.parquet.pages import hybrid
-from coltile.io.parquet.pages.table import CHUNK, DICTIONARY, INDICES, IRREGULAR, PAGE, PLAIN, TABLE, Pages
+from coltile.io.parquet.pages import rle
+from coltile.io.parquet.pages.records import CHUNK, DICTIONARY, INDICES, IRREGULAR, PAGE, PLAIN, TABLE, Pages
 
 LENGTH_BYTES = 4
 LENGTH_MASK = 0xFFFFFFFF
@@ -21,15 +21,13 @@ _TABLE_BYTES = TABLE.itemsize
 
 
 def arrange_pages(
-    raw: tuple[int, int], chunks: tuple[int, int], pages: Pages, bodies_at: int, tables_at: int, notes_at: int
+    raw: tuple[int, int], chunks: tuple[int, int], pages: Pages, tables_at: int, notes_at: int
 ) -> int:
     """Complete the pages, whose compressed parts are in place. Returns the number of their tables, or a fault.
 
-    There must be room for a `TABLE` for each page, and for the notes that `list_pages` has measured. The bodies'
-    places count from `bodies_at` in the data. Unless that is 0, the data begins with `raw` and a word of slack, and
-    indices that are not compressed stay there.
+    There must be space for a `TABLE` for each page, and for the notes that `list_pages` has measured.
     """
-    return int(_arranging()(*raw, *chunks, *pages, bodies_at, tables_at, notes_at))
+    return int(_arranging()(*raw, *chunks, *pages, tables_at, notes_at))
 
 
 def string_spans(entries: NDArray[np.uint8], count: int) -> NDArray[np.int64]:
@@ -53,9 +51,9 @@ def _take_levels(raw: Any, data: Any, page: Any, spare_at: int) -> int:
         move(data[spare_at:], data[values_at - size : values_at])
     if spare_at + size + WORD_BYTES > len(data):
         return IRREGULAR
-    hybrid.begin(page.levels, spare_at, spare_at + size, np.int64(1))
-    page.present = hybrid.skip_levels(data, page.levels, page.rows)
-    hybrid.begin(page.levels, spare_at, spare_at + size, np.int64(1))
+    rle.begin(page.levels, spare_at, spare_at + size, np.int64(1))
+    page.present = rle.skip_levels(data, page.levels, page.rows)
+    rle.begin(page.levels, spare_at, spare_at + size, np.int64(1))
     return IRREGULAR if page.present < 0 else int(values_at)
 
 
@@ -106,22 +104,18 @@ def _arranging() -> Loop:
         data_bytes: int,
         pages_at: int,
         num_pages: int,
-        bodies_at: int,
         tables_at: int,
         notes_at: int,
     ) -> int:
         raw, data = view(raw_at, raw_bytes, np.uint8), view(data_at, data_bytes, np.uint8)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, num_pages, PAGE)
         tables = view(tables_at, num_pages, TABLE)
-        num_tables, spare_at = 0, bodies_at + pages[num_pages - 1].end + WORD_BYTES
+        num_tables, spare_at = 0, pages[num_pages - 1].end + WORD_BYTES
         for number in range(num_pages):
             page = pages[number]
             chunk = chunks[page.chunk]
-            size, stays = page.end - page.at, page.is_bare != 0 and bodies_at > 0 and page.kind == INDICES
-            page.at = page.raw_end - size if stays else bodies_at + page.at
-            page.end = page.at + size
-            if page.is_bare and not stays:
-                move(data[page.at : page.end], raw[page.raw_end - size : page.raw_end])
+            if page.is_bare:
+                move(data[page.at : page.end], raw[page.raw_end - (page.end - page.at) : page.raw_end])
             values_at, page.present, page.done, page.entry = page.at, page.rows, 0, 0
             if chunk.optional and page.kind != DICTIONARY:
                 values_at = _take_levels(raw, data, page, spare_at)
@@ -132,9 +126,9 @@ def _arranging() -> Loop:
 
             if page.kind == INDICES:
                 width = np.int64(data[values_at]) if values_at < page.end else np.int64(0)
-                if width > hybrid.MAX_WIDTH:
+                if width > rle.MAX_WIDTH:
                     return IRREGULAR
-                hybrid.begin(page.indices, least(values_at + 1, page.end), page.end, width)
+                rle.begin(page.indices, least(values_at + 1, page.end), page.end, width)
                 page.table = chunk.dictionary
                 continue
             before = pages[number - 1 if number else 0]

@@ -1,114 +1,294 @@
-"""The paged column chunks of a file as the kernels take them, and which of them are read together."""
+"""Read, verify and decompress the pages of a row group's column chunks, as their rows are asked for.
 
+Small chunks are read together, and so share Python's cost of each step. A large one is read a window at a time.
+"""
+
+import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
+import cramjam
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.devices.buffers import WORD_BYTES
+from coltile.binning.search.labels import Spans, copied
+from coltile.columns.arrow import host_values
 from coltile.devices.jit import address
-from coltile.io.filesystem.ranges import Ranges, joined_runs
+from coltile.io.filesystem.ranges import Ranges, joined_runs, pooled_bytes
+from coltile.io.parquet.file import ChunkOffsets
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.io.parquet.pages.entries import PagedColumn
-from coltile.io.parquet.pages.room import Room
-from coltile.io.parquet.pages.runs import cut_runs
-from coltile.io.parquet.pages.table import CHUNK, LEAST_ENTRY_BYTES
-from coltile.io.parquet.paths import BAND_BYTES, CODECS, WHOLE_CHUNK_BYTES, IrregularError
-from coltile.io.parquet.places import Places
+from coltile.io.parquet.pages.bodies import arrange_pages
+from coltile.io.parquet.pages.buffers import Entries, PageBuffer, PagedColumn
+from coltile.io.parquet.pages.headers import Listing, list_pages
+from coltile.io.parquet.pages.records import (
+    CHUNK,
+    COMPRESSED,
+    CONSTANT_FIELDS,
+    LEAST_ENTRY_BYTES,
+    NO_CHECKSUM,
+    OFFSET_FIELDS,
+    OVERSIZED,
+    PAGE,
+    STRAY_INDEX,
+    TABLE,
+    Pages,
+)
+from coltile.io.parquet.paths import CODECS, JOINT_READ_BYTES, SCRATCH, WHOLE_CHUNK_BYTES, IrregularError
 
-_KNOWN_CODECS = frozenset(CODECS.values())
-_CHUNK_BYTES = CHUNK.itemsize
+_DECOMPRESS: dict[int, Callable[[Any, Any], int]] = {
+    CODECS["SNAPPY"]: cramjam.snappy.decompress_raw_into,
+    CODECS["ZSTD"]: cramjam.zstd.decompress_into,
+    CODECS["GZIP"]: cramjam.gzip.decompress_into,
+    CODECS["BROTLI"]: cramjam.brotli.decompress_into,
+}
+_HEADER_BYTES = 1 << 10
+"""Read beyond a page, so that the size of the next one is usually known."""
 _USUAL_PAGE_ROWS = 1 << 13
-_SPARE_PAGES = 4
+_PAGES_PER_CHUNK = 4
+_RAW_BYTES_PER_PAGE = 512
+_SPARE_PAGES = 1024
 
 
-class Run(NamedTuple):
-    """Neighbouring chunks of one row group and one codec."""
+class Scratch:
+    """Memory that one read of pages leaves to the next, for any thread. A build takes a sixth longer without it."""
 
-    columns: Sequence[PagedColumn]
-    records: tuple[int, int]
-    """The address and the number of their `CHUNK`s."""
-    codec: int
-    places: Sequence[range]
-    """Their bytes in the file, as the fewest ranges."""
-    whole_bytes: int
-    """Their size once decompressed, or 0 for a single chunk that is read a window at a time."""
-    read_bytes: int
-    """How much to read at once, if it is a single chunk."""
+    def __init__(self) -> None:
+        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=1)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        """At least that many unset bytes, and at most twice as many."""
+        with suppress(IndexError):
+            if size <= len(spare := self._spare.pop()) <= 2 * size:
+                return spare
+            del spare
+        # Reads differ a little.
+        return pooled_bytes(size + size // 16)
+
+    def give(self, memory: NDArray[np.uint8]) -> None:
+        if len(memory) <= 2 * JOINT_READ_BYTES:
+            self._spare.append(memory)
 
 
-class Chunks:
-    """For one pass over some row groups of an open file."""
+class RowGroups:
+    """The paged columns of an open file."""
+
+    def __init__(
+        self, ranges: Ranges, offsets: ChunkOffsets, columns: Mapping[str, PagedColumn], memo: dict[str, Any]
+    ) -> None:
+        """`memo` keeps scratch memory from file to file."""
+        self._ranges, self._offsets = ranges, offsets
+        self._scratch = memo.setdefault(SCRATCH, (Scratch(), Scratch()))
+        self._columns = [columns[name] for name in offsets.numbers]
+        self._constants = np.zeros(len(self._columns), CHUNK)
+        self._constants[list(CONSTANT_FIELDS)] = list(map(_constants, self._columns, offsets.optional.tolist()))
+
+    def chunks(self, group: int, rows: int, stop_row: int) -> list["ColumnChunks"]:
+        """Of a row group with that many `rows`, to be read up to `stop_row`. Raises `IrregularError`."""
+        records, offsets = self._constants.copy(), self._offsets.chunks[group - self._offsets.groups.start]
+        records["rows"] = rows
+        for field, values in zip(OFFSET_FIELDS, offsets.T, strict=True):
+            records[field] = values
+        return [
+            ColumnChunks(self._ranges, self._columns[run], records[run], stop_row, self._scratch)
+            for run in _read_together(offsets.tolist())
+        ]
+
+
+def _constants(column: PagedColumn, is_optional: bool) -> tuple[int, ...]:
+    entry_bytes = column.dtype.itemsize if column.label_type is None else 0
+    stored_bytes = entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES)
+    return column.number, is_optional, stored_bytes, entry_bytes, column.note_bytes
+
+
+def _read_together(offsets: Sequence[Sequence[int]]) -> Iterator[slice]:
+    """Cut a row group's chunks into runs of small ones with one codec, and single large ones."""
+    first, free_bytes, run_codec = 0, 0, None
+    for number, (start, stop, size_bytes, codec) in enumerate(offsets):
+        held_bytes = max(stop - start, size_bytes) if size_bytes <= WHOLE_CHUNK_BYTES else JOINT_READ_BYTES + 1
+        if held_bytes > free_bytes or codec != run_codec:
+            if number:
+                yield slice(first, number)
+            first, free_bytes, run_codec = number, JOINT_READ_BYTES, codec
+        free_bytes -= held_bytes
+    if offsets:
+        yield slice(first, len(offsets))
+
+
+class ColumnChunks:
+    """Neighbouring chunks whose pages are read together, with the pages that are held of them.
+
+    Rows count from the start of the row group, and are asked for in rising order. Any method may raise
+    `IrregularError`.
+    """
 
     def __init__(
         self,
         ranges: Ranges,
-        places: Places,
-        columns: Mapping[str, PagedColumn],
-        group_rows: Sequence[int],
-        spare_room: deque[Room],
+        columns: Sequence[PagedColumn],
+        records: NDArray[Any],
+        stop_row: int,
+        scratch: tuple[Scratch, Scratch],
     ) -> None:
-        """`group_rows` is for all of the file's row groups."""
-        self.ranges, self.spare_room, self._places = ranges, spare_room, places
-        self._columns = [columns[name] for name in places.numbers]
-        rows = group_rows[places.groups.start : places.groups.stop]
-        self.pages_per_chunk = min(max(rows), 1 << 20) // _USUAL_PAGE_ROWS + _SPARE_PAGES
-        """A guess, which loaders raise."""
+        """`records` has the `CHUNK` of each column."""
+        self.columns = columns
+        self.texts = {column.number: column for column in columns if column.label_type is not None}
+        """The columns of strings, by number."""
+        self._ranges, self._records, self._stop_row = ranges, records, stop_row
+        self._raw_scratch, self._page_scratch = scratch
+        self._records_place = address(records), len(records)
+        start, stop, size_bytes, self._codec = records[0].tolist()[: len(OFFSET_FIELDS)]
+        if self._codec not in CODECS.values():
+            raise IrregularError
+        is_windowed = size_bytes > WHOLE_CHUNK_BYTES
+        self.is_windowed_text = is_windowed and bool(self.texts)
+        self._window_bytes = PAGE_BYTES * (stop - start) // size_bytes if is_windowed else WHOLE_CHUNK_BYTES
+        """How much of a single chunk to read at once."""
+        self._most_bytes = PAGE_BYTES + (0 if is_windowed else int(records["size_bytes"].sum()))
+        """How much to decompress at once."""
+        self._capacity = len(columns) * (min(stop_row, 1 << 20) // _USUAL_PAGE_ROWS + _PAGES_PER_CHUNK)
+        """A guess at the pages of one read."""
+        self._unused, self._wanted_bytes = b"", 0
+        """Bytes of a single chunk that have been read for later pages, and how many the next page needs."""
+        self._row = 0
+        """All pages before this row have been read or passed over."""
+        self._buffers: list[PageBuffer] = []
 
-        self._records = np.zeros((len(rows) * len(self._columns), _CHUNK_BYTES // WORD_BYTES), np.int64)
-        self._records_at = address(self._records)
-        constants = _constants(self._columns, places.optional.tolist())
-        self._runs: list[list[list[int]]] = []
-        """For each row group, the fields of its `RUN`s."""
-        for run in cut_runs(places.chunks, constants, rows, self._records_at, WHOLE_CHUNK_BYTES, BAND_BYTES):
-            if run[0] == 0:
-                self._runs.append([])
-            self._runs[-1].append(run)
+    def buffers(self, rows: range) -> list[PageBuffer]:
+        """Those that have these rows, and their dictionaries."""
+        while self._row < rows.stop:
+            self._read_pages(rows.start)
+        return self._buffers
 
-    def take_room(self) -> Room:
-        try:
-            return self.spare_room.pop()
-        except IndexError:
-            return Room()
+    def release(self, row: int) -> None:
+        """Let go of all that lies before a row."""
+        buffers, self._buffers = self._buffers, []
+        for buffer in buffers:
+            if row < self._stop_row and (buffer.stop > row or buffer.longest_dictionary >= 0):
+                self._buffers.append(buffer)
+            else:
+                self._page_scratch.give(buffer.memory)
 
-    def runs(self, group: int) -> Iterator[Run]:
-        """Small chunks share a run, and so Python's cost of each step. Raises `IrregularError`."""
-        number = group - self._places.groups.start
-        group_at = self._records_at + number * len(self._columns) * _CHUNK_BYTES
-        for first, stop, codec, position, end, has_gaps, size in self._runs[number] if self._columns else ():
-            if codec not in _KNOWN_CODECS:
+    def nullable(self, rows: range) -> list[int]:
+        """For each column, whether these rows may have a null."""
+        self.buffers(rows)
+        return list(self._records["has_nulls"].tolist())
+
+    def reach(self, rows: range) -> int:
+        """Where a batch of `rows` must end for windowed text to be no longer than planned."""
+        while self._row < rows.stop:
+            sizes = [buffer.pages.data_bytes for buffer in self._buffers if buffer.stop > rows.start]
+            if self._row > rows.start and sum(sizes[1:]) > len(rows) * self.columns[0].label_bytes:
+                return self._row
+            self._read_pages(rows.start)
+        return rows.stop
+
+    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
+        """For some `texts`, labels that these rows are among. Each entry's note is its position, from `first`."""
+        tables: dict[str, list[Entries]] = {column.name: [] for column in columns.values()}
+        for buffer in self.buffers(rows) if columns else ():
+            for entries in buffer.entries(columns, rows.start):
+                tables[entries.column.name].append(entries)
+        return {name: _number_labels(found, first) for name, found in tables.items()}
+
+    def check(self, fault: int) -> None:
+        """Raise the error for what a kernel has returned, if that is negative."""
+        if fault == STRAY_INDEX:
+            # pyarrow notices this only at some batch sizes.
+            raise self._ranges.damage("a page refers to an entry that its dictionary lacks")
+        if fault == OVERSIZED:
+            raise self._ranges.damage("a page claims to be larger than its column")
+        if fault < 0:
+            raise IrregularError
+
+    def _read_pages(self, first_row: int) -> None:
+        """Read what is left of each chunk, or the next window of a single one."""
+        starts, stops = self._records["position"].tolist(), self._records["end"].tolist()
+        rests, kept_bytes = list(map(range, starts, stops)), len(self._unused)
+        if len(rests) == 1:
+            rests = [rests[0][kept_bytes : max(self._wanted_bytes + _HEADER_BYTES, self._window_bytes)]]
+        size = kept_bytes + sum(map(len, rests))
+        memory = self._raw_scratch.take(size)
+        memory.data[:kept_bytes] = self._unused
+        self._ranges.read_into(joined_runs(rests), memory.data[kept_bytes:size])
+        self._add_buffer(memory[:size], first_row)
+        self._raw_scratch.give(memory)
+
+    def _add_buffer(self, raw: NDArray[np.uint8], first_row: int) -> None:
+        """Of the pages in `raw` that reach `first_row`, and of any dictionaries, if there are some."""
+        raw_place = address(raw), len(raw)
+        listing, records, compressed = self._list(raw_place, first_row)
+        self._row = listing.least_row
+        if len(self.columns) == 1:
+            self._wanted_bytes = listing.wanted_bytes
+            self._unused = raw[listing.passed_bytes :].tobytes() if self._row < self._stop_row else b""
+        if not listing.pages:
+            return
+        if listing.has_checksums:
+            _verify(raw, records)
+
+        tables_bytes = listing.pages * TABLE.itemsize
+        data = self._page_scratch.take(listing.data_bytes + tables_bytes + listing.note_bytes)
+        if listing.compressed:
+            _decompress(_DECOMPRESS[self._codec], raw, compressed, data)
+        pages = Pages(address(data), listing.data_bytes, address(records), listing.pages)
+        tables_at = pages.data_at + pages.data_bytes
+        self.check(
+            count := arrange_pages(raw_place, self._records_place, pages, tables_at, tables_at + tables_bytes)
+        )
+        tables = tables_at, count
+        self._buffers.append(
+            PageBuffer(pages, tables, listing.greatest_row, listing.longest_dictionary, data, records)
+        )
+
+    def _list(self, raw: tuple[int, int], first_row: int) -> tuple[Listing, NDArray[Any], NDArray[Any]]:
+        """With the `PAGE`s and the `COMPRESSED`s. Very many small pages are left for the next read."""
+        most_pages = _PAGES_PER_CHUNK * len(self.columns) + raw[1] // _RAW_BYTES_PER_PAGE + _SPARE_PAGES
+        words = self._records.view(np.int64)
+        before = words.copy()
+        while True:
+            capacity = min(self._capacity, most_pages)
+            pages, compressed = np.empty(capacity, PAGE), np.empty(capacity, COMPRESSED)
+            out, rows = (address(pages), address(compressed), capacity), range(first_row, self._stop_row)
+            listing = list_pages(raw, self._records_place, out, rows, self._most_bytes)
+            self.check(listing.pages)
+            if listing.pages < capacity or capacity == most_pages:
+                return listing, pages[: listing.pages], compressed[: listing.compressed]
+            words[:], self._capacity = before, 4 * capacity
+
+
+def _verify(raw: NDArray[np.uint8], pages: NDArray[Any]) -> None:
+    for checksum, start, stop in pages[["checksum", "raw_at", "raw_end"]].tolist():
+        if checksum != NO_CHECKSUM and zlib.crc32(raw.data[start:stop]) != checksum:
+            raise IrregularError
+
+
+def _decompress(
+    decompress: Callable[[Any, Any], int], raw: NDArray[np.uint8], bodies: NDArray[Any], data: NDArray[np.uint8]
+) -> None:
+    """`bodies` are `COMPRESSED`s. On free-threaded Python, cramjam writes to no memoryview."""
+    source = raw.data
+    try:
+        for start, stop, at, end in bodies.tolist():
+            if decompress(source[start:stop], data[at:end]) != end - at:
                 raise IrregularError
-            places = (
-                joined_runs(self._places.in_group(group, slice(first, stop)))
-                if has_gaps
-                else [range(position, end)]
-            )
-            whole_bytes, read_bytes = size, WHOLE_CHUNK_BYTES
-            if stop - first == 1 and size > WHOLE_CHUNK_BYTES:
-                whole_bytes, read_bytes = 0, PAGE_BYTES * (end - position) // size
-            records = group_at + first * _CHUNK_BYTES, stop - first
-            yield Run(self._columns[first:stop], records, codec, places, whole_bytes, read_bytes)
-
-    def rests(self, run: Run) -> list[range]:
-        """What has not been loaded of each chunk."""
-        return [range(*place) for place in self._of(run)[["position", "end"]].tolist()]
-
-    def nullable(self, run: Run) -> list[int]:
-        """For each chunk, whether a page so far has had a null."""
-        return list(self._of(run)["has_nulls"].tolist())
-
-    def _of(self, run: Run) -> NDArray[Any]:
-        records_at, count = run.records
-        return self._records.view(CHUNK).ravel()[(records_at - self._records_at) // _CHUNK_BYTES :][:count]
+    except cramjam.DecompressionError as error:
+        raise IrregularError from error
 
 
-def _constants(columns: Sequence[PagedColumn], optional: Sequence[bool]) -> list[int]:
-    """The `CONSTANT_FIELDS` of each."""
-    words: list[int] = []
-    for column, is_optional in zip(columns, optional, strict=True):
-        entry_bytes = column.dtype.itemsize if column.label_type is None else 0
-        stored_bytes = entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES)
-        words += column.number, is_optional, stored_bytes, entry_bytes, column.note_bytes
-    return words
+def _number_labels(tables: Sequence[Entries], first: int) -> Spans:
+    """Join a column's labels, and note the position of each entry among them."""
+    column, labels = tables[0].column, np.concatenate([each.values for each in tables])
+    positions = np.arange(first, first + len(labels), dtype=np.int32)
+    if pa.types.is_dictionary(column.type):
+        # The labels of a dictionary must not repeat, as those of plain pages do.
+        encoded = pc.dictionary_encode(copied(labels, column.label_type))
+        places, entries, labels = host_values(encoded.indices), labels, labels[: len(encoded.dictionary)].copy()
+        positions, labels[places] = places + np.int32(first), entries
+    for each in tables:
+        each.notes.view(np.int32)[:] = positions[: len(each.values)]
+        positions = positions[len(each.values) :]
+    return labels

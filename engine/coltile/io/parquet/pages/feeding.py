@@ -1,27 +1,142 @@
 """Feed a GPU from Parquet: host threads read, decompress and send row groups ahead of the task that expands them.
 
-Several row groups are read at once, each one batch ahead, and so are the bands of each.
+Several row groups are read at once, each one batch ahead, and so are the columns of each. Pages travel packed.
 """
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from coltile.binning.search.labels import copied
+from coltile.columns.arrow import compacted
 from coltile.columns.batch import Batch
+from coltile.columns.column import Column
 from coltile.devices import backend_for
-from coltile.devices.cuda import CudaBackend
-from coltile.devices.cuda.staging import SENDERS
+from coltile.devices.cuda import SUMS_BYTES, CudaBackend, Kernel
+from coltile.devices.cuda.staging import SENDERS, StagingBuffer, Transfer
+from coltile.errors import DataError
+from coltile.io.filesystem.files import Location
 from coltile.io.filesystem.prefetch import abreast
-from coltile.io.parquet.decoding import Request, decode_file
+from coltile.io.parquet.decoding import Request
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.pages.band import Band
-from coltile.io.parquet.pages.packing import PackedBand, Shipment, packed_band
-from coltile.io.parquet.pages.stretches import stretches
+from coltile.io.parquet.pages.chunks import ColumnChunks
+from coltile.io.parquet.pages.pieces import NOWHERE, Packing
 from coltile.io.parquet.paths import IrregularError
-from coltile.io.parquet.reading import after_pages
+from coltile.io.parquet.scanner import PageBatch, scan
+from coltile.types.dtypes import storage_dtype
+
+PIECE_ROWS = 2**12
+"""The rows of a page that one block expands."""
+EXPAND_BYTES = SUMS_BYTES + (4 + 2) * PIECE_ROWS
+"""Its shared memory, with an index and a place for each row."""
+EXPAND = Kernel.of("io/parquet/pages/pages.cu", "expand_pieces", PIECE_ROWS=PIECE_ROWS, SUMS_BYTES=SUMS_BYTES)
+
+
+class PackedChunks(NamedTuple):
+    names: Sequence[str]
+    labels: Mapping[str, pa.Array]
+    pieces: NDArray[Any]
+    data: NDArray[np.uint8]
+
+
+def packed_chunks(chunks: ColumnChunks, rows: range) -> PackedChunks:
+    """Read and decompress some rows, and release the chunks up to their end. Raises `IrregularError`."""
+    spans, buffers = chunks.labels(rows, chunks.texts), chunks.buffers(rows)
+    labels = {column.name: copied(spans[column.name], column.label_type) for column in chunks.texts.values()}
+    pieces_per_chunk = len(rows) // PIECE_ROWS
+    packing = Packing(
+        [column.dtype.itemsize for column in chunks.columns],
+        most_pieces=sum(buffer.pages.num_records for buffer in buffers) + len(chunks.columns) * pieces_per_chunk,
+        most_bytes=sum(buffer.pages.data_bytes for buffer in buffers),
+        piece_rows=PIECE_ROWS,
+    )
+    if not all(packing.add(buffer.pages, rows) for buffer in buffers):
+        raise IrregularError
+    chunks.release(rows.stop)
+    return PackedChunks([column.name for column in chunks.columns], labels, *packing.finish())
+
+
+class _Shape(NamedTuple):
+    """A column without its arrays."""
+
+    type: pa.DataType
+    has_nulls: bool
+    labels: pa.Array | None
+
+
+@dataclass
+class SentBatch:
+    """A batch on its way to a GPU, in one transfer. Its columns will lie in one allocation."""
+
+    rows: int
+    shapes: dict[str, _Shape]
+    layout: StagingBuffer
+    """Of that allocation."""
+    ready_bytes: int
+    """Its first bytes are the transfer's first: the columns that the host has decoded."""
+    pieces_at: int
+    num_pieces: int
+    transfer: Transfer
+    location: Location
+
+    @classmethod
+    def sent(
+        cls,
+        ready: Batch,
+        paged: Sequence[PackedChunks],
+        types: Mapping[str, pa.DataType],
+        gpu: CudaBackend,
+        location: Location,
+    ) -> "SentBatch":
+        """Begin the transfer, from any thread. `ready` is a host batch."""
+        staging, layout, shapes = StagingBuffer(), StagingBuffer(), {}
+        for name, column in ready.columns(ready.entries).items():
+            shapes[name] = _Shape(column.type, column.valid is not None, column.labels)
+            for array in column.arrays():
+                staging.put(array)
+                layout.reserve(len(array), array.dtype)
+        ready_bytes = layout.size
+        for names, labels, pieces, data in paged:
+            with_nulls = set(pieces["chunk"][pieces["present"] < pieces["rows"]].tolist())
+            places = []
+            for chunk, name in enumerate(names):
+                shapes[name] = _Shape(types[name], chunk in with_nulls, labels.get(name))
+                out_at = layout.reserve(ready.rows, storage_dtype(types[name]))
+                places.append((out_at, layout.reserve(ready.rows, np.bool_) if chunk in with_nulls else NOWHERE))
+            pieces["out_at"], pieces["valid_at"] = np.array(places)[pieces["chunk"]].T
+            pieces["base"] = staging.put(data)
+        table = np.concatenate([chunks.pieces for chunks in paged]) if paged else np.empty(0, np.int64)
+        pieces_at = staging.put(table.view(np.int64))
+        return cls(
+            ready.rows, shapes, layout, ready_bytes, pieces_at, len(table), gpu.send_aside(staging), location
+        )
+
+    def expanded(self, gpu: CudaBackend) -> Batch:
+        """Once, on the task's thread. An index outside its dictionary is an error at the next wait."""
+        out = gpu.xp.empty(self.layout.size, np.uint8)
+        with self.transfer.taken() as data:
+            if self.ready_bytes:
+                out[: self.ready_bytes] = data[: self.ready_bytes]
+            if self.num_pieces:
+                fault = gpu.fault_flag(
+                    DataError(f"{self.location} is damaged: a page refers to a value that it lacks")
+                )
+                args = (data[self.pieces_at :], self.num_pieces, data, out, fault)
+                gpu.launch(EXPAND, self.num_pieces, EXPAND_BYTES, *args)
+        arrays, columns = iter(self.layout.arrays(out)), {}
+        for name, (type, has_nulls, labels) in self.shapes.items():
+            column = Column(gpu, type, next(arrays), next(arrays) if has_nulls else None, labels)
+            # Later steps take time for each label, and plain pages reach beyond the batch.
+            columns[name] = compacted(column) if labels is not None and len(labels) > 2 * self.rows else column
+        return Batch(gpu, self.rows, columns)
 
 
 def feed(
@@ -37,8 +152,8 @@ def feed(
         streams = (
             feeder.stream(file, run, request) for file, span, request in files for run in _runs(file, span, request)
         )
-        with closing(abreast(streams, readers if threads else 0)) as shipments:
-            yield from map(lambda shipment: shipment.expanded(gpu), shipments)
+        with closing(abreast(streams, readers if threads else 0)) as sent_batches:
+            yield from map(lambda sent_batch: sent_batch.expanded(gpu), sent_batches)
 
 
 def _runs(file: ParquetFile, span: range, request: Request) -> Iterator[range]:
@@ -59,44 +174,30 @@ class _Feeder:
 
     def stream(
         self, file: ParquetFile, span: range, request: Request
-    ) -> Generator[tuple[Shipment, bool], None, None]:
-        """Each shipment, and whether it is the last. That one comes when the file has been closed."""
+    ) -> Generator[tuple[SentBatch, bool], None, None]:
+        """Each batch, and whether it is the last. That one comes when the file has been closed."""
         own = replace(request, backend=backend_for("cpu"), memo=request.memo.copy())
         last, rows_left = [], len(span)
-        with closing(self._shipments(file, span, own)) as shipments:
-            for shipment in shipments:
+        with closing(scan(file, span, own, partial(self._send, file, request))) as sent_batches:
+            for sent_batch in sent_batches:
                 request.memo.update(own.memo)
-                rows_left -= shipment.rows
+                rows_left -= sent_batch.rows
                 if rows_left:
-                    yield shipment, False
+                    yield sent_batch, False
                 else:
-                    last.append(shipment)
+                    last.append(sent_batch)
         yield last.pop(), True
 
-    def _shipments(self, file: ParquetFile, span: range, request: Request) -> Generator[Shipment, None, None]:
-        row = span.start
-        if request.paged:
-            try:
-                for rows, bands, others in stretches(file, span, request):
-                    pack = partial(packed_band, rows=rows)
-                    yield self._send(others, self._each(pack, bands), file, request)
-                    row += len(rows)
-                    del others
-                return
-            except IrregularError:
-                request = after_pages(request)
-        rest = decode_file(file, range(row, span.stop), request)
-        yield from map(lambda batch: self._send(batch, (), file, request), rest)
-
-    def _each(self, pack: Callable[[Band], PackedBand], bands: Sequence[Band]) -> list[PackedBand]:
+    def _pack(self, paged: Sequence[ColumnChunks], rows: range) -> list[PackedChunks]:
         if self._pool is None:
-            return list(map(pack, bands))
-        futures = [self._pool.submit(pack, band) for band in bands]
-        # An error closes the file, which no band may still be reading.
+            return [packed_chunks(chunks, rows) for chunks in paged]
+        futures = [self._pool.submit(packed_chunks, chunks, rows) for chunks in paged]
+        # An error closes the file, which no thread may still be reading.
         wait(futures)
         return [future.result() for future in futures]
 
-    def _send(self, ready: Batch, bands: Sequence[PackedBand], file: ParquetFile, request: Request) -> Shipment:
+    def _send(self, file: ParquetFile, request: Request, batch: PageBatch) -> SentBatch:
+        packed = self._pack(batch.paged, batch.rows)
         with self._senders:
             self._gpu.stage_within(self._ring_bytes)
-            return Shipment.sent(ready, bands, request.types, self._gpu, file.source.location)
+            return SentBatch.sent(batch.decoded, packed, request.types, self._gpu, file.source.location)

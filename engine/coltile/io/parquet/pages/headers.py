@@ -7,7 +7,7 @@ import numpy as np
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, on_stack, view
 from coltile.devices.jit import Loop, least
-from coltile.io.parquet.pages.table import (
+from coltile.io.parquet.pages.records import (
     CHUNK,
     COMPRESSED,
     DICTIONARY,
@@ -19,7 +19,8 @@ from coltile.io.parquet.pages.table import (
     PAGE,
     PLAIN,
 )
-from coltile.io.parquet.thrift_kernels import BINARY, CUT_SHORT, FALSE, I16, I32, I64, STOP, STRUCT, TRUE, varint
+from coltile.io.parquet.thrift import BINARY, FALSE, I16, I32, I64, STOP, STRUCT, TRUE
+from coltile.io.parquet.thrift_kernels import CUT_SHORT, varint
 
 _MAX_DEPTH = 2
 _PLAUSIBLE_PAGE_BYTES = 1 << 26
@@ -60,15 +61,15 @@ class Listing(NamedTuple):
 
 
 def list_pages(
-    raw: tuple[int, int], chunks: tuple[int, int], records: tuple[int, int, int], rows: range, room_bytes: int
+    raw: tuple[int, int], chunks: tuple[int, int], records: tuple[int, int, int], rows: range, most_bytes: int
 ) -> Listing:
     """List the pages that lie whole in `raw`, and move `chunks` past them. Both are (address, length).
 
     `raw` has what is left of each chunk in turn, but may stop short. Only pages that have some of `rows` are
-    listed. Their bodies are laid out end to end, and none but the first may take them past `room_bytes`.
+    listed. Their bodies are laid out end to end, and none but the first may take them past `most_bytes`.
     `records` are the addresses of `PAGE`s and of `COMPRESSED`s, and how many there are of each.
     """
-    return Listing(*_kernel()(*raw, *chunks, *records, rows.start, rows.stop, room_bytes))
+    return Listing(*_kernel()(*raw, *chunks, *records, rows.start, rows.stop, most_bytes))
 
 
 @jit.subroutine
@@ -178,7 +179,7 @@ def _kernel() -> Loop:
         capacity: int,
         first_row: int,
         stop_row: int,
-        room_bytes: int,
+        most_bytes: int,
     ) -> Any:
         raw, fields = view(raw_at, raw_bytes, np.uint8), view(on_stack(_FIELDS_BYTES), _FIELDS * _FIELDS, np.int64)
         chunks, pages = view(chunks_at, num_chunks, CHUNK), view(pages_at, capacity, PAGE)
@@ -214,7 +215,7 @@ def _kernel() -> Loop:
                     return _refusal(np.int64(IRREGULAR))
 
                 if page.kind == DICTIONARY or chunk.row + page.rows > first_row:
-                    if body_at + stored_size > share_end or (count and used_bytes + size > room_bytes):
+                    if body_at + stored_size > share_end or (count and used_bytes + size > most_bytes):
                         wanted_bytes = whole_bytes
                         break
                     page.chunk, page.column, page.row = number, chunk.column, chunk.row

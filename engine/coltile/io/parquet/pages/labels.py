@@ -11,7 +11,7 @@ from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, item_at, record, set_item, view, word_at
 from coltile.devices.jit import Loop, address
 from coltile.io.parquet.pages.bodies import LENGTH_BYTES, LENGTH_MASK
-from coltile.io.parquet.pages.table import TABLE
+from coltile.io.parquet.pages.records import TABLE
 
 _KNOWN = record("set_address", "codes_address", "code_bytes")
 

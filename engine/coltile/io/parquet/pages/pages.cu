@@ -1,8 +1,8 @@
-// Expand pieces of Parquet pages, one to a block, with the checks of cpu/plain/page_rows.py.
+// Expand pieces of Parquet pages, one to a block, with the checks of rows.py.
 //
 // A piece that fails one gives zeros and sets the fault. Nothing is read outside the bytes that a piece names.
 
-// HYBRID in cpu/plain/page_table.py.
+// RLE_CURSOR in records.py.
 struct Cursor {
     i64 at;
     i64 end;
@@ -12,7 +12,7 @@ struct Cursor {
     i64 repeated;
 };
 
-// PIECE in cpu/plain/page_pieces.py.
+// PIECE in pieces.py.
 struct Piece {
     i64 chunk;
     i64 row;

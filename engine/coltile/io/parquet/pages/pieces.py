@@ -1,6 +1,6 @@
 """Cut Parquet pages into pieces that a GPU expands side by side, and gather the bytes that those need.
 
-Only the headers of runs are read here, with the checks of `page_rows`. The numbers in them stay packed.
+Only the headers of runs are read here, with the checks of `rows`. The numbers in them stay packed.
 """
 
 from typing import Any
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from coltile.devices import jit
 from coltile.devices.buffers import WORD_BYTES, move, record, view
 from coltile.devices.jit import Loop, address, least
+from coltile.io.parquet.pages.records import DICTIONARY, IRREGULAR, PAGE, PLAIN, RLE_CURSOR, Pages
 from coltile.io.parquet.pages.rows import seek, table_of
-from coltile.io.parquet.pages.table import DICTIONARY, HYBRID, IRREGULAR, PAGE, PLAIN, Pages
 
 PIECE = record(
     "chunk",
@@ -27,10 +27,10 @@ PIECE = record(
     "base",
     "out_at",
     "valid_at",
-    levels=HYBRID,
-    indices=HYBRID,
+    levels=RLE_CURSOR,
+    indices=RLE_CURSOR,
 )
-"""Some rows of a page. `Piece` in cuda/pages.cu is its twin."""
+"""Some rows of a page. `Piece` in pages.cu is its twin."""
 
 SPARE_BYTES = 4 * WORD_BYTES
 """What a piece can take beyond its share of a page: bytes that it shares with a neighbour, and alignment."""
@@ -43,7 +43,7 @@ _PROGRESS = record("pieces", "size")
 
 
 class Packing:
-    """The pieces of some rows of some chunks, and their bytes, gathered from one load after another."""
+    """The pieces of some rows of some chunks, and their bytes, gathered from one buffer after another."""
 
     def __init__(self, item_bytes: list[int], most_pieces: int, most_bytes: int, piece_rows: int) -> None:
         self._targets = np.array([(size, NOWHERE) for size in item_bytes], TARGET)

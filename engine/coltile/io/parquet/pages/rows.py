@@ -7,8 +7,8 @@ import numpy as np
 from coltile.devices import jit
 from coltile.devices.buffers import item_at, move, set_item, view, word_at
 from coltile.devices.jit import Loop, least
-from coltile.io.parquet.pages import hybrid
-from coltile.io.parquet.pages.table import DICTIONARY, IRREGULAR, OUTPUT, PAGE, PLAIN, STRAY_INDEX, TABLE, Pages
+from coltile.io.parquet.pages import rle
+from coltile.io.parquet.pages.records import DICTIONARY, IRREGULAR, OUTPUT, PAGE, PLAIN, STRAY_INDEX, TABLE, Pages
 
 PAGE_RECORD_BYTES = PAGE.itemsize
 _BLOCK_ROWS = 2048
@@ -48,9 +48,9 @@ def seek(data: Any, page: Any, row: int) -> bool:
         return False
     page.done += passed
     if page.present < page.rows:
-        passed = hybrid.skip_levels(data, page.levels, passed)
+        passed = rle.skip_levels(data, page.levels, passed)
     page.entry += passed
-    return bool(passed >= 0 and (page.kind == PLAIN or hybrid.skip(data, page.indices, passed)))
+    return bool(passed >= 0 and (page.kind == PLAIN or rle.skip(data, page.indices, passed)))
 
 
 @jit.subroutine
@@ -58,7 +58,7 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
     """Look up packed indices, eight at a time, where items are bytes. Returns how many, or a fault."""
     # Unsigned places spare Numba's test for negative ones.
     row, items, mask = 0, np.uint64(len(table)), (1 << width) - 1
-    while _GROUP * width <= hybrid.WORD_BITS and row + _GROUP <= len(out):
+    while _GROUP * width <= rle.WORD_BITS and row + _GROUP <= len(out):
         word = word_at(data, bit >> 3) >> (bit & 7)
         for place in range(_GROUP):
             index = np.uint64(word & mask)
@@ -67,7 +67,7 @@ def _unpack_bytes(data: Any, bit: int, width: int, table: Any, out: Any) -> int:
             out[np.uint64(row + place)] = table[index]
             word >>= width
         row, bit = row + _GROUP, bit + _GROUP * width
-    while 2 * width <= hybrid.WORD_BITS and row + _GROUP <= len(out):
+    while 2 * width <= rle.WORD_BITS and row + _GROUP <= len(out):
         for place in range(0, _GROUP, 2):
             word = word_at(data, bit >> 3) >> (bit & 7)
             index, second = np.uint64(word & mask), np.uint64(word >> width & mask)
@@ -90,7 +90,7 @@ def _present_rows(data: Any, page: Any, out_at: int, rows: int, size: int) -> in
         return 0 if page.entry <= items else IRREGULAR
     indices, done, out = page.indices, 0, view(out_at, rows, np.uint8)
     while done < rows:
-        if indices.left == 0 and not hybrid.next_run(data, indices):
+        if indices.left == 0 and not rle.next_run(data, indices):
             return IRREGULAR
         count, bit, width = least(indices.left, rows - done), indices.bit, indices.width
         if bit >= 0:
@@ -102,7 +102,7 @@ def _present_rows(data: Any, page: Any, out_at: int, rows: int, size: int) -> in
             if quick < 0:
                 return STRAY_INDEX
             for row in range(quick, count):
-                index = hybrid.bits_at(data, bit + row * width, width)
+                index = rle.bits_at(data, bit + row * width, width)
                 if index >= items:
                     return STRAY_INDEX
                 set_item(
@@ -113,7 +113,7 @@ def _present_rows(data: Any, page: Any, out_at: int, rows: int, size: int) -> in
             _fill(out_at, rows, size, done, count, item)
         else:
             return STRAY_INDEX
-        hybrid.advance(indices, count)
+        rle.advance(indices, count)
         done += count
     return 0
 
@@ -152,10 +152,10 @@ def _rows(data: Any, page: Any, out_at: int, rows: int, size: int, valid: Any) -
         count, bit = rows - done, -1
         present = count
         if page.present < page.rows:
-            if levels.left == 0 and not hybrid.next_run(data, levels):
+            if levels.left == 0 and not rle.next_run(data, levels):
                 return IRREGULAR
             count, bit = least(least(count, levels.left), _BLOCK_ROWS), levels.bit
-            present = hybrid.skip_levels(data, levels, count)
+            present = rle.skip_levels(data, levels, count)
         part_at, flags = out_at + done * size, valid[done : done + count]
         fault = IRREGULAR if present < 0 else _present_rows(data, page, part_at, present, size)
         if fault:

@@ -15,10 +15,10 @@ from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.devices.buffers import WORD_BYTES
 from coltile.devices.jit import address
-from coltile.io.parquet.pages.entries import Band, Load, PagedColumn, with_labels
+from coltile.io.parquet.pages.buffers import PageBuffer, PagedColumn, with_labels
+from coltile.io.parquet.pages.chunks import ColumnChunks
 from coltile.io.parquet.pages.labels import KnownLabels
-from coltile.io.parquet.pages.samples import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages
-from coltile.io.parquet.pages.tally import tally_pages
+from coltile.io.parquet.pages.sketch_kernels import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages, tally_pages
 
 _SPARE_REACH = 1.125
 """Columns with like thresholds then share one draw."""
@@ -31,7 +31,7 @@ class _Drawn:
     """The rows of a batch that the samples so far have wanted. One batch after another uses the same memory."""
 
     def __init__(self, salt: int) -> None:
-        self._salt, self._room, self._room_at = salt, np.empty(0, np.uint8), 0
+        self._salt, self._scratch, self._scratch_at = salt, np.empty(0, np.uint8), 0
         self.begin(range(0), 0)
 
     def begin(self, rows: range, first_row: int) -> None:
@@ -44,11 +44,11 @@ class _Drawn:
             return False
         near = [other for other in others if other <= _SHARED_REACH * threshold]
         reach, rows = min(max([int(threshold * _SPARE_REACH), *near]), LAST_HASH), len(self.source_rows)
-        if len(self._room) < rows * _DRAWN_ROW_BYTES:
+        if len(self._scratch) < rows * _DRAWN_ROW_BYTES:
             self.release()
-            self._room = np.empty(rows * _DRAWN_ROW_BYTES, np.uint8)
-            self._room_at = address(self._room)
-        places_at = self._room_at
+            self._scratch = np.empty(rows * _DRAWN_ROW_BYTES, np.uint8)
+            self._scratch_at = address(self._scratch)
+        places_at = self._scratch_at
         scratch_at, hashes_at = places_at + rows * WORD_BYTES, places_at + rows * (WORD_BYTES + SCRATCH_ROW_BYTES)
         count = write_rows_within(self.source_rows, self._salt, reach, places_at, hashes_at)
         self.draw = Draw(self.draw.start, self.draw.stop, reach, count, places_at, hashes_at, scratch_at)
@@ -56,7 +56,7 @@ class _Drawn:
 
     def release(self) -> None:
         """Let go of the memory, and so of the draw."""
-        self._room, self.draw = np.empty(0, np.uint8), self.draw._replace(reach=-1, rows=0)
+        self._scratch, self.draw = np.empty(0, np.uint8), self.draw._replace(reach=-1, rows=0)
 
 
 class PageSketcher(Sketcher):
@@ -75,19 +75,21 @@ class PageSketcher(Sketcher):
         for name, known in self.labels.items():
             self._known.set(self._numbers[name], known)
 
-    def add_pages(self, bands: Sequence[Band], rows: range, others: Mapping[str, Column], first_row: int) -> None:
+    def add_pages(
+        self, paged: Sequence[ColumnChunks], rows: range, others: Mapping[str, Column], first_row: int
+    ) -> None:
         """Take in `rows` of some pages and the same rows of `others`. They begin at source row `first_row`."""
         forecast, tallies, drawn = self._forecast, self._tallies, self._drawn
         drawn.begin(rows, first_row)
         forecast.advance(len(rows))
         outlook = Outlook(min(self._sample_rows, MOST_SAMPLE_ROWS), *forecast.growth)
         self._samplers.least_rows[:] = self._pooled(tallies.ordinary_rows)
-        for band in bands:
-            self._tally(band, rows)
-            self._sample_numbers(band, rows, outlook)
-            if texts := {number: each for number, each in band.texts.items() if not forecast.unsampled[number]}:
-                self._sample_labels(band, rows, texts, outlook)
-            band.release(rows.stop)
+        for chunks in paged:
+            self._tally(chunks, rows)
+            self._sample_numbers(chunks, rows, outlook)
+            if texts := {number: each for number, each in chunks.texts.items() if not forecast.unsampled[number]}:
+                self._sample_labels(chunks, rows, texts, outlook)
+            chunks.release(rows.stop)
         if others:
             drawn.release()
             self._add_columns(others, Candidates(drawn.source_rows, self._salt, self._host), self._host)
@@ -96,24 +98,24 @@ class PageSketcher(Sketcher):
             tallies.is_rough[:] = forecast.unsampled
             self._samplers.is_paused[:] = forecast.unsampled | self._is_text
 
-    def _tally(self, band: Band, rows: range) -> None:
-        loads = band.loaded(rows)
-        for load in loads:
-            if band.texts:
-                self._known.look_up(load.tables)
-            if load.longest_dictionary > len(self._counts):
-                self._counts = np.empty(load.longest_dictionary, np.uint32)
-            self._tallies.make_room((column, len(rows)) for column in load.columns)
+    def _tally(self, chunks: ColumnChunks, rows: range) -> None:
+        buffers = chunks.buffers(rows)
+        for buffer in buffers:
+            if chunks.texts:
+                self._known.look_up(buffer.tables)
+            if buffer.longest_dictionary > len(self._counts):
+                self._counts = np.empty(buffer.longest_dictionary, np.uint32)
+            self._tallies.make_room((column, len(rows)) for column in buffer.columns)
             counts = address(self._counts), len(self._counts)
-            open_tables = tally_pages(load.pages, self._tallies.place, counts, rows)
-            band.check(open_tables)
+            open_tables = tally_pages(buffer.pages, self._tallies.place, counts, rows)
+            chunks.check(open_tables)
             if open_tables:
-                self._collect_labels(loads, band.texts, rows)
+                self._collect_labels(buffers, chunks.texts, rows)
 
-    def _collect_labels(self, loads: Sequence[Load], texts: Mapping[int, PagedColumn], rows: range) -> None:
-        """Those that the last load's rows have been counted for."""
-        for load in loads:
-            for column, labels, notes, record in load.entries(texts, rows.start):
+    def _collect_labels(self, buffers: Sequence[PageBuffer], texts: Mapping[int, PagedColumn], rows: range) -> None:
+        """Those that the last buffer's rows have been counted for."""
+        for buffer in buffers:
+            for column, labels, notes, record in buffer.entries(texts, rows.start):
                 if record["rows"] and not record["settled"]:
                     if record["is_dictionary"]:
                         used = labels.compress(notes.view(np.uint32) > 0, axis=0)
@@ -124,23 +126,25 @@ class PageSketcher(Sketcher):
                     if not self._is_open(column.name):
                         self._known.drop(column.number)
 
-    def _sample_numbers(self, band: Band, rows: range, outlook: Outlook) -> None:
+    def _sample_numbers(self, chunks: ColumnChunks, rows: range, outlook: Outlook) -> None:
         samplers, drawn = self._samplers, self._drawn
         state = samplers.records_at, self._tallies.place, outlook
-        for load in band.loaded(rows):
-            page, column = sample_pages(load.pages, 0, *state, drawn.draw)
+        for buffer in chunks.buffers(rows):
+            page, column = sample_pages(buffer.pages, 0, *state, drawn.draw)
             while column >= 0:
                 if not drawn.widen(int(samplers.thresholds[column]), samplers.active_thresholds()):
                     samplers.grow(column)
-                page, column = sample_pages(load.pages, page, *state, drawn.draw)
-            band.check(page)
+                page, column = sample_pages(buffer.pages, page, *state, drawn.draw)
+            chunks.check(page)
 
-    def _sample_labels(self, band: Band, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook) -> None:
+    def _sample_labels(
+        self, chunks: ColumnChunks, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook
+    ) -> None:
         """Positions go to a sample of their own first, so that only the labels that they have are kept."""
         drawn, thresholds = self._drawn, self._thresholds([column.name for column in texts.values()])
         drawn.widen(max(thresholds.values()))
         # A sample holds no zero.
-        labels, capacity = band.labels(rows, texts, first=1), drawn.draw.rows + 1
+        labels, capacity = chunks.labels(rows, texts, first=1), drawn.draw.rows + 1
         positions, hashes = np.empty(capacity, np.int32), np.empty(capacity, np.uint32)
         samples = sample_records([positions.dtype]).repeat(len(self._rules))
         samples["values_address"], samples["hashes_address"] = address(positions), address(hashes)
@@ -149,8 +153,8 @@ class PageSketcher(Sketcher):
         for number, column in texts.items():
             sample = samples[number]
             sample["threshold"], sample["is_paused"] = thresholds[column.name], False
-            for load in band.loaded(rows):
-                band.check(sample_pages(load.pages, 0, *state)[0])
+            for buffer in chunks.buffers(rows):
+                chunks.check(sample_pages(buffer.pages, 0, *state)[0])
             sample["is_paused"] = True
             if held := sample["held"]:
                 picked = Column(self._host, column.type, positions[:held] - 1)

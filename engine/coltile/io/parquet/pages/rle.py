@@ -1,4 +1,4 @@
-"""Move a `HYBRID` cursor through repeated and bit-packed runs, which hold a page's levels and its indices.
+"""Move a `RLE_CURSOR` cursor through RLE and bit-packed runs, which hold a page's levels and its indices.
 
 The bytes must be followed by a word of slack, since numbers are cut out of whole words.
 """
@@ -10,14 +10,14 @@ import numpy as np
 from coltile.devices import jit
 from coltile.devices.buffers import count_ones, word_at
 from coltile.devices.jit import ir, least, types
-from coltile.io.parquet.pages.table import IRREGULAR
+from coltile.io.parquet.pages.records import IRREGULAR
 
 MAX_WIDTH = 32
 WORD_BITS = 56
 """How many bits of a word are there wherever in a byte they begin."""
 BLOCK_NUMBERS = 512
 BLOCK_BYTES = 4 * BLOCK_NUMBERS
-"""Room for `unpack`, as uint32."""
+"""Scratch for `unpack`, as uint32."""
 _GROUP = 8
 """This many packed numbers fill whole bytes."""
 _MAX_RUN = (1 << 31) - 1

@@ -1,7 +1,4 @@
-"""Where each column is described in a wide file's footer, so that pyarrow can be given a footer of just a few.
-
-It is to the columns that pyarrow decodes what `places` is to the others.
-"""
+"""Where each column is described in a wide file's footer, so that pyarrow can be given a footer of just a few."""
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +12,7 @@ from numpy.typing import NDArray
 
 from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet import thrift
-from coltile.io.parquet.places import numbered
+from coltile.io.parquet.file import numbered
 
 # The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
 _VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER = range(1, 7)
@@ -26,7 +23,7 @@ _MAGIC = b"PAR1"
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class FooterIndex:
     numbers: Mapping[str, int]
     """Of the flat columns, in the file's order."""
     fields: Sequence[pa.Field]
@@ -37,7 +34,7 @@ class Outline:
     writer: str
     """pyarrow makes up for the known faults of some."""
 
-    def only(self, names: Iterable[str], groups: range) -> "Outline | None":
+    def only(self, names: Iterable[str], groups: range) -> "FooterIndex | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
         if not self.groups.start <= groups.start <= groups.stop <= self.groups.stop:
             return None
@@ -45,7 +42,7 @@ class Outline:
         columns = [self.numbers[name] for name in kept]
         rows = [0, *(1 + group - self.groups.start for group in groups)]
         fields = [self.fields[column] for column in columns]
-        return Outline(numbered(kept), fields, groups, self.spans[np.ix_(rows, columns)], self.writer)
+        return FooterIndex(numbered(kept), fields, groups, self.spans[np.ix_(rows, columns)], self.writer)
 
     def excerpt(self, ranges: Ranges, group_rows: Sequence[int]) -> pq.FileMetaData:
         """A footer of what `only` has left, whose row groups count from 0. `group_rows` has all the file's."""

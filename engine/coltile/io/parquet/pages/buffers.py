@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,9 @@ from coltile.binning.search.labels import Spans, copied
 from coltile.columns.arrow import used_places
 from coltile.columns.column import Column
 from coltile.io.parquet.pages.bodies import string_spans
-from coltile.io.parquet.pages.table import PAGE, TABLE, Pages
-from coltile.types.dtypes import label_type
+from coltile.io.parquet.pages.records import TABLE, Pages
+from coltile.types.bins import FeatureBins
+from coltile.types.dtypes import label_type, storage_dtype
 
 _LONG_LABEL_BYTES = 256
 
@@ -30,7 +31,20 @@ class PagedColumn(NamedTuple):
     label_bytes: int
     """The text that is planned for a row."""
     note_bytes: int
-    """The room beside each entry: for its code if it is binned, and else for the position of a label."""
+    """Beside each entry: for its code if it is binned, and else for the position of a label."""
+
+
+def paged_columns(
+    types: Mapping[str, pa.DataType], paged: Mapping[str, int], bins: Mapping[str, FeatureBins]
+) -> dict[str, PagedColumn]:
+    """`paged` has the bytes of text that are planned for a row of each. Those with `bins` come as codes."""
+    columns = {}
+    for number, (name, type) in enumerate(types.items()):
+        if name in paged:
+            dtype, labels = storage_dtype(type), label_type(type)
+            note_bytes = bins[name].dtype.itemsize if name in bins else 0 if labels is None else dtype.itemsize
+            columns[name] = PagedColumn(number, name, type, dtype, labels, paged[name], note_bytes)
+    return columns
 
 
 class Entries(NamedTuple):
@@ -44,7 +58,7 @@ class Entries(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Load:
+class PageBuffer:
     """Decompressed pages, and the tables of entries among them."""
 
     pages: Pages
@@ -53,10 +67,10 @@ class Load:
     stop: int
     """Its pages hold no row from here on."""
     longest_dictionary: int
-    """In entries. Unless it is -1, the pages of later loads refer to this one."""
-    memory: memoryview
+    """In entries. Unless it is -1, the pages of later buffers refer to this one."""
+    memory: NDArray[np.uint8]
     """It begins with the pages' data, and has the tables and their notes."""
-    page_records: NDArray[np.int64]
+    page_records: NDArray[Any]
     is_binned: bool = False
     made: dict[int, Entries] = field(default_factory=dict)
     """By the table's number."""
@@ -68,7 +82,7 @@ class Load:
 
     @property
     def columns(self) -> set[int]:
-        return set(self.page_records[: self.pages.num_records].view(PAGE)["column"].ravel().tolist())
+        return set(self.page_records["column"].tolist())
 
     def entries(self, columns: Mapping[int, PagedColumn], first_row: int) -> list[Entries]:
         """Those of some columns, given by number, that the rows from `first_row` on may refer to."""
@@ -91,27 +105,8 @@ class Load:
         return Entries(column, string_spans(stored, count), notes, record)
 
 
-class Band(Protocol):
-    """Some columns whose rows have not been made yet. Rows are asked for in rising order."""
-
-    texts: Mapping[int, PagedColumn]
-    """Its columns of strings, by number."""
-
-    def loaded(self, rows: range) -> list[Load]:
-        """The loads that have these rows, and their dictionaries."""
-
-    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
-        """For some `texts`, labels that these rows are among. Each entry's note is its position, from `first`."""
-
-    def check(self, fault: int) -> None:
-        """Raise the error for what a kernel has returned, if that is negative."""
-
-    def release(self, row: int) -> None:
-        """Let go of all that lies before a row."""
-
-
 def with_labels(column: Column, spans: Spans) -> Column:
-    """Host positions among `Band.labels`, with a copy of their text. Pages can hold far more than the rows use."""
+    """Host positions among `ColumnChunks.labels`, with a copy of their text, of which pages can hold far more."""
     type, positions = label_type(column.type), column.values
     is_much = len(spans) > 2 * len(column) or spans[:, 1].sum() > _LONG_LABEL_BYTES * len(spans)
     if is_much and not pa.types.is_dictionary(column.type):

@@ -1,4 +1,4 @@
-"""The chunks that a kernel finds in a footer, against pyarrow's parser."""
+"""The chunks that coltile finds in a footer, against pyarrow's parser."""
 
 import pickle
 
@@ -11,7 +11,7 @@ import pytest
 import coltile as ct
 from coltile.dataset import query_of
 from coltile.io.filesystem.ranges import open_ranges
-from coltile.io.parquet import footer_kernels as footer
+from coltile.io.parquet import statistics as footer
 from coltile.io.parquet.paths import IrregularError
 from tests.support import pages
 
@@ -22,10 +22,10 @@ CODECS = ["UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4", "ZSTD"]
 def found_by_coltile(path, names):
     (file,) = query_of(ct.read_parquet(path, columns=names, device="cpu")).plan.source.chunks
     with open_ranges(file.source) as ranges:
-        places = file.places_of(names, range(len(file.group_rows)), ranges)
+        offsets = file.offsets_of(names, range(len(file.group_rows)), ranges)
     return {
-        name: [(start, stop - start, size, CODECS[codec]) for start, stop, size, codec in places.chunks[:, number]]
-        for name, number in places.numbers.items()
+        name: [(start, stop - start, size, CODECS[codec]) for start, stop, size, codec in offsets.chunks[:, number]]
+        for name, number in offsets.numbers.items()
     }
 
 
@@ -50,12 +50,30 @@ def rewrite_footer(path, change):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("writer", pages.WRITERS)
-def test_every_writers_chunks_are_found(writer, seed, tmp_path):
+@pytest.mark.parametrize("form", ["plain", "compiled"])
+def test_every_writers_chunks_are_found(form, writer, seed, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLTILE_KERNELS", form)
     random = np.random.default_rng(seed)
     table = pages.random_table(random, 5_000, 17)
     pages.WRITERS[writer](random, table, tmp_path / "a", int(random.choice([300, 2_048])))
     names = random.permutation(table.column_names)[:9].tolist()
     assert found_by_coltile(tmp_path / "a", names) == found_by_pyarrow(tmp_path / "a", names)
+
+
+@pytest.mark.parametrize("writer", pages.WRITERS)
+def test_python_finds_the_kernels_fields_and_survives_damage(writer, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    pages.WRITERS[writer](random, pages.random_table(random, 3_000, 17), tmp_path / "a", 2_048)
+    data, groups = (tmp_path / "a").read_bytes(), pq.read_metadata(tmp_path / "a").num_row_groups
+    sound = np.frombuffer(data[-8 - int.from_bytes(data[-8:-4], "little") :], np.uint8)
+    compiled = footer.chunk_fields(sound, groups, 17, footer._IDS)
+    monkeypatch.setenv("COLTILE_KERNELS", "plain")
+    assert np.array_equal(footer.chunk_fields(sound, groups, 17, footer._IDS), compiled)
+    for _ in range(300):
+        damaged = sound.copy()
+        damaged[random.integers(len(sound), size=2)] = random.integers(256, size=2)
+        found = footer.chunk_fields(damaged, groups, 17, footer._IDS)
+        assert found is None or found.shape == compiled.shape
 
 
 def test_nested_columns_indexes_and_sorting_are_passed_over(tmp_path):
@@ -74,7 +92,7 @@ def test_a_chunk_with_impossible_sizes_is_left_to_pyarrow(field, value, tmp_path
     rewrite_footer(tmp_path / "a", lambda each: setattr(each.row_groups[0].columns[1].meta_data, field, value))
     (file,) = query_of(ct.read_parquet(tmp_path, device="cpu")).plan.source.chunks
     with open_ranges(file.source) as ranges:
-        _, stops, _, codecs = file.places_of(["x", "y"], range(1), ranges).chunks[0].T.tolist()
+        _, stops, _, codecs = file.offsets_of(["x", "y"], range(1), ranges).chunks[0].T.tolist()
     assert (stops[1], codecs) == (0, [1, -1])
 
 

@@ -1,18 +1,19 @@
 """The records that describe Parquet's column chunks and pages to the loops. Places are byte offsets.
 
-`page_headers` fills a table of pages from a file's bytes, `page_bodies` completes it once they are decompressed,
-and the other `page_` files work on what it describes. A *column* is a number that the caller has chosen.
+`headers` fills a table of pages from a file's bytes, `bodies` completes it once they are decompressed, and the
+other kernels work on what it describes. A *column* is a number that the caller has chosen.
 """
 
 from typing import NamedTuple
 
 from coltile.binning.search import RUN_FIELDS
 from coltile.devices.buffers import record
+from coltile.io.parquet import thrift_kernels
 
 DICTIONARY, INDICES, PLAIN = 0, 1, 2
 """The kinds of page. A dictionary and a plain page hold entries, and the rows of the others point to entries."""
 
-IRREGULAR = -1
+IRREGULAR = thrift_kernels.IRREGULAR
 """What a loop returns for bytes that it does not understand, whether they are damaged or just unusual."""
 OVERSIZED = -2
 """What it returns for a page that claims to be larger than its whole chunk."""
@@ -23,7 +24,7 @@ NO_CHECKSUM = -1
 LEAST_ENTRY_BYTES = 4
 """In a file: a small integer takes this many, and so does the length of a string."""
 
-PLACE_FIELDS = (
+OFFSET_FIELDS = (
     "position",  # In the file: the next page.
     "end",  # In the file: the end of the chunk.
     "size_bytes",  # Once decompressed.
@@ -36,12 +37,12 @@ CONSTANT_FIELDS = (
     "optional",  # Whether its pages have definition levels.
     "stored_bytes",  # Of one entry in the file, or 0 for strings.
     "entry_bytes",  # Of one entry in memory, likewise.
-    "note_bytes",  # Of the room beside each entry, such as for its code. It may be 0, but not for strings.
+    "note_bytes",  # Beside each entry, such as for its code. It may be 0, but not for strings.
 )
 """What all chunks of a column in one file have in common."""
 
 CHUNK = record(
-    *PLACE_FIELDS,
+    *OFFSET_FIELDS,
     *CONSTANT_FIELDS,
     "rows",
     # The rest begin as 0.
@@ -51,7 +52,7 @@ CHUNK = record(
     "has_nulls",
 )
 
-HYBRID = record(
+RLE_CURSOR = record(
     "at",  # The header of the next run.
     "end",
     "width",  # In bits.
@@ -78,8 +79,8 @@ PAGE = record(
     "table",  # The address of the `TABLE` that its rows refer to.
     "entry",  # In a plain page, the entry of the next row that is not null.
     "done",  # How many rows the cursors have passed.
-    levels=HYBRID,
-    indices=HYBRID,
+    levels=RLE_CURSOR,
+    indices=RLE_CURSOR,
 )
 
 COMPRESSED = record("raw_at", "raw_end", "at", "end")
