@@ -25,7 +25,7 @@ from coltile.io.store.publishing import Save
 from coltile.jobs import hold
 from coltile.jobs.bins.fit import Fit, fit_bins
 from coltile.jobs.bins.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
-from coltile.jobs.bins.histogram import audited, histogram
+from coltile.jobs.bins.histogram import audited, confirmed, histogram
 from coltile.jobs.bins.ordering import first_categories
 from coltile.jobs.bins.stored_bins import with_empty_as_null
 from coltile.jobs.count import count
@@ -258,7 +258,7 @@ class Dataset(Displayed):
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""
-        rows, runner = whole_number("rows", rows, 1), hold.confirmed(self._query.runner())
+        rows, runner = whole_number("rows", rows, 1), confirmed(self._query.runner())
         return map(hold.as_store(runner.unresolved), rebatch(hold.stream(runner), rows))
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:

@@ -18,7 +18,8 @@ from coltile.columns.layout import Matrix, matrix_dtype
 from coltile.columns.making import empty_batch
 from coltile.devices import Array, backend_for
 from coltile.errors.extras import optional_module
-from coltile.jobs.hold import Hold, as_store, confirmed
+from coltile.jobs.bins.histogram import confirmed
+from coltile.jobs.hold import Hold, as_store
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.values import for_export
 from coltile.table.column_store import ColumnStore

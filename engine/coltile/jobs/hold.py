@@ -57,11 +57,6 @@ def as_store(plan: Plan, is_whole: bool = False) -> Callable[[Batch], ColumnStor
     return partial(ColumnStore, schema=schema if is_whole else schema.of_subset(), ancestry=plan.ancestry)
 
 
-def confirmed(runner: Runner) -> Runner:
-    """For rows that leave lazily as codes. Data that may have changed since a fit is `audited`."""
-    return audited(runner) if runner.unresolved.source.may_change else runner
-
-
 def collect(runner: Runner, convert: Callable[[Batch], Any] | None = None) -> list[Any]:
     """Every partition, brought to this process."""
     sink = Hold("collect", convert)

@@ -65,7 +65,8 @@ def bin(plan: Plan, bins: Bins) -> Plan:
         coarser = {name: bins[name] for name in tables}
         plan = plan.then(Recode(tables, coarser), plan.schema.recoded(coarser))
     plan = plan.then(Rename({raw_name(name): name for name in pending}, 0))
-    return plan.then(Bin(pending), plan.schema.coded(pending, plan.ancestry))
+    # Only a job can tell whether rows that may change are still the fitted ones.
+    return plan.then(Bin(pending), plan.schema.coded(pending, () if plan.source.may_change else plan.ancestry))
 
 
 def codes(plan: Plan) -> Plan:

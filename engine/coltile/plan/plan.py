@@ -110,10 +110,6 @@ class Plan:
                 live = {name: None for name in live if name not in written} | dict.fromkeys(narrowed.reads)
         return Plan(self.source.narrow(live), schema, tuple(reversed(steps)))
 
-    def stamps(self, names: Collection[str]) -> list[object]:
-        """Of the data that decides the rows and these columns."""
-        return [origin.stamp() for origin in self.narrow(names).source.origins]
-
     def cost(self) -> Cost:
         """Steps run one after another, so only the dearest one's temporaries count."""
         costs = [step.cost() for step in self.steps]

@@ -55,7 +55,10 @@ def _lists_each(feature: FeatureBins) -> bool:
 
 def for_export(plan: Plan) -> Plan:
     """The raw column answers for bins of single values, wherever their codes may not."""
-    return unbinned(plan, [name for name in plan.schema.bins if _needs_raw(plan.schema, name)])
+    names = [name for name in plan.schema.bins if _needs_raw(plan.schema, name)]
+    plan = unbinned(plan, names)
+    lineage = {name: replace(plan.schema.lineage_of(name), was_feature=True) for name in names}
+    return replace(plan, schema=plan.schema.noting(lineage))
 
 
 def _needs_raw(schema: Schema, name: str) -> bool:

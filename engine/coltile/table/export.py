@@ -63,6 +63,8 @@ class Export:
         elif feature is not None:
             notes, type = {_NOTE: _VALUES} if feature.type == type else {}, feature.value_type
             told_by = feature.digest if feature.hides_values(lineage) else None
+        elif lineage.was_feature and not notes and pa.types.is_unsigned_integer(type):
+            notes = {_NOTE: _VALUES}
         if told_by:
             notes[_BINS_NOTE] = told_by.encode()
         return pa.field(name, type, metadata=notes or None)

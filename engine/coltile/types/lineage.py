@@ -30,6 +30,8 @@ class Fitted(NamedTuple):
     """The rows, as `Plan.ancestry` names them."""
     version: str
     """The column, as `Schema.version_of` names it."""
+    stamps: list[object] | None = None
+    """Of a source that may change. Only a job can tell whether it still has them."""
 
 
 @dataclass(frozen=True)

@@ -178,9 +178,14 @@ class Schema:
         """Once some raw columns have been binned. `ancestry` names the rows, as in `Plan`."""
         return self.binned(bins).noting({name: self._coded(name, each, ancestry) for name, each in bins.items()})
 
+    def is_among_fitted(self, name: str, feature: FeatureBins, ancestry: tuple[str, ...]) -> bool:
+        """Whether the bins were fitted on these rows of this column, or on more."""
+        fitted = feature.fitted
+        return fitted is not None and fitted[:2] == (ancestry[: len(fitted.ancestry)], self.version_of(name))
+
     def _coded(self, name: str, feature: FeatureBins, ancestry: tuple[str, ...]) -> Lineage:
         fitted, type, raw = feature.fitted, value_type(self.types[name]), self.lineage_of(name)
-        covered = fitted is not None and fitted == (ancestry[: len(fitted.ancestry)], self.version_of(name))
+        covered = fitted is not None and fitted.stamps is None and self.is_among_fitted(name, feature, ancestry)
         kinds = {kind_of(type), kind_of(feature.type)}
         same_scale = type == feature.type or kinds == {"int"} or "null" in kinds or kinds <= set(LABELS)
         return Lineage(

@@ -20,7 +20,7 @@ from coltile.jobs.stores.ledger import Counts, pooled_counts
 from coltile.limits import MAX_ROWS
 from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
-from coltile.plan.plan import Plan, unique_name
+from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
@@ -45,16 +45,16 @@ class _Result(NamedTuple):
 
 
 def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
-    plan, features, results = runner.plan, {}, _results(runner, sink)
-    # Rows that can change unseen are not known to be the fitted ones when they are binned.
-    ancestry = (unique_name(),) if plan.source.may_change else plan.ancestry
+    plan = runner.plan
+    stamps = plan.source.stamps() if plan.source.may_change else None
+    features, results = {}, _results(runner, sink)
     for name in runner.names:
         feature, crowded = results[name]
         if name in edges:
             feature = replace(feature, points=edges[name], values=None, extent=whole_range(edges[name].dtype))
         if feature.categorical and (other or crowded):
             feature = replace(feature, other=len(feature.points) + 1)
-        fitted = None if crowded else Fitted(ancestry, plan.schema.version_of(name))
+        fitted = None if crowded else Fitted(plan.ancestry, plan.schema.version_of(name), stamps)
         features[name] = replace(feature, fitted=fitted)
     # Neither the code for others nor a zero that is missing has a place in an order.
     plain = {

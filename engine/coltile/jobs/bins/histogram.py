@@ -22,6 +22,7 @@ from coltile.types.schema import Schema
 
 
 def histogram(runner: Runner, weights: Sequence[str]) -> Histogram:
+    runner = confirmed(runner)
     plan, held = runner.unresolved, {}
     for name in weights:
         plan, held[name] = value_column(plan, name)
@@ -38,11 +39,33 @@ def audited(runner: Runner, ranges: bool = False) -> Runner:
 
     That decides what the codes can tell once the values are gone. Bins of ranges are looked at only if asked for.
     """
-    plan, bins = runner.unresolved, runner.unresolved.schema.bins
-    probing, probes = _probed(plan, [n for n in runner.names if n in bins and (ranges or bins[n].lists_values)])
+    bins = runner.unresolved.schema.bins
+    names = [name for name in runner.names if name in bins and (ranges or bins[name].lists_values)]
+    return _counted(confirmed(runner), names)
+
+
+def confirmed(runner: Runner) -> Runner:
+    """The same job, in which bins from these very rows are checked if the source may have changed since."""
+    plan, schema = runner.unresolved, runner.unresolved.schema
+    due = {}
+    for name in filter(schema.has_raw, runner.names):
+        feature = schema.bins[name]
+        is_unknown = schema.lineage_of(name).folded is None
+        if is_unknown and feature.fitted and schema.is_among_fitted(name, feature, plan.ancestry):
+            due[name] = feature.fitted.stamps
+    if not due:
+        return runner
+    stamps = plan.source.stamps() if plan.source.may_change else []
+    covered = {name: replace(schema.lineage_of(name), folded={}) for name in due if due[name] == stamps}
+    return _counted(Runner(replace(plan, schema=schema.noting(covered)), runner.names, runner.executor), due)
+
+
+def _counted(runner: Runner, names: Iterable[str]) -> Runner:
+    plan = runner.unresolved
+    probing, probes = _probed(plan, names)
     if not probes:
         return runner
-    discrete = [name for name in probes if bins[name].values is not None]
+    discrete = [name for name in probes if plan.schema.bins[name].values is not None]
     cells, _ = _tabulated(Runner(probing, [*discrete, *chain(*probes.values())], runner.executor), ())
     return Runner(replace(plan, schema=_with_folded(plan.schema, probes, cells)), runner.names, runner.executor)
 

@@ -44,7 +44,7 @@ class RowCounts(SideInput[list[Count]]):
 
     @property
     def memo(self) -> Memo:
-        return self.shared.for_data(self.plan.stamps([] if self.by is None else [self.by]))
+        return self.shared.for_data(self.plan.narrow([] if self.by is None else [self.by]).source.stamps())
 
 
 @dataclass(frozen=True, eq=False)

@@ -98,6 +98,9 @@ class Source(ABC):
         """Whether two jobs can find other values, as in a Dask frame or in NumPy arrays that are written to."""
         return not all(origin.watched for origin in self.origins)
 
+    def stamps(self) -> list[object]:
+        return [origin.stamp() for origin in self.origins]
+
     @property
     def remote(self) -> bool:
         """Whether chunks are results of other tasks, which Dask must bring whole to a task that reads them."""

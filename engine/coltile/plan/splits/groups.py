@@ -28,7 +28,8 @@ class GroupFolds(SideInput[Deal]):
 
     @property
     def memo(self) -> Memo:
-        return self.shared.for_data(self.plan.stamps([self.key] if self.by is None else [self.key, self.by]))
+        names = [self.key] if self.by is None else [self.key, self.by]
+        return self.shared.for_data(self.plan.narrow(names).source.stamps())
 
 
 @dataclass(frozen=True)
