@@ -9,8 +9,7 @@ from dask.delayed import Delayed
 
 from coltile.binning.histograms.histogram import Histogram
 from coltile.cluster import collections
-from coltile.cluster.explaining import explain
-from coltile.cluster.query import Query
+from coltile.cluster.query import Query, explain
 from coltile.cluster.settings import Settings
 from coltile.columns.arrow import concat_tables, in_schema
 from coltile.columns.concat import concat as concat_batches
@@ -40,9 +39,9 @@ from coltile.limits import MAX_BINS, MAX_FOLDS, whole_number
 from coltile.models.scorer import Predictor
 from coltile.plan import building, concatenating, joining, scoring
 from coltile.plan.plan import Plan
+from coltile.plan.sources.memory import arrow_plan
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.splits import choosing
-from coltile.plan.tables import arrow_plan
 from coltile.plan.values import for_export, unbinned
 from coltile.table.column_store import ColumnStore, histogram_inputs
 from coltile.table.export import Export

@@ -35,10 +35,9 @@ from coltile.jobs.stores.save import check_options
 from coltile.jobs.stores.writing import part_bytes_of
 from coltile.limits import whole_number
 from coltile.plan.plan import Plan, ancestry_of
-from coltile.plan.sources.memory import ArrowSource, FrameSource
+from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, shown_schema
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
-from coltile.plan.tables import arrow_plan, shown_schema
 from coltile.table.column_store import ColumnStore
 from coltile.table.decimals import settle, unseen_reaches
 from coltile.table.export import noted_codes

@@ -24,7 +24,7 @@ import coltile as ct
 from coltile.cli import main
 from coltile.cli.messages import in_flags
 from coltile.cli.sites import Site
-from coltile.cluster.executor import GraphExecutor
+from coltile.cluster.graphs import GraphExecutor
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import current_client
 from coltile.errors import DataError

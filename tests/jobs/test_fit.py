@@ -14,7 +14,6 @@ import coltile as ct
 from coltile import col
 from coltile.devices import forms
 from coltile.jobs.runner import Runner
-from coltile.jobs.stores.ledger import pooled_counts
 from tests.support import fitting
 
 
@@ -184,11 +183,3 @@ def test_a_fit_after_a_filter_takes_one_pass():
     with dask.config.set(scheduler="sync"):
         ds.map_batches(watch, reads="x", adds={"y": "f8"}).filter(col("y") > 5_000).fit_bins(sample_rows=100)
     assert sum(seen) == 10_000
-
-
-def test_a_span_that_is_read_again_is_not_counted_twice():
-    key = object()
-    first, second = (pooled_counts(key, span) for span in (range(10), range(10, 20)))
-    assert [first(np.array([3])), second(np.array([4])), first(np.array([5]))] == [3, 7, 9]
-    again = pooled_counts(key, range(10))
-    assert [again(np.array([5])), again(np.array([10]))] == [9, 10]

@@ -10,7 +10,7 @@ import pytest
 
 import coltile as ct
 from coltile import col
-from coltile.cluster.executor import GraphExecutor
+from coltile.cluster.graphs import GraphExecutor
 from tests.data import format1
 from tests.support import reference
 

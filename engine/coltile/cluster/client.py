@@ -11,9 +11,7 @@ from typing import Any
 from dask.task_spec import TaskRef
 from distributed import Client, Future, KilledWorker, worker_client
 
-from coltile.cluster.executor import GraphExecutor
-from coltile.cluster.graphs import Graph, Key
-from coltile.cluster.progress import progress_bar
+from coltile.cluster.graphs import Graph, GraphExecutor, Key
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import enclosing_worker
 from coltile.cluster.workers import Watchdog, check_workers, cluster_resources
@@ -53,7 +51,7 @@ class Cluster(GraphExecutor):
 
     def _run(self, graph: Graph, fetched: Sequence[Key], kept: Sequence[Key]) -> tuple[list[Any], list[Any]]:
         graph.check_reachable(self._client)
-        with progress_bar(graph) as bar:
+        with graph.progress_bar() as bar:
             watched = [] if bar.disable else list(graph.rows)
             futures = self._client.get(graph.tasks, [*fetched, *kept, *watched], sync=False)
             # Each of these is let go as soon as it is done, or it would keep its result on the worker.

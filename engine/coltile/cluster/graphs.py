@@ -1,16 +1,22 @@
-"""Turn partitions and their sink into a Dask graph: a plain dict of tasks."""
+"""Turn partitions and their sink into a Dask graph, a plain dict of tasks, for either of Dask's schedulers."""
 
+import sys
 import uuid
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
+import dask
 from dask.core import get_dependencies
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
+from tqdm import tqdm
 
 from coltile.cluster import tasks
 from coltile.errors import ClusterError
 from coltile.plan.partition import Partition
+from coltile.plan.schedule import Resources
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sources.fetching import Fetch
 
@@ -118,5 +124,53 @@ class Graph:
                 stack.extend(get_dependencies(self.tasks, key))
         return needed
 
+    def progress_bar(self) -> Any:
+        return bar(self.label, round(sum(self.rows.values())), " rows", unit_scale=True)
+
     def delayed(self, key: Key) -> Delayed:
         return Delayed(key, self.only(key))
+
+
+class GraphExecutor(ABC):
+    """A `coltile.jobs.executor.Executor`, where the contracts are."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
+
+    @abstractmethod
+    def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]: ...
+
+    @abstractmethod
+    def _keep(
+        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
+    ) -> tuple[list[Any], list[Any]]: ...
+
+    @abstractmethod
+    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]: ...
+
+    def feed(self, sink: Sink, groups: Sequence[Sequence[Partition]]) -> list[list[Any]]:
+        graph = Graph(sink.name, self.resources.threads)
+        keys = [graph.feed(sink, partitions, 1 / len(groups)) for partitions in groups]
+        results = iter(self._compute(graph, list(chain.from_iterable(keys))))
+        return [list(islice(results, len(group))) for group in keys]
+
+    def keep(
+        self, sink: Sink, partitions: Sequence[Partition], measure: Callable[[Any], Any]
+    ) -> tuple[list[Any], list[Any]]:
+        graph = Graph(sink.name, self.resources.threads)
+        return self._keep(graph, graph.feed(sink, partitions), measure)
+
+    def stream(self, sink: Sink, partitions: Sequence[Partition]) -> Iterator[Any]:
+        graph = Graph(sink.name, self.resources.threads)
+        return self._stream(graph, graph.feed(sink, partitions))
+
+    def apply(self, name: str, function: Callable[[Any], Any], handles: Sequence[Any]) -> list[Any]:
+        graph = Graph(name, self.resources.threads)
+        return self._compute(graph, [graph.add(name, function, graph.refer(handle)) for handle in handles])
+
+
+def bar(label: str, total: int, unit: str, wanted: bool = True, **options: Any) -> Any:
+    """Shown once a job has run for a moment, on a terminal or in a notebook, unless `coltile.progress` says."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    shown = wanted and dask.config.get("coltile.progress", watched)
+    return tqdm(desc=label, total=total, unit=unit, delay=0.5, leave=False, disable=not shown, **options)

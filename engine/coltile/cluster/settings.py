@@ -57,8 +57,8 @@ def memory_bytes(memory: int | str) -> int:
 
 def task_share(host_bytes: int, gpu_bytes: int | None, threads: int) -> int:
     """What each thread of a process can use and leave the process under 70% of its limit, where Dask spills."""
-    room = max(host_bytes * 7 // 10 - _IDLE_WORKER_BYTES, host_bytes // 10)
+    spare_bytes = max(host_bytes * 7 // 10 - _IDLE_WORKER_BYTES, host_bytes // 10)
     if gpu_bytes:
         # dask-cuda fills four fifths of the card with results before it spills, and counts nothing else.
-        room = min(room, max(gpu_bytes // 5 - _CUDA_CONTEXT_BYTES, gpu_bytes // 20))
-    return min(room, host_bytes // 3) // threads
+        spare_bytes = min(spare_bytes, max(gpu_bytes // 5 - _CUDA_CONTEXT_BYTES, gpu_bytes // 20))
+    return min(spare_bytes, host_bytes // 3) // threads

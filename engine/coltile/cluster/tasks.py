@@ -8,10 +8,9 @@ from typing import Any
 
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.internals import task_was_cancelled
-from coltile.cluster.reuse import reusing
 from coltile.columns.batch import Batch
 from coltile.columns.concat import concat
-from coltile.plan.allocator import trim
+from coltile.plan.allocator import reusing, trim
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sink import MergingSink, Sink
 

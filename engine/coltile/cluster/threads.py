@@ -13,10 +13,8 @@ from dask.local import get_sync
 from dask.system import CPU_COUNT
 
 from coltile.cluster import tasks
-from coltile.cluster.executor import GraphExecutor
-from coltile.cluster.graphs import Graph, Key
+from coltile.cluster.graphs import Graph, GraphExecutor, Key
 from coltile.cluster.internals import process_memory_limit
-from coltile.cluster.progress import progress_bar
 from coltile.cluster.settings import Settings, task_share
 from coltile.devices import backend_for, gpu_bytes
 
@@ -46,7 +44,7 @@ class Threads(GraphExecutor):
             self.resources.threads, "coltile", setattr, (tasks.local_job, "cancelled", cancelled)
         )
         get = self._get or partial(dask.threaded.get, pool=pool)
-        with progress_bar(graph) as bar, pool:
+        with graph.progress_bar() as bar, pool:
             advance = (None, None, None, lambda key, *_: bar.update(int(graph.rows.get(key, 0))), None)
             try:
                 return list(get(graph.tasks, list(keys), callbacks=[advance, *Callback.active]))

@@ -12,8 +12,7 @@ from coltile.expr.literals import Literal, without_dictionary
 from coltile.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
 from coltile.expr.ordered import Peek, ordered_choice, rising
 from coltile.expr.raw import Binned
-from coltile.expr.terms import Term
-from coltile.expr.walking import operands_first
+from coltile.expr.terms import Term, operands_first
 from coltile.types.dtypes import is_ordered, kind_of
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.lineage import raw_name

@@ -18,7 +18,7 @@ WALL_CLOCK = pa.timestamp("s")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EPOCH_WEEKDAY = 3
 _PERIOD = 256 * DAY
-"""A zone's offsets are looked up for each stretch of this length that has rows."""
+"""A zone's offsets are looked up for each period of this length that has rows."""
 _PERIODS = -2_800, 11_400
 """Those that lie inside Python's years, 1 to 9999."""
 

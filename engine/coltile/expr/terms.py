@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,6 @@ from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
 from coltile.errors import ArgumentError
 from coltile.expr import calendar, elementwise
-from coltile.expr.walking import operands_first
 
 # Per row: an operation's operands after promotion, its result, and their null masks.
 _OPERATION_BYTES = 32
@@ -23,6 +22,31 @@ _RESULT_BYTES = 9
 _CHOICE_BYTES = 3
 """The test of a `when`, and the rows of its branches."""
 _LONG_OPERATIONS = (calendar.part, elementwise.checked, elementwise.compare_with_floats)
+
+
+class _HasArgs(Protocol):
+    @property
+    def args(self) -> Sequence[Self]: ...
+
+
+Node = TypeVar("Node", bound=_HasArgs)
+
+
+def operands_first(root: Node) -> list[tuple[Node, tuple[int, ...]]]:
+    """Each node once, after its operands, with their places in the list. The root is last.
+
+    It does not recurse: the sum of a thousand columns is a thousand levels deep.
+    """
+    order: list[tuple[Node, tuple[int, ...]]] = []
+    places: dict[int, int] = {}
+    stack = [root]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if id(arg) not in places]:
+            stack += reversed(waiting)
+        elif id(node := stack.pop()) not in places:
+            places[id(node)] = len(order)
+            order.append((node, tuple(places[id(arg)] for arg in node.args)))
+    return order
 
 
 class _Instruction(NamedTuple):

@@ -22,8 +22,7 @@ from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import Count, RowCounts
 from coltile.plan.splits.draws import HASHING
-from coltile.plan.splits.group_folds import MAX_CELLS, Cells, Deal, check_strata, deal
-from coltile.plan.splits.groups import GroupFolds
+from coltile.plan.splits.group_folds import MAX_CELLS, Assignment, Cells, GroupFolds, assign_groups, check_strata
 from coltile.types.lineage import shown_name
 
 T = TypeVar("T")
@@ -56,13 +55,13 @@ def _counts(side_input: RowCounts, executor: Executor) -> list[Count]:
 
 
 @_make.register
-def _group_folds(side_input: GroupFolds, executor: Executor) -> Deal:
+def _group_folds(side_input: GroupFolds, executor: Executor) -> Assignment:
     sink = CountGroups(side_input.salt, side_input.key, side_input.by)
     schedule = size_streaming(side_input.plan.resolve(partial(supply, executor)), (), sink, executor.resources)
     ((cells,),) = executor.feed(sink, schedule.by_block())
     if side_input.by is not None:
         check_strata(shown_name(side_input.by), np.bincount(np.unique_inverse(cells.classes)[1], cells.rows))
-    return deal(cells, side_input.folds)
+    return assign_groups(cells, side_input.folds)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""Keep the memory that allocators have freed, but not returned, from piling up.
+"""Keep freed memory for the next batch, and return it before it outgrows what a job's tasks were projected to hold.
 
-Returning it costs a page fault for every page that the next batch needs, so it is done only where the process
-would otherwise outgrow what the job's tasks were projected to hold.
+Returning it costs a page fault for every page that the next batch needs.
 """
 
 import ctypes
 import os
 import platform
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
@@ -17,14 +18,19 @@ import pyarrow as pa
 
 _LEAST_SLACK_BYTES = 1 << 20
 _GLIBC_BLOCK_BYTES = 1 << 24
-_MOST_SKIPPED_LOOKS = 15
 
 _earlier_start_bytes = 0
 """The resident bytes when the last job began."""
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+"""The parameters of mallopt(3)."""
+_DEFAULT_MMAP_BYTES = 1 << 17
+
+_lock = threading.Lock()
+_tasks = 0
 
 
 @cache
-def glibc() -> ctypes.CDLL | None:
+def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -32,7 +38,7 @@ def trim() -> None:
     pa.default_memory_pool().release_unused()
 
 
-def reused_block_bytes(slack_bytes: int) -> int:
+def _reused_block_bytes(slack_bytes: int) -> int:
     """The largest block that glibc is to keep for reuse once it is freed."""
     return min(slack_bytes // 2, _GLIBC_BLOCK_BYTES)
 
@@ -46,12 +52,6 @@ def _resident_bytes() -> int:
     return int(_process(os.getpid()).memory_info().rss)
 
 
-def _freed_bytes() -> int:
-    """All that Arrow's allocator has ever been given back."""
-    pool = pa.default_memory_pool()
-    return int(pool.total_bytes_allocated() - pool.bytes_allocated())
-
-
 @dataclass
 class _Usage:
     """One job in this process. Its *other* bytes are the resident ones that no Arrow buffer holds."""
@@ -59,18 +59,7 @@ class _Usage:
     start_bytes: int
     start_other_bytes: int
     trimmed_other_bytes: int
-    seen_freed_bytes: int
-    skipped_looks: int = 0
     threads: set[int] = field(default_factory=set)
-
-    def is_worth_a_look(self) -> bool:
-        """Asking for the resident bytes holds the GIL for long, and a trim returns only what Arrow has freed."""
-        freed_bytes = _freed_bytes()
-        if freed_bytes < self.seen_freed_bytes + _LEAST_SLACK_BYTES and self.skipped_looks < _MOST_SKIPPED_LOOKS:
-            self.skipped_looks += 1
-            return False
-        self.seen_freed_bytes, self.skipped_looks = freed_bytes, 0
-        return True
 
 
 @lru_cache(maxsize=8)
@@ -78,14 +67,14 @@ def _usage(job: str, slack_bytes: int) -> _Usage:
     global _earlier_start_bytes
     trim()
     # Arrow cannot use what the job before has left with glibc.
-    if (libc := glibc()) and _resident_bytes() > _earlier_start_bytes + slack_bytes:
+    if (libc := _glibc()) and _resident_bytes() > _earlier_start_bytes + slack_bytes:
         libc.malloc_trim(0)
     # glibc returns the end of its heap at once, but for twice the largest block that it has seen freed. This
-    # block is never touched.
-    np.empty(reused_block_bytes(slack_bytes), np.uint8)
+    # block is never touched, and saves up to a sixth of a build.
+    np.empty(_reused_block_bytes(slack_bytes), np.uint8)
     resident = _earlier_start_bytes = _resident_bytes()
     other = resident - pa.total_allocated_bytes()
-    return _Usage(resident, other, other, _freed_bytes())
+    return _Usage(resident, other, other)
 
 
 @dataclass(frozen=True)
@@ -101,8 +90,6 @@ class Allowance:
         """Trim if the process is near the projection, and may have freed the slack since it was last trimmed."""
         usage = _usage(self.job, self.slack_bytes)
         usage.threads.add(threading.get_ident())
-        if not usage.is_worth_a_look():
-            return
         tasks, resident, slack = len(usage.threads), _resident_bytes(), max(self.slack_bytes, _LEAST_SLACK_BYTES)
         other = resident - pa.total_allocated_bytes()
         is_near = resident - usage.start_bytes > tasks * (self.peak_bytes - 2 * slack)
@@ -110,3 +97,32 @@ class Allowance:
         if (is_near or lacks_room) and other > usage.trimmed_other_bytes + slack:
             trim()
             usage.trimmed_other_bytes = _resident_bytes() - pa.total_allocated_bytes()
+
+
+@contextmanager
+def reusing(slack_bytes: int) -> Iterator[None]:
+    """glibc may keep that much freed memory for a thread. It and Arrow return all when the last such task ends.
+
+    Dask's nanny sets `MALLOC_TRIM_THRESHOLD_`, which also makes glibc map each block of 128 KiB or more afresh, so
+    that all its pages fault. That can double the time of a build, so it is lifted for tasks that keep nothing.
+    """
+    global _tasks
+    asked_bytes = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not asked_bytes.isdecimal() or "MALLOC_MMAP_THRESHOLD_" in os.environ or (libc := _glibc()) is None:
+        yield
+        return
+    block_bytes = _reused_block_bytes(slack_bytes)
+    with _lock:
+        _tasks += 1
+        libc.mallopt(_MMAP_THRESHOLD, max(block_bytes, _DEFAULT_MMAP_BYTES))
+        libc.mallopt(_TRIM_THRESHOLD, 2 * block_bytes)
+    try:
+        yield
+    finally:
+        with _lock:
+            _tasks -= 1
+            if not _tasks:
+                libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_MMAP_BYTES)
+                libc.mallopt(_TRIM_THRESHOLD, int(asked_bytes))
+                libc.malloc_trim(0)
+                trim()

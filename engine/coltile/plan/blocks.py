@@ -51,8 +51,8 @@ class Cutter:
         return (other, wider) if _MUCH * other._time(wider) <= self._time(blocks) else (self, blocks)
 
     def are_good(self, blocks: Sequence[Block]) -> bool:
-        need, room = self._need_and_room(blocks)
-        return need <= room
+        need, limit = self._need_and_limit(blocks)
+        return need <= limit
 
     def _blocks(self, names: Sequence[str]) -> list[Block]:
         """Few equal runs that fit with a batch of a good size, unless wider ones are quicker. At worst, columns."""
@@ -64,16 +64,16 @@ class Cutter:
             blocks = list(map(self._block, runs))
             if (time := self._time(blocks)) <= least_time:
                 quickest, least_time = blocks, time
-            need, room = self._need_and_room(blocks)
-            if need <= room or count >= len(names) or time > _MUCH * least_time:
+            need, limit = self._need_and_limit(blocks)
+            if need <= limit or count >= len(names) or time > _MUCH * least_time:
                 break
-            in_proportion, a_quarter_more = ceil_div(count * need, max(room, 1)), count + 1 + count // 4
+            in_proportion, a_quarter_more = ceil_div(count * need, max(limit, 1)), count + 1 + count // 4
             count = min(max(in_proportion, a_quarter_more), len(names))
         if least_time == math.inf:
             return quickest
         return self._joined(quickest, _WORTH_JOINING if len(quickest) > least else _WORTH_OVERRULING)
 
-    def _need_and_room(self, blocks: Sequence[Block]) -> tuple[int, int]:
+    def _need_and_limit(self, blocks: Sequence[Block]) -> tuple[int, int]:
         """The bytes that batches of a good size take, and those that they may. Kept rows get half."""
         costs = [block.cost for block in blocks]
         need = max(cost.peak_bytes(max(_GOOD_BATCH_ROWS, cost.halo), self.read_rows) for cost in costs)

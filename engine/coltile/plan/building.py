@@ -1,5 +1,6 @@
 """Extend a plan by one of the Dataset's lazy operations, checking the arguments against its schema."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
@@ -7,19 +8,21 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from coltile.binning.recoding import recoding_tables
+from coltile.columns.arrow import column_from_arrow, to_arrow
+from coltile.columns.batch import Batch
+from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.expr import Expr, bind, col, columns_in, when
+from coltile.expr import Expr, Term, bind, col, columns_in, when
 from coltile.expr.ordered import Peek
-from coltile.plan import tracing
-from coltile.plan.matching import stored_names, with_keys_as
-from coltile.plan.plan import Plan
+from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter
-from coltile.plan.values import unbinned, value_column
+from coltile.plan.values import computed_lineage, unbinned, value_column
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
 from coltile.types.lineage import raw_name
@@ -60,7 +63,7 @@ def bin(plan: Plan, bins: Bins) -> Plan:
     schema.unbinned(bins)
     plan = unbinned(plan, [name for name in bins if schema.has_raw(name) and schema.bins[name] != bins[name]])
     pending = plan.schema.unbinned(bins)
-    plan = with_keys_as(plan, {name: feature.type for name, feature in pending.items()})
+    plan = _with_keys_as(plan, {name: feature.type for name, feature in pending.items()})
     if tables := recoding_tables(plan.schema, bins):
         coarser = {name: bins[name] for name in tables}
         plan = plan.then(Recode(tables, coarser), plan.schema.recoded(coarser))
@@ -75,15 +78,15 @@ def codes(plan: Plan) -> Plan:
 
 def as_in_store(plan: Plan, stored: Schema, by_any_case: bool) -> Plan:
     """For rows that are about to be appended to a store, or matched with its rows."""
-    if by_any_case and (names := stored_names(plan.schema, stored)):
+    if by_any_case and (names := _stored_names(plan.schema, stored)):
         plan = rename(plan, names)
     types = {name: stored.bins[name].type if name in stored.bins else type for name, type in stored.types.items()}
-    return with_keys_as(plan, {name: type for name, type in types.items() if name in plan.schema.types})
+    return _with_keys_as(plan, {name: type for name, type in types.items() if name in plan.schema.types})
 
 
 def with_columns(plan: Plan, exprs: Mapping[str, Any], peek: Peek | None = None) -> Plan:
     assign = Assign({name: bind(expr, plan.schema, peek=peek) for name, expr in exprs.items()})
-    lineage = {name: tracing.computed(plan.schema, name, *columns_in(expr)) for name, expr in exprs.items()}
+    lineage = {name: computed_lineage(plan.schema, name, *columns_in(expr)) for name, expr in exprs.items()}
     schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()}).noting(lineage)
     if not assign.halo:
         return plan.then(assign, schema)
@@ -121,7 +124,7 @@ def map_batches(
         plan, inputs[name] = value_column(plan, name)
     dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
     schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
-    lineage = {name: tracing.computed(plan.schema, name, inputs, False) for name in dtypes}
+    lineage = {name: computed_lineage(plan.schema, name, inputs, False) for name in dtypes}
     return plan.then(MapBatches(function, inputs, dtypes), schema.noting(lineage))
 
 
@@ -148,3 +151,31 @@ def split(plan: Plan, name: str, threshold: Any, missing: str) -> tuple[Plan, Pl
         test = column < threshold if missing == "right" else column >= threshold
     passed, others = filter(plan, test), filter(plan, when(test).then(False).otherwise(True))
     return (passed, others) if missing == "right" else (others, passed)
+
+
+def _with_keys_as(plan: Plan, types: Mapping[str, pa.DataType]) -> Plan:
+    """Hive keys of digits as text or as integers, where `types` has them as the other."""
+    schema, terms = plan.schema, {}
+    for name, wanted in types.items():
+        if schema.can_respell(name, wanted):
+            type = pa.string() if kind_of(wanted) == "text" else pa.int64()
+            terms[name] = Term(type, _respelled, (Term(schema.types[name], Batch.column, (), (name,)),), (type,))
+    if not terms:
+        return plan
+    respelled = schema.adding({name: term.type for name, term in terms.items()})
+    lineage = {name: replace(schema.lineage_of(name), version=unique_name()) for name in terms}
+    return plan.then(Assign(terms), respelled.noting(lineage))
+
+
+def _respelled(key: Column, type: pa.DataType) -> Column:
+    return column_from_arrow(pc.dictionary_encode(to_arrow(key)), type, key.backend)
+
+
+def _stored_names(schema: Schema, stored: Schema) -> dict[str, str]:
+    """The store's name for each column that it has only in another case."""
+    ours = [name for name in schema.types if name not in stored.types]
+    theirs = [name for name in stored.types if name not in schema.types]
+    counts, spellings = Counter(map(str.lower, ours + theirs)), {name.lower(): name for name in theirs}
+    return {
+        name: spellings[name.lower()] for name in ours if name.lower() in spellings and counts[name.lower()] == 2
+    }

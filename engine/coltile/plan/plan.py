@@ -3,17 +3,19 @@
 import hashlib
 import math
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from coltile.columns.batch import Batch
 from coltile.errors import LimitError
 from coltile.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.plan.cost import Buffer, Cost
-from coltile.plan.early_binning import binned_early
 from coltile.plan.side_inputs import Memo, Supply
 from coltile.plan.sources.source import ROW, Context, Source
+from coltile.plan.steps.columns import Bin
+from coltile.plan.steps.predicting import Predict
 from coltile.plan.steps.step import Keep, Step
 from coltile.types.schema import Schema, require_flat
 
@@ -125,7 +127,7 @@ class Plan:
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
         # A GPU does its own binning.
         source, steps = (
-            binned_early(self.source, self.steps) if context.backend.device == "cpu" else (self.source, self.steps)
+            _binned_early(self.source, self.steps) if context.backend.device == "cpu" else (self.source, self.steps)
         )
         batches = source.scan(span, context)
         for step in steps:
@@ -135,3 +137,27 @@ class Plan:
 
 def _is_temporary(buffer: Buffer) -> bool:
     return buffer.share == "scratch" and not buffer.fixed_bytes
+
+
+def _binned_early(source: Source, steps: Sequence[Step]) -> tuple[Source, list[Step]]:
+    """Let the source give codes where that is quicker than values, unless an earlier step uses the column."""
+    used: set[str] = set()
+    kept: list[Step] = []
+    for step in _with_plain_binning(steps):
+        rest = step
+        if type(step) is Bin:
+            source, taken = source.binning({name: bins for name, bins in step.bins.items() if name not in used})
+            rest = replace(step, bins={name: bins for name, bins in step.bins.items() if name not in taken})
+        if not isinstance(step, Keep):
+            used.update(step.reads, step.writes)
+        kept.append(rest)
+    return source, kept
+
+
+def _with_plain_binning(steps: Sequence[Step]) -> Iterator[Step]:
+    """A model's features are binned by a step of their own, where nothing later needs their values."""
+    for step, following in pairwise([*steps, None]):
+        if isinstance(step, Predict) and isinstance(following, Keep):
+            yield from step.apart(following.names)
+        elif step is not None:
+            yield step

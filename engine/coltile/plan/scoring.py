@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from coltile.errors import ColumnTypeError
 from coltile.models.scorer import Predictor, Scorer
-from coltile.plan import building, tracing
+from coltile.plan import building
 from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Rename
 from coltile.plan.steps.predicting import Predict
-from coltile.plan.values import unbinned
+from coltile.plan.values import computed_lineage, unbinned
 from coltile.types.dtypes import arrow_type
 from coltile.types.schema import as_names
 
@@ -30,5 +30,5 @@ def scored(plan: Plan, scorer: Scorer, names: Sequence[str]) -> Plan:
     # Nothing here has a use for the raw values that a `bin` sets aside.
     coding = tuple(step for step in coding if not isinstance(step, Rename))
     schema = plan.schema.adding(dict.fromkeys(names, arrow_type(scorer.dtype)))
-    lineage = {name: tracing.computed(plan.schema, name, (), False) for name in names}
+    lineage = {name: computed_lineage(plan.schema, name, (), False) for name in names}
     return plan.then(Predict(scorer, coding, tuple(names)), schema.noting(lineage))

@@ -46,8 +46,8 @@ def size_counting(plan: Plan, sink: Sink, resources: Resources) -> Schedule:
         return _keeping(blocks, resources.threads)
     with blocks.refusals():
         batch_rows, cost = blocks.batch()
-        room = _COUNTED_SPAN_ROWS + cost.halo
-        tiling = blocks.tile(resources.threads, row_bytes=1, budget=room, halo=cost.halo)
+        most_rows = _COUNTED_SPAN_ROWS + cost.halo
+        tiling = blocks.tile(resources.threads, row_bytes=1, budget=most_rows, halo=cost.halo)
     return blocks.schedule(tiling, batch_rows, cost)
 
 

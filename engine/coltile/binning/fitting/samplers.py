@@ -27,7 +27,6 @@ SAMPLE = record(
     "capacity",
     "held",  # Rows above the threshold stay until their room is needed.
     "wanted",  # The capacity that would have taken an offer that did not fit, or 0.
-    "least_rows",  # The ordinary rows that the whole table is known to have.
     "is_paused",  # Whether pages offer it nothing.
 )
 
@@ -96,7 +95,7 @@ class Samplers:
         self._records = sample_records(dtypes)
         self.thresholds = self._records["threshold"]
         """To be lowered by the caller."""
-        self.least_rows, self.is_paused = self._records["least_rows"], self._records["is_paused"]
+        self.is_paused = self._records["is_paused"]
         self.records_at = address(self._records)
         self._arrays: dict[int, tuple[NDArray[np.uint32], NDArray[Any]]] = {}
         self.texts = {n: LabelSet(label_type(rule.type)) for n, rule in enumerate(rules) if rule.labelled}

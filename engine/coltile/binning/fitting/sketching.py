@@ -1,6 +1,6 @@
 """Sketch a block's columns, batch by batch."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.binning.fitting.cuda import Values, pick, tally
-from coltile.binning.fitting.forecast import Counts, Forecast
+from coltile.binning.fitting.forecast import Forecast
 from coltile.binning.fitting.sample import thresholds
 from coltile.binning.fitting.samplers import Candidates, Samplers
 from coltile.binning.fitting.sketches import NO_SAMPLE, Rule, Sketch
@@ -26,20 +26,9 @@ _LEAST_LABELS_AT_ONCE = 1 << 16
 class Sketcher:
     """One task's sketches."""
 
-    def __init__(
-        self,
-        rules: Mapping[str, Rule],
-        salt: int,
-        rows: int,
-        pooled: Callable[[Counts], Counts],
-        total_rows: int,
-    ) -> None:
-        """`rows` is about how many may come. With the whole job's `total_rows`, pages are sampled by a `Forecast`.
-
-        `pooled` is told the ordinary rows that each column has had here so far. It returns how many the whole
-        job has at least, which spares sampling rows that a merge would drop.
-        """
-        self._rules, self._salt, self._pooled = rules, salt, pooled
+    def __init__(self, rules: Mapping[str, Rule], salt: int, rows: int, total_rows: int) -> None:
+        """`rows` is about how many may come. With the job's `total_rows`, pages are sampled by a `Forecast`."""
+        self._rules, self._salt = rules, salt
         self._numbers = {name: number for number, name in enumerate(rules)}
         listed = list(rules.values())
         self._sample_rows = listed[0].sample_rows
@@ -93,7 +82,7 @@ class Sketcher:
     def _thresholds(self, names: Collection[str]) -> dict[str, int]:
         """Lower them for the rows that have been counted, and return those of some columns, if they are sampled."""
         counted, lowered = self._tallies.ordinary_rows, self._samplers.thresholds
-        expected = np.maximum(self._pooled(counted), self._forecast.ordinary_rows(counted))
+        expected = np.maximum(counted, self._forecast.ordinary_rows(counted))
         np.minimum(lowered, thresholds(self._sample_rows, expected), out=lowered)
         sampled = [name for name in names if not self._forecast.unsampled[self._numbers[name]]]
         return dict(zip(sampled, lowered[[self._numbers[name] for name in sampled]].tolist(), strict=True))

@@ -1,6 +1,6 @@
 """Fit bins."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,10 +13,9 @@ from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
 from coltile.binning.fitting.sketching import Sketcher
 from coltile.errors.remedies import Remedy
 from coltile.io.parquet.scanner import PageBatch
-from coltile.jobs.bins.label_room import LabelRoom
+from coltile.jobs.bins.category_budget import CategoryBudget
 from coltile.jobs.bins.ordering import in_order
 from coltile.jobs.runner import Runner
-from coltile.jobs.stores.ledger import Counts, pooled_counts
 from coltile.limits import MAX_ROWS
 from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
@@ -35,13 +34,13 @@ _INDEXED_LABEL_BYTES = 4 * WORD_BYTES
 _SLOT_BYTES = 4 * WORD_BYTES
 """What a GPU's hash table takes for each number, at most."""
 _SAMPLE_LESS = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
-_NO_ROOM = LabelRoom(0, _SAMPLE_LESS)
+_NO_BUDGET = CategoryBudget(0, _SAMPLE_LESS)
 
 
 class _Result(NamedTuple):
     feature: FeatureBins
     crowded: bool
-    """Whether some labels were left without a code."""
+    """Whether some categories were left without a code."""
 
 
 def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], other: bool) -> Bins:
@@ -67,7 +66,7 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
 
 def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:
     """Where a second read is cheap, a forecast spares most of the sampling."""
-    source, sink = runner.plan.source, replace(sink, room=LabelRoom.of(runner, _SAMPLE_LESS))
+    source, sink = runner.plan.source, replace(sink, budget=CategoryBudget.of(runner, _SAMPLE_LESS))
     is_near = not any(origin.fetched for origin in source.origins)
     total_rows = source.length if is_near and source.length > _FORESEEN_SAMPLES * sink.sample_rows else 0
     results = _joined(runner.merged(replace(sink, total_rows=total_rows)))
@@ -92,7 +91,7 @@ class Fit(MergingSink):
     sample_rows: int
     total_rows: int = 0
     """The source's, to sample its pages by an `ops.forecast`. Columns for which that fails have no result."""
-    room: LabelRoom = _NO_ROOM
+    budget: CategoryBudget = _NO_BUDGET
 
     @property
     def reads(self) -> Collection[str]:
@@ -151,36 +150,35 @@ class Fit(MergingSink):
                 *in_transfer("a batch's share of the sample", row_bytes=sample_row_bytes),
             ),
         )
-        return self.room.beside(cost, block, "the text of the sample and of the bins", 2 * text_bytes)
+        return self.budget.beside(cost, block, "the text of the sample and of the bins", 2 * text_bytes)
 
     def consume(self, partition: Partition) -> dict[str, Sketch]:
         if (sketches := partition.fold_pages(partial(self._consume_pages, partition))) is not None:
             return sketches
-        sketcher = Sketcher(*self._setting(partition), 0)
+        sketcher = Sketcher(self._rules(partition.schema), self.salt, len(partition.span), 0)
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch
-            self._check_labels(sketcher)
+            self._check_categories(sketcher)
         return sketcher.finish()
 
     def _consume_pages(self, partition: Partition, batches: Iterable[PageBatch]) -> dict[str, Sketch]:
         from coltile.io.parquet.pages.sketching import PageSketcher
 
-        sketcher, row = PageSketcher(*self._setting(partition), self.total_rows), partition.span.start
+        sketcher, row = (
+            PageSketcher(self._rules(partition.schema), self.salt, len(partition.span), self.total_rows),
+            partition.span.start,
+        )
         for rows, paged, others in batches:
             sketcher.add_pages(paged, rows, others.columns(others.entries), row)
             row += len(rows)
             del others
-            self._check_labels(sketcher)
+            self._check_categories(sketcher)
         return sketcher.finish()
 
-    def _check_labels(self, sketcher: Sketcher) -> None:
+    def _check_categories(self, sketcher: Sketcher) -> None:
         for name, labels in sketcher.labels.items():
-            self.room.check(name, labels.nbytes)
-
-    def _setting(self, partition: Partition) -> tuple[dict[str, Rule], int, int, Callable[[Counts], Counts]]:
-        pooled = pooled_counts((partition.work.allowance.job, partition.schema.names[0]), partition.span)
-        return self._rules(partition.schema), self.salt, len(partition.span), pooled
+            self.budget.check(name, labels.nbytes)
 
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
@@ -188,7 +186,7 @@ class Fit(MergingSink):
     def finish(self, result: dict[str, Sketch]) -> dict[str, _Result]:
         usable = {name: sketch for name, sketch in result.items() if not self.total_rows or sketch.suffices}
         for name, sketch in usable.items():
-            self.room.check(name, sketch.text_bytes)
+            self.budget.check(name, sketch.text_bytes)
         return {name: _Result(*sketch.to_bins()) for name, sketch in usable.items()}
 
 

@@ -17,7 +17,7 @@ from coltile.devices import Array
 from coltile.errors import DataError, LimitError
 from coltile.errors.remedies import Message, Remedy
 from coltile.expr.elementwise import nan_as_null
-from coltile.jobs.bins.label_room import LabelRoom
+from coltile.jobs.bins.category_budget import CategoryBudget
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
@@ -29,18 +29,16 @@ from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.scalars import equal_value, exact
 from coltile.types.spelling import texts
 
-_NEW_LABELS = 65_535
+_NEW_CATEGORIES = 65_535
 """How many one append may add to a column, or as many as it has if those are more."""
 LEAVE_MISSING = Remedy("new_categories", "missing", "leave them missing with new_categories='missing'")
 
 
 def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
-    """For the runner's columns, which are raw. New labels are sorted, so they get the same codes on any cluster."""
+    """For the runner's columns, which are raw. New ones are sorted, so they get the same codes on any cluster."""
     types = runner.unresolved.schema.types
-    sink = _NewLabels(
-        {name: without_rounding(bins[name], types[name]) for name in runner.names},
-        LabelRoom.of(runner, LEAVE_MISSING),
-    )
+    exact_bins = {name: without_rounding(bins[name], types[name]) for name in runner.names}
+    sink = _NewCategories(exact_bins, CategoryBudget.of(runner, LEAVE_MISSING))
     found = {name: labels for block in runner.merged(sink) for name, labels in block.items()}
     return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
 
@@ -51,7 +49,9 @@ def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
         try:
             return labels.cast(feature.points.type)
         except pa.ArrowInvalid as error:
-            raise DataError(f"column {name!r} has text for categories, and its new labels are not text") from error
+            raise DataError(
+                f"column {name!r} has text for categories, and its new categories are not text"
+            ) from error
     values, dtype = host_values(labels), feature.points.dtype
     if dtype.kind == "f" and values.dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -97,22 +97,22 @@ def _united(first: pa.Array, second: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class _NewLabels(MergingSink):
-    name = "new-labels"
+class _NewCategories(MergingSink):
+    name = "new-categories"
     bins: Mapping[str, FeatureBins]
-    room: LabelRoom
+    budget: CategoryBudget
 
     def _limit(self, name: str) -> int:
-        return max(_NEW_LABELS, len(self.bins[name].points))
+        return max(_NEW_CATEGORIES, len(self.bins[name].points))
 
     def cost(self, block: Plan) -> Cost:
         names, label_bytes = block.schema.names, block.cost().label_row_bytes + WORD_BYTES
         held = min(max(map(self._limit, names)), block.source.length)
         cost = Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
-            scratch("the rows with new labels, and those labels", 3 * WORD_BYTES),
+            scratch("the rows with new categories, and those labels", 3 * WORD_BYTES),
             Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES, HASHED_LABEL_BYTES),
         )
-        return self.room.beside(cost, block, "new labels, in pieces and joined", 2 * held * label_bytes)
+        return self.budget.beside(cost, block, "new categories, in pieces and joined", 2 * held * label_bytes)
 
     def consume(self, partition: Partition) -> dict[str, pa.Array]:
         bins = {name: self.bins[name] for name in partition.schema.names}
@@ -130,7 +130,7 @@ class _NewLabels(MergingSink):
         merged = dict(results[0])
         for name, labels in (pair for result in results[1:] for pair in result.items()):
             merged[name] = _united(merged.get(name, labels[:0]), labels)
-            self.room.check(name, 2 * merged[name].nbytes)
+            self.budget.check(name, 2 * merged[name].nbytes)
             if len(merged[name]) > self._limit(name):
                 what = f"column {name!r} has more than {self._limit(name):,} new categories, "
                 raise LimitError(

@@ -15,12 +15,16 @@ from coltile.columns.making import batch_from_arrow
 from coltile.columns.streams import slices
 from coltile.devices import backend_for
 from coltile.errors import DataError
-from coltile.io.arrow import partition_to_arrow
+from coltile.io.arrow import partition_to_arrow, whole_table
+from coltile.io.parquet.hints import UNNAMED_INDEX
 from coltile.plan.cost import Cost, live_columns, live_text, width
+from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import FrameSizes, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
+from coltile.table.decimals import reaches_of, settle
+from coltile.table.export import noted_codes
 from coltile.types.dtypes import LABELS, kind_of, label_type
-from coltile.types.schema import require_flat
+from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
 from coltile.types.text_size import planned_label_bytes
 
@@ -171,3 +175,19 @@ class FrameSource(_Results):
             rows = range(start, min(start + context.batch_rows, span.stop))
             table = partition_to_arrow(frame, rows, self.types)
             yield from self._from_table(table, range(len(rows)), context)
+
+
+def shown_schema(
+    types: Mapping[str, pa.DataType],
+    columns: str | Iterable[str] | None = None,
+    row_labels: Collection[str] = (),
+) -> Schema:
+    """The columns that were asked for, or all but unnamed row labels."""
+    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
+    return Schema(types).select(tuple(named) if columns is None else as_names(columns))
+
+
+def arrow_plan(data: Any, caller: str) -> Plan:
+    table = whole_table(data, caller)
+    settle(types := flat_types(table.schema, "the table"), reaches_of(table))
+    return Plan(ArrowSource.of(table, types), shown_schema(types).noting(noted_codes(table.schema)))

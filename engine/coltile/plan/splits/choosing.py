@@ -14,16 +14,15 @@ from coltile.columns.hashing import salt
 from coltile.columns.subrow import as_index, host_index, row_numbers
 from coltile.errors import ArgumentError
 from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
-from coltile.plan import tracing
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import Memo
 from coltile.plan.sources.counted import Counted
 from coltile.plan.sources.source import ROW
 from coltile.plan.sources.taken import Taken
 from coltile.plan.splits.draws import Fold, Resample, Sample, StratifiedFold
-from coltile.plan.splits.groups import DealtFold, GroupFolds
+from coltile.plan.splits.group_folds import GroupFold, GroupFolds
 from coltile.plan.steps.step import Step
-from coltile.plan.values import has_values, value_column
+from coltile.plan.values import has_values, noting_draw, value_column
 from coltile.types.schema import Schema, as_names
 
 
@@ -72,7 +71,7 @@ def _draw(plan: Plan, seed: int, purpose: str, key: str | None) -> tuple[Plan, i
     # A store begins the count of draws anew, so the key may have met this salt on its way in.
     while bits in plan.schema.lineage_of(key).draws:
         bits = salt(bits, purpose, plan.draws)
-    return replace(plan, draws=plan.draws + 1, schema=tracing.drawn(plan, key, bits)), bits, held
+    return replace(plan, draws=plan.draws + 1, schema=noting_draw(plan, key, bits)), bits, held
 
 
 def _strata(plan: Plan, name: str) -> tuple[Plan, str]:
@@ -110,6 +109,6 @@ def kfold(
         plan = replace(plan, source=Counted(plan, stratify), steps=(), nesting=plan.nesting + 1)
         fold = partial(StratifiedFold, bits, stratify, k)
     else:
-        fold = partial(DealtFold, bits, group, k, deal=GroupFolds(plan, bits, group, stratify, k, Memo()))
+        fold = partial(GroupFold, bits, group, k, assignment=GroupFolds(plan, bits, group, stratify, k, Memo()))
         plan = replace(plan, nesting=plan.nesting + 1)
     return [(plan.then(fold(number, False)), plan.then(fold(number, True))) for number in range(k)]

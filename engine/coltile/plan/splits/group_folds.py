@@ -1,18 +1,24 @@
-"""Deal whole groups of rows to folds, so that the folds and their classes come out near equal.
+"""Assign whole groups of rows to folds, so that the folds and their classes come out near equal.
 
 A group is known by its hash. Where groups are too many to list, those whose hashes begin alike count as one,
 so the memory is bounded. Users' folds are defined by these steps: they must never change.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.columns.batch import Batch
+from coltile.devices import Array
 from coltile.errors import ArgumentError, LimitError
+from coltile.plan.cost import WORD_BYTES, Buffer, scratch
+from coltile.plan.plan import Plan
+from coltile.plan.side_inputs import Memo, SideInput, Supply
+from coltile.plan.splits.draws import HASHING, Fold
 
 MAX_CELLS = 1 << 15
 """The most pairs of a group and a class that are told apart."""
@@ -83,14 +89,14 @@ def too_many_classes() -> LimitError:
 
 
 @dataclass(frozen=True, eq=False)
-class Deal:
+class Assignment:
     groups: Words
     """Sorted, and without their dropped bits."""
     folds: NDArray[np.uint16]
     dropped_bits: int
 
 
-def deal(cells: Cells, folds: int) -> Deal:
+def assign_groups(cells: Cells, folds: int) -> Assignment:
     """The weightiest group first, each to the fold that leaves its classes most even, or else the smallest."""
     (starts,) = _begins_run(cells.groups).nonzero()
     if cells.dropped_bits and len(starts) < _LEAST_JOINED_GROUPS_IN_A_FOLD * folds:
@@ -102,23 +108,66 @@ def deal(cells: Cells, folds: int) -> Deal:
     shares = cells.rows / class_rows[classes]
     spans = [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(shares)])]
     weights = np.maximum.reduceat(shares, starts) if spans else shares
-    dealt_rows, fold_rows = np.zeros((len(class_rows), folds)), np.zeros(folds, np.int64)
-    dealt = np.empty(len(spans), np.uint16)
+    assigned_rows, fold_rows = np.zeros((len(class_rows), folds)), np.zeros(folds, np.int64)
+    assigned = np.empty(len(spans), np.uint16)
     for group in np.argsort(-weights, kind="stable"):
         own, rows = classes[spans[group]], cells.rows[spans[group], None]
-        crowding = _spread_after(dealt_rows[own], rows) / class_rows[own, None]
+        crowding = _spread_after(assigned_rows[own], rows) / class_rows[own, None]
         # A running sum rounds alike on every processor.
         crowding = np.cumsum(crowding, axis=0)[-1]
-        dealt[group] = fold = np.lexsort((fold_rows, crowding))[0]
-        dealt_rows[own, fold] += rows[:, 0]
+        assigned[group] = fold = np.lexsort((fold_rows, crowding))[0]
+        assigned_rows[own, fold] += rows[:, 0]
         fold_rows[fold] += rows.sum()
-    return Deal(cells.groups[starts], dealt, cells.dropped_bits)
+    return Assignment(cells.groups[starts], assigned, cells.dropped_bits)
 
 
-def _spread_after(dealt_rows: NDArray[np.float64], rows: NDArray[np.int64]) -> NDArray[np.float64]:
+def _spread_after(assigned_rows: NDArray[np.float64], rows: NDArray[np.int64]) -> NDArray[np.float64]:
     """For each class and fold, how unevenly the class lies if that fold gets its `rows` more."""
-    excess = dealt_rows - dealt_rows.min(axis=1, keepdims=True)
+    excess = assigned_rows - assigned_rows.min(axis=1, keepdims=True)
     total, squares = (np.cumsum(each, axis=1)[:, -1:] for each in (excess, excess * excess))
     total, squares = total + rows, squares + rows * (2 * excess + rows)
-    spread: NDArray[np.float64] = np.sqrt(np.maximum(squares - total * total / dealt_rows.shape[1], 0))
+    spread: NDArray[np.float64] = np.sqrt(np.maximum(squares - total * total / assigned_rows.shape[1], 0))
     return spread
+
+
+@dataclass(frozen=True, eq=False)
+class GroupFolds(SideInput[Assignment]):
+    """The fold of each group of a plan's rows. All folds of one call share it."""
+
+    plan: Plan
+    salt: int
+    key: str
+    by: str | None
+    folds: int
+    shared: Memo
+
+    @property
+    def memo(self) -> Memo:
+        names = [self.key] if self.by is None else [self.key, self.by]
+        return self.shared.for_data(self.plan.narrow(names).source.stamps())
+
+
+@dataclass(frozen=True)
+class GroupFold(Fold):
+    assignment: Assignment | GroupFolds
+
+    @property
+    def pending(self) -> bool:
+        return isinstance(self.assignment, GroupFolds)
+
+    def resolve(self, supply: Supply) -> Self:
+        return (
+            replace(self, assignment=supply(self.assignment)) if isinstance(self.assignment, GroupFolds) else self
+        )
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        assert isinstance(self.assignment, Assignment)
+        table_bytes = self.assignment.groups.nbytes + self.assignment.folds.nbytes
+        places = scratch("each row's group, and its fold", 3 * WORD_BYTES)
+        return *HASHING, places, Buffer("scratch", "the fold of each group", "device", table_bytes)
+
+    def folds_of(self, batch: Batch) -> Array:
+        assert isinstance(self.assignment, Assignment)
+        backend, groups = batch.backend, self.hashes(batch) >> np.uint64(self.assignment.dropped_bits)
+        places = backend.xp.searchsorted(backend.upload(self.assignment.groups[:-1]), groups)
+        return backend.upload(self.assignment.folds)[places].astype(np.uint64)

@@ -205,9 +205,8 @@ def sample_pages(
 
 @jit.subroutine
 def _lower(sample: Any, counted: int, sample_rows: int, total_rows: int, seen_rows: int) -> None:
-    rows = counted if counted > sample.least_rows else sample.least_rows
     foreseen: Any = np.int64(counted * (total_rows / seen_rows))
-    rows = foreseen if foreseen > rows else rows
+    rows = foreseen if foreseen > counted else counted
     threshold = sample_rows / (rows if rows else 1) * _HASHES
     if threshold < sample.threshold:
         sample.threshold = np.int64(threshold)

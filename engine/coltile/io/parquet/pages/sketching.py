@@ -1,10 +1,9 @@
 """Sketch a block's columns from their pages. Only the rows of the samples are ever made."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from coltile.binning.fitting.forecast import Counts
 from coltile.binning.fitting.sample import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS
 from coltile.binning.fitting.sample_kernels import write_rows_within
 from coltile.binning.fitting.samplers import Candidates, sample_records
@@ -62,10 +61,8 @@ class _Drawn:
 class PageSketcher(Sketcher):
     """The order of the rules is that of the columns' numbers."""
 
-    def __init__(
-        self, rules: Mapping[str, Rule], salt: int, rows: int, pooled: Callable[[Counts], Counts], total_rows: int
-    ) -> None:
-        super().__init__(rules, salt, rows, pooled, total_rows)
+    def __init__(self, rules: Mapping[str, Rule], salt: int, rows: int, total_rows: int) -> None:
+        super().__init__(rules, salt, rows, total_rows)
         self._host = backend_for("cpu")
         self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
         self._counts = np.empty(0, np.uint32)
@@ -83,7 +80,6 @@ class PageSketcher(Sketcher):
         drawn.begin(rows, first_row)
         forecast.advance(len(rows))
         outlook = Outlook(min(self._sample_rows, MOST_SAMPLE_ROWS), *forecast.growth)
-        self._samplers.least_rows[:] = self._pooled(tallies.ordinary_rows)
         for chunks in paged:
             self._tally(chunks, rows)
             self._sample_numbers(chunks, rows, outlook)

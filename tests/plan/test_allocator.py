@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the s
 
 PROGRAM = """
 import json, resource, numpy as np
-from coltile.cluster.reuse import reusing
+from coltile.plan.allocator import reusing
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -1,4 +1,4 @@
-"""The memory for the labels that a job gathers. How many are distinct, only the rows can tell."""
+"""The memory for the categories that a job gathers. How many are distinct, only the rows can tell."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +12,7 @@ from tileplan import ceil_div
 
 
 @dataclass(frozen=True)
-class LabelRoom:
+class CategoryBudget:
     size_bytes: int
     """For one column. The rest of the budget is for the allocator and the batches."""
     advice: Remedy
