@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 # Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
 pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
 QUICK := not slow and not shim
+TRAINER_TESTS := tests/interop tests/training $(addprefix tests/models/test_,model_files.py scoring.py serving.py)
 # What is tested together with trainers, servers, other processes, other libraries' CSV writers or a C++ compiler.
-OUTER_TESTS := tests/interop tests/cli tests/cluster tests/system/test_deploy.py \
+OUTER_TESTS := $(TRAINER_TESTS) tests/cli tests/cluster tests/system/test_deploy.py \
 	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
 	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)
 LOWEST := .venv-lowest
@@ -46,14 +47,15 @@ free-threaded-env:
 
 # Reading, fitting, clusters and LightGBM without the GIL. XGBoost has its turn in the next target.
 test-free-threaded: free-threaded-env
-	$(call pytest,.venv-free) -m "$(QUICK)" -k "lightgbm or not interop" tests/cluster tests/interop \
-		tests/jobs/test_fit.py $(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py \
-		$(addprefix --ignore tests/interop/test_,other_types.py torch.py) $(ARGS)
+	$(call pytest,.venv-free) -m "$(QUICK)" tests/cluster \
+		tests/jobs/test_fit.py $(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py $(ARGS)
+	$(call pytest,.venv-free) -m "$(QUICK)" -k lightgbm $(TRAINER_TESTS) \
+		--ignore tests/training/test_other_types.py --ignore tests/interop/test_torch.py $(ARGS)
 
 # Every test of XGBoost, on its newest release. Python 3.11 gets none after 3.2, so this shares the environment above.
 test-newest-xgboost: free-threaded-env
 	.venv-free/bin/python -m pip install --quiet --upgrade "xgboost>=3.3" onnxmltools onnxruntime
-	$(call pytest,.venv-free) -k "xgboost or not lightgbm" tests/interop tests/cli/test_models.py \
+	$(call pytest,.venv-free) -k "xgboost or not lightgbm" $(TRAINER_TESTS) tests/cli/test_models.py \
 		--ignore tests/interop/test_torch.py $(ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.with-$(CUDA)

@@ -107,7 +107,7 @@ class _Training:
             raise ArgumentError(f"--open-ports changes nothing for {flags.trainer}: leave it out")
         task = None if own_objective else flags.task or _task_of(ds, inputs)
         self._params = self._trainer.params(task, flags.seed, params)
-        self.objective = import_module(self._trainer.module).objective_of(self._params)
+        self.objective = import_module(self._trainer.objectives).objective_of(self._params)
 
     def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> _Fit:
         flags, history = self._flags, dict[str, Any]()

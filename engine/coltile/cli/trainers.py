@@ -21,7 +21,8 @@ _OF_FLAGS = {
 @dataclass(frozen=True)
 class Trainer:
     module: str
-    """It has `train` and `objective_of`."""
+    objectives: str
+    """The modules that have `train` and `objective_of`."""
     tasks: Mapping[str, tuple[str, str]]
     """Each task's objective and metric."""
     metric: str
@@ -65,6 +66,7 @@ def _catboost_rate(text: str) -> Options:
 
 _LIGHTGBM = Trainer(
     module="coltile.interop.lightgbm",
+    objectives="coltile.interop.lightgbm.parameters",
     tasks={
         "binary": ("binary", "auc"),
         "multiclass": ("multiclass", "multi_logloss"),
@@ -81,10 +83,15 @@ _LIGHTGBM = Trainer(
 )
 TRAINERS = {
     "coltile": replace(
-        _LIGHTGBM, module="coltile.training.builtin", quiet=("verbosity verbose", 1), opens_ports=False
+        _LIGHTGBM,
+        module="coltile.training.builtin",
+        objectives="coltile.training.builtin",
+        quiet=("verbosity verbose", 1),
+        opens_ports=False,
     ),
     "xgboost": Trainer(
         module="coltile.interop.xgboost",
+        objectives="coltile.interop.xgboost.parameters",
         tasks={
             "binary": ("binary:logistic", "auc"),
             "multiclass": ("multi:softprob", "mlogloss"),
@@ -100,6 +107,7 @@ TRAINERS = {
     "lightgbm": _LIGHTGBM,
     "catboost": Trainer(
         module="coltile.interop.catboost",
+        objectives="coltile.interop.catboost.parameters",
         tasks={
             "binary": ("Logloss", "AUC"),
             "multiclass": ("MultiClass", "MultiClass"),

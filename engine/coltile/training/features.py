@@ -50,17 +50,17 @@ def chosen_inputs(
     """
     require_dataset(ds, "the data")
     params, schema, roles = checked(params, (), _MAIN_NAMES), query_of(ds).schema, columns.with_bins(Bins({}))
-    of_bins = {_MAIN_NAMES[name]: value for name, value in params.items() if name in _MAIN_NAMES}
-    categorical = _categorical(of_bins.get("categorical_feature", ()), columns.features)
-    names: Sequence[str] = () if columns.features is None else as_names(columns.features)
+    if columns.features is None:
+        names: Sequence[str] = default_features(schema, roles.taken)
+    elif not (names := as_names(columns.features)):
+        raise ArgumentError("features is empty: name some columns, or leave it out")
     roles.refuse_as_features(names)
     roles.check_targets(schema)
-    if columns.features is None:
-        names = _by_default(ds, roles, categorical, earlier)
-    elif not names:
-        raise ArgumentError("features is empty: name some columns, or leave it out")
-    if all(name in schema.bins for name in names):
+    if names and all(name in schema.bins for name in names):
         return replace(roles, bins=Bins({name: schema.bins[name] for name in names})), params
+    of_bins = {_MAIN_NAMES[name]: value for name, value in params.items() if name in _MAIN_NAMES}
+    categorical = _categorical(of_bins.get("categorical_feature", ()), columns.features)
+    names = names or (list(earlier.bins) if earlier else _all_but_keys(ds, roles, categorical))
     refuse_unknown(categorical, names, "feature of the model, but categorical_feature names it")
     known = {**(earlier.bins if earlier else {}), **schema.bins}
     if numeric := [name for name in categorical if name in known and not known[name].categorical]:
@@ -87,14 +87,9 @@ def binned_inputs(ds: Dataset, columns: Columns) -> Inputs:
     return replace(roles, bins=Bins({name: schema.bins_of(name) for name in names}))
 
 
-def _by_default(ds: Dataset, roles: Inputs, categorical: Sequence[str], earlier: Trained | None) -> Sequence[str]:
-    """The binned columns if there are any, and else all but the keys. Neither has another role."""
-    schema = query_of(ds).schema
-    if binned := default_features(schema, roles.taken):
-        return binned
-    if earlier is not None:
-        return list(earlier.bins)
-    others = [name for name in schema.types if name not in roles.taken]
+def _all_but_keys(ds: Dataset, roles: Inputs, categorical: Sequence[str]) -> list[str]:
+    """Of the columns that have no other role."""
+    others = [name for name in query_of(ds).schema.types if name not in roles.taken]
     keys = find_keys(query_of(ds).runner([name for name in others if name not in categorical]))
     if len(keys) == len(others):
         cause = f"the other columns are keys ({listed(keys)})" if keys else "there is no other column"

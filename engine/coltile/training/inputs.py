@@ -13,14 +13,7 @@ from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
 from coltile.models.tables import BIN_FIRST, check_raw
-from coltile.models.targets import (
-    check_numbers,
-    class_numbers,
-    label_bounds,
-    numbers,
-    offset_values,
-    side_by_side,
-)
+from coltile.models.targets import check_numbers, class_numbers, label_bounds, numbers, offset_values, side_by_side
 from coltile.plan import building
 from coltile.plan.values import unbinned, without_raw
 from coltile.table.column_store import ColumnStore
@@ -61,6 +54,11 @@ def positions(batch: Batch, bins: Bins) -> Array:
         data = to_matrix(backend, batch.columns(bins), Layout("row", batch.rows, len(bins)), dtype).data
         data -= dtype.type(1)
         return data.reshape(batch.rows, len(bins))
+
+
+def host_codes(batch: Batch, bins: Bins) -> dict[str, Any]:
+    with batch.backend.activate():
+        return {name: batch.backend.download(column.values) for name, column in batch.columns(bins).items()}
 
 
 def float_positions(batch: Batch, bins: Bins) -> Any:

@@ -1,7 +1,7 @@
 """The pass over labels, weights, offsets and groups that comes before a training reads any feature."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from coltile.columns.arrow import host_array, used_labels
 from coltile.columns.batch import Batch
+from coltile.columns.concat import check_same_rows
 from coltile.dataset import Dataset, query_of
+from coltile.devices import Array
 from coltile.errors import ArgumentError
 from coltile.jobs.hold import stream
 from coltile.limits import MAX_CLASSES
@@ -63,6 +65,22 @@ class Reading(NamedTuple):
     rows: int
     queries: NDArray[np.int64] | None
     """With a group, the rows of each query, in order."""
+
+    def gathering(
+        self, targets_of: Callable[[Batch], Mapping[str, Array]], targets: dict[str, NDArray[Any]]
+    ) -> Iterator[Batch]:
+        """A pass over the batches that have rows, which fills `targets` with arrays of all rows on the host."""
+        done = 0
+        for batch in filter(lambda batch: batch.rows, self.batches()):
+            check_same_rows([max(done + batch.rows, self.rows), self.rows])
+            with batch.backend.activate():
+                for role, values in targets_of(batch).items():
+                    if role not in targets:
+                        targets[role] = np.empty((self.rows, *values.shape[1:]), values.dtype)
+                    targets[role][done : done + batch.rows] = batch.backend.download(values)
+            done += batch.rows
+            yield batch
+        check_same_rows([done, self.rows])
 
 
 @dataclass(frozen=True)

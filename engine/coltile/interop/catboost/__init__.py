@@ -6,24 +6,12 @@ from typing import Any
 
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
-from coltile.interop.catboost.booster import (
-    check_splits_on_codes,
-)
-from coltile.interop.catboost.container import (
-    build_pool,
-    cb,
-    check_bins,
-    footprint,
-)
+from coltile.interop.catboost.booster import check_splits_on_codes
+from coltile.interop.catboost.container import build_pool, cb, check_bins, footprint
 from coltile.interop.catboost.parameters import RESERVED_ARGUMENTS
-from coltile.interop.catboost.parameters import objective_of as objective_of
 from coltile.interop.catboost.training import CatBoost, trained_of
 from coltile.models.model import Model, opened
-from coltile.training.containers import (
-    booster_inputs,
-    build_container,
-    fitting_its_outputs,
-)
+from coltile.training.containers import booster_inputs, build_container, fitting_its_outputs
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.memory import check_fits_here

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
-from coltile.interop.catboost.container import cb, every_label, host_codes, pd, pool_of, temporary_file
+from coltile.interop.catboost.container import cb, every_label, pd, pool_of, temporary_file
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
 from coltile.models.formats.catboost import link_of, spelled_labels
 from coltile.models.names import not_on_codes
 from coltile.models.scorer import by_rows
+from coltile.training.inputs import host_codes
 from coltile.types.bins import Bins, FeatureBins
 
 _LOWEST = np.finfo(np.float32).min

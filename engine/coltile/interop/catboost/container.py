@@ -9,14 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.columns.batch import Batch
-from coltile.columns.concat import check_same_rows
-from coltile.devices import backend_for
 from coltile.errors.extras import optional_module
 from coltile.limits import check_limit
 from coltile.models.formats.catboost import spelled_labels
 from coltile.models.names import trainer_names, with_offsets
-from coltile.training.inputs import Inputs
+from coltile.training.inputs import Inputs, host_codes
 from coltile.training.memory import Footprint
 from coltile.training.queries import query_weights
 from coltile.training.survey import Reading
@@ -54,11 +51,6 @@ def check_bins(bins: Bins) -> None:
     for name, feature in bins.items():
         if not feature.nominal:
             check_limit(f"bins of feature {name!r} in CatBoost", feature.num_codes - 1, _MAX_BORDERS)
-
-
-def host_codes(batch: Batch, bins: Bins) -> Codes:
-    columns = batch.only(bins).to_backend(backend_for("cpu")).columns(bins)
-    return {name: column.values for name, column in columns.items()}
 
 
 def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
@@ -120,18 +112,12 @@ def given_borders(pool: Any) -> Iterator[dict[str, Any]]:
 
 def _read(reading: Reading, inputs: Inputs) -> tuple[Codes, dict[str, NDArray[Any]]]:
     codes = {name: np.empty(reading.rows, feature.dtype) for name, feature in inputs.bins.items()}
-    pieces: dict[str, list[NDArray[Any]]] = {}
-    done = 0
-    for batch in reading.batches():
-        batch, start, done = batch.to_backend(backend_for("cpu")), done, done + batch.rows
-        if done > reading.rows:
-            break
+    targets, done = dict[str, NDArray[Any]](), 0
+    for batch in reading.gathering(inputs.targets, targets):
         for name, values in host_codes(batch, inputs.bins).items():
-            codes[name][start:done] = values
-        for role, values in inputs.targets(batch).items():
-            pieces.setdefault(role, []).append(values)
-    check_same_rows([done, reading.rows])
-    return codes, {role: np.concatenate(each) for role, each in pieces.items()}
+            codes[name][done : done + batch.rows] = values
+        done += batch.rows
+    return codes, targets
 
 
 def _borders(codes: Codes, bins: Bins) -> dict[int, range]:

@@ -8,18 +8,11 @@ from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.booster import check_splits_on_codes
 from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
-from coltile.interop.lightgbm.parameters import (
-    RESERVED_ARGUMENTS,
-)
-from coltile.interop.lightgbm.parameters import objective_of as objective_of
+from coltile.interop.lightgbm.parameters import RESERVED_ARGUMENTS
 from coltile.interop.lightgbm.training import LightGBM, trained_of
 from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets
-from coltile.training.containers import (
-    booster_inputs,
-    build_container,
-    fitting_its_outputs,
-)
+from coltile.training.containers import booster_inputs, build_container, fitting_its_outputs
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names, refuse_values
 from coltile.training.memory import check_fits_here

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,14 +13,14 @@ from numpy.typing import NDArray
 
 from coltile.cluster.surroundings import scratch_folder
 from coltile.columns.batch import Batch
-from coltile.columns.concat import check_same_rows
+from coltile.devices import Array
 from coltile.errors import ColtileError, StorageError
 from coltile.errors.extras import optional_module
-from coltile.interop.lightgbm.binary_file import Codes, Template
+from coltile.interop.lightgbm.binary_file import Template
 from coltile.limits import check_limit
 from coltile.models.adapter import chunks
 from coltile.models.names import trainer_names
-from coltile.training.inputs import Inputs, bin_count, float_positions
+from coltile.training.inputs import Inputs, bin_count, float_positions, host_codes
 from coltile.training.memory import Footprint
 from coltile.training.survey import Reading
 from coltile.types.bins import Bins
@@ -134,40 +135,21 @@ def build_dataset(reading: Reading, inputs: Inputs, start: Start | None = None) 
     rows, reference = reading.rows, _reference_for(inputs.bins)
     check_limit("rows of a LightGBM Dataset", rows, _MAX_ROWS)
     targets: dict[str, NDArray[Any]] = {}
-
-    def batches() -> Iterator[Batch]:
-        done = 0
-        for batch in filter(lambda batch: batch.rows, reading.batches()):
-            check_same_rows([max(done + batch.rows, rows), rows])
-            for role, values in _host_targets(batch, inputs, start).items():
-                if role not in targets:
-                    targets[role] = np.empty((rows, *values.shape[1:]), values.dtype)
-                targets[role][done : done + batch.rows] = values
-            done += batch.rows
-            yield batch
-        check_same_rows([done, rows])
-
+    batches = reading.gathering(partial(_targets, inputs, start), targets)
     options = {"reference": reference, "params": dict(reference.params), "feature_name": reference.feature_name}
     if reference.template is None:
-        source = _Rows(batches(), rows, inputs.bins)
+        source = _Rows(batches, rows, inputs.bins)
         built = lgb.Dataset(source, **options).construct()
     else:
         with _scratch() as folder:
-            reference.template.write(folder / "codes", rows, map(lambda b: _host_codes(b, inputs.bins), batches()))
+            reference.template.write(folder / "codes", rows, map(partial(host_codes, bins=inputs.bins), batches))
             built = lgb.Dataset(folder / "codes", **options).construct()
     built.set_label(targets["label"]).set_weight(targets.get("weight"))
     return built.set_init_score(targets.get("offset")).set_group(reading.queries)
 
 
-def _host_targets(batch: Batch, inputs: Inputs, start: Start | None) -> dict[str, NDArray[Any]]:
-    with batch.backend.activate():
-        targets = {role: batch.backend.download(values) for role, values in inputs.targets(batch).items()}
-    return targets if start is None else targets | {"offset": start(batch)}
-
-
-def _host_codes(batch: Batch, bins: Bins) -> Codes:
-    with batch.backend.activate():
-        return {name: batch.backend.download(column.values) for name, column in batch.columns(bins).items()}
+def _targets(inputs: Inputs, start: Start | None, batch: Batch) -> dict[str, Array]:
+    return inputs.targets(batch) | ({} if start is None else {"offset": batch.backend.upload(start(batch))})
 
 
 class _Rows(lgb.Sequence):  # type: ignore[misc,name-defined]

@@ -8,26 +8,13 @@ from coltile.dataset import Dataset, query_of
 from coltile.devices import has_gpu
 from coltile.errors import ArgumentError
 from coltile.interop.xgboost.booster import check_splits_on_codes
-from coltile.interop.xgboost.matrix import (
-    Recipe,
-    cache_folder,
-    xgb,
-)
-from coltile.interop.xgboost.parameters import objective_of as objective_of
+from coltile.interop.xgboost.matrix import Recipe, cache_folder, xgb
 from coltile.interop.xgboost.training import XGBoost, refuse_stopped_dart, trained_of
 from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets
-from coltile.training.containers import (
-    booster_inputs,
-    build_container,
-    fitting_its_outputs,
-)
+from coltile.training.containers import booster_inputs, build_container, fitting_its_outputs
 from coltile.training.features import Columns
-from coltile.training.inputs import (
-    Evals,
-    Inputs,
-    Names,
-)
+from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.memory import check_fits_here
 from coltile.training.parameters import refuse_unknown_arguments
 from coltile.training.survey import Rows
