@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import dask
@@ -11,10 +12,11 @@ import pytest
 
 import coltile as ct
 from coltile.cluster.settings import Settings, task_share
-from coltile.devices import backend_for
+from coltile.devices import backend_for, sees_gpu
 from coltile.errors import BudgetError, DeviceError
 from tests.support import shim
 from tests.support.shim import xp
+from tests.support.shim.card import card
 
 pytestmark = pytest.mark.shim
 
@@ -114,6 +116,15 @@ def test_a_forked_process_is_told_to_spawn():
     assert process.exitcode == 0
 
 
+def test_threads_open_no_context_on_another_card(tmp_path):
+    ds = ct.from_arrow({"x": np.arange(900)}, device="cpu", partition_rows=300)
+    ds.bin(ds.fit_bins()).save(tmp_path)
+    with shim.installed(), dask.config.set(num_workers=2), ThreadPoolExecutor(1) as pool:
+        assert sees_gpu("auto") and not card.contexts
+        counted = pool.submit(lambda: ct.open_store(tmp_path, device="cuda:1").histogram()).result()
+        assert (counted["x"].counts.sum(), card.contexts) == (900, {1})
+
+
 @pytest.fixture
 def trainer():
     return pytest.importorskip("coltile.interop.xgboost", exc_type=ImportError)
@@ -136,6 +147,13 @@ def test_xgboost_s_input_and_predictions_stay_on_the_card(trainer):
     # What comes down is the answers to checks of the label.
     assert training.downloaded_bytes < 1000
     assert (scoring.downloads, scored.device) == (0, "cuda:0")
+
+
+def test_xgboost_caches_its_training_rows_on_the_card(trainer):
+    with shim.installed():
+        held = labelled()
+        trainer.train({}, held, label="y", evals=[held.slice(0, 100)], num_boost_round=1, external_memory=True)
+        assert card.host_ratios == [0, 1]
 
 
 def test_an_xgboost_without_cuda_gets_host_arrays(trainer):

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import coltile
+from coltile import devices
 from coltile.binning.histograms.counting import GPU_CHUNK_ROWS, count_codes
 from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.binning.search import cuda as searching
@@ -299,6 +300,17 @@ def test_a_failed_probe_is_explained_and_not_repeated(monkeypatch, fresh_probe, 
     for _ in range(2):
         with pytest.raises(DeviceError, match=message):
             open_gpu(2)
+
+
+def test_a_card_for_which_nothing_compiles_is_passed_over_or_refused(monkeypatch, fresh_probe):
+    cupy = mock.MagicMock()
+    cupy.cuda.runtime.getDeviceCount.return_value = 1
+    cupy.RawKernel().compile.side_effect = [Exception("nvrtc: error: invalid value for --gpu-architecture")]
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(devices, "_open", devices._open.__wrapped__)
+    assert backend_for("auto").device == "cpu"
+    with pytest.raises(DeviceError, match=r"no kernel compiles for cuda:0 \(nvrtc: .*compute capability"):
+        backend_for("cuda")
 
 
 # On a card

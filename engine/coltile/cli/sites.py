@@ -12,7 +12,7 @@ import dask
 
 from coltile.cli.flags import SiteFlags
 from coltile.cluster.settings import Settings
-from coltile.devices import backend_for
+from coltile.devices import sees_gpu
 from coltile.errors import ClusterError
 from coltile.errors.extras import optional_module
 
@@ -57,7 +57,7 @@ class Site:
     def _local_cluster(self) -> Any:
         from distributed import LocalCluster
 
-        on_gpus = backend_for(self.settings.device).device != "cpu"
+        on_gpus = sees_gpu(self.settings.device)
         cluster = optional_module("dask_cuda", "cuda13").LocalCUDACluster if on_gpus else LocalCluster
         return cluster(
             n_workers=self.workers,

@@ -90,6 +90,21 @@ def has_gpu(device: str = "cuda") -> bool:
     return True
 
 
+def sees_gpu(device: str) -> bool:
+    """Whether a name stands for a card, without opening it. It is an error if one is asked for and not seen."""
+    if check_device(device) == "cpu":
+        return False
+    from coltile.devices import cuda
+
+    try:
+        cuda.check_visible(int(device.partition(":")[2] or 0))
+    except DeviceError:
+        if device != "auto":
+            raise
+        return False
+    return True
+
+
 def backend_for(device: str) -> Backend:
     """The one backend of a device in this process. "cuda" is the first visible GPU."""
     if device != "cpu" and check_device(device) == "auto":

@@ -51,7 +51,10 @@ def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
     devices._open.cache_clear()
     card.reset(card_bytes)
     try:
-        with mock.patch.object(cuda, "open_gpu", ShimBackend), xgboost_on_the_shim():
+        with (
+            mock.patch.multiple(cuda, open_gpu=ShimBackend, check_visible=lambda index: None),
+            xgboost_on_the_shim(),
+        ):
             yield
         card.check_frees()
     finally:

@@ -115,7 +115,9 @@ class Event:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.streams = [Stream()]
-        self.devices = 0
+        self.devices: list[int] = []
+        """The card that each open `Device` block will go back to."""
+        self.context: int | None = None
 
 
 def current_stream() -> Stream:
@@ -151,6 +153,9 @@ class Card:
         self.free_blocks: Counter[tuple[Stream, int]] = Counter()
         self.free_bytes = 0
         self.freed_early = 0
+        self.contexts: set[int] = set()
+        self.host_ratios: list[float] = []
+        """For each of XGBoost's external-memory matrices, the share that would stay on the host."""
 
     def check_process(self) -> None:
         if os.getpid() != self.process:

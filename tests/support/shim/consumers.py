@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 from tests.support.shim.arrays import DeviceArray, launch
+from tests.support.shim.card import card
 
 
 def _read(arguments):
@@ -22,12 +23,19 @@ def xgboost_on_the_shim():
     if (xgb := sys.modules.get("xgboost")) is None:
         return patches
     start, set_param, predict = xgb.DataIter.__init__, xgb.Booster.set_param, xgb.Booster.inplace_predict
+    external = xgb.ExtMemQuantileDMatrix.__init__
     build = xgb.build_info() | {"USE_CUDA": True}
 
     def start_iterator(self, *args, **options):
         start(self, *args, **options | {"on_host": False})
         feed = self.next
         self.next = lambda input_data: feed(lambda **arguments: input_data(**_read(arguments)))
+
+    def start_external(self, data, *, cache_host_ratio=None, **options):
+        # A matrix with a `ref` passes for a validation set, which stays on the host.
+        by_default = float(options.get("ref") is not None)
+        card.host_ratios.append(by_default if cache_host_ratio is None else cache_host_ratio)
+        external(self, data, **options)
 
     def set_on_cpu(self, params, value=None):
         pairs = [(params, value)] if isinstance(params, str) else getattr(params, "items", lambda: params)()
@@ -39,5 +47,6 @@ def xgboost_on_the_shim():
 
     patches.enter_context(mock.patch.object(xgb, "build_info", lambda: build))
     patches.enter_context(mock.patch.object(xgb.DataIter, "__init__", start_iterator))
+    patches.enter_context(mock.patch.object(xgb.ExtMemQuantileDMatrix, "__init__", start_external))
     patches.enter_context(mock.patch.multiple(xgb.Booster, set_param=set_on_cpu, inplace_predict=predict_in_place))
     return patches

@@ -24,17 +24,26 @@ class LaunchError(AssertionError):
 
 
 class Device:
+    """As in CuPy, a block ends by selecting the card that was current, and selecting a card opens a context."""
+
     def __init__(self, index):
-        self.attributes = {"MultiProcessorCount": 1}
+        self.index, self.attributes = index, {"MultiProcessorCount": 1}
         self.mem_info = card.total_bytes - card.used_bytes, card.total_bytes
 
-    def __enter__(self):
+    def use(self):
         card.check_process()
-        thread.devices += 1
+        thread.context = self.index
+        card.contexts.add(self.index)
+
+    def __enter__(self):
+        previous = thread.context or 0
+        self.use()
+        thread.devices.append(previous)
         return self
 
     def __exit__(self, *error):
-        thread.devices -= 1
+        thread.context = thread.devices.pop()
+        card.contexts.add(thread.context)
 
 
 def alloc_pinned_memory(size):
@@ -55,6 +64,9 @@ def address(array):
 class RawKernel:
     def __init__(self, code, name):
         self._name, self._library = name, load(code, name)
+
+    def compile(self):
+        """It has been compiled already."""
 
     def __call__(self, grid, block, args, *, shared_mem=0):
         name, (blocks,), (threads,) = self._name, grid, block
@@ -100,5 +112,5 @@ xp.cuda = SimpleNamespace(
     alloc_pinned_memory=alloc_pinned_memory,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(CUDARuntimeError=CudaError),
-    driver=SimpleNamespace(CUDADriverError=CudaError),
+    driver=SimpleNamespace(CUDADriverError=CudaError, ctxGetCurrent=lambda: int(thread.context is not None)),
 )

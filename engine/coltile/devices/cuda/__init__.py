@@ -75,8 +75,8 @@ def signed(word: int) -> int:
     return word - (word >> 63 << 64)
 
 
-def open_gpu(index: int) -> "CudaBackend":
-    """Open a visible GPU, or raise a DeviceError that says what is lacking."""
+def check_visible(index: int) -> None:
+    """Raise a DeviceError that says what is lacking, as far as that shows without a context on the card."""
     count, problem = _probe()
     if problem:
         raise DeviceError(f"cannot use cuda:{index}: {problem}")
@@ -85,12 +85,48 @@ def open_gpu(index: int) -> "CudaBackend":
             f"there is no GPU cuda:{index}: this process sees {count}, numbered from 0. "
             'Check CUDA_VISIBLE_DEVICES, or use device="cpu"'
         )
+
+
+def open_gpu(index: int) -> "CudaBackend":
+    """Open a visible GPU on which kernels compile, or raise a DeviceError that says what is lacking."""
+    check_visible(index)
     import cupy
 
     try:
+        if problem := _compile_problem(cupy, index):
+            raise DeviceError(
+                f"no kernel compiles for cuda:{index} ({problem}). CUDA 13 needs a card of compute capability 7.5 "
+                f"or more, and CuPy needs CUDA's headers: {_INSTALL}"
+            )
         return CudaBackend(index, cupy)
+    except DeviceError:
+        raise
     except RuntimeError as error:
         raise DeviceError(f'cannot open cuda:{index} ({error}): free it, or use device="cpu"') from error
+
+
+@cache
+def _compile_problem(cupy: Any, index: int) -> str:
+    """An unsupported card or a missing header would otherwise show in the middle of a job."""
+    with _selected(cupy, index):
+        try:
+            cupy.RawKernel(_COPY.source(), _COPY.name).compile()
+        except Exception as error:
+            # A card that is full may be free later.
+            if getattr(error, "status", None) == _OUT_OF_MEMORY:
+                raise
+            return str(error).strip().partition("\n")[0] or type(error).__name__
+    return ""
+
+
+def _selected(cupy: Any, index: int) -> AbstractContextManager[Any]:
+    """A block in which a card is the current one. A further thread that has had none keeps it."""
+    device: Any = cupy.cuda.Device(index)
+    if threading.current_thread() is not threading.main_thread() and not cupy.cuda.driver.ctxGetCurrent():
+        # The block would end by selecting card 0, which opens a context there.
+        device.use()
+    block: AbstractContextManager[Any] = device
+    return block
 
 
 @cache
@@ -136,7 +172,7 @@ class CudaBackend(Backend):
     def __init__(self, index: int, cupy: Any) -> None:
         self.index, self.device = index, f"cuda:{index}"
         self.xp = cupy
-        with cupy.cuda.Device(index) as device:
+        with _selected(cupy, index) as device:
             self.max_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * device.attributes["MultiProcessorCount"]
             self.card_bytes = device.mem_info[1]
             self._copy_stream = cupy.cuda.Stream(non_blocking=True)
@@ -156,7 +192,7 @@ class CudaBackend(Backend):
         return self._working(self._own_stream())
 
     def trim(self, task_bytes: int) -> None:
-        with self.xp.cuda.Device(self.index):
+        with _selected(self.xp, self.index):
             pool = self.xp.get_default_memory_pool()
             allowed_bytes, free_bytes = task_bytes * max(len(self._lent_streams), 1), pool.free_bytes()
             grown_bytes = max(pool.used_bytes() - self._thread.start_bytes, 0) if self._thread.active else 0
@@ -185,7 +221,7 @@ class CudaBackend(Backend):
 
     def send_aside(self, buffer: StagingBuffer) -> Transfer:
         """`send` on a stream that only copies, and without a wait. Any thread can call it, activated or not."""
-        with self._reporting_memory(), self.xp.cuda.Device(self.index), self._copy_stream as stream:
+        with self._reporting_memory(), _selected(self.xp, self.index), self._copy_stream as stream:
             return Transfer(self.xp, stream, self._stage(buffer, self.xp.empty(buffer.size, np.uint8)))
 
     def stage_within(self, ring_bytes: int) -> None:
@@ -292,7 +328,7 @@ class CudaBackend(Backend):
             raise DeviceError(
                 f'cuda:{self.index} was opened before this process was forked: start it with "spawn" instead'
             )
-        with self._reporting_memory(), self.xp.cuda.Device(self.index), stream:
+        with self._reporting_memory(), _selected(self.xp, self.index), stream:
             self._thread.start_bytes = self.xp.get_default_memory_pool().used_bytes()
             was_active, self._thread.active = self._thread.active, True
             try:

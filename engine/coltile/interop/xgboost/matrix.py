@@ -95,6 +95,7 @@ class Recipe:
     def _of_rows(self, reading: Reading, ref: Any) -> Any:
         bins, backend = self.inputs.bins, backend_for(xgboost_device(backend_for(self.device)))
         options: dict[str, Any] = {"max_bin": max_bin(bins), "nthread": self.threads, "enable_categorical": True}
+        split = self._cache_split(backend, reading.rows) if ref is None else {}
         if ref is None:
             ref = xgb.QuantileDMatrix(_every_code(bins), **feature_info(bins), **options)
         options |= {"ref": ref, "missing": missing_position(bins)}
@@ -105,7 +106,7 @@ class Recipe:
             folder = self._new_folder()
             try:
                 feed = _Feed(arrays, backend, os.path.join(folder, "pages"))
-                matrix = xgb.ExtMemQuantileDMatrix(feed, **options)
+                matrix = xgb.ExtMemQuantileDMatrix(feed, **options, **split)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -113,6 +114,13 @@ class Recipe:
         matrix._coltile_folder = owner = _Owner()
         weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
         return matrix
+
+    def _cache_split(self, backend: Backend, rows: int) -> dict[str, float]:
+        """Up to half of a card. For its `ref`, XGBoost would leave a training matrix wholly on the host."""
+        if backend.card_bytes is None:
+            return {}
+        cache_bytes = max(rows, 1) * len(self.inputs.bins) * position_dtype(self.inputs.bins).itemsize
+        return {"cache_host_ratio": max(1 - backend.card_bytes / 2 / cache_bytes, 0.0)}
 
     def _in_memory(self, arrays: Callable[[], Iterable[Arrays]], backend: Backend, options: dict[str, Any]) -> Any:
         if backend.device != "cpu":
