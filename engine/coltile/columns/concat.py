@@ -1,16 +1,19 @@
-"""Put batches end to end, or side by side."""
+"""Put batches end to end or side by side, and widen a column to the type that they share."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
-from coltile.columns.arrow import concat_columns
+from coltile.columns.arrow import column_from_arrow, concat_columns, to_arrow
 from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import Member, bundle_features, by_bundle
 from coltile.columns.encoding.encodings import surveys_of
 from coltile.devices import Backend
 from coltile.errors import DataError
+from coltile.types.dtypes import label_type, storage_dtype, widens
 
 
 def check_same_rows(counts: Iterable[object]) -> None:
@@ -78,3 +81,14 @@ def _bundled_anew(batches: Sequence[Batch], names: Sequence[str]) -> dict[str, E
     for (bundle, _), stored in zip(bundles, backend.upload_all([stored for _, stored in bundles]), strict=True):
         entries |= dict.fromkeys(bundle.slots, Member(Column.of(backend, stored), bundle))
     return entries
+
+
+def widened(column: Column, type: pa.DataType) -> Column:
+    """Raises ArrowInvalid if a value would change."""
+    if pa.types.is_null(column.type):
+        return Column.nulls(column.backend, type, len(column))
+    if widens(column.type, type):
+        return replace(column, type=type, values=column.values.astype(storage_dtype(type)))
+    if column.labels is not None and label_type(column.type) == label_type(type):
+        return replace(column, type=type)
+    return column_from_arrow(to_arrow(column), type, column.backend)

@@ -21,7 +21,7 @@ from coltile.columns.arrow import column_from_arrow, host_values
 from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import Bundle, Member, Slot
-from coltile.columns.encoding.device_encodings import widened_on
+from coltile.columns.encoding.cuda import widened_on
 from coltile.columns.encoding.encodings import Encoded, fits, widen
 from coltile.devices import Backend, backend_for
 from coltile.devices.cuda import CudaBackend

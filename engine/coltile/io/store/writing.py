@@ -13,7 +13,7 @@ from coltile.columns.arrow import compacted, host_array, positions_of, seldom_re
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import bundle_features
-from coltile.columns.encoding.device_encodings import encoded_on
+from coltile.columns.encoding.cuda import encoded_on
 from coltile.columns.encoding.encodings import Encoded, Survey, encode, smallest_form, surveys_of, widen
 from coltile.devices import backend_for
 from coltile.devices.cuda import CudaBackend

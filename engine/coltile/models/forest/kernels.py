@@ -1,4 +1,4 @@
-"""Score rows with trees. A block of rows is swept through each tree's crown, and walks whatever lies below it.
+"""Score rows with trees. A block of rows is swept through each tree's top levels, and walks what lies below.
 
 A sweep has no branch and no lookup, so LLVM does it for a whole vector of rows at a time.
 """
@@ -33,7 +33,7 @@ def add_leaves_on_cpu(prepared: Prepared, columns: Sequence[NDArray[Any]], total
     block = _aligned((len(columns), block_rows), jit.UNSIGNED[sizes.max()])
     slots, reached, walkers = (_aligned((block_rows,), dtype) for dtype in (np.uint8, np.uint32, np.uint32))
     scratch = block, slots, reached, walkers, np.empty(SLOTS, totals.dtype)
-    _score_blocks(*prepared.flat, *prepared.crowns, jit.addresses(columns), sizes, *scratch, totals)
+    _score_blocks(*prepared.flat, *prepared.top_levels, jit.addresses(columns), sizes, *scratch, totals)
 
 
 def _aligned(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:

@@ -1,6 +1,6 @@
-"""Turn the top of each tree, its crown, into a list of moves that all rows of a block can make at once.
+"""Turn the top levels of each tree into a list of moves that all rows of a block can make at once.
 
-A row's place in a crown is a byte, its slot. The root has slot 0. A split's outside child keeps the slot, and
+A row's place in them is a byte, its slot. The root has slot 0. A split's outside child keeps the slot, and
 its inside child gets a new one, so a split is one move for each run of codes in its set: "the rows in this slot
 whose code lies in this run go to that slot".
 """
@@ -23,7 +23,7 @@ Move = tuple[int, int, int, int, int]
 """A feature, the first code of a run and how many it has, the slot that rows leave and the one that they go to."""
 
 
-class Crowns(NamedTuple):
+class TopLevels(NamedTuple):
     moves: NDArray[np.int32]
     """Moves by fields, parents first."""
     starts: NDArray[np.int64]
@@ -41,20 +41,20 @@ class Prepared:
         """The four fields of each node in a row, which spares a walk its multiplications."""
 
     @cached_property
-    def crowns(self) -> Crowns:
+    def top_levels(self) -> TopLevels:
         """Made when a batch first has enough rows to use them."""
         count = len(self.trees.outputs)
         exits, whole = np.zeros((count, SLOTS), np.int32), np.zeros(count, np.bool_)
         tables = [np.empty((0, 5), np.int32)]
         for tree in range(count):
-            moves, nodes, whole[tree] = _crown(self.trees, tree)
+            moves, nodes, whole[tree] = _moves_of(self.trees, tree)
             exits[tree, : len(nodes)] = nodes
             idle = [(0, 0, 0, 0, 0)] * (-len(moves) % MOVES_AT_ONCE)
             tables.append(np.array(moves + idle, np.int32).reshape(-1, 5))
-        return Crowns(np.concatenate(tables), np.cumsum([len(table) for table in tables]), exits, whole)
+        return TopLevels(np.concatenate(tables), np.cumsum([len(table) for table in tables]), exits, whole)
 
 
-def _crown(trees: Trees, tree: int) -> tuple[list[Move], list[int], bool]:
+def _moves_of(trees: Trees, tree: int) -> tuple[list[Move], list[int], bool]:
     """The moves of a tree's first splits, the node of each slot, and whether that was the whole tree."""
     root, stop = trees.roots[tree : tree + 2].tolist()
     moves: list[Move] = []

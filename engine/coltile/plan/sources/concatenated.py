@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
-from coltile.columns.widening import widened
+from coltile.columns.concat import widened
 from coltile.errors import DataError
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.plan import Plan
