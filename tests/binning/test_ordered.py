@@ -142,6 +142,7 @@ def test_numbers_in_another_order_are_not_ranked_by_value(tmp_path):
     for expr in (col("level") > 15, col("level") > col("other"), col("level").clip(0, 20) == 20):
         with pytest.raises(ArgumentError, match="ordered categories 30, 10, 20"):
             ds.filter(expr).count()
+    assert ds.describe().to_pylist()[0].items() >= {"min": "30", "max": "10", "mean": 20}.items()
     assert ds.filter(col("level").cast("int64") > 15).to_arrow()["level"].to_pylist() == [30]
     assert ds.with_columns(level=col("level").fill_null(0)).to_arrow()["level"].to_pylist() == [10, 30, 0]
     ds.select("level").save(tmp_path)

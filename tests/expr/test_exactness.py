@@ -58,6 +58,7 @@ GUARDED = [
         [8, *[None] * 3],
     ),
     (when(col("text") != "?").then(col("text").cast("int64")), [7, None, 8, None]),
+    (X.fill_null(X * 4).fill_null(col("text").cast("int64")), [1, 2**62, -3, None]),
     (when(SMALL.shift(1)).then(X.shift(1) * 4), [None, 4, None, -12]),
 ]
 

@@ -1,6 +1,6 @@
 """Sum up a column batch by batch: its present values, their extremes, and their mean and spread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,14 +24,18 @@ class Statistics:
 
     @classmethod
     def of(cls, column: Column) -> "Statistics":
-        column = decoded(column)
+        found = cls._by_value(decoded(column))
+        if found.count and is_ordered(column.type):
+            return replace(found, extremes=_ranked_extremes(used_labels(column)[1], column.labels))
+        return found
+
+    @classmethod
+    def _by_value(cls, column: Column) -> "Statistics":
         values = column.values if column.valid is None else column.values[column.valid]
         if values.dtype.kind == "f":
             values = values[values == values]
         if not len(values):
             return cls()
-        if is_ordered(column.type):
-            return cls(len(values), _ranked_extremes(used_labels(column)[1], column.labels))
         if column.labels is not None:
             return cls(len(values), _extremes(used_labels(column)[1]))
         ends = np.array([values.min().item(), values.max().item()], values.dtype)

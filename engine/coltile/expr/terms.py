@@ -20,7 +20,8 @@ _LONG_OPERATION_BYTES = 64
 """A window, a calendar part, or arithmetic that is checked for overflow."""
 _RESULT_BYTES = 9
 _CHOICE_BYTES = 3
-"""The test of a `when`, and the rows of its branches."""
+"""The test of a choice, and the rows of its branches."""
+_CHOICES = (elementwise.choose, elementwise.fill_null)
 _LONG_OPERATIONS = (calendar.part, elementwise.checked, elementwise.compare_with_floats)
 
 
@@ -115,12 +116,12 @@ class Term:
                 own = _LONG_OPERATION_BYTES
             most = max(most, own + _RESULT_BYTES * held)
             held += 1 - len(each.spent)
-        return most + _CHOICE_BYTES * sum(each.function is elementwise.choose for each in self._program)
+        return most + _CHOICE_BYTES * sum(each.function in _CHOICES for each in self._program)
 
     def compute(self, batch: Batch, cut_off: bool = False) -> Column:
         """With `cut_off`, rows came before the batch, so a value that depends on them is unknown and left null.
 
-        After a failure it starts again, and spares each branch of a `when` the rows that do not take it.
+        After a failure it starts again, and spares each branch of a choice the rows that do not take it.
         """
         tests: dict[int, Array] = {}
         while True:
@@ -134,13 +135,13 @@ class Term:
                 raise ArgumentError(result)
 
     def _attempt(self, batch: Batch, cut_off: bool, tests: dict[int, Array]) -> Column | str:
-        """The result or the error's message. `tests` gains the rows that take the first branch of each `when`."""
+        """The result or the error's message. `tests` gains the rows that take the first branch of each choice."""
         needed = self._needed_rows(tests) if tests else {}
         results: dict[int, Column | str] = {}
         for place, each in enumerate(self._program):
             operands = [results[operand] for operand in each.operands]
-            if each.function is elementwise.choose and isinstance(test := operands[0], Column):
-                tests[place] = both_valid([test.values, test.valid])
+            if each.function in _CHOICES and isinstance(first := operands[0], Column):
+                tests[place] = _taking_first_branch(each.function, first)
             results[place] = result = each.run(batch, operands, None if each.own_halo else needed.get(place))
             if cut_off and each.halo and isinstance(result, Column):
                 # A wrong value would be dropped with the halo, but could fail a cast before that.
@@ -154,7 +155,9 @@ class Term:
         needed: dict[int, Array | None] = {}
         for place, each in reversed(list(enumerate(self._program))):
             rows = None if each.own_halo else needed.get(place)
-            branches = [None, tests[place], ~tests[place]] if place in tests else [None] * len(each.operands)
+            branches: list[Array | None] = [None] * len(each.operands)
+            if place in tests:
+                branches[1:] = [tests[place], ~tests[place]] if len(branches) == 3 else [~tests[place]]
             for operand, branch in zip(each.operands, branches, strict=True):
                 used = both_valid([rows, branch])
                 before = needed.setdefault(operand, used)
@@ -165,6 +168,13 @@ class Term:
     def __reduce__(self) -> tuple[Any, ...]:
         # Flat, because pickle recurses.
         return _restore, (self._program,)
+
+
+def _taking_first_branch(choice: Callable[..., Column], first: Column) -> Array:
+    """The rows where the test of a `when` holds, or where a `fill_null` has nothing to fill."""
+    if choice is elementwise.choose:
+        return both_valid([first.values, first.valid])
+    return first.backend.xp.ones(len(first), np.bool_) if first.valid is None else first.valid
 
 
 def _restore(program: Sequence[_Instruction]) -> Term:
