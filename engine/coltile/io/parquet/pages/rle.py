@@ -9,7 +9,7 @@ import numpy as np
 
 from coltile.devices import jit
 from coltile.devices.buffers import count_ones, word_at
-from coltile.devices.jit import ir, least, types
+from coltile.devices.jit import least
 from coltile.io.parquet.pages.records import IRREGULAR
 
 MAX_WIDTH = 32
@@ -18,8 +18,6 @@ WORD_BITS = 56
 BLOCK_NUMBERS = 512
 BLOCK_BYTES = 4 * BLOCK_NUMBERS
 """Scratch for `unpack`, as uint32."""
-_GROUP = 8
-"""This many packed numbers fill whole bytes."""
 _MAX_RUN = (1 << 31) - 1
 _MAX_HEADER_BITS = 28
 
@@ -113,47 +111,11 @@ def skip_levels(data: Any, cursor: Any, rows: int) -> int:
     return present
 
 
-@jit.intrinsic
-def _unpack_group(_: Any, words: Any, shifts: Any, width: Any, out: Any, at: Any, last_out: Any) -> Any:
-    """Write a group from four words that have two numbers each. LLVM fits the vectors to any CPU."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def vector(lanes: Any) -> Any:
-            value = ir.VectorType(ir.IntType(64), len(lanes))(None)
-            for number, lane in enumerate(lanes):
-                value = builder.insert_element(value, lane, ir.IntType(32)(number))
-            return value
-
-        words, shifts = (vector([builder.extract_value(each, n) for n in range(4)]) for each in arguments[:2])
-        width, one = arguments[2], arguments[2].type(1)
-        pairs, masks = builder.lshr(words, shifts), vector([builder.sub(builder.shl(one, width), one)] * 4)
-        firsts, seconds = builder.and_(pairs, masks), builder.and_(builder.lshr(pairs, vector([width] * 4)), masks)
-        numbers = builder.or_(firsts, builder.shl(seconds, pairs.type([32] * 4)))
-        place = builder.gep(context.make_array(out)(context, builder, arguments[3]).data, [arguments[4]])
-        builder.store(numbers, builder.bitcast(place, numbers.type.as_pointer()), align=1)
-
-    return types.void(words, shifts, types.int64, out, types.int64, last_out), emit
-
-
 @jit.subroutine
 def unpack(data: Any, bit: int, width: int, out: Any) -> Any:
     """Fill a uint32 array with the numbers that are packed from a bit on. Returns the greatest."""
-    at, groups = bit >> 3, len(out) // _GROUP if 2 * width <= WORD_BITS else 0
-    # The bits at which a group's pairs begin, counted from its first byte.
-    pairs = bit & 7, (bit & 7) + 2 * width, (bit & 7) + 4 * width, (bit & 7) + 6 * width
-    shifts = pairs[0], pairs[1] & 7, pairs[2] & 7, pairs[3] & 7
-    for start in range(0, groups * _GROUP, _GROUP):
-        words = (
-            word_at(data, at),
-            word_at(data, at + (pairs[1] >> 3)),
-            word_at(data, at + (pairs[2] >> 3)),
-            word_at(data, at + (pairs[3] >> 3)),
-        )
-        # The last place is indexed only so that a bounds check sees it.
-        _unpack_group(words, shifts, width, out, start, out[np.uint64(start + _GROUP - 1)])
-        at += width
-    for place in range(groups * _GROUP, len(out)):
-        out[place] = bits_at(data, bit + place * width, width)
+    for place in range(len(out)):
+        out[np.uint64(place)] = bits_at(data, bit + place * width, width)
     greatest = np.uint32(0)
     for number in range(np.uint64(len(out))):
         greatest = out[number] if out[number] > greatest else greatest
