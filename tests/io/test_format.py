@@ -162,7 +162,7 @@ def test_the_frozen_store_can_be_updated_and_compacted(tmp_path, doc, compacted)
     # The replaced and the dropped feature stay in their bundle, beside two that live on.
     new = pa.table({"code:one-hot 0": row * 0.5, "added": row, "int32": format1.table()["int32"]})
     ct.open_store(moved).save(moved, mode="update", drop="code:one-hot 0")
-    ct.from_arrow(new).save(moved, mode="update", match="int32", drop=["code:one-hot 1", "string"])
+    ct.from_arrow(new).save(moved, mode="update", by_position=True, drop=["code:one-hot 1", "string"])
     assert old.items() < data_files(moved).items()
     if compacted:
         ct.compact_store(moved)
