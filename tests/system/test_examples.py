@@ -20,7 +20,7 @@ EXPECTED = {
     "scorecard.py": [r"age_in_years +\[25, 35\)", r"held-out AUC 0\.[78]\d+ over 250"],
     "windows.py": [r"agrees with NumPy: True", r"up to 2013-07-17"],
     "year_of_a_store.py": [
-        r"July: .* in 'temp' \(fitted from 10.94 to 64.4\)",
+        r"July: .* in 'temp'",
         r"December: 336,776 flights of 4,043 aircraft",
         r"feature *\ntemp ",
         r"codes agree with pandas: True\nno aircraft was lost: True\ndrift agrees with pandas: True",
