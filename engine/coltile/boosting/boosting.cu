@@ -56,7 +56,8 @@ KERNEL store_gradients(const double* gradients, const double* hessians, const do
     __syncthreads();
     for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < rows; row += i64(gridDim.x) * blockDim.x) {
         const double weight = weights ? weights[row] : 1.0;
-        const float pair[2] = {float(gradients[row] * weight), float(hessians ? hessians[row] * weight : weight)};
+        const float pair[2] = {to_float(gradients[row] * weight),
+                               to_float(hessians ? hessians[row] * weight : weight)};
 #pragma unroll
         for (int part = 0; part < 2; ++part) {
             out[2 * row + part] = pair[part];
@@ -146,7 +147,7 @@ KERNEL sum_rows(const Column* columns, const u8* dense, const u32* row_starts, c
                 i64 num_cells) {
     u64* shared = reinterpret_cast<u64*>(shared_memory);
     const auto fixed = [&](u32 row, int part) {
-        return u64(__double2ll_rn(double(gradients[2 * i64(row) + part]) * scales[part]));
+        return u64(__double2ll_rn(to_double(gradients[2 * i64(row) + part]) * scales[part]));
     };
     const auto node_of = [&](i64 item) { return nodes[item]; };
     for_chunks<SUM_ROWS>(ranges, num_nodes, num_groups + 1, node_of, [&](i64 item, i64 piece, Span chunk) {

@@ -166,3 +166,24 @@ DEVICE u64 mix(u64 key, u64 salt) {
     state = (state ^ state >> 27) * 0x94D049BB133111EBull;
     return state ^ state >> 31;
 }
+
+// Casts that keep subnormal floats, as the CPU's do. CuPy compiles a plain cast to flush them to zero.
+DEVICE float to_float(double value) {
+#ifdef __CUDA_ARCH__
+    float narrow;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(value));
+    return narrow;
+#else
+    return float(value);
+#endif
+}
+
+DEVICE double to_double(float value) {
+#ifdef __CUDA_ARCH__
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+#else
+    return value;
+#endif
+}
