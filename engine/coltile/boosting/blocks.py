@@ -20,8 +20,15 @@ from coltile.devices import Array, Backend
 from coltile.errors import StorageError
 from tileplan import align_up
 
-WIDTH, START, STOP = range(3)
-"""The fields of a column. With a width, it is the bytes of `dense` from its start; with none, those entries."""
+WIDTH, START, STRIDE = range(3)
+"""The fields of a dense column: the bytes of a code, the first one's place in `dense`, and the step to the next."""
+STOP = STRIDE
+"""A sparse column has no width, and the entries from its start to its stop."""
+
+TILE_FEATURES = 8
+"""So many one-byte features lie side by side, row after row. A row of a small node then takes one miss of the cache."""
+LEAST_TILE_LANES = 4
+"""Fewer features are summed quicker one by one."""
 
 NO_DEFAULT = -1
 SPARSE_SHARE = 1 / 8
@@ -73,6 +80,26 @@ class Block(NamedTuple):
         return int(self.labels.shape[0])
 
 
+class View(NamedTuple):
+    """What a wave needs of a block, on the device."""
+
+    codes: Codes
+    gradients: Array
+    """Those of one output."""
+    order: Array
+    ranges: Array
+
+
+class Share(NamedTuple):
+    """One thread's work in a wave."""
+
+    parts: range
+    """The blocks are dealt out to as many parts as there are threads."""
+    copy: int
+    """Of the histograms."""
+    features: range
+
+
 def _columns(batches: Sequence[Batch], names: Sequence[str]) -> Iterator[list[NDArray[Any]]]:
     """For each feature, its codes in each of the host batches."""
     for first in range(0, len(names), WIDENED_FEATURES):
@@ -113,7 +140,7 @@ def packed(
 ) -> Codes:
     """The codes of host batches, end to end and then in `order`."""
     rows, columns = sum(batch.rows for batch in batches), np.empty((len(names), 3), np.int64)
-    dense, dense_bytes = list[NDArray[Any]](), 0
+    dense: dict[int, NDArray[Any]] = {}
     entry_rows, entry_codes, entries = [np.empty(0, row_type)], [np.empty(0, np.uint8)], 0
     for feature, parts in enumerate(_columns(batches, names)):
         codes = np.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -125,16 +152,30 @@ def packed(
             columns[feature] = 0, entries, entries + len(entry_rows[-1])
             entries += len(entry_rows[-1])
         else:
-            columns[feature] = codes.itemsize, dense_bytes, dense_bytes + codes.nbytes
             # A view would keep all the features that were widened with it.
-            dense.append(codes.copy() if default != NO_DEFAULT else codes)
-            dense_bytes += align_up(codes.nbytes, ALIGNMENT)
-    # The kernels read four bytes for a code of any width.
-    buffer = np.zeros(dense_bytes + ALIGNMENT, np.uint8)
-    for (_, start, stop), codes in zip(columns[columns[:, WIDTH] > 0].tolist(), dense, strict=True):
-        buffer[start:stop] = codes.view(np.uint8)
+            dense[feature] = codes.copy() if default != NO_DEFAULT else codes
+    buffer = _laid_out(dense, rows, columns)
     by_feature = np.concatenate(entry_rows), np.concatenate(entry_codes)
     return Codes(columns, buffer, *by_feature, *_by_row(columns, *by_feature, features, rows))
+
+
+def _laid_out(dense: dict[int, NDArray[Any]], rows: int, columns: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """The codes of the dense features in one buffer. It fills in their `columns`."""
+    narrow = [feature for feature, codes in dense.items() if codes.itemsize == 1]
+    tiles = [narrow[first : first + TILE_FEATURES] for first in range(0, len(narrow), TILE_FEATURES)]
+    if tiles and len(tiles[-1]) < LEAST_TILE_LANES:
+        tiles[-1:] = [[feature] for feature in tiles[-1]]
+    size = 0
+    for tile in [*tiles, *([feature] for feature, codes in dense.items() if codes.itemsize > 1)]:
+        width = dense[tile[0]].itemsize
+        stride = TILE_FEATURES if len(tile) > 1 else width
+        columns[tile] = [(width, size + lane, stride) for lane in range(len(tile))]
+        size += align_up(rows * stride, ALIGNMENT)
+    # The kernels read four bytes for a code of any width.
+    buffer = np.zeros(size + ALIGNMENT, np.uint8)
+    for feature, codes in dense.items():
+        np.ndarray(rows, codes.dtype, buffer, columns[feature, START], (columns[feature, STRIDE],))[:] = codes
+    return buffer
 
 
 def _by_row(
@@ -224,6 +265,9 @@ class Storage:
                 self._file = tempfile.TemporaryFile(prefix="coltile-", dir=self._folder)  # noqa: SIM115
         self.spilled_bytes += size
         return self.spilled_bytes - size
+
+    def is_on_device(self, kept: Kept) -> bool:
+        return not isinstance(kept, Spilled) and isinstance(kept, np.ndarray) == (self._backend.device == "cpu")
 
     def on_host(self, kept: Kept) -> NDArray[Any]:
         """To read. One in the file takes memory only for as long as the result lives."""

@@ -5,7 +5,10 @@
 struct Column {
     i64 width;  // 0 if it is sparse
     i64 start;
-    i64 stop;
+    union {
+        i64 stride;
+        i64 stop;  // of a sparse one's entries
+    };
 };
 
 struct Route {
@@ -70,6 +73,10 @@ KERNEL store_gradients(const double* gradients, const double* hessians, const do
     }
 }
 
+DEVICE u64 dense_code(const Column& column, const u8* dense, u32 row) {
+    return load_item(dense + column.start + column.stride * row, column.width, 0);
+}
+
 DEVICE u64 sparse_code(const Column& column, const u32* entry_rows, const u8* entry_codes, u32 row, i64 otherwise) {
     i64 low = column.start, high = column.stop;
     while (low < high) {
@@ -95,7 +102,7 @@ KERNEL scatter_rows(const Column* columns, const u8* dense, const u32* entry_row
         const Column column = columns[route.feature];
         for (i64 place = chunk.start + threadIdx.x; place < chunk.stop; place += blockDim.x) {
             const u32 row = order[place];
-            const u64 code = column.width ? load_item(dense + column.start, column.width, row)
+            const u64 code = column.width ? dense_code(column, dense, row)
                                           : sparse_code(column, entry_rows, entry_codes, row, defaults[item]);
             goes_left[place - chunk.start] = sides[route.first_side + code];
         }
@@ -183,7 +190,7 @@ KERNEL sum_rows(const Column* columns, const u8* dense, const u32* row_starts, c
                 const Member member = members[number];
                 const Column column = columns[member.feature];
                 if (!column.width) continue;
-                const i64 code = load_item(dense + column.start, column.width, row);
+                const i64 code = dense_code(column, dense, row);
                 if (group.cells) {
                     add_in_halves(shared + 2 * (member.first_shared_cell + code), gradient);
                     add_in_halves(shared + 2 * (member.first_shared_cell + code) + 1, hessian);

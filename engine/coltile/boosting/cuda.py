@@ -1,12 +1,12 @@
 """Launch the kernels of boosting.cu. For each block, a wave takes three launches; for all of them, one wait."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.boosting.blocks import Codes
+from coltile.boosting.blocks import Codes, Share, View
 from coltile.boosting.cpu import EXPONENTS
 from coltile.boosting.tree import FEATURE, LEFT_CHILD, PARENT, ROW_COUNT, SUMS, Features, Routes, Wave
 from coltile.devices import Array
@@ -39,7 +39,17 @@ class Kernels:
         given, rows = [0 if each is None else each for each in (hessians, weights)], len(gradients)
         self._gpu.launch(STORE, ceil_div(rows, _SPLIT_ROWS), 8 * EXPONENTS, gradients, *given, rows, out, exponents)
 
-    def split(self, thread: int, codes: Codes, defaults: Any, routes: Routes, order: Array, ranges: Array) -> None:
+    def prepared(self, views: Sequence[View]) -> Sequence[View]:
+        return views
+
+    def advance(self, thread: int, blocks: Any, defaults: Any, wave: Wave, share: Share) -> None:
+        for codes, gradients, order, ranges in blocks:
+            if len(wave.routes.table):
+                self._split(codes, defaults, wave.routes, order, ranges)
+            if len(wave.nodes):
+                self._sum(codes, wave, gradients, order, ranges)
+
+    def _split(self, codes: Codes, defaults: Any, routes: Routes, order: Array, ranges: Array) -> None:
         gpu, table = self._gpu, routes.table
         levels = list(_levels(table))
         inputs = [(level, defaults[level[:, FEATURE]], np.zeros(2 * len(level), np.uint32)) for level in levels]
@@ -52,7 +62,7 @@ class Kernels:
             gpu.launch(SCATTER, work, shared_bytes, *map(_or_null, codes[:4]), *splits, order, ranges, taken, spare)
             gpu.launch(SETTLE, work, 0, on_gpu, len(level), taken, spare, order, ranges)
 
-    def clear(self, wave: Wave) -> None:
+    def clear(self, wave: Wave, share: Share) -> None:
         if self._grouped is None or self._grouped[0] is not wave.features:
             self._grouped = wave.features, *_groups(self._features, wave.features)
         self._cells = self._gpu.xp.zeros((len(wave.nodes), self._features.cells, 2), np.int64)
@@ -62,7 +72,7 @@ class Kernels:
         self._pieces = len(self._grouped[1]) + 1
         self._wave_arguments = groups, self._pieces - 1, members, nodes, len(wave.nodes), scales
 
-    def sum(self, thread: int, codes: Codes, wave: Wave, gradients: Array, order: Array, ranges: Array) -> None:
+    def _sum(self, codes: Codes, wave: Wave, gradients: Array, order: Array, ranges: Array) -> None:
         work = (ceil_div(len(order), _SUM_ROWS) + len(wave.nodes)) * self._pieces
         sources = map(_or_null, (codes.columns, codes.dense, codes.row_starts, codes.row_cells))
         rows = gradients, order, ranges, self._cells, self._features.cells

@@ -17,6 +17,7 @@ from coltile.boosting import splits
 from coltile.boosting.blocks import aligned_zeros
 from coltile.boosting.parameters import Parameters
 from coltile.boosting.tree import (
+    NO_ROUTES,
     OUT_OF_BAG,
     ROOT,
     ROW_COUNT,
@@ -81,8 +82,6 @@ class Grower:
         )
         self._table["nominal"], self._table["direction"] = features.nominal, params.monotone_constraints or 0
         self._most_categories = min(params.max_cat_threshold, int(self._table["num_codes"].max()))
-        longest = np.max(self._table["num_codes"][~features.nominal], initial=1)
-        self._prefixes = np.empty((threads.count, 3, longest), np.int64)
         self._runs = features.runs(threads.count)
         self._weakest_gains: dict[int, float] = {}
 
@@ -91,9 +90,7 @@ class Grower:
         self._number, self._next_node = number, OUT_OF_BAG + 1
         everything = np.ones(len(self._table), np.bool_)
         candidates = self._sample(everything, self._params.feature_fraction, "tree")
-        self._wave = Wave(
-            output, Routes.of([], self._features), np.array([ROOT]), np.flatnonzero(candidates), scales
-        )
+        self._wave = Wave(output, NO_ROUTES, np.array([ROOT]), np.flatnonzero(candidates), scales)
         self._sampled = candidates.copy()
         leaves, parents, unrouted = [self._root(candidates)], list[Node](), list[Node]()
         queue = _entries([(0, leaves[0])])
@@ -217,7 +214,7 @@ class Grower:
         best = np.zeros(len(table) + 1, splits.BEST)
         categories = np.empty((len(table) + 2, self._most_categories + 1), np.int64)
         outputs = self._pool.cells, candidates, allowed, best, categories, np.empty(categories.shape[1])
-        splits.search(self._rules, self._table, run.start, run.stop, table, sums, *outputs, self._prefixes[thread])
+        splits.search(self._rules, self._table, run.start, run.stop, table, sums, *outputs)
         return [
             Split._make((gain, *sides, left, right, categories[place, :count].tolist())) if gain else None
             for place, (*sides, count, gain, left, right) in enumerate(best[:-1].tolist())

@@ -172,13 +172,15 @@ class Binary(_Logistic):
 
     def gradients(self, rows: Rows) -> Gradients:
         # From the chance of the wrong class, which keeps its digits when the fit is nearly perfect.
-        slopes = (rows.labels.astype(np.float64) - 0.5) * (2 * self.params.sigmoid)
+        slopes = rows.labels.astype(np.float64)
+        slopes -= 0.5
+        slopes *= 2 * self.params.sigmoid
         odds = exp(slopes * rows.margins[0], rows.backend)
         odds += 1
-        gradients = slopes / odds
-        hessians = slopes - gradients
-        hessians *= gradients
-        yield -gradients, hessians
+        pulls = rows.backend.xp.divide(slopes, odds, out=odds)
+        slopes -= pulls
+        slopes *= pulls
+        yield rows.backend.xp.negative(pulls, out=pulls), slopes
 
 
 class CrossEntropy(_Logistic):

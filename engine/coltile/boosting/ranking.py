@@ -11,6 +11,8 @@ from coltile.models.arithmetic import exp_of, log
 from coltile.models.metrics import discounts
 
 _LEAST_GAP = float(np.float32(0.01))
+_MOST_COUNTED_ROWS = 256
+"""Up to so many, counting the rows ahead of each is quicker than sorting, whose branches are mispredicted."""
 _SHELL_GAPS = (3785, 1695, 749, 301, 132, 57, 23, 10, 4, 1)
 SCORE, GAIN, POWER, PULL, CURVE, PULLS, CURVES = range(7)
 """The scratch of a query, by rank."""
@@ -31,11 +33,24 @@ def lambdas(backend: Backend, params: Parameters, margins: Array, labels: Array,
     return gradients, hessians
 
 
+@jit.inlined
+def _row(array: Any, number: int) -> Any:
+    return jit.pointer(np.int64(array.ctypes.data) + number * array.strides[0], np.float64)
+
+
 @jit.subroutine
 def _rank(scores: Any, order: Any) -> None:
     """Sort the rows by falling score, and then by number."""
     for row in range(len(scores)):
         order[row] = row
+    if len(scores) <= _MOST_COUNTED_ROWS:
+        values = _row(scores, 0)
+        for row in range(len(scores)):
+            ahead, score = 0, values[row]
+            for other in range(len(scores)):
+                ahead += (values[other] > score) | ((values[other] == score) & (other < row))
+            order[ahead] = row
+        return
     for gap in _SHELL_GAPS:
         for start in range(gap, len(scores)):
             row, place = order[start], start
@@ -46,6 +61,22 @@ def _rank(scores: Any, order: Any) -> None:
                 order[place] = other
                 place -= gap
             order[place] = row
+
+
+@jit.subroutine
+def _best_gain(gains: Any, worth: Any, leaders: int) -> float:
+    """The DCG of the best order. A query has few distinct gains, which are taken from the greatest down."""
+    total, rank, ceiling = 0.0, 0, np.inf
+    while rank < leaders:
+        greatest, count = 0.0, 0
+        for gain in gains:
+            greatest = gain if greatest < gain < ceiling else greatest
+        for gain in gains:
+            count += gain == greatest
+        for place in range(rank, jit.least(rank + count, leaders)):
+            total += greatest * worth[place]
+        rank, ceiling = rank + count, greatest
+    return total
 
 
 @jit.loop
@@ -63,39 +94,45 @@ def _lambdas(
     totals: Output,
 ) -> None:
     """`worth` has each rank's discount. `totals` gets twice the summed pull of each query's pairs."""
-    scores, ranked_gains, powers = scratch[SCORE], scratch[GAIN], scratch[POWER]
-    pull, curve, pulls, curves = scratch[PULL], scratch[CURVE], scratch[PULLS], scratch[CURVES]
+    scores, ranked_gains, powers = _row(scratch, SCORE), _row(scratch, GAIN), _row(scratch, POWER)
+    pull, curve, pulls, curves = (
+        _row(scratch, PULL),
+        _row(scratch, CURVE),
+        _row(scratch, PULLS),
+        _row(scratch, CURVES),
+    )
+    discount_at = _row(worth, 0)
     for query in range(len(totals)):
         first, size = queries[query], queries[query + 1] - queries[query]
         leaders = jit.least(top, size)
-        _rank(gains[first : first + size], order)
-        best = 0.0
-        for rank in range(leaders):
-            best += gains[first + order[rank]] * worth[rank]
+        best = _best_gain(gains[first : first + size], worth, leaders)
         _rank(margins[first : first + size], order)
         for rank in range(size):
             scores[rank], ranked_gains[rank] = margins[first + order[rank]], gains[first + order[rank]]
-            powers[rank] = exp_of(steepness * (scores[rank] - scores[0]))
             pulls[rank] = curves[rank] = 0
-        by_gap = normalises and scores[0] != scores[size - 1]
+        highest = scores[0]
+        for rank in range(size):
+            powers[rank] = exp_of(steepness * (scores[rank] - highest))
+        by_gap = normalises and highest != scores[size - 1]
+        least_gap, gap_share = (_LEAST_GAP, 1.0) if by_gap else (1.0, 0.0)
         scale, total = steepness / best if best > 0 else 0.0, 0.0
         for upper in range(leaders):
             score, gain, power, discount = scores[upper], ranked_gains[upper], powers[upper], worth[upper]
-            # This loop has no sum, so that it can be vectorised.
-            for lower in range(np.uint64(upper + 1), np.uint64(size)):
-                surplus = gain - ranked_gains[lower]
-                change = surplus * (discount - worth[lower]) * scale
-                change /= _LEAST_GAP + (score - scores[lower]) if by_gap else 1.0
-                wrong = (powers[lower] if surplus > 0 else power) / (power + powers[lower])
-                pull[lower] = wrong * change
-                curve[lower] = steepness * (1 - wrong) * abs(wrong * change)
+            # These loops have no sum, and few arrays that could overlap, so that they are vectorised.
+            for lower in range(upper + 1, size):
+                surplus, gap = gain - ranked_gains[lower], least_gap + gap_share * (score - scores[lower])
+                wrong_over_gap = (powers[lower] if surplus > 0 else power) / ((power + powers[lower]) * gap)
+                pull[lower] = wrong_over_gap * (surplus * (discount - discount_at[lower]) * scale)
+                curve[lower] = steepness * (1 - wrong_over_gap * gap) * abs(pull[lower])
             own_pull, own_curve = pulls[upper], curves[upper]
-            for lower in range(np.uint64(upper + 1), np.uint64(size)):
-                pulls[lower] += pull[lower]
-                curves[lower] += curve[lower]
-                own_pull -= pull[lower]
-                own_curve += curve[lower]
-                total += abs(pull[lower])
+            for lower in range(upper + 1, size):
+                pulls[lower], curves[lower] = pulls[lower] + pull[lower], curves[lower] + curve[lower]
+            for lower in range(upper + 1, size):
+                own_pull, own_curve, total = (
+                    own_pull - pull[lower],
+                    own_curve + curve[lower],
+                    total + abs(pull[lower]),
+                )
             pulls[upper], curves[upper] = own_pull, own_curve
         for rank in range(size):
             out[0, first + order[rank]], out[1, first + order[rank]] = pulls[rank], curves[rank]

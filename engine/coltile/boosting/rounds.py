@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from coltile.boosting.grower import Grower
 from coltile.boosting.quantiles import quantiles
 from coltile.boosting.shard import TRAINING, Leaves, Shard
-from coltile.boosting.tree import ROOT, Routes, Tree, tree_text
+from coltile.boosting.tree import NO_ROUTES, ROOT, Routes, Tree, tree_text
 from coltile.errors import ArgumentError
 from coltile.models.arithmetic import Floats, weight_unit
 
@@ -102,7 +102,7 @@ class Booster:
             outputs[:] = 0
         elif self._objective.quantile is not None:
             self._ask("route", unrouted)
-            unrouted, outputs = Routes.of([], features), self._quantiles(nodes)
+            unrouted, outputs = NO_ROUTES, self._quantiles(nodes)
         values = outputs * self._params.learning_rate
         has_other_rows = self._setup.sets > 1 or self._params.samples_rows
         routes = Routes.of(tree.parents if has_other_rows else [], features)

@@ -2,19 +2,20 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coltile.boosting import blocks, cpu, cuda
-from coltile.boosting.blocks import Block, Codes, Storage
+from coltile.boosting.blocks import Block, Codes, Share, Storage, View
 from coltile.boosting.objectives import Objective, Rows
 from coltile.boosting.quantiles import Buckets, Windows, count_residuals
 from coltile.boosting.sizing import Sizes
-from coltile.boosting.tree import OUT_OF_BAG, ROOT, Features, Routes, Wave, most_nodes
+from coltile.boosting.tree import NO_ROUTES, OUT_OF_BAG, ROOT, Features, Routes, Wave, most_nodes
 from coltile.columns.batch import Batch
 from coltile.columns.hashing import chosen, mix, mix_on, salt
 from coltile.devices import Backend
@@ -57,6 +58,14 @@ class Leaves(NamedTuple):
     routes: Routes
 
 
+class _Part(NamedTuple):
+    """Some of the blocks, for one tree."""
+
+    resident: Any
+    """Those that lie on the device, as the kernels have prepared them."""
+    streamed: Sequence[Block]
+
+
 def merged(first: Any, second: Any) -> Any:
     """The sum of two results. None is that of no rows, and lists are added item by item."""
     if first is None or second is None:
@@ -81,16 +90,23 @@ class Shard:
             )
         self._sets: list[list[Block]] = [[] for _ in range(setup.sets)]
         self._waiting: list[list[Batch]] = []
-        self._defaults: NDArray[np.int64] | None = None
+        self._defaults: Any = None
         self._lock = threading.Lock()
         self._readers = threading.Semaphore(sizes.readers)
         self._sealed_sets = 0
+        self._has_sparse_features = False
         self._bag_salt = 0
+        self._parts: list[_Part] = []
+        self._shares = [
+            Share(range(copy, sizes.threads, sizes.copies), copy, run)
+            for copy in range(sizes.copies)
+            for run in setup.features.runs(sizes.threads // sizes.copies)
+        ]
         self.threads = Threads(sizes.threads)
 
     def close(self) -> None:
         self.threads.close()
-        self._sets = []
+        self._sets, self._parts = [], []
         self._storage.close()
 
     def add(self, number: int, batches: Iterable[Batch]) -> None:
@@ -136,6 +152,7 @@ class Shard:
         with self._lock:
             if self._defaults is None:
                 self._defaults = blocks.default_codes(batches, setup.names)
+                self._has_sparse_features = self._defaults.max() != blocks.NO_DEFAULT
         labels, weights, starts = (_joined(batches, name) for name in (LABEL, WEIGHT, STARTS_QUERY))
         margins = np.zeros((setup.objective.outputs, rows))
         for output in range(len(margins) * (f"{MARGIN} 0" in batches[0].entries)):
@@ -236,23 +253,51 @@ class Shard:
         """The histograms of a wave's nodes, which last until the next wave. One without routes begins a tree."""
         if not self._sets[TRAINING]:
             return None
+        if not len(wave.routes.table):
+            self._parts = self.threads.map(partial(self._begin_tree, wave.output), range(self.threads.count))
+        elif self.sizes.copies < len(self._shares):
+            # Several threads sum each block, so it is split first.
+            self.route(wave.routes)
+            wave = wave._replace(routes=NO_ROUTES)
 
-        def of_block(thread: int, block: Block) -> None:
-            assert block.gradients is not None
-            codes, gradients = self._codes(block), self._read(block.gradients[wave.output])
-            with self._storage.changing(block.order) as order, self._storage.changing(block.ranges) as ranges:
-                if len(wave.routes.table):
-                    self._kernels.split(thread, codes, self._defaults, wave.routes, order, ranges)
-                else:
-                    self._fill_bag(block, order, ranges)
-                self._kernels.sum(thread, codes, wave, gradients, order, ranges)
+        def of_share(thread: int, share: Share) -> None:
+            self._kernels.clear(wave, share)
+            self._advance(wave, thread, share)
 
-        self._kernels.clear(wave)
-        self.threads.map(of_block, self._sets[TRAINING])
+        self.threads.map(of_share, self._shares)
         histograms = self._kernels.histograms(wave)
-        if self._defaults is not None and self._defaults.max() != blocks.NO_DEFAULT:
+        if self._has_sparse_features:
             cpu.fill_defaults(histograms, self.setup.features.first_cells, self._defaults)
         return histograms
+
+    def route(self, routes: Routes) -> None:
+        """Split leaves without summing any."""
+        parts = [Share(range(part, part + 1), 0, range(0)) for part in range(len(self._parts))]
+        self.threads.map(partial(self._advance, Wave.splitting(routes)), parts)
+
+    def _begin_tree(self, output: int, thread: int, part: int) -> _Part:
+        storage, views, streamed = self._storage, list[View](), list[Block]()
+        for block in self._sets[TRAINING][part :: self.threads.count]:
+            assert block.gradients is not None
+            with storage.changing(block.order) as order, storage.changing(block.ranges) as ranges:
+                self._fill_bag(block, order, ranges)
+            if all(map(storage.is_on_device, (*block.codes, block.gradients, block.order, block.ranges))):
+                views.append(View(block.codes, block.gradients[output], order, ranges))
+            else:
+                streamed.append(block)
+        return _Part(self._kernels.prepared(views), streamed)
+
+    def _advance(self, wave: Wave, thread: int, share: Share) -> None:
+        storage, kernels = self._storage, self._kernels
+        opened = storage.changing if len(wave.routes.table) else lambda kept: nullcontext(storage.read(kept))
+        for part in map(self._parts.__getitem__, share.parts):
+            kernels.advance(thread, part.resident, self._defaults, wave, share)
+            for block in part.streamed:
+                assert block.gradients is not None
+                with opened(block.order) as order, opened(block.ranges) as ranges:
+                    view = View(self._codes(block), storage.read(block.gradients[wave.output]), order, ranges)
+                    kernels.advance(thread, kernels.prepared([view]), self._defaults, wave, share)
+                del view
 
     def _codes(self, block: Block) -> Codes:
         return Codes(*map(self._storage.read, block.codes))
@@ -272,15 +317,6 @@ class Shard:
             order[:inside], order[inside:] = rows, backend.select(~in_bag)
         ranges[: OUT_OF_BAG + 1] = backend.upload(np.array([(0, inside), (inside, block.rows)], np.int32))
 
-    def route(self, routes: Routes) -> None:
-        """Split leaves without summing any."""
-
-        def of_block(thread: int, block: Block) -> None:
-            with self._storage.changing(block.order) as order, self._storage.changing(block.ranges) as ranges:
-                self._kernels.split(thread, self._codes(block), self._defaults, routes, order, ranges)
-
-        self._total(TRAINING, of_block)
-
     def count_residuals(self, windows: Windows) -> Buckets | None:
         def of_block(_: int, block: Block) -> Buckets:
             arrays = block.labels, block.margins[0], block.weights, block.order, block.ranges
@@ -294,7 +330,8 @@ class Shard:
 
         def follow(thread: int, block: Block, routes: Routes, order: Any, ranges: Any, margins: Any) -> None:
             if len(routes.table):
-                self._kernels.split(thread, self._codes(block), self._defaults, routes, order, ranges)
+                prepared = self._kernels.prepared([View(self._codes(block), margins, order, ranges)])
+                self._kernels.advance(thread, prepared, self._defaults, Wave.splitting(routes), self._shares[0])
             self._kernels.add_leaves(leaves.nodes, leaves.values, order, ranges, margins)
 
         def of_block(thread: int, block: Block) -> Any:

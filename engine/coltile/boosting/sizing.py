@@ -7,7 +7,7 @@ import numpy as np
 
 import tileplan
 from coltile.boosting import quantiles
-from coltile.boosting.blocks import WIDENED_FEATURES
+from coltile.boosting.blocks import TILE_FEATURES, WIDENED_FEATURES
 from coltile.boosting.cpu import MOST_BLOCK_ROWS
 from coltile.boosting.tree import most_nodes
 from coltile.errors import BudgetError
@@ -71,7 +71,7 @@ def _passing(shape: Shape, threads: int) -> list[Buffer]:
     """What the threads hold during a pass."""
     state_bytes = 16 * shape.outputs + 24
     return [
-        Buffer("the blocks in use", row_bytes=threads * (shape.code_bytes + state_bytes)),
+        Buffer("the blocks in use", row_bytes=threads * (shape.code_bytes + TILE_FEATURES + state_bytes)),
         Buffer("gathered gradients", row_bytes=threads * 20),
         Buffer("the steps of the objective", row_bytes=threads * 8 * (4 * shape.outputs + 6)),
         Buffer("metrics", *(shape.measures * threads * size for size in (_METRIC_BYTES, 64))),
@@ -129,6 +129,7 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     # Histograms give way to rows beyond a half: summing a node again is dear, but so is reading all rows again.
     room = max(room // 2, min(room, 16))
     copies = int(np.clip(min(threads * _OWN_COPY_BYTES // (16 * shape.cells), room // 8), 1, threads))
+    copies = max(count for count in range(1, copies + 1) if threads % count == 0)
     per_node = copies + 2 * shape.peers + 3
     wave_nodes = max(min(room // per_node, ceil_div(shape.leaves, 2), _MOST_WAVE_NODES), 2)
     pool_slots = max(min(room - wave_nodes * (per_node - 3), 2 * shape.leaves), 2)

@@ -12,6 +12,7 @@ from coltile.devices.jit import Input, Output
 
 TINY = float(np.float32(1e-15))
 """Added to each sum of hessians."""
+_BELOW_ROUNDING = 1 - 2.0**-40
 _NOISE = 2.0**-46
 """A gain of less than this share of the parent's score is an error of rounding."""
 
@@ -62,7 +63,7 @@ def _score(gradient: float, hessian: float, l1: float, output: float) -> Any:
 
 
 @jit.subroutine
-def _try(rules: Any, node: Any, l2: float, gradient: int, hessian: int, found: Any) -> bool:
+def _try(rules: Any, node: Any, l2: float, direction: int, gradient: int, hessian: int, found: Any) -> bool:
     """Record the split whose left child has these sums, if it beats what was found."""
     l1, longest = rules["lambda_l1"], rules["max_delta_step"]
     left, right = gradient * node["gradient_unit"], (node["gradient"] - gradient) * node["gradient_unit"]
@@ -71,7 +72,7 @@ def _try(rules: Any, node: Any, l2: float, gradient: int, hessian: int, found: A
     left_output = leaf_output(left, left_weight, l1, longest, node["least"], node["most"])
     right_output = leaf_output(right, right_weight, l1, longest, node["least"], node["most"])
     gain = _score(left, left_weight, l1, left_output) + _score(right, right_weight, l1, right_output)
-    if not gain > found["gain"]:
+    if not gain > found["gain"] or direction * (right_output - left_output) < 0:
         return False
     found["gain"], found["left_output"], found["right_output"] = gain, left_output, right_output
     found["left_gradient"], found["left_hessian"] = gradient, hessian
@@ -79,56 +80,33 @@ def _try(rules: Any, node: Any, l2: float, gradient: int, hessian: int, found: A
 
 
 @jit.subroutine
-def _scan_codes(rules: Any, node: Any, feature: Any, cells: Any, step: int, found: Any, scratch: Any) -> None:
-    """Move one code after another to a child, upwards to the left or downwards to the right. Missing stays."""
-    moves = feature["num_codes"] - (1 if step > 0 else 2)
-    first_code, pairs = 1 if step > 0 else feature["num_codes"] - 1, jit.pointer(cells.ctypes.data, np.int64)
-    gradients, hessians = (
-        jit.pointer(scratch[0].ctypes.data, np.int64),
-        jit.pointer(scratch[1].ctypes.data, np.int64),
-    )
-    counts, gains = jit.pointer(scratch[2].ctypes.data, np.int64), jit.pointer(scratch[2].ctypes.data, np.float64)
-    total_gradient, total_hessian, rows = node["gradient"], node["hessian"], node["rows"]
-    rows_per_unit = rows / total_hessian
-    gradient = hessian = count = 0
-    for move in range(moves):
-        cell = 2 * (first_code + step * move)
-        gradient, hessian = gradient + pairs[cell], hessian + pairs[cell + 1]
-        count += _rows_in(pairs[cell + 1], rows_per_unit)
-        gradients[move], hessians[move], counts[move] = gradient, hessian, count
+def _scan_codes(rules: Any, node: Any, feature: Any, cells: Any, step: int, found: Any, rival: float) -> None:
+    """Move one code after another to a child, upwards to the left or downwards to the right. Missing stays.
 
-    # Without branches, and with all that they need in registers, these loops are vectorised.
+    Once the feature is known to have a split, those that cannot beat `rival` are passed over.
+    """
+    first_code, pairs = 1 if step > 0 else feature["num_codes"] - 1, jit.pointer(cells.ctypes.data, np.int64)
+    total_gradient, total_hessian, rows = node["gradient"], node["hessian"], node["rows"]
     gradient_unit, hessian_unit, l2 = node["gradient_unit"], node["hessian_unit"], rules["lambda_l2"]
-    l1, longest, least, most = rules["lambda_l1"], rules["max_delta_step"], node["least"], node["most"]
     least_rows, least_hessian = rules["min_data_in_leaf"], rules["min_sum_hessian_in_leaf"]
-    direction = step * feature["direction"]
-    is_free = l1 == 0 and longest <= 0 and direction == 0 and least == -np.inf and most == np.inf
-    for move in range(moves):
-        own, other = hessians[move] * hessian_unit, (total_hessian - hessians[move]) * hessian_unit
-        fits = (counts[move] >= least_rows) & (rows - counts[move] >= least_rows)
-        fits &= (own >= least_hessian) & (other >= least_hessian) & (own > 0) & (other > 0)
-        pull, other_pull = gradients[move] * gradient_unit, (total_gradient - gradients[move]) * gradient_unit
-        own, other = own + TINY + l2, other + TINY + l2
-        if is_free:
-            gain = (pull * pull * other + other_pull * other_pull * own) / (own * other)
-        else:
-            output = leaf_output(pull, own, l1, longest, least, most)
-            other_output = leaf_output(other_pull, other, l1, longest, least, most)
-            fits &= direction * (other_output - output) >= 0
-            gain = _score(pull, own, l1, output) + _score(other_pull, other, l1, other_output)
-        gains[move] = gain if fits else 0.0
-    # Floats that are not negative sort as their bits do.
-    best_bits = 0
-    for move in range(moves):
-        best_bits = counts[move] if counts[move] > best_bits else best_bits
-    if best_bits:
-        move = 0
-        while counts[move] != best_bits:
-            move += 1
-        gradient, hessian = gradients[move], hessians[move]
-        left = (gradient, hessian) if step > 0 else (total_gradient - gradient, total_hessian - hessian)
-        if _try(rules, node, l2, left[0], left[1], found):
-            found["last_left"], found["missing_left"] = first_code + step * move - (step < 0), step < 0
+    rows_per_unit, bar = rows / total_hessian, found["gain"] * _BELOW_ROUNDING
+    gradient = hessian = count = 0
+    for move in range(feature["num_codes"] - (1 if step > 0 else 2)):
+        code = first_code + step * move
+        gradient, hessian = gradient + pairs[2 * code], hessian + pairs[2 * code + 1]
+        count += _rows_in(pairs[2 * code + 1], rows_per_unit)
+        own, other = hessian * hessian_unit, (total_hessian - hessian) * hessian_unit
+        pull, other_pull = gradient * gradient_unit, (total_gradient - gradient) * gradient_unit
+        weight, other_weight = own + (TINY + l2), other + (TINY + l2)
+        # The gain without L1 and without bounds is the most that a split can have, and needs no division.
+        if pull * pull * other_weight + other_pull * other_pull * weight <= bar * weight * other_weight:
+            continue
+        has_rows = least_rows <= count <= rows - least_rows
+        if has_rows and own >= least_hessian and other >= least_hessian and own > 0 and other > 0:
+            left = (gradient, hessian) if step > 0 else (total_gradient - gradient, total_hessian - hessian)
+            if _try(rules, node, l2, feature["direction"], left[0], left[1], found):
+                found["last_left"], found["missing_left"] = code - (step < 0), step < 0
+                bar = (found["gain"] if found["gain"] > rival else rival) * _BELOW_ROUNDING
 
 
 @jit.subroutine
@@ -140,7 +118,7 @@ def _scan_singles(rules: Any, node: Any, cells: Any, found: Any, members: Any) -
         count = _rows_in(hessian, node["rows"] / node["hessian"])
         has_rows = rules["min_data_in_leaf"] <= count <= node["rows"] - rules["min_data_in_leaf"]
         if has_rows and hessian >= least_hessian and other >= least_hessian and hessian > 0 and other > 0:  # noqa: SIM102
-            if _try(rules, node, rules["lambda_l2"], cells[code, 0], hessian, found):
+            if _try(rules, node, rules["lambda_l2"], 0, cells[code, 0], hessian, found):
                 found["categories"], members[0] = 1, code
 
 
@@ -178,7 +156,7 @@ def _scan_sets(rules: Any, node: Any, cells: Any, step: int, found: Any, scratch
             break
         if count - tried_count >= rules["min_data_per_group"]:
             tried_count = count
-            if _try(rules, node, rules["lambda_l2"] + rules["cat_l2"], gradient, hessian, found):
+            if _try(rules, node, rules["lambda_l2"] + rules["cat_l2"], 0, gradient, hessian, found):
                 found["categories"] = place + 1
                 for member in range(place + 1):
                     members[member] = ranked[member]
@@ -198,7 +176,6 @@ def search(
     best: Output,
     categories: Output,
     ratios: Output,
-    prefixes: Output,
 ) -> None:
     """Complete each node's histogram in the pool, and find its best split among a run of features.
 
@@ -229,8 +206,9 @@ def search(
             floor = found["gain"] = unsplit * (1 + _NOISE)
             found["categories"] = found["last_left"] = found["missing_left"] = 0
             if not feature["nominal"]:
+                rival = unsplit + best[place]["gain"] if allowed[place, number] else np.inf
                 for turn in range(1 + feature["has_missing"]):
-                    _scan_codes(rules, node, feature, cells, 2 * turn - 1, found, prefixes)
+                    _scan_codes(rules, node, feature, cells, 2 * turn - 1, found, rival)
                 if not cells[0, 1] and not cells[0, 0]:
                     found["missing_left"] = 2 * found["left_hessian"] >= node["hessian"]
             elif len(cells) <= rules["max_cat_to_onehot"]:

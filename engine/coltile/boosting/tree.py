@@ -116,6 +116,9 @@ class Routes(NamedTuple):
         return cls(np.array(table, np.int64).reshape(-1, 4), np.frombuffer(sides, np.uint8))
 
 
+NO_ROUTES = Routes(np.empty((0, 4), np.int64), np.empty(0, np.uint8))
+
+
 class Wave(NamedTuple):
     """One pass over the rows: split some leaves, and sum the histograms of some nodes."""
 
@@ -126,6 +129,10 @@ class Wave(NamedTuple):
     """Those whose cells are wanted, rising."""
     scales: tuple[float, float]
     """The powers of two that turn a gradient and a hessian into fixed point."""
+
+    @classmethod
+    def splitting(cls, routes: Routes) -> "Wave":
+        return cls(0, routes, np.empty(0, np.int64), np.empty(0, np.int64), (1.0, 1.0))
 
 
 class Tree(NamedTuple):

@@ -130,7 +130,7 @@ def _join(team: str, make_state: Callable[[], State]) -> Hold:
     with _joining:
         if (member := _members.get((team, worker.address))) is None:
             member = _members[team, worker.address] = Member(team, worker, make_state())
-            worker.handlers[_HANDLER] = partial(_serve, worker)
+            worker.handlers[_HANDLER] = _handler_of(worker)
     return Hold(worker.address, member)
 
 
@@ -144,8 +144,11 @@ async def _answer(team: str, call: _Message, dask_worker: Worker) -> _Message:
         return _Message(None, error)
 
 
-async def _serve(worker: Worker, team: str, call: _Message) -> Any:
-    return to_serialize(await _answer(team, call, worker))
+def _handler_of(worker: Worker) -> Callable[..., Any]:
+    async def serve(team: str, call: _Message) -> Any:
+        return to_serialize(await _answer(team, call, worker))
+
+    return serve
 
 
 def _link(team: str, addresses: Sequence[str], dask_worker: Worker) -> None:
