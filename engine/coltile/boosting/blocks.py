@@ -26,7 +26,7 @@ STOP = STRIDE
 """A sparse column has no width, and the entries from its start to its stop."""
 
 TILE_FEATURES = 8
-"""So many one-byte features lie side by side, row after row. A row of a small node then takes one miss of the cache."""
+"""So many one-byte features lie side by side, row after row, and so in one line of the cache."""
 LEAST_TILE_LANES = 4
 """Fewer features are summed quicker one by one."""
 

@@ -38,6 +38,13 @@ def trim() -> None:
     pa.default_memory_pool().release_unused()
 
 
+def trim_all() -> None:
+    """glibc's too, which takes longer."""
+    trim()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def _reused_block_bytes(slack_bytes: int) -> int:
     """The largest block that glibc is to keep for reuse once it is freed."""
     return min(slack_bytes // 2, _GLIBC_BLOCK_BYTES)
@@ -124,5 +131,4 @@ def reusing(slack_bytes: int) -> Iterator[None]:
             if not _tasks:
                 libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_MMAP_BYTES)
                 libc.mallopt(_TRIM_THRESHOLD, int(asked_bytes))
-                libc.malloc_trim(0)
-                trim()
+                trim_all()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import dask
@@ -23,6 +24,7 @@ from coltile.errors import BudgetError, ClusterError, LostWorkerError
 from coltile.errors.remedies import Message, Remedy, argument, pieces_of
 from coltile.limits import MAX_QUERY_ROWS, check_limit
 from coltile.models.model import Model
+from coltile.plan.allocator import reusing, trim_all
 from coltile.training.builtin.history import Callback, Checkpoint, History
 from coltile.training.builtin.loading import Load
 from coltile.training.inputs import require_dataset
@@ -33,6 +35,7 @@ _READER_SHARE = 5
 """A task that reads the Dataset has at most one part in so many of the memory."""
 _MOST_ATTEMPTS = 4
 """In a row, with no round between them."""
+_CARD_SHARE = 0.75
 _SPILLS_AT = 0.7
 """The share of its limit at which a worker of Dask's takes itself to be short of memory."""
 
@@ -108,12 +111,21 @@ class _Site:
 
     def __init__(self, setup: Setup, sizes: Sizes, device: str) -> None:
         folder = scratch_folder() or dask.config.get("temporary-directory", None)
-        self.shard = Shard(setup, sizes, backend_for(device), (gpu_bytes(device) or 0) * 3 // 4, folder)
+        self.shard = Shard(setup, sizes, backend_for(device), int((gpu_bytes(device) or 0) * _CARD_SHARE), folder)
         self.booster: Booster | None = None
+        self._ending = ExitStack()
+        self._ending.enter_context(reusing(sizes.working_bytes // sizes.threads))
+        self._ending.callback(self.shard.close)
+
+    def seal(self, number: int) -> int:
+        """What reading has freed makes way for histograms."""
+        rows = self.shard.seal(number)
+        trim_all()
+        return rows
 
     def close(self) -> None:
         self.booster = None
-        self.shard.close()
+        self._ending.close()
 
 
 class _Alone:
@@ -147,7 +159,7 @@ def _ask(member: Any, name: str, *arguments: Any) -> Any:
 
 
 def _seal(number: int, member: Any) -> Any:
-    return _ask(member, "seal", number)
+    return member.ask(methodcaller("seal", number), merged)
 
 
 def _begin(watched: Sequence[int], from_average: bool, member: Any) -> None:
