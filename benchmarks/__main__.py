@@ -15,6 +15,8 @@ SUITES = [
     "threads",
     "sources",
     "upkeep",
+    "boosting",
+    "accuracy",
     "training",
     "scoring",
     "merging",

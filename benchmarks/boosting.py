@@ -1,6 +1,6 @@
 """From a store to a model: the built-in trainer against LightGBM and XGBoost, on the same bins and two threads.
 
-A peer's time includes building its container from the store. Each peer runs in several settings, and its quickest counts.
+A peer's time includes building its container from the store. Its quickest of several settings counts.
 """
 
 import importlib
@@ -23,7 +23,10 @@ SETTINGS = {
         "LightGBM, by columns": {"force_col_wise": True},
         "LightGBM, quantized": {"use_quantized_grad": True},
     },
-    "xgboost": {"XGBoost, best first": {"grow_policy": "lossguide"}, "XGBoost, by depth": {"grow_policy": "depthwise"}},
+    "xgboost": {
+        "XGBoost, best first": {"grow_policy": "lossguide"},
+        "XGBoost, by depth": {"grow_policy": "depthwise"},
+    },
 }
 
 
@@ -41,7 +44,9 @@ def floats(rows=1_000_000, columns=32, seed=0):
 
 def late_flights():
     table = flights.flights()
-    return table.filter(table["late"].is_valid()).select([*flights.FEATURES, "late"]).rename_columns({"late": "label"})
+    return (
+        table.filter(table["late"].is_valid()).select([*flights.FEATURES, "late"]).rename_columns({"late": "label"})
+    )
 
 
 def one_hot(rows=1_000_000, variables=10, values=50):
@@ -55,7 +60,13 @@ def one_hot(rows=1_000_000, variables=10, values=50):
 
 def graded(rows, edges, **columns):
     table = synthetic_table(rows, 32, 0)
-    return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **columns, "label": np.digitize(_signal(table, 0), edges)})
+    return pa.table(
+        {
+            **dict(zip(table.column_names, table.columns, strict=True)),
+            **columns,
+            "label": np.digitize(_signal(table, 0), edges),
+        }
+    )
 
 
 class Work(NamedTuple):
@@ -68,7 +79,9 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "floats": Work("4M x 32 floats", lambda: (floats(seed=n) for n in range(4)), "binary", 30, {"lightgbm": 2, "xgboost": 1.5}),
+    "floats": Work(
+        "4M x 32 floats", lambda: (floats(seed=n) for n in range(4)), "binary", 30, {"lightgbm": 2, "xgboost": 1.5}
+    ),
     "flights": Work("the flights", lambda: [late_flights()], "binary", 100, {"lightgbm": 1.3, "xgboost": 1.3}),
     "wide": Work("100,000 x 2,000 floats", lambda: [floats(100_000, 2_000)], "binary", 10, {"lightgbm": 1}),
     "one-hot": Work("1M x 500 one-hot", lambda: [one_hot()], "binary", 30, {"lightgbm": 1}),
@@ -79,7 +92,9 @@ WORKS = {
         20,
         {"lightgbm": 1},
     ),
-    "classes": Work("500,000 x 32, 10 classes", lambda: [graded(500_000, np.arange(-4, 5))], "multiclass", 6, {"lightgbm": 1}),
+    "classes": Work(
+        "500,000 x 32, 10 classes", lambda: [graded(500_000, np.arange(-4, 5))], "multiclass", 6, {"lightgbm": 1}
+    ),
 }
 
 
@@ -117,14 +132,21 @@ def _against_peers(name, work):
     timed("coltile", path, work.objective, 1)
     ours = timed("coltile", path, work.objective, work.rounds, repeats=3)
     for trainer, target in work.targets.items():
-        peers = {name: timed(trainer, path, work.objective, work.rounds, each).seconds for name, each in SETTINGS[trainer].items()}
+        peers = {
+            name: timed(trainer, path, work.objective, work.rounds, each).seconds
+            for name, each in SETTINGS[trainer].items()
+        }
         print(f"{work.title}: " + ", ".join(f"{name} {seconds:.3g} s" for name, seconds in peers.items()))
         quickest = min(peers, key=peers.get)
-        yield Result(f"train {work.rounds} rounds on {work.title}", ours.seconds, "s", quickest, peers[quickest], target)
+        yield Result(
+            f"train {work.rounds} rounds on {work.title}", ours.seconds, "s", quickest, peers[quickest], target
+        )
 
 
 def _in_little_memory(rounds=10):
-    few, many = (store_of(f"{files}M", lambda files=files: (floats(seed=n) for n in range(files))) for files in (1, 8))
+    few, many = (
+        store_of(f"{files}M", lambda files=files: (floats(seed=n) for n in range(files))) for files in (1, 8)
+    )
     options = {"memory": f"{SMALL_MEMORY_MIB}MiB"}
     small, spilled = (timed("coltile", path, "binary", rounds, None, options) for path in (few, many))
     ample = timed("coltile", many, "binary", rounds)

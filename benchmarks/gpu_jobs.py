@@ -5,11 +5,13 @@
 
 import argparse
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pyarrow as pa
@@ -190,11 +192,45 @@ def xgboost(size):
     yield row(work, ours, timed(partial(from_store, "cpu")))
 
 
-def scoring(size):
-    from coltile.interop.xgboost import train
+def training(size):
+    params, rounds = {"num_leaves": 63, "verbosity": -1}, max(size.rounds // 5, 2)
 
+    def built_in(device):
+        return ct.train(params, size.store(device), label="label", num_boost_round=rounds)
+
+    def once(function, *arguments):
+        start = time.perf_counter()
+        model = function(*arguments)
+        return time.perf_counter() - start, model
+
+    def with_xgboost():
+        from coltile.interop.xgboost import train
+
+        theirs = {"max_leaves": 63, "max_depth": 0, "grow_policy": "depthwise", "eta": 0.1}
+        return train(theirs, size.store("cuda"), label="label", num_boost_round=rounds)
+
+    sample = size.store("cpu").slice(0, size.file_rows // 10)
+    for device in ("cuda", "cpu"):
+        ct.train(params, size.store(device).slice(0, size.file_rows // 10), label="label", num_boost_round=1)
+    (gpu_seconds, on_gpu), (cpu_seconds, on_cpu) = once(built_in, "cuda"), once(built_in, "cpu")
+    np.testing.assert_array_equal(on_gpu.predict(sample), on_cpu.predict(sample), "the two models differ")
+    work = f"{rounds} rounds of 63 leaves on {size.name}, from a store"
+    yield "The card's model gives the scores of the CPU's, to the bit.\n"
+    yield HEADER
+    yield row(work, (gpu_seconds, 0), (cpu_seconds, 0))
+    if find_spec("xgboost"):
+        yield row(
+            work,
+            (gpu_seconds, 0),
+            (min(once(with_xgboost)[0] for _ in range(2)), 0),
+            "XGBoost on the GPU",
+            target=1,
+        )
+
+
+def scoring(size):
     rows = size.store("cpu").slice(0, size.file_rows // 4)
-    model = train({"max_depth": 6}, rows, label="label", num_boost_round=size.rounds)
+    model = ct.train({"max_depth": 6, "num_leaves": 64}, rows, label="label", num_boost_round=size.rounds)
     gpu, cpu = (size.store(device).persist() for device in ("cuda", "cpu"))
     yield HEADER
     work = f"predict {size.name} with {size.rounds} trees, from a persisted store"
@@ -219,12 +255,14 @@ def torch(size):
 
 
 def main():
-    jobs = {job.__name__: job for job in (data, kernels, builds, cluster, persisted, xgboost, scoring, torch)}
+    jobs = {
+        job.__name__: job for job in (data, kernels, training, builds, cluster, persisted, xgboost, scoring, torch)
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_jobs", description=__doc__)
     parser.add_argument("name", choices=jobs)
     parser.add_argument("--shim", action="store_true")
     args = parser.parse_args()
-    if args.shim and args.name == "xgboost":
+    if args.shim and args.name in ("training", "xgboost") and find_spec("xgboost"):
         # The shim stands in for XGBoost's CUDA code only if it finds XGBoost imported.
         import_module("xgboost")
     with import_module("tests.support.shim").installed() if args.shim else nullcontext():

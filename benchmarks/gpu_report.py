@@ -1,4 +1,4 @@
-"""Test and time coltile on this machine's GPU, in under eight minutes, and write one Markdown file.
+"""Test and time coltile on this machine's GPU, in under ten minutes, and write one Markdown file.
 
 Each section is a process with a time limit, so one that fails, crashes or hangs does not stop the others.
 """
@@ -77,6 +77,7 @@ def stages(on_shim):
             job("data", "Data", 150),
         ],
         [job("kernels", "Kernels", 30)],
+        [job("training", "The built-in trainer", 90)],
         [job("builds", "Builds on threads", 50)],
         [job("cluster", "Builds on LocalCUDACluster", 60)],
         [job("persisted", "A persisted store", 25)],

@@ -1,4 +1,4 @@
-"""Build, sample and histogram ten times as much data as a cluster has memory."""
+"""Build, sample, histogram and train on ten times as much data as a cluster has memory."""
 
 import math
 import shutil
@@ -9,12 +9,14 @@ import pyarrow.parquet as pq
 from distributed import Client, LocalCluster
 
 import coltile as ct
-from benchmarks.harness import DATA, Result, peak_mib, synthetic_table
+from benchmarks.boosting import LEAVES, floats
+from benchmarks.harness import DATA, Result, peak_mib
 
 WORKERS = 2
 WORKER_MIB = 640
 FILE_ROWS = 1_000_000
 COLUMNS = 32
+ROUNDS = 3
 FILES = math.ceil(10 * WORKERS * (WORKER_MIB << 20) / (FILE_ROWS * COLUMNS * 4))
 
 
@@ -30,7 +32,7 @@ def run():
 
 def _measure(folder):
     # Every file is a link to one, which spares the disk and makes the right counts known. Each is decoded anew.
-    table = synthetic_table(FILE_ROWS, COLUMNS, 0)
+    table = floats(FILE_ROWS, COLUMNS)
     pq.write_table(table, folder / "original.parquet", row_group_size=250_000)
     paths = [folder / "input" / f"part-{number:04d}.parquet" for number in range(FILES)]
     for path in paths:
@@ -41,28 +43,42 @@ def _measure(folder):
     with LocalCluster(**addresses, **sizes) as cluster, Client(cluster) as client:
         workers = client.run(peak_mib).keys()
         # The first job pays for loading the kernels.
-        _build(paths[:WORKERS], folder / "first.coltile")
-        tenth_seconds, _ = _timed(_build, paths[: FILES // 10], folder / "tenth.coltile")
+        _train(_build(paths[:WORKERS], folder / "first.coltile"))
+        tenth_seconds, tenth = _timed(_build, paths[: FILES // 10], folder / "tenth.coltile")
         build_seconds, store = _timed(_build, paths, folder / "all.coltile")
         sample_seconds, bag = _timed(store.sample(0.5, seed=1).save, folder / "bag.coltile")
         histogram_seconds, histogram = _timed(store.histogram)
         _check(table, store, bag, histogram)
         peaks = client.run(peak_mib)
-    assert peaks.keys() == workers, "a worker was restarted"
+        tenth_training_seconds, training_seconds = (_timed(_train, each)[0] for each in (tenth, store))
+        training_peaks = client.run(peak_mib)
+    assert training_peaks.keys() == workers, "a worker was restarted"
 
     data = f"{FILES}M x {COLUMNS} float32 on {WORKERS} workers of {WORKER_MIB} MiB"
-    proportional = tenth_seconds * FILES / (FILES // 10)
+    scale, scaled = FILES / (FILES // 10), "a tenth of it, scaled up"
     return [
-        Result(f"Build {data}", build_seconds, "s", floor=proportional, floor_name="a tenth of it, scaled up"),
+        Result(f"Build {data}", build_seconds, "s", floor=scale * tenth_seconds, floor_name=scaled),
         Result("Save a half sample of that store", sample_seconds, "s"),
         Result("Histogram that store", histogram_seconds, "s"),
         Result("Peak of a worker in those jobs", max(peaks.values()), "MiB", target=0.8 * WORKER_MIB),
+        Result(
+            f"Train {ROUNDS} rounds on that store",
+            training_seconds,
+            "s",
+            floor=scale * tenth_training_seconds,
+            floor_name=scaled,
+        ),
+        Result("Peak of a worker in that training", max(training_peaks.values()), "MiB", target=0.8 * WORKER_MIB),
     ]
 
 
 def _build(paths, destination):
     ds = ct.read_parquet(paths, device="cpu")
-    return ds.bin(ds.fit_bins()).save(destination)
+    return ds.bin(ds.fit_bins(ds.schema.names[:COLUMNS])).save(destination)
+
+
+def _train(store):
+    ct.train({"objective": "binary", "num_leaves": LEAVES}, store, label="label", num_boost_round=ROUNDS)
 
 
 def _timed(function, *args):
@@ -74,7 +90,7 @@ def _timed(function, *args):
 def _check(table, store, bag, histogram):
     rows, sampled = FILES * FILE_ROWS, bag.histogram()
     assert store.count() == rows
-    for name in table.column_names:
+    for name in store.bins:
         values, feature = table[name].to_numpy(), store.bins[name]
         codes = np.where(np.isnan(values), 0, 1 + np.searchsorted(feature.edges, values, side="right"))
         counts = FILES * np.bincount(codes, minlength=feature.num_codes)

@@ -1,11 +1,10 @@
-"""The main job on a two-worker cluster: bin the flights, save them, reopen them, draw a bag and lay it out."""
+"""The main job on a two-worker cluster: bin the flights, save them, train on the store and score them."""
 
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import dask
 from distributed import Client
 from flights import FEATURES, write_flights
 
@@ -29,7 +28,7 @@ def main(work):
     ds = ct.read_parquet(source, memory="128MiB").select(*FEATURES, "late")
     print(ds.explain())
 
-    with timed("fit bins (the first run compiles the kernels)"):
+    with timed("fit bins"):
         bins = ds.fit_bins(FEATURES)
     print(bins)
 
@@ -37,12 +36,16 @@ def main(work):
         ds.bin(bins).save(work / "flights.coltile")
     print(f"{ds.to_arrow().nbytes / 1e6:.1f} MB in Arrow, {megabytes(work / 'flights.coltile'):.1f} MB as a store")
 
-    with timed("reopen, draw a bag of half the rows and lay it out as int8 tiles"):
-        bag = ct.open_store(work / "flights.coltile").sample(0.5, seed=1).select(*FEATURES)
-        # Eight bits hold the codes of all these features.
-        matrices = dask.compute(*bag.to_layout("col32_2r_4r4", dtype="int8"))
-    for matrix in matrices:
-        print(f"{matrix}: {matrix.nbytes / 1e6:.1f} MB")
+    with timed("reopen, and train on four fifths of the flights (a first run compiles the kernels)"):
+        store = ct.open_store(work / "flights.coltile").filter(~ct.col("late").is_null())
+        train, test = store.kfold(5, stratify="late")[0]
+        params = {"objective": "binary", "metric": "auc", "num_leaves": 63}
+        model = ct.train(params, train, label="late", evals=[test], num_boost_round=30, memory="64MiB")
+    print(f"{model} has an AUC of {model.best_score:.3f} on the others")
+
+    with timed("score the Parquet files, and write the scores"):
+        ds.with_predictions(model).select("carrier", "dest", "prediction").write_parquet(work / "scores")
+    print(ct.read_parquet(work / "scores").head(3).to_pylist())
 
 
 if __name__ == "__main__":

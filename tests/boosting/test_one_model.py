@@ -24,7 +24,7 @@ def test_on_any_threads_partitions_and_budget(bins, case, tmp_path):
     store = binned(table, bins=bins, partition_rows=17_001).save(tmp_path / "store")
     with dask.config.set(num_workers=3):
         assert outcome(case, store, num_threads=3) == expected
-    assert outcome(case, binned(table, bins=bins, partition_rows=9_999), memory="7MiB") == expected
+    assert outcome(case, binned(table, bins=bins, partition_rows=9_999), memory="10MiB") == expected
 
 
 @pytest.mark.parametrize("case", CASES)

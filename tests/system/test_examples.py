@@ -14,7 +14,7 @@ EXPECTED = {
     "cluster_job.py": [r"same bins without the cluster: True", r"same bag without the cluster: True"],
     "cross_validation.py": [r"(?s)(AUC 0\.[6-9]\d+ .* over 5 folds.*){2}"],
     "decision_tree.py": [r"rows +late +held out", r"sched_dep_time"],
-    "demo.py": [r"Bins for 15 columns", r"x 15 int8, col32_2r_4r4"],
+    "demo.py": [r"Bins for 15 columns", r"an AUC of 0\.7\d+", r"'prediction': 0\.\d"],
     "int8_tiles.py": [r"the \(1000, 100\) product of the tiles is exact: True"],
     "quick_start.py": [r"336,776 rows and 16 columns", r"JFK: 111,279 flights, 25,050 late"],
     "scorecard.py": [r"age_in_years +\[25, 35\)", r"held-out AUC 0\.[78]\d+ over 250"],

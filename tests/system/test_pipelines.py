@@ -11,6 +11,7 @@ from itertools import count, pairwise
 from pathlib import Path
 from unittest import mock
 
+import dask
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,6 +25,7 @@ from coltile import col
 from coltile.errors import ArgumentError, BudgetError
 from coltile.plan import sizing
 from tests.support import fitting, reference
+from tests.support.boosting import text_of
 from tests.support.fixtures import local_cluster
 from tests.support.living import LivingStore
 from tests.support.reference import is_missing
@@ -286,6 +288,20 @@ class Pipeline(LivingStore, Shaping):
                 for weight in weights:
                     expected = reference.histogram(table[name], size, table[weight])
                     np.testing.assert_array_equal(found.sums[weight], expected)
+            if len(table) and rng.random() < 0.5:
+                self.check_training(rng)
+
+    def check_training(self, rng):
+        """The model is that of the same rows in a plain store, on this process's CPU."""
+        first, last = (list(self.bins)[place] for place in (0, -1))
+        ds = self.ds.with_columns(learnt=(col(first).codes() * 7 + col(last).codes()) % 5)
+        params = {"objective": str(rng.choice(["l2", "l1", "huber"])), "num_leaves": 6, "min_data_in_leaf": 2}
+        params |= {"min_data_per_group": 2, "cat_smooth": 1, "bagging_fraction": 0.8, "bagging_freq": 1}
+        given = {"label": "learnt", "features": list(self.bins), "num_boost_round": 2}
+        ds.select("learnt", *self.bins).save(path := next(self.paths))
+        with dask.config.set(scheduler="sync"):
+            expected = text_of(ct.train(params, ct.open_store(path, device="cpu"), **given))
+        assert text_of(ct.train(params, ds, **given)) == expected
 
 
 STEPS = "with_columns window filter map_batches bin select take slice sample kfold split persist save".split()  # noqa: SIM905
