@@ -257,8 +257,8 @@ def _split(block: Any, route: Any, default: int, sides: Any, shuffles: int, spar
     while place < stop:
         row = rows[middle] = rights[place - middle] = rows[place]
         place, middle = place + 1, middle + goes_left[_code_at(codes + stride * row, width)]
-    for place in range(stop - middle):
-        rows[middle + place] = rights[place]
+    for right_place in range(stop - middle):
+        rows[middle + right_place] = rights[right_place]
     left = 2 * route[LEFT_CHILD]
     ranges[left], ranges[left + 1], ranges[left + 2], ranges[left + 3] = start, middle, middle, stop
 

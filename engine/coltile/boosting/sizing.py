@@ -23,6 +23,8 @@ _MOST_WAVE_NODES = 128
 _OWN_COPY_BYTES = _MIB
 """Threads share a copy of larger histograms, since clearing and adding up copies would take most of their time."""
 _BLOCK_RECORD_BYTES = 3 << 10
+_FEATURE_BYTES = 6 << 10
+"""Its bins, and its part in the plans that read it."""
 _NODE_BYTES = 600
 _METRIC_BYTES = 4 * _MIB
 
@@ -95,7 +97,10 @@ def _histograms(shape: Shape, wave_nodes: int, copies: int, pool_slots: int) -> 
 
 
 def _records(shape: Shape, block_rows: int) -> Buffer:
-    return Buffer("the list of blocks", ceil_div(shape.rows, block_rows) * _BLOCK_RECORD_BYTES)
+    blocks = ceil_div(shape.rows, block_rows)
+    return Buffer(
+        "the records of blocks and features", blocks * _BLOCK_RECORD_BYTES + shape.features * _FEATURE_BYTES
+    )
 
 
 def _total(buffers: list[Buffer], block_rows: int) -> int:
@@ -103,12 +108,13 @@ def _total(buffers: list[Buffer], block_rows: int) -> int:
 
 
 def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_bytes: int) -> Sizes:
-    """`reader_bytes` is the budget of a task that reads the Dataset. No size changes the model."""
+    """`reader_bytes` is the peak of a task that reads the Dataset. No size changes the model."""
     usable = memory - memory // 8
     least_rows = max(min(_LEAST_BLOCK_ROWS, shape.rows), shape.longest_query, 1)
     least_histograms = _histograms(shape, 2, 1, 2)
     # Reading comes first and has up to half of the memory. The last batch of a task waits for the next one's.
-    readers = max(min(usable // 4 // reader_bytes, threads), 1)
+    reader_bytes += reader_bytes // 2
+    readers = max(min(memory // 2 // reader_bytes, threads), 1)
     threads = 1 if on_gpu else max(min(threads, shape.rows * shape.features // _LEAST_THREAD_CODES), 1)
     while threads > 1 and _total([*_passing(shape, threads), least_histograms], 4 * least_rows) > usable:
         threads //= 2
@@ -116,14 +122,14 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     passing, packing = _passing(shape, threads), _packing(shape, readers)
     most_rows = _MOST_GPU_BLOCK_ROWS if on_gpu else MOST_BLOCK_ROWS
     row_bytes = max(sum(buffer.row_bytes for buffer in passing), packing.row_bytes)
-    spare = min(usable // 3, usable - _total([*passing, least_histograms], 0))
+    spare = min(usable // 3, usable - _total([*passing, least_histograms], 0) - shape.features * _FEATURE_BYTES)
     budget = max(min(spare, most_rows * row_bytes), (least_rows + 64) * row_bytes)
     # Every thread gets as many blocks as the others.
     tiling = tileplan.plan(ceil_div(max(shape.rows, 1), threads), row_bytes=row_bytes, budget=budget, align=64)
     block_rows = max(tiling.batch_rows, least_rows)
     records = _records(shape, block_rows)
     _check_fits(memory, usable, [*passing, records, least_histograms], block_rows)
-    _check_fits(memory, usable, [packing, records, Buffer("reading", 2 * readers * reader_bytes)], block_rows)
+    _check_fits(memory, usable, [packing, records, Buffer("reading", readers * reader_bytes)], block_rows)
 
     room = (usable - _total([*passing, records], block_rows)) // (16 * shape.cells)
     # Histograms give way to rows beyond a half: summing a node again is dear, but so is reading all rows again.
@@ -134,7 +140,7 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     wave_nodes = max(min(room // per_node, ceil_div(shape.leaves, 2), _MOST_WAVE_NODES), 2)
     pool_slots = max(min(room - wave_nodes * (per_node - 3), 2 * shape.leaves), 2)
     working = _total([*passing, records, _histograms(shape, wave_nodes, copies, pool_slots)], block_rows)
-    loading = _total([packing, records], block_rows) + 2 * readers * reader_bytes
+    loading = _total([packing, records], block_rows) + readers * reader_bytes
     kept_bytes = max(usable - max(working, loading), 0)
     return Sizes(threads, block_rows, wave_nodes, copies, pool_slots, readers, kept_bytes, working)
 

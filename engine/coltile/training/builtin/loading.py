@@ -41,6 +41,12 @@ class _Share(NamedTuple):
     """Among those that come out of its span."""
 
 
+class Planned(NamedTuple):
+    rows: Rows
+    runner: Runner
+    schedule: Schedule
+
+
 class Loaded(NamedTuple):
     holds: Sequence[Any]
     """They keep the rows where they are."""
@@ -53,17 +59,17 @@ class Loaded(NamedTuple):
 class Load(Sink):
     name = "load"
     returns_rows = False
-    join: Callable[[], Any]
-    """It gives the `address` of the process, and its `state`, which has the shard."""
     inputs: Inputs
     objective: Objective
     wants_digest: bool
+    join: Callable[[], Any] | None = None
+    """It gives the `address` of the process, and its `state`, which has the shard."""
     number: int = TRAINING
     shares: Mapping[int, _Share] | None = None
     """By the start of the span."""
     query_starts: NDArray[np.int64] | None = None
 
-    def of_set(self, number: int, rows: Rows, model: Predictor | None) -> Loaded:
+    def planned(self, rows: Rows, model: Predictor | None) -> Planned:
         """`model` gives the margins to begin from."""
         query = query_of(rows.ds)
         if model is not None:
@@ -72,13 +78,16 @@ class Load(Sink):
             names = [f"{MARGIN} {output}" for output in range(scorer.outputs)]
             query = replace(query, plan=scoring.scored(query.plan, scorer, names))
         runner = query.runner()
-        schedule = self._schedule(runner, rows.queries is not None)
+        return Planned(rows, runner, self._schedule(runner, rows.queries is not None))
+
+    def run(self, number: int, planned: Planned, join: Callable[[], Any]) -> Loaded:
+        rows, runner, schedule = planned
         bounds = list(accumulate(count_each(runner, schedule), initial=0))
         check_same_rows([bounds[-1], rows.count])
         starts = None if rows.queries is None else np.append(0, np.cumsum(rows.queries.sizes))
         shares = _shares(schedule.spans, bounds, starts)
         by_start = {span.start: share for span, share in shares.items()}
-        sink = replace(self, number=number, shares=by_start, query_starts=starts)
+        sink = replace(self, join=join, number=number, shares=by_start, query_starts=starts)
         holds, results = runner.executor.keep(sink, schedule.partitions(list(shares)), _summary)
         return Loaded(holds, {worker for worker, _ in results}, sum(digest for _, digest in results) % 2**64)
 
@@ -102,6 +111,7 @@ class Load(Sink):
 
     def consume(self, partition: Partition) -> tuple[Any, int]:
         assert self.shares is not None
+        assert self.join is not None
         hold, share, digests = self.join(), self.shares[partition.span.start], list[int]()
 
         def batches() -> Iterator[Batch]:

@@ -31,7 +31,7 @@ from coltile.training.inputs import require_dataset
 from coltile.training.task import Task
 from tileplan import ceil_div
 
-_READER_SHARE = 5
+_READER_SHARE = 3
 """A task that reads the Dataset has at most one part in so many of the memory."""
 _MOST_ATTEMPTS = 4
 """In a row, with no round between them."""
@@ -76,7 +76,7 @@ class Place:
         memory, threads = given or spare, num_threads if num_threads > 0 else threads
         # A worker runs a task on each of its threads, whereas this process can run fewer.
         reader_bytes = max(min(resources.budget, memory // max(_READER_SHARE, 2 * readers)), 1)
-        reading_threads = max(min(memory // 2 // reader_bytes, threads, resources.threads), 1)
+        reading_threads = max(min(memory * 3 // 4 // reader_bytes, threads, resources.threads), 1)
         limits_readers = reader_bytes < resources.budget
         return cls(client, resources.device, memory, threads, reader_bytes, reading_threads, limits_readers)
 
@@ -224,12 +224,13 @@ class Run:
     def _loaded(self, checkpoint: Checkpoint | None) -> Iterator[Any]:
         """A team that has all rows, with the margins of the rounds so far."""
         model = Model(self.history.so_far()) if self.history.rounds else None
-        with self._team() as team:
-            load, sets = Load(team.join, self.task.inputs, self.setup.objective, checkpoint is not None), []
-            for number, rows in enumerate(self.task.sets):
-                sets.append(load.of_set(number, rows, model))
+        load, sets = Load(self.task.inputs, self.setup.objective, checkpoint is not None), []
+        plans = [load.planned(rows, model) for rows in self.task.sets]
+        with self._team(max(each.schedule.peak_bytes for each in plans)) as team:
+            for number, planned in enumerate(plans):
+                sets.append(load.run(number, planned, team.join))
                 team.link(sets[-1].workers)
-                if team.call(partial(_seal, number)) != rows.count:
+                if team.call(partial(_seal, number)) != planned.rows.count:
                     raise LostWorkerError("Dask has repeated a task that read rows, or has lost its worker")
             if checkpoint:
                 checkpoint.check_rows(" ".join(f"{each.digest:x}" for each in sets))
@@ -237,19 +238,20 @@ class Run:
             yield team
 
     @contextmanager
-    def _team(self) -> Iterator[Any]:
-        if (client := self.place.client) is None:
-            with closing(_Alone(_Site(self.setup, self._sizes(1), self.place.device))) as alone:
+    def _team(self, reader_bytes: int) -> Iterator[Any]:
+        def site_for(processes: int) -> Callable[[], _Site]:
+            return partial(_Site, self.setup, self._sizes(processes, reader_bytes), self.place.device)
+
+        if self.place.client is None:
+            with closing(_Alone(site_for(1)())) as alone:
                 yield alone
             return
         from coltile.cluster.team import team_of
 
-        with team_of(
-            client, lambda workers: partial(_Site, self.setup, self._sizes(workers), self.place.device)
-        ) as team:
+        with team_of(self.place.client, site_for) as team:
             yield team
 
-    def _sizes(self, processes: int) -> Sizes:
+    def _sizes(self, processes: int, reader_bytes: int) -> Sizes:
         setup, sets, place = self.setup, self.task.sets, self.place
         longest = max((int(each.queries.sizes.max()) for each in sets if each.queries is not None), default=0)
         check_limit("the rows of one query", longest, MAX_QUERY_ROWS)
@@ -265,4 +267,4 @@ class Run:
             measures=bool(self.watched and setup.metrics),
             peers=min(processes - 1, 2),
         )
-        return size_training(shape, place.memory, place.threads, place.device != "cpu", place.reader_bytes)
+        return size_training(shape, place.memory, place.threads, place.device != "cpu", reader_bytes)
