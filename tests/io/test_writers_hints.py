@@ -172,6 +172,20 @@ def test_a_category_of_numbers_or_times_is_categorical_as_from_arrow(tmp_path, d
     assert rows.schema.field("float").type.ordered and len(rows.to_arrow().to_pandas()["int"].cat.categories) == 999
 
 
+@pytest.mark.parametrize("writer", [*FRAME_WRITERS, by_pyarrow, by_coltile])
+def test_ordered_numbers_are_not_ranked_by_where_they_first_turn_up(tmp_path, writer):
+    writer(pd.DataFrame({"stars": pd.Categorical([3, 1, None, 2, 3], [1, 2, 3], ordered=True)}), tmp_path / "a")
+    rows = ct.read_parquet(tmp_path / "a", device="cpu")
+    assert rows.fit_bins()["stars"].categories.tolist() == [1, 2, 3]
+    assert rows.filter(col("stars") > 1).to_arrow()["stars"].to_pylist() == [3, 2, 3]
+
+
+def test_an_order_of_numbers_that_a_file_cannot_keep_is_left_out(tmp_path):
+    by_coltile(pd.DataFrame({"rank": pd.Categorical([1, 3, 2], [3, 2, 1], ordered=True)}), tmp_path / "a")
+    rows = ct.read_parquet(tmp_path / "a", device="cpu")
+    assert not rows.schema.field("rank").type.ordered and rows.to_arrow()["rank"].to_pylist() == [1, 3, 2]
+
+
 def test_a_category_of_numbers_still_serves_as_numbers(tmp_path, device):
     frame = pd.DataFrame({"k": np.arange(200, dtype=np.int32) % 20 * 3, "x": np.arange(200.0)})
     frame.to_parquet(tmp_path / "plain")

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from coltile.columns.arrow import column_from_arrow
@@ -19,7 +20,7 @@ from coltile.io.filesystem.ranges import Ranges, open_ranges
 from coltile.io.parquet.file import ChunkOffsets, ParquetFile
 from coltile.io.parquet.hints import range_array
 from coltile.io.parquet.opening import opened, read_errors
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import LABELS, is_ordered, kind_of
 
 if TYPE_CHECKING:
     from coltile.io.parquet.pages.buffers import PagedColumn
@@ -132,6 +133,7 @@ def decode(
     ranges, offsets, parquet, leaves, first_group = found
     few_labels = offsets.few_labels[[group - offsets.groups.start for group in groups]]
     text = [name for name in names if kind_of(request.types[name]) in LABELS]
+    ranked = [place for place, name in enumerate(names) if is_ordered(request.types[name]) and name not in text]
     coded = [leaves[name] for name in text if few_labels[:, offsets.numbers[name]].all()]
     numbers, origin = [group - first_group for group in groups], str(ranges.source.location)
     with (
@@ -139,8 +141,22 @@ def decode(
     ):
         # Dask supplies the threads; Arrow's own pool would ignore the worker's settings.
         reader = file.reader.iter_batches(batch_rows, numbers, [leaves[name] for name in names], use_threads=False)
-        named = map(lambda records: records.rename_columns(names), map(_check_indices, reader) if text else reader)
-        yield from map(lambda records: batch_from_arrow(records, request.types, request.backend, origin), named)
+
+        def to_batch(records: pa.RecordBatch) -> Batch:
+            records = (_check_indices(records) if text else records).rename_columns(names)
+            for place in ranked:
+                records = records.set_column(place, names[place], _with_rising_labels(records.column(place)))
+            return batch_from_arrow(records, request.types, request.backend, origin)
+
+        yield from map(to_batch, reader)
+
+
+def _with_rising_labels(array: pa.Array) -> pa.Array:
+    """A file keeps no order of numbers or times, and the one in which they turn up means nothing."""
+    if pa.types.is_null(array.type):
+        return array
+    labels = pc.unique(array).drop_null().sort()
+    return pa.DictionaryArray.from_arrays(pc.index_in(array, labels), labels)
 
 
 def _check_indices(records: pa.RecordBatch) -> pa.RecordBatch:

@@ -24,7 +24,7 @@ from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy, must_be
 from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
 from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.types.dtypes import with_wide_index
+from coltile.types.dtypes import LABELS, is_ordered, kind_of, with_wide_index
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")
 _STAGING = re.compile(r"_writing-[0-9a-f]{16}")
@@ -178,10 +178,10 @@ _MOST_STEP_ROWS = 1024
 
 
 def encode(batch: Batch) -> pa.Buffer:
-    """A file of one row group. Its types do not depend on the rows, so all files of a job agree."""
+    """A file of one row group. Its stored types do not depend on the rows, so all files of a job agree."""
     columns = batch.to_backend(backend_for("cpu")).columns(batch.entries)
     table = pa.Table.from_arrays([_array(column) for column in columns.values()], names=list(columns))
-    schema = pa.schema({name: with_wide_index(column.type) for name, column in columns.items()})
+    schema = pa.schema({name: _noted_type(column) for name, column in columns.items()})
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -195,6 +195,14 @@ def encode(batch: Batch) -> pa.Buffer:
         # Not the table's own schema, which has a dictionary wherever strings repeat.
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
     return sink.getvalue()
+
+
+def _noted_type(column: Column) -> pa.DataType:
+    """A reader ranks ordered numbers or times by value, so another order is better left out than misread."""
+    type = with_wide_index(column.type)
+    if is_ordered(type) and kind_of(type) not in LABELS and column.labels and column.labels != column.labels.sort():
+        return pa.dictionary(type.index_type, type.value_type)
+    return type
 
 
 def _step_rows(table: pa.Table) -> int:
