@@ -77,7 +77,9 @@ def upkeep(ds, folder):
     with pytest.warns(ct.ColtileWarning, match="were not made for") as told:
         ds.with_columns(n=col("n") + 1).save(folder, mode="append", new_categories="extend")
     rows = ct.concat([first.select("row"), ds.select("row")]).with_columns(twice=col("row") * 2)
-    rows.save(folder, mode="update", match="row", drop="x")
+    with pytest.raises(ValueError, match="values of 'row' repeat"):
+        rows.save(folder, mode="update", match="row")
+    rows.save(folder, mode="update", match="row", by_position=True, drop="x")
     store = ct.compact_store(folder, device="cpu")
     return store.to_arrow(), store.bins, [str(warning.message) for warning in told]
 
