@@ -183,13 +183,28 @@ class Score(SourceFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evaluate(SourceFlags):
+    model: ModelFile
+    sources: Rows
+    label: Annotated[str, flag("--label", "NAME", "The column of true values.")]
+    metrics: Annotated[Names, flag("--metric", "NAME", "By LightGBM's name. Repeatable.")] = None
+    by: Annotated[Name, flag("--by", "NAME", "Give a line for each value of this column.")] = None
+    weight: Annotated[Name, flag("--weight", "NAME", "The column of row weights.")] = None
+    group: Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")] = None
+    binned: Annotated[
+        bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
+    ] = None
+    as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class OnStore(SiteFlags):
     store: Store
 
 
 @dataclass(frozen=True, kw_only=True)
 class Info(SiteFlags):
-    store: Store
+    store: Annotated[str, typer.Argument(metavar="PATH", help="A store's folder or URL, or a model's file.")]
     as_json: Annotated[bool, flag("--json", None, "Print JSON, with the count of every code.")] = False
 
 
@@ -229,7 +244,8 @@ _add("build", Build, "Fit bins to Parquet or CSV files, and save the binned rows
 _add("plan", Build, "Show what build would do with the same arguments. Runs no job and writes nothing.", "build")
 _add("train", Train, "Train on a store and save the model. Prints its metric and leading features.")
 _add("score", Score, "Write a model's scores for files or a store, as a folder of Parquet files.")
-_add("info", Info, "Show a store's rows and sizes, and the bins and histogram of each column.")
+_add("evaluate", Evaluate, "Print a model's metrics on files or a store, for all rows or by segment.", "score")
+_add("info", Info, "Show a store's sizes and the bins and histogram of each column, or a model's features.")
 _add("verify", OnStore, "Read every column of a store under its checksums.")
 _add("compact", OnStore, "Merge a store's small parts, and clear the columns that updates have left dead.")
 _add("drift", Drift, f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted.")

@@ -1,7 +1,8 @@
-"""`coltile info`: a store's sizes, and the bins and histogram of each column."""
+"""`coltile info`: a store's sizes, and the bins and histogram of each column, or what a model is."""
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +19,10 @@ from coltile.dataset import opened_store
 from coltile.io.filesystem.files import Location
 from coltile.io.store.manifest import read_manifest
 from coltile.jobs.stores.copies import visible
-from coltile.types.display import sparkline
+from coltile.models.file import is_model_file
+from coltile.models.model import load_model, trained_of
+from coltile.models.objectives import objective_name
+from coltile.types.display import aligned, cell_text, sparkline
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from coltile.types.text import escaped, plural, printable
 from tileplan import ceil_div
@@ -29,6 +33,9 @@ _UNLIMITED_WIDTH = 1000
 
 def info(flags: Info, site: Site) -> None:
     location = Location.of(flags.store)
+    if location.local and (path := Path(location.path)).is_file() and is_model_file(path):
+        _of_model(path, flags.as_json)
+        return
     generation, manifest = read_manifest(location)
     ds = opened_store(location, generation, manifest, site.settings)
     with site.connected():
@@ -55,6 +62,33 @@ def info(flags: Info, site: Site) -> None:
         typer.echo(json.dumps(report))
     else:
         _print(report, histograms)
+
+
+def _of_model(path: Path, as_json: bool) -> None:
+    model = load_model(path)
+    trained, features = trained_of(model), []
+    for name, share in zip(*model.importance().to_pydict().values(), strict=True):
+        bins = model.bins[name]
+        kind = "categorical" if bins.categorical else "numeric"
+        features.append(
+            {"name": name, "type": str(bins.type), "kind": kind, "bins": bins.num_codes - 1, "importance": share}
+        )
+    facts = {
+        "path": str(path),
+        "trainer": trained.trainer,
+        "objective": objective_name(trained),
+        "classes": None if model.classes is None else model.classes.tolist(),
+        "offsets": list(trained.offsets),
+        "best_iteration": model.best_iteration,
+        "best_score": model.best_score,
+    }
+    if as_json:
+        typer.echo(json.dumps(facts | {"features": features}, default=str))
+        return
+    known = [[name, printable(cell_text(value), 200)] for name, value in facts.items() if value not in (None, [])]
+    shown = [each | {"importance": f"{each['importance']:.1%}"} for each in features]
+    table = [["feature", *list(shown[0])[1:]], *([escaped(value) for value in each.values()] for each in shown)]
+    typer.echo("\n".join([*aligned(known), "", *aligned(table)]))
 
 
 def _value_bytes(type: pa.DataType, rows: int) -> int:

@@ -1,10 +1,11 @@
-"""`coltile score`: write a model's scores for some files or a store, as Parquet."""
+"""`coltile score` and `coltile evaluate`: a model's scores for some files or a store, or its metrics there."""
 
+import json
 from collections.abc import Sequence
 
 import typer
 
-from coltile.cli.commands import Score
+from coltile.cli.commands import Evaluate, Score
 from coltile.cli.sites import Site
 from coltile.cli.sources import flag_names, implied_types, store_or_files
 from coltile.dataset import Dataset, query_of
@@ -12,11 +13,12 @@ from coltile.errors import ArgumentError
 from coltile.expr import col
 from coltile.io.filesystem.files import Location
 from coltile.io.parquet.writing import ParquetFolder
-from coltile.models.model import load_model
+from coltile.models.model import load_model, trained_of
 from coltile.models.tables import check_scorable
 from coltile.table.export import is_worded
 from coltile.training.scoring import marked
 from coltile.types.bins import Bins
+from coltile.types.display import aligned, cell_text
 from coltile.types.dtypes import kind_of
 from coltile.types.schema import Schema
 from coltile.types.text import escaped, plural, printable
@@ -41,6 +43,26 @@ def score(flags: Score, site: Site) -> None:
         scored.select(*kept, *scores).write_parquet(flags.dest, mode=mode)
         count = ds.count()
     typer.echo(f"{escaped(flags.dest)}: {plural(count, 'row')} of {printable(', '.join([*kept, *scores]), 200)}")
+
+
+def evaluate(flags: Evaluate, site: Site) -> None:
+    model = load_model(flags.model)
+    classes = trained_of(model).classes
+    types = implied_types(Schema({}).binned({**model.bins, **({} if classes is None else {flags.label: classes})}))
+    with site.connected(), store_or_files(flags, Location.of(flags.model), types, site) as rows:
+        table = model.evaluate(
+            _settled(rows, model.bins, flags.binned),
+            label=flags.label,
+            metrics=flag_names(flags.metrics, ()) or None,
+            weight=flags.weight,
+            group=flags.group,
+            by=flags.by,
+        )
+    if flags.as_json:
+        typer.echo(json.dumps(table.to_pylist(), default=str))
+    else:
+        lines = [table.column_names, *(record.values() for record in table.to_pylist())]
+        typer.echo("\n".join(aligned([[printable(cell_text(value)) for value in line] for line in lines])))
 
 
 def _settled(ds: Dataset, features: Bins, binned: bool | None) -> Dataset:

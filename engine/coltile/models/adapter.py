@@ -54,6 +54,10 @@ class Adapter(ABC):
     def _contributions(self, batch: Batch, threads: int) -> Any:
         """SHAP values: rows by outputs, if several, by features and the bias. 0 threads means all."""
 
+    def own_importances(self) -> Any:
+        """For each feature, what stands in for the gain in a library whose models do not keep that."""
+        raise NotImplementedError
+
     def scores(self, *batches: Batch, margin: bool) -> NDArray[Any]:
         """With no batch, this and `contributions` give just the shape."""
         with reading_trees(self.trained.trainer, "score"):

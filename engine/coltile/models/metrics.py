@@ -20,6 +20,8 @@ _LEAST_CHANCE = 1e-15
 _LEAST_MEAN = 1e-10
 _MOST_RANKS = 1 << 15
 """Up to so many distinct scores, AUC is exact. Beyond, the nearest scores count as tied."""
+RANKS_BYTES = 3 * 8 * _MOST_RANKS
+"""The most that the summary of an `Area` takes."""
 
 
 class Scored(NamedTuple):

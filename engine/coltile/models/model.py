@@ -4,24 +4,26 @@ A server imports this file, so Dask and the trainers are imported only where the
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.binning.applying import Binner
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
-from coltile.errors import warn
+from coltile.errors import ArgumentError, warn
 from coltile.models.adapter import Adapter
 from coltile.models.file import Trained, read_model, write_model
 from coltile.models.forest.forest import Forest
-from coltile.models.formats import read_forest, reading_trees
+from coltile.models.formats import read_forest, read_gains, reading_trees
 from coltile.models.names import trainer_names
+from coltile.models.plots import History, plot_importance, plot_learning_curve
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
 from coltile.models.tables import BIN_FIRST, check_scorable, schema_of, store_codes, table_codes
@@ -36,9 +38,9 @@ _PROBE_ROWS = 32
 class Model(Predictor):
     """Trees that were trained on codes, by any trainer, and the bins that give those codes."""
 
-    def __init__(self, trained: Trained, is_compared: bool = False) -> None:
+    def __init__(self, trained: Trained, is_compared: bool = False, history: History | None = None) -> None:
         """`is_compared` if `trained` says already whether the forest scores as its trainer does."""
-        self._trained = trained
+        self._trained, self._history = trained, history or {}
         self._is_compared = is_compared or trained.trainer == "coltile"
         self._scorers: dict[bool, Scorer] = {}
 
@@ -106,6 +108,76 @@ class Model(Predictor):
         if contribs:
             return scoring.contributions(data, self.bins, offsets, self._adapter.contributions)
         return scoring.predictions(data, self._scorer(margin))
+
+    def evaluate(
+        self,
+        ds: Any,
+        *,
+        label: str,
+        metrics: Any = None,
+        weight: str | None = None,
+        group: str | None = None,
+        by: str | None = None,
+    ) -> pa.Table:
+        """Metrics of the rows of a Dataset that have a label, from a job: for all, or for each value of `by`.
+
+        `metrics` has LightGBM's names, or functions from margins and labels to a loss for each row. The table has
+        `rows` and a column for each metric, which is null where the rows do not define it.
+        """
+        return self._evaluation(ds, label, metrics, weight, group).table(by)
+
+    def importance(
+        self,
+        ds: Any = None,
+        *,
+        label: str | None = None,
+        metric: Any = None,
+        weight: str | None = None,
+        group: str | None = None,
+    ) -> pa.Table:
+        """A table of `feature` and `importance`, greatest first: each feature's share of the gain.
+
+        With a Dataset and its label, it is how much worse `metric` gets when the feature is shuffled.
+        """
+        return self._importance(ds, label, metric, weight, group)[1]
+
+    def plot_importance(
+        self,
+        ds: Any = None,
+        *,
+        label: str | None = None,
+        metric: Any = None,
+        weight: str | None = None,
+        group: str | None = None,
+    ) -> Any:
+        """A Matplotlib figure of the leading features in `importance`."""
+        quantity, table = self._importance(ds, label, metric, weight, group)
+        return plot_importance(table, quantity)
+
+    def plot_learning_curve(self) -> Any:
+        """A Matplotlib figure of the metrics of `evals` after each round. A loaded model has none."""
+        return plot_learning_curve(self._history)
+
+    def _importance(
+        self, ds: Any, label: str | None, metric: Any, weight: str | None, group: str | None
+    ) -> tuple[str, pa.Table]:
+        """With words for what it measures."""
+        if ds is not None and label is not None:
+            name, losses = self._evaluation(ds, label, metric, weight, group).losses()
+            return f"loss in {name} when shuffled", _ranked({each: losses.get(each, 0.0) for each in self.bins})
+        if any(each is not None for each in (ds, label, metric, weight, group)):
+            raise ArgumentError("importance by shuffling needs a Dataset and its label: pass both, or nothing")
+        quantity = "share of the gain"
+        if (sizes := read_gains(self._trained)) is None:
+            with reading_trees(self._trained.trainer):
+                quantity, sizes = "share of the change in predictions", np.array(self._adapter.own_importances())
+        return quantity, _ranked(dict(zip(self.bins, sizes / (sizes.sum() or 1), strict=True)))
+
+    def _evaluation(self, ds: Any, label: str, metrics: Any, weight: str | None, group: str | None) -> Any:
+        from coltile.training import evaluation
+
+        measured = evaluation.Measured(self._checked(), self._scorer(True), self._scorer(False))
+        return evaluation.Evaluation(measured, ds, label, metrics, weight, group)
 
     def _predict_records(
         self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool
@@ -187,7 +259,7 @@ class Model(Predictor):
         return opened(path, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._checked(), True)
+        return Model, (self._checked(), True, self._history)
 
     def __repr__(self) -> str:
         return f"<{self._trained.trainer} Model of {plural(len(self.bins), 'feature')}>"
@@ -208,6 +280,15 @@ def opened(path: str | os.PathLike[str], trainer: str | None) -> Model:
 def trained_by(trainer: str, model: object) -> Trained | None:
     """The contents of a Model of this trainer. None for anything else."""
     return model._trained if isinstance(model, Model) and model._trained.trainer == trainer else None
+
+
+def trained_of(model: Model) -> Trained:
+    return model._trained
+
+
+def _ranked(importances: Mapping[str, float]) -> pa.Table:
+    names = sorted(importances, key=lambda name: -importances[name])
+    return pa.table({"feature": names, "importance": [float(importances[name]) for name in names]})
 
 
 def _adapter_of(trained: Trained) -> Adapter:

@@ -72,7 +72,7 @@ class Trainer(ABC):
             outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(outcome.history)
-        return Model(outcome.trained)
+        return Model(outcome.trained, history=outcome.history)
 
 
 def training_workers(

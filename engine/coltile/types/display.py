@@ -35,6 +35,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def cell_text(value: object) -> str:
+    """A value of a table, as it is shown."""
+    return "null" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
 class Displayed:
     """Gives a class both forms from one summary, which must start no job."""
 

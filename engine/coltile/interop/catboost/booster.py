@@ -41,6 +41,9 @@ class Booster(Adapter):
     def _on_codes(self) -> Any:
         return booster_of(self.trained.text)
 
+    def own_importances(self) -> Any:
+        return self._on_codes.get_feature_importance(type="PredictionValuesChange")
+
     def _scores(self, batch: Batch, margin: bool) -> Any:
         margins = self._on_codes.predict(self._pool(batch), thread_count=1) + self._host_offsets(batch)
         if margin:

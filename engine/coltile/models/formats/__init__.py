@@ -7,6 +7,9 @@ check all that those rely on, also in a model that only its trainer can score.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+from numpy.typing import NDArray
+
 from coltile.errors import ColtileError, DataError
 from coltile.models.file import Trained
 from coltile.models.forest.building import Inexpressible
@@ -14,6 +17,13 @@ from coltile.models.forest.forest import Forest
 from coltile.models.formats import catboost, lightgbm, xgboost
 
 _READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
+_GAINS = {"lightgbm": lightgbm.gains, "xgboost": xgboost.gains}
+
+
+def read_gains(trained: Trained) -> NDArray[np.float64] | None:
+    """For each feature, by how much its splits have lowered the loss. None for CatBoost, which does not keep it."""
+    with reading_trees(trained.trainer):
+        return _GAINS[trained.format](trained.text, len(trained.bins)) if trained.format in _GAINS else None
 
 
 def read_forest(trained: Trained) -> Forest | None:

@@ -75,6 +75,15 @@ def trees_of(learner: dict[str, Any]) -> dict[str, Any]:
     return model
 
 
+def gains(text: str, features: int) -> NDArray[np.float64]:
+    """For each feature, by how much its splits have lowered the loss."""
+    sums = np.zeros(features)
+    for tree in trees_of(json.loads(text)["learner"])["trees"]:
+        splits = np.array(tree["left_children"]) != LEAF
+        np.add.at(sums, np.array(tree["split_indices"])[splits], np.array(tree["loss_changes"])[splits])
+    return sums
+
+
 def tree_weights(booster: dict[str, Any]) -> list[float]:
     """Those of a DART's `gradient_booster`, which later releases keep in its model. Empty for any other."""
     weights: list[float] = booster.get("weight_drop") or booster.get("model", {}).get("weight_drop", [])
