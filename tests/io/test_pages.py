@@ -102,6 +102,15 @@ def test_a_small_table_goes_through_pyarrow_with_the_same_results(writer, tmp_pa
     assert_read_as_by_pyarrow(random, path, "cpu")
 
 
+def test_long_strings_that_a_footer_may_hide_are_read_from_pages_however_few(tmp_path, monkeypatch):
+    fastparquet, pd = pytest.importorskip("fastparquet"), pytest.importorskip("pandas")
+    labels = pd.Index([f"{number:05}" * 1_000 for number in range(500)], dtype=object)
+    frame = pd.DataFrame({"text": pd.Categorical.from_codes(np.arange(2_000) % 500, labels)})
+    fastparquet.write(str(tmp_path / "a"), frame, write_index=False)
+    monkeypatch.setenv("COLTILE_KERNELS", "auto")
+    assert paths(ct.read_parquet(tmp_path, device="cpu")) == ("text", "")
+
+
 def test_a_first_look_at_a_small_or_a_large_table_needs_no_numba(tmp_path):
     pq.write_table(pa.table({"x": [1.5, None], "s": ["a", "b"]}), tmp_path / "small")
     pq.write_table(pa.table({"x": np.zeros(17_000_000, "i1")}), tmp_path / "large")

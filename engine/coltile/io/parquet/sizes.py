@@ -33,6 +33,8 @@ class ColumnSize(NamedTuple):
     forms: frozenset[Form] = frozenset()
     is_spelled_out: bool = False
     """Whether some chunk of text has no dictionary."""
+    may_hide_text: bool = False
+    """Whether pyarrow may spell out long strings of a large dictionary, whose rows the footer does not measure."""
 
     def joined(self, other: "ColumnSize") -> "ColumnSize":
         """Of the files of both."""
@@ -43,6 +45,7 @@ class ColumnSize(NamedTuple):
             self.spelled.joined(other.spelled),
             self.forms | other.forms,
             self.is_spelled_out or other.is_spelled_out,
+            self.may_hide_text or other.may_hide_text,
         )
 
 
@@ -82,13 +85,15 @@ def _text_size(chunk: Chunk, spelled: int, step_rows: int | None, forms: frozens
     page = min(size, max(PAGE_BYTES, step_rows * spelled // rows, dictionary)) if step_rows else size
     # One page as it is stored, two decompressed, and a copy of the dictionary. Small pages are held thrice.
     held_bytes = max(packing * page + min(2 * page, size) + dictionary, 3 * min(size, 2 * PAGE_BYTES))
+    has_dictionary = bool(chunk.encodings & _DICTIONARY_ENCODINGS)
     return ColumnSize(
         int(held_bytes) + _buffer_bytes(chunk),
         size,
         TextSize.of(size, rows),
         TextSize.of(spelled, rows),
         forms,
-        not chunk.encodings & _DICTIONARY_ENCODINGS,
+        is_spelled_out=not has_dictionary,
+        may_hide_text=has_dictionary and not chunk.text_bytes and size > 2 * PAGE_BYTES,
     )
 
 

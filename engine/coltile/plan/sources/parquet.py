@@ -73,6 +73,9 @@ class ParquetSource(Origin):
     def of(cls, metadata: TableMetadata) -> Self:
         starts = tuple(accumulate((sum(file.group_rows) for file in metadata.files), initial=0))
         check_limit("rows", starts[-1], MAX_ROWS)
+        has_few_values = starts[-1] * len(metadata.types) < _SMALL_TABLE_VALUES
+        # Only the page reader keeps such text within the budget.
+        may_hide_text = any(size.may_hide_text for size in metadata.sizes.values())
         return cls(
             names=tuple(metadata.types),
             chunks=metadata.files,
@@ -81,7 +84,7 @@ class ParquetSource(Origin):
             sizes=metadata.sizes,
             footer_bytes=metadata.footer_bytes,
             problems=metadata.problems,
-            is_small=_avoids_kernels(starts[-1] * len(metadata.types) < _SMALL_TABLE_VALUES),
+            is_small=_avoids_kernels(has_few_values and not may_hide_text),
         )
 
     def fingerprint(self) -> object:
