@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from coltile.table.column_store import ColumnStore
     from coltile.training.builtin import train
+    from coltile.training.validation import CrossValidation, cv
     from coltile.types.bins import Bins
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "ColtileWarning",
     "Column",
     "ColumnStore",
+    "CrossValidation",
     "Dataset",
     "Expr",
     "Histogram",
@@ -43,6 +45,7 @@ __all__ = [
     "col",
     "compact_store",
     "concat",
+    "cv",
     "from_arrow",
     "from_dask",
     "import_arrow",
@@ -60,6 +63,7 @@ _HOMES = {
     "Bins": "types.bins",
     "Column": "columns.column",
     "ColumnStore": "table.column_store",
+    "CrossValidation": "training.validation",
     "Dataset": "dataset",
     "Expr": "expr",
     "Histogram": "binning.histograms.histogram",
@@ -68,6 +72,7 @@ _HOMES = {
     "col": "expr",
     "compact_store": "readers",
     "concat": "dataset",
+    "cv": "training.validation",
     "from_arrow": "readers",
     "from_dask": "readers",
     "import_arrow": "readers",

@@ -114,7 +114,7 @@ class Train(SiteFlags):
     group: Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")] = None
     offset: Annotated[Name, flag("--offset", "NAME", "A column to add to the margin.")] = None
     skip_unlabelled: Annotated[bool, flag("--skip-unlabelled", None, "Leave out rows without a label.")] = False
-    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the file at MODEL.")] = False
+    overwrite: Annotated[bool, flag("--overwrite", None, "Replace the model and the predictions.")] = False
     trainer: Annotated[Trainer, flag("--trainer", None, "By default the built-in one.", _MODEL)] = "coltile"
     task: Annotated[Task, flag("--task", None, "By default what the label looks like.", _MODEL)] = None
     params: Annotated[Names, flag("--param", "NAME=VALUE", "For the trainer. Repeatable.", _MODEL)] = None
@@ -124,6 +124,9 @@ class Train(SiteFlags):
     fold_key: Annotated[Name, flag("--fold-key", "NAME", "Keep its equal values in a fold.", _VALIDATION)] = None
     fold_time: Annotated[Name, flag("--fold-time", "NAME", "Test on later rows by this.", _VALIDATION)] = None
     valid: Annotated[Name, flag("--valid", "STORE", "Validate on this store, not on folds.", _VALIDATION)] = None
+    predictions: Annotated[
+        Name, flag("--predictions", "DEST", "Write each row's out-of-fold score, as Parquet.", _VALIDATION)
+    ] = None
     patience: Annotated[
         int | None, flag("--early-stop", "N", "Stop after N rounds without a gain.", _VALIDATION)
     ] = None
@@ -146,6 +149,8 @@ class Train(SiteFlags):
         ways = {"--fold-key": self.fold_key is not None, "--fold-time": self.fold_time is not None}
         at_most_one({"--valid": self.valid is not None, "--folds 0": self.folds == 0, **ways})
         at_most_one({"--folds 0": self.folds == 0, "--early-stop": self.patience is not None})
+        unfolded = {"--valid": self.valid is not None, "--folds 0": self.folds == 0}
+        at_most_one({**unfolded, "--predictions": self.predictions is not None})
         for name, count in {"--rounds": self.rounds, "--early-stop": self.patience}.items():
             if count is not None and count < 1:
                 raise typer.BadParameter(f"{name} must be at least 1, not {count}")

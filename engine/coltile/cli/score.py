@@ -33,7 +33,7 @@ def score(flags: Score, site: Site) -> None:
     with site.connected(), store_or_files(flags, dest, types, site) as rows:
         ds = _settled(rows, model.bins, flags.binned)
         schema = query_of(ds).schema
-        kept = _kept(flags.keep, schema, model.bins)
+        kept = kept_columns(flags.keep, schema, model.bins)
         scored = ds.with_predictions(model, flags.name, margin=flags.margin)
         scores = query_of(scored).plan.steps[-1].writes
         if taken := [name for name in scores if name in kept]:
@@ -78,7 +78,7 @@ def _settled(ds: Dataset, features: Bins, binned: bool | None) -> Dataset:
     return ds.with_columns(**widened) if widened else ds
 
 
-def _kept(given: Sequence[str] | None, schema: Schema, features: Bins) -> list[str]:
+def kept_columns(given: Sequence[str] | None, schema: Schema, features: Bins) -> list[str]:
     """By default, all columns that are no feature and can be written."""
     if not given:
         others = (name for name in schema.types if name not in features and name not in schema.bins)

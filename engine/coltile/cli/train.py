@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -10,12 +10,15 @@ import numpy as np
 import typer
 
 from coltile.cli.commands import Train
+from coltile.cli.score import kept_columns
 from coltile.cli.sites import Site
 from coltile.cli.sources import flag_names
 from coltile.cli.trainers import TRAINERS
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.expr import col
+from coltile.io.filesystem.files import Location
+from coltile.io.parquet.writing import ParquetFolder
 from coltile.models.file import is_model_file, local_path
 from coltile.models.formats.lightgbm import gains
 from coltile.models.model import Model, trained_by
@@ -24,18 +27,19 @@ from coltile.training.features import Columns, chosen_inputs
 from coltile.training.inputs import Inputs
 from coltile.training.survey import survey
 from coltile.training.task import TRAINING_SET
+from coltile.training.validation import CrossValidation, Fit, deciding_metric, fold_pairs
+from coltile.types.bins import Bins
 from coltile.types.display import aligned
 from coltile.types.dtypes import LABELS, kind_of
-from coltile.types.text import escaped, plural
+from coltile.types.text import escaped, plural, printable
 
 _LEADING_FEATURES = 10
 _EXPLAINED_ROWS = 1000
 
 
 class _Fit(NamedTuple):
-    model: Model
+    found: Fit
     rounds: int
-    metric: str | None
 
 
 def train(flags: Train, site: Site) -> None:
@@ -43,11 +47,11 @@ def train(flags: Train, site: Site) -> None:
     # Without the trainer's package there is no use in reading anything.
     import_module(TRAINERS[flags.trainer].module)
     with site.connected():
-        ds = _labelled(flags.store, flags, site)
+        all_rows, ds = _opened(flags.store, flags, site)
         features = flag_names(flags.features, ds.schema.names) or None
         columns = Columns(flags.label, features, flags.weight, flags.group, flags.offset)
         inputs, params = chosen_inputs(ds, columns, flags.given)
-        valid = None if flags.valid is None else _labelled(flags.valid, flags, site)
+        valid = None if flags.valid is None else _opened(flags.valid, flags, site)[1]
         ds = ds.bin(inputs.bins)
         training = _Training(flags, params, inputs, ds)
         rows = ds.count()
@@ -56,11 +60,13 @@ def train(flags: Train, site: Site) -> None:
         if valid is not None:
             fit = training.fit(ds, flags.rounds, valid)
             typer.echo(f"{escaped(flags.valid or '')}: {_result(fit)}")
+        elif flags.fold_count:
+            fit = training.fit(ds, _cross_validate(training, all_rows, inputs, flags))
         else:
-            fit = training.fit(ds, _cross_validate(training, ds, flags) if flags.fold_count else flags.rounds)
-        fit.model.save(flags.model)
-        typer.echo(f"{escaped(flags.model)}: {plural(fit.rounds, 'round')}{_classes(fit.model)}")
-        typer.echo(_leading_features(fit.model, ds.slice(None, None, max(rows // _EXPLAINED_ROWS, 1))))
+            fit = training.fit(ds, flags.rounds)
+        (model := fit.found.model).save(flags.model)
+        typer.echo(f"{escaped(flags.model)}: {plural(fit.rounds, 'round')}{_classes(model)}")
+        typer.echo(_leading_features(model, ds.slice(None, None, max(rows // _EXPLAINED_ROWS, 1))))
 
 
 def _check_destination(flags: Train) -> None:
@@ -74,9 +80,17 @@ def _check_destination(flags: Train) -> None:
         raise DestinationExistsError(f"{path} exists: add --overwrite, or choose another path")
     if not os.access(path.parent, os.W_OK):
         raise StorageError(f"cannot write the model to {path}: its folder is missing or read-only")
+    if flags.predictions is not None:
+        # Making it checks the destination.
+        ParquetFolder(Location.of(flags.predictions), _mode(flags))
 
 
-def _labelled(path: str, flags: Train, site: Site) -> Dataset:
+def _mode(flags: Train) -> str:
+    return "overwrite" if flags.overwrite else "create"
+
+
+def _opened(path: str, flags: Train, site: Site) -> tuple[Dataset, Dataset]:
+    """All rows of a store, and those that have a label."""
     ds, name = open_store(path, **site.options), flags.label
     if name in query_of(ds).schema.bins:
         try:
@@ -87,12 +101,12 @@ def _labelled(path: str, flags: Train, site: Site) -> Dataset:
             ) from None
     missing = col(name).is_null()
     if not (count := ds.filter(missing).count()):
-        return ds
+        return ds, ds
     if not flags.skip_unlabelled:
         raise ArgumentError(
             f"the label {name!r} is missing in {plural(count, 'row')} of {path}: add --skip-unlabelled"
         )
-    return ds.filter(~missing)
+    return ds, ds.filter(~missing)
 
 
 class _Training:
@@ -128,20 +142,13 @@ class _Training:
         )
         if model.best_iteration is not None:
             rounds = model.best_iteration + 1 - self._trainer.first_round
-        return _Fit(model, rounds, _metric_of(model.best_score, history.get("held", {})))
+        return _Fit(deciding_metric(model, history.get("held", {})), rounds)
 
     def keep_choices(self, model: Model) -> None:
         """Make later fits of fewer rounds begin as this model did."""
         trained = trained_by(self._flags.trainer, model)
         if trained is not None and "eta" not in self._params:
             self._params = self._trainer.chosen(trained.text) | self._params
-
-
-def _metric_of(score: float | None, history: Mapping[str, Sequence[float]]) -> str | None:
-    """The one that took this value. Each trainer has its own rule for which of several decides."""
-    if score is None:
-        return None
-    return min(history, key=lambda name: min(abs(value - score) for value in history[name]), default=None)
 
 
 def _task_of(ds: Dataset, inputs: Inputs) -> str:
@@ -155,33 +162,36 @@ def _task_of(ds: Dataset, inputs: Inputs) -> str:
     return "binary" if values is not None and values <= {0, 1} else "regression"
 
 
-def _cross_validate(training: _Training, ds: Dataset, flags: Train) -> int:
-    """Prints the metric, and returns the rounds to give a model of all rows."""
-    key = flags.fold_key or flags.group
-    if flags.fold_time is not None:
-        folds = ds.time_folds(flags.fold_count, by=flags.fold_time)
-    else:
-        # A binary objective may take chances for its label.
-        chances = training.objective.soft and kind_of(query_of(ds).schema.types[flags.label]) == "float"
-        stratify = flags.label if training.objective.classifies and not chances else None
-        folds = ds.kfold(flags.fold_count, seed=flags.seed, key=key, stratify=stratify, balanced=key is not None)
-    scores, rounds = [], []
-    for number, (rows, held_out) in enumerate(folds, 1):
-        fit = training.fit(rows, flags.rounds, held_out)
+def _cross_validate(training: _Training, ds: Dataset, inputs: Inputs, flags: Train) -> int:
+    """Prints the metric and writes any predictions. Returns the rounds to give a model of all rows."""
+    pairs = fold_pairs(
+        ds, inputs, training.objective, flags.fold_count, flags.fold_key, flags.fold_time, seed=flags.seed
+    )
+    fits = []
+    for number, (rows, held_out) in enumerate(pairs, 1):
+        fits.append(fit := training.fit(rows.bin(inputs.bins), flags.rounds, held_out.bin(inputs.bins)))
         typer.echo(f"fold {number}: {_result(fit)}")
-        scores += [] if fit.model.best_score is None else [fit.model.best_score]
-        rounds.append(fit.rounds)
+    found = CrossValidation(ds, [test for _, test in pairs], [fit.found for fit in fits])
     if flags.patience is not None:
-        training.keep_choices(fit.model)
-    if len(scores) > 1:
+        training.keep_choices(found.models[-1])
+    if len(fits) > 1 and (metric := fit.found.metric) is not None:
+        mean, deviation = np.mean(found.scores), np.std(found.scores, ddof=1)
+        typer.echo(f"mean: {escaped(metric)} {mean:.5g}, deviation {deviation:.2g}")
+    if flags.predictions is not None:
+        scores = query_of(found.predictions).plan.steps[-1].writes
+        names = [
+            *(name for name in kept_columns(None, query_of(ds).schema, Bins({})) if name not in scores),
+            *scores,
+        ]
+        found.predictions.select(*names).write_parquet(flags.predictions, mode=_mode(flags))
         typer.echo(
-            f"mean: {escaped(fit.metric or '')} {np.mean(scores):.5g}, deviation {np.std(scores, ddof=1):.2g}"
+            f"{escaped(flags.predictions)}: {plural(ds.count(), 'row')} of {printable(', '.join(names), 200)}"
         )
-    return round(statistics.mean(rounds))
+    return round(statistics.mean(fit.rounds for fit in fits))
 
 
 def _result(fit: _Fit) -> str:
-    score = "no metric" if fit.model.best_score is None else f"{fit.metric} {fit.model.best_score:.5g}"
+    score = "no metric" if fit.found.metric is None else f"{fit.found.metric} {fit.found.score:.5g}"
     return f"{escaped(score)} after {plural(fit.rounds, 'round')}"
 
 

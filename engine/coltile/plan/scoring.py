@@ -19,8 +19,11 @@ def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool) -> P
             f"with_predictions() takes a Model, not {type(model).__name__}: see load_model() and from_booster()"
         )
     scorer, (name,) = model._scorer_for(plan.schema, bool(margin)), as_names([name])
-    names = [name] if scorer.outputs == 1 else [f"{name}_{each}" for each in model._output_names(scorer.outputs)]
-    return scored(plan, scorer, names)
+    return scored(plan, scorer, prediction_names(model, scorer, name))
+
+
+def prediction_names(model: Predictor, scorer: Scorer, name: str) -> list[str]:
+    return [name] if scorer.outputs == 1 else [f"{name}_{each}" for each in model._output_names(scorer.outputs)]
 
 
 def scored(plan: Plan, scorer: Scorer, names: Sequence[str]) -> Plan:

@@ -129,6 +129,10 @@ def objective_of(params: Mapping[str, Any]) -> classes.Objective:
     return _kind_of(Parameters.of(params))
 
 
+def check_metrics(params: Mapping[str, Any], has_group: bool) -> None:
+    _metrics(Parameters.of(params), has_group)
+
+
 def _kind_of(params: Parameters) -> classes.Objective:
     """What the objective needs of the label."""
     objective = objective_class(params.objective)(params)
