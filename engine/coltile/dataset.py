@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 from dask.delayed import Delayed
@@ -15,7 +15,7 @@ from coltile.columns.arrow import concat_tables, in_schema
 from coltile.columns.concat import concat as concat_batches
 from coltile.columns.hashing import salt
 from coltile.columns.streams import rebatch, spelled_slices
-from coltile.errors import ArgumentError
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Expr, Term
 from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_parquet_name, warn_of_store_name
 from coltile.io.parquet.writing import ParquetFolder
@@ -46,8 +46,8 @@ from coltile.plan.values import for_export, unbinned
 from coltile.table.column_store import ColumnStore, histogram_inputs
 from coltile.table.export import Export
 from coltile.types.bins import Bins
-from coltile.types.display import Displayed, Summary
-from coltile.types.schema import as_names
+from coltile.types.display import Displayed, Summary, for_display
+from coltile.types.schema import as_names, joined_names
 from coltile.types.text import printable
 
 
@@ -73,6 +73,11 @@ class Dataset(Displayed):
         return Export(for_export(self._plan).schema).schema
 
     @property
+    def columns(self) -> list[str]:
+        """Their names, in order."""
+        return list(self._plan.schema.names)
+
+    @property
     def bins(self) -> Bins | None:
         """The bins of the columns that hold codes, or None if none does."""
         return Bins(self._plan.schema.bins) or None
@@ -81,15 +86,28 @@ class Dataset(Displayed):
         origins = "; ".join(origin.describe() for origin in self._plan.source.origins)
         return self._plan.schema.summary("Dataset", self._plan.rows, f"from {printable(origins, 200)}")
 
+    def __len__(self) -> NoReturn:
+        raise ColumnTypeError("a Dataset has no len(), as counting its rows can take a job: call count()")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: object) -> NoReturn:
+        if isinstance(key, str):
+            remedy = f"write col({key!r}) in an expression, or select({key!r}).to_arrow() for its values"
+        else:
+            remedy = "choose columns with select(), and rows with filter(), take(), slice() or batches()"
+        raise ColumnTypeError(f"a Dataset holds no rows to index: {remedy}")
+
     # These are lazy.
 
-    def select(self, *names: str) -> "Dataset":
+    def select(self, *names: str | Iterable[str]) -> "Dataset":
         """These columns, in this order."""
-        return self._with(building.select(self._plan, names))
+        return self._with(building.select(self._plan, joined_names(names)))
 
-    def drop(self, *names: str) -> "Dataset":
+    def drop(self, *names: str | Iterable[str]) -> "Dataset":
         """All columns but these."""
-        return self._with(building.drop(self._plan, names))
+        return self._with(building.drop(self._plan, joined_names(names)))
 
     def rename(self, mapping: Mapping[str, str]) -> "Dataset":
         """New names for some columns, by their old ones. Binned columns keep their bins."""
@@ -190,11 +208,11 @@ class Dataset(Displayed):
 
     def head(self, n: int = 5) -> pa.Table:
         """The first rows, to look at: a binned column gives its labels, or its ranges as text."""
-        return head(self._query.runner(), whole_number("n", n, 0))
+        return for_display(head(self._query.runner(), whole_number("n", n, 0)))
 
     def describe(self) -> pa.Table:
         """A row for each column, from one pass: its count, missing values, mean, std, and min and max as text."""
-        return describe(self._query.runner())
+        return for_display(describe(self._query.runner()))
 
     def fit_bins(
         self,
@@ -254,6 +272,10 @@ class Dataset(Displayed):
             return self.collect().to_arrow()
         query = replace(self._query, plan=for_export(self._plan))
         return concat_tables(hold.collect(query.runner(), Export(query.schema)))
+
+    def to_pandas(self) -> Any:
+        """`to_arrow()` as a pandas frame. Integers and booleans have nullable types, and so keep their values."""
+        return collections.pandas_frame(self.to_arrow())
 
     def batches(self, rows: int) -> Iterator[ColumnStore]:
         """All rows in order, exactly `rows` at a time but for the last, read as they are asked for."""

@@ -169,7 +169,7 @@ def test_an_unknown_column_is_refused_at_plan_time(use):
     ("use", "error", "message"),
     [
         (lambda ds: ds.select("n", "n"), ValueError, "'n' is named more than once"),
-        (lambda ds: ds.select(["n"]), TypeError, "must be a string"),
+        (lambda ds: ds.select([["n"]]), TypeError, "must be a string"),
         (lambda ds: ds.select("x").select("n"), KeyError, "the columns include 'x'"),
         (lambda ds: ds.bin({}), TypeError, r"fit_bins\(\)"),
         (lambda ds: ds.batches(0), ValueError, "rows must be at least 1"),

@@ -77,9 +77,12 @@ def array(query: Query) -> Any:
 
 
 def _frame(export: Export, batch: Batch) -> Any:
+    return pandas_frame(export(batch))
+
+
+def pandas_frame(table: pa.Table) -> Any:
     """Integers and booleans get pandas' nullable types, so that every partition has the same ones."""
     pandas = optional_module("pandas", "dataframe")
-    table = export(batch)
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         nullable = None
@@ -88,7 +91,7 @@ def _frame(export: Export, batch: Batch) -> Any:
             nullable = {"bool": "boolean", "int": spelling}.get(kind_of(column.type))
         mapper = None if nullable is None else {column.type: pandas.api.types.pandas_dtype(nullable)}.get
         columns[name] = column.to_pandas(types_mapper=mapper, date_as_object=False)
-    return pandas.DataFrame(columns, index=pandas.RangeIndex(batch.rows), copy=False)
+    return pandas.DataFrame(columns, index=pandas.RangeIndex(table.num_rows), copy=False)
 
 
 def dataframe(query: Query) -> Any:

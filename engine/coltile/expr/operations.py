@@ -240,6 +240,8 @@ OPERATIONS = {
     "floor": Operation(1, NUMBERS, _unary("floor", leaves_integers=True)),
     "round": Operation(1, NUMBERS, _round),
     "log": Operation(1, NUMBERS, _unary("log", floats=True)),
+    "log1p": Operation(1, NUMBERS, _unary("log1p", floats=True)),
+    "exp": Operation(1, NUMBERS, _unary("exp", floats=True)),
     "sqrt": Operation(1, NUMBERS, _unary("sqrt", floats=True)),
     "clip below": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("maximum")),
     "clip above": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("minimum")),

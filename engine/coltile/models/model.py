@@ -23,19 +23,21 @@ from coltile.models.file import Trained, read_model, write_model
 from coltile.models.forest.forest import Forest
 from coltile.models.formats import read_forest, read_gains, reading_trees
 from coltile.models.names import trainer_names
+from coltile.models.objectives import objective_name
 from coltile.models.plots import History, plot_importance, plot_learning_curve
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
 from coltile.models.tables import BIN_FIRST, check_scorable, schema_of, store_codes, table_codes
 from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins
+from coltile.types.display import Displayed, Summary, for_display
 from coltile.types.schema import Schema
-from coltile.types.text import plural
+from coltile.types.text import plural, printable
 
 _PROBE_ROWS = 32
 
 
-class Model(Predictor):
+class Model(Predictor, Displayed):
     """Trees that were trained on codes, by any trainer, and the bins that give those codes."""
 
     def __init__(self, trained: Trained, is_compared: bool = False, history: History | None = None) -> None:
@@ -124,7 +126,7 @@ class Model(Predictor):
         `metrics` has LightGBM's names, or functions from margins and labels to a loss for each row. The table has
         `rows` and a column for each metric, which is null where the rows do not define it.
         """
-        return self._evaluation(ds, label, metrics, weight, group).table(by)
+        return for_display(self._evaluation(ds, label, metrics, weight, group).table(by))
 
     def importance(
         self,
@@ -139,7 +141,7 @@ class Model(Predictor):
 
         With a Dataset and its label, it is how much worse `metric` gets when the feature is shuffled.
         """
-        return self._importance(ds, label, metric, weight, group)[1]
+        return for_display(self._importance(ds, label, metric, weight, group)[1])
 
     def plot_importance(
         self,
@@ -261,8 +263,21 @@ class Model(Predictor):
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._checked(), True, self._history)
 
-    def __repr__(self) -> str:
-        return f"<{self._trained.trainer} Model of {plural(len(self.bins), 'feature')}>"
+    def _summary(self) -> Summary:
+        """The features by their gain, where the model has that."""
+        trained, gains = self._trained, read_gains(self._trained)
+        title = (
+            f"{trained.trainer} Model of {plural(len(self.bins), 'feature')}: {printable(objective_name(trained))}"
+        )
+        if trained.classes is not None:
+            title += f", for {trained.classes.outline()}"
+        header = ["feature", "type", "bins"]
+        rows = [[name, feature.type, f"{feature.num_codes - 1:,}"] for name, feature in self.bins.items()]
+        if gains is not None:
+            shares = gains / (gains.sum() or 1)
+            header.append("gain")
+            rows = [[*rows[place], f"{shares[place]:.1%}"] for place in np.argsort(-shares, kind="stable")]
+        return Summary(title, header, rows, len(rows))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

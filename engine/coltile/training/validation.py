@@ -84,8 +84,8 @@ class CrossValidation(Displayed):
         )
         if (plan := out_of_fold(query.plan, tests, scorers, names)) is None:
             raise ArgumentError(
-                "nothing tells where these folds' test rows lie in the Dataset: cut them from that very Dataset with "
-                "kfold(), time_folds() or filter(), or score each with test.with_predictions(model)"
+                "nothing tells where these folds' test rows lie in the Dataset: cut them from that very Dataset "
+                "with kfold(), time_folds() or filter(), or score each with test.with_predictions(model)"
             )
         return Dataset(replace(query, plan=plan))
 

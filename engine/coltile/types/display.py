@@ -1,15 +1,19 @@
 """The text and HTML forms of coltile's objects. Users' names and labels stay text in both."""
 
 import html
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
+import pyarrow as pa
 
-from coltile.types.text import printable
+from coltile.types.text import plural, printable
 
 _SHOWN_ROWS = 30
+_OWN_TABLES: WeakValueDictionary[int, pa.Table] = WeakValueDictionary()
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
@@ -71,3 +75,44 @@ class Displayed:
             f"<div><strong>{html.escape(title)}</strong>"
             f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table></div>"
         )
+
+
+class _Rows(Displayed):
+    def __init__(self, table: pa.Table) -> None:
+        self._rows = table
+
+    def _summary(self) -> Summary:
+        table = self._rows
+        rows = zip(*map(_cells, table.slice(0, _SHOWN_ROWS).columns), strict=True)
+        title = f"pyarrow.Table of {plural(table.num_rows, 'row')} and {plural(table.num_columns, 'column')}"
+        return Summary(title, table.column_names, rows, table.num_rows)
+
+
+def _cells(column: pa.ChunkedArray) -> list[str]:
+    # Python's times have no nanoseconds, and fewer years.
+    return list(
+        map(cell_text, (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist())
+    )
+
+
+def for_display(table: pa.Table) -> pa.Table:
+    """The same table, which IPython and notebooks then show as rows. They show other Arrow tables as before.
+
+    pyarrow's class cannot be extended, so `print` keeps its own form.
+    """
+    if (ipython := sys.modules.get("IPython")) is None or (shell := ipython.get_ipython()) is None:
+        return table
+    _OWN_TABLES[id(table)] = table
+    for mime_type, function in ("text/plain", _print_table), ("text/html", _table_html):
+        formatter = shell.display_formatter.formatters[mime_type]
+        if pa.Table not in formatter:
+            formatter.for_type(pa.Table, function)
+    return table
+
+
+def _print_table(table: pa.Table, printer: Any, _is_cycle: bool) -> None:
+    printer.text(repr(_Rows(table) if id(table) in _OWN_TABLES else table))
+
+
+def _table_html(table: pa.Table) -> str | None:
+    return _Rows(table)._repr_html_() if id(table) in _OWN_TABLES else None

@@ -95,6 +95,13 @@ class Expr:
         """The natural logarithm."""
         return Expr("log", (self,))
 
+    def log1p(self) -> "Expr":
+        """The natural logarithm of one more, which keeps the digits of a small value."""
+        return Expr("log1p", (self,))
+
+    def exp(self) -> "Expr":
+        return Expr("exp", (self,))
+
     def sqrt(self) -> "Expr":
         return Expr("sqrt", (self,))
 
@@ -129,6 +136,9 @@ class Expr:
     def is_null(self) -> "Expr":
         """True for null and NaN."""
         return Expr("is_null", (self,))
+
+    def is_not_null(self) -> "Expr":
+        return ~self.is_null()
 
     def fill_null(self, value: Any) -> "Expr":
         return Expr("fill_null", (self, as_expr(value)))

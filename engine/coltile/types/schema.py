@@ -33,6 +33,11 @@ def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return found
 
 
+def joined_names(given: Iterable[str | Iterable[str]]) -> tuple[str, ...]:
+    """From arguments that are each a name or a list of names."""
+    return as_names([name for each in given for name in as_names(each)])
+
+
 def require(name: str, known: Collection[str]) -> None:
     """Refuse an unknown column, naming the ones that may have been meant."""
     if not known:
