@@ -186,6 +186,7 @@ class Measure(MergingSink):
             Buffer("scratch", "scored rows, as they come and by segment", "host", 0, 3 * row_words * WORD_BYTES),
             Buffer("scratch", "losses, or scores as they are sorted", "host", row_bytes=16 * WORD_BYTES),
             Buffer("output", "the summaries that a merge takes in", "host", (FAN_IN + 1) * self.summary_bytes),
+            Buffer("scratch", "two summaries, as they are added", "host", 8 * min(self.summary_bytes, RANKS_BYTES)),
             copies=int(self.has_segments),
         )
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 
+from coltile.types.spelling import texts
 from coltile.types.text import plural, printable
 
 _SHOWN_ROWS = 30
@@ -90,9 +91,8 @@ class _Rows(Displayed):
 
 def _cells(column: pa.ChunkedArray) -> list[str]:
     # Python's times have no nanoseconds, and fewer years.
-    return list(
-        map(cell_text, (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist())
-    )
+    values = texts(column.combine_chunks()) if pa.types.is_temporal(column.type) else column.to_pylist()
+    return list(map(cell_text, values))
 
 
 def for_display(table: pa.Table) -> pa.Table:
