@@ -1,6 +1,7 @@
 """What is particular to the CUDA backend: compiling, launching, staging, and opening a card."""
 
 import ctypes
+import math
 import os
 import re
 import subprocess
@@ -22,6 +23,8 @@ from coltile import devices
 from coltile.binning.histograms.counting import GPU_CHUNK_ROWS, count_codes
 from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.binning.search import cuda as searching
+from coltile.columns.encoding import cuda as encoding
+from coltile.columns.encoding.encodings import Form
 from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for
@@ -53,6 +56,7 @@ def package_kernels():
 
 
 KERNELS = package_kernels()
+WIDE_KERNELS = ("bin_columns", "lay_out", "copy_arrays", "widen_columns", "encode_columns")
 
 
 @cache
@@ -97,13 +101,18 @@ def test_nvrtc_compiles(kernel, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kernel", [each for each in KERNELS if each.name in ("bin_columns", "lay_out")], ids=name_of
-)
+@pytest.mark.parametrize("kernel", [each for each in KERNELS if each.name in WIDE_KERNELS], ids=name_of)
 def test_wide_accesses_survive_the_compiler(kernel):
     ptx = compile_to_ptx(kernel, "sm_90")
     assert re.search(r"ld\.global\S*\.v[24]\.[ub]32", ptx)
     assert re.search(r"st\.global\S*\.v4\.[ub]32", ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS, ids=name_of)
+def test_no_kernel_spins_on_shared_memory(kernel):
+    # Each of these becomes a loop of compare and swap.
+    assert not re.search(r"(atom|red)\S*\.shared\S*\.add\S*\.(f32|[fu]64)", compile_to_ptx(kernel, "sm_90"))
 
 
 # Launching
@@ -198,10 +207,10 @@ def test_layouts_launch_once(cuda, rng, shape, dtype):
     assert cuda.launch.call_count == 2 * len(ORDERS)
 
 
-def test_histogram_launches_once(cuda, rng):
+def test_histogram_launches_three_times_for_all_columns_and_weights(cuda, rng):
     rows = GPU_CHUNK_ROWS + 13
     # Shared memory holds many copies of the first span, one of the next, the third's counts, and no more.
-    spans = [range(3), range(3, 4099), range(5000, 13192), range(20_000, 90_000)]
+    spans = [range(3), range(3, 2051), range(5000, 13192), range(20_000, 90_000)]
     columns = [rng.integers(0, len(span), rows).astype(np.min_scalar_type(len(span))) for span in spans]
     weights = [rng.integers(-9, 9, rows).astype(float) for _ in range(2)]
     expected = np.ones((90_000, 3))
@@ -210,8 +219,64 @@ def test_histogram_launches_once(cuda, rng):
     for column, span in zip(columns, spans, strict=True):
         for plane, weight in enumerate([None, *weights]):
             expected[span.start : span.stop, plane] += np.bincount(column, weight, len(span))
-    assert cuda.launch.call_count == 1
+    assert cuda.launch.call_count == 3
     np.testing.assert_array_equal(cuda.download(cells), expected)
+
+
+def sums_by_code(cuda, codes, weights, num_codes):
+    cells = cuda.xp.zeros((num_codes, 2))
+    count_codes(cuda, [cuda.upload(codes)], [range(num_codes)], [cuda.upload(weights)], cells)
+    return cuda.download(cells)[:, 1]
+
+
+@pytest.mark.parametrize("num_codes", [5, 3000])
+def test_weights_have_one_sum_in_any_order(cuda, rng, num_codes):
+    rows = GPU_CHUNK_ROWS + 13
+    codes, weights = rng.integers(0, 5, rows).astype("u2"), rng.lognormal(0, 2, rows) * rng.choice([-1, 1], rows)
+    sums, shuffled = sums_by_code(cuda, codes, weights, num_codes), rng.permutation(rows)
+    np.testing.assert_array_equal(sums_by_code(cuda, codes[shuffled], weights[shuffled], num_codes), sums)
+    np.testing.assert_allclose(sums[:5], [math.fsum(weights[codes == code]) for code in range(5)], rtol=5e-16)
+
+
+@pytest.mark.parametrize("greatest", [1e307, 1e280, 1.0, 1e-290])
+def test_small_weights_survive_beside_great_ones(cuda, greatest):
+    weights = np.array([greatest, -greatest / 3, greatest / 3e9, greatest / 7e18, 1e-300, 5e-324, 0])
+    sums = sums_by_code(cuda, np.tile(np.arange(7, dtype="u1"), 2), np.tile(weights, 2), 7)
+    np.testing.assert_allclose(sums, 2 * weights, rtol=5e-16)
+
+
+def test_copies_at_every_pair_of_alignments(cuda, rng):
+    source = rng.integers(0, 256, 100, dtype=np.uint8)
+    there = cuda.upload(source)
+    cuts = [(lead, start, start + size) for lead in range(17) for start in range(17) for size in (3, 21, 39, 80)]
+    joined = cuda.concatenate([[there[:lead], there[start:stop], there[:5]] for lead, start, stop in cuts])
+    expected = [source[rows] for lead, start, stop in cuts for rows in (slice(lead), slice(start, stop), slice(5))]
+    np.testing.assert_array_equal(np.concatenate(cuda.download_all(joined)), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
+def test_a_sparse_column_is_the_work_of_many_blocks(cuda, rng, dtype):
+    rows, fill = 70_001, np.iinfo(dtype).max
+    # The last two have chunks without another code, and the first chunk of one has no fill.
+    others = [
+        np.flatnonzero(rng.random(rows) < 0.05),
+        np.arange(0),
+        np.array([40_000, rows - 1]),
+        np.arange(17_000),
+    ]
+    columns = np.full((len(others), rows), fill, dtype)
+    for column, chosen in zip(columns, others, strict=True):
+        column[chosen] = rng.integers(0, 200, len(chosen))
+    there = [cuda.upload(column) for column in columns]
+    surveys, earlier = encoding.survey(cuda, there)
+    assert surveys == [(fill, len(each), np.diff(each, prepend=0).max(initial=0)) for each in others]
+    encoded = encoding.encode(cuda, there, [Form("sparse", fill, len(each), 2) for each in others], earlier)
+    for (gaps, items), column, chosen in zip(encoded, columns, others, strict=True):
+        assert (gaps.cumsum().tolist(), items.tolist()) == (chosen.tolist(), column[chosen].tolist())
+    outs = [dirty(cuda, rows, dtype) for _ in others]
+    encoding.widen(cuda, [("sparse", arrays, fill) for arrays in encoded], outs)
+    np.testing.assert_array_equal(cuda.download_all(outs), columns)
+    assert all(call.args[1] > len(others) for call in cuda.launch.call_args_list)
 
 
 @pytest.mark.parametrize("dilation", [1, 3])

@@ -26,7 +26,12 @@ GPU_CHUNK_ROWS = 2**15
 # Well under the 48 KiB limit, so that several blocks fit on a multiprocessor.
 _SHARED_BYTES = 32 * 2**10
 _SHARED_COPIES = 8
-ADD_ROWS = Kernel.of("binning/histograms/histogram.cu", "add_rows", RUN_ROWS=RUN_ROWS, CHUNK_ROWS=GPU_CHUNK_ROWS)
+# A digit has to fit in the low bits of a double, and its sum over all rows in an int64.
+_MOST_DIGIT_BITS, _SUM_BITS = 50, 62
+SCALE_WEIGHTS, ADD_ROWS, SETTLE_SUMS = (
+    Kernel.of("binning/histograms/histogram.cu", name, RUN_ROWS=RUN_ROWS, CHUNK_ROWS=GPU_CHUNK_ROWS)
+    for name in ("scale_weights", "add_rows", "settle_sums")
+)
 
 
 def spans_of(sizes: Sequence[int]) -> list[range]:
@@ -119,24 +124,36 @@ def count_codes(
     `cells` is C-ordered. Columns are uint8, uint16 or uint32, in any mix, and weights are float64. Spans do not
     overlap, and a code of ``len(spans[c])`` or more is never written outside its span.
     """
-    if not columns or not (rows := len(columns[0])):
+    if not columns or not len(columns[0]):
         return
-    if not isinstance(backend, CudaBackend):
+    if isinstance(backend, CudaBackend):
+        _count_on_gpu(backend, columns, spans, weights, cells)
+    else:
         _count_on_cpu(columns, spans, weights, cells)
-        return
-    address = backend.address
+
+
+def _count_on_gpu(
+    gpu: CudaBackend, columns: Sequence[Array], spans: Sequence[range], weights: Sequence[Array], cells: Array
+) -> None:
     records = [
-        (address(each), each.itemsize, span.start, len(span)) for each, span in zip(columns, spans, strict=True)
+        (gpu.address(each), each.itemsize, span.start, len(span)) for each, span in zip(columns, spans, strict=True)
     ]
-    # The count is the first plane, and has no weight.
-    table, planes = backend.upload_all(
-        [np.array(each, np.uint64) for each in (records, [0, *map(address, weights)])]
-    )
-    shared_bytes = min(8 * _SHARED_COPIES * max(map(len, spans)), _SHARED_BYTES)
-    work = len(columns) * len(planes) * ceil_div(rows, GPU_CHUNK_ROWS)
-    backend.launch(
-        ADD_ROWS, work, shared_bytes, table, len(columns), planes, len(planes), rows, cells, shared_bytes
-    )
+    addresses = [gpu.address(weight) for weight in weights]
+    table, planes = gpu.upload_all([np.array(each, np.uint64) for each in (records, addresses)])
+    rows, chunks = len(columns[0]), ceil_div(len(columns[0]), GPU_CHUNK_ROWS)
+    exponents = sums = 0
+    if weights:
+        exponents, sums = (
+            gpu.xp.zeros(len(weights), np.uint32),
+            gpu.xp.zeros((len(weights), len(cells), 2), np.int64),
+        )
+        gpu.launch(SCALE_WEIGHTS, len(weights) * chunks, 0, planes, len(weights), rows, exponents)
+    totals = exponents, min(_SUM_BITS - rows.bit_length(), _MOST_DIGIT_BITS), sums, cells, len(cells)
+    shared_bytes = min((16 if weights else 8) * _SHARED_COPIES * max(map(len, spans)), _SHARED_BYTES)
+    work = len(columns) * (1 + len(weights)) * chunks
+    gpu.launch(ADD_ROWS, work, shared_bytes, table, len(columns), planes, len(weights), rows, *totals, shared_bytes)
+    if weights:
+        gpu.launch(SETTLE_SUMS, ceil_div(len(weights) * len(cells), gpu.block_threads), 0, len(weights), *totals)
 
 
 @_KERNELS.plain_form

@@ -14,6 +14,7 @@ struct Job {
     i64 zero_as_missing;
 };
 
+constexpr u32 NODE_BYTES = sizeof(KEY);
 constexpr KEY SIGN = KEY(1) << (8 * sizeof(BITS) - 1);
 constexpr KEY INFINITE = KEY(sizeof(BITS) == 8 ? 0x7ff0000000000000ull : 0x7f800000ull);
 
@@ -25,11 +26,17 @@ DEVICE KEY key_of(KEY bits) {
 
 DEVICE bool is_nan(KEY bits) { return KIND == 'f' && (bits & ~SIGN) > INFINITE; }
 
-// A thread's searches go down together, so that their reads overlap.
+// A thread's searches go down together, so that their reads overlap. A node is kept as its offset in bytes,
+// which a load takes as it is.
 DEVICE void descend(const KEY* tree, int levels, const KEY (&keys)[RUN_ROWS], u32 (&nodes)[RUN_ROWS]) {
+    const u8* bytes = reinterpret_cast<const u8*>(tree);
     for (int level = 0; level < levels; ++level) {
 #pragma unroll
-        for (int i = 0; i < RUN_ROWS; ++i) nodes[i] = 2 * nodes[i] + (tree[nodes[i]] <= keys[i]);
+        for (int i = 0; i < RUN_ROWS; ++i) {
+            const KEY edge = *reinterpret_cast<const KEY*>(bytes + nodes[i]);
+            nodes[i] *= 2;
+            if (edge <= keys[i]) nodes[i] += NODE_BYTES;
+        }
     }
 }
 
@@ -51,7 +58,7 @@ DEVICE void bin_run(const Job& job, const KEY* tree, const KEY* top, int top_lev
 #pragma unroll
     for (int i = 0; i < RUN_ROWS; ++i) {
         keys[i] = key_of(values.get(i));
-        nodes[i] = 1;
+        nodes[i] = NODE_BYTES;
     }
     descend(top, top_levels, keys, nodes);
     descend(tree, int(job.levels) - top_levels, keys, nodes);
@@ -62,7 +69,7 @@ DEVICE void bin_run(const Job& job, const KEY* tree, const KEY* top, int top_lev
         const bool missing = (job.valid && !valid.get(i)) || is_nan(values.get(i)) ||
                              (job.zero_as_missing && keys[i] == key_of(0));
         // The largest key passes the tree's padding as well as its edges.
-        codes[i] = missing ? 0 : 1 + least(nodes[i] - (1u << job.levels), u32(job.num_edges));
+        codes[i] = missing ? 0 : 1 + least(nodes[i] / NODE_BYTES - (1u << job.levels), u32(job.num_edges));
     }
     if (job.code_bytes == 1) {
         store_codes<u8>(job.out, row, available, codes);

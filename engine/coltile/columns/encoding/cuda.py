@@ -15,26 +15,42 @@ from tileplan import ceil_div
 
 _CHUNK_ROWS = 2**14
 _ENCODINGS = {"plain": 0, "nibbles": 1, "sparse": 2}
-_OTHERS_BYTES = 32 * BLOCK_THREADS
-"""The shared memory of `joined` in encode.cu."""
+_JOIN_BYTES = 16 * BLOCK_THREADS
+_OTHERS_BYTES = _JOIN_BYTES + _CHUNK_ROWS // 8
+"""The shared memory of `join_over_block` in encode.cu, and with that of `other_bits`."""
 _MACROS = {name.upper(): number for name, number in _ENCODINGS.items()}
-SURVEY, ENCODE, WIDEN = (
-    Kernel.of("columns/encoding/encode.cu", name, CHUNK_ROWS=_CHUNK_ROWS, **_MACROS)
-    for name in ("survey_codes", "encode_columns", "widen_columns")
+VOTE, SURVEY, ENCODE, WIDEN, SCATTER = (
+    Kernel.of("columns/encoding/encode.cu", name, CHUNK_ROWS=_CHUNK_ROWS, JOIN_BYTES=_JOIN_BYTES, **_MACROS)
+    for name in ("vote_codes", "survey_codes", "encode_columns", "widen_columns", "scatter_others")
 )
 
 
-def survey(gpu: CudaBackend, columns: Sequence[Array]) -> list[Survey]:
+def survey(gpu: CudaBackend, columns: Sequence[Array]) -> tuple[list[Survey], NDArray[np.int64]]:
+    """The surveys, and the `Earlier` of encode.cu for each chunk of each column. There is a row."""
     if not columns:
-        return []
-    table = gpu.table([(gpu.address(column), column.itemsize) for column in columns])
-    out = gpu.xp.empty((len(columns), len(Survey._fields)), np.int64)
-    gpu.launch(SURVEY, len(columns), _OTHERS_BYTES, table, len(columns), len(columns[0]), out)
-    return list(map(Survey._make, gpu.download(out).tolist()))
+        return [], np.empty(0, np.int64)
+    rows, work = len(columns[0]), _work(len(columns), len(columns[0]))
+    args = gpu.table([(gpu.address(column), column.itemsize) for column in columns]), len(columns), rows
+    votes, chunks = gpu.xp.empty((work, 2), np.int64), gpu.xp.empty((work, 5), np.uint32)
+    gpu.launch(VOTE, work, _JOIN_BYTES, *args, votes)
+    gpu.launch(SURVEY, work, _OTHERS_BYTES, *args, votes, chunks)
+    codes, counts, firsts, lasts, gaps = gpu.download(chunks).astype(np.int64).T.reshape(5, len(columns), -1)
+
+    starts = np.arange(0, rows, _CHUNK_ROWS)
+    earlier_lasts = np.zeros_like(lasts)
+    earlier_lasts[:, 1:] = np.maximum.accumulate(np.where(counts, starts + lasts, 0), axis=1)[:, :-1]
+    longest_gaps = np.maximum(gaps, np.where(counts, starts + firsts - earlier_lasts, 0)).max(axis=1)
+    surveys = list(map(Survey, codes[:, 0].tolist(), counts.sum(axis=1).tolist(), longest_gaps.tolist()))
+    return surveys, np.stack([counts.cumsum(axis=1) - counts, earlier_lasts], axis=2)
 
 
-def encode(gpu: CudaBackend, columns: Sequence[Array], forms: Sequence[Form]) -> list[tuple[NDArray[Any], ...]]:
-    """The host arrays of each column's form. There is a column and a row, and a plain column has any dtype."""
+def encode(
+    gpu: CudaBackend, columns: Sequence[Array], forms: Sequence[Form], earlier: NDArray[np.int64]
+) -> list[tuple[NDArray[Any], ...]]:
+    """The host arrays of each column's form. There is a column and a row, and a plain column has any dtype.
+
+    `earlier` is from the `survey` of the first columns, among which are all sparse ones.
+    """
     rows, buffer, records = len(columns[0]), StagingBuffer(), []
     for column, (encoding, fill, other_rows, gap_bytes) in zip(columns, forms, strict=True):
         items = {"plain": rows, "nibbles": ceil_div(rows, 2), "sparse": other_rows}[encoding]
@@ -42,8 +58,8 @@ def encode(gpu: CudaBackend, columns: Sequence[Array], forms: Sequence[Form]) ->
         stored = _ENCODINGS[encoding], buffer.reserve(items, column.dtype), column.itemsize
         records.append((gpu.address(column), column.itemsize, *stored, *gaps, fill))
     data = gpu.xp.empty(buffer.size, np.uint8)
-    args = (gpu.table(records), len(records), rows, data)
-    gpu.launch(ENCODE, _work(len(records), rows), _OTHERS_BYTES, *args)
+    table, starts = gpu.upload_all([np.array(records, np.uint64), earlier])
+    gpu.launch(ENCODE, _work(len(records), rows), _OTHERS_BYTES, table, len(records), rows, starts, data)
     arrays = buffer.arrays(gpu.download(data))
     return [
         (gaps, items) if form.encoding == "sparse" else (items,)
@@ -63,9 +79,13 @@ def widen(
         stored = _ENCODINGS[encoding], buffer.put(arrays[-1]), arrays[-1].itemsize
         records.append((gpu.address(out), out.itemsize, *stored, *gaps, fill))
     table_at = buffer.put(np.array(records, np.uint64))
-    rows = len(outs[0])
+    rows, work = len(outs[0]), _work(len(outs), len(outs[0]))
+    distances = gpu.xp.empty(work, np.int64)
     with gpu.send_aside(buffer).taken() as data:
-        gpu.launch(WIDEN, _work(len(outs), rows), SUMS_BYTES, data[table_at:], len(outs), rows, data)
+        args = data[table_at:], len(outs), rows, data, distances
+        gpu.launch(WIDEN, work, SUMS_BYTES, *args)
+        if any(encoding == "sparse" for encoding, _, _ in columns):
+            gpu.launch(SCATTER, work, SUMS_BYTES, *args)
 
 
 def _work(columns: int, rows: int) -> int:
@@ -80,11 +100,11 @@ def encoded_on(
     Returns those forms, the surveys of the dominant codes, and the `others` as they are. There is a row.
     """
     arrays = [array for array, _ in codes.values()]
-    found, most = zip(codes, survey(gpu, arrays), strict=True), most_others(len(arrays[0]))
-    surveys = {name: each if each.other_rows <= most else None for name, each in found}
+    (found, earlier), most = survey(gpu, arrays), most_others(len(arrays[0]))
+    surveys = {name: each if each.other_rows <= most else None for name, each in zip(codes, found, strict=True)}
     forms = [smallest_form(*codes[name], surveys[name]) for name in codes]
     plain = [array for column in others for array in column.arrays()]
-    results = iter(encode(gpu, arrays + plain, forms + [Form("plain")] * len(plain)))
+    results = iter(encode(gpu, arrays + plain, forms + [Form("plain")] * len(plain), earlier))
     encoded = {
         name: Encoded(form.encoding, next(results), form.fill) for name, form in zip(codes, forms, strict=True)
     }

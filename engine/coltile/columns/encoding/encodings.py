@@ -18,7 +18,7 @@ class Survey(NamedTuple):
     """The one that over half the rows have, if there is one."""
     other_rows: int
     longest_gap: int
-    """Between those rows, the first of which counts from row 0. A GPU may give one below 64 as less."""
+    """Between those rows, the first of which counts from row 0."""
 
 
 class Form(NamedTuple):

@@ -120,11 +120,28 @@ DEVICE void store_item(void* items, i64 item_bytes, i64 place, u64 item) {
     }
 }
 
-// By all threads of a block.
+// 16 bytes from any address, out of the five aligned words that hold them.
+DEVICE Run<u8, 16> load_shifted(const u8* from) {
+    const u32 skipped = u32(reinterpret_cast<u64>(from) % 4);
+    const u32* words = reinterpret_cast<const u32*>(from - skipped);
+    Run<u8, 16> run;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) run.word[i] = __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), 8 * skipped);
+    return run;
+}
+
+// By all threads of a block. Whatever the two alignments, only the ends go byte by byte.
 DEVICE void copy_bytes(u8* to, const u8* from, i64 size) {
-    for (i64 at = threadIdx.x * 16; at < size; at += blockDim.x * 16) {
-        store_run(to + at, size - at, load_run<16>(from + at, size - at));
+    // Shifted loads reach up to a word beyond their run, so the ends leave them that much.
+    const i64 margin = is_aligned(to, 16) && is_aligned(from, 16) ? 0 : 4;
+    const i64 head = least<i64>(margin + (0 - reinterpret_cast<u64>(to + margin)) % 16, size);
+    const i64 tail = head + (size - head < margin ? 0 : (size - head - margin) / 16 * 16);
+    const bool is_shifted = !is_aligned(from + head, 16);
+    for (i64 at = head + threadIdx.x * 16; at < tail; at += blockDim.x * 16) {
+        store_run(to + at, 16, is_shifted ? load_shifted(from + at) : load_run<16>(from + at, 16));
     }
+    for (i64 at = threadIdx.x; at < head; at += blockDim.x) to[at] = from[at];
+    for (i64 at = tail + threadIdx.x; at < size; at += blockDim.x) to[at] = from[at];
 }
 
 struct Span {

@@ -125,6 +125,7 @@ class _Tabulate(MergingSink):
             scratch("weights: decoded, as float64, and without nulls", 3 * WORD_BYTES * len(self.weights)),
             Buffer("output", "the histogram", "device", cell_bytes),
             Buffer("output", "the histograms that a merge takes in", "host", FAN_IN * cell_bytes),
+            gpu_only=[Buffer("scratch", "integer sums", "device", 2 * WORD_BYTES * codes * len(self.weights))],
         )
 
     def consume(self, partition: Partition) -> _Tallied:
