@@ -1,6 +1,8 @@
 """How jobs treat a card: its streams and its memory, and what stays on it."""
 
+import gc
 import multiprocessing
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -8,6 +10,7 @@ from unittest import mock
 import dask
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
@@ -80,8 +83,71 @@ def test_free_blocks_do_not_pile_up():
     assert max(held_bytes) < 2**18 + 50_000
 
 
+def test_kept_results_hold_no_large_blocks():
+    def leave_a_large_block(values):
+        xp.empty(2**24, np.uint8)
+        return values
+
+    with shim.installed(), dask.config.set(num_workers=1):
+        start_bytes, kept = card.held_bytes(), []
+        # Neither scratch nor a result that has been dropped may be cut up for them.
+        mapped(numbers(2**17), leave_a_large_block).persist()
+        kept.append(mapped(numbers(2**10), leave_a_large_block).persist())
+        kept.append(pickle.loads(pickle.dumps(numbers(2**4).collect())))
+        gc.collect()
+        backend_for("cuda").trim(0)
+        assert card.held_bytes() - start_bytes < 2**15
+
+
+def test_another_allocator_also_serves_kept_results():
+    pool = xp.cuda.MemoryPool()
+    with shim.installed(), xp.cuda.using_allocator(pool.malloc), dask.config.set(scheduler="sync"):
+        held = numbers(1024).persist()
+        assert (held.count(), pool.used_bytes()) == (1024, 8192)
+
+
+def test_a_spill_is_one_pinned_transfer_each_way_off_the_default_stream():
+    table = pa.table({f"c{place}": pa.array(np.arange(9000), mask=np.arange(9000) == place) for place in range(9)})
+    with shim.installed():
+        store = ct.from_arrow(table, device="cuda").collect()
+        with shim.counting() as counts:
+            restored = pickle.loads(pickle.dumps(store, protocol=5))
+        assert xp.cuda.get_current_stream() not in counts.streams
+        assert (restored.device, restored.to_arrow()) == ("cuda:0", table)
+    # One of the uploads is the list of the arrays to bring down.
+    assert (counts.downloads, counts.uploads, counts.pageable_bytes) == (1, 2, 0)
+
+
+@pytest.mark.parametrize("source", ["parquet", "store"])
+def test_no_stream_waits_for_two_tasks(source, tmp_path):
+    streams, both_running = set(), threading.Barrier(2, timeout=60)
+
+    def noted(values):
+        streams.add(xp.cuda.get_current_stream())
+        both_running.wait()
+        return values
+
+    pq.write_table(pa.table({"x": np.arange(200)}), tmp_path / "rows.parquet", row_group_size=100)
+    ct.read_parquet(tmp_path / "rows.parquet", device="cpu", partition_rows=100).save(tmp_path / "store")
+    read, path = (ct.open_store, "store") if source == "store" else (ct.read_parquet, "rows.parquet")
+    with shim.installed(), dask.config.set(num_workers=2), shim.counting() as counts:
+        mapped(read(tmp_path / path, device="cuda", partition_rows=100), noted).persist()
+    assert sorted(len(streams & set(each.follows)) for each in counts.streams - streams) == [1, 1]
+
+
+def test_a_card_gets_few_persisted_partitions_whatever_the_cores(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(16_000) % 9}), tmp_path / "rows.parquet", row_group_size=1000)
+    with shim.installed(), dask.config.set(num_workers=16):
+        ds = ct.read_parquet(tmp_path, device="cuda")
+        held = ds.bin(ds.fit_bins()).persist()
+        with shim.counting() as counts:
+            assert held.histogram()["x"].counts.sum() == 16_000
+            held.sample(0.8).persist()
+    assert (counts.kernels["add_rows"], counts.kernels["gather_rows"]) == (2, 2)
+
+
 def test_a_full_card_is_a_budget_error_and_the_next_job_runs():
-    card_bytes = xp.get_default_memory_pool().used_bytes() + 2**20
+    card_bytes = card.used_bytes + 2**20
     with shim.installed(card_bytes), dask.config.set(num_workers=1):
         with pytest.raises(BudgetError, match=r"cuda:0 ran out of memory .* lower memory="):
             numbers(2**18).persist()
@@ -137,10 +203,11 @@ def labelled():
 
 def test_xgboost_s_input_and_predictions_stay_on_the_card(trainer):
     with shim.installed():
+        unused_bytes = card.held_bytes() - card.used_bytes
         held = labelled()
         with shim.counting() as training:
             model = trainer.train({"objective": "binary:logistic"}, held, label="y", num_boost_round=3)
-        assert xp.get_default_memory_pool().free_bytes() == 0
+        assert card.held_bytes() - card.used_bytes <= unused_bytes
         with shim.counting() as scoring:
             scored = held.with_predictions(model).collect()
         assert ((scored["prediction"].values > 0.5) == scored["y"].values).mean() > 0.99

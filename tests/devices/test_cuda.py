@@ -306,7 +306,7 @@ def test_more_columns_than_a_second_grid_dimension_holds(backend, rng):
 def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
     queued = []
 
-    def start_copy(staged, target, offset):
+    def start_copy(staged, target, offset, to_host):
         # The slowest device there can be: it copies only when the host waits for it.
         def synchronize():
             target[offset : offset + len(staged)] = staged
@@ -326,6 +326,14 @@ def test_staging_waits_only_for_the_bytes_that_it_overwrites(rng):
     while queued:
         queued[0]()
     np.testing.assert_array_equal(np.concatenate(targets), np.concatenate(arrays))
+
+
+@pytest.mark.parametrize("ring_bytes", [2**10, 2**17])
+def test_downloads_go_round_the_ring_between_uploads(cuda, rng, ring_bytes):
+    cuda.stage_within(ring_bytes)
+    for shape in (70_001,), (300, 257), (3,), (90_000, 1):
+        array = rng.integers(0, 2**16, shape, dtype=np.uint16)
+        np.testing.assert_array_equal(cuda.download(cuda.upload(array).T), array.T, strict=True)
 
 
 # Opening

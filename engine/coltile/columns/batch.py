@@ -138,7 +138,10 @@ class Batch:
         return pa.Table.from_arrays([to_arrow(column) for column in columns.values()], names=list(columns))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.device, self.rows, self.entries, self.bins)
+        # A spill on the default stream would hold up every task.
+        with self.backend.task():
+            host = self.to_backend(backend_for("cpu"))
+        return _restore, (self.device, self.rows, host.entries, self.bins)
 
 
 def largest_label_bytes(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
@@ -150,4 +153,6 @@ def largest_label_bytes(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
 
 
 def _restore(device: str, *fields: Any) -> Batch:
-    return Batch(arrival_backend(device), *fields)
+    backend = arrival_backend(device)
+    with backend.task(), backend.keeping():
+        return Batch(backend_for("cpu"), *fields).to_backend(backend)

@@ -42,6 +42,10 @@ class Backend:
         """`activate` for a whole task, whose work can then overlap with that of other tasks."""
         return nullcontext()
 
+    def keeping(self) -> AbstractContextManager[object]:
+        """Inside `activate`, for making arrays that outlive their task. They hold little beyond their own bytes."""
+        return nullcontext()
+
     def trim(self, task_bytes: int) -> None:
         """Give back freed device memory, if keeping it would carry the running tasks past `task_bytes` each."""
 

@@ -24,6 +24,9 @@ from coltile.plan.values import without_raw
 from coltile.table.column_store import ColumnStore
 from coltile.types.text_size import planned_label_bytes
 
+# The host works for one while the card works for the other.
+_CARD_TASKS = 2
+
 
 @dataclass(frozen=True)
 class Hold(Sink):
@@ -37,8 +40,8 @@ class Hold(Sink):
     def consume(self, partition: Partition) -> Any:
         return partition.whole() if self.convert is None else self.convert(partition.whole())
 
-    def schedule(self, runner: Runner) -> Schedule:
-        """Spans that fit the budget whole."""
+    def schedule(self, runner: Runner, tasks: int | None = None) -> Schedule:
+        """Spans that fit the budget whole, for all threads or for that many `tasks`."""
         block = runner.plan.narrow(runner.names)
         column_bytes, text_bytes = schema_width(block.schema), text_width(block.schema, block.cost())
         kept = (
@@ -48,7 +51,12 @@ class Hold(Sink):
             Buffer("output", "its text, in batches, joined and handed on", "host", kept_row_bytes=3 * text_bytes),
             Buffer("output", "what it is converted to", "device", kept_row_bytes=self.converted_row_bytes),
         )
-        return size_holding(runner.plan, runner.names, self, runner.resources, *kept)
+        threads = runner.resources.threads
+        resources = replace(runner.resources, threads=min(tasks or threads, threads))
+        schedule = size_holding(runner.plan, runner.names, self, resources, *kept)
+        # The budget may have made more of them, which then share the cores.
+        running = max(min(len(schedule.spans), threads), resources.threads)
+        return replace(schedule, resources=replace(schedule.resources, threads=running))
 
 
 def as_store(plan: Plan, is_whole: bool = False) -> Callable[[Batch], ColumnStore]:
@@ -95,7 +103,9 @@ def persist(runner: Runner) -> Plan:
     held = plan.schema.adding({ROW: pa.int64()}) if plan.renumbered else plan.schema
     if plan.identity != ROW:
         held = held.adding({plan.identity: pa.int64()})
-    schedule = sink.schedule(Runner(replace(plan, schema=held), held.names, runner.executor))
+    schedule = sink.schedule(
+        Runner(replace(plan, schema=held), held.names, runner.executor), _tasks_for_a_card(runner)
+    )
     handles, measures = runner.executor.keep(sink, schedule.partitions(), _measure)
     source = PersistedSource(
         names=held.names,
@@ -105,6 +115,18 @@ def persist(runner: Runner) -> Plan:
         label_bytes=planned_label_bytes(measures),
     )
     return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
+
+
+def _tasks_for_a_card(runner: Runner) -> int | None:
+    """How many tasks keep this process's GPU busy, unless their own threads have to decode the rows.
+
+    A persisted partition costs every later job a task, which on a card takes longer to start than to run.
+    """
+    resources, origins = runner.resources, runner.unresolved.source.origins
+    is_fed = all(
+        isinstance(each, PersistedSource) or (each.reads_files and resources.reads_ahead) for each in origins
+    )
+    return _CARD_TASKS if resources.device != "cpu" and not resources.on_workers and is_fed else None
 
 
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:

@@ -131,7 +131,8 @@ class Partition:
         batches: list[Batch] = []
         for batch in map(Batch.compacted, self.scan(block)):
             batches[-1:] = [*map(Batch.detached, batches[-1:]), batch]
-        return concat(batches).only(schema.names) if batches else empty_batch(schema, self.backend)
+        with self.backend.keeping():
+            return concat(batches).only(schema.names) if batches else empty_batch(schema, self.backend)
 
     def batches(self) -> Iterator[Batch]:
         """All columns, streamed if they are one block. The device is current only while a batch is made."""

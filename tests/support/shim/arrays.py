@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.support.shim.card import BLOCK_BYTES, Memory, card, current_stream
+from tests.support.shim.card import BLOCK_BYTES, card, current_stream, get_allocator
 
 _DTYPES = "?bhilqBHILQefdFD"
 _SCALARS = (bool, int, float, complex, np.bool_, np.number)
@@ -21,7 +21,7 @@ def allocate(shape, dtype, order="C", *, dirty=True):
     if dtype.char not in _DTYPES or not dtype.isnative:
         raise ValueError(f"Unsupported dtype {dtype}")
     nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    memory, block = Memory(nbytes), np.zeros(nbytes + BLOCK_BYTES, np.uint8)
+    memory, block = get_allocator()(nbytes), np.zeros(nbytes + BLOCK_BYTES, np.uint8)
     if dirty:
         block[:_MOST_DIRTY_BYTES] = 0xA5
     return DeviceArray(np.ndarray(shape, dtype, block, -block.ctypes.data % BLOCK_BYTES, order=order), memory)
@@ -101,6 +101,13 @@ class Pointer:
             card.queue(None, [], [self._memory])
         card.count(uploads=int(not self._offset), uploaded_bytes=size)
         ctypes.memmove(self.ptr, mem, size)
+
+    def copy_to_host_async(self, mem, size, stream=None):
+        """The pieces of one array count as one download."""
+        with stream or current_stream():
+            card.queue(None, [self._memory])
+        card.count(downloads=int(not self._offset), downloaded_bytes=size)
+        ctypes.memmove(mem, self.ptr, size)
 
     def copy_from_device_async(self, src, size):
         card.queue("copy", [src._memory], [self._memory])
@@ -207,7 +214,7 @@ class DeviceArray:
     def get(self, stream=None, order="C", out=None, blocking=True):
         with stream or current_stream() as used:
             card.queue(None, [self.memory])
-            card.count(downloads=1, downloaded_bytes=self.nbytes)
+            card.count(downloads=1, downloaded_bytes=self.nbytes, pageable_bytes=self.nbytes)
             if blocking:
                 used.synchronize()
         if out is None:

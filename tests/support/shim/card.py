@@ -8,7 +8,9 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+import weakref
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,6 +49,8 @@ class Counts:
     """The most that arrays held at once, beyond what they held at the start."""
     pinned_bytes: int = 0
     """Pinned host memory that was allocated."""
+    pageable_bytes: int = 0
+    """What was downloaded to memory that is not pinned."""
     streams: set["Stream"] = field(default_factory=set)
     start_bytes: int = 0
 
@@ -118,25 +122,95 @@ class _Thread(threading.local):
         self.devices: list[int] = []
         """The card that each open `Device` block will go back to."""
         self.context: int | None = None
+        self.allocator = None
 
 
 def current_stream() -> Stream:
     return thread.streams[-1]
 
 
+@dataclass(eq=False)
+class _Block:
+    size: int
+    stream: Stream
+    room: int
+
+    def entry(self) -> tuple[int, int, "_Block"]:
+        return self.room, id(self), self
+
+
+class Pool:
+    """As in CuPy, an array is cut from the tightest free room on its stream, and only whole blocks go back."""
+
+    def __init__(self) -> None:
+        self._rooms: defaultdict[Stream, list[tuple[int, int, _Block]]] = defaultdict(list)
+        self._held_bytes = self._used_bytes = 0
+        self.returned: deque[tuple[_Block, int]] = deque()
+        """A finalizer can interrupt any of the methods, so it leaves its work here."""
+        card.pools.add(self)
+
+    def malloc(self, nbytes: int) -> "Memory":
+        return Memory(nbytes, self)
+
+    def cut(self, stream: Stream, size: int) -> _Block:
+        with self._settled():
+            rooms = self._rooms[stream]
+            if (place := bisect_left(rooms, (size,))) < len(rooms):
+                block = rooms[place][2]
+            else:
+                block = _Block(size, stream, 0)
+                self._held_bytes += size
+                self._used_bytes += size
+                return block
+            self._change_room(block, -size)
+            return block
+
+    def _change_room(self, block: _Block, size: int) -> None:
+        rooms = self._rooms[block.stream]
+        if block.room:
+            del rooms[bisect_left(rooms, block.entry()[:2])]
+        block.room += size
+        self._used_bytes -= size
+        if block.room:
+            insort(rooms, block.entry())
+
+    @contextmanager
+    def _settled(self) -> Iterator[None]:
+        with card.lock:
+            while self.returned:
+                self._change_room(*self.returned.popleft())
+            yield
+
+    def used_bytes(self) -> int:
+        with self._settled():
+            return self._used_bytes
+
+    def free_bytes(self) -> int:
+        with self._settled():
+            return self._held_bytes - self._used_bytes
+
+    def free_all_blocks(self) -> None:
+        with self._settled():
+            for rooms in self._rooms.values():
+                self._held_bytes -= sum(room for room, _, block in rooms if room == block.size)
+                rooms[:] = [entry for entry in rooms if entry[0] < entry[2].size]
+
+
 class Memory:
-    """A block of the pool. Once freed, it serves the next array of its size on the stream that allocated it."""
+    """The bytes of an array. Once freed, they serve a later one on the stream that allocated them."""
 
     size = 0
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, pool: Pool) -> None:
         self.home = current_stream()
         self.written = self.home, 0
         self.used: dict[Stream, int] = {}
-        self.size = card.allocate(self.home, -(-nbytes // BLOCK_BYTES) * BLOCK_BYTES)
+        if size := card.allocate(-(-nbytes // BLOCK_BYTES) * BLOCK_BYTES):
+            self.pool, self.block, self.size = pool, pool.cut(self.home, size), size
 
     def __del__(self) -> None:
         if self.size and card is not None:
+            self.pool.returned.append((self.block, self.size))
             card.free(self)
 
 
@@ -145,13 +219,14 @@ class Card:
         self.lock = threading.RLock()
         self.used_bytes = 0
         self.watchers: list[Counts] = []
+        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
         self.reset()
 
     def reset(self, total_bytes: int = CARD_BYTES) -> None:
         self.total_bytes = total_bytes
         self.process = os.getpid()
-        self.free_blocks: Counter[tuple[Stream, int]] = Counter()
-        self.free_bytes = 0
+        for pool in list(self.pools):
+            pool.free_all_blocks()
         self.freed_early = 0
         self.contexts: set[int] = set()
         self.host_ratios: list[float] = []
@@ -190,16 +265,13 @@ class Card:
                 counts.streams.add(stream)
                 counts.kernels.update([kernel] if kernel else [])
 
-    def allocate(self, stream: Stream, size: int) -> int:
+    def allocate(self, size: int) -> int:
         self.check_process()
         if self.used_bytes + size > self.total_bytes:
             gc.collect()
         with self.lock:
             if self.used_bytes + size > self.total_bytes:
                 raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
-            if self.free_blocks[stream, size]:
-                self.free_blocks[stream, size] -= 1
-                self.free_bytes -= size
             self.used_bytes += size
             for counts in self.watchers:
                 counts.peak_bytes = max(counts.peak_bytes, self.used_bytes - counts.start_bytes)
@@ -208,14 +280,11 @@ class Card:
     def free(self, memory: Memory) -> None:
         with self.lock:
             self.used_bytes -= memory.size
-            self.free_bytes += memory.size
-            self.free_blocks[memory.home, memory.size] += 1
             self.freed_early += not all(memory.home.is_after(*use) for use in memory.used.items())
 
-    def free_all_blocks(self) -> None:
-        with self.lock:
-            self.free_blocks.clear()
-            self.free_bytes = 0
+    def held_bytes(self) -> int:
+        """What the pools have taken of the card, in use or not."""
+        return sum(pool.used_bytes() + pool.free_bytes() for pool in list(self.pools))
 
     def check_frees(self) -> None:
         """A finalizer cannot raise, so this is asked afterwards."""
@@ -244,3 +313,17 @@ def counting() -> Iterator[Counts]:
 
 thread = _Thread()
 card = Card()
+default_pool = Pool()
+
+
+def get_allocator():
+    return thread.allocator or default_pool.malloc
+
+
+@contextmanager
+def using_allocator(allocator) -> Iterator[None]:
+    outer, thread.allocator = thread.allocator, allocator
+    try:
+        yield
+    finally:
+        thread.allocator = outer

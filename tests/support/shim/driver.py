@@ -8,7 +8,19 @@ import numpy as np
 
 from coltile.devices.cuda import BLOCK_THREADS
 from tests.support.shim.arrays import DeviceArray
-from tests.support.shim.card import CudaError, Event, OutOfMemoryError, Stream, card, current_stream, thread
+from tests.support.shim.card import (
+    CudaError,
+    Event,
+    OutOfMemoryError,
+    Pool,
+    Stream,
+    card,
+    current_stream,
+    default_pool,
+    get_allocator,
+    thread,
+    using_allocator,
+)
 from tests.support.shim.compiler import load
 from tests.support.shim.functions import xp
 
@@ -98,15 +110,15 @@ def _fits(parameter, arg):
     return parameter == "p" and isinstance(arg, DeviceArray)
 
 
-_pool = SimpleNamespace(
-    used_bytes=lambda: card.used_bytes, free_bytes=lambda: card.free_bytes, free_all_blocks=card.free_all_blocks
-)
-xp.get_default_memory_pool = lambda: _pool
+xp.get_default_memory_pool = lambda: default_pool
 xp.RawKernel = RawKernel
 xp.cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
     Stream=Stream,
+    MemoryPool=Pool,
+    get_allocator=get_allocator,
+    using_allocator=using_allocator,
     get_current_stream=current_stream,
     get_elapsed_time=lambda start, stop: 1000 * (stop.seconds - start.seconds),
     alloc_pinned_memory=alloc_pinned_memory,

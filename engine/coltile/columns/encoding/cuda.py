@@ -81,7 +81,7 @@ def widen(
     table_at = buffer.put(np.array(records, np.uint64))
     rows, work = len(outs[0]), _work(len(outs), len(outs[0]))
     distances = gpu.xp.empty(work, np.int64)
-    with gpu.send_aside(buffer).taken() as data:
+    with gpu.send_aside(buffer, gpu.copy_stream()).taken() as data:
         args = data[table_at:], len(outs), rows, data, distances
         gpu.launch(WIDEN, work, SUMS_BYTES, *args)
         if any(encoding == "sparse" for encoding, _, _ in columns):

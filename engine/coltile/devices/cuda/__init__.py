@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import Array, Backend
+from coltile.devices.cuda.pools import Pools
 from coltile.devices.cuda.staging import STAGING_BYTES, Event, StagingBuffer, StagingRing, Transfer, transfers_of
 from coltile.errors import BudgetError, DeviceError
 from coltile.errors.remedies import Message, Remedy
@@ -33,6 +34,8 @@ _BLOCKS_PER_MULTIPROCESSOR = 32
 _SLACK_SHARE = 8
 _FAULT_FLAGS = 256
 _COPY_CHUNK_BYTES = 2**16
+# Up to this, the wait takes longer than the copy, pinned or not.
+_UNPINNED_BYTES = 2**16
 _SELECT_CHUNK_ROWS = 2**13
 # The status has this number in both the runtime and the driver.
 _OUT_OF_MEMORY = 2
@@ -155,6 +158,8 @@ class _ThreadState(threading.local):
     start_bytes = 0
     """What the pool's arrays held when the thread began its work."""
     ring_bytes = STAGING_BYTES
+    copy_stream: Any = None
+    """That of the task that it is running."""
     faults: tuple[Exception, ...] = ()
     """What is to be raised for each of `fault_flags` that a kernel sets."""
     fault_flags: Array = None
@@ -176,11 +181,12 @@ class CudaBackend(Backend):
             self.max_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * device.attributes["MultiProcessorCount"]
             self.card_bytes = device.mem_info[1]
             self._copy_stream = cupy.cuda.Stream(non_blocking=True)
+        self.pools = Pools(cupy)
         self._compiled: dict[Kernel, Any] = {}
         # Rings are lent, not thread-local: a thread that ended would free one with copies still in flight.
         self._idle_rings: deque[StagingRing] = deque()
         # Streams are lent too, since the pool keeps each one's free blocks apart.
-        self._idle_streams: deque[Any] = deque()
+        self._idle_streams: deque[tuple[Any, Any]] = deque()
         self._lent_streams: set[Any] = set()
         self._thread = _ThreadState()
         self._process = os.getpid()
@@ -191,14 +197,16 @@ class CudaBackend(Backend):
     def task(self) -> AbstractContextManager[object]:
         return self._working(self._own_stream())
 
+    def keeping(self) -> AbstractContextManager[object]:
+        return self.pools.keeping()
+
     def trim(self, task_bytes: int) -> None:
         with _selected(self.xp, self.index):
-            pool = self.xp.get_default_memory_pool()
-            allowed_bytes, free_bytes = task_bytes * max(len(self._lent_streams), 1), pool.free_bytes()
-            grown_bytes = max(pool.used_bytes() - self._thread.start_bytes, 0) if self._thread.active else 0
+            allowed_bytes, free_bytes = task_bytes * max(len(self._lent_streams), 1), self.pools.free_bytes()
+            grown_bytes = max(self.pools.used_bytes() - self._thread.start_bytes, 0) if self._thread.active else 0
             # Giving blocks back waits for the whole card, so a few are not worth it.
             if free_bytes > max(allowed_bytes - grown_bytes, allowed_bytes // _SLACK_SHARE):
-                pool.free_all_blocks()
+                self.pools.free_all_blocks()
 
     def synchronize(self) -> None:
         self._check_faults()
@@ -219,13 +227,17 @@ class CudaBackend(Backend):
         with self.activate():
             return self._stage(buffer, self.xp.empty(buffer.size, np.uint8))
 
-    def send_aside(self, buffer: StagingBuffer) -> Transfer:
-        """`send` on a stream that only copies, and without a wait. Any thread can call it, activated or not."""
-        with self._reporting_memory(), _selected(self.xp, self.index), self._copy_stream as stream:
+    def copy_stream(self) -> Any:
+        """A stream that only copies. Each task has its own, since its copies wait for its kernels to free room."""
+        return self._thread.copy_stream or self._copy_stream
+
+    def send_aside(self, buffer: StagingBuffer, stream: Any) -> Transfer:
+        """`send` on a `copy_stream`, and without a wait. Any thread can call it, activated or not."""
+        with self._reporting_memory(), _selected(self.xp, self.index), stream:
             return Transfer(self.xp, stream, self._stage(buffer, self.xp.empty(buffer.size, np.uint8)))
 
     def stage_within(self, ring_bytes: int) -> None:
-        """Set how much pinned memory this thread's uploads go through from now on."""
+        """Set how much pinned memory this thread's transfers go through from now on."""
         self._thread.ring_bytes = ring_bytes
 
     def download(self, array: Array) -> NDArray[Any]:
@@ -319,7 +331,12 @@ class CudaBackend(Backend):
 
     def _fetch(self, array: Array) -> NDArray[Any]:
         with self.activate():
-            host: NDArray[Any] = self.xp.asnumpy(array)
+            if array.nbytes <= _UNPINNED_BYTES:
+                host: NDArray[Any] = self.xp.asnumpy(array)
+                return host
+            host, source = np.empty(array.shape, array.dtype), self.xp.ascontiguousarray(array)
+            with self._ring() as ring:
+                ring.receive(source.data, host.reshape(-1).view(np.uint8))
         return host
 
     @contextmanager
@@ -329,7 +346,7 @@ class CudaBackend(Backend):
                 f'cuda:{self.index} was opened before this process was forked: start it with "spawn" instead'
             )
         with self._reporting_memory(), _selected(self.xp, self.index), stream:
-            self._thread.start_bytes = self.xp.get_default_memory_pool().used_bytes()
+            self._thread.start_bytes = self.pools.used_bytes()
             was_active, self._thread.active = self._thread.active, True
             try:
                 yield
@@ -364,29 +381,36 @@ class CudaBackend(Backend):
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
         try:
-            stream = self._idle_streams.pop()
+            stream, copy_stream = self._idle_streams.pop()
         except IndexError:
             # A blocking stream overlaps with other tasks', yet keeps its order with stream 0, where PyTorch
             # works. PyTorch does not look at the stream of an array that a user's function hands it.
-            stream = self.xp.cuda.Stream()
+            stream, copy_stream = self.xp.cuda.Stream(), self.xp.cuda.Stream(non_blocking=True)
         if (outer := self.xp.cuda.get_current_stream()).ptr:
             stream.wait_event(outer.record())
         self._lent_streams.add(stream)
+        outer_copy_stream, self._thread.copy_stream = self._thread.copy_stream, copy_stream
         try:
             with stream:
                 yield
         finally:
+            self._thread.copy_stream = outer_copy_stream
             self._lent_streams.remove(stream)
-            self._idle_streams.append(stream)
+            self._idle_streams.append((stream, copy_stream))
 
     def _stage(self, buffer: StagingBuffer, out: Array) -> Array:
         if buffer.size:
-            ring = self._borrow_ring(self._thread.ring_bytes)
-            try:
+            with self._ring() as ring:
                 ring.send(buffer, out.data)
-            finally:
-                self._idle_rings.append(ring)
         return out
+
+    @contextmanager
+    def _ring(self) -> Iterator[StagingRing]:
+        ring = self._borrow_ring(self._thread.ring_bytes)
+        try:
+            yield ring
+        finally:
+            self._idle_rings.append(ring)
 
     def _borrow_ring(self, size: int) -> StagingRing:
         with suppress(IndexError):
@@ -396,9 +420,10 @@ class CudaBackend(Backend):
         pinned = self.xp.cuda.alloc_pinned_memory(size)
         return StagingRing(np.frombuffer(pinned, np.uint8, size), self._start_copy)
 
-    def _start_copy(self, staged: NDArray[np.uint8], target: Any, offset: int) -> Event:
-        stream = self.xp.cuda.get_current_stream()
-        (target + offset).copy_from_host_async(staged.ctypes.data, staged.size, stream)
+    def _start_copy(self, staged: NDArray[np.uint8], pointer: Any, offset: int, to_host: bool) -> Event:
+        stream, place = self.xp.cuda.get_current_stream(), pointer + offset
+        copy = place.copy_to_host_async if to_host else place.copy_from_host_async
+        copy(staged.ctypes.data, staged.size, stream)
         # A blocking event sleeps where the default spins, which leaves the core to threads that decode.
         event = self.xp.cuda.Event(block=True, disable_timing=True)
         recorded: Event = stream.record(event)

@@ -17,7 +17,7 @@ ALIGNMENT = 16
 _MOST_TRANSFER_BYTES = 1 << 28
 
 STAGING_BYTES = 16 * 2**20
-"""The most pinned host memory of one ring. There are as many rings as threads have ever uploaded at once."""
+"""The most pinned host memory of one ring. There are as many rings as threads have ever copied at once."""
 SENDERS = 3
 """How many of a task's reading threads upload at once. One alone cannot fill the bus."""
 _RINGS_IN_A_BUDGET = 64
@@ -99,11 +99,11 @@ class Event(Protocol):
 class StagingRing:
     """Reuses a buffer, waiting only for the copies that it is about to overwrite. One thread at a time.
 
-    ``start_copy(staged, target, offset)`` queues a copy of part of the buffer to a byte offset in `target`.
+    ``start_copy(staged, pointer, offset, to_host)`` queues a copy between part of the buffer and the device.
     """
 
     def __init__(
-        self, buffer: NDArray[np.uint8], start_copy: Callable[[NDArray[np.uint8], Any, int], Event]
+        self, buffer: NDArray[np.uint8], start_copy: Callable[[NDArray[np.uint8], Any, int, bool], Event]
     ) -> None:
         self._buffer = buffer
         self._start_copy = start_copy
@@ -129,7 +129,30 @@ class StagingRing:
             position = self._reserve(size)
             staged = self._buffer[position % capacity :][:size]
             arrays.read_into(staged, offset)
-            self._pending.append((position, self._start_copy(staged, target, offset)))
+            self._pending.append((position, self._start_copy(staged, target, offset, False)))
+
+    def receive(self, source: Any, out: NDArray[np.uint8]) -> None:
+        """Copy bytes from the device, after the work that is queued there."""
+        capacity = len(self._buffer)
+        piece_bytes = capacity // _PIECES_PER_RING
+        arriving: deque[tuple[Event, NDArray[np.uint8], int]] = deque()
+
+        def unload() -> None:
+            copied, staged, offset = arriving.popleft()
+            copied.synchronize()
+            out[offset : offset + len(staged)] = staged
+
+        for offset in range(0, len(out), piece_bytes):
+            if len(arriving) == _PIECES_PER_RING // 2:
+                unload()
+            size = min(piece_bytes, len(out) - offset)
+            position = self._reserve(size)
+            staged = self._buffer[position % capacity :][:size]
+            copied = self._start_copy(staged, source, offset, True)
+            self._pending.append((position, copied))
+            arriving.append((copied, staged, offset))
+        while arriving:
+            unload()
 
     def _reserve(self, size: int) -> int:
         capacity = len(self._buffer)

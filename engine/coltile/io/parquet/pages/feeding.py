@@ -94,6 +94,7 @@ class SentBatch:
         paged: Sequence[PackedChunks],
         types: Mapping[str, pa.DataType],
         gpu: CudaBackend,
+        copy_stream: object,
         location: Location,
     ) -> "SentBatch":
         """Begin the transfer, from any thread. `ready` is a host batch."""
@@ -115,9 +116,8 @@ class SentBatch:
             pieces["base"] = staging.put(data)
         table = np.concatenate([chunks.pieces for chunks in paged]) if paged else np.empty(0, np.int64)
         pieces_at = staging.put(table.view(np.int64))
-        return cls(
-            ready.rows, shapes, layout, ready_bytes, pieces_at, len(table), gpu.send_aside(staging), location
-        )
+        transfer = gpu.send_aside(staging, copy_stream)
+        return cls(ready.rows, shapes, layout, ready_bytes, pieces_at, len(table), transfer, location)
 
     def expanded(self, gpu: CudaBackend) -> Batch:
         """Once, on the task's thread. An index outside its dictionary is an error at the next wait."""
@@ -170,6 +170,7 @@ def _runs(file: ParquetFile, span: range, request: Request) -> Iterator[range]:
 class _Feeder:
     def __init__(self, gpu: CudaBackend, pool: ThreadPoolExecutor | None, ring_bytes: int) -> None:
         self._gpu, self._pool, self._ring_bytes = gpu, pool, ring_bytes
+        self._copy_stream = gpu.copy_stream()
         self._senders = threading.Semaphore(SENDERS)
 
     def stream(
@@ -200,4 +201,6 @@ class _Feeder:
         packed = self._pack(batch.paged, batch.rows)
         with self._senders:
             self._gpu.stage_within(self._ring_bytes)
-            return SentBatch.sent(batch.decoded, packed, request.types, self._gpu, file.source.location)
+            return SentBatch.sent(
+                batch.decoded, packed, request.types, self._gpu, self._copy_stream, file.source.location
+            )
