@@ -13,11 +13,12 @@ TRAINER_TESTS := tests/interop tests/training $(addprefix tests/models/test_,mod
 OUTER_TESTS := $(TRAINER_TESTS) tests/cli tests/cluster tests/system/test_deploy.py \
 	$(addprefix tests/io/test_,remote.py csv.py csv_lines.py delta.py feeding.py) \
 	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)
+GPU_VENV := .venv-$(if $(SHIM),bare,$(CUDA))
 LOWEST := .venv-lowest
 LOWEST_EXTRAS := dataframe delta lightgbm plot s3 xgboost
 
 .PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-newest-xgboost free-threaded-env
-.PHONY: test-gpu lint bench bench-gpu gpu-report
+.PHONY: gpu-env test-gpu lint bench bench-gpu gpu-report
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -58,8 +59,12 @@ test-newest-xgboost: free-threaded-env
 	$(call pytest,.venv-free) -k "xgboost or not lightgbm" $(TRAINER_TESTS) tests/cli/test_models.py \
 		--ignore tests/interop/test_torch.py $(ARGS)
 
-test-gpu: $(VENV)/.has-test $(VENV)/.with-$(CUDA)
-	$(BIN)/python -m pytest --require-gpu -m gpu $(ARGS)
+test-gpu: gpu-env
+	$(GPU_VENV)/bin/python -m pytest --require-gpu -m gpu $(ARGS)
+
+# The main environment pins packages that are built for CUDA 13, so each CUDA release has its own.
+gpu-env:
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/$(if $(SHIM),.has-bare,.with-$(CUDA))
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -70,12 +75,12 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.has-demo $(VENV)/.with-$(CUDA)
-	$(BIN)/python -m benchmarks.gpu_report data kernels builds
+bench-gpu: gpu-env
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_report data kernels builds
 
-# SHIM=1 needs no card: it runs every section at a tiny size on the tests' stand-in for one.
-gpu-report: $(VENV)/.has-test $(if $(SHIM),,$(VENV)/.with-$(CUDA))
-	$(BIN)/python -m benchmarks.gpu_report $(if $(SHIM),--shim) $(ARGS)
+# SHIM=1 needs no card: it runs at a tiny size on the tests' stand-in for one, with no optional package.
+gpu-report: gpu-env
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_report $(if $(SHIM),--shim) $(ARGS)
 
 # Dependency groups need pip 25.1.
 $(BIN)/python:
@@ -87,7 +92,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,dataframe,lightgbm,torch]" --group quick-test
 	touch $@
 
 # Each bound is pinned without regard to the others, so one that cannot be installed is an error here.

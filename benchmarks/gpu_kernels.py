@@ -12,8 +12,10 @@ from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import Array, Backend, backend_for
+from coltile.devices.cuda.staging import ALIGNMENT
 from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import Layout
+from tileplan import align_up
 
 COLUMNS = 32
 TARGET_SPEEDUP = 3.0
@@ -64,7 +66,8 @@ def gather_case(backend: Backend, codes: Array, fraction: float, *, ordered: boo
     rows = xp.flatnonzero(xp.random.random(codes.shape[1]) < fraction)
     if not ordered:
         rows = xp.random.permutation(rows)
-    sources, out = list(codes), xp.empty((COLUMNS, len(rows)), np.uint8)
+    # Each column of the output is aligned, as the product's are.
+    sources, out = list(codes), xp.empty((COLUMNS, align_up(len(rows), ALIGNMENT)), np.uint8)[:, : len(rows)]
     outs = list(out)
     return Case(
         f"gather, {fraction:.0%} {'sorted' if ordered else 'random'}",

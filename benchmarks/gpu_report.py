@@ -1,6 +1,7 @@
 """Test and time coltile on this machine's GPU, in under ten minutes, and write one Markdown file.
 
 Each section is a process with a time limit, so one that fails, crashes or hangs does not stop the others.
+Only the core dependencies, CuPy and pytest are needed: what lacks another package is skipped by name.
 """
 
 import argparse
@@ -16,12 +17,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.harness import ROOT
 
 PACKAGES = ("coltile", "cupy", "dask", "numba", "pyarrow", "torch", "xgboost")
 LOG_LINES = 40
+# The checkout need not be installed.
+SOURCES = os.pathsep.join(filter(None, [str(ROOT / "engine"), str(ROOT / "tiling"), os.environ.get("PYTHONPATH")]))
 STOPPING_SECONDS = 2
 # The shim is slow, and its report says nothing of speed.
 SHIM_PATIENCE = 4
@@ -52,38 +56,55 @@ class Outcome:
         return self.state != "passed" and not self.section.skipped
 
 
-def stages(on_shim):
-    """Sections of one stage run side by side. Those that are timed have the machine to themselves."""
+def lacking(*packages):
+    absent = [name for name in packages if not find_spec(name)]
+    return f"it needs {' and '.join(absent)}" if absent else ""
 
-    def job(name, title, seconds):
-        return Section(name, title, [sys.executable, "-m", "benchmarks.gpu_jobs", name, *shim], seconds)
+
+def stages(on_shim):
+    """Sections of one stage run side by side. Those that are timed have the machine to themselves.
+
+    The tests of the kernels and the build come first, so that a run that is cut short has them.
+    """
+
+    def job(name, title, seconds, *packages):
+        command = [sys.executable, "-m", "benchmarks.gpu_jobs", name, *["--shim"] * on_shim]
+        return Section(name, title, command, seconds, skipped=lacking(*packages))
+
+    def tests(name, title, seconds, chosen, chosen_on_shim):
+        options = [*on_gpu, *chosen]
+        if on_shim:
+            options = [*quiet, "--skip-missing", "-m", "shim", *chosen, "-k", chosen_on_shim]
+        elif find_spec("xdist"):
+            options += ["--numprocesses", str(min(len(os.sched_getaffinity(0)), 8))]
+        return Section(name, title, [sys.executable, "-m", "pytest", *options], seconds, False)
 
     def sanitized(tool, *tests):
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
         command = [str(sanitizer), *options, sys.executable, "-c", WITHOUT_POOL, *on_gpu, *tests]
         skipped = "it needs a card" if on_shim else "" if sanitizer else "compute-sanitizer is not on PATH"
-        return Section(tool, f"compute-sanitizer: {tool}", command, 150, False, skipped)
+        return Section(tool, f"compute-sanitizer: {tool}", command, 120, False, skipped)
 
-    shim, sanitizer = ["--shim"] if on_shim else [], shutil.which("compute-sanitizer")
-    on_gpu = ["-q", "--tb=line", "--require-gpu", "-m", "gpu"]
-    tests = [*on_gpu, "--numprocesses", str(min(len(os.sched_getaffinity(0)), 8))]
-    if on_shim:
-        tests = ["-q", "--tb=line", "-m", "shim", "tests/cluster/test_cards.py"]
+    sanitizer, quiet = shutil.which("compute-sanitizer"), ["-q", "--tb=line", "-rsfE"]
+    on_gpu = [*quiet, "--require-gpu", "-m", "gpu"]
     return [
         [
-            Section("tests", "The GPU tests", [sys.executable, "-m", "pytest", *tests], 150, False),
-            sanitized("memcheck", "tests/devices/test_cuda.py", "tests/devices/test_kernels.py"),
-            sanitized("racecheck", "tests/devices/test_cuda.py", "-k", "launch"),
-            job("data", "Data", 150),
+            tests("kernel-tests", "The tests of the kernels", 100, ["tests/devices"], "literal"),
+            job("data", "Data", 100),
         ],
+        [job("builds", "Builds on threads", 50)],
+        [job("cluster", "Builds on LocalCUDACluster", 60, *[] if on_shim else ["dask_cuda"])],
         [job("kernels", "Kernels", 30)],
         [job("training", "The built-in trainer", 90)],
-        [job("builds", "Builds on threads", 50)],
-        [job("cluster", "Builds on LocalCUDACluster", 60)],
         [job("persisted", "A persisted store", 25)],
-        [job("xgboost", "An XGBoost fold", 60)],
-        [job("scoring", "Scoring", 35)],
-        [job("torch", "A PyTorch epoch", 40)],
+        [job("scoring", "Scoring", 30)],
+        [job("xgboost", "An XGBoost fold", 50, "xgboost")],
+        [job("torch", "A PyTorch epoch", 35, "torch")],
+        [
+            tests("tests", "The other GPU tests", 120, ["--ignore", "tests/devices"], "test_cards"),
+            sanitized("memcheck", "tests/devices/test_cuda.py", "tests/devices/test_kernels.py"),
+            sanitized("racecheck", "tests/devices/test_cuda.py", "-k", "launch or sparse"),
+        ],
     ]
 
 
@@ -96,7 +117,12 @@ def run(section, seconds):
         tempfile.TemporaryFile("w+", errors="replace") as log,
     ):
         process = subprocess.Popen(
-            section.command, cwd=ROOT, stdout=out if section.prints_markdown else log, stderr=log, process_group=0
+            section.command,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": SOURCES},
+            stdout=out if section.prints_markdown else log,
+            stderr=log,
+            process_group=0,
         )
         try:
             state = f"failed with status {status}" if (status := process.wait(seconds)) else "passed"
@@ -112,7 +138,9 @@ def run(section, seconds):
             process.wait()
         out.seek(0)
         log.seek(0)
-        text, lines = out.read(), log.read().splitlines()[-LOG_LINES:]
+        text, lines = out.read(), log.read().splitlines()
+    # Each test that was skipped is named, however many there are.
+    lines = [line for line in lines[:-LOG_LINES] if line.startswith("SKIPPED")] + lines[-LOG_LINES:]
     if state != "passed" or not section.prints_markdown:
         text += "\n" + "".join(f"    {line}\n" for line in lines)
     return Outcome(section, state, time.monotonic() - start, text.strip("\n"))

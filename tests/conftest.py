@@ -4,35 +4,46 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from coltile.devices import Backend, backend_for, forms, has_gpu
 from coltile.errors import ColtileWarning, DeviceError
-from tests.support import shim
+from tests.support import missing, shim
 
 pytest_plugins = ["tests.support.fixtures"]
 
 # Left to itself, the choice would depend on the tests that ran before. The `form` fixture tries the other one too.
 os.environ.setdefault(forms.SETTING, "compiled")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    # The first example pays for compiling kernels, and `device` is meant to span all examples.
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        # The first example pays for compiling kernels, and `device` is meant to span all examples.
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--require-gpu", action="store_true", help="fail the run when there is no usable GPU")
+    parser.addoption("--skip-missing", action="store_true", help="skip what needs a package that is not installed")
+    if not find_spec("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if not find_spec("pytest_timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+    # A machine with a GPU may have no network. Anywhere else, a missing package is an error.
+    if config.getoption("--skip-missing") or config.getoption("--require-gpu") or config.getoption("-m") == "gpu":
+        config.pluginmanager.register(missing)
     if config.getoption("--require-gpu"):
         try:
             backend_for("cuda")

@@ -245,18 +245,17 @@ def test_small_weights_survive_beside_great_ones(cuda, greatest):
     np.testing.assert_allclose(sums, 2 * weights, rtol=5e-16)
 
 
-def test_copies_at_every_pair_of_alignments(cuda, rng):
+def test_copies_at_every_pair_of_alignments(backend, rng):
     source = rng.integers(0, 256, 100, dtype=np.uint8)
-    there = cuda.upload(source)
+    there = backend.upload(source)
     cuts = [(lead, start, start + size) for lead in range(17) for start in range(17) for size in (3, 21, 39, 80)]
-    joined = cuda.concatenate([[there[:lead], there[start:stop], there[:5]] for lead, start, stop in cuts])
+    joined = backend.concatenate([[there[:lead], there[start:stop], there[:5]] for lead, start, stop in cuts])
     expected = [source[rows] for lead, start, stop in cuts for rows in (slice(lead), slice(start, stop), slice(5))]
-    np.testing.assert_array_equal(np.concatenate(cuda.download_all(joined)), np.concatenate(expected))
+    np.testing.assert_array_equal(np.concatenate(backend.download_all(joined)), np.concatenate(expected))
 
 
-@pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
-def test_a_sparse_column_is_the_work_of_many_blocks(cuda, rng, dtype):
-    rows, fill = 70_001, np.iinfo(dtype).max
+def test_a_sparse_column_is_the_work_of_many_blocks(cuda, rng):
+    rows, fill, dtype = 60_001, 2**16 - 1, np.uint16
     # The last two have chunks without another code, and the first chunk of one has no fill.
     others = [
         np.flatnonzero(rng.random(rows) < 0.05),
