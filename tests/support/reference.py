@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import Counter
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import xxhash
 
@@ -107,6 +106,8 @@ def offset(r, c, shape, order):
 
 def rolling(column, statistic, window, dilation=1, min_periods=None):
     """pandas' trailing window over each of the `dilation` interleaved series. It must hold no infinity."""
+    import pandas as pd
+
     series = pd.Series([math.nan if value is None else float(value) for value in column.to_pylist()], dtype=float)
     result = np.empty(len(series))
     for phase in range(dilation):
