@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from coltile.columns.layout import Matrix
     from coltile.dataset import Dataset, concat
     from coltile.expr import Expr, col, when
+    from coltile.interop.importing import import_model
     from coltile.models.model import Model, load_model
     from coltile.readers import (
         compact_store,
@@ -50,6 +51,7 @@ __all__ = [
     "from_dask",
     "import_arrow",
     "import_csv",
+    "import_model",
     "load_model",
     "open_store",
     "read_delta",
@@ -77,6 +79,7 @@ _HOMES = {
     "from_dask": "readers",
     "import_arrow": "readers",
     "import_csv": "readers",
+    "import_model": "interop.importing",
     "load_model": "models.model",
     "open_store": "readers",
     "read_delta": "readers",

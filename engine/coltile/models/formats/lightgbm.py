@@ -22,8 +22,8 @@ _OBJECTIVES: dict[Shape, str] = {
 _SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names.split()}
 
 # The bits of a split's `decision_type`.
-_CATEGORICAL, _DEFAULT_LEFT, MISSING = 0b0001, 0b0010, 0b1100
-MISSING_IS_ZERO, _MISSING_IS_NAN = 0b0100, 0b1000
+CATEGORICAL, DEFAULT_LEFT, MISSING = 0b0001, 0b0010, 0b1100
+MISSING_IS_ZERO, MISSING_IS_NAN = 0b0100, 0b1000
 
 _OF_SPLITS = (
     "split_feature split_gain threshold decision_type left_child right_child "
@@ -114,11 +114,11 @@ def _numbers(fields: Fields, name: str, dtype: type) -> NDArray[Any]:
 def _tree(fields: Fields, output: int) -> Tree:
     """LightGBM numbers splits and leaves apart. Here the leaves follow the splits."""
     leaves, kinds = _numbers(fields, "leaf_value", np.float64), _numbers(fields, "decision_type", np.int32)
-    thresholds, categorical = _numbers(fields, "threshold", np.float64), kinds & _CATEGORICAL > 0
+    thresholds, categorical = _numbers(fields, "threshold", np.float64), kinds & CATEGORICAL > 0
     _check_tree(fields, len(leaves))
     require((kinds[~categorical] & MISSING != MISSING_IS_ZERO).all(), "it takes zero for missing")
     # A split that has no side for NaN reads it as 0, and a split by category sends it right.
-    missing_left = np.where(kinds & MISSING == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT > 0, thresholds >= 0)
+    missing_left = np.where(kinds & MISSING == MISSING_IS_NAN, kinds & DEFAULT_LEFT > 0, thresholds >= 0)
 
     def with_leaves(values: NDArray[Any], filler: int = 0) -> NDArray[Any]:
         return np.concatenate([values, np.full(len(leaves), filler, values.dtype)])
