@@ -118,6 +118,16 @@ def test_a_spill_is_one_pinned_transfer_each_way_off_the_default_stream():
     assert (counts.downloads, counts.uploads, counts.pageable_bytes) == (1, 2, 0)
 
 
+def test_columns_and_matrices_spill_off_the_default_stream():
+    with shim.installed():
+        store = numbers(9).collect()
+        results = store["x"], store.to_layout("row")
+        with shim.counting() as counts:
+            column, matrix = pickle.loads(pickle.dumps(results))
+        assert xp.cuda.get_current_stream() not in counts.streams
+        assert column.values.tolist() == matrix.data.tolist() == list(range(9))
+
+
 @pytest.mark.parametrize("source", ["parquet", "store"])
 def test_no_stream_waits_for_two_tasks(source, tmp_path):
     streams, both_running = set(), threading.Barrier(2, timeout=60)

@@ -55,4 +55,6 @@ class Fetching(Sink):
     name = "take"
 
     def consume(self, partition: Partition) -> Batch:
-        return concat(list(partition.scan()))
+        batches = list(partition.scan())
+        with partition.backend.keeping():
+            return concat(batches)

@@ -133,7 +133,8 @@ class Column(ArrayExports):
         return values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        host = self.to_backend(backend_for("cpu"))
+        with self.backend.task():
+            host = self.to_backend(backend_for("cpu"))
         return _restore, (self.device, host.type, host.values, host.valid, host.labels)
 
 
@@ -149,4 +150,6 @@ def moved(columns: Sequence[Column], target: Backend) -> list[Column]:
 
 
 def _restore(device: str, *fields: Any) -> Column:
-    return Column(backend_for("cpu"), *fields).to_backend(arrival_backend(device))
+    backend = arrival_backend(device)
+    with backend.task(), backend.keeping():
+        return Column(backend_for("cpu"), *fields).to_backend(backend)

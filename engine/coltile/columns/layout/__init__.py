@@ -69,12 +69,14 @@ class Matrix(ArrayExports):
         return f"<Matrix of {rows:,} x {columns:,} {self.data.dtype}, {self.order}, on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.device, self.layout, move(self.data, self.backend, backend_for("cpu")))
+        with self.backend.task():
+            return _restore, (self.device, self.layout, move(self.data, self.backend, backend_for("cpu")))
 
 
 def _restore(device: str, layout: Layout, data: Array) -> Matrix:
     backend = arrival_backend(device)
-    return Matrix(backend, layout, move(data, backend_for("cpu"), backend))
+    with backend.task(), backend.keeping():
+        return Matrix(backend, layout, move(data, backend_for("cpu"), backend))
 
 
 def _holds(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
