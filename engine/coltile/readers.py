@@ -201,7 +201,7 @@ def from_dask(
     Object columns and unknown categories do not tell their types. If there are any, one pass finds those now.
     """
     settings = Settings.of(device, memory, partition_rows)
-    if not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
+    if isinstance(frame, Dataset) or not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
         raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
     utils = optional_module("dask.dataframe.utils", "dataframe")
     meta = with_named_index(utils.make_meta(frame))

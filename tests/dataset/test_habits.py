@@ -62,3 +62,8 @@ def test_a_notebook_shows_rows():
         assert show(TABLE)[0] == {"text/plain": repr(TABLE)}
     finally:
         shells.clear_instance()
+
+
+def test_a_dataset_is_not_taken_for_a_dask_frame():
+    with pytest.raises(ct.ColtileError, match="from_dask"):
+        ct.from_dask(ct.from_arrow(TABLE))
