@@ -1,4 +1,4 @@
-"""Run the benchmarks and print their table. `--publish` also writes it, and its chart, into the docs."""
+"""Run the benchmarks and print a table for each suite. `--publish` also writes those into the manual."""
 
 import argparse
 import importlib
@@ -8,20 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = [
-    "build",
-    "kernels",
-    "waiting",
-    "threads",
-    "sources",
-    "upkeep",
-    "boosting",
-    "accuracy",
-    "training",
-    "scoring",
-    "merging",
-    "out_of_core",
-]
+SUITES = "boosting accuracy out_of_core build first_run scoring training kernels sources upkeep merging".split()  # noqa: SIM905
+HEADER = ["| work | coltile | peer | ratio | target | floor |", "|---" * 6 + "|"]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 
 
@@ -51,23 +39,11 @@ def machine():
     return f"{CORES} cores of {processor[1] if processor else 'an unnamed processor'}; {versions}."
 
 
-def draw_chart(results, path):
-    from matplotlib.figure import Figure
-
-    shown = [result for result in results if result.peer is not None and result.target is not None][::-1]
-    chart = Figure(figsize=(10, 0.26 * len(shown) + 1), layout="constrained")
-    axes, places = chart.subplots(), range(len(shown))
-    colours = ["#3b7dd8" if result.met else "#d8843b" for result in shown]
-    axes.barh(places, [result.ratio for result in shown], color=colours)
-    axes.plot([result.target for result in shown], places, "k|", markersize=11, label="target (orange: missed)")
-    for place, result in zip(places, shown, strict=True):
-        axes.text(1.06 * max(result.ratio, result.target), place, f"{result.ratio:.1f}x", va="center", fontsize=8)
-    axes.set_yticks(places, [f"{r.work.replace('`', '')} / {r.peer_name.split(',')[0]}" for r in shown], fontsize=8)
-    axes.set(xscale="log", xlabel="times less time or memory than the peer", ylim=(-1, len(shown)))
-    axes.set_xlim(0.5, 1.6 * max(result.ratio for result in shown))
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
-    axes.legend(loc="lower right")
-    chart.savefig(path, dpi=100)
+def publish(name, lines):
+    """Between the two comments of that name."""
+    page, marker = ROOT / "docs" / "performance.md", f"<!-- {name} -->"
+    before, _, after = page.read_text().split(marker)
+    page.write_text("\n".join([before + marker, *lines, marker + after]))
 
 
 def main():
@@ -75,20 +51,16 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--publish", action="store_true")
     args = parser.parse_args()
-    if set(args.suites) - set(SUITES) or (args.publish and args.suites):
-        parser.error(f"the suites are {', '.join(SUITES)}, and --publish takes one run of them all")
-    results, lines = [], [machine(), "", "| work | coltile | peer | ratio | target | floor |", "|---" * 6 + "|"]
-    print("\n".join(lines))
-    for suite in args.suites or SUITES:
-        for result in importlib.import_module(f"benchmarks.{suite}").run():
-            results.append(result)
-            lines.append(row(result))
-            print(lines[-1], flush=True)
+    if set(args.suites) - set(SUITES):
+        parser.error(f"the suites are {', '.join(SUITES)}")
+    print(machine())
     if args.publish:
-        page, marker = ROOT / "docs" / "performance.md", "<!-- table -->"
-        before, _, after = page.read_text().split(marker)
-        page.write_text("\n".join([before + marker, *lines, marker + after]))
-        draw_chart(results, ROOT / "docs" / "performance.png")
+        publish("machine", [machine()])
+    for suite in args.suites or SUITES:
+        lines = [*HEADER, *map(row, importlib.import_module(f"benchmarks.{suite}").run())]
+        print("", *lines, sep="\n", flush=True)
+        if args.publish:
+            publish(suite, lines)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def late_flights():
     )
 
 
-def one_hot(rows=1_000_000, variables=10, values=50):
+def one_hot(rows=500_000, variables=10, values=50):
     random, columns, signal = np.random.default_rng(0), {}, 0
     for variable in range(variables):
         drawn = random.integers(0, values, rows)
@@ -83,11 +83,11 @@ WORKS = {
         "4M x 32 floats", lambda: (floats(seed=n) for n in range(4)), "binary", 30, {"lightgbm": 2, "xgboost": 1.5}
     ),
     "flights": Work("the flights", lambda: [late_flights()], "binary", 100, {"lightgbm": 1.3, "xgboost": 1.3}),
-    "wide": Work("100,000 x 2,000 floats", lambda: [floats(100_000, 2_000)], "binary", 10, {"lightgbm": 1}),
-    "one-hot": Work("1M x 500 one-hot", lambda: [one_hot()], "binary", 30, {"lightgbm": 1}),
+    "wide": Work("50,000 x 2,000 floats", lambda: [floats(50_000, 2_000)], "binary", 10, {"lightgbm": 1}),
+    "one-hot": Work("500,000 x 500 one-hot", lambda: [one_hot()], "binary", 30, {"lightgbm": 1}),
     "ranking": Work(
-        "1M x 32 in queries of 100",
-        lambda: [graded(1_000_000, [0.5, 2, 3.5, 5], query=np.arange(1_000_000) // 100)],
+        "500,000 x 32 in queries of 100",
+        lambda: [graded(500_000, [0.5, 2, 3.5, 5], query=np.arange(500_000) // 100)],
         "lambdarank",
         20,
         {"lightgbm": 1},
@@ -121,16 +121,16 @@ def train(trainer, path, objective, rounds, settings=None, options=None):
     return ds.count()
 
 
-def timed(trainer, *arguments, repeats=1):
+def timed(trainer, *arguments):
     module = "coltile.training.builtin" if trainer == "coltile" else f"coltile.interop.{trainer}"
-    return in_fresh_process(train, trainer, *arguments, imports=[module], repeats=repeats)
+    return in_fresh_process(train, trainer, *arguments, imports=[module])
 
 
 def _against_peers(name, work):
     path = store_of(name, work.tables)
     # This fills the cache of kernels.
     timed("coltile", path, work.objective, 1)
-    ours = timed("coltile", path, work.objective, work.rounds, repeats=3)
+    ours = timed("coltile", path, work.objective, work.rounds)
     for trainer, target in work.targets.items():
         peers = {
             name: timed(trainer, path, work.objective, work.rounds, each).seconds

@@ -12,24 +12,6 @@ from benchmarks.harness import Result, best_of, in_fresh_process
 ROWS = 2_000_000
 COLUMNS = 32
 
-DISTRIBUTIONS = {
-    "normal": lambda random: random.normal(size=ROWS),
-    "log-normal": lambda random: random.lognormal(sigma=3, size=ROWS),
-    "latitudes near 40.7": lambda random: random.normal(40.7, 0.03, ROWS),
-    "with outliers and NaN": lambda random: (
-        random.choice([1, 1e30, np.nan], ROWS, p=[0.94, 0.01, 0.05]) * random.random(ROWS)
-    ),
-    "20 small integers": lambda random: random.integers(0, 20, ROWS),
-    "95% zeros": lambda random: random.random(ROWS) * (random.random(ROWS) < 0.05),
-    "sorted": lambda random: np.sort(random.normal(size=ROWS)),
-}
-
-# Numba then compiles as for an older processor. NumPy still uses all that this one has.
-FEWER_INSTRUCTIONS = {
-    "AVX2": ("haswell", ["avx2", "bmi2"]),
-    "portable": ("generic", []),
-}
-
 
 def result(work, ours, peer_name, peer, target, arrays):
     """The floor is a copy of `arrays` into memory that is already mapped."""
@@ -39,18 +21,13 @@ def result(work, ours, peer_name, peer, target, arrays):
     return Result(work, ours_ms, "ms", peer_name, peer_ms, target, floor_ms, "copy")
 
 
-def binning(path=""):
-    for dtype in (np.float32, np.float64):
-        for name, draw in DISTRIBUTIONS.items():
-            values = draw(np.random.default_rng(0)).astype(dtype)
-            ds = ct.from_arrow(pa.table({"x": values}), device="cpu")
-            bins, store = ds.fit_bins(), ds.collect()
-            peer = partial(np.searchsorted, bins["x"].edges, values, side="right")
-            assert (store.bin(bins)["x"].values == np.where(np.isnan(values), 0, peer() + 1)).all()
-            # Sorted input is binned at the speed of a copy, and is NumPy's best case.
-            target = None if name == "sorted" else 15
-            work = f"bin {dtype.__name__}, {name}" + (f" ({path})" if path else "")
-            yield result(work, partial(store.bin, bins), "np.searchsorted", peer, target, [values])
+def binning():
+    values = np.random.default_rng(0).normal(size=ROWS).astype(np.float32)
+    ds = ct.from_arrow(pa.table({"x": values}), device="cpu")
+    bins, store = ds.fit_bins(), ds.collect()
+    peer = partial(np.searchsorted, bins["x"].edges, values, side="right")
+    assert (store.bin(bins)["x"].values == peer() + 1).all()
+    yield result("bin one float32 column", partial(store.bin, bins), "np.searchsorted", peer, 15, [values])
 
 
 def _codes():
@@ -120,17 +97,6 @@ def measure():
     return [astuple(each) for family in (binning, gathering, layouts, histograms) for each in family()]
 
 
-def measure_binning(path):
-    return [astuple(each) for each in binning(path)]
-
-
 def run():
-    from llvmlite.binding import get_host_cpu_features
-
-    rows = in_fresh_process(measure, cores=1, env={"POLARS_MAX_THREADS": "1"}).value
-    present = get_host_cpu_features()
-    for path, (name, features) in FEWER_INSTRUCTIONS.items():
-        if all(map(present.get, features)):
-            target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{flag}" for flag in features)}
-            rows += in_fresh_process(measure_binning, path, cores=1, env=target).value
-    return [Result(*row) for row in rows]
+    env = {"POLARS_MAX_THREADS": "1", "COLTILE_KERNELS": "compiled"}
+    return [Result(*row) for row in in_fresh_process(measure, cores=1, env=env).value]

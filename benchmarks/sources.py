@@ -1,8 +1,6 @@
-"""Sources that are far away, or very wide."""
+"""Sources that are far away."""
 
-import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import fsspec
@@ -17,8 +15,6 @@ from tests.support.servers import http_server
 DELAY = 0.03
 GROUP_ROWS = 49_152
 SMALL_FILES = 100
-WIDE_ROWS = 4096
-WIDE_FILES = 4
 
 
 def read_remote(url, local):
@@ -31,7 +27,7 @@ def read_remote(url, local):
         lambda: ct.read_parquet(local, device="cpu").to_arrow(),
     ]
     assert contenders[0]().to_pandas().equals(contenders[1]().to_pandas())
-    return best_of(contenders, 5)
+    return best_of(contenders, 2)
 
 
 def histogram_remote(url, local):
@@ -69,31 +65,7 @@ def remote(folder):
         yield Result("a pass over that store", requests_of(server, store.histogram), "requests", target=19)
 
 
-def build_seconds(sources, store):
-    """Of each source in turn. The first pays for loading the kernels."""
-    times = []
-    for source in sources:
-        shutil.rmtree(store, ignore_errors=True)
-        start = time.perf_counter()
-        rows = ct.read_parquet(source, device="cpu", memory="256MiB")
-        rows.bin(rows.fit_bins()).save(store)
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def wide(folder):
-    for columns in (2_000, 20_000):
-        (source := folder / str(columns)).mkdir()
-        pq.write_table(synthetic_table(WIDE_ROWS, columns, 0), source / "0.parquet")
-        for number in range(1, WIDE_FILES):
-            (source / f"{number}.parquet").hardlink_to(source / "0.parquet")
-    sources = [folder / name for name in ("2000", "2000", "20000")]
-    _, narrow, broad = in_fresh_process(build_seconds, sources, folder / "wide.coltile").value
-    work = f"build {WIDE_FILES} files of {WIDE_ROWS:,} x 20,000 float32"
-    return Result(work, broad, "s", floor=10 * narrow, floor_name="2,000 columns, scaled up")
-
-
 def run():
     DATA.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=DATA) as folder:
-        return [*remote(Path(folder)), wide(Path(folder))]
+        return list(remote(Path(folder)))

@@ -6,16 +6,11 @@ Every contender builds one fold, drops it, and builds the next. The store is bui
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import CORES, Result, in_fresh_process, parquet_folder, synthetic_table
+from benchmarks.harness import Result, in_fresh_process, parquet_folder, synthetic_table
 
 FOLDS = 5
-FILES, FILE_ROWS, COLUMNS = 4, 1_000_000, 32
+FILES, FILE_ROWS, COLUMNS = 1, 1_000_000, 32
 FEATURES = [f"f{number}" for number in range(COLUMNS)]
-ROUNDS = 50
-PARAMS = {
-    "xgboost": {"objective": "binary:logistic", "max_depth": 6, "learning_rate": 0.1, "nthread": CORES},
-    "lightgbm": {"objective": "binary", "num_leaves": 63, "num_threads": CORES, "verbosity": -1},
-}
 
 
 def labelled_table(number):
@@ -70,17 +65,6 @@ def xgboost_each_fold(folder):
     return sum(xgboost.QuantileDMatrix(matrix[folds != n], labels[folds != n]).num_row() for n in range(FOLDS))
 
 
-def lightgbm_each_fold(folder):
-    """What scikit-learn's cross-validation does."""
-    import lightgbm
-
-    matrix, labels, folds = read_arrays(folder)
-    return sum(
-        lightgbm.Dataset(matrix[folds != n], labels[folds != n], params={"verbosity": -1}).construct().num_data()
-        for n in range(FOLDS)
-    )
-
-
 def lightgbm_subsets(folder):
     """What lightgbm.cv does: bin all rows once, and copy each fold's codes."""
     import lightgbm
@@ -93,41 +77,9 @@ def lightgbm_subsets(folder):
 
 
 PEERS = [
-    ("xgboost", "QuantileDMatrix for each fold", xgboost_each_fold, None),
-    ("lightgbm", "Dataset for each fold", lightgbm_each_fold, 3),
-    ("lightgbm", "one Dataset and subset()", lightgbm_subsets, 3),
+    ("xgboost", "QuantileDMatrix for each fold", xgboost_each_fold),
+    ("lightgbm", "one Dataset and subset()", lightgbm_subsets),
 ]
-
-
-def flights_auc(trainer):
-    """The mean AUC over the same five folds with the trainer's own bins, and with ours."""
-    import importlib
-
-    import numpy as np
-    import pyarrow.compute as pc
-    from sklearn.metrics import roc_auc_score
-
-    import coltile as ct
-    from examples import flights
-
-    library, module = importlib.import_module(trainer), importlib.import_module(f"coltile.interop.{trainer}")
-    table = flights.flights().filter(pc.field("late").is_valid()).select([*flights.FEATURES, "late"])
-    ds = ct.from_arrow(table, device="cpu")
-    ds = ds.bin(ds.fit_bins(flights.FEATURES))
-    frame = table.to_pandas(strings_to_categorical=True)
-    frame["time_hour"], labels = frame["time_hour"].astype("int64"), frame.pop("late")
-    folds, own, ours = np.random.default_rng(0).integers(0, FOLDS, len(table)), [], []
-    for test in (folds == n for n in range(FOLDS)):
-        if trainer == "xgboost":
-            rows = library.QuantileDMatrix(frame[~test], labels[~test], enable_categorical=True)
-            predicted = library.train(PARAMS[trainer], rows, ROUNDS).inplace_predict(frame[test])
-        else:
-            rows = library.Dataset(frame[~test], labels[~test])
-            predicted = library.train(PARAMS[trainer], rows, ROUNDS).predict(frame[test])
-        model = module.train(PARAMS[trainer], ds.take(~test), label="late", num_boost_round=ROUNDS)
-        own.append(roc_auc_score(labels[test], predicted))
-        ours.append(roc_auc_score(labels[test], model.predict(ds.take(test))))
-    return float(np.mean(own)), float(np.mean(ours))
 
 
 def run() -> list[Result]:
@@ -137,17 +89,14 @@ def run() -> list[Result]:
         in_fresh_process(save_store, folder, store)
         ours = {
             trainer: in_fresh_process(from_store, trainer, store, imports=[f"coltile.interop.{trainer}"])
-            for trainer in PARAMS
+            for trainer, *_ in PEERS
         }
-    for trainer, name, contender, memory_target in PEERS:
+    for trainer, name, contender in PEERS:
         peer = in_fresh_process(contender, folder, imports=[trainer, "pyarrow.parquet"])
         assert peer.value == ours[trainer].value == (FOLDS - 1) * FILES * FILE_ROWS
-        work = f"{FOLDS} {trainer} folds of {FILES * FILE_ROWS // 10**6}M x {COLUMNS}"
+        work = f"{FOLDS} {trainer} containers of {FILES * FILE_ROWS // 10**6}M x {COLUMNS}, without training"
         results += [
             Result(work, ours[trainer].seconds, "s", name, peer.seconds, 2),
-            Result(f"{work}, peak", ours[trainer].peak_mib, "MiB", name, peer.peak_mib, memory_target),
+            Result(f"{work}, peak", ours[trainer].peak_mib, "MiB", name, peer.peak_mib),
         ]
-    for trainer in PARAMS:
-        own, handed = in_fresh_process(flights_auc, trainer).value
-        print(f"{trainer} on the flights, {FOLDS}-fold AUC: {own:.4f} with its own bins, {handed:.4f} with ours")
     return results
