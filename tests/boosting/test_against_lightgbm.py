@@ -183,10 +183,16 @@ def test_the_booster_is_a_stock_one_with_the_same_scores(ds, objective):
     np.testing.assert_allclose(parts.sum(axis=-1), model.predict(frame, margin=True), atol=1e-9)
 
 
-def test_a_model_of_lightgbm_can_be_continued(ds):
+def test_each_continues_a_model_of_the_other(ds):
     from coltile.interop import lightgbm
 
     first = lightgbm.train({"verbosity": -1}, ds, label="real", num_boost_round=3)
     whole = lightgbm.train({"verbosity": -1}, ds, label="real", num_boost_round=6)
     continued = ct.train({}, ds, label="real", num_boost_round=3, init_model=first)
     np.testing.assert_allclose(continued.predict(ds), whole.predict(ds), atol=1e-6)
+    own = ct.train({}, ds, label="real", num_boost_round=3)
+    continued = lightgbm.train({"verbosity": -1}, ds, label="real", num_boost_round=3, init_model=own)
+    np.testing.assert_allclose(continued.predict(ds), whole.predict(ds), atol=1e-6)
+    for train in (ct.train, lightgbm.train):
+        with pytest.raises(ct.ColtileError, match="would misread"):
+            train({"objective": "poisson"}, ds, label="count", init_model=first)

@@ -252,6 +252,46 @@ def test_refusals(ds, params, arguments, message):
         ct.train(params, ds, **{"label": "real"} | arguments)
 
 
+def test_a_checkpoint_tells_functions_apart(ds, tmp_path):
+    def train(steepness, rounds):
+        params = {"objective": lambda margins, labels: (steepness * (margins - labels), np.ones(len(labels)))}
+        return ct.train(params, ds, label="real", num_boost_round=rounds, checkpoint=tmp_path / "checkpoint")
+
+    assert len(text_of(train(1, 1))) < len(text_of(train(1, 2)))
+    with pytest.raises(ArgumentError, match="parameters"):
+        train(2, 2)
+
+
+@pytest.mark.parametrize("params", [{}, {"objective": "poisson"}, {"objective": "binary", "sigmoid": 2}], ids=str)
+def test_a_model_is_not_continued_through_another_link(ds, params):
+    first = ct.train({"objective": "binary"}, ds, label="yes", num_boost_round=1)
+    with pytest.raises(ArgumentError, match="init_model has the objective 'binary"):
+        ct.train(params, ds, label="yes", init_model=first)
+
+
+@pytest.mark.parametrize("objective", ["l2", "l1"])
+def test_large_labels_keep_their_digits(ds, objective):
+    shifted = ds.with_columns(real=col("real").cast("float64") + 1.7e9)
+    model = ct.train(
+        {"objective": objective, "metric": "l2"}, shifted, label="real", evals=[shifted], num_boost_round=30
+    )
+    error = np.mean((model.predict(ds) - 1.7e9 - TABLE["real"].to_numpy()) ** 2)
+    assert model.best_score == pytest.approx(error, rel=1e-4)
+    assert error < 0.5
+
+
+def test_the_parameters_of_lightgbms_wrapper_can_be_pasted(ds):
+    params = (
+        pytest.importorskip("lightgbm")
+        .LGBMClassifier(objective="binary", n_estimators=2, class_weight={"true": 3})
+        .get_params()
+    )
+    plain = {"objective": "binary", "class_weight": {True: 3}}
+    assert text_of(ct.train(params, ds, label="yes")) == text_of(
+        ct.train(plain, ds, label="yes", num_boost_round=2)
+    )
+
+
 def test_rows_that_cannot_be_trained_on(ds):
     for params, other, message in [
         ({}, ds.filter(col("real") > 99), "no rows"),

@@ -101,6 +101,15 @@ def test_constant_features_give_the_mean(objective):
     )
 
 
+def test_a_feature_whose_children_are_clipped_alike_is_tried_further_down():
+    """Each half of `pair` is clipped at the root. The cell where both features are 1 is not."""
+    steps, pair = np.arange(1200) % 2, np.arange(1200) // 2 % 2
+    labels = np.choose(steps + 2 * pair, [9.0, 3, 9, -3])
+    params = {"max_delta_step": 1, "boost_from_average": False}
+    scores, _ = fitted_leaves(pa.table({"steps": steps, "pair": pair, "y": labels}), params)
+    np.testing.assert_array_equal(scores, np.sign(labels))
+
+
 def test_monotone_constraints_hold_everywhere():
     model = ct.train({"monotone_constraints": {"smooth": 1, "holes": -1}}, binned(TABLE), label="real")
     frame, grid = TABLE.slice(0, 200).to_pandas(), np.linspace(-3, 3, 40)

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     margins: Array
     """float64, outputs by rows."""
     labels: Array
-    """float32. A class is given by its position."""
+    """float64, or a class's position as float32."""
     queries: Array | None
     """Each one's first row, and then the number of rows."""
 
@@ -56,7 +56,7 @@ class Objective(ABC):
         """How LightGBM's model names it."""
         return self.name
 
-    def check_labels(self, labels: NDArray[np.float32]) -> None:  # noqa: B027
+    def check_labels(self, labels: NDArray[Any]) -> None:  # noqa: B027
         """Of any batch of any set."""
 
     def start(self, means: Floats) -> Floats:
@@ -113,7 +113,7 @@ class Huber(Objective):
 
 
 class _LogLink(Objective):
-    def check_labels(self, labels: NDArray[np.float32]) -> None:
+    def check_labels(self, labels: NDArray[Any]) -> None:
         if (labels < 0).any():
             self._refuse_labels("labels of at least 0")
 
@@ -187,7 +187,7 @@ class CrossEntropy(_Logistic):
     name = metric = "cross_entropy"
     aliases = "xentropy"
 
-    def check_labels(self, labels: NDArray[np.float32]) -> None:
+    def check_labels(self, labels: NDArray[Any]) -> None:
         if ((labels < 0) | (labels > 1)).any():
             self._refuse_labels("labels from 0 to 1")
 
@@ -229,7 +229,7 @@ def _softmax(margins: Array, backend: Backend | None) -> Array:
 class LambdaRank(Objective):
     name, metric, tasks = "lambdarank", "ndcg", ("ranking",)
 
-    def check_labels(self, labels: NDArray[np.float32]) -> None:
+    def check_labels(self, labels: NDArray[Any]) -> None:
         gains_of(labels, self.params.label_gain)
 
     def start(self, means: Floats) -> Floats:

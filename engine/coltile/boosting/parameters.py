@@ -204,8 +204,14 @@ _ALWAYS_SO = {
     "use_missing": ("true", "1"),
     "extra_trees linear_tree use_quantized_grad reg_sqrt zero_as_missing bagging_by_query": ("false", "0"),
     "path_smooth monotone_penalty": ("0", "0.0"),
+    "tree_learner": ("serial", "data", "data_parallel"),
+    "task": ("train",),
+    "device device_type": ("cpu",),
+    "metric": ("",),
+    "subsample_for_bin bin_construct_sample_cnt": ("200000",),
+    "importance_type": ("split", "gain"),
 }
-"""LightGBM's parameters, with the values that say what this trainer does anyway."""
+"""LightGBM's parameters, with the values that give the model that this trainer gives anyway."""
 
 _ELSEWHERE = {
     "lightgbm": """

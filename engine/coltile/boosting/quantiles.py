@@ -47,7 +47,7 @@ def count_residuals(windows: Windows, labels: Any, margins: Any, weights: Any, o
     """Of one block on the host. `weights` is None where all are 1."""
     shape = len(windows.leaves), 1 << _BITS
     buckets = Buckets(np.zeros(shape, np.int64), np.full(shape, _HIGHEST), np.full(shape, _LOWEST))
-    rows = labels, margins, labels[:0] if weights is None else weights, order, ranges
+    rows = labels, margins, np.empty(0, np.float32) if weights is None else weights, order, ranges
     _count(*windows, *rows, buckets.weights, buckets.least, buckets.most)
     return buckets
 

@@ -71,7 +71,7 @@ class Sizes:
 
 def _passing(shape: Shape, threads: int) -> list[Buffer]:
     """What the threads hold during a pass."""
-    state_bytes = 16 * shape.outputs + 24
+    state_bytes = 16 * shape.outputs + 28
     return [
         Buffer("the blocks in use", row_bytes=threads * (shape.code_bytes + TILE_FEATURES + state_bytes)),
         Buffer("gathered gradients", row_bytes=threads * 20),
@@ -86,7 +86,7 @@ def _passing(shape: Shape, threads: int) -> list[Buffer]:
 
 def _packing(shape: Shape, readers: int) -> Buffer:
     """The rows of a block as they came, as columns and packed."""
-    row_bytes = 3 * (shape.code_bytes + 16 * shape.outputs + 24) + min(shape.features, WIDENED_FEATURES)
+    row_bytes = 3 * (shape.code_bytes + 16 * shape.outputs + 28) + min(shape.features, WIDENED_FEATURES)
     return Buffer("blocks that are being made", row_bytes=readers * row_bytes)
 
 

@@ -203,7 +203,8 @@ def search(
             subtracts = node["subtracts"]
             for item in range(2 * len(cells)):
                 own[item] = own[item] - summed[item] if subtracts else summed[item]
-            floor = found["gain"] = unsplit * (1 + _NOISE)
+            # A split whose children `max_delta_step` clips alike has no gain, but may have one further down.
+            floor = found["gain"] = unsplit * (1 - _NOISE)
             found["categories"] = found["last_left"] = found["missing_left"] = 0
             if not feature["nominal"]:
                 rival = unsplit + best[place]["gain"] if allowed[place, number] else np.inf
@@ -218,7 +219,8 @@ def search(
                     _scan_sets(rules, node, cells, 1 - 2 * turn, found, scratch, ratios)
             candidates[place, number] = found["gain"] > floor
             found["feature"], found["gain"] = number, found["gain"] - unsplit
-            if candidates[place, number] and allowed[place, number] and found["gain"] > best[place]["gain"]:
+            gains = found["gain"] > unsplit * _NOISE and found["gain"] > best[place]["gain"]
+            if gains and allowed[place, number]:
                 best[place] = found
                 for member in range(found["categories"]):
                     categories[place, member] = scratch[0, member]

@@ -96,7 +96,8 @@ def check_count(objective: Objective, name: str, classes: FeatureBins) -> None:
     if found < 2:
         raise ArgumentError(f"{has}, and a classifier needs rows of two")
     if objective.kind == "binary" and found != 2:
-        raise ArgumentError(f"{has}, but objective={objective.name!r} is for two: choose a multiclass one")
+        remedy = "choose a multiclass one, or if the label is a chance a cross-entropy"
+        raise ArgumentError(f"{has}, but objective={objective.name!r} is for two: {remedy}")
     if objective.kind == "multiclass" and objective.num_class not in (None, found):
         raise ArgumentError(f"{has}, but num_class is {objective.num_class}: leave it out to have them counted")
     if objective.hard and classes.categories.tolist() != list(range(found)):

@@ -169,16 +169,16 @@ class Inputs:
         plan = building.select(without_raw(plan), [*self.names, *([] if self.group is None else [GROUP])])
         return Dataset(replace(query, plan=plan))
 
-    def targets(self, batch: Batch) -> dict[str, Array]:
+    def targets(self, batch: Batch, label_dtype: Any = np.float32) -> dict[str, Array]:
         """The "label" and any "weight" as float32, and any "offset" as float64, on the batch's device.
 
-        Several labels or offsets are rows by columns.
+        Several labels or offsets are rows by columns. A label that is one number has `label_dtype`.
         """
         with batch.backend.activate():
             if self.bounds:
                 labels = label_bounds(batch, *self.labels)
             elif self.classes is None:
-                labels = [numbers(batch, "label", name) for name in self.labels]
+                labels = [numbers(batch, "label", name, label_dtype) for name in self.labels]
             else:
                 labels = [class_numbers(batch, self.labels[0], self.classes)]
             found = {"label": side_by_side(batch, labels)}

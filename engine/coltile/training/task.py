@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.models.file import Trained
+from coltile.models.file import FORMATS, Trained
 from coltile.models.model import trained_by
 from coltile.training.classes import Objective, check_count, found_classes
 from coltile.training.inputs import Inputs
@@ -114,8 +114,9 @@ def checked_outputs(inputs: Inputs, objective: Objective) -> int:
 
 
 def continued(option: str, trainer: str, model: object) -> Trained | None:
-    """The contents of the Model that an option names, if it is given. The built-in trainer takes LightGBM's."""
-    earlier = trained_by(trainer, model) or (trained_by("lightgbm", model) if trainer == "coltile" else None)
+    """The contents of the Model that an option names, if it is given. Its trees must have the trainer's format."""
+    alike = [each for each, format in FORMATS.items() if format == FORMATS[trainer]]
+    earlier = next(filter(None, (trained_by(each, model) for each in alike)), None)
     if earlier is None and model is not None:
         raise ArgumentError(
             f"{option} {_CONTINUABLE}, from this trainer: pass what train() or load_model() returned"

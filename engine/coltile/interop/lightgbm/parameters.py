@@ -142,6 +142,14 @@ def objective_of(params: Mapping[str, Any]) -> Objective:
     return Objective(name, breaks_constraints=REFITS * (name in _QUANTILES))
 
 
+def header_of(params: Mapping[str, Any]) -> str:
+    """The objective and its link, as a model's text has them."""
+    if (name := objective_of(params).name).endswith("()") or name in ("custom", "none", "null", "na"):
+        return "custom"
+    steepness = f" sigmoid:{setting(params, 'sigmoid', 1)}" if name in ("binary", "multiclassova") else ""
+    return name + steepness + (" sqrt" if is_on(params, "reg_sqrt", False) else "")
+
+
 def boosting_of(params: Mapping[str, Any]) -> str:
     return str(setting(params, "boosting", "gbdt")).lower().replace("random_forest", "rf")
 

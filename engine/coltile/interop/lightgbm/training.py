@@ -15,6 +15,7 @@ from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
 from coltile.interop.lightgbm.parameters import (
     boosting_of,
     checked_params,
+    header_of,
     hindrance,
     objective_of,
     on_workers,
@@ -22,7 +23,7 @@ from coltile.interop.lightgbm.parameters import (
     setting,
 )
 from coltile.models.file import Trained
-from coltile.models.formats.lightgbm import Text
+from coltile.models.formats.lightgbm import Text, check_continuable
 from coltile.models.model import Model
 from coltile.models.names import without_offsets
 from coltile.table.column_store import ColumnStore
@@ -48,8 +49,8 @@ class LightGBM(Trainer):
         refuse_idle(params, inputs)
         if evals and self.stops_early(evals) and boosting_of(params) == "dart":
             raise ArgumentError("LightGBM's dart has no early stopping: choose the number of rounds yourself")
-        if self.earlier is not None and "average_output" in Text.of(self.earlier.text).header:
-            raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
+        if self.earlier is not None:
+            check_continuable(self.earlier.text, header_of(params))
         if boosting_of(params) == "rf" and (inputs.offsets or self.earlier):
             raise ArgumentError(
                 "a random forest averages its trees, so it can have neither an offset nor an init_model"

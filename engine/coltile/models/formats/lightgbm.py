@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from coltile.errors import ArgumentError
 from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
 from coltile.models.forest.forest import Forest
 from coltile.models.forest.links import Link, Shape
@@ -61,6 +62,25 @@ class Text(NamedTuple):
     def __str__(self) -> str:
         numbered = "".join(f"Tree={number}\n{tree}" for number, tree in enumerate(self.trees))
         return f"{self.head}{numbered}{_END}{self.tail}"
+
+
+def check_continuable(text: str, objective: str) -> None:
+    """`objective` is as a header would have it. With another link, the trees so far would mean something else."""
+    header = Text.of(text).header
+    if "average_output" in header:
+        raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
+    earlier = header.get("objective", "custom")
+    if "custom" not in (earlier, objective) and _link_of(earlier) != _link_of(objective):
+        raise ArgumentError(
+            f"init_model has the objective {earlier!r}, whose margins {objective!r} would misread: "
+            "pass the objective and its parameters as they were"
+        )
+
+
+def _link_of(objective: str) -> tuple[Shape | None, bool, float]:
+    name, *words = objective.split()
+    options = dict(word.partition(":")[::2] for word in words)
+    return _SHAPES.get(name), "sqrt" in options, float(f"{float(options.get('sigmoid', 1)):g}")
 
 
 def fields_of(lines: str) -> Fields:

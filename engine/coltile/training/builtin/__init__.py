@@ -1,5 +1,6 @@
 """Train on a Dataset with the built-in trainer, inside a memory budget and wherever Dask would run a job."""
 
+import json
 import os
 from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from coltile.boosting.tree import Features
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.limits import whole_number
+from coltile.models.formats.lightgbm import check_continuable
 from coltile.models.metrics import Metric, metrics_for
 from coltile.models.model import Model
 from coltile.training import classes
@@ -95,8 +97,8 @@ class _BuiltIn(Trainer):
         Parameters.of(self.params)
         if self.stops_early(evals) and not self.metrics:
             raise ArgumentError("early stopping needs a metric to watch: name one in params")
-        if self.earlier is not None and "\naverage_output\n" in self.earlier.text:
-            raise ArgumentError("init_model is a random forest, which averages its trees and cannot be continued")
+        if self.earlier is not None:
+            check_continuable(self.earlier.text, objective_class(self.given.objective)(self.given).header)
         return replace(self, given=_with_constraints_by_position(self.given, inputs, self.kind))
 
     def stops_early(self, evals: Collection[str]) -> bool:
@@ -190,6 +192,9 @@ def _class_weights(given: Any, labels: list[Any]) -> str | tuple[float, ...] | N
     weights = list(given.values()) if isinstance(given, Mapping) else [None]
     if not all(isinstance(each, int | float | np.number) and 0 <= each < np.inf for each in weights):
         raise ArgumentError(f"class_weight must be 'balanced', or a dict of weights of at least 0, not {given!r}")
-    if strays := [each for each in given if each not in labels]:
+    # The keys of JSON are text.
+    spelled = {json.dumps(each): each for each in labels if isinstance(each, int | float)}
+    by_class = {spelled.get(each, each): weight for each, weight in given.items()}
+    if strays := [each for each in by_class if each not in labels]:
         raise ArgumentError(f"class_weight names {strays[0]!r}, which is not among the classes {labels[:10]}")
-    return tuple(float(given.get(each, 1)) for each in labels)
+    return tuple(float(by_class.get(each, 1)) for each in labels)

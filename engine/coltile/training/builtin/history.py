@@ -11,6 +11,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import dask
+import numpy as np
 from dask.utils import parse_timedelta
 
 from coltile.boosting.rounds import Round
@@ -25,6 +26,7 @@ from coltile.training.inputs import Inputs
 Callback = Callable[[int, dict[str, dict[str, float]]], Any]
 
 _CHECKPOINT_SECONDS = 30
+_PROBE_ROWS = 16
 _NOTE_START, _NOTE_END = "\nparameters:\n[checkpoint: ", "]\n\nend of parameters\n"
 _LAST_LINE = "\npandas_categorical:"
 _CHANGE_NO_TREE = (
@@ -126,23 +128,35 @@ class History:
 
     def fingerprint(self) -> str:
         """Of all but the rows that decides the trees and the metrics."""
-        params = {
+        params: dict[str, Any] = {
             each.name: _described(getattr(self._params, each.name))
             for each in fields(self._params)
             if each.name not in _CHANGE_NO_TREE.split() and getattr(self._params, each.name) != each.default
         }
-        if not callable(self._params.objective):
-            params["objective"] = self._setup.objective.name
+        objective = self._params.objective
+        params["objective"] = self._probed(objective) if callable(objective) else self._setup.objective.name
+        wanted = self._params.metric if isinstance(self._params.metric, list | tuple) else [self._params.metric]
+        params["metric"] = [self._probed(each) for each in wanted if callable(each)]
         model, measured = self.so_far(self.first_round), [self._sets, [each.name for each in self._setup.metrics]]
         classes = None if model.classes is None else model.classes.to_dict()
         parts = [params, measured, model.text, model.bins.to_json(), classes, model.offsets]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
+    def _probed(self, function: Callable[..., Any]) -> list[str]:
+        """A function is known by its results on a few rows, since its name and its code tell too little."""
+        margins = np.linspace(-3, 3, _PROBE_ROWS * self.outputs).reshape(_PROBE_ROWS, -1)
+        labels = (
+            np.arange(_PROBE_ROWS, dtype=np.float64) % 2
+            if self._setup.classes
+            else np.linspace(0.1, 0.9, _PROBE_ROWS)
+        )
+        with np.errstate(all="ignore"):
+            results = function(margins[:, 0] if self.outputs == 1 else margins, labels)
+        return [f"{value:.5g}" for each in results for value in np.ravel(each)]
+
 
 def _described(value: Any) -> str:
-    """The same in every process. A function is known by its name."""
-    if callable(value):
-        return str(getattr(value, "__qualname__", type(value).__qualname__))
+    """The same in every process."""
     if isinstance(value, tuple):
         return repr([sorted(each) if isinstance(each, frozenset) else each for each in value])
     return repr(value)

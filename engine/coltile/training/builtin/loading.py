@@ -127,7 +127,7 @@ class Load(Sink):
 
     def _for_shard(self, batch: Batch, position: int) -> Batch:
         """On the host, with the codes and the hidden columns."""
-        cpu, targets = backend_for("cpu"), self.inputs.targets(batch)
+        cpu, targets = backend_for("cpu"), self.inputs.targets(batch, np.float64)
         with batch.backend.activate():
             targets = {role: batch.backend.download(values) for role, values in targets.items()}
         self.objective.check_labels(targets["label"])
