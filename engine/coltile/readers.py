@@ -35,6 +35,7 @@ from coltile.jobs.stores.save import check_options
 from coltile.jobs.stores.writing import part_bytes_of
 from coltile.limits import whole_number
 from coltile.plan.plan import Plan, ancestry_of
+from coltile.plan.sources.matrix import matrix_plan
 from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, shown_schema
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
@@ -191,6 +192,24 @@ def from_arrow(
         marked = Dataset(replace(query, plan=copies.marked(query.plan)))
         return Dataset(Query(copies.hiding_marks(arrow_plan(marked.to_arrow(), "from_arrow")), settings))
     return Dataset(Query(arrow_plan(data, "from_arrow"), settings))
+
+
+def from_numpy(
+    matrix: Any,
+    *,
+    names: Iterable[str] | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    partition_rows: int | None = None,
+    **columns: Any,
+) -> Dataset:
+    """The rows of a NumPy array, a memory map, a CuPy array or a SciPy sparse matrix, read a batch at a time.
+
+    Its columns have `names`, by default column_0, column_1 and so on. `columns` adds others, such as `y=labels`.
+    An entry that a sparse matrix lacks is 0. Workers open the file of a memory map themselves.
+    """
+    settings = Settings.of(device, memory, partition_rows)
+    return Dataset(Query(matrix_plan(matrix, names, columns), settings))
 
 
 def from_dask(

@@ -27,8 +27,9 @@ from coltile.models.objectives import objective_name
 from coltile.models.plots import History, plot_importance, plot_learning_curve
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
-from coltile.models.tables import BIN_FIRST, check_scorable, schema_of, store_codes, table_codes
+from coltile.models.tables import BIN_FIRST, check_scorable, matrix_tables, schema_of, store_codes, table_codes
 from coltile.table.column_store import ColumnStore
+from coltile.table.matrices import is_matrix
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary, for_display
 from coltile.types.schema import Schema
@@ -95,8 +96,11 @@ class Model(Predictor, Displayed):
         dicts is scored here, and one record gives an array of one row. Features are found by name and categories
         by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
         unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
+        A NumPy, CuPy or SciPy matrix has a column for each feature, in the order of `bins`, and then any offsets.
         """
         offsets = self._trained.offsets
+        if is_matrix(data):
+            return self._predict_matrix(data, margin, binned, contribs)
         if (records := as_records(data)) is not None:
             return self._predict_records(records, margin, binned, contribs)
         if (schema := schema_of(data)) is None:
@@ -188,6 +192,12 @@ class Model(Predictor, Displayed):
         if not contribs and isinstance(scorer := self._scorer(margin), ForestScorer):
             return by_rows(scorer.of_codes(codes[self._forest_features], offsets))
         return self._predict_here([as_batch(codes, self.bins, offsets)], margin, contribs)
+
+    def _predict_matrix(self, matrix: Any, margin: bool, binned: bool | None, contribs: bool) -> NDArray[Any]:
+        bins = self.bins if contribs else self._scorer(margin).bins or self.bins
+        tables = matrix_tables(matrix, self._trained, bins)
+        runs = (table_codes(table, bins, self._binner, binned, self._trained.offsets) for table in tables)
+        return np.concatenate([self._predict_here(batches, margin, contribs) for batches in runs])
 
     def _predict_here(self, batches: Iterable[Batch], margin: bool, contribs: bool) -> NDArray[Any]:
         if contribs:

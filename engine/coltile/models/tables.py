@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from coltile.binning.applying import Binner
-from coltile.columns.arrow import decoded
+from coltile.columns.arrow import decoded, host_array
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
@@ -15,16 +15,20 @@ from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.remedies import Message, Remedy
 from coltile.expr import bind, col
+from coltile.models.file import Trained
 from coltile.models.targets import check_numbers
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
 from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_codes, noted_values
 from coltile.table.frames import frame_to_arrow, with_named_index
+from coltile.table.matrices import Rectangle, default_names, is_sparse
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of
 from coltile.types.schema import Schema, flat_types, require
+from coltile.types.text import listed
 
 _BATCH_ROWS = 1 << 16
+_MATRIX_BYTES = 1 << 26
 _BINNED = Remedy("binned", True)
 SAY_WHICH = Message(
     "pass ", _BINNED, " if all features are codes, or ", Remedy("binned", False), " if all are values"
@@ -125,14 +129,45 @@ def table_codes(
         check_raw(schema, bins, binned is not None, SAY_WHICH)
     for records in table.to_batches(_BATCH_ROWS):
         batch = batch_from_arrow(records, types, cpu, "the table")
-        yield taken_for_codes(batch, bins) if binned else batch.adding(binner(batch.columns(bins)), bins)
+        yield taken_for_codes(batch, bins) if binned else batch.adding(binner.some(batch.columns(bins)), bins)
+
+
+def matrix_tables(matrix: Any, trained: Trained, features: Collection[str]) -> Iterator[pa.Table]:
+    """Some features and the offsets, a run of rows at a time. The matrix has all features, and then the offsets."""
+    whole, names = Rectangle.of(matrix), (*trained.bins, *trained.offsets)
+    by_name = "pass from_numpy(matrix, names=...), whose columns are found by name"
+    if len(whole.places) != len(names):
+        raise ArgumentError(
+            f"the matrix has {len(whole.places):,} columns, and the model takes {len(names):,} ({listed(names)}): "
+            f"pass just those, or {by_name}"
+        )
+    if is_sparse(matrix) and trained.trainer == "xgboost":
+        raise ArgumentError(
+            "XGBoost itself takes an entry that a sparse matrix lacks for missing, and coltile for 0: "
+            "pass from_numpy(matrix, names=...) for zeros, or an array with NaN"
+        )
+    # Names that from_numpy() has given tell the places.
+    if set(names) == set(numbered := default_names(len(names))):
+        names = numbered
+    elif any(name != own and name in numbered for name, own in zip(names, numbered, strict=True)):
+        raise ArgumentError(f"the features ({listed(names)}) are not named for their places: {by_name}")
+    wanted = {*features, *trained.offsets}
+    places = {name: place for place, name in enumerate(names) if name in wanted}
+    step = max(_MATRIX_BYTES // (len(places) * whole.dtype.itemsize), 1)
+    for start in range(0, max(len(whole.rows), 1), step):
+        rectangle = whole.only(list(places.values())).cut(range(start, start + step))
+        with rectangle.backend.activate():
+            columns = rectangle.backend.download(rectangle.columns())
+        yield pa.table(list(map(host_array, columns)), names=list(places))
 
 
 def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
     """Some columns of anything that Arrow can read, in this order."""
     if not hasattr(data, "__arrow_c_stream__"):
         kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
-        raise ColumnTypeError(f"predict() takes a Dataset, an Arrow table, a pandas frame or dicts, not {kind}")
+        raise ColumnTypeError(
+            f"predict() takes a Dataset, an Arrow table, a pandas frame, a matrix or dicts, not {kind}"
+        )
     is_frame = "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
     try:
         if is_frame:

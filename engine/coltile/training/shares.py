@@ -19,6 +19,7 @@ from coltile.dataset import query_of
 from coltile.jobs.count import count_each
 from coltile.jobs.hold import Hold
 from coltile.plan.partition import Partition, Piece, Work
+from coltile.plan.sources.matrix import MatrixSource
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.training.memory import Footprint, Load, check_fits, spare_bytes
 from coltile.training.survey import Reading, Rows
@@ -80,7 +81,9 @@ def _spare_bytes(trainer: str, dask_worker: Any) -> int:
 def _deal(client: Client, rows: Rows, workers: Sequence[str]) -> Dealt:
     """Give every row to one worker, and all rows of a query to the same one."""
     ds = rows.ds
-    if any(isinstance(origin, ArrowSource | FrameSource) for origin in query_of(ds).plan.source.origins):
+    if any(
+        isinstance(origin, ArrowSource | FrameSource | MatrixSource) for origin in query_of(ds).plan.source.origins
+    ):
         # Their raw rows would stay on the workers for as long as the training lasts. Codes are smaller.
         ds = ds.persist()
     runner = query_of(ds).runner()
