@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its API page is complete."""
+"""The manual's code runs, its links lead somewhere, and its reference is complete."""
 
 import os
 import re
@@ -68,8 +68,8 @@ def test_the_readme_lists_every_page():
     assert {page.name for page in PAGES[1:]} <= set(re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text()))
 
 
-def test_the_api_page_names_the_whole_surface():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+def test_the_reference_names_the_whole_surface():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
     methods = {name for kind in (ct.Dataset, ct.ColumnStore, ct.Expr, ct.Matrix) for name in vars(kind)}
     public = {
         name for name in (*ct.__all__, *errors.__all__, *tileplan.__all__, *methods) if not name.startswith("_")
