@@ -149,7 +149,7 @@ def matrix_tables(matrix: Any, trained: Trained, features: Collection[str]) -> I
     # Names that from_numpy() has given tell the places.
     if set(names) == set(numbered := default_names(len(names))):
         names = numbered
-    elif any(name != own and name in numbered for name, own in zip(names, numbered, strict=True)):
+    elif set(names) & set(numbered) and tuple(trained.bins) != numbered[: len(trained.bins)]:
         raise ArgumentError(f"the features ({listed(names)}) are not named for their places: {by_name}")
     wanted = {*features, *trained.offsets}
     places = {name: place for place, name in enumerate(names) if name in wanted}
