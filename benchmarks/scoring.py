@@ -1,6 +1,8 @@
 """Scoring on one thread: coltile from a store's codes, and each peer from a matrix of raw floats in memory."""
 
 import importlib
+import time
+import timeit
 
 from benchmarks.harness import DATA, Result, best_of, in_fresh_process, synthetic_table
 
@@ -89,6 +91,35 @@ def record_seconds():
     return [seconds / RECORDS for seconds in best_of(calls)]
 
 
+def prepared_record_seconds():
+    """Processor time for one record: ours from a raw dict, making five features, and LightGBM's from an array."""
+    import numpy as np
+
+    import coltile as ct
+
+    table = synthetic_table(TRAINING_ROWS // 10, COLUMNS, 0)
+    a, b, c, d, e, f, label = map(ct.col, table.column_names[:7])
+    derived = {
+        "ratio": a / (b.abs() + 1),
+        "logged": c.abs().log1p(),
+        "capped": d.fill_null(0).clip(-1, 1),
+        "rising": ct.when(e > f).then(e - f).otherwise(0),
+        "band": (f * 10).floor(),
+    }
+    ds = ct.from_arrow(table, device="cpu").with_columns(**derived, label=(a + label).fill_null(0) > e.fill_null(0))
+    _, rounds, params = MODELS["lightgbm"]
+    train = importlib.import_module("coltile.interop.lightgbm").train
+    model = train(params, ds, label="label", features=[*table.column_names, *derived], num_boost_round=rounds)
+    dicts, booster = table[:RECORDS].to_pylist(), model.booster
+    arrays = list(np.column_stack(ds.select(*model.bins).to_arrow()[:RECORDS].columns)[:, None, :])
+    calls = [
+        lambda: [model.predict(record) for record in dicts],
+        lambda: [booster.predict(array, num_threads=1) for array in arrays],
+    ]
+    np.testing.assert_allclose(calls[0](), calls[1]())
+    return [min(timeit.repeat(call, timer=time.process_time, number=1, repeat=3)) / RECORDS for call in calls]
+
+
 def run() -> list[Result]:
     in_fresh_process(prepare)
     results = []
@@ -98,4 +129,8 @@ def run() -> list[Result]:
     from_dict, from_row, theirs = (1000 * seconds for seconds in in_fresh_process(record_seconds, cores=1).value)
     for kind, ours in {"a dict": from_dict, "a pandas row": from_row}.items():
         results.append(Result(f"score one record, {kind}", ours, "ms", "LightGBM, on an array", theirs, 1 / 3))
+    ours, theirs = (1000 * seconds for seconds in in_fresh_process(prepared_record_seconds, cores=1).value)
+    results.append(
+        Result("score one record, five features to make", ours, "ms", "LightGBM, on an array", theirs, 1 / 10)
+    )
     return results

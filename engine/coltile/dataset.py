@@ -139,12 +139,14 @@ class Dataset(Displayed):
         """Each binned column as plain unsigned integers, with 0 for missing."""
         return self._with(building.codes(self._plan))
 
-    def with_predictions(self, model: Predictor, name: str = "prediction", *, margin: bool = False) -> "Dataset":
+    def with_predictions(
+        self, model: Predictor, name: str = "prediction", *, margin: bool = False, prepared: bool | None = None
+    ) -> "Dataset":
         """Add what `model.predict` gives, from raw or binned features, which stay as they are.
 
         A model of several outputs adds a column for each: `name`, an underscore, and its class or its number.
         """
-        return self._with(scoring.with_predictions(self._plan, model, name, margin))
+        return self._with(scoring.with_predictions(self._plan, model, name, margin, prepared))
 
     def take(self, rows: Any) -> "Dataset":
         """The rows that NumPy's integer or boolean indexing would pick."""

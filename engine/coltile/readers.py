@@ -34,6 +34,7 @@ from coltile.jobs.stores.ingest import ingest
 from coltile.jobs.stores.save import check_options
 from coltile.jobs.stores.writing import part_bytes_of
 from coltile.limits import whole_number
+from coltile.plan import building
 from coltile.plan.plan import Plan, ancestry_of
 from coltile.plan.sources.matrix import matrix_plan
 from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, shown_schema
@@ -71,6 +72,7 @@ def read_parquet(
     schema = shown_schema(found.types, columns, found.row_labels)
     keys = [name for name in digit_keys([file.keys for file in found.files]) if name in schema.types]
     schema, source = schema.noting(dict.fromkeys(keys, Lineage(is_digit_key=True))), ParquetSource.of(found)
+    schema = schema.with_recipes({name: each for name, each in found.recipes.items() if name in schema.types})
     return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))
 
 
@@ -97,7 +99,11 @@ def read_delta(
     found = read_metadata(table.files, fill_missing=True, catalog=table.catalog)
     rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types)), settings))
     if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
-        rows = rows.rename(renamed)
+        # The names that the log shows are the source's own.
+        plan = building.rename(query_of(rows).plan, renamed)
+        rows = Dataset(
+            Query(replace(plan, schema=plan.schema.with_recipes(dict.fromkeys(renamed.values()))), settings)
+        )
     return rows.take(table.kept_rows(found)) if table.selections else rows
 
 

@@ -559,10 +559,10 @@ def test_unknown_keys_in_a_manifest_are_passed_over(store):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(store):
-    newest(store).write_text('{"format": "coltile", "version": 3, "all else": "has changed"}')
+    newest(store).write_text('{"format": "coltile", "version": 4, "all else": "has changed"}')
     before = snapshot(store)
     for mode in (None, "append", "overwrite", "update", "compact"):
-        with pytest.raises(DataError, match=r"format version 3.*up to version 2: upgrade coltile"):
+        with pytest.raises(DataError, match=r"format version 4.*up to version 3: upgrade coltile"):
             ct.open_store(store) if mode is None else faults.change(store, mode)
     assert snapshot(store) == before
 

@@ -388,7 +388,7 @@ def test_the_model_file_is_as_documented_and_refuses_damage(trainer, tmp_path):
     for content, message in [
         (good[:-9], "checksum"),
         (good.replace(b"ash", b"asp"), "checksum"),
-        (good.replace(b"model 2", b"model 3", 1), "newer coltile"),
+        (good.replace(b"model 2", b"model 4", 1), "newer coltile"),
         (b"", "not a file that Model.save"),
         (pickle.dumps(model), "not a file that Model.save"),
     ]:

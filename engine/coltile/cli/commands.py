@@ -25,6 +25,9 @@ DRIFTED = 3
 _MODEL, _VALIDATION = "The model", "Validation"
 
 Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
+Prepared = Annotated[
+    bool | None, flag("--prepared/--no-prepared", None, "Whether features that replaced a column are made already.")
+]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="The model's file.")]
 Rows = Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")]
 Trainer = Literal["coltile", "xgboost", "lightgbm", "catboost"]
@@ -185,6 +188,7 @@ class Score(SourceFlags):
     binned: Annotated[
         bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
     ] = None
+    prepared: Prepared = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +203,7 @@ class Evaluate(SourceFlags):
     binned: Annotated[
         bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
     ] = None
+    prepared: Prepared = None
     as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False
 
 
@@ -221,6 +226,7 @@ class Drift(SourceFlags):
         float, flag("--threshold", "PSI", "The stability index, above its noise, that counts as drift (0.25).")
     ] = 0.25
     drop: Annotated[Names, flag("--drop", "NAME", "Do not compare this column.", COLUMNS)] = None
+    prepared: Prepared = None
     as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False
 
     def check(self) -> None:

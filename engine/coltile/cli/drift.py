@@ -8,11 +8,13 @@ import typer
 from coltile.binning.histograms.histogram import Histogram
 from coltile.cli.commands import DRIFTED, Drift
 from coltile.cli.sites import Site
-from coltile.cli.sources import flag_names, implied_types, store_or_files
+from coltile.cli.sources import flag_names, input_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
 from coltile.io.filesystem.files import Location
+from coltile.models.preparation import Preparation
 from coltile.readers import open_store
+from coltile.training.scoring import with_features
 from coltile.types.bins import Bins
 from coltile.types.display import aligned
 from coltile.types.schema import require
@@ -27,10 +29,13 @@ def drift(flags: Drift, site: Site) -> None:
         require(name, schema.types)
     if not (names := [name for name in schema.bins if name not in dropped]):
         raise ArgumentError(f"the store at {path} has no binned column to compare")
+    compared = schema.select(names)
+    preparation = Preparation(compared.recipes)
     with (
         site.connected(),
-        store_or_files(flags, Location.of(path), implied_types(schema.select(names)), site) as rows,
+        store_or_files(flags, Location.of(path), input_types(compared, preparation, flags.prepared), site) as rows,
     ):
+        rows = with_features(rows, preparation, flags.prepared)
         theirs = query_of(rows).schema
         if lacking := [name for name in names if name not in theirs.types]:
             raise ColumnNotFoundError(f"the source has no column {lacking[0]!r}: leave it out with --drop")

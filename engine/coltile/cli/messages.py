@@ -14,6 +14,7 @@ from coltile.types.text import escaped
 
 _FLAGS = {
     "binned": "--binned",
+    "prepared": "--prepared",
     "by_position": "--by-position",
     "categorical": "--categorical",
     "decimal": "--decimal",

@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import typer
 
 from coltile.cli.commands import Evaluate, Score
 from coltile.cli.sites import Site
-from coltile.cli.sources import flag_names, implied_types, store_or_files
+from coltile.cli.sources import flag_names, input_types, store_or_files
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.expr import col
 from coltile.io.filesystem.files import Location
 from coltile.io.parquet.writing import ParquetFolder
-from coltile.models.model import load_model, trained_of
+from coltile.models.model import Model, load_model, trained_of
 from coltile.models.tables import check_scorable
+from coltile.plan.scoring import prediction_names
 from coltile.table.export import is_worded
 from coltile.training.scoring import marked
 from coltile.types.bins import Bins
@@ -29,13 +31,15 @@ def score(flags: Score, site: Site) -> None:
     model, dest = load_model(flags.model), Location.of(flags.dest)
     # Making it checks the destination, before any CSV is converted.
     ParquetFolder(dest, mode)
-    types = implied_types(Schema({}).binned(model.bins))
+    types = input_types(Schema({}).binned(model.bins), model._preparation, flags.prepared)
     with site.connected(), store_or_files(flags, dest, types, site) as rows:
-        ds = _settled(rows, model.bins, flags.binned)
+        ds = _settled(rows, model, flags.binned)
         schema = query_of(ds).schema
         kept = kept_columns(flags.keep, schema, model.bins)
-        scored = ds.with_predictions(model, flags.name, margin=flags.margin)
-        scores = query_of(scored).plan.steps[-1].writes
+        scored = ds.with_predictions(
+            model, flags.name, margin=flags.margin, prepared=flags.binned or flags.prepared
+        )
+        scores = prediction_names(model, model._scorer(flags.margin), flags.name)
         if taken := [name for name in scores if name in kept]:
             raise ArgumentError(
                 f"the source has a column {taken[0]!r} already: call the scores otherwise with --name"
@@ -48,15 +52,17 @@ def score(flags: Score, site: Site) -> None:
 def evaluate(flags: Evaluate, site: Site) -> None:
     model = load_model(flags.model)
     classes = trained_of(model).classes
-    types = implied_types(Schema({}).binned({**model.bins, **({} if classes is None else {flags.label: classes})}))
+    expected = Schema({}).binned({**model.bins, **({} if classes is None else {flags.label: classes})})
+    types = input_types(expected, model._preparation, flags.prepared)
     with site.connected(), store_or_files(flags, Location.of(flags.model), types, site) as rows:
         table = model.evaluate(
-            _settled(rows, model.bins, flags.binned),
+            _settled(rows, model, flags.binned),
             label=flags.label,
             metrics=flag_names(flags.metrics, ()) or None,
             weight=flags.weight,
             group=flags.group,
             by=flags.by,
+            prepared=flags.binned or flags.prepared,
         )
     if flags.as_json:
         typer.echo(json.dumps(table.to_pylist(), default=str))
@@ -65,9 +71,12 @@ def evaluate(flags: Evaluate, site: Site) -> None:
         typer.echo("\n".join(aligned([[printable(cell_text(value)) for value in line] for line in lines])))
 
 
-def _settled(ds: Dataset, features: Bins, binned: bool | None) -> Dataset:
+def _settled(ds: Dataset, model: Model, binned: bool | None) -> Dataset:
     """So that no feature's type leaves it in doubt whether it holds codes or values."""
     schema = query_of(ds).schema
+    features = Bins(
+        {name: each for name, each in model.bins.items() if binned or name not in trained_of(model).recipes}
+    )
     check_scorable(schema, features, (), binned)
     if binned:
         return marked(ds, features)
@@ -75,7 +84,12 @@ def _settled(ds: Dataset, features: Bins, binned: bool | None) -> Dataset:
     widened = {
         name: col(name).cast("int64") for name in raw if features[name].has_type_of_codes(schema.types[name])
     }
-    return ds.with_columns(**widened) if widened else ds
+    if not widened:
+        return ds
+    # Their values are as they were, and so are their records of preparation.
+    query = query_of(ds.with_columns(**widened))
+    same = query.schema.with_recipes({name: schema.lineage_of(name).recipe for name in widened})
+    return Dataset(replace(query, plan=replace(query.plan, schema=same)))
 
 
 def kept_columns(given: Sequence[str] | None, schema: Schema, features: Bins) -> list[str]:

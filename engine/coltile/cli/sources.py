@@ -10,10 +10,12 @@ from coltile.cli.flags import SourceFlags
 from coltile.cli.sites import Site
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
+from coltile.io.csv import IfPresent
 from coltile.io.filesystem.files import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files
 from coltile.io.filesystem.web import without_query
 from coltile.io.store.manifest import newest_generation
+from coltile.models.preparation import Preparation
 from coltile.readers import import_csv, open_store, read_delta, read_parquet
 from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
@@ -92,6 +94,14 @@ def implied_types(expected: Schema) -> dict[str, Any]:
     readable = ("text", "int", "float", "bool", "time", "instant")
     typed = {name: type for name, type in kept.items() if kind_of(type) in readable}
     return dict.fromkeys(expected.bins) | labels | typed
+
+
+def input_types(expected: Schema, preparation: Preparation, prepared: bool | None) -> dict[str, Any]:
+    """As `implied_types`, for files that may have the columns from which the features were made."""
+    inputs = {name: "string" if kind_of(type) == "text" else None for name, type in preparation.types.items()}
+    types = inputs | implied_types(expected) if prepared else implied_types(expected) | inputs
+    optional = {*inputs, *preparation.recipes}
+    return {name: IfPresent(type) if type and name in optional else type for name, type in types.items()}
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from coltile.columns.batch import Batch
 from coltile.errors import ColumnTypeError
 from coltile.expr import elementwise
 from coltile.expr.literals import Literal, without_dictionary
+from coltile.expr.lookup import lookup_term
 from coltile.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
 from coltile.expr.ordered import Peek, ordered_choice, rising
 from coltile.expr.raw import Binned
@@ -79,6 +80,9 @@ def _leaf(expr: Expr, schema: Schema) -> Operand | Binned:
 
 
 def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: bool, peek: Peek | None) -> Term:
+    if expr.op == "lookup":
+        keys = [each.values() if isinstance(each, Binned) else terms_of(each)[0] for each in given]
+        return lookup_term(keys, *expr.options)
     operation = OPERATIONS.get(expr.op)
     if operation is None or len(given) != operation.operands:
         raise ColumnTypeError(f"there is no operation {expr.op!r} of {len(given)} operands")

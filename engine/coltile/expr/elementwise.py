@@ -176,7 +176,8 @@ def nan_as_null(column: Column) -> Column:
 
 def only_where(column: Column, rows: Array) -> Column:
     """Null outside the rows of a mask."""
-    return replace(column, valid=both_valid([rows, column.valid]))
+    valid = rows if column.valid is None else rows & column.valid
+    return Column(column.backend, column.type, column.values, valid, column.labels)
 
 
 def is_null(column: Column) -> Column:

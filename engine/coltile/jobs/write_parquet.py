@@ -1,5 +1,6 @@
 """Write the rows as a folder of Parquet files, for other programs to read."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -22,6 +23,7 @@ from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.values import for_export, unbinned
 from coltile.table.export import is_worded
+from coltile.types.recipes import recipes_to_json
 from coltile.types.text import plural
 
 _FILE_ROWS = 1 << 20
@@ -53,6 +55,8 @@ def writable(plan: Plan) -> Plan:
 
 def write_parquet(runner: Runner, folder: ParquetFolder) -> None:
     sink, schedule = _sized(runner, folder.staging)
+    if recipes := runner.unresolved.schema.recipes:
+        sink = replace(sink, preparation=json.dumps(recipes_to_json(recipes)))
     with folder.writing():
         (spans,) = runner.executor.feed(sink, [schedule.partitions()])
         # A folder without rows still tells its columns.
@@ -102,6 +106,7 @@ class _Write(Sink):
     most_rows: int
     buffers: tuple[Buffer, ...]
     """What a file takes, if it is not the whole partition. It gets half of the budget."""
+    preparation: str = ""
 
     @property
     def file_rows(self) -> int:
@@ -123,5 +128,5 @@ class _Write(Sink):
         return list(map(self.write, parts_of(partition.batches(), self.file_rows, 0, text_bytes, leeway=1)))
 
     def write(self, batch: Batch) -> _File:
-        data = encode(batch.compacted())
+        data = encode(batch.compacted(), self.preparation)
         return _File(self.staging.write(data), data.size)

@@ -6,8 +6,8 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Collection, Container
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -15,9 +15,12 @@ from typing import Any
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
 from coltile.limits import MAX_CLASSES
 from coltile.types.bins import Bins, FeatureBins
+from coltile.types.recipes import Recipe, recipes_from_json, recipes_to_json
 from coltile.types.schema import as_names
 
-VERSION = 2
+VERSION = 3
+_WITHOUT_PREPARATION = 2
+"""The version of a model that has no record of it, which earlier releases can score."""
 FORMATS = {"catboost": "catboost", "coltile": "lightgbm", "lightgbm": "lightgbm", "xgboost": "xgboost"}
 """For each trainer, the library in whose form its trees are kept."""
 _KINDS: dict[str, tuple[type, ...]] = {
@@ -54,6 +57,8 @@ class Trained:
     """
     trainer_only: bool = False
     """Whether the forest was found to disagree with the release of the trainer that made the model."""
+    recipes: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
+    """How features and offsets were made, for those that are not the source's own columns."""
 
     @property
     def format(self) -> str:
@@ -92,13 +97,16 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "offsets": trained.offsets,
         "trainer_only": trained.trainer_only,
     }
+    version = VERSION if trained.recipes else _WITHOUT_PREPARATION
+    if trained.recipes:
+        document["preparation"] = recipes_to_json(trained.recipes)
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
         file = draft.open("xb")
         try:
             with file:
-                file.write(f"coltile-model {VERSION} {hashlib.sha256(body).hexdigest()}\n".encode())
+                file.write(f"coltile-model {version} {hashlib.sha256(body).hexdigest()}\n".encode())
                 file.write(body)
                 file.flush()
                 os.fsync(file.fileno())
@@ -150,6 +158,17 @@ def _trained_of(document: dict[str, Any]) -> Trained:
     if classes is not None and not (classes.categorical and 2 <= len(classes.points) <= MAX_CLASSES):
         raise ValueError("its classes are no list of labels")
     score, offsets = None if score is None else float(score), as_names(document["offsets"])
+    recipes = recipes_from_json(document.get("preparation", {}))
+    if not recipes.keys() <= {*bins, *offsets}:
+        raise ValueError("it has a record of preparation for a column that it does not read")
     return Trained(
-        document["trainer"], bins, document["model"], best, score, classes, offsets, document["trainer_only"]
+        document["trainer"],
+        bins,
+        document["model"],
+        best,
+        score,
+        classes,
+        offsets,
+        document["trainer_only"],
+        recipes,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -25,10 +25,11 @@ from coltile.models.formats import read_forest, read_gains, reading_trees
 from coltile.models.names import trainer_names
 from coltile.models.objectives import objective_name
 from coltile.models.plots import History, plot_importance, plot_learning_curve
+from coltile.models.preparation import Preparation
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
 from coltile.models.tables import BIN_FIRST, check_scorable, matrix_tables, schema_of, store_codes, table_codes
-from coltile.table.column_store import ColumnStore
+from coltile.table.column_store import ColumnStore, held_schema
 from coltile.table.matrices import is_matrix
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary, for_display
@@ -46,11 +47,17 @@ class Model(Predictor, Displayed):
         self._trained, self._history = trained, history or {}
         self._is_compared = is_compared or trained.trainer == "coltile"
         self._scorers: dict[bool, Scorer] = {}
+        self._preparation = Preparation(trained.recipes)
 
     @property
     def bins(self) -> Bins:
         """The features, in the booster's order."""
         return self._trained.bins
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that raw rows need. The model makes its features and offsets from them."""
+        return self._preparation.inputs([*self.bins, *self._trained.offsets])
 
     @property
     def feature_names(self) -> dict[str, str]:
@@ -86,7 +93,13 @@ class Model(Predictor, Displayed):
         return self._adapter.input_of(frame, self.feature_names)
 
     def predict(
-        self, data: Any, *, margin: bool = False, binned: bool | None = None, contribs: bool = False
+        self,
+        data: Any,
+        *,
+        margin: bool = False,
+        binned: bool | None = None,
+        contribs: bool = False,
+        prepared: bool | None = None,
     ) -> NDArray[Any]:
         """A prediction for each row, in row order. `margin` gives scores from before the link function.
 
@@ -97,19 +110,28 @@ class Model(Predictor, Displayed):
         by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
         unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
         A NumPy, CuPy or SciPy matrix has a column for each feature, in the order of `bins`, and then any offsets.
+
+        A feature that the rows lack is made from `inputs`. Where one took the place of a column of its name,
+        `prepared` says which of the two a table or record has. A Dataset knows, and is raw if it has no record.
         """
-        offsets = self._trained.offsets
+        offsets, preparation = self._trained.offsets, self._preparation
+        if binned:
+            preparation = Preparation({name: each for name, each in preparation.recipes.items() if name in offsets})
         if is_matrix(data):
-            return self._predict_matrix(data, margin, binned, contribs)
+            return self._predict_matrix(data, margin, binned, contribs, prepared)
         if (records := as_records(data)) is not None:
-            return self._predict_records(records, margin, binned, contribs)
-        if (schema := schema_of(data)) is None:
+            return self._predict_records(preparation.of_records(records, prepared), margin, binned, contribs)
+        if schema_of(data) is None:
+            data = preparation.of_table(data, [*self.bins, *offsets], prepared)
             return self._predict_here(table_codes(data, self.bins, self._binner, binned, offsets), margin, contribs)
-        check_scorable(schema, self.bins, offsets, binned)
         if isinstance(data, ColumnStore):
+            data = preparation.of_store(data, prepared)
+            check_scorable(held_schema(data), self.bins, offsets, binned)
             return self._predict_here([store_codes(data, self.bins, binned, offsets)], margin, contribs)
         from coltile.training import scoring
 
+        data = scoring.with_features(data, preparation, prepared)
+        check_scorable(cast(Schema, schema_of(data)), self.bins, offsets, binned)
         data = scoring.marked(data, self.bins) if binned else data
         if contribs:
             return scoring.contributions(data, self.bins, offsets, self._adapter.contributions)
@@ -124,13 +146,14 @@ class Model(Predictor, Displayed):
         weight: str | None = None,
         group: str | None = None,
         by: str | None = None,
+        prepared: bool | None = None,
     ) -> pa.Table:
         """Metrics of the rows of a Dataset that have a label, from a job: for all, or for each value of `by`.
 
         `metrics` has LightGBM's names, or functions from margins and labels to a loss for each row. The table has
         `rows` and a column for each metric, which is null where the rows do not define it.
         """
-        return for_display(self._evaluation(ds, label, metrics, weight, group).table(by))
+        return for_display(self._evaluation(ds, label, metrics, weight, group, prepared).table(by))
 
     def importance(
         self,
@@ -140,12 +163,13 @@ class Model(Predictor, Displayed):
         metric: Any = None,
         weight: str | None = None,
         group: str | None = None,
+        prepared: bool | None = None,
     ) -> pa.Table:
         """A table of `feature` and `importance`, greatest first: each feature's share of the gain.
 
         With a Dataset and its label, it is how much worse `metric` gets when the feature is shuffled.
         """
-        return for_display(self._importance(ds, label, metric, weight, group)[1])
+        return for_display(self._importance(ds, label, metric, weight, group, prepared)[1])
 
     def plot_importance(
         self,
@@ -155,9 +179,10 @@ class Model(Predictor, Displayed):
         metric: Any = None,
         weight: str | None = None,
         group: str | None = None,
+        prepared: bool | None = None,
     ) -> Any:
         """A Matplotlib figure of the leading features in `importance`."""
-        quantity, table = self._importance(ds, label, metric, weight, group)
+        quantity, table = self._importance(ds, label, metric, weight, group, prepared)
         return plot_importance(table, quantity)
 
     def plot_learning_curve(self) -> Any:
@@ -165,11 +190,11 @@ class Model(Predictor, Displayed):
         return plot_learning_curve(self._history)
 
     def _importance(
-        self, ds: Any, label: str | None, metric: Any, weight: str | None, group: str | None
+        self, ds: Any, label: str | None, metric: Any, weight: str | None, group: str | None, prepared: bool | None
     ) -> tuple[str, pa.Table]:
         """With words for what it measures."""
         if ds is not None and label is not None:
-            name, losses = self._evaluation(ds, label, metric, weight, group).losses()
+            name, losses = self._evaluation(ds, label, metric, weight, group, prepared).losses()
             return f"loss in {name} when shuffled", _ranked({each: losses.get(each, 0.0) for each in self.bins})
         if any(each is not None for each in (ds, label, metric, weight, group)):
             raise ArgumentError("importance by shuffling needs a Dataset and its label: pass both, or nothing")
@@ -179,11 +204,13 @@ class Model(Predictor, Displayed):
                 quantity, sizes = "share of the change in predictions", np.array(self._adapter.own_importances())
         return quantity, _ranked(dict(zip(self.bins, sizes / (sizes.sum() or 1), strict=True)))
 
-    def _evaluation(self, ds: Any, label: str, metrics: Any, weight: str | None, group: str | None) -> Any:
+    def _evaluation(
+        self, ds: Any, label: str, metrics: Any, weight: str | None, group: str | None, prepared: bool | None
+    ) -> Any:
         from coltile.training import evaluation
 
         measured = evaluation.Measured(self._checked(), self._scorer(True), self._scorer(False))
-        return evaluation.Evaluation(measured, ds, label, metrics, weight, group)
+        return evaluation.Evaluation(measured, ds, label, metrics, weight, group, prepared)
 
     def _predict_records(
         self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool
@@ -193,9 +220,14 @@ class Model(Predictor, Displayed):
             return by_rows(scorer.of_codes(codes[self._forest_features], offsets))
         return self._predict_here([as_batch(codes, self.bins, offsets)], margin, contribs)
 
-    def _predict_matrix(self, matrix: Any, margin: bool, binned: bool | None, contribs: bool) -> NDArray[Any]:
-        bins = self.bins if contribs else self._scorer(margin).bins or self.bins
+    def _predict_matrix(
+        self, matrix: Any, margin: bool, binned: bool | None, contribs: bool, prepared: bool | None
+    ) -> NDArray[Any]:
+        may_be_raw = bool(self._trained.recipes) and not binned
+        bins = self.bins if contribs or may_be_raw else self._scorer(margin).bins or self.bins
         tables = matrix_tables(matrix, self._trained, bins)
+        if may_be_raw:
+            tables = (self._preparation.of_table(each, each.column_names, prepared) for each in tables)
         runs = (table_codes(table, bins, self._binner, binned, self._trained.offsets) for table in tables)
         return np.concatenate([self._predict_here(batches, margin, contribs) for batches in runs])
 
@@ -298,6 +330,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 def opened(path: str | os.PathLike[str], trainer: str | None) -> Model:
     """A saved model of the given trainer, or of any."""
     model = Model(read_model(path, trainer), is_compared=True)
+    model._preparation.check(str(path))
     model._checked()
     return model
 

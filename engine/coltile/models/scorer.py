@@ -16,6 +16,7 @@ from coltile.columns.streams import slices
 from coltile.devices import Array
 from coltile.models.file import Trained
 from coltile.models.forest.forest import Forest
+from coltile.models.preparation import Preparation
 from coltile.models.targets import offset_values
 from coltile.types.bins import Bins
 from coltile.types.schema import Schema
@@ -47,6 +48,8 @@ class Scorer(ABC):
 
 class Predictor(ABC):
     """All that a plan knows of a model."""
+
+    _preparation: Preparation
 
     @abstractmethod
     def _scorer_for(self, schema: Schema, margin: bool) -> Scorer:

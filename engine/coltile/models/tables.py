@@ -161,16 +161,42 @@ def matrix_tables(matrix: Any, trained: Trained, features: Collection[str]) -> I
         yield pa.table(list(map(host_array, columns)), names=list(places))
 
 
+def _is_frame(data: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def readable_again(data: Any) -> Any:
+    """A frame or an Arrow table in place of a stream, which may be good for one reading only."""
+    return data if _is_frame(data) else _as_table(data, ())
+
+
+def column_names(data: Any) -> set[str]:
+    """Of a frame or an Arrow table."""
+    return set(map(str, with_named_index(data).columns) if _is_frame(data) else data.column_names)
+
+
 def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
     """Some columns of anything that Arrow can read, in this order."""
+    table = _as_table(data, names)
+    types = flat_types(table.schema, "the table")
+    known = dict.fromkeys(map(str, with_named_index(data).columns)) if _is_frame(data) else types
+    for name in names:
+        require(name, known)
+    # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
+    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in names]
+    fields = [table.field(name).with_type(column.type) for name, column in zip(names, columns, strict=True)]
+    return pa.table(columns, pa.schema(fields))
+
+
+def _as_table(data: Any, names: Sequence[str]) -> pa.Table:
+    """Of a frame, only the columns of these names."""
     if not hasattr(data, "__arrow_c_stream__"):
         kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
         raise ColumnTypeError(
             f"predict() takes a Dataset, an Arrow table, a pandas frame, a matrix or dicts, not {kind}"
         )
-    is_frame = "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
     try:
-        if is_frame:
+        if _is_frame(data):
             data = with_named_index(data)
             # Other columns may hold objects that Arrow cannot.
             table = frame_to_arrow(data.loc[:, data.columns.map(str).isin(names)])
@@ -178,11 +204,4 @@ def table_columns(data: Any, names: Sequence[str]) -> pa.Table:
             table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
     except (pa.ArrowException, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
-    types = flat_types(table.schema, "the table")
-    known = dict.fromkeys(map(str, data.columns)) if is_frame else types
-    for name in names:
-        require(name, known)
-    # pandas gives a column of nothing but NaN a float type, whatever it was meant to hold.
-    columns = [pa.nulls(len(table)) if table[n].null_count == len(table) else table[n] for n in names]
-    fields = [table.field(name).with_type(column.type) for name, column in zip(names, columns, strict=True)]
-    return pa.table(columns, pa.schema(fields))
+    return table

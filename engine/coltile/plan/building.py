@@ -17,12 +17,13 @@ from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Expr, Term, bind, col, columns_in, when
 from coltile.expr.ordered import Peek
+from coltile.expr.recording import recipe_of
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
 from coltile.plan.steps.mapping import MapBatches
 from coltile.plan.steps.subsets import Filter
-from coltile.plan.values import computed_lineage, unbinned, value_column
+from coltile.plan.values import computed_lineage, recorded, unbinned, value_column
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
 from coltile.types.lineage import raw_name
@@ -53,6 +54,7 @@ def rename(plan: Plan, mapping: Mapping[str, str]) -> Plan:
         {new: schema.bins[old] for new, old in old_names.items() if old in schema.bins},
         {new: replace(schema.lineage_of(old), version=schema.version_of(old)) for new, old in old_names.items()},
     )
+    renamed = recorded(plan, renamed, {new: schema.recipe_or_input(old) for new, old in changed.items()})
     code_bytes = sum(schema.bins[old].dtype.itemsize for old in changed.values() if old in schema.bins)
     changed |= {raw_name(new): raw_name(old) for new, old in changed.items() if schema.has_raw(old)}
     return plan.then(Rename(changed, code_bytes), renamed)
@@ -88,6 +90,7 @@ def with_columns(plan: Plan, exprs: Mapping[str, Any], peek: Peek | None = None)
     assign = Assign({name: bind(expr, plan.schema, peek=peek) for name, expr in exprs.items()})
     lineage = {name: computed_lineage(plan.schema, name, *columns_in(expr)) for name, expr in exprs.items()}
     schema = plan.schema.adding({name: term.type for name, term in assign.terms.items()}).noting(lineage)
+    schema = recorded(plan, schema, {name: recipe_of(expr, plan.schema) for name, expr in exprs.items()})
     if not assign.halo:
         return plan.then(assign, schema)
     if plan.subset:
@@ -125,7 +128,9 @@ def map_batches(
     dtypes = {name: _number_dtype(name, adds[name]) for name in as_names(adds)}
     schema = plan.schema.adding({name: arrow_type(dtype) for name, dtype in dtypes.items()})
     lineage = {name: computed_lineage(plan.schema, name, inputs, False) for name in dtypes}
-    return plan.then(MapBatches(function, inputs, dtypes), schema.noting(lineage))
+    return plan.then(
+        MapBatches(function, inputs, dtypes), recorded(plan, schema.noting(lineage), dict.fromkeys(dtypes))
+    )
 
 
 def _number_dtype(name: str, given: Any) -> np.dtype[Any]:

@@ -12,15 +12,19 @@ from coltile.columns.column import Column
 from coltile.columns.concat import concat
 from coltile.columns.making import empty_batch
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, ColumnTypeError
+from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError
 from coltile.errors.remedies import Message, argument, must_be
-from coltile.expr import Term, bind, col, elementwise
+from coltile.expr import bind, col
+from coltile.expr.key_index import KeyIndex
+from coltile.expr.lookup import in_one_type
+from coltile.expr.recording import lookup_recipe
+from coltile.limits import MAX_RECIPE_TABLE_BYTES
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.lookup import PARTNER, CopyPartner, Locate
-from coltile.plan.steps.lookup_table import KeyIndex, exactly_as
 from coltile.plan.steps.subsets import Filter
-from coltile.types.dtypes import LABELS, NUMBERS, common_type, kind_of, value_type
+from coltile.plan.values import recorded
+from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 
@@ -65,10 +69,10 @@ def held_table(batches: Iterable[Batch], schema: Schema, budget: int) -> Batch:
 
 def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) -> Plan:
     """`schema` is the table's, which has no raw values beside its codes."""
-    terms, keys = [], []
+    terms, keys, given = [], [], {}
     for name in on:
-        theirs = decoded(bind(col(name), schema).compute(table))
-        term, key = _in_one_type(name, bind(col(name), plan.schema), theirs)
+        given[name] = theirs = decoded(bind(col(name), schema).compute(table))
+        term, key = in_one_type(name, bind(col(name), plan.schema), theirs)
         terms.append(term)
         keys.append(key)
     plan = plan.then(Locate(terms, KeyIndex.of(on, keys)))
@@ -83,27 +87,14 @@ def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) 
     }
     lineage = {name: replace(added.lineage_of(name), version=unique_name()) for name in added.types}
     step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_labels)
-    return plan.then(step, plan.schema.adding(added.types).binned(added.bins).noting(lineage))
+    travels = table.rows > 0 and table.nbytes <= MAX_RECIPE_TABLE_BYTES
+    recipes = {
+        name: lookup_recipe(plan.schema, given, column) if travels and name not in added.bins else None
+        for name, column in columns.items()
+    }
+    joined = plan.schema.adding(added.types).binned(added.bins).noting(lineage)
+    return plan.then(step, recorded(plan, joined, recipes))
 
 
 def _one_null_row(schema: Schema) -> dict[str, Column]:
     return {name: Column.nulls(backend_for("cpu"), type, 1) for name, type in schema.types.items()}
-
-
-def _in_one_type(name: str, term: Term, key: Column) -> tuple[Term, Column]:
-    """The plan's key and the table's, such that equal keys are stored alike."""
-    ours, theirs = value_type(term.type), value_type(key.type)
-    kinds = {kind_of(ours), kind_of(theirs)}
-    if ours == theirs or kinds <= set(LABELS):
-        return term, key
-    if "null" in kinds:
-        return term, Column.nulls(key.backend, ours, len(key))
-    if kinds == {"float"}:
-        # As in a comparison with a literal, 0.1 finds the float32 that prints as 0.1.
-        common = min(ours, theirs, key=lambda type: int(type.bit_width))
-    elif kinds <= set(NUMBERS):
-        return term, exactly_as(key, ours)
-    elif (common := common_type(ours, theirs)) is None:
-        raise ColumnTypeError(f"the key {name!r} is {ours} here and {theirs} in the table to join: cast() one")
-    plain = Term(ours, decoded, (term,))
-    return Term(common, elementwise.cast, (plain,), (common,)), elementwise.cast(key, common)

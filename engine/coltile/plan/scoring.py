@@ -1,25 +1,45 @@
 """Extend a plan by a model's scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from coltile.errors import ColumnTypeError
+from coltile.models.preparation import Preparation
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building
 from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Rename
 from coltile.plan.steps.predicting import Predict
-from coltile.plan.values import computed_lineage, unbinned
+from coltile.plan.values import computed_lineage, recorded, unbinned
 from coltile.types.dtypes import arrow_type
 from coltile.types.schema import as_names
 
 
-def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool) -> Plan:
+def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool, prepared: bool | None = None) -> Plan:
     if not isinstance(model, Predictor):
         raise ColumnTypeError(
             f"with_predictions() takes a Model, not {type(model).__name__}: see load_model() and from_booster()"
         )
-    scorer, (name,) = model._scorer_for(plan.schema, bool(margin)), as_names([name])
-    return scored(plan, scorer, prediction_names(model, scorer, name))
+    made = model._preparation.expressions(plan.schema, prepared)
+    # The features that are made are the model's affair, so the columns in their way are set aside.
+    aside = {f"\0aside {each}": each for each in made if each in plan.schema.types}
+    code_bytes = sum(plan.schema.bins[each].dtype.itemsize for each in made if each in plan.schema.bins)
+    ready = plan.then(Rename(aside, code_bytes)) if aside else plan
+    ready = building.with_columns(ready, made) if made else ready
+    scorer, (name,) = model._scorer_for(ready.schema, bool(margin)), as_names([name])
+    result = scored(ready, scorer, names := prediction_names(model, scorer, name))
+    if back := {each: hidden for hidden, each in aside.items() if each not in names}:
+        result = result.then(Rename(back, 0))
+    scores = result.schema.select(names)
+    return replace(result, schema=plan.schema.adding(scores.types).noting(scores.lineage))
+
+
+def with_features(plan: Plan, preparation: Preparation, prepared: bool | None) -> Plan:
+    """With the features that the rows lack or have raw. The plan itself if there is none."""
+    if not (made := preparation.expressions(plan.schema, prepared)):
+        return plan
+    plan = building.with_columns(plan, made)
+    return replace(plan, schema=plan.schema.with_recipes({name: preparation.recipes[name] for name in made}))
 
 
 def prediction_names(model: Predictor, scorer: Scorer, name: str) -> list[str]:
@@ -34,4 +54,6 @@ def scored(plan: Plan, scorer: Scorer, names: Sequence[str]) -> Plan:
     coding = tuple(step for step in coding if not isinstance(step, Rename))
     schema = plan.schema.adding(dict.fromkeys(names, arrow_type(scorer.dtype)))
     lineage = {name: computed_lineage(plan.schema, name, (), False) for name in names}
-    return plan.then(Predict(scorer, coding, tuple(names)), schema.noting(lineage))
+    return plan.then(
+        Predict(scorer, coding, tuple(names)), recorded(plan, schema.noting(lineage), dict.fromkeys(names))
+    )

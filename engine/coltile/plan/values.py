@@ -1,6 +1,6 @@
 """Follow columns through a plan: their lineage, and the values of binned ones, raw or as the codes tell them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from coltile.expr import bind, col
@@ -10,6 +10,7 @@ from coltile.plan.steps.columns import Assign, Rename
 from coltile.plan.steps.step import Step
 from coltile.types.bins import FeatureBins
 from coltile.types.lineage import Lineage, raw_name
+from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema
 
 
@@ -82,6 +83,19 @@ def computed_lineage(schema: Schema, name: str, reads: Collection[str], reads_co
         draws=frozenset(salt for each in inputs for salt in each.draws),
         version=unique_name(),
     )
+
+
+def recorded(before: Plan, schema: Schema, recipes: Mapping[str, Recipe | None]) -> Schema:
+    """`schema` with the records of the columns that a step after `before` makes, or None for no record."""
+    named, in_source = {}, {name for origin in before.source.origins for name in origin.names}
+    for name, recipe in recipes.items():
+        earlier = before.schema.lineage_of(name).recipe
+        replaces = earlier.replaces if earlier else name in before.schema.types or name in in_source
+        if recipe is None and replaces:
+            recipe = Recipe.leaf("opaque", name, schema.raw_type_of(name))
+        # Codes have guards of their own.
+        named[name] = None if recipe is None or schema.lineage_of(name).from_codes else recipe.named(name, replaces)
+    return schema.with_recipes(named)
 
 
 def noting_draw(plan: Plan, key: str, salt: int) -> Schema:

@@ -18,6 +18,7 @@ from coltile.jobs.runner import Runner
 from coltile.models.file import Trained
 from coltile.models.metrics import Ndcg
 from coltile.models.objectives import chosen_metrics, task_of
+from coltile.models.preparation import Preparation
 from coltile.models.scorer import Scorer
 from coltile.models.tables import BIN_FIRST, check_scorable
 from coltile.models.targets import check_numbers
@@ -25,6 +26,7 @@ from coltile.plan import building
 from coltile.plan.values import has_values, unbinned, without_raw
 from coltile.training.features import Columns
 from coltile.training.inputs import GROUP, require_dataset
+from coltile.training.scoring import with_features
 from coltile.training.survey import survey
 from coltile.types.bins import Bins
 from coltile.types.scalars import comparable
@@ -45,9 +47,17 @@ class Evaluation:
     """A model, its metrics and the rows that have a label. Making one checks them all, and reads no row."""
 
     def __init__(
-        self, model: Measured, ds: Dataset, label: str, metrics: Any, weight: str | None, group: str | None
+        self,
+        model: Measured,
+        ds: Dataset,
+        label: str,
+        metrics: Any,
+        weight: str | None,
+        group: str | None,
+        prepared: bool | None,
     ) -> None:
         require_dataset(ds, _WHAT)
+        ds = with_features(ds, Preparation(model.trained.recipes), prepared)
         trained, schema = model.trained, query_of(ds).schema
         task = task_of(trained, model.margins.outputs)
         chosen = chosen_metrics(trained, task, metrics, group is not None)

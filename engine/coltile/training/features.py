@@ -12,7 +12,7 @@ from coltile.models.file import Trained
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
-from coltile.types.schema import as_names
+from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 
 _OF_BINS = {
@@ -57,7 +57,7 @@ def chosen_inputs(
     roles.refuse_as_features(names)
     roles.check_targets(schema)
     if names and all(name in schema.bins for name in names):
-        return replace(roles, bins=Bins({name: schema.bins[name] for name in names})), params
+        return _with_features(roles, Bins({name: schema.bins[name] for name in names}), schema), params
     of_bins = {_MAIN_NAMES[name]: value for name, value in params.items() if name in _MAIN_NAMES}
     categorical = _categorical(of_bins.get("categorical_feature", ()), columns.features)
     names = names or (list(earlier.bins) if earlier else _all_but_keys(ds, roles, categorical))
@@ -70,7 +70,14 @@ def chosen_inputs(
     if raw := [name for name in names if name not in known]:
         limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
         known |= ds.fit_bins(raw, categorical=[name for name in categorical if name in raw], **limit)
-    return replace(roles, bins=Bins({name: known[name] for name in names})), without_those_of_bins(params)
+    return _with_features(roles, Bins({name: known[name] for name in names}), schema), without_those_of_bins(params)
+
+
+def _with_features(roles: Inputs, bins: Bins, schema: Schema) -> Inputs:
+    known = schema.recipes
+    return replace(
+        roles, bins=bins, recipes={name: known[name] for name in (*bins, *roles.offsets) if name in known}
+    )
 
 
 def without_those_of_bins(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +91,7 @@ def binned_inputs(ds: Dataset, columns: Columns) -> Inputs:
     if not names:
         cause = "no column is binned" if columns.features is None else "features is empty"
         raise ArgumentError(f"{cause}, so there is no feature: pass ds.bin(ds.fit_bins(features))")
-    return replace(roles, bins=Bins({name: schema.bins_of(name) for name in names}))
+    return _with_features(roles, Bins({name: schema.bins_of(name) for name in names}), schema)
 
 
 def _all_but_keys(ds: Dataset, roles: Inputs, categorical: Sequence[str]) -> list[str]:

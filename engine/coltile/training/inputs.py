@@ -1,7 +1,7 @@
 """Choose what a trainer reads from a Dataset, and turn batches into the arrays that it takes."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.layouts import Layout
+from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema
 
 Evals = Iterable[Any]
@@ -125,6 +126,8 @@ class Inputs:
     """If the label names classes, those as categories. The trainer is given each one's position."""
     bounds: bool = False
     """Whether the two labels are the bounds of one."""
+    recipes: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
+    """The records of preparation of the features and offsets that have one."""
 
     @property
     def roles(self) -> list[tuple[str, str]]:

@@ -12,12 +12,20 @@ from numpy.typing import NDArray
 from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
 from coltile.jobs import hold
+from coltile.models.preparation import Preparation
 from coltile.models.scorer import Scorer, by_rows
 from coltile.plan import building, scoring
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.steps.marking import MarkCodes
 from coltile.plan.values import unbinned
 from coltile.types.bins import Bins
+
+
+def with_features(ds: Dataset, preparation: Preparation, prepared: bool | None = None) -> Dataset:
+    """The Dataset itself, if it has them all."""
+    query = query_of(ds)
+    plan = scoring.with_features(query.plan, preparation, prepared)
+    return ds if plan is query.plan else Dataset(replace(query, plan=plan))
 
 
 def marked(ds: Dataset, bins: Bins) -> Dataset:

@@ -12,10 +12,12 @@ from coltile.errors import ArgumentError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.models.file import Trained
 from coltile.models.model import Model
+from coltile.models.preparation import Preparation
 from coltile.training.classes import Objective
 from coltile.training.containers import inputs_of, shared_inputs
 from coltile.training.features import Columns, chosen_inputs
 from coltile.training.inputs import Evals, Inputs, named_evals, watched_last
+from coltile.training.scoring import with_features
 from coltile.training.task import Outcome, Task, check_continues, continued, prepare
 
 _ENCRYPTED = ("tls://", "wss://")
@@ -59,8 +61,15 @@ class Trainer(ABC):
         """`ds` and `evals` are Datasets, or else all of them containers."""
         named, options, params = named_evals(evals), dict(self.options), self.params
         earlier = continued(self.CONTINUES, self.NAME, options.pop(self.CONTINUES, None))
+        given = ds
+        if earlier is not None and isinstance(ds, Dataset):
+            ds = with_features(ds, Preparation(earlier.recipes))
         if (inputs := inputs_of(ds)) is None:
             inputs, params = chosen_inputs(ds, columns, params, earlier)
+        recipes = {**(earlier.recipes if earlier else {}), **inputs.recipes}
+        for name, each in named.items():
+            if isinstance(each, Dataset) and isinstance(ds, Dataset):
+                named[name] = ds if each is given else with_features(each, Preparation(recipes))
         if earlier is not None:
             check_continues(self.CONTINUES, earlier, inputs)
         trainer = replace(self, params=params, options=options, earlier=earlier).checked(inputs, named)
@@ -72,7 +81,7 @@ class Trainer(ABC):
             outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(outcome.history)
-        return Model(outcome.trained, history=outcome.history)
+        return Model(replace(outcome.trained, recipes=recipes), history=outcome.history)
 
 
 def training_workers(

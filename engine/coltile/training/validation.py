@@ -12,12 +12,14 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.expr import bind, col
 from coltile.models.model import Model, trained_of
+from coltile.models.preparation import Preparation
 from coltile.plan.scoring import prediction_names
 from coltile.plan.splits.out_of_fold import out_of_fold
 from coltile.training import builtin
 from coltile.training.classes import Objective, same_classes
 from coltile.training.features import Columns, chosen_inputs, without_those_of_bins
 from coltile.training.inputs import Inputs, Names, require_dataset
+from coltile.training.scoring import with_features
 from coltile.training.task import check_objective
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
@@ -128,13 +130,15 @@ def cv(
     require_dataset(ds, "the data")
     if unwanted := [name for name in _OF_ONE_TRAINING if kwargs.get(name) not in (None, (), [])]:
         raise ArgumentError(f"cv() takes no {unwanted[0]}, as {_OF_ONE_TRAINING[unwanted[0]]}: leave it out")
+    earlier = next((trained_of(each) for each in kwargs.values() if isinstance(each, Model)), None)
+    if earlier is not None:
+        ds = with_features(ds, Preparation(earlier.recipes))
     columns = Columns(label, *(kwargs.get(name) for name in Columns._fields[1:]))
     roles, module = columns.with_bins(Bins({})), getattr(train, "func", train).__module__
     roles.check_targets(query_of(ds).schema)
     query_of(ds).schema.select(() if columns.features is None else as_names(columns.features))
     objective = _objective(module, without_those_of_bins(params), roles)
     pairs = fold_pairs(ds, roles, objective, folds, key, time, gap, seed)
-    earlier = next((trained_of(each) for each in kwargs.values() if isinstance(each, Model)), None)
     inputs, params = chosen_inputs(_labelled(ds, roles), columns, params, earlier)
     options = {**kwargs, "label": label, "features": list(inputs.bins)}
     if module == "coltile.interop.xgboost":

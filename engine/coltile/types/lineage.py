@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from coltile.types.recipes import Recipe
+
 ROUNDED = -1
 """In `Lineage.folded`, stands for the rows whose value the bins list only once it is rounded to their type."""
 _FLAGS = ("from_codes", "was_feature", "retyped")
@@ -48,6 +50,8 @@ class Lineage:
     """The values that were binned lay on a finer or coarser scale than those that the bins were fitted on."""
     draws: frozenset[int] = frozenset()
     """The salts of the samples and folds that have had these values for their key."""
+    recipe: Recipe | None = field(default=None, compare=False)
+    """How the values were made from the source's columns. None if they are the source's own, or an input."""
     is_digit_key: bool = field(default=False, compare=False)
     """The column is a hive key whose folders spell distinct whole numbers. It is never stored."""
     told_by: str | None = field(default=None, compare=False)
@@ -67,7 +71,8 @@ class Lineage:
 
     def of_values(self) -> "Lineage":
         """Of a binned column's values. Only the raw ones are still those that bins may have been fitted on."""
-        return Lineage(draws=self.draws, version=self.version if self.raw_type is not None else uuid.uuid4().hex)
+        version = self.version if self.raw_type is not None else uuid.uuid4().hex
+        return Lineage(draws=self.draws, recipe=self.recipe, version=version)
 
     def of_codes(self) -> "Lineage":
         """Of its codes, as plain integers in its place."""
@@ -99,6 +104,8 @@ class Lineage:
             record["folded"] = sorted(self.folded.items())
         if self.draws:
             record["draws"] = [f"{salt:016x}" for salt in sorted(self.draws)]
+        if self.recipe:
+            record["preparation"] = self.recipe.to_dict()
         return record if self.late_from is None else record | {"late_from": self.late_from}
 
     @classmethod
@@ -109,4 +116,6 @@ class Lineage:
         # Without the key, nothing tells which of the categories an append has added.
         late_from = record.get("late_from", 0 if record.get("bins", {}).get("extended") and not covered else None)
         draws = frozenset(int(salt, 16) for salt in record.get("draws", ()))
-        return cls(**flags, folded=folded, late_from=None if late_from is None else int(late_from), draws=draws)
+        recipe = Recipe.from_dict(record["preparation"]) if "preparation" in record else None
+        late_from = None if late_from is None else int(late_from)
+        return cls(**flags, folded=folded, late_from=late_from, draws=draws, recipe=recipe)

@@ -16,6 +16,7 @@ from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Summary
 from coltile.types.dtypes import LABELS, admit, arrow_type, kind_of, value_type
 from coltile.types.lineage import Lineage
+from coltile.types.recipes import Recipe, joint_recipe
 from coltile.types.scalars import comparable
 from coltile.types.text import plural
 
@@ -92,6 +93,26 @@ class Schema:
 
     def lineage_of(self, name: str) -> Lineage:
         return self.lineage.get(name, _UNKNOWN)
+
+    def raw_type_of(self, name: str) -> pa.DataType:
+        """The type of a column's values, even if it is binned."""
+        if name not in self.bins:
+            return self.types[name]
+        raw_type = self.lineage_of(name).raw_type
+        return self.bins[name].type if raw_type is None else raw_type
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        """The records of preparation of the columns that have one."""
+        return {name: each.recipe for name, each in self.lineage.items() if each.recipe and name in self.types}
+
+    def recipe_or_input(self, name: str) -> Recipe:
+        return self.lineage_of(name).recipe or Recipe.leaf("input", name, self.raw_type_of(name))
+
+    def with_recipes(self, recipes: Mapping[str, Recipe | None]) -> "Schema":
+        changed = {name: each for name, each in recipes.items() if each is not self.lineage_of(name).recipe}
+        lineage = {name: replace(self.lineage_of(name), recipe=each) for name, each in changed.items()}
+        return self.noting(lineage) if lineage else self
 
     def lineage_under(self, name: str, feature: FeatureBins | None) -> Lineage:
         """Of a column that goes beside others under bins which are equal to its own, or extend them."""
@@ -198,6 +219,7 @@ class Schema:
             late_from=len(feature.points) if feature.extended and not covered else None,
             retyped=not same_scale,
             draws=raw.draws,
+            recipe=raw.recipe,
             raw_type=self.types[name],
             version=raw.version,
         )
@@ -231,10 +253,14 @@ class Schema:
 
 def joint_lineage(sides: Sequence[Schema], whole: Schema) -> dict[str, Lineage]:
     """Of the columns of `whole`, which has the rows of all sides."""
-    return {
+    lineage = {
         name: reduce(Lineage.beside, (side.lineage_under(name, whole.bins.get(name)) for side in sides))
         for name in whole.types
     }
+    for name in {name for side in sides for name in side.recipes if name in lineage}:
+        recipe = joint_recipe(name, whole.raw_type_of(name), [side.lineage_of(name).recipe for side in sides])
+        lineage[name] = replace(lineage[name], recipe=recipe)
+    return lineage
 
 
 def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:

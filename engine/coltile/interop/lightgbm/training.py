@@ -94,7 +94,7 @@ class LightGBM(Trainer):
 
 
 def _margins(model: Model, batch: Batch) -> NDArray[np.float64]:
-    return np.asarray(model.predict(ColumnStore(batch), margin=True), np.float64)
+    return np.asarray(model.predict(ColumnStore(batch), margin=True, prepared=True), np.float64)
 
 
 @dataclass(eq=False)

@@ -164,14 +164,19 @@ def _names(layout: Layout, known: dict[str, str]) -> list[str]:
     return list(names.values())
 
 
+class IfPresent(str):
+    """The type of a column that the files need not have."""
+
+
 def _types(
     names: Mapping[str, None], options: CsvOptions, kept: Schema, known: Mapping[str, str]
 ) -> dict[str, Any]:
     types = {name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins}
     types |= {name: bins.type for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
     for name, spec in options.types.items():
-        if spec is not None:
-            require(name := known[str(name).casefold()], names)
+        name = known[str(name).casefold()]
+        if spec is not None and (name in names or not isinstance(spec, IfPresent)):
+            require(name, names)
             types[name] = spec
     return types
 

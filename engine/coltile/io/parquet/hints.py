@@ -20,6 +20,7 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 """How pandas and Dask store row labels that nobody named. As a feature they would leak the row order."""
 _FASTPARQUET_INDEX = ("index", "level_0")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
+PREPARATION = b"coltile.preparation"
 
 
 class Hints(NamedTuple):
@@ -29,6 +30,8 @@ class Hints(NamedTuple):
     """Names that pandas has as categories, which include hive keys."""
     row_labels: frozenset[str]
     """Columns that are an unnamed index although their names do not say so."""
+    preparation: bytes = b"{}"
+    """The records of preparation that `write_parquet` has left, in JSON."""
 
 
 def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Hints:
@@ -52,7 +55,8 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
             elif getattr(type, "tz", None) and types.get(name) == pa.timestamp("us"):
                 # INT96 has no room for it.
                 meant[name] = pa.timestamp("us", type.tz)
-    return Hints({name: type for name, type in meant.items() if type != types[name]}, categories, row_labels)
+    meant = {name: type for name, type in meant.items() if type != types[name]}
+    return Hints(meant, categories, row_labels, metadata.get(PREPARATION, b"{}"))
 
 
 def range_indexes(metadata: Mapping[bytes, bytes] | None, stored: Collection[str]) -> dict[str, range]:

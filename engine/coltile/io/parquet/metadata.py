@@ -1,8 +1,9 @@
 """Read the footers of some Parquet files, and match their columns by name."""
 
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
 from coltile.io.parquet.sizes import ColumnSize
 from coltile.table.decimals import settle
 from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
+from coltile.types.recipes import Recipe, joint_recipe, recipes_from_json
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class TableMetadata:
     problems: Mapping[str, ColtileError]
     """The error to raise if a result turns out to need the column."""
     row_labels: Collection[str] = ()
+    recipes: Mapping[str, Recipe | None] = field(default_factory=dict)
 
 
 class Catalog(NamedTuple):
@@ -72,7 +75,21 @@ def read_metadata(
     types |= {name: pa.dictionary(type.index_type, type.value_type) for name, type in unordered.items()}
     _settle_decimals(footers, types)
     row_labels = {name for footer in distinct for name in footer.hints.row_labels}
-    return TableMetadata(files, types, sizes, max(footer.held_bytes for footer in footers), problems, row_labels)
+    footer_bytes = max(footer.held_bytes for footer in footers)
+    return TableMetadata(files, types, sizes, footer_bytes, problems, row_labels, _recipes(footers, types))
+
+
+def _recipes(footers: Sequence[FileMetadata], types: Mapping[str, pa.DataType]) -> dict[str, Recipe | None]:
+    """The records of preparation that hold for all files."""
+    sides = []
+    for text, footer in {footer.hints.preparation: footer for footer in footers}.items():
+        try:
+            sides.append(recipes_from_json(json.loads(text)))
+        except (RecursionError, ValueError) as error:
+            where = footer.file.source.location
+            raise DataError(f"{where} has a damaged record of preparation, so write it again: {error}") from error
+    names = {name for side in sides for name in side if name in types}
+    return {name: joint_recipe(name, types[name], [side.get(name) for side in sides]) for name in names}
 
 
 def _read(

@@ -23,6 +23,7 @@ from coltile.devices import backend_for
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy, must_be
 from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
+from coltile.io.parquet.hints import PREPARATION
 from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.types.dtypes import LABELS, is_ordered, kind_of, with_wide_index
 
@@ -177,7 +178,7 @@ _DICTIONARY_BYTES = 1 << 16
 _MOST_STEP_ROWS = 1024
 
 
-def encode(batch: Batch) -> pa.Buffer:
+def encode(batch: Batch, preparation: str = "") -> pa.Buffer:
     """A file of one row group. Its stored types do not depend on the rows, so all files of a job agree."""
     columns = batch.to_backend(backend_for("cpu")).columns(batch.entries)
     table = pa.Table.from_arrays([_array(column) for column in columns.values()], names=list(columns))
@@ -194,6 +195,8 @@ def encode(batch: Batch) -> pa.Buffer:
         writer.write_table(table, row_group_size=max(batch.rows, 1))
         # Not the table's own schema, which has a dictionary wherever strings repeat.
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
+        if preparation:
+            writer.add_key_value_metadata({PREPARATION: preparation})
     return sink.getvalue()
 
 

@@ -34,7 +34,9 @@ from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema
 from coltile.types.text import listed
 
-VERSION = 2
+VERSION = 3
+_WITHOUT_PREPARATION = 2
+"""The version of a store that has no record of it, which an earlier release would lose or leave stale."""
 OPENING_BYTES = 100
 MANIFEST_NAME = re.compile(r"manifest-(\d{8,})\.json")
 SAVE_FOLDER = re.compile(r"data-(\d{8,})-[0-9a-f]{16}")
@@ -92,7 +94,8 @@ class Manifest:
             for name, type in self.schema.types.items()
         ]
         parts = [{"rows": part.rows, "files": list(map(_file_record, part.files))} for part in self.parts]
-        document = {"format": "coltile", "version": VERSION, "checksum": _BLANK, "columns": columns, "parts": parts}
+        version = VERSION if self.schema.recipes else _WITHOUT_PREPARATION
+        document = {"format": "coltile", "version": version, "checksum": _BLANK, "columns": columns, "parts": parts}
         text = json.dumps(document).encode()
         check_limit("bytes of the manifest", len(text), MAX_MANIFEST_BYTES)
         return text.replace(_BLANK.encode(), xxhash.xxh3_64_hexdigest(text).encode(), 1)

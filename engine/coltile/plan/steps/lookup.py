@@ -8,9 +8,9 @@ from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column, both_valid
 from coltile.expr import Term
+from coltile.expr.key_index import KeyIndex
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, schema_width, scratch
 from coltile.plan.sources.source import Context
-from coltile.plan.steps.lookup_table import KeyIndex
 from coltile.plan.steps.step import Step
 
 PARTNER = "\0partner"

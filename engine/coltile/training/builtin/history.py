@@ -117,7 +117,9 @@ class History:
         names = list(trainer_names(inputs.bins, "lightgbm").values())
         trees = self._trees if rounds is None else self._trees[: rounds * self.outputs]
         text = model_text(setup.objective, names, setup.features, trees)
-        return Trained("coltile", inputs.bins, text, None, None, inputs.classes, inputs.offsets)
+        return Trained(
+            "coltile", inputs.bins, text, None, None, inputs.classes, inputs.offsets, recipes=inputs.recipes
+        )
 
     def trained(self) -> Trained:
         """It ends with the best round."""

@@ -1,0 +1,230 @@
+"""Make a model's features from the source's columns, by their records of preparation."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from coltile.columns.arrow import single_column, to_arrow
+from coltile.columns.batch import Batch
+from coltile.columns.column import Column
+from coltile.columns.making import batch_from_arrow
+from coltile.devices import backend_for
+from coltile.errors import ArgumentError, ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.errors.remedies import Message, Remedy
+from coltile.expr import Expr, Term, bind, col
+from coltile.expr.recording import expression_of
+from coltile.models.records import Record
+from coltile.models.tables import column_names, readable_again, table_columns
+from coltile.table.column_store import ColumnStore, batch_of, held_schema
+from coltile.table.decimals import reaches_of, settle
+from coltile.types.dtypes import NUMBERS, TEMPORAL, admit, kind_of, storage_dtype, value_type
+from coltile.types.recipes import MALFORMED, Recipe, Step
+from coltile.types.scalars import as_scalar
+from coltile.types.schema import Schema, flat_types
+
+_PREPARED, _RAW = Remedy("prepared", True), Remedy("prepared", False)
+_BATCH_ROWS = 1 << 16
+_KINDS_OF_RECORD = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Preparation:
+    """The records of the columns that a model reads. Those that are the source's own have none."""
+
+    recipes: Mapping[str, Recipe]
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        """Of the inputs, as they were when the features were made."""
+        return {name: value_type(type) for each in self.recipes.values() for name, type in each.inputs.items()}
+
+    def inputs(self, names: Iterable[str]) -> list[str]:
+        """The columns from which these can be had."""
+        each = (self.recipes[name].inputs if name in self.recipes else [name] for name in names)
+        return list(dict.fromkeys(name for inputs in each for name in inputs))
+
+    def check(self, origin: str) -> None:
+        """Refuse the file that they came from unless every record can be computed."""
+        for name, recipe in self.recipes.items():
+            try:
+                bind(expression_of(recipe, {}, lambda step, _: col(step.option)), Schema(recipe.inputs))
+                recipe.is_idempotent(name)
+            except (ColtileError, *MALFORMED) as error:
+                raise DataError(f"{origin} has a damaged record of preparation for {name!r}: {error}") from error
+
+    @cached_property
+    def _replacing(self) -> set[str]:
+        """The features whose name a column of the source has too."""
+        return {name for name, recipe in self.recipes.items() if recipe.replaces or name in self.types}
+
+    def expressions(self, schema: Schema, prepared: bool | None, keeps_records: bool = True) -> dict[str, Expr]:
+        """For the features that some rows lack or have raw. A table does not keep records, as a Dataset does."""
+        if not self.recipes:
+            return {}
+        made_elsewhere = (name for name in self.recipes if name in schema.types and name not in self._replacing)
+        # A derived feature without its record shows that the rows have been outside coltile, and lost theirs.
+        keeps_records = keeps_records and all(schema.lineage_of(name).recipe for name in made_elsewhere)
+        held = {name: self._held(name, schema, prepared, keeps_records) for name in self.recipes}
+        given = {Step.of("input", (), name).key: name for name in self.types if name in schema.types}
+        records = schema.recipes | {n: self.recipes[n] for n in self._replacing if held[n]}
+        given = {key: name for key, name in given.items() if name not in records}
+        given |= {recipe.key: name for name, recipe in records.items() if _has_values(schema, name)}
+        return {
+            name: expression_of(recipe, given, partial(self._read, schema, name))
+            for name, recipe in self.recipes.items()
+            if not held[name]
+        }
+
+    def _held(self, name: str, schema: Schema, prepared: bool | None, keeps_records: bool) -> bool:
+        """Whether the rows have the feature as the model wants it."""
+        if name not in schema.types:
+            return False
+        recipe, theirs = self.recipes[name], schema.lineage_of(name).recipe
+        if prepared or name not in self._replacing or (theirs is not None and theirs.key == recipe.key):
+            return True
+        if theirs is not None:
+            problem = f"column {name!r} was prepared otherwise than the model's feature: pass the raw rows, or "
+            raise ArgumentError(Message(problem, _PREPARED, " to score it as it is"))
+        if prepared is None and not keeps_records and not recipe.is_idempotent(name):
+            doubt = f"the feature {name!r} took the place of a column of that name, and this may be either: "
+            raise ArgumentError(Message(doubt, "pass ", _RAW, " for the source's values, or else ", _PREPARED))
+        return False
+
+    def _read(self, schema: Schema, feature: str, step: Step, name: str | None) -> Expr:
+        if name is not None and step.op != "input":
+            return col(name)
+        if name is not None and (name != feature or _has_values(schema, name)):
+            return _in_type(name, bind(col(name), schema).type, self.types[step.option])
+        name = step.option
+        if name not in schema.types:
+            problem = f"no column {name!r}, from which the model makes its feature {feature!r}: add one of them"
+            is_there = feature in schema.types
+            raise ColumnNotFoundError(Message(problem, ", with ", _PREPARED) if is_there else problem)
+        if step.op == "opaque":
+            problem = f"the model's {name!r} was changed in a way that it cannot repeat: do that first, and pass "
+        else:
+            problem = (
+                f"{feature!r} is made from the raw {name!r}, which these rows no longer have: pass the source's "
+            )
+            problem += f"rows, or rows that have {feature!r} with "
+        raise ArgumentError(Message(problem, _PREPARED))
+
+    def of_store(self, store: ColumnStore, prepared: bool | None) -> ColumnStore:
+        batch, schema = batch_of(store), held_schema(store)
+        if not (terms := _bound(self.expressions(schema, prepared), schema)):
+            return store
+        with batch.backend.activate():
+            made = {name: term.compute(batch) for name, term in terms.items()}
+        return ColumnStore(batch.adding(made), schema.adding({name: term.type for name, term in terms.items()}))
+
+    def of_table(self, data: Any, names: Collection[str], prepared: bool | None) -> Any:
+        """With the features made. `names` are all columns that the model reads."""
+        if not self.recipes:
+            return data
+        present = column_names(data := readable_again(data))
+        table = table_columns(data, [name for name in dict.fromkeys([*names, *self.types]) if name in present])
+        settle(types := flat_types(table.schema, "the table"), reaches_of(table))
+        terms = _bound(self.expressions(Schema(types), prepared, keeps_records=False), Schema(types))
+        read = table.select(list({name: None for term in terms.values() for name in term.reads}))
+        chunks: dict[str, list[pa.Array]] = {name: [] for name in terms}
+        for records in read.to_batches(_BATCH_ROWS):
+            batch = batch_from_arrow(records, types, backend_for("cpu"), "the table")
+            for name, term in terms.items():
+                chunks[name].append(to_arrow(term.compute(batch)))
+        for name, arrays in chunks.items():
+            table = table.drop_columns([name] if name in types else [])
+            table = table.append_column(name, pa.chunked_array(arrays, None if arrays else terms[name].type))
+        return table
+
+    def of_records(self, records: Sequence[Record], prepared: bool | None) -> Sequence[Record]:
+        """Each value goes through the very terms that a column does, as a column of one row."""
+        return [self._of_record(record, prepared) for record in records] if self.recipes else records
+
+    def _of_record(self, record: Record, prepared: bool | None) -> Record:
+        columns = {name: _single(name, record[name], type) for name, type in self.types.items() if name in record}
+        features = tuple(name for name in self.recipes if name in record)
+        terms = self._record_terms(features, tuple((name, each.type) for name, each in columns.items()), prepared)
+        batch = Batch(backend_for("cpu"), 1, columns)
+        return {**record, **{name: _value(term.compute(batch)) for name, term in terms.items()}}
+
+    @cached_property
+    def _record_terms(self) -> Any:
+        @lru_cache(_KINDS_OF_RECORD)
+        def terms(features: tuple[str, ...], types: Any, prepared: bool | None) -> dict[str, Term]:
+            schema = Schema(dict.fromkeys(features, pa.null()) | dict(types))
+            return _bound(self.expressions(schema, prepared, keeps_records=False), schema)
+
+        return terms
+
+
+def _bound(expressions: Mapping[str, Expr], schema: Schema) -> dict[str, Term]:
+    return {name: bind(expression, schema) for name, expression in expressions.items()}
+
+
+def _has_values(schema: Schema, name: str) -> bool:
+    return (
+        name not in schema.bins or schema.has_raw(name) or schema.bins[name].tells_values(schema.lineage_of(name))
+    )
+
+
+def _in_type(name: str, found: pa.DataType, wanted: pa.DataType) -> Expr:
+    """An input with the precision and time zone that it had in training, which decide what is made of it."""
+    found = value_type(found)
+    kinds = kind_of(found), kind_of(wanted)
+    if found == wanted:
+        return col(name)
+    if kinds[0] == "null":
+        return col(name).fill_null(Expr("literal", (), (pa.scalar(None, wanted),)))
+    if (kinds[0] in NUMBERS and kinds[1] == "float") or kinds == ("text", "instant"):
+        return col(name).cast(wanted)
+    if pa.types.is_timestamp(found) and pa.types.is_timestamp(wanted) and found.tz != wanted.tz:
+        if None in (found.tz, wanted.tz):
+            raise ColumnTypeError(
+                f"column {name!r} has type {found}, but had {wanted} in training: only one has a time zone, so "
+                "give the column's times one, or take it away"
+            )
+        return col(name).cast(pa.timestamp(found.unit, wanted.tz))
+    return col(name)
+
+
+def _single(name: str, value: Any, type: pa.DataType) -> Column:
+    """A record's value as a column: of the input's type if that holds it, and else of its own."""
+    host, kind = backend_for("cpu"), kind_of(type)
+    if isinstance(value, np.number) and not isinstance(value, np.timedelta64):
+        value = value.item()
+    is_nan = isinstance(value, float | np.datetime64 | np.timedelta64) and value != value
+    if value is None or is_nan or value.__class__.__name__ in ("NAType", "NaTType"):
+        return Column.nulls(host, type, 1)
+    if kind == "float" and isinstance(value, float):
+        return Column(host, pa.float64(), np.array([value]))
+    if kind == "text" and isinstance(value, str):
+        return Column(host, type, np.zeros(1, np.int32), None, pa.array([value], pa.large_string()))
+    if kind == "int" and isinstance(value, int | float):
+        with suppress(OverflowError):
+            if (values := np.array([int(value)]).astype(storage_dtype(type))).item() == value:
+                return Column(host, type, values)
+    scalar = as_scalar(value)
+    if kind_of(own := admit(scalar.type)) == "nested":
+        raise ColumnTypeError(
+            f"a record has one value for each input, but {name!r} has several: "
+            "pass a list of dicts, or pyarrow.table(columns)"
+        )
+    if kind_of(own) in TEMPORAL and scalar.is_valid:
+        return Column(host, own, np.array([scalar.value], storage_dtype(own)))
+    return single_column(scalar, own)
+
+
+def _value(column: Column) -> Any:
+    """That of a column of one row, as a record would hold it."""
+    if column.valid is not None and not column.valid[0]:
+        return None
+    if column.labels is not None:
+        return column.labels[int(column.values[0])].as_py()
+    if kind_of(column.type) in TEMPORAL:
+        return pa.scalar(column.values.item(), column.type)
+    return column.values[0] if column.values.dtype in (np.float16, np.float32) else column.values.item()

@@ -1,0 +1,304 @@
+"""Preparation travels with the model. pandas makes the same features, and shares no code with it."""
+
+import datetime
+import importlib
+import json
+import pickle
+import subprocess
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import coltile as ct
+from coltile import col, errors, when
+from coltile.cli import main
+from tests.support.model_files import document_of, write
+
+pd = pytest.importorskip("pandas")
+
+ROWS = 400
+PARAMS = {"objective": "regression", "min_data_in_leaf": 3, "num_threads": 1}
+FEATURES = ["amount", "weekday", "hour", "ratio", "km", "size", "region", "kind", "plain"]
+SHOPS = pa.table({"shop": ["a", "b", "c"], "size": [1.5, None, 9.0], "region": ["north", "south", None]})
+
+
+def raw_table(seed=0):
+    random = np.random.default_rng(seed)
+    amount, items = random.lognormal(3, 1, ROWS), random.integers(0, 9, ROWS).astype(np.int16)
+    seconds, shop = random.integers(1.6e9, 1.7e9, ROWS), random.choice(["a", "b", "c", "d"], ROWS)
+    distance = random.random(ROWS).astype(np.float32)
+    columns = {
+        "amount": pa.array(amount, mask=random.random(ROWS) < 0.1),
+        "items": pa.array(items, mask=random.random(ROWS) < 0.1),
+        "at": pa.array(seconds * 1000, pa.timestamp("ms", "Asia/Tokyo"), mask=random.random(ROWS) < 0.05),
+        "shop": pa.array(shop, mask=random.random(ROWS) < 0.05),
+        "distance": distance,
+        "plain": random.normal(size=ROWS),
+        "y": np.log(amount) + items / 4 + (shop == "c") + distance + seconds // 3600 % 24 / 12,
+    }
+    return pa.table(columns)
+
+
+def prepare(ds):
+    ds = ds.with_columns(
+        weekday=col("at").dt.weekday(), hour=col("at").dt.hour(), ratio=col("amount") / (col("items") + 1)
+    )
+    ds = ds.with_columns(amount=col("amount").log(), kind=when(col("items") > 4).then("many").otherwise("few"))
+    return ds.rename({"distance": "km"}).join(SHOPS, on="shop")
+
+
+def in_pandas(table):
+    frame = table.to_pandas().merge(SHOPS.to_pandas(), on="shop", how="left").rename(columns={"distance": "km"})
+    return frame.assign(
+        weekday=frame["at"].dt.day_of_week,
+        hour=frame["at"].dt.hour,
+        ratio=frame["amount"] / (frame["items"] + 1),
+        amount=np.log(frame["amount"]),
+        kind=np.where(frame["items"] > 4, "many", "few"),
+    )[FEATURES]
+
+
+def rows(table):
+    return ct.from_arrow(table, device="cpu")
+
+
+def trained(ds, features=FEATURES, **options):
+    return ct.train(PARAMS, ds, label="y", features=features, num_boost_round=15, **options)
+
+
+def format_of(store):
+    return json.loads(max(store.glob("manifest-*")).read_text())["version"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained(prepare(rows(raw_table())))
+
+
+@pytest.fixture(scope="module")
+def new():
+    return raw_table(1)
+
+
+@pytest.fixture(scope="module")
+def expected(model, new):
+    return model.predict(in_pandas(new), prepared=True)
+
+
+def test_every_kind_of_raw_rows_gets_the_scores_of_features_from_pandas(model, new, expected):
+    assert sorted(model.inputs) == ["amount", "at", "distance", "items", "plain", "shop"]
+    assert len(set(expected)) > ROWS / 2
+    ds, in_utc = rows(new), new.set_column(2, "at", new["at"].cast(pa.timestamp("us", "UTC")))
+    ready = prepare(ds)
+    half = ds.with_columns(ratio=col("amount") / (col("items") + 1)).with_columns(amount=col("amount").log())
+    binned = [ready.bin(model.bins), ready.bin(model.bins).persist(), ds.bin(ds.fit_bins(["amount"]))]
+    for data in (ds, ds.collect(), rows(in_utc), half, ready, ready.collect(), ct.concat([ready]), *binned):
+        np.testing.assert_array_equal(model.predict(data), expected)
+    for data in (new, in_utc, new.to_reader(), new.to_pandas(), new.to_pylist(), in_utc.to_pylist()):
+        np.testing.assert_array_equal(model.predict(data, prepared=False), expected)
+    assert model.predict(new.to_pandas().iloc[3], prepared=False) == expected[3]
+    assert len(model.predict(new[:0], prepared=False)) == 0
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(ds), expected)
+
+
+@pytest.mark.parametrize("trainer", ["lightgbm", "xgboost", "catboost"])
+def test_the_other_trainers_keep_it(trainer, new, tmp_path):
+    pytest.importorskip(trainer)
+    params = {
+        "lightgbm": PARAMS | {"verbosity": -1},
+        "xgboost": {"nthread": 1},
+        "catboost": {"loss_function": "RMSE", "thread_count": 1, "verbose": False},
+    }[trainer]
+    train = importlib.import_module(f"coltile.interop.{trainer}").train
+    train(params, prepare(rows(raw_table())), label="y", features=FEATURES, num_boost_round=5).save(tmp_path / "m")
+    model = ct.load_model(tmp_path / "m")
+    wanted = model.predict(in_pandas(new), prepared=True)
+    np.testing.assert_array_equal(model.predict(rows(new)), wanted)
+    np.testing.assert_array_equal(model.predict(new[:20].to_pylist(), prepared=False), wanted[:20])
+
+
+def test_a_feature_with_its_inputs_name_is_never_guessed_at(model, new, expected):
+    for data in (new, new.to_pandas(), new.to_pylist()[0]):
+        with pytest.raises(errors.ArgumentError, match=r"'amount' took the place.*prepared=False"):
+            model.predict(data)
+    with pytest.raises(errors.ArgumentError, match="'amount' was prepared otherwise"):
+        model.predict(rows(new).with_columns(amount=col("amount").sqrt()))
+    with pytest.raises(errors.ArgumentError, match="'ratio' is made from the raw 'amount'"):
+        model.predict(prepare(rows(new)).drop("ratio"))
+    with pytest.raises(errors.ColumnNotFoundError, match=r"no column 'at'.*'weekday'"):
+        model.predict(rows(new).drop("at"))
+    outside = pa.Table.from_pandas(in_pandas(new))
+    np.testing.assert_array_equal(model.predict(rows(outside), prepared=True), expected)
+    with pytest.raises(errors.ArgumentError, match="may be either"):
+        model.predict(rows(outside))
+
+
+def test_a_plan_that_prepares_goes_to_workers_and_devices(model, new, expected, device):
+    scored = pickle.loads(pickle.dumps(ct.from_arrow(new, device=device).with_predictions(model)))
+    np.testing.assert_array_equal(scored.to_arrow()["prediction"], expected)
+
+
+@pytest.mark.parametrize(
+    ("made", "needs_saying"),
+    [
+        (col("amount").cast("float32").fill_null(0).clip(1, 50), False),
+        (col("amount").clip(1).fill_null(2), False),
+        (col("amount").clip(10).fill_null(-1), True),
+        (col("amount").cast("int32").fill_null(0.5), True),
+        (col("plain") * 2, True),
+    ],
+)
+def test_only_steps_that_change_nothing_a_second_time_need_no_word(made, needs_saying, new):
+    ready = rows(new).with_columns(amount=made)
+    model = trained(ready, ["amount"])
+    for table, prepared in (new, False), (ready.to_arrow(), True):
+        np.testing.assert_array_equal(
+            model.predict(table, prepared=prepared if needs_saying else None), model.predict(ready)
+        )
+    if needs_saying:
+        with pytest.raises(errors.ArgumentError, match="prepared="):
+            model.predict(new)
+        with pytest.raises(errors.ArgumentError, match="prepared="):
+            model.predict(np.ones((2, 1)))
+
+
+def test_what_cannot_travel_stays_an_input(new):
+    large = pa.table({"items": np.arange(200_000), "far": np.arange(200_000.0)})
+    ds = rows(new).with_columns(before=col("plain").shift(1)).join(large, on="items")
+    model = trained(ds.with_columns(twice=col("before") * 2), ["twice", "far"])
+    assert model.inputs == ["before", "far"]
+    np.testing.assert_array_equal(model.predict(ds.to_arrow()), model.predict(ds))
+
+    shifted = rows(new).with_columns(plain=col("plain").shift(1))
+    model = trained(shifted, ["plain"])
+    with pytest.raises(errors.ArgumentError, match="cannot repeat"):
+        model.predict(rows(new))
+    np.testing.assert_array_equal(model.predict(shifted.to_arrow(), prepared=True), model.predict(shifted))
+
+
+def test_literals_and_offsets_survive_the_file(new, tmp_path):
+    start = datetime.datetime(2022, 1, 1, tzinfo=datetime.UTC)
+    made = {
+        "age": col("at") - start,
+        "late": col("at") + pd.Timedelta(days=3) > pd.Timestamp(start),
+        "near": (col("distance") * np.float64(0.1)).round(3) + col("distance") * 0.1,
+        "known": col("shop").is_in({"a", "c"}) & (col("plain") < float("inf")) & (col("plain") > Decimal("0.1")),
+        "named": col("shop").fill_null("none"),
+        "pairs": col("items") // 2 % (col("items") - 3),
+    }
+    ready = rows(new).with_columns(**made, start=col("distance").log1p())
+    trained(ready, list(made), offset="start").save(tmp_path / "model")
+    model = ct.load_model(tmp_path / "model")
+    wanted = model.predict(ready.select(*made, "start").to_arrow())
+    for data in (rows(new), new, new.to_pylist()):
+        np.testing.assert_array_equal(model.predict(data), wanted)
+
+
+def test_the_loop_takes_raw_rows(model, new, expected):
+    ds = rows(new)
+    scored = ds.with_predictions(model).to_arrow()
+    assert scored.drop_columns("prediction").equals(new)
+    np.testing.assert_array_equal(scored["prediction"], expected)
+    np.testing.assert_array_equal(ds.with_predictions(model, "amount").to_arrow()["amount"], expected)
+    loss = np.mean((expected - new["y"].to_numpy()) ** 2)
+    assert model.evaluate(ds, label="y", metrics="l2")["l2"][0].as_py() == pytest.approx(loss)
+    assert model.importance(ds, label="y").equals(model.importance(prepare(ds), label="y"))
+    assert trained(prepare(rows(raw_table())), evals=[ds]).best_score == pytest.approx(loss)
+    more = [trained(each, init_model=model).predict(ds) for each in (ds, prepare(ds))]
+    np.testing.assert_array_equal(*more)
+    first = ct.cv(PARAMS, prepare(ds), label="y", features=FEATURES, folds=2, num_boost_round=3).models[0]
+    np.testing.assert_array_equal(first.predict(ds), first.predict(in_pandas(new), prepared=True))
+
+
+def test_stores_and_parquet_keep_it_while_all_rows_are_alike(model, new, expected, tmp_path):
+    store, ready = tmp_path / "store", prepare(rows(raw_table()))
+    rows(new).save(tmp_path / "raw")
+    ready.slice(0, 200).drop("kind").bin(ready.fit_bins(["amount", "ratio"])).save(store)
+    assert (format_of(tmp_path / "raw"), format_of(store)) == (2, 3)
+    ready.slice(200, None).drop("kind").save(store, mode="append")
+    kind = when(col("items") > 4).then("many").otherwise("few")
+    ct.open_store(store).with_columns(kind=kind).select("kind").save(store, mode="update")
+    assert main(["compact", str(store)]) == 0
+    ready.write_parquet(tmp_path / "files")
+    halves = ct.concat([ready.slice(0, 100), ready.slice(100, None)])
+    for source in ct.open_store(store), ct.read_parquet(tmp_path / "files"), halves:
+        np.testing.assert_array_equal(trained(source).predict(rows(new)), expected)
+
+    other = ready.with_columns(amount=col("amount") + 1, hour=col("hour") + 1)
+    other.write_parquet(tmp_path / "other")
+    files = ct.read_parquet([tmp_path / "files", tmp_path / "other"])
+    with pytest.warns(match="not made for"):
+        appended = other.save(store, mode="append")
+    for mixed in ct.concat([ready, other]), files, appended:
+        assert trained(mixed, ["hour", "weekday"]).inputs == ["hour", "at"]
+        with pytest.raises(errors.ArgumentError, match="cannot repeat"):
+            trained(mixed, ["amount"]).predict(rows(new))
+
+
+def test_a_server_scores_a_raw_record_without_dask(model, new, expected, tmp_path):
+    model.save(tmp_path / "model")
+    trained(rows(new), ["plain"]).save(tmp_path / "plain")
+    assert [(tmp_path / name).read_bytes()[:15] for name in ("model", "plain")] == [
+        b"coltile-model 3",
+        b"coltile-model 2",
+    ]
+    script = (
+        "import json, sys, coltile; model = coltile.load_model(sys.argv[1]);"
+        "print(model.predict(json.loads(sys.argv[2]), prepared=False).tolist()); assert 'dask' not in sys.modules"
+    )
+    records = json.dumps(new[:5].to_pylist(), default=datetime.datetime.isoformat)
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model", records])
+    assert json.loads(output) == expected[:5].tolist()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ["eval", [0], []],
+        ["log", [1], []],
+        ["log", [0, 0], []],
+        ["dt", [0], ["hour"]],
+        ["shift", [0], [1]],
+        ["log"],
+        7,
+        ["cast", [0], ["os.system"]],
+        ["round", [0], ["x"]],
+        ["lookup", [0], [[], [], {}]],
+        ["input", [], ["other"]],
+        ["col", [], []],
+        ["literal", [], [{"number": 1, "dtype": "O"}]],
+    ],
+)
+def test_a_damaged_record_is_a_clear_error(model, step, tmp_path):
+    model.save(path := tmp_path / "model")
+    document = document_of(path)
+    document["preparation"]["amount"]["steps"][-1] = step
+    with pytest.raises(errors.DataError, match="record of preparation"):
+        ct.load_model(write(path, document))
+
+
+def test_a_damaged_record_in_parquet_is_a_clear_error(new, tmp_path):
+    pq.write_table(new.replace_schema_metadata({"coltile.preparation": '{"amount": 1}'}), tmp_path / "a.parquet")
+    with pytest.raises(errors.DataError, match="damaged record of preparation"):
+        ct.read_parquet(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("name", ["new.parquet", "new.csv"])
+def test_commands_take_the_sources_files(name, model, new, expected, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (pq.write_table if name.endswith("parquet") else pyarrow.csv.write_csv)(new, name)
+    model.save("model")
+    assert main(["score", "model", name, "scores", "--keep", "amount"]) == 0
+    scores = pq.read_table("scores")
+    np.testing.assert_array_equal(scores["prediction"], expected)
+    assert scores["amount"].equals(new["amount"])
+    assert main(["evaluate", "model", name, "--label", "y"]) == 0
+    prepare(rows(new)).bin(model.bins).save("store")
+    capsys.readouterr()
+    assert main(["drift", "store", name, "--json"]) == 0
+    assert [each["psi"] for each in json.loads(capsys.readouterr().out)["columns"]] == [0] * len(FEATURES)
