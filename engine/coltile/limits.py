@@ -19,9 +19,6 @@ MAX_REPEATS = 100
 """The largest `fraction` of a sample with replacement."""
 MAX_NESTING = 200
 """Counting passes, takes and samples with replacement between a source, or a `persist()`, and a job."""
-MAX_RECIPE_STEPS = 4096
-MAX_RECIPE_TABLE_BYTES = 1 << 20
-"""Past these, a column has no record of preparation, and stays an input of a model."""
 MAX_STEPS = 10_000
 MAX_MANIFEST_BYTES = 2**30
 

@@ -48,7 +48,7 @@ def predicted(ds):
 def by_hand(models, tests):
     expected = np.full(len(TABLE), np.nan)
     for model, test in zip(models, tests, strict=True):
-        expected[test] = model.predict(TABLE.take(test))
+        expected[test] = model.predict(TABLE.take(test), prepared=False)
     return expected
 
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 from coltile.columns.column import Column
 from coltile.expr.lookup import column_from_json, column_to_json
 from coltile.expr.terms import operands_first
-from coltile.limits import MAX_RECIPE_STEPS
 from coltile.types.dtypes import is_ordered, type_from_json, type_to_json
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.recipes import LEAVES, Recipe, Step, literal_from_json, literal_to_json
 from coltile.types.schema import Schema, as_names
 
+_MOST_STEPS = 4096
 _UNRECORDED = ("codes", "shift", "rolling")
 _CALENDAR_PARTS = ("year", "month", "day", "weekday", "hour", "minute")
 
@@ -36,7 +36,7 @@ def recipe_of(value: Any, schema: Schema) -> Recipe | None:
             inputs |= own.inputs
             keys.append(own.key)
             continue
-        if expr.op in _UNRECORDED or len(steps) >= MAX_RECIPE_STEPS:
+        if expr.op in _UNRECORDED or len(steps) >= _MOST_STEPS:
             return None
         try:
             step = Step.of(expr.op, [keys[place] for place in places], *_options_to_json(expr))

@@ -18,7 +18,6 @@ from coltile.expr import bind, col
 from coltile.expr.key_index import KeyIndex
 from coltile.expr.lookup import in_one_type
 from coltile.expr.recording import lookup_recipe
-from coltile.limits import MAX_RECIPE_TABLE_BYTES
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.steps.lookup import PARTNER, CopyPartner, Locate
@@ -29,6 +28,8 @@ from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 
 _TABLES_IN_A_BUDGET = 2
+_RECORDED_TABLE_BYTES = 1 << 20
+"""The columns of a larger table have no record of preparation, and stay inputs of a model."""
 
 
 def checked_keys(schema: Schema, table: Schema, keys: str | Iterable[str], how: str) -> Sequence[str]:
@@ -87,7 +88,7 @@ def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) 
     }
     lineage = {name: replace(added.lineage_of(name), version=unique_name()) for name in added.types}
     step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_labels)
-    travels = table.rows > 0 and table.nbytes <= MAX_RECIPE_TABLE_BYTES
+    travels = table.rows > 0 and table.nbytes <= _RECORDED_TABLE_BYTES
     recipes = {
         name: lookup_recipe(plan.schema, given, column) if travels and name not in added.bins else None
         for name, column in columns.items()
