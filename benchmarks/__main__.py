@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, ROOT
 
-SUITES = "boosting accuracy out_of_core build first_run scoring training kernels sources upkeep merging".split()  # noqa: SIM905
+SUITES = ["boosting", "validation", "accuracy", "out_of_core", "build", "first_run", "scoring", "training"]
+SUITES += ["kernels", "sources", "upkeep", "merging"]
 HEADER = ["| work | coltile | peer | ratio | target | floor |", "|---" * 6 + "|"]
 PACKAGES = ["numba", "numpy", "pyarrow", "dask", "catboost", "lightgbm", "xgboost", "polars", "scikit-learn"]
 

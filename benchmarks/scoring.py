@@ -4,7 +4,7 @@ import importlib
 import time
 import timeit
 
-from benchmarks.harness import DATA, Result, best_of, in_fresh_process, synthetic_table
+from benchmarks.harness import DATA, Result, best_of, in_fresh_process, parquet_folder, synthetic_table
 
 ROWS, TRAINING_ROWS, COLUMNS = 1_000_000, 100_000, 32
 RECORDS = 2000
@@ -17,9 +17,20 @@ MODELS = {
 FOLDER = DATA / "scoring"
 
 
-def prepare():
-    """Train the models on a label that depends on every column, and save other rows as a store. It is done once."""
+def labelled_rows():
+    """The label depends on every column."""
     import numpy as np
+
+    table = synthetic_table(TRAINING_ROWS, COLUMNS, 0)
+    values = np.nan_to_num(np.column_stack(table.columns))
+    values = (values - values.mean(axis=0)) / values.std(axis=0)
+    pairs = (values[:, : COLUMNS // 2] * values[:, COLUMNS // 2 :]).clip(-2, 2)
+    label = np.sin(values).sum(axis=1) + pairs.sum(axis=1) > np.random.default_rng(0).normal(size=len(table))
+    return table, label
+
+
+def prepare():
+    """Train the models, and save other rows as a store. It is done once."""
     import pyarrow as pa
 
     import coltile as ct
@@ -27,11 +38,7 @@ def prepare():
     if (FOLDER / "_SUCCESS").exists():
         return
     FOLDER.mkdir(parents=True, exist_ok=True)
-    table = synthetic_table(TRAINING_ROWS, COLUMNS, 0)
-    values = np.nan_to_num(np.column_stack(table.columns))
-    values = (values - values.mean(axis=0)) / values.std(axis=0)
-    pairs = (values[:, : COLUMNS // 2] * values[:, COLUMNS // 2 :]).clip(-2, 2)
-    label = np.sin(values).sum(axis=1) + pairs.sum(axis=1) > np.random.default_rng(0).normal(size=len(table))
+    table, label = labelled_rows()
     ds = ct.from_arrow(table.append_column("label", pa.array(label)), device="cpu")
     bins = ds.fit_bins(table.column_names)
     ct.from_arrow(synthetic_table(ROWS, COLUMNS, 1), device="cpu").bin(bins).save(
@@ -70,6 +77,32 @@ def batch_seconds(name):
     ]
     np.testing.assert_allclose(calls[0](), calls[1](), atol=1e-6)
     return best_of(calls, repeats=2)
+
+
+def imported_seconds(trainer):
+    """From Parquet, with a model that the trainer has made alone: ours and the trainer's."""
+    import dask
+    import numpy as np
+    import pyarrow.parquet as pq
+
+    import coltile as ct
+
+    folder = parquet_folder("scored", 1, lambda _: synthetic_table(ROWS, COLUMNS, 1))
+    library, (_, rounds, params) = importlib.import_module(trainer), MODELS[trainer]
+    table, labels = labelled_rows()
+    container = library.Dataset if trainer == "lightgbm" else library.DMatrix
+    names = {"feature_name" if trainer == "lightgbm" else "feature_names": table.column_names}
+    booster = library.train(params, container(np.column_stack(table.columns), labels, **names), rounds)
+    model = ct.import_model(booster)
+    calls = [
+        lambda: model.predict(ct.read_parquet(folder, device="cpu")),
+        lambda: trainers_call(
+            trainer, booster, np.column_stack(pq.read_table(folder, use_threads=False).columns)
+        )(),
+    ]
+    with dask.config.set(num_workers=1):
+        np.testing.assert_allclose(calls[0](), calls[1](), atol=1e-6)
+        return best_of(calls, repeats=1)
 
 
 def record_seconds():
@@ -126,6 +159,9 @@ def run() -> list[Result]:
     for peer, target in {"LightGBM": 15, "XGBoost": 4, "CatBoost": None}.items():
         ours, theirs = in_fresh_process(batch_seconds, peer.lower(), cores=1).value
         results.append(Result("score 1M x 32, 100 trees of 64 leaves", ours, "s", peer, theirs, target))
+    for peer, target in {"LightGBM": 10, "XGBoost": 4}.items():
+        ours, theirs = in_fresh_process(imported_seconds, peer.lower(), cores=1).value
+        results.append(Result("the same from Parquet, with an imported model", ours, "s", peer, theirs, target))
     from_dict, from_row, theirs = (1000 * seconds for seconds in in_fresh_process(record_seconds, cores=1).value)
     for kind, ours in {"a dict": from_dict, "a pandas row": from_row}.items():
         results.append(Result(f"score one record, {kind}", ours, "ms", "LightGBM, on an array", theirs, 1 / 3))

@@ -16,6 +16,7 @@ EXPECTED = {
     "decision_tree.py": [r"rows +late +held out", r"sched_dep_time"],
     "demo.py": [r"Bins for 15 columns", r"an AUC of 0\.7\d+", r"'prediction': 0\.\d"],
     "int8_tiles.py": [r"the \(1000, 100\) product of the tiles is exact: True"],
+    "late_flights.py": [r"(?s)(: True\n.*){4}", r"best trial has 63 leaves", r"JFK +\d+ +0\.[67]"],
     "quick_start.py": [r"336,776 rows and 16 columns", r"JFK: 111,279 flights, 25,050 late"],
     "scorecard.py": [r"age_in_years +\[25, 35\)", r"held-out AUC 0\.[78]\d+ over 250"],
     "windows.py": [r"agrees with NumPy: True", r"up to 2013-07-17"],
