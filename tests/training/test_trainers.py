@@ -354,7 +354,7 @@ def test_bad_inputs_are_refused(trainer):
             trainer.train(data, **options)
     model = trainer.train(ds)
     for data, options, message in [
-        (np.zeros((1, 2)), {}, "takes a Dataset"),
+        ("rows.parquet", {}, "takes a Dataset"),
         (table.select(["x"]), {}, "no column 'tree'"),
         (pa.table({"x": ["a"], "tree": ["a"]}), {}, "'x' has type string"),
         (binned(table, max_bins=4).persist(), {}, "other bins"),
