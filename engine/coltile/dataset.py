@@ -92,6 +92,9 @@ class Dataset(Displayed):
     def __bool__(self) -> bool:
         return True
 
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._plan.schema.types
+
     def __getitem__(self, key: object) -> NoReturn:
         if isinstance(key, str):
             remedy = f"write col({key!r}) in an expression, or select({key!r}).to_arrow() for its values"

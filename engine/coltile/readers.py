@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from coltile.cluster.collections import frame_recipes
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
@@ -42,7 +43,7 @@ from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.table.column_store import ColumnStore
 from coltile.table.decimals import settle, unseen_reaches
-from coltile.table.export import noted_codes
+from coltile.table.export import with_notes
 from coltile.table.frames import frame_to_arrow, with_named_index
 from coltile.types.dtypes import LABELS, kind_of, with_wide_index
 from coltile.types.lineage import Lineage
@@ -172,7 +173,7 @@ def import_arrow(
     budget = open_executor(here).resources.budget
     with open_stream(data, part_bytes_of(budget), storage_options) as stream:
         settle(types := flat_types(stream.schema, stream.origin), unseen_reaches(stream.schema))
-        schema = shown_schema(types).noting(noted_codes(stream.schema))
+        schema = with_notes(shown_schema(types), stream.schema)
         indexes = range_indexes(stream.schema.metadata, types)
         if mode in ("create", "overwrite"):
             warn_of_store_name(location)
@@ -229,7 +230,7 @@ def from_dask(
     if isinstance(frame, Dataset) or not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
         raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
     utils = optional_module("dask.dataframe.utils", "dataframe")
-    meta = with_named_index(utils.make_meta(frame))
+    recipes, meta = frame_recipes(frame), with_named_index(utils.make_meta(frame))
     if len(meta.columns) > len(frame.columns):
         frame = frame.map_partitions(with_named_index, meta=meta, enforce_metadata=False)
     sample, chunks = utils.meta_nonempty(meta), frame.to_delayed()
@@ -244,7 +245,7 @@ def from_dask(
         types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
     label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in LABELS}
     source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
-    return Dataset(Query(Plan(source, shown_schema(types)), settings))
+    return Dataset(Query(Plan(source, shown_schema(types).with_recipes(recipes)), settings))
 
 
 def import_csv(

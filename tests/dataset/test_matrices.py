@@ -167,8 +167,10 @@ def test_predict_goes_by_the_places_that_the_names_tell():
     with pytest.raises(ArgumentError, match="not named for their places"):
         some.predict(X[:, :2])
     derived = ds.with_columns(z=ct.col("column_4") * 2).drop("column_4")
+    model = ct.train({}, derived, label="y", num_boost_round=1)
     with pytest.raises(ArgumentError, match="not named for their places"):
-        ct.train({}, derived, label="y", num_boost_round=1).predict(X)
+        model.predict(X, prepared=True)
+    np.testing.assert_array_equal(model.predict(X, prepared=False), model.predict(derived))
     named = ct.from_numpy(X[:, :4], names=list("dcba"), y=Y, start=X[:, 4], device="cpu")
     with_offset = ct.train({}, named, label="y", offset="start", num_boost_round=3)
     np.testing.assert_array_equal(with_offset.predict(X), with_offset.predict(named))

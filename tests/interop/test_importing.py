@@ -114,6 +114,16 @@ def test_wrappers_that_stopped_early(tmp_path):
     assert model.classes.tolist() == ["no", "yes"]
 
 
+@pytest.mark.parametrize("shape", [(2, None), (3, None), (2, 3)])
+def test_an_xgboost_classifier_has_its_classes(shape, tmp_path):
+    (count, labels), random = shape, np.random.default_rng(0)
+    rows, y = random.random((60, 2)), random.integers(0, count, (60, labels) if labels else 60)
+    theirs = pytest.importorskip("xgboost").XGBClassifier(n_estimators=2, n_jobs=1).fit(rows, y)
+    ct.import_model(theirs).save(tmp_path / "model")
+    classes = ct.load_model(tmp_path / "model").classes
+    assert classes is None if labels else classes.tolist() == list(range(count))
+
+
 def test_what_cannot_be_imported_is_refused(tmp_path):
     numbers, ordered = TRAIN[NUMBERS], TRAIN.assign(zone=TRAIN.zone.cat.as_ordered())
     plain = lgb.train(QUIET, lgb.Dataset(numbers, AMOUNT), 2)

@@ -302,3 +302,148 @@ def test_commands_take_the_sources_files(name, model, new, expected, tmp_path, m
     capsys.readouterr()
     assert main(["drift", "store", name, "--json"]) == 0
     assert [each["psi"] for each in json.loads(capsys.readouterr().out)["columns"]] == [0] * len(FEATURES)
+
+
+def logged(table):
+    return rows(table).with_columns(amount=col("amount").log())
+
+
+def with_column(table, name, values):
+    return table.set_column(table.column_names.index(name), name, values)
+
+
+def same(found, wanted):
+    assert len(set(wanted)) > 3
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_an_input_gets_the_unit_and_type_of_the_training(new):
+    days = with_column(new, "at", new["at"].cast(pa.date32()))
+    for table, other in (new, pa.timestamp("ns", "UTC")), (days, pa.timestamp("us")):
+        model = trained(rows(table).with_columns(q=col("at").cast("int64")), ["q"])
+        wanted = model.predict(pa.table({"q": table["at"].cast(f"int{table['at'].type.bit_width}")}))
+        given = with_column(table, "at", table["at"].cast(other))
+        for data in (given, given.to_pandas(), given.to_pylist(), rows(given)):
+            same(model.predict(data), wanted)
+        with pytest.raises(errors.ArgumentError, match="prepared otherwise"):
+            model.predict(rows(given).with_columns(q=col("at").cast("int64")))
+    model = trained(ready := rows(new).with_columns(at=col("at").cast("date")), ["at"])
+    same(model.predict(ready.to_arrow()), model.predict(new))
+    model = trained(rows(new).with_columns(q=col("items") * 100), ["q"])
+    same(model.predict(with_column(new, "items", new["items"].cast("int8"))), model.predict(new))
+
+
+def test_a_raw_matrix_has_the_inputs(new):
+    model = trained(rows(new).with_columns(w=col("amount").log()), ["w", "plain"])
+    amount, plain = new["amount"].to_numpy(), new["plain"].to_numpy()
+    wanted = model.predict(np.column_stack([np.log(amount), plain]), prepared=True)
+    same(model.predict(np.column_stack([amount, plain]), prepared=False), wanted)
+    with pytest.raises(errors.ArgumentError, match="prepared=False for the inputs"):
+        model.predict(np.column_stack([amount, plain]))
+
+
+def test_a_feature_of_a_new_name_is_checked_too(model, new, expected):
+    finer, utc = (
+        rows(with_column(new, "at", new["at"].cast(pa.timestamp("us", zone)))) for zone in ("Asia/Tokyo", "UTC")
+    )
+    same(model.predict(prepare(finer)), expected)
+    for other in prepare(utc), rows(new).with_columns(hour=col("at").dt.minute()):
+        with pytest.raises(errors.ArgumentError, match="prepared otherwise"):
+            model.predict(other)
+        same(model.predict(other, prepared=False), expected)
+        with pytest.raises(errors.ArgumentError, match="in evals, make these rows"):
+            trained(prepare(rows(new)), evals=[other])
+    newer = prepare(rows(new)).drop("size").join(pa.table({"shop": ["a"], "size": [9.0]}), on="shop")
+    for ds in newer, prepare(rows(new)).with_columns(hour=3):
+        same(model.predict(ds), model.predict(ds.to_pandas(), prepared=True))
+
+
+def test_a_column_that_was_replaced_on_the_way_is_not_guessed_at(new, tmp_path):
+    table = pa.table({"items": range(10), "w": np.arange(10.0)})
+    key = rows(new).with_columns(items=col("items") + 1).join(table, on="items")
+    for made in logged(new).with_columns(w=col("amount") * 2), key:
+        trained(made.select("w", "plain", "y"), ["w", "plain"]).save(tmp_path / "model")
+        model, half = ct.load_model(tmp_path / "model"), made.drop("w")
+        for data, prepared in (half, None), (half.to_arrow(), None), (rows(new), None), (new, False):
+            same(model.predict(data, prepared=prepared), model.predict(made.to_pandas()))
+        for prepared in None, True:
+            with pytest.raises(errors.ArgumentError, match="'w' is made from the raw"):
+                model.predict(half.to_pandas(), prepared=prepared)
+    half = rows(new).with_columns(plain=col("plain").shift(1))
+    model = trained(made := half.with_columns(w=col("plain") * 2), ["w"])
+    same(model.predict(half.to_pandas(), prepared=True), model.predict(made))
+
+
+def test_booster_input_prepares(model, new, expected):
+    pytest.importorskip("lightgbm")
+    frame = new.to_pandas().set_axis(range(5, ROWS + 5))
+    assert model.booster_input(frame, prepared=False).index.equals(frame.index)
+    for data, prepared in (frame, False), (in_pandas(new), True), (rows(new), None), (rows(new).collect(), None):
+        np.testing.assert_allclose(model.booster.predict(model.booster_input(data, prepared=prepared)), expected)
+    with pytest.raises(errors.ArgumentError, match="may be either"):
+        model.booster_input(frame)
+
+
+def test_rows_that_are_said_to_be_raw_are_so_whatever_their_record(model, new, expected):
+    renamed = rows(new.rename_columns([name.upper() for name in new.column_names]))
+    renamed = renamed.rename({name.upper(): name for name in new.column_names})
+    for ds in rows(new).with_columns(amount=col("amount").cast("float64")), renamed:
+        with pytest.raises(errors.ArgumentError, match="prepared=False"):
+            model.predict(ds)
+        same(model.predict(ds, prepared=False), expected)
+
+
+def test_prepared_rows_keep_their_record_on_a_way_through_arrow_or_dask(new, tmp_path):
+    model = trained(made := logged(new), ["amount", "plain"])
+    wanted, table = model.predict(made.to_pandas(), prepared=True), made.to_arrow()
+    assert table.schema == made.schema == new.schema
+    for data in table, rows(table), rows(made), rows(made.collect()), ct.import_arrow(table, tmp_path / "store"):
+        same(model.predict(data), wanted)
+    same(model.predict(rows(with_column(table, "amount", new["amount"]))), wanted)
+    assert (
+        trained(made, ["amount"], evals=[rows(table)]).best_score
+        == trained(made, ["amount"], evals=[made]).best_score
+    )
+    with pytest.raises(errors.DataError, match="damaged record of preparation"):
+        rows(table.set_column(0, table.field(0).with_metadata({"coltile.preparation": "{"}), table[0]))
+    pytest.importorskip("dask.dataframe")
+    same(model.predict(ct.from_dask(frame := made.to_dask_dataframe())), wanted)
+    frame["amount"] = frame["amount"] * 0 + 20
+    same(model.predict(ct.from_dask(frame)), model.predict(frame.compute(), prepared=False))
+
+
+def test_a_label_that_replaced_a_column_is_made_too(new, tmp_path):
+    made = rows(new).with_columns(y=col("y") * 3)
+    (fitted := trained(made, ["amount"], evals=[rows(new)])).save(tmp_path / "model")
+    model = ct.load_model(tmp_path / "model")
+    loss = np.mean((model.predict(new) - 3 * new["y"].to_numpy()) ** 2)
+    assert fitted.best_score == pytest.approx(loss)
+    for ds, prepared in (rows(new), None), (made, None), (rows(made.to_pandas()), True):
+        assert model.evaluate(ds, label="y", metrics="l2", prepared=prepared)["l2"][0].as_py() == pytest.approx(
+            loss
+        )
+    same(*(trained(each, ["amount"], init_model=model).predict(new) for each in (rows(new), made)))
+
+
+def test_build_prepares_rows_for_the_bins_of_a_store(model, new, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prepare(rows(raw_table())).bin(model.bins).save("store")
+    pq.write_table(new, "raw.parquet")
+    in_pandas(new).to_parquet("ready.parquet")
+    for name, *flags in ["raw"], ["ready", "--prepared"]:
+        assert main(["build", f"{name}.parquet", name, "--bins", "store", *flags]) == 0
+        same(model.predict(ct.open_store(name)), expected)
+
+
+def test_the_estimators_take_raw_rows(new):
+    pytest.importorskip("sklearn")
+    from coltile.interop.sklearn import Classifier, Regressor
+
+    made, frame = prepare(rows(new)).with_columns(y=col("y") * 3, high=col("y") > 5), new.to_pandas()
+    regressor = Regressor(n_estimators=3, n_jobs=1).fit(made, "y", features=FEATURES, eval_set=[(rows(new), "y")])
+    wanted = regressor.predict(in_pandas(new), prepared=True)
+    same(regressor.predict(frame, prepared=False), wanted)
+    assert regressor.model_.best_score == pytest.approx(np.mean((wanted - 3 * frame["y"]) ** 2))
+    classifier = Classifier(n_estimators=3, n_jobs=1).fit(made, "high", features=FEATURES)
+    for method in classifier.predict, classifier.predict_proba, classifier.decision_function:
+        np.testing.assert_array_equal(method(frame, prepared=False), method(made))

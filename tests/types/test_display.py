@@ -106,3 +106,16 @@ def test_plot_of_times_at_the_ends_of_their_range(tmp_path):
     figure = ds.bin(ds.fit_bins()).histogram().plot()
     figure.savefig(tmp_path / "plot.png")
     assert [axes.get_title() for axes in figure.axes] == ["day", "tick"]
+
+
+def test_a_notebook_closes_the_figure_that_it_shows_as_a_value(binned, pyplot, monkeypatch):
+    monkeypatch.setattr(pyplot, "get_backend", lambda: "inline")
+    figure = binned.histogram().plot()
+    assert pyplot.fignum_exists(figure.number)
+    assert figure._repr_mimebundle_(include=None, exclude=None) == {}
+    assert not pyplot.fignum_exists(figure.number)
+
+
+def test_a_dataset_says_whether_it_has_a_column():
+    ds = ct.from_arrow({"x": [1]})
+    assert ("x" in ds, "y" in ds, [] in ds) == (True, False, False)

@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 from coltile.cli.commands import Build
 from coltile.cli.messages import say
 from coltile.cli.sites import Site
-from coltile.cli.sources import Files, check_store_name, flag_names, implied_types
+from coltile.cli.sources import Files, check_store_name, flag_names, implied_types, input_types
 from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
@@ -24,8 +24,10 @@ from coltile.jobs.bins.keys import find_keys
 from coltile.jobs.stores.copies import visible
 from coltile.jobs.stores.update import check_same_length
 from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
+from coltile.models.preparation import Preparation
 from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
+from coltile.plan.scoring import with_features
 from coltile.plan.sources.store import StoreSource
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import label_type, storage_dtype, value_type
@@ -55,10 +57,16 @@ class _Checked:
         self.stored = visible(read_manifest(self.dest)[1].schema) if changes_a_store else Schema({})
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""
+        self.preparation = Preparation({})
+        """Of the columns on which the given bins were fitted."""
         if flags.mode == "append":
             self.expected = self.stored
         elif flags.bins is not None:
-            self.expected = Schema({}).binned(_read_bins(Location.of(flags.bins)))
+            self.expected = _read_bins(Location.of(flags.bins))
+            unbinned = flag_names([*(flags.drop or ()), *(flags.keep or ())], self.expected.types)
+            self.preparation = Preparation(
+                {n: each for n, each in self.expected.recipes.items() if n not in unbinned}
+            )
         if flags.match is not None:
             require(flags.match, self.stored.types)
         elif flags.mode == "update" and not flags.by_position:
@@ -69,14 +77,18 @@ class _Checked:
 
     def csv_types(self) -> dict[str, Any]:
         key = self.stored.select([] if self.flags.match is None else [self.flags.match])
-        implied = implied_types(self.expected or Schema({})) | implied_types(key)
+        implied = input_types(self.expected or Schema({}), self.preparation, self.flags.prepared)
+        implied |= implied_types(key)
         for name in flag_names(self.flags.drop, implied):
             implied.pop(name, None)
         return implied
 
     def matched(self, ds: Dataset) -> Dataset:
         query = query_of(ds)
-        return Dataset(replace(query, plan=as_in_store(query.plan, self.stored, self.flags.mode == "append")))
+        plan = with_features(query.plan, self.preparation, self.flags.prepared)
+        if self.flags.prepared:
+            plan = replace(plan, schema=plan.schema.with_recipes(self.preparation.recipes))
+        return Dataset(replace(query, plan=as_in_store(plan, self.stored, self.flags.mode == "append")))
 
     def columns(self, ds: Dataset) -> _Columns:
         flags, found = self.flags, dict.fromkeys(ds.schema.names)
@@ -111,13 +123,14 @@ class _Checked:
         return None if self.expected is None else Bins({name: self.expected.bins[name] for name in columns.binned})
 
 
-def _read_bins(location: Location) -> Mapping[str, FeatureBins]:
+def _read_bins(location: Location) -> Schema:
+    """As binned columns, with their records of preparation if they are a store's."""
     with storage_errors("read", location):
         if location.fs.isfile(location.path):
             check_limit(f"bytes of {location}", location.fs.size(location.path), MAX_MANIFEST_BYTES)
-            return Bins.from_json(location.fs.cat_file(location.path))
-    if bins := read_manifest(location)[1].schema.bins:
-        return bins
+            return Schema({}).binned(Bins.from_json(location.fs.cat_file(location.path)))
+    if (schema := read_manifest(location)[1].schema).bins:
+        return schema.select(schema.bins)
     raise ArgumentError(f"the store at {location} has no binned column to take bins from")
 
 

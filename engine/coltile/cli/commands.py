@@ -82,6 +82,7 @@ class Build(SourceFlags):
     bins: Annotated[
         str | None, flag("--bins", "PATH", "Use the bins of this store or JSON file, and fit none.")
     ] = None
+    prepared: Prepared = None
 
     @property
     def mode(self) -> str:
@@ -103,6 +104,8 @@ class Build(SourceFlags):
         if (self.match is not None or self.by_position) and not self.update:
             idle = "--by-position" if self.by_position else "--match"
             raise typer.BadParameter(f"{idle} has no meaning without --update")
+        if self.prepared is not None and self.bins is None:
+            raise typer.BadParameter("--prepared and --no-prepared have no meaning without --bins")
         if self.new_categories != "extend" and (self.new_categories != "missing" or not self.append or self.extend):
             raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
 

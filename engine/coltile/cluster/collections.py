@@ -23,9 +23,10 @@ from coltile.jobs.hold import Hold, as_store
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.values import for_export
 from coltile.table.column_store import ColumnStore
-from coltile.table.export import Export
+from coltile.table.export import Export, noted_recipes
 from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
+from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema
 
 
@@ -99,7 +100,15 @@ def dataframe(query: Query) -> Any:
     # Each value is there in Arrow and in pandas, as up to a word and a mask.
     row_bytes = 2 * (WORD_BYTES + 1) * len(query.schema.types)
     query = replace(query, plan=for_export(query.plan))
-    to_frame = partial(_frame, Export(query.schema))
+    to_frame = partial(_frame, export := Export(query.schema))
     parts, _ = delayed(query, Hold("to-frame", to_frame, row_bytes))
     meta = frames.utils.clear_known_categories(to_frame(empty_batch(query.schema, backend_for("cpu"))))
-    return frames.from_delayed(parts, meta=meta, verify_meta=False)
+    frame = frames.from_delayed(parts, meta=meta, verify_meta=False)
+    vars(frame)["_coltile_recipes"] = frame.expr, noted_recipes(export.schema)
+    return frame
+
+
+def frame_recipes(frame: Any) -> dict[str, Recipe]:
+    """The records of preparation of what `dataframe` gave, unless a column has been assigned to since."""
+    expr, recipes = vars(frame).get("_coltile_recipes", (None, {}))
+    return recipes if recipes and expr is frame.expr else {}

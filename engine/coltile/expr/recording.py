@@ -25,6 +25,7 @@ def recipe_of(value: Any, schema: Schema) -> Recipe | None:
     steps: dict[str, Step] = {}
     inputs: dict[str, pa.DataType] = {}
     keys: list[str] = []
+    through: set[str] = set()
     for expr, places in order:
         if expr.op == "col":
             (name,) = expr.options
@@ -34,6 +35,9 @@ def recipe_of(value: Any, schema: Schema) -> Recipe | None:
             own = schema.recipe_or_input(name)
             steps |= own.steps
             inputs |= own.inputs
+            through |= own.through
+            if own.hides_input(name) and own.steps[own.key].op != "opaque":
+                through.add(name)
             keys.append(own.key)
             continue
         if expr.op in _UNRECORDED or len(steps) >= _MOST_STEPS:
@@ -44,7 +48,7 @@ def recipe_of(value: Any, schema: Schema) -> Recipe | None:
             return None
         keys.append(step.key)
         steps[keys[-1]] = step
-    return Recipe(steps, inputs)
+    return Recipe(steps, inputs, through=frozenset(through))
 
 
 def lookup_recipe(schema: Schema, keys: Mapping[str, Column], values: Column) -> Recipe | None:

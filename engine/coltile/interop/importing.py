@@ -56,6 +56,8 @@ def import_model(source: Any, *, names: Iterable[str] | None = None) -> Model:
         if source.missing is not None and not np.isnan(source.missing):
             raise _refusal(f"it takes {source.missing} for missing", "import get_booster(), and pass nulls instead")
         trained = _of_xgboost(source.get_booster(), names, ends_at_best=True)
+        if _is_a(source, "xgboost", "XGBClassifier") and _has_one_label(source.get_booster()):
+            trained = replace(trained, classes=as_classes(source.classes_.tolist()))
     else:
         raise ArgumentError(
             "import_model() takes a booster of XGBoost or LightGBM, a fitted scikit-learn wrapper of theirs, or "
@@ -69,6 +71,10 @@ def import_model(source: Any, *, names: Iterable[str] | None = None) -> Model:
 
 def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _has_one_label(booster: Any) -> bool:
+    return bool(json.loads(booster.save_config())["learner"]["learner_model_param"]["num_target"] == "1")
 
 
 def _refusal(cause: str, remedy: str = "score it with its own library") -> ArgumentError:

@@ -8,18 +8,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.extras import optional_module
 from coltile.expr import col
 from coltile.models.formats.lightgbm import Text, fields_of, gains
 from coltile.models.model import Model, trained_of
+from coltile.models.preparation import Preparation
 from coltile.readers import from_arrow, from_numpy
 from coltile.table.frames import frame_to_arrow
-from coltile.table.matrices import default_names, is_on_card, is_sparse, on_host
+from coltile.table.matrices import default_names, is_matrix, is_on_card, is_sparse, on_host
 from coltile.training.builtin import train
 from coltile.training.builtin.history import Callback
 from coltile.training.inputs import Names
+from coltile.training.scoring import SAME_STEPS, with_features
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -136,6 +138,11 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             raise ColumnTypeError("X and the rows in eval_set must all be Datasets, or none of them")
         is_weighted = any(each is not None for each in (sample_weight, *weights))
         ds = self._dataset(X, y, sample_weight, is_weighted, reset=True)
+        if is_dataset and (recipe := query_of(X).schema.lineage_of(y).recipe) and recipe.hides_input(y):
+            # Once it is copied to a name of its own, nothing shows that the label has replaced a column.
+            pairs = [
+                (with_features(rows, Preparation({}, SAME_STEPS), labels={y: recipe}), each) for rows, each in pairs
+            ]
         evals = [
             (self._dataset(rows, labels, weight, is_weighted, reset=False), name)
             for (rows, labels), weight, name in zip(pairs, weights, names, strict=True)
@@ -224,11 +231,13 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             X = np.where(np.ma.getmaskarray(X), np.nan, X.data)
         return _validation.validate_data(self, X, reset=reset, accept_sparse=is_sparse(X), ensure_all_finite=False)
 
-    def _scores(self, X: Any, raw_score: bool, pred_contrib: bool) -> NDArray[Any]:
+    def _scores(self, X: Any, raw_score: bool, pred_contrib: bool, prepared: bool | None) -> NDArray[Any]:
         _validation.check_is_fitted(self)
-        if isinstance(X, Dataset):
-            return self.model_.predict(X, margin=raw_score, contribs=pred_contrib)
-        return self.model_.predict(self._checked(X, False), margin=raw_score, binned=False, contribs=pred_contrib)
+        binned = None if isinstance(X, Dataset) else False
+        # A model that makes its own features says itself which columns it needs.
+        is_for_model = trained_of(self.model_).recipes and (is_matrix(X) or hasattr(X, "__arrow_c_stream__"))
+        rows = X if isinstance(X, Dataset) or is_for_model else self._checked(X, False)
+        return self.model_.predict(rows, margin=raw_score, binned=binned, contribs=pred_contrib, prepared=prepared)
 
     @property
     def booster_(self) -> Any:
@@ -266,8 +275,10 @@ def _weights(given: Any) -> NDArray[np.float64]:
 class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[misc,name-defined]
     """Gradient-boosted trees for a number. After `fit`, `model_` is the `coltile.Model`."""
 
-    def predict(self, X: Any, *, raw_score: bool = False, pred_contrib: bool = False) -> NDArray[Any]:
-        return self._scores(X, raw_score, pred_contrib)
+    def predict(
+        self, X: Any, *, raw_score: bool = False, pred_contrib: bool = False, prepared: bool | None = None
+    ) -> NDArray[Any]:
+        return self._scores(X, raw_score, pred_contrib, prepared)
 
 
 class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[misc,name-defined]
@@ -290,18 +301,20 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[misc,name-d
         self.n_classes_ = len(self.classes_)
         return {"objective": self.objective or ("binary" if self.n_classes_ == 2 else "multiclass")}
 
-    def predict_proba(self, X: Any) -> NDArray[Any]:
+    def predict_proba(self, X: Any, *, prepared: bool | None = None) -> NDArray[Any]:
         """Rows by `classes_`."""
-        chances = self._scores(X, False, False)
+        chances = self._scores(X, False, False, prepared)
         return np.column_stack([1 - chances, chances]) if chances.ndim == 1 else chances
 
-    def decision_function(self, X: Any) -> NDArray[Any]:
-        margins = self._scores(X, True, False)
+    def decision_function(self, X: Any, *, prepared: bool | None = None) -> NDArray[Any]:
+        margins = self._scores(X, True, False, prepared)
         return margins[:, 1] - margins[:, 0] if margins.shape[1:] == (2,) else margins
 
-    def predict(self, X: Any, *, raw_score: bool = False, pred_contrib: bool = False) -> NDArray[Any]:
+    def predict(
+        self, X: Any, *, raw_score: bool = False, pred_contrib: bool = False, prepared: bool | None = None
+    ) -> NDArray[Any]:
         if raw_score or pred_contrib:
-            return self._scores(X, raw_score, pred_contrib)
-        likeliest = self.predict_proba(X).argmax(axis=1)
+            return self._scores(X, raw_score, pred_contrib, prepared)
+        likeliest = self.predict_proba(X, prepared=prepared).argmax(axis=1)
         classes: NDArray[Any] = self.classes_[likeliest]
         return classes

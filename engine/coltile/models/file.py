@@ -59,6 +59,8 @@ class Trained:
     """Whether the forest was found to disagree with the release of the trainer that made the model."""
     recipes: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
     """How features and offsets were made, for those that are not the source's own columns."""
+    labels: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
+    """How those labels were made that took the place of a source's column."""
 
     @property
     def format(self) -> str:
@@ -97,9 +99,11 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         "offsets": trained.offsets,
         "trainer_only": trained.trainer_only,
     }
-    version = VERSION if trained.recipes else _WITHOUT_PREPARATION
+    version = VERSION if trained.recipes or trained.labels else _WITHOUT_PREPARATION
     if trained.recipes:
         document["preparation"] = recipes_to_json(trained.recipes)
+    if trained.labels:
+        document["label_preparation"] = recipes_to_json(trained.labels)
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
@@ -171,4 +175,5 @@ def _trained_of(document: dict[str, Any]) -> Trained:
         offsets,
         document["trainer_only"],
         recipes,
+        recipes_from_json(document.get("label_preparation", {})),
     )

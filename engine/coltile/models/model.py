@@ -34,7 +34,7 @@ from coltile.table.matrices import is_matrix
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary, for_display
 from coltile.types.schema import Schema
-from coltile.types.text import plural, printable
+from coltile.types.text import listed, plural, printable
 
 _PROBE_ROWS = 32
 
@@ -88,9 +88,22 @@ class Model(Predictor, Displayed):
         with reading_trees(self._trained.trainer):
             return self._adapter.in_raw_units()
 
-    def booster_input(self, frame: Any) -> Any:
-        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does."""
-        return self._adapter.input_of(frame, self.feature_names)
+    def booster_input(self, frame: Any, *, prepared: bool | None = None) -> Any:
+        """The features of a raw table, as the pandas frame on which `booster` gives what `predict` does.
+
+        They are made from `inputs` as in `predict`, and `prepared` means what it does there.
+        """
+        preparation = Preparation({name: each for name, each in self._trained.recipes.items() if name in self.bins})
+        if schema_of(frame) is None:
+            rows = preparation.of_table(frame, list(self.bins), prepared)
+        elif isinstance(frame, ColumnStore):
+            rows = preparation.of_store(frame, prepared)
+        else:
+            from coltile.training import scoring
+
+            rows = scoring.with_features(frame, preparation, prepared)
+        ready = self._adapter.input_of(rows, self.feature_names)
+        return ready.set_axis(frame.index) if rows is not frame and hasattr(frame, "iloc") else ready
 
     def predict(
         self,
@@ -110,6 +123,7 @@ class Model(Predictor, Displayed):
         by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
         unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
         A NumPy, CuPy or SciPy matrix has a column for each feature, in the order of `bins`, and then any offsets.
+        With `prepared=False` it has those of `inputs`.
 
         A feature that the rows lack is made from `inputs`. Where one took the place of a column of its name,
         `prepared` says which of the two a table or record has. A Dataset knows, and is raw if it has no record.
@@ -225,7 +239,17 @@ class Model(Predictor, Displayed):
     ) -> NDArray[Any]:
         may_be_raw = bool(self._trained.recipes) and not binned
         bins = self.bins if contribs or may_be_raw else self._scorer(margin).bins or self.bins
-        tables = matrix_tables(matrix, self._trained, bins)
+        names = [*self.bins, *self._trained.offsets]
+        inputs = self.inputs if may_be_raw else names
+        if prepared is None and inputs != names and matrix.shape[1:] == (len(inputs),):
+            raise ArgumentError(
+                f"the matrix may have the model's inputs ({listed(inputs)}) or its features ({listed(names)}): "
+                "pass prepared=False for the inputs, or prepared=True for the features"
+            )
+        if may_be_raw and prepared is False:
+            tables = matrix_tables(matrix, self._trained, inputs, set(inputs))
+        else:
+            tables = matrix_tables(matrix, self._trained, names, {*bins, *self._trained.offsets})
         if may_be_raw:
             tables = (self._preparation.of_table(each, each.column_names, prepared) for each in tables)
         runs = (table_codes(table, bins, self._binner, binned, self._trained.offsets) for table in tables)
@@ -331,6 +355,7 @@ def opened(path: str | os.PathLike[str], trainer: str | None) -> Model:
     """A saved model of the given trainer, or of any."""
     model = Model(read_model(path, trainer), is_compared=True)
     model._preparation.check(str(path))
+    Preparation(model._trained.labels).check(str(path))
     model._checked()
     return model
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from coltile.errors import ArgumentError
 from coltile.errors.extras import optional_module
+from coltile.types.display import shown_once
 from coltile.types.text import printable
 
 History = Mapping[str, Mapping[str, Sequence[float]]]
@@ -25,7 +26,7 @@ def plot_importance(table: pa.Table, quantity: str) -> Any:
     axes.set_ylim(len(places) - 0.5, -0.5)
     note = "" if len(places) == len(table) else f", largest {len(places)} of {len(table):,}"
     axes.set_xlabel(quantity + note, parse_math=False)
-    return figure
+    return shown_once(figure)
 
 
 def plot_learning_curve(history: History) -> Any:
@@ -45,4 +46,4 @@ def plot_learning_curve(history: History) -> Any:
         axes.locator_params(axis="x", integer=True)
         axes.set_xlabel("round")
         axes.set_ylabel(printable(metric), parse_math=False)
-    return figure
+    return shown_once(figure)

@@ -1,6 +1,6 @@
 """Make a model's features from the source's columns, by their records of preparation."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -22,7 +22,17 @@ from coltile.models.records import Record
 from coltile.models.tables import column_names, readable_again, table_columns
 from coltile.table.column_store import ColumnStore, batch_of, held_schema
 from coltile.table.decimals import reaches_of, settle
-from coltile.types.dtypes import NUMBERS, TEMPORAL, admit, kind_of, storage_dtype, value_type
+from coltile.table.export import noted_recipes
+from coltile.types.dtypes import (
+    NUMBERS,
+    TEMPORAL,
+    admit,
+    kind_of,
+    storage_dtype,
+    time_unit,
+    type_from_json,
+    value_type,
+)
 from coltile.types.recipes import MALFORMED, Recipe, Step
 from coltile.types.scalars import as_scalar
 from coltile.types.schema import Schema, flat_types
@@ -30,6 +40,7 @@ from coltile.types.schema import Schema, flat_types
 _PREPARED, _RAW = Remedy("prepared", True), Remedy("prepared", False)
 _BATCH_ROWS = 1 << 16
 _KINDS_OF_RECORD = 256
+_UTC = ("Etc/UTC", "+00:00")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +48,18 @@ class Preparation:
     """The records of the columns that a model reads. Those that are the source's own have none."""
 
     recipes: Mapping[str, Recipe]
+    advice: str | None = None
+    """The remedy of a refusal, for a caller that takes no `prepared`."""
+
+    def with_labels(self, labels: Mapping[str, Recipe], schema: Schema) -> "Preparation":
+        """That also makes the labels which the rows have raw: with no record, and of the source's kind."""
+        raw = {
+            name: recipe
+            for name, recipe in labels.items()
+            if name in schema.types and name not in schema.recipes
+            if name not in recipe.inputs or _are_of_a_kind(schema.raw_type_of(name), recipe.inputs[name])
+        }
+        return Preparation({**raw, **self.recipes}, self.advice)
 
     @cached_property
     def types(self) -> dict[str, pa.DataType]:
@@ -62,57 +85,99 @@ class Preparation:
         """The features whose name a column of the source has too."""
         return {name for name, recipe in self.recipes.items() if recipe.replaces or name in self.types}
 
+    @cached_property
+    def _replaced_on_the_way(self) -> set[str]:
+        """The inputs that are no features, and whose name a later step had too."""
+        return {name for each in self.recipes.values() for name in each.through if name not in self.recipes}
+
     def expressions(self, schema: Schema, prepared: bool | None, keeps_records: bool = True) -> dict[str, Expr]:
-        """For the features that some rows lack or have raw. A table does not keep records, as a Dataset does."""
+        """For the features that some rows lack or have raw. Unlike a Dataset, a table may have lost its records."""
         if not self.recipes:
             return {}
         made_elsewhere = (name for name in self.recipes if name in schema.types and name not in self._replacing)
         # A derived feature without its record shows that the rows have been outside coltile, and lost theirs.
         keeps_records = keeps_records and all(schema.lineage_of(name).recipe for name in made_elsewhere)
         held = {name: self._held(name, schema, prepared, keeps_records) for name in self.recipes}
-        given = {Step.of("input", (), name).key: name for name in self.types if name in schema.types}
-        records = schema.recipes | {n: self.recipes[n] for n in self._replacing if held[n]}
-        given = {key: name for key, name in given.items() if name not in records}
-        given |= {recipe.key: name for name, recipe in records.items() if _has_values(schema, name)}
+        if all(held.values()):
+            return {}
+        given = self._given(schema, held, prepared, keeps_records)
         return {
-            name: expression_of(recipe, given, partial(self._read, schema, name))
+            name: expression_of(recipe, given, partial(self._read, schema, prepared, name))
             for name, recipe in self.recipes.items()
             if not held[name]
         }
+
+    def _given(
+        self, schema: Schema, held: Mapping[str, bool], prepared: bool | None, keeps_records: bool
+    ) -> dict[str, str]:
+        """By the key of a step, the column that has its result."""
+        records = {name: each for name, each in schema.recipes.items() if self._is_on_the_way(each)}
+        records |= {name: self.recipes[name] for name in self._replacing if held[name]}
+        not_raw = set(records) if prepared is False else {*records, *schema.recipes}
+        if prepared or (prepared is None and not keeps_records):
+            not_raw |= self._replaced_on_the_way
+        inputs = [name for name in self.types if name in schema.types and name not in not_raw]
+        leaves = ("input", "opaque") if prepared else ("input",)
+        given = {Step.of(leaf, (), name).key: name for name in inputs for leaf in leaves}
+        return given | {recipe.key: name for name, recipe in records.items() if _has_values(schema, name)}
+
+    def _is_on_the_way(self, theirs: Recipe) -> bool:
+        """Whether a column is a feature or a step towards one."""
+        return any(theirs.key in each.steps for each in self.recipes.values()) and self._reads_alike(theirs)
+
+    def _reads_alike(self, theirs: Recipe) -> bool:
+        """Whether some of the model's steps met times in the zones and units of the training, where those count."""
+        times = {name: type for name, type in theirs.inputs.items() if kind_of(type) in TEMPORAL}
+        ours = {name: self.types[name] for name in times if kind_of(self.types[name]) == kind_of(times[name])}
+        if all(type == times[name] for name, type in ours.items()):
+            return True
+        try:
+            return list(_clocks(theirs, theirs.inputs)) == list(_clocks(theirs, {**theirs.inputs, **ours}))
+        except ColumnTypeError:
+            return False
 
     def _held(self, name: str, schema: Schema, prepared: bool | None, keeps_records: bool) -> bool:
         """Whether the rows have the feature as the model wants it."""
         if name not in schema.types:
             return False
         recipe, theirs = self.recipes[name], schema.lineage_of(name).recipe
-        if prepared or name not in self._replacing or (theirs is not None and theirs.key == recipe.key):
+        if prepared or (theirs is not None and theirs.key == recipe.key and self._reads_alike(theirs)):
             return True
-        if theirs is not None:
-            problem = f"column {name!r} was prepared otherwise than the model's feature: pass the raw rows, or "
-            raise ArgumentError(Message(problem, _PREPARED, " to score it as it is"))
+        if name not in self._replacing and (theirs is None or _may_stand_for(name, theirs, recipe)):
+            return True
+        if prepared is None and theirs is not None:
+            problem = f"column {name!r} was prepared otherwise than the model's feature"
+            remedy = "pass the raw rows, or ", _RAW, " to prepare these, or ", _PREPARED, " to score it as it is"
+            raise ArgumentError(self._refusal(problem, *remedy))
         if prepared is None and not keeps_records and not recipe.is_idempotent(name):
-            doubt = f"the feature {name!r} took the place of a column of that name, and this may be either: "
-            raise ArgumentError(Message(doubt, "pass ", _RAW, " for the source's values, or else ", _PREPARED))
+            doubt = f"the feature {name!r} took the place of a column of that name, and this may be either"
+            raise ArgumentError(
+                self._refusal(doubt, "pass ", _RAW, " for the source's values, or else ", _PREPARED)
+            )
         return False
 
-    def _read(self, schema: Schema, feature: str, step: Step, name: str | None) -> Expr:
+    def _read(self, schema: Schema, prepared: bool | None, feature: str, step: Step, name: str | None) -> Expr:
         if name is not None and step.op != "input":
             return col(name)
         if name is not None and (name != feature or _has_values(schema, name)):
-            return _in_type(name, bind(col(name), schema).type, self.types[step.option])
+            found = bind(col(name), schema).type
+            is_made = pa.types.is_date(found) and self.recipes[feature].is_idempotent(name)
+            return col(name) if is_made else _in_type(name, found, self.types[step.option])
         name = step.option
         if name not in schema.types:
-            problem = f"no column {name!r}, from which the model makes its feature {feature!r}: add one of them"
-            is_there = feature in schema.types
-            raise ColumnNotFoundError(Message(problem, ", with ", _PREPARED) if is_there else problem)
+            problem = f"no column {name!r}, from which the model makes its feature {feature!r}"
+            with_word = (", with ", _PREPARED) if feature in schema.types else ()
+            raise ColumnNotFoundError(self._refusal(problem, "add one of them", *with_word))
         if step.op == "opaque":
-            problem = f"the model's {name!r} was changed in a way that it cannot repeat: do that first, and pass "
-        else:
-            problem = (
-                f"{feature!r} is made from the raw {name!r}, which these rows no longer have: pass the source's "
-            )
-            problem += f"rows, or rows that have {feature!r} with "
-        raise ArgumentError(Message(problem, _PREPARED))
+            problem = f"the model's {name!r} was changed in a way that it cannot repeat"
+            raise ArgumentError(self._refusal(problem, "do that first, and pass ", _PREPARED))
+        problem = f"{feature!r} is made from the raw {name!r}, which these rows may no longer have"
+        if_raw = () if prepared is False else (" with ", _RAW)
+        remedy = "pass the source's values", *if_raw, f", or rows that have {feature!r} with ", _PREPARED
+        raise ArgumentError(self._refusal(problem, *remedy))
+
+    def _refusal(self, problem: str, *remedy: str | Remedy) -> Message:
+        return Message(f"{problem}: ", *([self.advice] if self.advice else remedy))
 
     def of_store(self, store: ColumnStore, prepared: bool | None) -> ColumnStore:
         batch, schema = batch_of(store), held_schema(store)
@@ -129,7 +194,8 @@ class Preparation:
         present = column_names(data := readable_again(data))
         table = table_columns(data, [name for name in dict.fromkeys([*names, *self.types]) if name in present])
         settle(types := flat_types(table.schema, "the table"), reaches_of(table))
-        terms = _bound(self.expressions(Schema(types), prepared, keeps_records=False), Schema(types))
+        schema = Schema(types).with_recipes(noted_recipes(table.schema))
+        terms = _bound(self.expressions(schema, prepared, keeps_records=False), schema)
         read = table.select(list({name: None for term in terms.values() for name in term.reads}))
         chunks: dict[str, list[pa.Array]] = {name: [] for name in terms}
         for records in read.to_batches(_BATCH_ROWS):
@@ -166,6 +232,37 @@ def _bound(expressions: Mapping[str, Expr], schema: Schema) -> dict[str, Term]:
     return {name: bind(expression, schema) for name, expression in expressions.items()}
 
 
+def _are_of_a_kind(first: pa.DataType, second: pa.DataType) -> bool:
+    return len(kinds := {kind_of(first), kind_of(second)}) == 1 or kinds == set(NUMBERS)
+
+
+def _may_stand_for(name: str, theirs: Recipe, ours: Recipe) -> bool:
+    """Of a feature with a new name: a constant, one that came from outside, or a join with a newer table."""
+    if not ours.inputs or theirs.inputs.keys() <= {name}:
+        return True
+    return theirs.key != ours.key and _without_tables(theirs) == _without_tables(ours)
+
+
+def _without_tables(recipe: Recipe) -> list[Any]:
+    return [step[:2] if step[0] == "lookup" else step for step in recipe.to_dict()["steps"]]
+
+
+def _clocks(recipe: Recipe, inputs: Mapping[str, pa.DataType]) -> Iterator[object]:
+    """For each step that reads a time, the zone or the unit on which its result depends."""
+    steps = list(recipe.steps.items())
+    places = {key: place for place, (key, _) in enumerate(steps)}
+    for step in (step for _, step in steps if step.op in ("cast", "dt")):
+        operand = Recipe(dict(steps[: places[step.operands[0]] + 1]))
+        type = value_type(bind(expression_of(operand, {}, lambda leaf, _: col(leaf.option)), Schema(inputs)).type)
+        if kind_of(type) not in TEMPORAL:
+            continue
+        if step.op == "cast" and kind_of(type_from_json(step.option)) not in TEMPORAL:
+            yield time_unit(type)
+        elif step.op == "dt" or pa.types.is_date(type_from_json(step.option)):
+            zone = getattr(type, "tz", None)
+            yield "UTC" if zone in _UTC else zone
+
+
 def _has_values(schema: Schema, name: str) -> bool:
     return (
         name not in schema.bins or schema.has_raw(name) or schema.bins[name].tells_values(schema.lineage_of(name))
@@ -173,7 +270,7 @@ def _has_values(schema: Schema, name: str) -> bool:
 
 
 def _in_type(name: str, found: pa.DataType, wanted: pa.DataType) -> Expr:
-    """An input with the precision and time zone that it had in training, which decide what is made of it."""
+    """An input with the precision, unit and time zone that it had in training, which decide what is made of it."""
     found = value_type(found)
     kinds = kind_of(found), kind_of(wanted)
     if found == wanted:
@@ -182,14 +279,16 @@ def _in_type(name: str, found: pa.DataType, wanted: pa.DataType) -> Expr:
         return col(name).fill_null(Expr("literal", (), (pa.scalar(None, wanted),)))
     if (kinds[0] in NUMBERS and kinds[1] == "float") or kinds == ("text", "instant"):
         return col(name).cast(wanted)
-    if pa.types.is_timestamp(found) and pa.types.is_timestamp(wanted) and found.tz != wanted.tz:
-        if None in (found.tz, wanted.tz):
-            raise ColumnTypeError(
-                f"column {name!r} has type {found}, but had {wanted} in training: only one has a time zone, so "
-                "give the column's times one, or take it away"
-            )
-        return col(name).cast(pa.timestamp(found.unit, wanted.tz))
-    return col(name)
+    if kinds == ("int", "int") and np.can_cast(storage_dtype(found), storage_dtype(wanted)):
+        return col(name).cast(wanted)
+    if kinds[0] != kinds[1] or kinds[0] not in TEMPORAL:
+        return col(name)
+    if pa.types.is_timestamp(wanted) and (getattr(found, "tz", None) is None) != (wanted.tz is None):
+        raise ColumnTypeError(
+            f"column {name!r} has type {found}, but had {wanted} in training: only one has a time zone, so "
+            "give the column's times one, or take it away"
+        )
+    return col(name).cast(wanted)
 
 
 def _single(name: str, value: Any, type: pa.DataType) -> Column:

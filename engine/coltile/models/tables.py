@@ -132,9 +132,12 @@ def table_codes(
         yield taken_for_codes(batch, bins) if binned else batch.adding(binner.some(batch.columns(bins)), bins)
 
 
-def matrix_tables(matrix: Any, trained: Trained, features: Collection[str]) -> Iterator[pa.Table]:
-    """Some features and the offsets, a run of rows at a time. The matrix has all features, and then the offsets."""
-    whole, names = Rectangle.of(matrix), (*trained.bins, *trained.offsets)
+def matrix_tables(
+    matrix: Any, trained: Trained, names: Sequence[str], wanted: Collection[str]
+) -> Iterator[pa.Table]:
+    """Some columns of a matrix that has those of `names`, a run of rows at a time."""
+    whole, names = Rectangle.of(matrix), tuple(names)
+    features = tuple(name for name in names if name not in trained.offsets)
     by_name = "pass from_numpy(matrix, names=...), whose columns are found by name"
     if len(whole.places) != len(names):
         raise ArgumentError(
@@ -149,9 +152,8 @@ def matrix_tables(matrix: Any, trained: Trained, features: Collection[str]) -> I
     # Names that from_numpy() has given tell the places.
     if set(names) == set(numbered := default_names(len(names))):
         names = numbered
-    elif set(names) & set(numbered) and tuple(trained.bins) != numbered[: len(trained.bins)]:
+    elif set(names) & set(numbered) and features != numbered[: len(features)]:
         raise ArgumentError(f"the features ({listed(names)}) are not named for their places: {by_name}")
-    wanted = {*features, *trained.offsets}
     places = {name: place for place, name in enumerate(names) if name in wanted}
     step = max(_MATRIX_BYTES // (len(places) * whole.dtype.itemsize), 1)
     for start in range(0, max(len(whole.rows), 1), step):

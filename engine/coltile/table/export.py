@@ -1,5 +1,6 @@
 """Tables as they leave coltile, in which a binned column holds values or words, and never codes."""
 
+import json
 import uuid
 from collections import Counter
 from collections.abc import Mapping
@@ -12,12 +13,14 @@ import pyarrow as pa
 from coltile.binning.names import bin_names
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
+from coltile.errors import DataError
 from coltile.expr import Term, elementwise
 from coltile.expr.raw import Binned
 from coltile.types.lineage import Lineage
+from coltile.types.recipes import Recipe, recipes_from_json, recipes_to_json
 from coltile.types.schema import Schema
 
-_NOTE, _BINS_NOTE = b"coltile", b"coltile.bins"
+_NOTE, _BINS_NOTE, _RECIPE_NOTE = b"coltile", b"coltile.bins", b"coltile.preparation"
 _CODES, _VALUES = b"codes", b"values"
 
 
@@ -32,6 +35,23 @@ def noted_codes(fields: pa.Schema) -> dict[str, Lineage]:
             digest = notes[_BINS_NOTE].decode(errors="replace")
             noted[field.name] = Lineage(told_by=digest, version=uuid.uuid4().hex)
     return noted
+
+
+def noted_recipes(fields: pa.Schema) -> dict[str, Recipe]:
+    """The records of those that had taken the place of a source's column, and still have its name."""
+    noted: dict[str, Recipe] = {}
+    for field in (field for field in fields if _RECIPE_NOTE in (field.metadata or {})):
+        try:
+            recipes = recipes_from_json(json.loads(field.metadata[_RECIPE_NOTE]))
+        except (RecursionError, ValueError) as error:
+            raise DataError(f"column {field.name!r} has a damaged record of preparation: {error}") from error
+        noted |= {name: recipe for name, recipe in recipes.items() if name == field.name}
+    return noted
+
+
+def with_notes(schema: Schema, fields: pa.Schema) -> Schema:
+    """Of an outside table, with all that coltile has noted of its columns."""
+    return schema.noting(noted_codes(fields)).with_recipes(noted_recipes(fields))
 
 
 def noted_values(fields: pa.Schema) -> set[str]:
@@ -67,6 +87,9 @@ class Export:
             notes = {_NOTE: _VALUES}
         if told_by:
             notes[_BINS_NOTE] = told_by.encode()
+        # Without its record, such a column would be prepared again if it came back.
+        if (recipe := lineage.recipe) and recipe.hides_input(name) and not is_worded(self.held, name):
+            notes[_RECIPE_NOTE] = json.dumps(recipes_to_json({name: recipe})).encode()
         return pa.field(name, type, metadata=notes or None)
 
     @cached_property

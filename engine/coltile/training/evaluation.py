@@ -57,7 +57,8 @@ class Evaluation:
         prepared: bool | None,
     ) -> None:
         require_dataset(ds, _WHAT)
-        ds = with_features(ds, Preparation(model.trained.recipes), prepared)
+        labels = {name: each for name, each in model.trained.labels.items() if name in as_names(label)}
+        ds = with_features(ds, Preparation(model.trained.recipes), prepared, labels)
         trained, schema = model.trained, query_of(ds).schema
         task = task_of(trained, model.margins.outputs)
         chosen = chosen_metrics(trained, task, metrics, group is not None)

@@ -1,7 +1,7 @@
 """Score a Dataset in a job. A Model imports this, and Dask with it, only when it is given one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,11 +19,18 @@ from coltile.plan.cost import WORD_BYTES
 from coltile.plan.steps.marking import MarkCodes
 from coltile.plan.values import unbinned
 from coltile.types.bins import Bins
+from coltile.types.recipes import Recipe
+
+SAME_STEPS = "make these rows from the source's by the same steps as the model's training rows"
+"""The advice where there is no `prepared` to pass."""
 
 
-def with_features(ds: Dataset, preparation: Preparation, prepared: bool | None = None) -> Dataset:
-    """The Dataset itself, if it has them all."""
+def with_features(
+    ds: Dataset, preparation: Preparation, prepared: bool | None = None, labels: Mapping[str, Recipe] | None = None
+) -> Dataset:
+    """And with those of `labels` made that it has raw. The Dataset itself, if it has them all."""
     query = query_of(ds)
+    preparation = preparation.with_labels(labels, query.schema) if labels else preparation
     plan = scoring.with_features(query.plan, preparation, prepared)
     return ds if plan is query.plan else Dataset(replace(query, plan=plan))
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
-from coltile.dataset import Dataset
+from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.models.file import Trained
@@ -17,7 +17,7 @@ from coltile.training.classes import Objective
 from coltile.training.containers import inputs_of, shared_inputs
 from coltile.training.features import Columns, chosen_inputs
 from coltile.training.inputs import Evals, Inputs, named_evals, watched_last
-from coltile.training.scoring import with_features
+from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import Outcome, Task, check_continues, continued, prepare
 
 _ENCRYPTED = ("tls://", "wss://")
@@ -63,13 +63,16 @@ class Trainer(ABC):
         earlier = continued(self.CONTINUES, self.NAME, options.pop(self.CONTINUES, None))
         given = ds
         if earlier is not None and isinstance(ds, Dataset):
-            ds = with_features(ds, Preparation(earlier.recipes))
+            ds = with_features(ds, Preparation(earlier.recipes, SAME_STEPS), labels=earlier.labels)
         if (inputs := inputs_of(ds)) is None:
             inputs, params = chosen_inputs(ds, columns, params, earlier)
         recipes = {**(earlier.recipes if earlier else {}), **inputs.recipes}
+        known = query_of(ds).schema.recipes if isinstance(ds, Dataset) else {}
+        labels = {name: known[name] for name in inputs.labels if name in known and known[name].hides_input(name)}
         for name, each in named.items():
             if isinstance(each, Dataset) and isinstance(ds, Dataset):
-                named[name] = ds if each is given else with_features(each, Preparation(recipes))
+                preparation = Preparation(recipes, f"for {name!r} in evals, {SAME_STEPS}")
+                named[name] = ds if each is given else with_features(each, preparation, labels=labels)
         if earlier is not None:
             check_continues(self.CONTINUES, earlier, inputs)
         trainer = replace(self, params=params, options=options, earlier=earlier).checked(inputs, named)
@@ -81,7 +84,7 @@ class Trainer(ABC):
             outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(outcome.history)
-        return Model(replace(outcome.trained, recipes=recipes), history=outcome.history)
+        return Model(replace(outcome.trained, recipes=recipes, labels=labels), history=outcome.history)
 
 
 def training_workers(

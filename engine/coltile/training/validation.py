@@ -19,7 +19,7 @@ from coltile.training import builtin
 from coltile.training.classes import Objective, same_classes
 from coltile.training.features import Columns, chosen_inputs, without_those_of_bins
 from coltile.training.inputs import Inputs, Names, require_dataset
-from coltile.training.scoring import with_features
+from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import check_objective
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
@@ -132,7 +132,7 @@ def cv(
         raise ArgumentError(f"cv() takes no {unwanted[0]}, as {_OF_ONE_TRAINING[unwanted[0]]}: leave it out")
     earlier = next((trained_of(each) for each in kwargs.values() if isinstance(each, Model)), None)
     if earlier is not None:
-        ds = with_features(ds, Preparation(earlier.recipes))
+        ds = with_features(ds, Preparation(earlier.recipes, SAME_STEPS), labels=earlier.labels)
     columns = Columns(label, *(kwargs.get(name) for name in Columns._fields[1:]))
     roles, module = columns.with_bins(Bins({})), getattr(train, "func", train).__module__
     roles.check_targets(query_of(ds).schema)

@@ -3,6 +3,7 @@
 import html
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -116,3 +117,15 @@ def _print_table(table: pa.Table, printer: Any, _is_cycle: bool) -> None:
 
 def _table_html(table: pa.Table) -> str | None:
     return _Rows(table)._repr_html_() if id(table) in _OWN_TABLES else None
+
+
+def shown_once(figure: Any) -> Any:
+    """A notebook shows a cell's value, and then every figure that pyplot still has open."""
+    if "inline" in sys.modules["matplotlib.pyplot"].get_backend():
+        figure._repr_mimebundle_ = partial(_close, figure)
+    return figure
+
+
+def _close(figure: Any, **_: Any) -> dict[str, Any]:
+    sys.modules["matplotlib.pyplot"].close(figure)
+    return {}

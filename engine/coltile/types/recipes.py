@@ -49,6 +49,8 @@ class Recipe:
     """The columns that the leaves name, with the types that they had."""
     replaces: bool = False
     """Whether the source has another column of this one's name."""
+    through: frozenset[str] = frozenset()
+    """The columns that it read after they had taken the place of the source's."""
 
     @classmethod
     def leaf(cls, op: str, name: str, type: pa.DataType) -> "Recipe":
@@ -63,7 +65,11 @@ class Recipe:
         """For a column of this name. None if that is just the source's own."""
         if self.key == Step.of("input", (), name).key:
             return None
-        return Recipe(self.steps, self.inputs, replaces or name in self.inputs)
+        return Recipe(self.steps, self.inputs, replaces or name in self.inputs, self.through)
+
+    def hides_input(self, name: str) -> bool:
+        """Whether a column of this name could be the source's or this one, and it matters which."""
+        return self.replaces and not self.is_idempotent(name)
 
     def is_idempotent(self, name: str) -> bool:
         """Whether it only casts, fills and clips the column of this name, and changes nothing a second time."""
@@ -88,7 +94,8 @@ class Recipe:
         places = {key: place for place, key in enumerate(self.steps)}
         steps = [[op, [places[key] for key in keys], json.loads(text)] for op, keys, text in self.steps.values()]
         inputs = {name: type_to_json(type) for name, type in self.inputs.items()}
-        return {"steps": steps, "inputs": inputs, "replaces": self.replaces}
+        record = {"steps": steps, "inputs": inputs, "replaces": self.replaces}
+        return record | {"through": sorted(self.through)} if self.through else record
 
     @classmethod
     def from_dict(cls, record: Any) -> "Recipe":
@@ -103,9 +110,10 @@ class Recipe:
             named = {step.option for step in steps.values() if step.op in LEAVES}
             if not steps or len(steps) < len(keys) or named != set(inputs) or type(record["replaces"]) is not bool:
                 raise ValueError("its steps and inputs do not agree")
+            through = frozenset(map(str, record.get("through", ())))
         except MALFORMED as error:
             raise ValueError(f"a record of preparation cannot be read: {error!r}") from error
-        return cls(steps, inputs, record["replaces"])
+        return cls(steps, inputs, record["replaces"], through)
 
 
 def _survives_clip(op: str, value: Any, bound: Any) -> bool:
@@ -118,7 +126,7 @@ def joint_recipe(name: str, type: pa.DataType, sides: Sequence[Recipe | None]) -
     """Of a column with the rows of all sides. If they differ, all that stays known is that it is not raw."""
     if len({side and side.key for side in sides}) == 1:
         return max(sides, key=lambda side: side is not None and side.replaces)
-    if any(side and side.replaces and not side.is_idempotent(name) for side in sides):
+    if any(side and side.hides_input(name) for side in sides):
         return Recipe.leaf("opaque", name, type)
     return None
 

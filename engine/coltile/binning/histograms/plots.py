@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError
 from coltile.errors.extras import optional_module
+from coltile.types.display import shown_once
 from coltile.types.text import printable
 from tileplan import ceil_div
 
@@ -43,7 +44,7 @@ def plot_histograms(panels: Mapping[str, tuple[Categories | Edges, NDArray[Any]]
         missing = f" (missing: {totals[0]:,.10g})" if totals[0] else ""
         axes.set_ylabel(printable(quantity) + note, parse_math=False)
         axes.set_title(printable(name) + missing, parse_math=False)
-    return figure
+    return shown_once(figure)
 
 
 def _draw_categories(axes: Any, bins: Categories, totals: NDArray[Any]) -> str:

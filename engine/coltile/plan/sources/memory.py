@@ -22,7 +22,7 @@ from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import FrameSizes, Supply
 from coltile.plan.sources.source import ROW, Context, Origin
 from coltile.table.decimals import reaches_of, settle
-from coltile.table.export import noted_codes
+from coltile.table.export import with_notes
 from coltile.types.dtypes import LABELS, kind_of, label_type
 from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
@@ -190,4 +190,4 @@ def shown_schema(
 def arrow_plan(data: Any, caller: str) -> Plan:
     table = whole_table(data, caller)
     settle(types := flat_types(table.schema, "the table"), reaches_of(table))
-    return Plan(ArrowSource.of(table, types), shown_schema(types).noting(noted_codes(table.schema)))
+    return Plan(ArrowSource.of(table, types), with_notes(shown_schema(types), table.schema))
