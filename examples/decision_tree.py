@@ -26,7 +26,7 @@ def best_split(histogram):
             gains[np.minimum(left_rows, rows.sum() - left_rows) < LEAST_ROWS] = 0
             if gains.max(initial=0) > best_gain:
                 cut = gains.argmax()
-                threshold = h.bins.categories[order[: cut + 1]] if h.bins.categorical else h.bins.shown_edges()[cut]
+                threshold = h.bins.categories[order[: cut + 1]] if h.bins.categorical else h.bins.edges[cut]
                 best_gain, best = gains[cut], (name, threshold, missing)
     return best
 
@@ -39,9 +39,11 @@ def grow(train, test, depth=0, rule="all flights"):
     if depth == DEPTH or (split := best_split(histogram)) is None:
         return
     name, threshold, missing = split
-    rules = [f"{name} < {threshold}", f"{name} >= {threshold}"]
-    if train.bins[name].categorical:
+    if (feature := train.bins[name]).categorical:
         rules = [f"{name} {verb} {{{', '.join(threshold)}}}" for verb in ("in", "not in")]
+    else:
+        shown = feature.shown_edges()[np.searchsorted(feature.edges, threshold)]
+        rules = [f"{name} < {shown}", f"{name} >= {shown}"]
     if histogram[name].counts[0]:
         rules[missing == "right"] += " or missing"
     for *sides, rule in zip(

@@ -90,7 +90,7 @@ def test_the_peak_is_within_the_memory(tmp_path, shape, params, memory):
             (2_000, 2, 255, 200),
             {"objective": "multiclass", "num_leaves": 2},
             "8MiB",
-            "MiB for the steps of the objective",
+            "MiB for blocks that are being made",
         ),
         ((2_000, 2), {"num_leaves": 20_000}, "16MiB", "MiB for the growing tree"),
         ((2_000, 2), {}, "2KiB", "to read the rows"),

@@ -7,7 +7,6 @@ import datetime as dt
 import faulthandler
 import json
 import os
-import resource
 import sys
 import tempfile
 from collections import Counter
@@ -200,6 +199,11 @@ ROUTES = {
 }
 
 
+def _peak_kib():
+    # getrusage would report the parent's peak where that is higher.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def run(route, seeds, folder):
     (prepare, setting), outcomes = ROUTES[route], Counter()
     with setting():
@@ -214,7 +218,7 @@ def run(route, seeds, folder):
                 outcomes[type(error).__name__] += 1
             else:
                 outcomes["rows"] += 1
-            assert sys.platform != "linux" or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < _MOST_KIB
+            assert sys.platform != "linux" or _peak_kib() < _MOST_KIB
     return outcomes
 
 

@@ -115,6 +115,7 @@ class Pipeline(LivingStore, Shaping):
         else:
             expr = (self.held(a).cast("float64") - self.held(b).fill_null(True)).abs().clip(upper=50)
             left, right = (self.table[each].cast(pa.float64()) for each in (a, b))
+            left = pc.if_else(left.is_null(nan_is_null=True), None, left)
             column = pc.abs(pc.subtract(left, pc.if_else(right.is_null(nan_is_null=True), 1.0, right)))
             column = pc.if_else(pc.greater(column, 50), 50.0, column)
         self.ds = self.ds.with_columns(**{name: expr})

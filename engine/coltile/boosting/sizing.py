@@ -114,7 +114,7 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     least_histograms = _histograms(shape, 2, 1, 2)
     # Reading comes first and has up to half of the memory. The last batch of a task waits for the next one's.
     reader_bytes += reader_bytes // 2
-    readers = max(min(memory // 2 // reader_bytes, threads), 1)
+    readers = max(min(memory // 2 // (reader_bytes + _total([_packing(shape, 1)], least_rows)), threads), 1)
     threads = 1 if on_gpu else max(min(threads, shape.rows * shape.features // _LEAST_THREAD_CODES), 1)
     while threads > 1 and _total([*_passing(shape, threads), least_histograms], 4 * least_rows) > usable:
         threads //= 2
@@ -128,8 +128,9 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     tiling = tileplan.plan(ceil_div(max(shape.rows, 1), threads), row_bytes=row_bytes, budget=budget, align=64)
     block_rows = max(tiling.batch_rows, least_rows)
     records = _records(shape, block_rows)
-    _check_fits(memory, usable, [*passing, records, least_histograms], block_rows)
-    _check_fits(memory, usable, [packing, records, Buffer("reading", readers * reader_bytes)], block_rows)
+    reading = [packing, records, Buffer("reading", readers * reader_bytes)]
+    phases = reading, [*passing, records, least_histograms]
+    _check_fits(memory, usable, max(phases, key=lambda buffers: _total(buffers, block_rows)), block_rows)
 
     room = (usable - _total([*passing, records], block_rows)) // (16 * shape.cells)
     # Histograms give way to rows beyond a half: summing a node again is dear, but so is reading all rows again.
@@ -140,8 +141,7 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     wave_nodes = max(min(room // per_node, ceil_div(shape.leaves, 2), _MOST_WAVE_NODES), 2)
     pool_slots = max(min(room - wave_nodes * (per_node - 3), 2 * shape.leaves), 2)
     working = _total([*passing, records, _histograms(shape, wave_nodes, copies, pool_slots)], block_rows)
-    loading = _total([packing, records], block_rows) + readers * reader_bytes
-    kept_bytes = max(usable - max(working, loading), 0)
+    kept_bytes = max(usable - max(working, _total(reading, block_rows)), 0)
     return Sizes(threads, block_rows, wave_nodes, copies, pool_slots, readers, kept_bytes, working)
 
 

@@ -24,6 +24,10 @@ class Sink(ABC):
     def name(self) -> str:
         """Names the tasks on the dashboard."""
 
+    def __dask_tokenize__(self) -> str:
+        """A job's keys tell it apart. Dask would hash every field, down to a user's function or a card's arrays."""
+        return self.name
+
     @property
     def reads(self) -> Collection[str]:
         """The columns that it needs beside those of each block."""
