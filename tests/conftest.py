@@ -19,7 +19,10 @@ os.environ.setdefault(forms.SETTING, "compiled")
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
+    from hypothesis.internal.conjecture import providers
 
+    # Hypothesis draws constants from the modules that are imported, so examples would depend on the earlier tests.
+    providers.is_local_module_file = lambda path: False
     settings.register_profile(
         "seeded",
         derandomize=True,

@@ -58,6 +58,10 @@ def random_table(rng, rows):
     return pa.table(columns)
 
 
+def without_nan(column):
+    return pc.if_else(column.is_null(nan_is_null=True), None, column)
+
+
 class Pipeline(LivingStore, Shaping):
     """A Dataset beside the table that it should give. Each step draws its arguments from `rng`."""
 
@@ -115,8 +119,7 @@ class Pipeline(LivingStore, Shaping):
         else:
             expr = (self.held(a).cast("float64") - self.held(b).fill_null(True)).abs().clip(upper=50)
             left, right = (self.table[each].cast(pa.float64()) for each in (a, b))
-            left = pc.if_else(left.is_null(nan_is_null=True), None, left)
-            column = pc.abs(pc.subtract(left, pc.if_else(right.is_null(nan_is_null=True), 1.0, right)))
+            column = pc.abs(pc.subtract(without_nan(left), pc.if_else(right.is_null(nan_is_null=True), 1.0, right)))
             column = pc.if_else(pc.greater(column, 50), 50.0, column)
         self.ds = self.ds.with_columns(**{name: expr})
         self.put(name, column)
@@ -156,7 +159,7 @@ class Pipeline(LivingStore, Shaping):
         ds = self.ds.with_columns(held=self.held(source))
         ds = ds.map_batches(lambda c: {name: c["held"].astype("f8") + 1}, reads="held", adds={name: "f8"})
         self.ds = ds.drop("held")
-        self.put(name, pc.add(self.table[source].cast(pa.float64()), 1))
+        self.put(name, pc.add(without_nan(self.table[source].cast(pa.float64())), 1))
 
     def bin(self, rng, names=None):
         names = names or [name for name in self.raw_names() if rng.random() < 0.7]
