@@ -80,7 +80,7 @@ class Work(NamedTuple):
 
 WORKS = {
     "floats": Work(
-        "4M x 32 floats", lambda: (floats(seed=n) for n in range(4)), "binary", 30, {"lightgbm": 2, "xgboost": 1.5}
+        "4M x 32 floats", lambda: (floats(seed=n) for n in range(4)), "binary", 20, {"lightgbm": 2, "xgboost": 1.5}
     ),
     "flights": Work("the flights", lambda: [late_flights()], "binary", 100, {"lightgbm": 1.3, "xgboost": 1.3}),
     "wide": Work("50,000 x 2,000 floats", lambda: [floats(50_000, 2_000)], "binary", 10, {"lightgbm": 1}),
