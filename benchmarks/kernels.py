@@ -56,7 +56,7 @@ def gathering():
     for (name, rows), target in zip(indices.items(), (1.5, 1.5, 1, 1), strict=True):
         # Polars gets the index in its own type, so that it converts nothing.
         out, peer = store.take(rows), partial(frame.__getitem__, pl.Series(rows, dtype=pl.UInt32))
-        assert pl.DataFrame(out).equals(peer())
+        assert pl.DataFrame(out.codes()).equals(peer())
         copied = [column[: len(rows)] for column in codes]
         yield result(
             f"take(out=), {name}", partial(store.take, rows, out=out), "Polars gather", peer, target, copied
