@@ -170,7 +170,7 @@ def test_workers_that_keep_dying_are_an_error(ds):
 
 def test_with_tls(store):
     pytest.importorskip("cryptography")
-    with local_cluster(security=True, processes=False, protocol="tls://", memory_limit=None):
+    with local_cluster(security=True, processes=False, protocol="tls://"):
         assert outcome("binary", ct.open_store(store, partition_rows=750)) == alone("binary")
 
 
@@ -187,7 +187,7 @@ def test_a_workers_traffic_does_not_grow_with_the_cluster(store, monkeypatch):
     monkeypatch.setattr(TCP, "write", counted)
 
     def busiest_and_model(workers):
-        with local_cluster(n_workers=workers, processes=False, protocol="tcp://", memory_limit=None) as client:
+        with local_cluster(n_workers=workers, processes=False, protocol="tcp://") as client:
             ds, marks = ct.open_store(store, partition_rows=250), []
             model = ct.train(
                 {}, ds, label="real", num_boost_round=4, callbacks=[lambda *_: marks.append(sent.copy())]

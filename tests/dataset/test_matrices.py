@@ -7,13 +7,13 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 import pytest
-from distributed import Client
 
 import coltile as ct
 from coltile.dataset import query_of
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError, DataError
 from coltile.models import tables
+from tests.support.fixtures import local_cluster
 
 ROWS = 3000
 X = np.random.default_rng(0).normal(size=(ROWS, 5)) * (np.random.default_rng(1).random((ROWS, 5)) < 0.4)
@@ -131,8 +131,7 @@ def test_a_worker_refuses_another_file_of_the_same_name(tmp_path):
 @pytest.mark.cluster
 @pytest.mark.slow
 def test_on_a_cluster(tmp_path, model):
-    options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
-    with Client(processes=False, protocol="tcp://", **options):
+    with local_cluster(processes=False, protocol="tcp://", n_workers=1, threads_per_worker=2):
         for matrix in (mapped(tmp_path / "x.npy", X), sparse("csr_array")):
             ds = ct.from_numpy(matrix, y=Y, device="cpu", partition_rows=700)
             trained = ct.train({}, ds, label="y", num_boost_round=5)

@@ -277,7 +277,7 @@ def test_with_tls_no_trainer_goes_round_it_unless_told_to(ds, table):
     from coltile.interop import xgboost
 
     pytest.importorskip("cryptography")
-    with local_cluster(security=True, processes=False, protocol="tls://", memory_limit=None):
+    with local_cluster(security=True, processes=False, protocol="tls://"):
         rows = []
         note = {"rounds": 1, "callbacks": [lambda env: rows.append(env.model.train_set.num_data())]}
         with pytest.warns(ct.ColtileWarning, match="LightGBM trains in this process.*TLS.*open_ports=True"):
@@ -299,6 +299,6 @@ def test_a_killed_worker_is_an_error_and_the_cluster_recovers(client, ds):
 
 
 def test_more_workers_than_features_as_threads_of_one_process(ds, table):
-    with local_cluster(n_workers=3, processes=False, protocol="tcp://", memory_limit=None):
+    with local_cluster(n_workers=3, processes=False, protocol="tcp://"):
         model = train(ds, features="b")
     np.testing.assert_allclose(model.predict(table), alone(ds, features="b").predict(table), atol=1e-6)

@@ -24,7 +24,9 @@ def local_cluster(**options):
     """A client, current inside the block, of two single-threaded worker processes on the loopback address."""
     from distributed import Client, LocalCluster
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "2GiB", **options}
+    # A worker in this process would count all that earlier tests left in it against its limit, and pause.
+    limit = "2GiB" if options.get("processes", True) else None
+    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": limit, **options}
     with (
         LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", **options) as cluster,
         Client(cluster) as client,
