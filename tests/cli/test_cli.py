@@ -21,9 +21,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import coltile as ct
-from coltile.cli import main
-from coltile.cli.messages import in_flags
-from coltile.cli.sites import Site
+from coltile.cli import in_flags, main
+from coltile.cli.opening import Site
 from coltile.cluster.graphs import GraphExecutor
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import current_client

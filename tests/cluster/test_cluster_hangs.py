@@ -56,7 +56,7 @@ def test_workers_that_have_gone_for_good_are_not_waited_for(path):
 
 def test_a_cluster_that_is_known_by_its_address_alone_may_be_scaled_by_others(path, monkeypatch):
     ds = ct.read_parquet(path).filter(col("x") < 5)
-    monkeypatch.setattr("coltile.cluster.workers._TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("coltile.cluster.client._TIMEOUT_SECONDS", 0.1)
     with local_cluster(n_workers=0) as owner:
         with pytest.raises(ClusterError, match="no worker"):
             ds.count()
@@ -66,7 +66,7 @@ def test_a_cluster_that_is_known_by_its_address_alone_may_be_scaled_by_others(pa
                 pytest.raises(ClusterError, match="no worker"),
             ):
                 ds.count()
-            monkeypatch.setattr("coltile.cluster.workers.warn", lambda message: owner.cluster.scale(1))
+            monkeypatch.setattr("coltile.cluster.client.warn", lambda message: owner.cluster.scale(1))
             assert ds.count() == ROWS // 10
 
 

@@ -165,7 +165,7 @@ def test_a_loop_over_wide_records_is_cached(tmp_path):
 SMALL_JOB = """
 import numpy as np
 from coltile.devices import backend_for
-from coltile.models.forest.links import apply
+from coltile.models.forest import apply
 assert apply(backend_for("cpu"), "exp", np.zeros(2)).tolist() == [1, 1]
 """
 

@@ -15,7 +15,7 @@ from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for, vectors
 from coltile.expr.rolling import reduce_windows
-from coltile.models.forest.links import apply
+from coltile.models.forest import apply
 from coltile.types.layouts import Layout
 from tests.support.kernels import (
     FLOATS,

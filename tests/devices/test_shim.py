@@ -12,7 +12,7 @@ import pytest
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for
 from coltile.devices.cuda import Kernel
-from coltile.models.forest.links import apply
+from coltile.models.forest import apply
 from tests.support import shim
 from tests.support.shim import xp
 

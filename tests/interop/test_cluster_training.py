@@ -17,7 +17,7 @@ from sklearn import metrics
 import coltile as ct
 from coltile import errors
 from coltile.interop import xgboost as ctx
-from coltile.training.trainer import training_workers
+from coltile.training.placement import training_workers
 from tests.support.fixtures import local_cluster
 from tests.support.trainers import task_table
 

@@ -105,7 +105,7 @@ def test_row_groups_are_read_at_once_by_as_many_threads_as_are_set(card, threads
 
 
 def test_a_task_has_its_share_of_the_cores(monkeypatch):
-    monkeypatch.setattr("coltile.cluster.threads.CPU_COUNT", 12)
+    monkeypatch.setattr("coltile.cluster.graphs.CPU_COUNT", 12)
     query = ct.from_arrow(pa.table({"x": [1]}), device="cpu")._query
     for workers, share in (1, 12), (5, 2), (20, 1):
         with dask.config.set(num_workers=workers):

@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from coltile.models.forest import Forest, Link
 from coltile.models.forest.building import LEAF, Tree
-from coltile.models.forest.forest import Forest
-from coltile.models.forest.links import Link
 from coltile.types.bins import Bins, FeatureBins
 from tests.support.kernels import put
 

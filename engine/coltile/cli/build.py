@@ -10,10 +10,9 @@ import pyarrow as pa
 import typer
 from dask.utils import format_bytes
 
+from coltile.cli import say
 from coltile.cli.commands import Build
-from coltile.cli.messages import say
-from coltile.cli.sites import Site
-from coltile.cli.sources import Files, check_store_name, flag_names, implied_types, input_types
+from coltile.cli.opening import Files, Site, check_store_name, flag_names, implied_types, input_types
 from coltile.cluster.query import open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError

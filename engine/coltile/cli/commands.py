@@ -1,4 +1,7 @@
-"""The commands and their flags. A command's own file, and the engine with it, is imported only when it runs."""
+"""The commands and their flags, which are the fields of a class.
+
+A command's own file, and the engine with it, is imported only when it runs.
+"""
 
 import inspect
 import json
@@ -10,8 +13,83 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from coltile.cli.flags import COLUMNS, Name, Names, SiteFlags, SourceFlags, at_most_one, flag
 from coltile.version import __version__
+
+COLUMNS, _CSV, _JOB = "Columns (repeat a flag, or separate names with commas)", "CSV", "Where it runs"
+Name = str | None
+Names = list[str] | None
+DRIFTED = 3
+"""The exit status of `drift` when it ran well and found some."""
+_MODEL, _VALIDATION = "The model", "Validation"
+
+
+def flag(name: str, value: str | None, help: str, panel: str | None = None) -> Any:
+    return typer.Option(name, metavar=value, help=help, rich_help_panel=panel, show_default=False)
+
+
+def at_most_one(flags: dict[str, bool]) -> None:
+    if len(given := [flag for flag, is_given in flags.items() if is_given]) > 1:
+        raise typer.BadParameter(f"{given[0]} and {given[1]} cannot be used together")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteFlags:
+    scheduler: Annotated[Name, flag("--scheduler", "ADDRESS", "Run on this Dask scheduler's cluster.", _JOB)] = None
+    workers: Annotated[int | None, flag("--workers", "N", "Start N local worker processes.", _JOB)] = None
+    device: Annotated[str, flag("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.", _JOB)] = "auto"
+    memory: Annotated[Name, flag("--memory", "SIZE", "One task's working memory, such as 256MiB.", _JOB)] = None
+
+    def check(self) -> None:
+        """Refuse what is malformed or in conflict, which needs no engine."""
+        at_most_one({"--scheduler": self.scheduler is not None, "--workers": self.workers is not None})
+        if self.workers is not None and self.workers < 1:
+            raise typer.BadParameter(f"--workers must be at least 1, not {self.workers}")
+        if self.workers is not None and self.device.startswith("cuda:"):
+            raise typer.BadParameter(
+                "--workers gives each worker its own GPU: choose them with CUDA_VISIBLE_DEVICES"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceFlags(SiteFlags):
+    sources: list[str]
+    missing_columns: Annotated[
+        str, flag("--missing-columns", "error|null", "What a Parquet file that lacks a column gives (error).")
+    ] = "error"
+    delta: Annotated[bool, flag("--delta", None, "SOURCE is a Delta table: read its current rows.")] = False
+    separator: Annotated[Name, flag("--separator", "TEXT", r"Between fields; \t is a tab.", _CSV)] = None
+    quote: Annotated[Name, flag("--quote", "CHAR", "What encloses a field; '' means nothing does.", _CSV)] = None
+    decimal: Annotated[Name, flag("--decimal", "CHAR", "The decimal mark, . or , (found).", _CSV)] = None
+    header: Annotated[bool | None, flag("--header/--no-header", None, "Whether line 1 has names.", _CSV)] = None
+    skip_rows: Annotated[int | None, flag("--skip-rows", "N", "Lines to skip at the top of a file.", _CSV)] = None
+    skip_footer: Annotated[int | None, flag("--skip-footer", "N", "Lines of totals at the end.", _CSV)] = None
+    encoding: Annotated[Name, flag("--encoding", "NAME", "The encoding, if not UTF-8.", _CSV)] = None
+    nulls: Annotated[
+        Names, flag("--null", "TEXT", "Means missing, in place of NA, NULL and the like. Repeatable.", _CSV)
+    ] = None
+    types: Annotated[Names, flag("--type", "NAME=TYPE", "A column's type: zip=string. Repeatable.", _CSV)] = None
+
+    def check(self) -> None:
+        super().check()
+        if malformed := [pair for pair in self.types or () if "=" not in pair]:
+            raise typer.BadParameter(f"--type takes NAME=TYPE, not {malformed[0]!r}")
+
+    @property
+    def csv(self) -> dict[str, Any]:
+        """Those that were given, as `import_csv` takes them."""
+        options = {
+            "separator": self.separator and self.separator.replace(r"\t", "\t"),
+            "quote": self.quote,
+            "decimal": self.decimal,
+            "header": self.header,
+            "skip_rows": self.skip_rows,
+            "skip_footer": self.skip_footer,
+            "encoding": self.encoding,
+            "null_values": self.nulls or None,
+            "types": dict(pair.rsplit("=", 1) for pair in self.types) if self.types else None,
+        }
+        return {option: value for option, value in options.items() if value is not None}
+
 
 app = typer.Typer(
     help="Bin tables larger than memory once, into a store that you can slice any way and train from.",
@@ -20,9 +98,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-DRIFTED = 3
-"""The exit status of `drift` when it ran well and found some."""
-_MODEL, _VALIDATION = "The model", "Validation"
 
 Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
 Prepared = Annotated[
@@ -244,7 +319,7 @@ def _add(name: str, kind: type[SiteFlags], help: str, file: str | None = None) -
     def run(**given: Any) -> None:
         flags = kind(**given)
         flags.check()
-        site = import_module("coltile.cli.sites").Site.of(flags)
+        site = import_module("coltile.cli.opening").Site.of(flags)
         getattr(import_module(f"coltile.cli.{file or name}"), name)(flags, site)
 
     # Typer reads the flags from a signature, and lists them in its order: the command's own come first.
@@ -260,9 +335,16 @@ _add("train", Train, "Train on a store and save the model. Prints its metric and
 _add("score", Score, "Write a model's scores for files or a store, as a folder of Parquet files.")
 _add("evaluate", Evaluate, "Print a model's metrics on files or a store, for all rows or by segment.", "score")
 _add("info", Info, "Show a store's sizes and the bins and histogram of each column, or a model's features.")
-_add("verify", OnStore, "Read every column of a store under its checksums.")
-_add("compact", OnStore, "Merge a store's small parts, and clear the columns that updates have left dead.")
-_add("drift", Drift, f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted.")
+_add("verify", OnStore, "Read every column of a store under its checksums.", "stores")
+_add(
+    "compact", OnStore, "Merge a store's small parts, and clear the columns that updates have left dead.", "stores"
+)
+_add(
+    "drift",
+    Drift,
+    f"Compare new rows with a store's. The exit status is {DRIFTED} if a column has drifted.",
+    "stores",
+)
 
 
 @app.command("compile", help="Compile the CPU's kernels on all cores, so that no later job waits for them.")

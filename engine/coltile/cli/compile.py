@@ -22,9 +22,8 @@ from dask.system import CPU_COUNT
 import coltile as ct
 from coltile.devices import backend_for, forms, jit
 from coltile.errors import DeviceError
+from coltile.models.forest import Forest, Link
 from coltile.models.forest.building import Trees
-from coltile.models.forest.forest import Forest
-from coltile.models.forest.links import Link
 
 _ROWS = 5_000
 _TYPES = ("float32", "float64", "int32", "int64", "int16", "int8", "bool", "str")

@@ -14,14 +14,14 @@ from rich.table import Column, Table
 
 from coltile.binning.histograms.histogram import FeatureHistogram
 from coltile.cli.commands import Info
-from coltile.cli.sites import Site
+from coltile.cli.opening import Site
 from coltile.dataset import opened_store
 from coltile.io.filesystem.files import Location
 from coltile.io.store.manifest import read_manifest
 from coltile.jobs.stores.copies import visible
 from coltile.models.file import is_model_file
+from coltile.models.formats import objective_name
 from coltile.models.model import load_model, trained_of
-from coltile.models.objectives import objective_name
 from coltile.types.display import aligned, cell_text, sparkline
 from coltile.types.dtypes import LABELS, kind_of, value_type
 from coltile.types.text import escaped, plural, printable

@@ -7,8 +7,7 @@ from dataclasses import replace
 import typer
 
 from coltile.cli.commands import Evaluate, Score
-from coltile.cli.sites import Site
-from coltile.cli.sources import flag_names, input_types, store_or_files
+from coltile.cli.opening import Site, flag_names, input_types, store_or_files
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.expr import col

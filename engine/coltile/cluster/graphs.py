@@ -1,24 +1,84 @@
-"""Turn partitions and their sink into a Dask graph, a plain dict of tasks, for either of Dask's schedulers."""
+"""Turn partitions and their sink into a Dask graph, a plain dict of tasks, and run it on this process's threads."""
 
 import sys
+import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import dask
+import dask.threaded
+from dask.callbacks import Callback
 from dask.core import get_dependencies
 from dask.delayed import Delayed
+from dask.local import get_sync
+from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, List, Task, TaskRef
 from tqdm import tqdm
 
-from coltile.cluster import tasks
+from coltile.cluster.hooks import register_hooks
+from coltile.cluster.settings import Settings, task_share
+from coltile.cluster.surroundings import process_memory_limit, task_was_cancelled
+from coltile.columns.batch import Batch
+from coltile.columns.concat import concat
+from coltile.devices import backend_for, gpu_bytes
 from coltile.errors import ClusterError
-from coltile.plan.partition import Partition
+from coltile.plan.allocator import reusing, trim
+from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.schedule import Resources
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
 from coltile.plan.sources.fetching import Fetch
+
+
+class _LocalJob(threading.local):
+    cancelled: threading.Event | None = None
+    """In the threads of a job without a cluster, it tells them to stop."""
+
+
+_local_job = _LocalJob()
+
+
+def stop_if_cancelled() -> None:
+    """Stop a task whose job has ended."""
+    if (cancelled := _local_job.cancelled) is not None and cancelled.is_set():
+        raise CancelledError
+    if task_was_cancelled():
+        from distributed import Reschedule
+
+        # Should the scheduler want the result after all, it runs the task again.
+        raise Reschedule
+
+
+def _consume(sink: Sink, work: Work, piece: Piece, inputs: Sequence[Any]) -> Any:
+    """Put a partition together from what was shipped apart, and feed it to the sink."""
+    register_hooks()
+    partition = Partition(work, piece, inputs, stop_if_cancelled)
+    with nullcontext() if sink.returns_rows else reusing(work.allowance.slack_bytes), partition.backend.task():
+        return sink.consume(partition)
+
+
+def _merge(sink: MergingSink, results: Sequence[Any], last: bool, slack_bytes: int) -> Any:
+    trim()
+    with reusing(slack_bytes):
+        merged = sink.merge(results)
+        return sink.finish(merged) if last else merged
+
+
+class _Fetching(Sink):
+    """Gives rows of a source as they are, for another task to read."""
+
+    name = "take"
+
+    def consume(self, partition: Partition) -> Batch:
+        batches = list(partition.scan())
+        with partition.backend.keeping():
+            return concat(batches)
+
 
 Key = Any
 
@@ -78,7 +138,7 @@ class Graph:
         shared_sink, work = (self._share(value, len(partitions)) for value in (sink, partitions[0].work))
         keys = []
         for partition in partitions:
-            key = self.add(sink.name, tasks.consume, shared_sink, work, partition.piece, self._inputs(partition))
+            key = self.add(sink.name, _consume, shared_sink, work, partition.piece, self._inputs(partition))
             self.rows[key] = len(partition.span) * share
             keys.append(key)
         if not isinstance(sink, MergingSink):
@@ -89,7 +149,7 @@ class Graph:
         while True:
             last = len(keys) <= FAN_IN
             groups = [List(*map(TaskRef, keys[start : start + FAN_IN])) for start in range(0, len(keys), FAN_IN)]
-            keys = [self.add(kind, tasks.merge, sink, group, last, slack_bytes) for group in groups]
+            keys = [self.add(kind, _merge, sink, group, last, slack_bytes) for group in groups]
             if last:
                 return keys[0]
 
@@ -101,8 +161,8 @@ class Graph:
         return List(*inputs) if inputs else ()
 
     def _fetch(self, partition: Partition) -> TaskRef:
-        sink, inputs = tasks.Fetching(), self._inputs(partition)
-        return TaskRef(self.add(sink.name, tasks.consume, sink, partition.work, partition.piece, inputs))
+        sink, inputs = _Fetching(), self._inputs(partition)
+        return TaskRef(self.add(sink.name, _consume, sink, partition.work, partition.piece, inputs))
 
     def check_reachable(self, client: Any) -> None:
         """Refuse persisted data that is on another cluster than that of `client`, which may be None."""
@@ -174,3 +234,45 @@ def bar(label: str, total: int, unit: str, wanted: bool = True, **options: Any) 
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     shown = wanted and dask.config.get("coltile.progress", watched)
     return tqdm(desc=label, total=total, unit=unit, delay=0.5, leave=False, disable=not shown, **options)
+
+
+class Threads(GraphExecutor):
+    """`get` is a local scheduler that the user has configured in place of the threaded one.
+
+    `worker` is the Dask worker whose task has begun the job, which then has that task's share of the memory.
+    """
+
+    def __init__(self, get: Callable[..., Any] | None, settings: Settings, worker: Any = None) -> None:
+        self._get = None if get is dask.threaded.get else get
+        threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
+        threads = min(threads, settings.most_threads or threads)
+        device = backend_for(settings.device).device
+        host_bytes, sharers = process_memory_limit(), threads
+        if worker is not None:
+            host_bytes, sharers = worker.memory_manager.memory_limit or host_bytes, worker.state.nthreads
+        share = task_share(host_bytes, gpu_bytes(device), sharers)
+        super().__init__(settings.resources(device, threads, share, CPU_COUNT * threads // sharers))
+
+    def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
+        """Returns or raises only when no task of the job is running any more."""
+        graph.check_reachable(None)
+        cancelled = threading.Event()
+        pool = ThreadPoolExecutor(self.resources.threads, "coltile", setattr, (_local_job, "cancelled", cancelled))
+        get = self._get or partial(dask.threaded.get, pool=pool)
+        with graph.progress_bar() as bar, pool:
+            advance = (None, None, None, lambda key, *_: bar.update(int(graph.rows.get(key, 0))), None)
+            try:
+                return list(get(graph.tasks, list(keys), callbacks=[advance, *Callback.active]))
+            finally:
+                cancelled.set()
+
+    def _keep(
+        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
+    ) -> tuple[list[Any], list[Any]]:
+        results = self._compute(graph, keys)
+        return results, [measure(result) for result in results]
+
+    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+        graph.check_reachable(None)
+        for key in keys:
+            yield get_sync(graph.only(key), key)

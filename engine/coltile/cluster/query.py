@@ -8,10 +8,10 @@ from typing import get_args
 from dask.local import get_sync
 from dask.utils import format_bytes
 
+from coltile.cluster.graphs import Threads
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import enclosing_worker, scheduler
-from coltile.cluster.threads import Threads
 from coltile.jobs.executor import Executor
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.save import save_schedule

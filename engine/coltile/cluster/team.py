@@ -17,10 +17,10 @@ from typing import Any, Protocol
 from distributed import Client, Future, Worker, secede, worker_client
 from distributed.protocol.serialize import to_serialize
 
+from coltile.cluster.client import Watchdog
 from coltile.cluster.gangs import running_workers
+from coltile.cluster.graphs import stop_if_cancelled
 from coltile.cluster.surroundings import enclosing_worker
-from coltile.cluster.tasks import stop_if_cancelled
-from coltile.cluster.workers import Watchdog
 from coltile.errors import ClusterError, LostWorkerError
 
 _WATCH_SECONDS = 0.25

@@ -26,7 +26,7 @@ from coltile.models.formats.lightgbm import Text, fields_of, with_fields
 from coltile.models.formats.xgboost import trees_of
 from coltile.models.model import Model
 from coltile.models.names import trainer_names
-from coltile.training.classes import as_classes
+from coltile.training.task import as_classes
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, label_type
 from coltile.types.schema import as_names

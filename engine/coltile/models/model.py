@@ -20,10 +20,9 @@ from coltile.devices import backend_for
 from coltile.errors import ArgumentError, warn
 from coltile.models.adapter import Adapter
 from coltile.models.file import Trained, read_model, write_model
-from coltile.models.forest.forest import Forest
-from coltile.models.formats import read_forest, read_gains, reading_trees
+from coltile.models.forest import Forest
+from coltile.models.formats import objective_name, read_forest, read_gains, reading_trees
 from coltile.models.names import trainer_names
-from coltile.models.objectives import objective_name
 from coltile.models.plots import History, plot_importance, plot_learning_curve
 from coltile.models.preparation import Preparation
 from coltile.models.records import Record, RecordReader, as_batch, as_records
@@ -221,10 +220,10 @@ class Model(Predictor, Displayed):
     def _evaluation(
         self, ds: Any, label: str, metrics: Any, weight: str | None, group: str | None, prepared: bool | None
     ) -> Any:
-        from coltile.training import evaluation
+        from coltile.training import scoring
 
-        measured = evaluation.Measured(self._checked(), self._scorer(True), self._scorer(False))
-        return evaluation.Evaluation(measured, ds, label, metrics, weight, group, prepared)
+        measured = scoring.Measured(self._checked(), self._scorer(True), self._scorer(False))
+        return scoring.Evaluation(measured, ds, label, metrics, weight, group, prepared)
 
     def _predict_records(
         self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool

@@ -15,7 +15,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.streams import slices
 from coltile.devices import Array
 from coltile.models.file import Trained
-from coltile.models.forest.forest import Forest
+from coltile.models.forest import Forest
 from coltile.models.preparation import Preparation
 from coltile.models.targets import offset_values
 from coltile.types.bins import Bins

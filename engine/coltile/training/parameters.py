@@ -10,7 +10,7 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.models.names import trainer_names
-from coltile.training.classes import Objective
+from coltile.training.task import Objective
 from coltile.types.bins import Bins
 
 _CHANGE_NO_MODEL = ("num_threads", "verbosity")

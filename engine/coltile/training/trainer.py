@@ -1,27 +1,43 @@
-"""The one `train` of all trainers, and what it asks of each."""
+"""The one `train` of all trainers, what it asks of each, and the containers that trainings can share."""
 
-import ipaddress
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, warn
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, ColumnTypeError, DataError
 from coltile.models.file import Trained
+from coltile.models.formats import read_forest
 from coltile.models.model import Model
+from coltile.models.names import booster_bins, offsets_in
 from coltile.models.preparation import Preparation
-from coltile.training.classes import Objective
-from coltile.training.containers import inputs_of, shared_inputs
-from coltile.training.features import Columns, chosen_inputs
-from coltile.training.inputs import Evals, Inputs, named_evals, watched_last
+from coltile.training.features import Columns, binned_inputs, chosen_inputs
+from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, watched_last
+from coltile.training.rows import Queries, Rows, refuse_split_queries
 from coltile.training.scoring import SAME_STEPS, with_features
-from coltile.training.task import Outcome, Task, check_continues, continued, prepare
-
-_ENCRYPTED = ("tls://", "wss://")
-_OPEN_PORTS = Message(" (", Remedy("open_ports", True), " allows that)")
+from coltile.training.task import (
+    Objective,
+    Outcome,
+    Task,
+    as_classes,
+    check_continues,
+    check_objective,
+    checked_outputs,
+    continued,
+    evaluation_set,
+    found_classes,
+    prepare,
+    same_classes,
+    survey_set,
+)
+from coltile.types.bins import Bins
+from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.schema import as_names
 
 
 @dataclass(frozen=True)
@@ -87,41 +103,130 @@ class Trainer(ABC):
         return Model(replace(outcome.trained, recipes=recipes, labels=labels), history=outcome.history)
 
 
-def training_workers(
-    client: Any, trainer: str, hindrance: str | None, open_ports: bool, listens_everywhere: bool = False
-) -> list[str]:
-    """The workers to train on. None at all if this process has to train, which is then said.
-
-    `hindrance` names something of the training that the trainer gets wrong across workers.
-    """
-    if client is None:
-        return []
-    from coltile.cluster.gangs import running_workers
-
-    if len(workers := running_workers(client)) == 1:
-        return workers
-    if hindrance is not None:
-        reason: str | None = f"it would get {hindrance} wrong"
-    else:
-        reason = None if open_ports else _shut_door(workers, listens_everywhere)
-    if reason is None:
-        return workers
-    warn(Message(f"{trainer} trains in this process, since across the workers ", reason))
-    return []
+_inputs_of: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()
+_queries_of: WeakKeyDictionary[Any, Queries | None] = WeakKeyDictionary()
 
 
-def _shut_door(workers: Sequence[str], listens_everywhere: bool) -> str | None:
-    """What the trainer would do that the cluster was set up not to do, if anything."""
-    if any(address.startswith(_ENCRYPTED) for address in workers):
-        return Message("its traffic would go round the cluster's TLS", _OPEN_PORTS)
-    if listens_everywhere and any(map(_is_loopback, workers)):
-        return Message("it would listen on every interface, where the cluster keeps to loopback", _OPEN_PORTS)
+def inputs_of(container: object) -> Inputs | None:
+    """None for anything but a container that `build_container` returned."""
+    with suppress(TypeError):
+        return _inputs_of.get(container)
     return None
 
 
-def _is_loopback(address: str) -> bool:
-    from coltile.cluster.gangs import host_of
+def build_container(
+    build: Callable[[Rows, Inputs, Sequence[str]], Any],
+    ds: Dataset,
+    columns: Columns,
+    classes: Iterable[Any] | None,
+    ref: Any,
+) -> Any:
+    """`ref` is the training set's, whose features and classes an evaluation set takes.
 
-    with suppress(ValueError):
-        return ipaddress.ip_address(host_of(address)).is_loopback
-    return host_of(address) == "localhost"
+    `build` is also given the offsets that the container's feature names are to record.
+    """
+    what, like = "the Dataset", inputs_of(ref)
+    if like is None and ref is not None:
+        raise ArgumentError("ref must be a container that this function returned")
+    require_dataset(ds, what)
+    inputs = (
+        binned_inputs(ds, columns) if like is None else replace(columns.with_bins(like.bins), classes=like.classes)
+    )
+    if classes is not None:
+        inputs = replace(inputs, classes=as_classes(classes))
+    if like is not None and (
+        not same_classes(inputs.classes, like.classes)
+        or as_names(columns.features or like.bins) != tuple(like.bins)
+    ):
+        raise ArgumentError("with ref, the features and classes are those of ref: leave them out")
+    if inputs.classes is not None and len(inputs.labels) > 1:
+        raise ArgumentError("classes are for one label")
+    ds = inputs.select(ds, what)
+    type = query_of(ds).schema.types[inputs.labels[0]]
+    rows = survey_set(ds, inputs, what, like is None and inputs.classes is None and kind_of(type) in LABELS)
+    if rows.labels is not None:
+        found = found_classes(Objective("", "multiclass"), inputs.labels[0], type, rows.labels)
+        inputs = replace(inputs, classes=found)
+    if ref is not None:
+        refuse_split_queries(_queries_of[ref], rows.queries, inputs.group, what)
+    container = build(rows, inputs, (like or inputs).offsets)
+    _inputs_of[container], _queries_of[container] = inputs, rows.queries
+    return container
+
+
+def booster_inputs(
+    spelled: Sequence[str], format: str, bins: Bins, classes: Iterable[Any] | None, offset: Names | None
+) -> Inputs:
+    """From a booster's feature names, and the arguments of `from_booster`."""
+    recorded = offsets_in(spelled)
+    offsets = recorded if offset is None else as_names(offset)
+    if recorded and len(offsets) != len(recorded):
+        raise ArgumentError(f"the booster was trained with offset={list(recorded)}, and scores wrongly without")
+    known = None if classes is None else as_classes(classes)
+    return Inputs(booster_bins(spelled, bins, format), (), offsets=offsets, classes=known)
+
+
+def fitting_its_outputs(trained: Trained) -> Trained:
+    """Refuse classes and offsets, as given to `from_booster`, that the booster cannot have been trained with."""
+    try:
+        read_forest(trained)
+    except DataError as error:
+        raise ArgumentError(
+            f"{error}: pass the bins, classes and offset that the booster was trained with"
+        ) from error
+    return trained
+
+
+def shared_inputs(
+    container: Any,
+    evals: Mapping[str, Any],
+    objective: Objective,
+    given: Columns,
+    earlier: Trained | None,
+) -> Inputs:
+    """The inputs of a training on containers."""
+    inputs = _inputs_of[container]
+    built = {"label": inputs.labels, "features": tuple(inputs.bins), "offset": inputs.offsets}
+    built |= {"weight": tuple(filter(None, [inputs.weight])), "group": tuple(filter(None, [inputs.group]))}
+    for option, names in given._asdict().items():
+        if names is not None and as_names(names) != built[option]:
+            raise ArgumentError(
+                f"the container was built with {option}={list(built[option]) or None}, not {names!r}"
+            )
+    for name, each in evals.items():
+        other = inputs_of(each)
+        if (
+            other is None
+            or list(other.bins.items()) != list(inputs.bins.items())
+            or not same_classes(other.classes, inputs.classes)
+        ):
+            raise ArgumentError(f"{evaluation_set(name)} must be a container too, built with the first as ref")
+        if (len(other.offsets), other.group is None) != (len(inputs.offsets), inputs.group is None):
+            raise ArgumentError(
+                f"{evaluation_set(name)} needs an offset and a group where the training set has one"
+            )
+        refuse_split_queries(_queries_of[container], _queries_of[each], inputs.group, evaluation_set(name))
+    check_objective(inputs, objective)
+    if objective.bounds:
+        raise ArgumentError(f"objective={objective.name!r} takes bounds, which no container has: pass the Dataset")
+    if inputs.classes is not None and not objective.classifies:
+        raise ColumnTypeError(f"the container holds classes, but objective={objective.name!r} needs numbers")
+    if objective.classifies and inputs.classes is None and len(inputs.labels) == 1:
+        inputs = replace(inputs, classes=_numbered_classes(objective, inputs.labels[0], container, evals.values()))
+    if earlier is not None and earlier.classes is not None and not same_classes(earlier.classes, inputs.classes):
+        raise ArgumentError(
+            "the model to continue has other classes: build the container with classes=model.classes"
+        )
+    checked_outputs(inputs, objective)
+    return inputs
+
+
+def _numbered_classes(objective: Objective, label: str, container: Any, evals: Iterable[Any]) -> Any:
+    """A container that was given no classes holds its label as it is, so that must count from 0."""
+    values = np.unique(np.concatenate([each.get_label() for each in (container, *evals)]))
+    count = 2 if objective.kind == "binary" else objective.num_class or len(values)
+    if np.isin(values, np.arange(count)).all():
+        return as_classes(range(count))
+    if not (objective.soft and values[0] >= 0 and values[-1] <= 1):
+        raise ArgumentError(f"the label {label!r} is not from 0 to {count - 1}: build the container with classes=")
+    return None

@@ -16,11 +16,10 @@ from coltile.models.preparation import Preparation
 from coltile.plan.scoring import prediction_names
 from coltile.plan.splits.out_of_fold import out_of_fold
 from coltile.training import builtin
-from coltile.training.classes import Objective, same_classes
 from coltile.training.features import Columns, chosen_inputs, without_those_of_bins
 from coltile.training.inputs import Inputs, Names, require_dataset
 from coltile.training.scoring import SAME_STEPS, with_features
-from coltile.training.task import check_objective
+from coltile.training.task import Objective, check_objective, same_classes
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import LABELS, kind_of

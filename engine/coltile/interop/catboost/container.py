@@ -14,9 +14,8 @@ from coltile.limits import check_limit
 from coltile.models.formats.catboost import spelled_labels
 from coltile.models.names import trainer_names, with_offsets
 from coltile.training.inputs import Inputs, host_codes
-from coltile.training.memory import Footprint
-from coltile.training.queries import query_weights
-from coltile.training.survey import Reading
+from coltile.training.placement import Footprint
+from coltile.training.rows import Reading, query_weights
 from coltile.types.bins import Bins
 
 cb = optional_module("catboost", "catboost")

@@ -1,23 +1,43 @@
 """Train LightGBM on a Dataset's codes, and get back a model in raw units."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from coltile.cluster.surroundings import current_client
+from coltile.columns.batch import Batch
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.booster import check_splits_on_codes
 from coltile.interop.lightgbm.container import build_dataset, footprint, lgb
-from coltile.interop.lightgbm.parameters import RESERVED_ARGUMENTS
-from coltile.interop.lightgbm.training import LightGBM, trained_of
+from coltile.interop.lightgbm.parameters import (
+    RESERVED_ARGUMENTS,
+    boosting_of,
+    checked_params,
+    header_of,
+    hindrance,
+    objective_of,
+    on_workers,
+    refuse_idle,
+    setting,
+)
+from coltile.models.file import Trained
+from coltile.models.formats.lightgbm import Text, check_continuable
 from coltile.models.model import Model, opened
-from coltile.models.names import with_offsets
-from coltile.training.containers import booster_inputs, build_container, fitting_its_outputs
+from coltile.models.names import with_offsets, without_offsets
+from coltile.table.column_store import ColumnStore
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names, refuse_values
-from coltile.training.memory import check_fits_here
 from coltile.training.parameters import checked, refuse_unknown_arguments
-from coltile.training.survey import Rows
+from coltile.training.placement import check_fits_here, training_workers
+from coltile.training.rows import Reading, Rows
+from coltile.training.task import Objective, Outcome, Task
+from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
 from coltile.types.schema import as_names
 
@@ -106,3 +126,103 @@ def _check_one_label(label: Names) -> None:
     refuse_values(label=label)
     if len(as_names(label)) > 1:
         raise ArgumentError("LightGBM takes one label: train a model for each, or use XGBoost")
+
+
+@dataclass(frozen=True)
+class LightGBM(Trainer):
+    NAME = "lightgbm"
+    open_ports: bool
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.params)
+
+    def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
+        params = checked_params(self.params, self.options, inputs.bins)
+        refuse_idle(params, inputs)
+        if evals and self.stops_early(evals) and boosting_of(params) == "dart":
+            raise ArgumentError("LightGBM's dart has no early stopping: choose the number of rounds yourself")
+        if self.earlier is not None:
+            check_continuable(self.earlier.text, header_of(params))
+        if boosting_of(params) == "rf" and (inputs.offsets or self.earlier):
+            raise ArgumentError(
+                "a random forest averages its trees, so it can have neither an offset nor an init_model"
+            )
+        return replace(self, params=params)
+
+    def stops_early(self, evals: Collection[str]) -> bool:
+        patience = [getattr(callback, "stopping_rounds", 0) for callback in self.options.get("callbacks") or ()]
+        return max(int(setting(self.params, "early_stopping_round", 0)), *patience, 0) > 0
+
+    def run(self, task: Task) -> Outcome:
+        client: Any = current_client() if on_workers(self.params) else None
+        if workers := training_workers(client, "LightGBM", hindrance(self.params), self.open_ports):
+            from coltile.interop.lightgbm.cluster import train_on_cluster
+
+            return train_on_cluster(client, workers, self, task)
+        check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
+        return self.boost(task.inputs, *self.build(task.inputs, *task.readings()))
+
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+        if self.earlier is not None:
+            raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
+        return self.boost(inputs, container, evals)
+
+    def build(self, inputs: Inputs, train: Reading, evals: Mapping[str, Reading]) -> tuple[Any, dict[str, Any]]:
+        """LightGBM would need raw rows to continue a model, so it is given that model's margins to start from."""
+        start = None if self.earlier is None else partial(_margins, Model(self.earlier))
+        built = build_dataset(train, inputs, start)
+        return built, {name: build_dataset(each, inputs, start) for name, each in evals.items()}
+
+    def boost(self, inputs: Inputs, train_set: Any, evals: Mapping[str, Any]) -> Outcome:
+        params, history, classes = dict(self.params), dict[str, Any](), inputs.classes
+        if classes is not None and objective_of(params).kind == "multiclass" and not setting(params, "num_class"):
+            params["num_class"] = len(classes.points)
+        options = {**self.options, "valid_sets": list(evals.values()), "valid_names": list(evals)}
+        ours = [lgb.record_evaluation(history), *map(_WatchOnly, list(evals)[-1:])]
+        options |= {"callbacks": [*(options.get("callbacks") or ()), *ours], "keep_training_booster": True}
+        booster = lgb.train(params, train_set, **options)
+        trained = trained_of(booster, inputs, booster.current_iteration())
+        return Outcome(trained if self.earlier is None else _after(self.earlier, trained), history)
+
+
+def _margins(model: Model, batch: Batch) -> NDArray[np.float64]:
+    return np.asarray(model.predict(ColumnStore(batch), margin=True, prepared=True), np.float64)
+
+
+@dataclass(eq=False)
+class _WatchOnly:
+    """A callback that hides all other sets from early stopping, which would let any of them end the training."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        # Logging and recording have come by then, and early stopping is at 30.
+        self.order = 29
+
+    def __call__(self, env: Any) -> None:
+        env.evaluation_result_list[:] = [each for each in env.evaluation_result_list if each[0] == self.name]
+
+
+def trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Trained:
+    """The text ends with the best round. `rounds` is how many were trained, if that is known."""
+    best = booster.best_iteration if booster.best_iteration > 0 else None
+    scores = [float(next(iter(metrics.values()))) for metrics in booster.best_score.values() if metrics]
+    text, score = without_offsets(_text_of(booster)), scores[-1] if scores else None
+    if best not in (None, rounds) and "\n[boosting: dart]\n" in text:
+        raise ArgumentError(
+            f"later rounds of dart have reweighed the trees of round {best}: train for just so many"
+        )
+    return Trained("lightgbm", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
+
+
+def _after(earlier: Trained, later: Trained) -> Trained:
+    # LightGBM counts the features' importances again as it writes the model.
+    head, trees, tail = Text.of(later.text)
+    booster = lgb.Booster(model_str=str(Text(head, Text.of(earlier.text).trees + trees, tail)))
+    best = None if later.best_iteration is None else booster.current_iteration()
+    return replace(later, text=_text_of(booster), best_iteration=best)
+
+
+def _text_of(booster: Any) -> str:
+    return str(Text.of(booster.model_to_string()))

@@ -8,9 +8,9 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.lightgbm.container import LIBRARY, dataset_params
-from coltile.training.classes import REFITS, SOFTMAX, Objective
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
+from coltile.training.task import REFITS, SOFTMAX, Objective
 from coltile.types.bins import Bins
 
 RESERVED_ARGUMENTS = (

@@ -1,23 +1,38 @@
 """Train XGBoost on a Dataset's codes, and get back a model in raw units."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
+from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset, query_of
-from coltile.devices import has_gpu
+from coltile.devices import backend_for, has_gpu
 from coltile.errors import ArgumentError
-from coltile.interop.xgboost.booster import check_splits_on_codes
-from coltile.interop.xgboost.matrix import Recipe, cache_folder, xgb
-from coltile.interop.xgboost.training import XGBoost, refuse_stopped_dart, trained_of
+from coltile.interop.xgboost.booster import booster_of, check_splits_on_codes
+from coltile.interop.xgboost.matrix import RELEASE, Recipe, cache_folder, xgb, xgboost_device
+from coltile.interop.xgboost.parameters import (
+    check_eval_names,
+    check_metrics,
+    checked_params,
+    drops_trees,
+    hindrance,
+    metrics_of,
+    objective_of,
+    refuse_idle,
+)
+from coltile.models.file import Trained
+from coltile.models.formats.xgboost import tree_weights
 from coltile.models.model import Model, opened
-from coltile.models.names import with_offsets
-from coltile.training.containers import booster_inputs, build_container, fitting_its_outputs
+from coltile.models.names import with_offsets, without_offsets
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
-from coltile.training.memory import check_fits_here
 from coltile.training.parameters import refuse_unknown_arguments
-from coltile.training.survey import Rows
+from coltile.training.placement import check_fits_here, training_workers
+from coltile.training.rows import Reading, Rows
+from coltile.training.task import Objective, Outcome, Task
+from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
 
 if TYPE_CHECKING:
@@ -26,6 +41,8 @@ if TYPE_CHECKING:
 __all__ = ["Model", "dmatrix", "from_booster", "load", "train"]
 
 ExternalMemory = bool | str | os.PathLike[str]
+_RISING = ("ams", "interval-regression-accuracy")
+"""Metrics of which more is better, and which XGBoost's early stopping takes for losses."""
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -108,3 +125,129 @@ def train(
     refuse_unknown_arguments(kwargs, xgb.train, train)
     trainer = XGBoost(params, kwargs, cache_folder(external_memory), open_ports, tracker_host)
     return trainer.train(ds, Columns(label, features, weight, group, offset), evals, evals_result)
+
+
+@dataclass(frozen=True)
+class XGBoost(Trainer):
+    NAME = "xgboost"
+    CONTINUES = "xgb_model"
+    cache: str | None
+    open_ports: bool
+    tracker_host: str | None
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.params)
+
+    def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
+        params = checked_params(self.params, inputs.bins)
+        check_eval_names(evals)
+        if evals:
+            check_metrics(params)
+        start = {} if self.earlier is None else {"xgb_model": _continued(self.earlier.text, params)}
+        return replace(self, params=params, options={**self.options, **start})
+
+    def stops_early(self, evals: Collection[str]) -> bool:
+        stoppers = (isinstance(each, xgb.callback.EarlyStopping) for each in self.options.get("callbacks") or ())
+        return any(stoppers) or bool(self.options.get("early_stopping_rounds"))
+
+    def run(self, task: Task) -> Outcome:
+        device = (
+            "cpu" if self.params.get("device") == "cpu" else query_of(task.train.ds).runner(()).resources.device
+        )
+        recipe, client = self._recipe(task.inputs, device), current_client()
+        obstacle = hindrance(self.params, task.inputs)
+        if workers := training_workers(client, "XGBoost", obstacle, self.open_ports, listens_everywhere=True):
+            from coltile.interop.xgboost.cluster import train_on_cluster
+
+            return train_on_cluster(client, workers, self, recipe, task)
+        if client is not None and not has_gpu(device):
+            recipe = replace(recipe, device="cpu")
+        check_fits_here(recipe.footprint(task.outputs), task.sets)
+        return self.build_and_boost(recipe, *task.readings())
+
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+        if self.cache is not None:
+            raise ArgumentError("external_memory cannot change a matrix that is built: pass it to dmatrix()")
+        return self._boost(self._recipe(inputs, container._coltile_device), container, evals)
+
+    def _recipe(self, inputs: Inputs, device: str) -> Recipe:
+        """Only once the classes are known can it be told which parameters would do nothing."""
+        refuse_idle(self.params, self.options, inputs)
+        return Recipe(inputs, device, self.cache, self.params.get("nthread", self.params.get("n_jobs")))
+
+    def build_and_boost(self, recipe: Recipe, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
+        matrix = recipe.build(train)
+        return self._boost(recipe, matrix, {name: recipe.build(each, matrix) for name, each in evals.items()})
+
+    def _boost(self, recipe: Recipe, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
+        history = dict[str, Any]()
+        params = {"device": xgboost_device(backend_for(recipe.device)), **self.params}
+        if recipe.threads is not None:
+            params.setdefault("nthread", recipe.threads)
+        if recipe.inputs.classes is not None and objective_of(params).kind == "multiclass":
+            params["num_class"] = len(recipe.inputs.classes.points)
+        options, keeper = dict(self.options), _BestKeeper()
+        watched = [] if options.get("custom_metric") else metrics_of(params)[-1:]
+        if options.get("maximize") is None and any(metric in _RISING for metric in watched):
+            options["maximize"] = True
+        if (earlier := options.get("xgb_model")) is not None:
+            earlier.feature_names = matrix.feature_names
+        if drops_trees(params):
+            options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
+        named = [(each, name) for name, each in evals.items()]
+        booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
+        return Outcome(trained_of(keeper.best_of(booster), recipe.inputs, history), history)
+
+
+def _continued(text: str, params: Mapping[str, Any]) -> Any:
+    booster = booster_of(text)
+    booster.set_attr(best_iteration=None, best_score=None)
+    kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
+    if params.get("booster", kind) != kind and RELEASE < (3, 3):
+        raise ArgumentError(
+            f"xgb_model has booster={kind!r}, and XGBoost cannot turn it into another: keep to that"
+        )
+    return booster
+
+
+class _BestKeeper(xgb.callback.TrainingCallback):  # type: ignore[misc]
+    """Each round of DART reweighs earlier trees, so the best round's model has to be copied while it exists."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._best: Any = None
+
+    def before_iteration(self, model: Any, *_: object) -> bool:
+        if model.attr("best_iteration") == str(model.num_boosted_rounds() - 1):
+            self._best = model.copy()
+        return False
+
+    def best_of(self, last: Any) -> Any:
+        kept = self._best is not None and self._best.attr("best_iteration") == last.attr("best_iteration")
+        return self._best if kept else last
+
+
+def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trained:
+    """Without the rounds after the best, with all of which a booster predicts unless told otherwise."""
+    attributes = booster.attributes()
+    best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
+    if best is not None and best + 1 < booster.num_boosted_rounds():
+        booster = booster[: best + 1]
+        booster.set_attr(**attributes)
+    text = without_offsets(booster.save_raw("json").decode())
+    scores = [values[-1] for metrics in history.values() for values in metrics.values()]
+    score = float(attributes["best_score"]) if "best_score" in attributes else scores[-1] if scores else None
+    return Trained("xgboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
+
+
+def refuse_stopped_dart(booster: Any) -> None:
+    """It may have been cut back to its best round already, so nothing tells whether that was its last."""
+    if booster.attr("best_iteration") is None:
+        return
+    weights = tree_weights(json.loads(booster.save_raw("json"))["learner"]["gradient_booster"])
+    if any(weight != 1 for weight in weights):
+        raise ArgumentError(
+            "later rounds of dart have reweighed the trees of the best one: use train(), which keeps that model, "
+            "or train again for best_iteration + 1 rounds without early stopping"
+        )

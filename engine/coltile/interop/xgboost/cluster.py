@@ -13,13 +13,13 @@ from dask.system import CPU_COUNT
 from distributed import Client, get_worker
 
 from coltile.cluster.gangs import Meet, host_of, run_gang
-from coltile.cluster.tasks import stop_if_cancelled
+from coltile.cluster.graphs import stop_if_cancelled
 from coltile.devices import backend_for
 from coltile.errors import ClusterError
+from coltile.interop.xgboost import XGBoost
 from coltile.interop.xgboost.matrix import Recipe, xgb
 from coltile.interop.xgboost.parameters import needs_whole_evals
-from coltile.interop.xgboost.training import XGBoost
-from coltile.training.shares import Share, share_out
+from coltile.training.placement import Share, share_out
 from coltile.training.task import Outcome, Task
 
 _trackers: dict[str, Any] = {}

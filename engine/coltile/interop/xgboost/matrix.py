@@ -19,9 +19,8 @@ from coltile.errors import ArgumentError, StorageError
 from coltile.errors.extras import optional_module
 from coltile.models.names import trainer_names
 from coltile.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
-from coltile.training.memory import Footprint
-from coltile.training.queries import query_weights
-from coltile.training.survey import Reading
+from coltile.training.placement import Footprint
+from coltile.training.rows import Reading, query_weights
 from coltile.types.bins import Bins
 
 xgb = optional_module("xgboost", "xgboost")

@@ -10,9 +10,9 @@ import numpy as np
 
 from coltile.errors import ArgumentError
 from coltile.interop.xgboost.matrix import RELEASE, max_bin, xgb
-from coltile.training.classes import REFITS, SOFTMAX, Objective
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
+from coltile.training.task import REFITS, SOFTMAX, Objective
 from coltile.types.bins import Bins
 
 _OBJECTIVES: tuple[dict[str, Any], ...] = (

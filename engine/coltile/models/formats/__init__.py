@@ -4,6 +4,7 @@ The trainers' own readers trust a model's sizes and indices, and a wrong one can
 check all that those rely on, also in a model that only its trainer can score.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 
 from coltile.errors import ColtileError, DataError
 from coltile.models.file import Trained
+from coltile.models.forest import Forest
 from coltile.models.forest.building import Inexpressible
-from coltile.models.forest.forest import Forest
 from coltile.models.formats import catboost, lightgbm, xgboost
+from coltile.models.formats.lightgbm import Text
 
 _READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
 _GAINS = {"lightgbm": lightgbm.gains, "xgboost": xgboost.gains}
@@ -45,3 +47,13 @@ def reading_trees(trainer: str, action: str = "read") -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\nStack trace:")[0]
         raise DataError(f"cannot {action} the trees of this {trainer} model: {cause[:500]}") from error
+
+
+def objective_name(trained: Trained) -> str:
+    """As its trainer spells it."""
+    if trained.format == "lightgbm":
+        return Text.of(trained.text).header.get("objective", "custom").split()[0]
+    document = json.loads(trained.text)
+    if trained.format == "xgboost":
+        return str(document["learner"]["objective"]["name"])
+    return str(document["model_info"].get("params", {}).get("loss_function", {}).get("type", "custom"))

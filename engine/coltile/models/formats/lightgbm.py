@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError
+from coltile.models.forest import Forest, Link, Shape
 from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
-from coltile.models.forest.forest import Forest
-from coltile.models.forest.links import Link, Shape
 from coltile.types.bins import Bins
 
 _OBJECTIVES: dict[Shape, str] = {

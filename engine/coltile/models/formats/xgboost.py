@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from coltile.devices import backend_for
 from coltile.limits import MAX_BINS
+from coltile.models.forest import Forest, Link, Shape, apply
 from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
-from coltile.models.forest.forest import Forest
-from coltile.models.forest.links import Link, Shape, apply
 from coltile.types.bins import Bins
 
 _OBJECTIVES: dict[Shape, str] = {

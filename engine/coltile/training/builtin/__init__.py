@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from coltile.boosting.objectives import Objective, objective_class
+from coltile.boosting.objectives import objective_class
 from coltile.boosting.parameters import Parameters
 from coltile.boosting.shard import TRAINING, Setup
 from coltile.boosting.tree import Features
@@ -18,13 +18,12 @@ from coltile.limits import whole_number
 from coltile.models.formats.lightgbm import check_continuable
 from coltile.models.metrics import Metric, metrics_for
 from coltile.models.model import Model
-from coltile.training import classes
 from coltile.training.builtin.history import Callback, History, checked_callbacks
 from coltile.training.builtin.running import Place, Run
 from coltile.training.features import Columns, without_those_of_bins
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, refuse_values, require_dataset
 from coltile.training.parameters import FeatureOptions
-from coltile.training.task import Outcome, Task
+from coltile.training.task import REFITS, SOFTMAX, Objective, Outcome, Task
 from coltile.training.trainer import Trainer
 from coltile.types.schema import as_names
 
@@ -82,14 +81,14 @@ class _BuiltIn(Trainer):
     NAME = "coltile"
 
     given: Parameters
-    kind: classes.Objective
+    kind: Objective
     metrics: list[Metric]
     place: Place
     callbacks: list[Callback]
     checkpoint: str | os.PathLike[str] | None
 
     @property
-    def objective(self) -> classes.Objective:
+    def objective(self) -> Objective:
         return self.kind
 
     def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
@@ -127,7 +126,7 @@ def _with_arguments(params: Parameters, rounds: int, patience: int | None) -> Pa
     return replace(params, num_iterations=params.num_iterations or rounds, early_stopping_round=patience)
 
 
-def objective_of(params: Mapping[str, Any]) -> classes.Objective:
+def objective_of(params: Mapping[str, Any]) -> Objective:
     return _kind_of(Parameters.of(params))
 
 
@@ -135,18 +134,18 @@ def check_metrics(params: Mapping[str, Any], has_group: bool) -> None:
     _metrics(Parameters.of(params), has_group)
 
 
-def _kind_of(params: Parameters) -> classes.Objective:
+def _kind_of(params: Parameters) -> Objective:
     """What the objective needs of the label."""
     objective = objective_class(params.objective)(params)
     has_classes = (params.num_class or 1) > 1
     if objective.name == "multiclass" or (objective.name == "custom" and has_classes):
-        softmax = classes.SOFTMAX if objective.name == "multiclass" else ""
-        return classes.Objective(objective.name, "multiclass", params.num_class, breaks_constraints=softmax)
+        softmax = SOFTMAX if objective.name == "multiclass" else ""
+        return Objective(objective.name, "multiclass", params.num_class, breaks_constraints=softmax)
     if has_classes:
         raise ArgumentError(f"num_class is for objective='multiclass', not {objective.name!r}: leave it out")
     if objective.name in ("binary", "lambdarank"):
-        return classes.Objective(objective.name, "binary" if objective.name == "binary" else "ranking")
-    return classes.Objective(objective.name, breaks_constraints=classes.REFITS if objective.quantile else "")
+        return Objective(objective.name, "binary" if objective.name == "binary" else "ranking")
+    return Objective(objective.name, breaks_constraints=REFITS if objective.quantile else "")
 
 
 def _metrics(params: Parameters, has_group: bool) -> list[Metric]:
@@ -159,7 +158,7 @@ def _metrics(params: Parameters, has_group: bool) -> list[Metric]:
     return metrics_for(tasks, objective.metric if params.metric is None else params.metric, params.metric_options)
 
 
-def _with_constraints_by_position(params: Parameters, inputs: Inputs, kind: classes.Objective) -> Parameters:
+def _with_constraints_by_position(params: Parameters, inputs: Inputs, kind: Objective) -> Parameters:
     features, directions = FeatureOptions(inputs.bins, "lightgbm"), params.monotone_constraints
     is_whole_list = isinstance(directions, Sized) and len(directions) in (0, len(inputs.bins))
     if not (is_whole_list or isinstance(directions, str | Mapping)):
@@ -180,7 +179,7 @@ def _setup(params: Parameters, task: Task, metrics: list[Metric]) -> Setup:
     inputs = task.inputs
     labels = [] if inputs.classes is None else inputs.classes.categories.tolist()
     params = replace(params, class_weight=_class_weights(params.class_weight, labels))
-    objective: Objective = objective_class(params.objective)(params, task.outputs)
+    objective = objective_class(params.objective)(params, task.outputs)
     weighted, sets = inputs.weight is not None, len(task.sets)
     return Setup(objective, metrics, tuple(inputs.bins), Features.of(inputs.bins), sets, weighted, len(labels))
 

@@ -30,7 +30,7 @@ from coltile.plan.schedule import Schedule
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_streaming
 from coltile.training.inputs import Inputs
-from coltile.training.survey import Rows
+from coltile.training.rows import Rows
 
 
 class _Share(NamedTuple):

@@ -15,9 +15,8 @@ from coltile.boosting.rounds import Booster, Round
 from coltile.boosting.shard import Setup, Shard, merged
 from coltile.boosting.sizing import Shape, Sizes, size_training
 from coltile.cluster.graphs import bar
-from coltile.cluster.internals import process_memory_limit
 from coltile.cluster.settings import memory_bytes
-from coltile.cluster.surroundings import enclosing_worker, scheduler, scratch_folder
+from coltile.cluster.surroundings import enclosing_worker, process_memory_limit, scheduler, scratch_folder
 from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, gpu_bytes
 from coltile.errors import BudgetError, ClusterError, LostWorkerError

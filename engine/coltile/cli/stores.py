@@ -1,24 +1,47 @@
-"""`coltile drift`: how far the columns of some rows have moved from a store's."""
+"""`coltile verify`, `compact` and `drift`: look after a store, and tell whether new rows are still like its own."""
 
 import json
 from typing import Any
 
 import typer
+from dask.utils import format_bytes
 
 from coltile.binning.histograms.histogram import Histogram
-from coltile.cli.commands import DRIFTED, Drift
-from coltile.cli.sites import Site
-from coltile.cli.sources import flag_names, input_types, store_or_files
+from coltile.cli.commands import DRIFTED, Drift, OnStore
+from coltile.cli.opening import Site, flag_names, input_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
 from coltile.io.filesystem.files import Location
+from coltile.io.store.manifest import Manifest, read_manifest
+from coltile.jobs.stores.verify import verify as verified_rows
 from coltile.models.preparation import Preparation
-from coltile.readers import open_store
+from coltile.readers import compact_store, open_store
 from coltile.training.scoring import with_features
 from coltile.types.bins import Bins
 from coltile.types.display import aligned
 from coltile.types.schema import require
 from coltile.types.text import escaped, plural
+
+
+def verify(flags: OnStore, site: Site) -> None:
+    ds = open_store(flags.store, **site.options)
+    with site.connected():
+        rows = verified_rows(query_of(ds).runner())
+    typer.echo(f"{escaped(flags.store)} is intact: {plural(rows, 'row')} of {plural(len(ds.schema), 'column')}")
+
+
+def compact(flags: OnStore, site: Site) -> None:
+    location = Location.of(flags.store)
+    before = read_manifest(location)[1]
+    with site.connected():
+        compact_store(flags.store, **site.options)
+    after = read_manifest(location)[1]
+    change = "with nothing to merge or clear" if after.parts == before.parts else f"from {_size(before)}"
+    typer.echo(f"{escaped(flags.store)}: {_size(after)}, {change}")
+
+
+def _size(manifest: Manifest) -> str:
+    return f"{plural(len(manifest.parts), 'part')} of {format_bytes(sum(file.size for file in manifest.files))}"
 
 
 def drift(flags: Drift, site: Site) -> None:

@@ -1,29 +1,98 @@
-"""Share a Dataset's partitions out among the workers that are to train on them."""
+"""Where an outside trainer runs: the workers that it may use, the rows of each, and whether those fit there."""
 
+import ipaddress
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import Client, Future
+import psutil
+from dask.task_spec import TaskRef
+from dask.utils import format_bytes
 from numpy.typing import NDArray
 
-from coltile.cluster.tasks import stop_if_cancelled
+from coltile.cluster.graphs import stop_if_cancelled
+from coltile.cluster.surroundings import enclosing_worker, process_memory_limit
 from coltile.columns.batch import Batch
 from coltile.columns.concat import check_same_rows
 from coltile.columns.streams import clip
 from coltile.dataset import query_of
+from coltile.errors import BudgetError, warn
+from coltile.errors.remedies import Message, Remedy
 from coltile.jobs.count import count_each
 from coltile.jobs.hold import Hold
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sources.matrix import MatrixSource
 from coltile.plan.sources.memory import ArrowSource, FrameSource
-from coltile.training.memory import Footprint, Load, check_fits, spare_bytes
-from coltile.training.survey import Reading, Rows
+from coltile.training.rows import Reading, Rows
 from coltile.training.task import Task
+
+_KILLED_AT = 0.95
+"""The share of its limit at which Dask ends a worker."""
+_ENCRYPTED = ("tls://", "wss://")
+_OPEN_PORTS = Message(" (", Remedy("open_ports", True), " allows that)")
+
+
+class Footprint(NamedTuple):
+    """What a trainer takes of the host's memory at its peak. The figures are fitted to measured peaks."""
+
+    trainer: str
+    train_row_bytes: float
+    eval_row_bytes: float
+    index_bytes: int = 0
+    """If any value of a set is missing, what each present one takes in place of a byte."""
+    remedy: str = "take fewer rows or features, or give it more memory"
+
+
+class Load(NamedTuple):
+    """What one process is to hold."""
+
+    process: str
+    spare_bytes: int
+    rows: Sequence[int]
+    """Of the training set, and of each evaluation set."""
+
+
+def spare_bytes(worker: Any) -> int:
+    """What this process can still take. `worker` is the Dask worker that it is, or None."""
+    limit = (worker and worker.memory_manager.memory_limit) or process_memory_limit()
+    return max(int(limit * _KILLED_AT) - int(psutil.Process().memory_info().rss), 0)
+
+
+def check_fits_here(footprint: Footprint, sets: Sequence[Rows]) -> None:
+    here = Load("this process", spare_bytes(enclosing_worker()), [rows.count for rows in sets])
+    check_fits(footprint, sets, [here])
+
+
+def check_fits(footprint: Footprint, sets: Sequence[Rows], loads: Sequence[Load]) -> None:
+    """The first of `sets` is trained on. Their features are read only if the missing values decide the matter."""
+    row_bytes = np.array([footprint.train_row_bytes] + [footprint.eval_row_bytes] * (len(sets) - 1))
+    features = len(sets[0].ds.bins or ())
+
+    @cache
+    def index_row_bytes() -> list[float]:
+        present = [_present_values(rows) for rows in sets]
+        return [max(footprint.index_bytes * each - features, 0) if each < features else 0 for each in present]
+
+    for process, spare, rows in loads:
+        needed = row_bytes @ rows
+        if needed <= spare < needed + sum(rows) * features * (footprint.index_bytes - 1):
+            needed += np.dot(index_row_bytes(), rows)
+        if needed > spare:
+            raise BudgetError(
+                f"{footprint.trainer} needs about {format_bytes(int(needed))} for the {sum(rows):,} rows of "
+                f"{process}, which has {format_bytes(spare)} to spare: {footprint.remedy}"
+            )
+
+
+def _present_values(rows: Rows) -> float:
+    """How many features of an average row are not missing."""
+    histogram = rows.ds.histogram()
+    return sum(1 - int(histogram[name].counts[0]) / rows.count for name in rows.ds.bins or ())
 
 
 @dataclass
@@ -52,7 +121,7 @@ Dealt = dict[str, tuple[Share, list[Sequence[Any]]]]
 
 
 def share_out(
-    client: Client, task: Task, workers: Sequence[str], footprint: Footprint, whole_evals: bool
+    client: Any, task: Task, workers: Sequence[str], footprint: Footprint, whole_evals: bool
 ) -> dict[str, tuple[list[Share], list[Any]]]:
     """For each worker that takes part, its shares of the task's sets, and the futures that each of those reads.
 
@@ -78,7 +147,7 @@ def _spare_bytes(trainer: str, dask_worker: Any) -> int:
     return spare_bytes(dask_worker)
 
 
-def _deal(client: Client, rows: Rows, workers: Sequence[str]) -> Dealt:
+def _deal(client: Any, rows: Rows, workers: Sequence[str]) -> Dealt:
     """Give every row to one worker, and all rows of a query to the same one."""
     ds = rows.ds
     if any(
@@ -109,14 +178,14 @@ _Part = tuple[str, Partition, range]
 
 
 def _whole_partitions(
-    client: Client, partitions: Sequence[Partition], counts: Sequence[int], workers: Sequence[str]
+    client: Any, partitions: Sequence[Partition], counts: Sequence[int], workers: Sequence[str]
 ) -> Iterator[_Part]:
     """Each partition that has rows goes to the worker that holds it, or else to the one with the fewest rows."""
     load = Counter[str]()
     for partition, count in zip(partitions, counts, strict=True):
         if not count:
             continue
-        futures = [handle for handle in partition.inputs if isinstance(handle, Future)]
+        futures = [handle for handle in partition.inputs if isinstance(handle, TaskRef)]
         holders = {holder for held in client.who_has(futures).values() for holder in held} if futures else set()
         worker = min([each for each in workers if each in holders] or workers, key=load.__getitem__)
         load[worker] += count
@@ -141,3 +210,43 @@ def _consecutive_rows(
             taken = min(wanted[worker], count - start)
             yield worker, partition, range(start, start + taken)
             start, wanted[worker] = start + taken, wanted[worker] - taken
+
+
+def training_workers(
+    client: Any, trainer: str, hindrance: str | None, open_ports: bool, listens_everywhere: bool = False
+) -> list[str]:
+    """The workers to train on. None at all if this process has to train, which is then said.
+
+    `hindrance` names something of the training that the trainer gets wrong across workers.
+    """
+    if client is None:
+        return []
+    from coltile.cluster.gangs import running_workers
+
+    if len(workers := running_workers(client)) == 1:
+        return workers
+    if hindrance is not None:
+        reason: str | None = f"it would get {hindrance} wrong"
+    else:
+        reason = None if open_ports else _shut_door(workers, listens_everywhere)
+    if reason is None:
+        return workers
+    warn(Message(f"{trainer} trains in this process, since across the workers ", reason))
+    return []
+
+
+def _shut_door(workers: Sequence[str], listens_everywhere: bool) -> str | None:
+    """What the trainer would do that the cluster was set up not to do, if anything."""
+    if any(address.startswith(_ENCRYPTED) for address in workers):
+        return Message("its traffic would go round the cluster's TLS", _OPEN_PORTS)
+    if listens_everywhere and any(map(_is_loopback, workers)):
+        return Message("it would listen on every interface, where the cluster keeps to loopback", _OPEN_PORTS)
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    from coltile.cluster.gangs import host_of
+
+    with suppress(ValueError):
+        return ipaddress.ip_address(host_of(address)).is_loopback
+    return host_of(address) == "localhost"

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from coltile.cluster import mesh
+from coltile.cluster import gangs
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(60)
 @pytest.fixture
 def gang(monkeypatch):
     """Runs `work(mesh)` in three members, and returns their futures. `before(addresses)` runs as they meet."""
-    monkeypatch.setattr(mesh, "get_worker", lambda: SimpleNamespace(address="tcp://127.0.0.1:1"))
+    monkeypatch.setattr(gangs, "get_worker", lambda: SimpleNamespace(address="tcp://127.0.0.1:1"))
 
     def run(work, before=lambda addresses: None):
         addresses = [None] * 3
@@ -28,7 +28,7 @@ def gang(monkeypatch):
                 barrier.wait()
                 return addresses
 
-            with mesh.joined_mesh(rank, 3, b"the gang's token", meet) as joined:
+            with gangs.joined_mesh(rank, 3, b"the gang's token", meet) as joined:
                 return work(joined)
 
         with ThreadPoolExecutor(3) as pool:
@@ -46,7 +46,7 @@ def test_all_send_more_than_a_socket_holds_at_once(gang):
 def test_a_member_that_leaves_ends_the_others_wait(gang):
     first, *others = gang(lambda own: own.rank and own.all_agree(True))
     assert first.result() == 0
-    assert all(isinstance(future.exception(), mesh.LostPeerError) for future in others)
+    assert all(isinstance(future.exception(), gangs.LostPeerError) for future in others)
 
 
 def test_members_listen_where_their_workers_do_and_admit_only_each_other(gang):
