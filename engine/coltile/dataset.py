@@ -27,7 +27,6 @@ from coltile.jobs.bins.fit_options import check_options_apply, chosen_edges, col
 from coltile.jobs.bins.histogram import audited, confirmed, histogram
 from coltile.jobs.bins.ordering import first_categories
 from coltile.jobs.bins.stored_bins import with_empty_as_null
-from coltile.jobs.count import count
 from coltile.jobs.describe import describe, head
 from coltile.jobs.stores import copies
 from coltile.jobs.stores.append import append
@@ -209,7 +208,7 @@ class Dataset(Displayed):
         return [(self._with(train), self._with(test)) for train, test in pairs]
 
     def count(self) -> int:
-        return count(self._query.runner(()))
+        return self._query.runner(()).count()
 
     def head(self, n: int = 5) -> pa.Table:
         """The first rows, to look at: a binned column gives its labels, or its ranges as text."""

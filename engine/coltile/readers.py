@@ -16,8 +16,7 @@ from coltile.cluster.collections import frame_recipes
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, ColumnTypeError, optional_module
 from coltile.errors.remedies import must_be
 from coltile.io.arrow import open_stream, seen_in, seen_types
 from coltile.io.csv import CsvTable

@@ -2,8 +2,7 @@
 
 from tileplan.errors import BudgetError, TilingError
 from tileplan.factors import divisors, divisors_with_powers_of_two, even_sizes, shared_size
-from tileplan.halo import input_rows
-from tileplan.rounding import align_up, ceil_div
+from tileplan.rounding import align_up, ceil_div, input_rows
 from tileplan.search import Tiling, plan
 
 __all__ = [

@@ -1,12 +1,17 @@
-"""Candidate sizes for cutting a length into pieces."""
+"""Candidate sizes for cutting a length into pieces, from its prime factors."""
 
 from collections import Counter
+from itertools import count
+from math import gcd
 
 from tileplan.errors import TilingError, require_divisor, require_int
-from tileplan.primes import prime_factors
 from tileplan.rounding import ceil_div
 
 MAX_FACTORED = 2**64 - 1
+
+
+# As Miller-Rabin bases, these make the test exact for every 64-bit number.
+_SMALL_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 
 
 def divisors(length: int) -> list[int]:
@@ -53,3 +58,40 @@ def shared_size(length: int, limit: int) -> int:
     """
     length = require_int("length", length, 1)
     return ceil_div(length, ceil_div(length, require_divisor("limit", limit, length)))
+
+
+def prime_factors(n: int) -> list[int]:
+    """Return the prime factors of a positive `n`, with repeats, in no particular order."""
+    if n == 1:
+        return []
+    for prime in _SMALL_PRIMES:
+        if n % prime == 0:
+            return [prime, *prime_factors(n // prime)]
+    if _is_prime(n):
+        return [n]
+    factor = _find_factor(n)
+    return prime_factors(factor) + prime_factors(n // factor)
+
+
+def _is_prime(n: int) -> bool:
+    """Miller-Rabin, for an `n` that no small prime divides."""
+    twos = ((n - 1) & (1 - n)).bit_length() - 1
+    odd = (n - 1) >> twos
+    return all(
+        pow(base, odd, n) == 1 or any(pow(base, odd << shift, n) == n - 1 for shift in range(twos))
+        for base in _SMALL_PRIMES
+    )
+
+
+def _find_factor(n: int) -> int:
+    """Pollard's rho: a proper factor of a composite `n`, in about its fourth root of steps."""
+    shifts = count(1)
+    factor = n
+    while factor == n:
+        shift = next(shifts)
+        slow, fast, factor = 2, 2, 1
+        while factor == 1:
+            slow = (slow * slow + shift) % n
+            fast = ((fast * fast + shift) ** 2 + shift) % n
+            factor = gcd(slow - fast, n)
+    return factor

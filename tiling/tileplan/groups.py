@@ -1,11 +1,11 @@
 """Join neighbouring groups of rows into partitions that load the workers evenly."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from heapq import heapreplace
 from itertools import pairwise
 
 from tileplan.rounding import align_up
-from tileplan.schedule import balanced_rows, slowest_rows
 
 # The search is bounded by counts, never by the clock, so that a plan is the same on every machine.
 _MAX_TRIED_PARTITIONS = 100_000
@@ -123,3 +123,26 @@ class Groups:
                     return cuts
                 steps += len(cuts) // 16
         return None
+
+
+def slowest_rows(lengths: Sequence[int], workers: int) -> int:
+    """Return the rows of the busiest worker when each partition goes to the first one free.
+
+    Dask promises no order, so this is the worse of row order and largest first. On two workers,
+    lengths 1, 1, 2 end as 1 + 2 beside 1 in row order, and as 2 beside 1 + 1 largest first.
+
+    >>> slowest_rows([1, 1, 2], workers=2)
+    3
+    """
+    slowest = 0
+    for order in (lengths, sorted(lengths, reverse=True)):
+        loads = [0] * min(workers, len(lengths))
+        for length in order:
+            heapreplace(loads, loads[0] + length)
+        slowest = max(slowest, *loads)
+    return slowest
+
+
+def balanced_rows(rows: int, workers: int) -> int:
+    """Return the most rows that a worker may get while staying within 5% of the mean."""
+    return rows * 105 // (workers * 100)

@@ -12,7 +12,7 @@ from coltile.devices import backend_for
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 from coltile.types.lineage import Lineage
-from coltile.types.spelling import texts
+from coltile.types.scalars import texts
 
 
 def point_at(feature: FeatureBins, points: Any, places: NDArray[np.int64]) -> pa.Array:

@@ -16,8 +16,7 @@ from coltile.cli.commands import SiteFlags, SourceFlags
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset
 from coltile.devices import sees_gpu
-from coltile.errors import ArgumentError, ClusterError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, ClusterError, optional_module
 from coltile.io.csv import IfPresent
 from coltile.io.filesystem.files import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files

@@ -17,7 +17,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.layout import Matrix, matrix_dtype
 from coltile.columns.making import empty_batch
 from coltile.devices import Array, backend_for
-from coltile.errors.extras import optional_module
+from coltile.errors import optional_module
 from coltile.jobs.bins.histogram import confirmed
 from coltile.jobs.hold import Hold, as_store
 from coltile.plan.cost import WORD_BYTES

@@ -32,7 +32,7 @@ from coltile.plan.allocator import reusing, trim
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.schedule import Resources
 from coltile.plan.sink import FAN_IN, MergingSink, Sink
-from coltile.plan.sources.fetching import Fetch
+from coltile.plan.sources.taken import Fetch
 
 
 class _LocalJob(threading.local):
@@ -192,7 +192,7 @@ class Graph:
 
 
 class GraphExecutor(ABC):
-    """A `coltile.jobs.executor.Executor`, where the contracts are."""
+    """A `coltile.plan.schedule.Executor`, where the contracts are."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources

@@ -12,12 +12,11 @@ from coltile.cluster.graphs import Threads
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import enclosing_worker, scheduler
-from coltile.jobs.executor import Executor
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.save import save_schedule
 from coltile.plan.cost import Place, Share
 from coltile.plan.plan import Plan
-from coltile.plan.schedule import Schedule
+from coltile.plan.schedule import Executor, Schedule
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.types.schema import Schema
 from coltile.types.text import plural

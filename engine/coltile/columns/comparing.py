@@ -12,7 +12,7 @@ from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.errors import DataError
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit, value_type
-from coltile.types.spelling import texts
+from coltile.types.scalars import texts
 from coltile.types.text import printable
 
 

@@ -1,7 +1,9 @@
 """The errors and the warning that coltile raises. Each error is also the fitting built-in."""
 
+import importlib
 import inspect
 import warnings
+from typing import Any
 
 __all__ = [
     "ArgumentError",
@@ -104,3 +106,13 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "coltile":
         level, frame = level + 1, frame.f_back
     warnings.warn(message, ColtileWarning, stacklevel=level)
+
+
+def optional_module(name: str, extra: str) -> Any:
+    """A module that the named extra installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise DependencyError(
+            f'this needs {name} ({error}): run pip install ".[{extra}]" in a checkout of coltile'
+        ) from error

@@ -1,20 +1,20 @@
 """Check an expression against a schema, and find the values of each binned column in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from coltile.columns.arrow import to_arrow
 from coltile.columns.batch import Batch
 from coltile.errors import ColumnTypeError
 from coltile.expr import elementwise
-from coltile.expr.literals import Literal, without_dictionary
 from coltile.expr.lookup import lookup_term
-from coltile.expr.operations import MIRRORED, OPERATIONS, Operand, terms_of
-from coltile.expr.ordered import Peek, ordered_choice, rising
+from coltile.expr.operations import MIRRORED, OPERATIONS, Literal, Operand, terms_of, without_dictionary
 from coltile.expr.raw import Binned
 from coltile.expr.terms import Term, operands_first
-from coltile.types.dtypes import is_ordered, kind_of
+from coltile.types.dtypes import LABELS, common_type, is_ordered, kind_of, label_type, value_type
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema
@@ -28,6 +28,10 @@ _COMPARISONS = {
     ">=": "greater_equal",
 }
 _RANKING = ("<", "<=", ">", ">=")
+
+
+Peek = Callable[[Term], pa.Array]
+"""Reads the categories that an ordered term has in its first rows. Its type does not list them."""
 
 
 def bind(value: Any, schema: Schema, *, as_filter: bool = False, peek: Peek | None = None) -> Term:
@@ -100,10 +104,10 @@ def _operation(expr: Expr, given: Sequence[Operand | Binned], null_is_false: boo
         operands = [each.values() if isinstance(each, Binned) else each for each in given]
         if _has_ranks(expr, given):
             return operation.build(*operands)
-        if expr.op in ("when", "fill_null") and (choice := ordered_choice(operands, peek)) is not None:
+        if expr.op in ("when", "fill_null") and (choice := _ordered_choice(operands, peek)) is not None:
             return choice
         if expr.op in (*_RANKING, "clip below", "clip above"):
-            operands = [rising(operand) for operand in operands]
+            operands = [_rising(operand) for operand in operands]
         if operation.nan_is_a_value:
             operands = [_without_nan(operand) for operand in operands]
         if expr.op != "shift":
@@ -156,3 +160,59 @@ def columns_in(value: Any) -> tuple[list[str], bool]:
     """The columns that an expression names, and whether it asks for the codes of any."""
     leaves = [expr for expr, _ in operands_first(as_expr(value)) if expr.op in ("col", "codes")]
     return [leaf.options[0] for leaf in leaves], any(leaf.op == "codes" for leaf in leaves)
+
+
+def _rising(operand: Operand) -> Operand:
+    """Ordered numbers as plain ones, which is refused if their order is another."""
+    if isinstance(operand, Term) and is_ordered(operand.type):
+        return Term(value_type(operand.type), elementwise.rising_values, (operand,))
+    return operand
+
+
+def _ordered_choice(operands: Sequence[Operand], peek: Peek | None) -> Term | None:
+    """The term for `when` or `fill_null` with an ordered side, unless the other brings values outside the order."""
+    *test, first, second = operands
+    ordered = [side for side in (first, second) if isinstance(side, Term) and is_ordered(side.type)]
+    if not ordered:
+        return None
+    sides = [_in_order_of(ordered[0], side, peek) for side in (first, second)]
+    if sides[0] is None or sides[1] is None:
+        return None
+    type = common_type(sides[0].type, sides[1].type)
+    function = elementwise.choose if test else elementwise.fill_null
+    return Term(type, function, (*terms_of(*test), sides[0], sides[1]), (type,))
+
+
+def _in_order_of(ordered: Term, side: Operand, peek: Peek | None) -> Term | None:
+    values = value_type(ordered.type)
+    (term,) = terms_of(side)
+    if kind_of(term.type) == "null":
+        return Term(ordered.type, elementwise.cast, (term,), (ordered.type,))
+    if is_ordered(term.type):
+        return term if label_type(term.type) == label_type(ordered.type) else None
+    if peek is None or common_type(term.type, values) is None or (literals := _literals(term)) is None:
+        return None
+    categories = peek(ordered)
+    try:
+        given = pa.concat_arrays([literal.cast(categories.type) for literal in literals]).drop_null()
+        if not len(categories) or not pc.all(pc.is_in(given, categories), min_count=0).as_py():
+            return None
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    if kind_of(values) not in LABELS:
+        term = Term(values, elementwise.cast, (term,), (values,))
+    return Term(ordered.type, elementwise.as_categories, (term,), (categories, ordered.type))
+
+
+def _literals(term: Term) -> list[pa.Array] | None:
+    """The values of a literal, or of a `when` that chooses among literals. None for any other term."""
+    found, waiting = [], [term]
+    while waiting:
+        term = waiting.pop()
+        if term.function is Batch.repeated:
+            found.append(to_arrow(term.options[0]))
+        elif term.function is elementwise.choose:
+            waiting += term.args[1:]
+        elif term.function is not elementwise.cast or kind_of(term.args[0].type) != "null":
+            return None
+    return found or None

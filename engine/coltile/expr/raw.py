@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError
 from coltile.expr import elementwise
-from coltile.expr.literals import comparison_with, membership
+from coltile.expr.operations import comparison_with, membership
 from coltile.expr.terms import Term
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype

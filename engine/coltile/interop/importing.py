@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError, optional_module
 from coltile.limits import MAX_BINS, check_limit
 from coltile.models.file import Trained, is_model_file, local_path
 from coltile.models.forest.building import LEAF

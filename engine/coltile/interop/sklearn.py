@@ -9,8 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.dataset import Dataset, query_of
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, ColumnTypeError, optional_module
 from coltile.expr import col
 from coltile.models.formats.lightgbm import Text, fields_of, gains
 from coltile.models.model import Model, trained_of

@@ -15,8 +15,7 @@ from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
 from coltile.dataset import Dataset, query_of
 from coltile.devices import Array, backend_for, has_gpu
-from coltile.errors import ArgumentError, ColumnTypeError, DeviceError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, ColumnTypeError, DeviceError, optional_module
 from coltile.expr import bind, col
 from coltile.expr.elementwise import nan_as_null
 from coltile.jobs.hold import read_here

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError, DataError, SourceNotFoundError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, DataError, SourceNotFoundError, optional_module
 from coltile.io.filesystem.files import Location, Options, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.finding import exact_files
 from coltile.io.parquet.hints import Keys

@@ -28,8 +28,8 @@ from coltile.plan.values import for_export
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import kind_of
 from coltile.types.lineage import Lineage
+from coltile.types.scalars import texts
 from coltile.types.schema import Schema
-from coltile.types.spelling import texts
 
 _DESCRIPTION = pa.schema(
     [

@@ -17,8 +17,7 @@ from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
 from coltile.columns.streams import slices
 from coltile.devices import backend_for
-from coltile.errors import ColumnTypeError, ExportError
-from coltile.errors.extras import optional_module
+from coltile.errors import ColumnTypeError, ExportError, optional_module
 from coltile.models.file import Trained
 from coltile.models.formats import reading_trees
 from coltile.models.records import as_batch

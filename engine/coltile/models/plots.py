@@ -5,8 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.errors import ArgumentError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, optional_module
 from coltile.types.display import shown_once
 from coltile.types.text import printable
 

@@ -16,13 +16,12 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Expr, Term, bind, col, columns_in, when
-from coltile.expr.ordered import Peek
+from coltile.expr.binding import Peek
 from coltile.expr.recording import recipe_of
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.windowed import Windowed
-from coltile.plan.steps.columns import Assign, Bin, Recode, Rename
-from coltile.plan.steps.mapping import MapBatches
-from coltile.plan.steps.subsets import Filter
+from coltile.plan.steps.columns import Assign, Bin, MapBatches, Recode, Rename
+from coltile.plan.steps.step import Filter
 from coltile.plan.values import computed_lineage, recorded, unbinned, value_column
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype

@@ -12,10 +12,9 @@ from coltile.devices.cuda import CudaBackend
 from coltile.io.parquet.scanner import PageBatch
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan, unique_name
-from coltile.plan.sources.fetching import Fetch
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.source import Context, Feeding, Source
-from coltile.plan.sources.taken import Taken
+from coltile.plan.sources.taken import Fetch, Taken
 from coltile.plan.steps.step import Step
 from coltile.types.schema import Schema
 

@@ -1,8 +1,9 @@
 """What a job has to run on, and how it goes through its rows and columns there."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from coltile.devices.cuda.staging import SENDERS, ring_bytes_of
 from coltile.plan.allocator import Allowance
@@ -97,3 +98,21 @@ class Schedule:
         )
         sources = [plan.source for plan in plans]
         return [work.cut(sources, span) for span in spans]
+
+
+class Executor(Protocol):
+    resources: Resources
+
+    def feed(self, sink: Sink, groups: Sequence[Sequence[Partition]]) -> list[list[Any]]:
+        """For each group, what the sink makes of each partition, or the one result of a `MergingSink`."""
+
+    def keep(
+        self, sink: Sink, partitions: Sequence[Partition], measure: Callable[[Any], Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """Handles of the results, which stay where they were made, and what `measure` says of each."""
+
+    def stream(self, sink: Sink, partitions: Sequence[Partition]) -> Iterator[Any]:
+        """The results in order, computed at most a little ahead of the consumer."""
+
+    def apply(self, name: str, function: Callable[[Any], Any], handles: Sequence[Any]) -> list[Any]:
+        """A function of the value behind each handle."""

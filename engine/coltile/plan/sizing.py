@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import tileplan
 from coltile.errors import BudgetError, LimitError, warn
 from coltile.errors.remedies import Message, Remedy
-from coltile.plan.blocks import Cutter
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
@@ -24,6 +24,15 @@ _LEAST_GOOD_SPAN_BYTES = 1 << 16
 _MANY_SPANS = 100
 # The slack, what is fetched ahead and a save's part grow with the budget, and take up to three quarters of it.
 _ADVISED_PEAKS = 4
+
+
+_OVERHEAD_ROWS = 1 << 12
+"""Python's cost for each column and batch, as the rows that could be processed in that time."""
+_GOOD_BATCH_ROWS = 4 * _OVERHEAD_ROWS
+_MUCH = 1.5
+"""A ratio of times."""
+# Two blocks are joined if that takes at most this share of their time. The second is for `least_blocks`.
+_WORTH_JOINING, _WORTH_OVERRULING = 1.1, 0.8
 
 
 def size_streaming(plan: Plan, names: Sequence[str], sink: Sink, resources: Resources) -> Schedule:
@@ -110,7 +119,7 @@ class _Blocks:
             shared += Cost.of(Buffer("decoding", "batches read ahead", "host", resources.ahead_bytes))
         shared += Cost.of(gpu_only=[Buffer("scratch", "pinned memory", "host", resources.pinned_bytes)])
         read_rows = max(plan.source.length, *(origin.length for origin in plan.source.origins), 1)
-        cutter, blocks = Cutter(plan, sink, resources, shared, read_rows).quickest(names)
+        cutter, blocks = _Cutter(plan, sink, resources, shared, read_rows).quickest(names)
         _, plans, costs = zip(*blocks, strict=True)
         if not cutter.are_good(blocks) and resources.reads_ahead:
             # Reading ahead is the first thing that a tight budget does without.
@@ -203,3 +212,105 @@ class _Blocks:
     def _fits_without_sink(self, block: int) -> bool:
         own = self.sink.cost(self.plans[block]).on(self.resources.device)
         return self._least_peak(self.costs[block]) - self._least_peak(own) < self.resources.budget
+
+
+class _Block(NamedTuple):
+    names: Sequence[str]
+    plan: Plan
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    """Cuts a job's columns into blocks, each of which is read on its own.
+
+    Narrower blocks have longer batches, but each reads and computes anew what its columns share with the others.
+    """
+
+    plan: Plan
+    sink: Sink
+    resources: Resources
+    shared: Cost
+    """What a task holds whatever its block."""
+    read_rows: int
+    """Batches are sized by the rows that are read, which can be many more than come out."""
+
+    def quickest(self, names: Sequence[str]) -> tuple["_Cutter", list[_Block]]:
+        """The blocks for this sink, or for a leaner one if only that fits or is much quicker."""
+        leaner = self.sink.leaner()
+        if leaner is not None and not self._batch_rows(self._block(names[:1]).cost):
+            return replace(self, sink=leaner).quickest(names)
+        blocks = self._blocks(names)
+        if leaner is None or self.are_good(blocks):
+            return self, blocks
+        other, wider = replace(self, sink=leaner).quickest(names)
+        return (other, wider) if _MUCH * other._time(wider) <= self._time(blocks) else (self, blocks)
+
+    def are_good(self, blocks: Sequence[_Block]) -> bool:
+        need, limit = self._need_and_limit(blocks)
+        return need <= limit
+
+    def _blocks(self, names: Sequence[str]) -> list[_Block]:
+        """Few equal runs that fit with a batch of a good size, unless wider ones are quicker. At worst, columns."""
+        least = count = self.sink.least_blocks(len(names))
+        quickest: list[_Block] = []
+        least_time = math.inf
+        while True:
+            runs = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
+            blocks = list(map(self._block, runs))
+            if (time := self._time(blocks)) <= least_time:
+                quickest, least_time = blocks, time
+            need, limit = self._need_and_limit(blocks)
+            if need <= limit or count >= len(names) or time > _MUCH * least_time:
+                break
+            in_proportion, a_quarter_more = tileplan.ceil_div(count * need, max(limit, 1)), count + 1 + count // 4
+            count = min(max(in_proportion, a_quarter_more), len(names))
+        if least_time == math.inf:
+            return quickest
+        return self._joined(quickest, _WORTH_JOINING if len(quickest) > least else _WORTH_OVERRULING)
+
+    def _need_and_limit(self, blocks: Sequence[_Block]) -> tuple[int, int]:
+        """The bytes that batches of a good size take, and those that they may. Kept rows get half."""
+        costs = [block.cost for block in blocks]
+        need = max(cost.peak_bytes(max(_GOOD_BATCH_ROWS, cost.halo), self.read_rows) for cost in costs)
+        return need, self.resources.budget // (2 if any(cost.kept_row_bytes for cost in costs) else 1)
+
+    def _block(self, names: Sequence[str]) -> _Block:
+        plan = self.plan.narrow(dict.fromkeys([*names, *self.sink.reads]))
+        return _Block(names, plan, (plan.cost() + self.sink.cost(plan) + self.shared).on(self.resources.device))
+
+    def _joined(self, blocks: list[_Block], worth: float) -> list[_Block]:
+        """Join neighbours pair by pair, where they repeat each other's work or gain no longer batches apart."""
+        batch_rows = min(self._batch_rows(block.cost) for block in blocks)
+        while True:
+            fewer, rest = [], blocks[::-1]
+            while len(rest) > 1:
+                first, second = rest.pop(), rest[-1]
+                both = self._block([*first.names, *second.names])
+                if self._time([both], batch_rows) <= worth * self._time([first, second], batch_rows):
+                    first = both
+                    rest.pop()
+                fewer.append(first)
+            if len(fewer + rest) == len(blocks):
+                return blocks
+            blocks = fewer + rest
+
+    def _time(self, blocks: Sequence[_Block], most_rows: float = math.inf) -> float:
+        """For each row, as the bytes that are read and computed. All blocks have batches of one size."""
+        costs = [block.cost for block in blocks]
+        if not (rows := min(most_rows, *map(self._batch_rows, costs))):
+            return math.inf
+        return sum(
+            cost.label_row_bytes + cost.column_row_bytes * (1 + (_OVERHEAD_ROWS + cost.halo) / rows)
+            for cost in costs
+        )
+
+    def _batch_rows(self, cost: Cost) -> int:
+        """About as many as fit, or 0 if the least batch does not."""
+        spare_bytes, rows = self.resources.budget - cost.fixed_bytes, self.read_rows
+        if cost.kept_row_bytes:
+            rows = min(rows, spare_bytes // 2 // cost.kept_row_bytes)
+            spare_bytes //= 4
+        if cost.row_bytes * self.read_rows > spare_bytes:
+            rows = min(rows, spare_bytes // max(cost.row_bytes, 1) - cost.halo)
+        return rows if rows >= min(cost.align_rows, self.read_rows) else 0

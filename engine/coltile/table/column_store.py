@@ -1,7 +1,7 @@
 """The table in memory that users hold: it checks arguments, then works on a `Batch`."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,24 +15,75 @@ from coltile.binning.names import readable
 from coltile.binning.recoding import recode, recoding_tables
 from coltile.columns.batch import Batch, held_column
 from coltile.columns.column import Column
+from coltile.columns.encoding.bundles import Member, Slot
 from coltile.columns.layout import Matrix, matrix_dtype, to_matrix
 from coltile.columns.subrow import as_index, device_rows, lie_in
 from coltile.devices import Array, backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
 from coltile.table.export import Export
-from coltile.table.features import Feature, describe_feature
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Displayed, Summary
-from coltile.types.dtypes import kind_of
+from coltile.types.dtypes import LABELS, kind_of, storage_dtype
 from coltile.types.layouts import Layout
 from coltile.types.lineage import raw_name
+from coltile.types.scalars import texts
 from coltile.types.schema import Schema, as_names, require
-from coltile.types.spelling import texts
 from coltile.types.text import printable
 
 _SHOWN_ROWS = 5
 _CELL_LETTERS = 44
+
+
+@dataclass(frozen=True)
+class Feature:
+    """The record of one binned column, in the terms of LightGBM's column store.
+
+    A stored value v from `min_bin` to `max_bin` is the code ``v - min_bin + offset``.
+    Any other stored value is `most_freq_bin`.
+    """
+
+    column: int
+    """The number of the physical column, which bundled features share."""
+    min_bin: int
+    max_bin: int
+    offset: int
+    most_freq_bin: int
+    default_bin: int
+    """The code of the value zero."""
+    missing_is_zero: bool
+    """Whether zeros count as missing, along with nulls and NaN."""
+
+    @property
+    def missing_is_na(self) -> bool:
+        """Whether only nulls and NaN count as missing."""
+        return not self.missing_is_zero
+
+    @property
+    def mfb_is_zero(self) -> bool:
+        """Whether the commonest code is the missing one, and zeros have it."""
+        return self.most_freq_bin == 0 and self.missing_is_zero
+
+    @property
+    def mfb_is_na(self) -> bool:
+        """Whether the commonest code is the missing one, and only nulls and NaN have it."""
+        return self.most_freq_bin == 0 and self.missing_is_na
+
+
+def _describe_feature(name: str, bins: FeatureBins, entry: Column | Member, column: int) -> Feature:
+    """A bundled feature's slot is stored. For any other, the commonest code is counted now."""
+    if isinstance(entry, Member):
+        slot = entry.bundle.slots[name]
+    else:
+        tally = Tally({name: bins}, (), entry.backend)
+        tally.add({name: entry})
+        slot = Slot(0, bins.num_codes - 1, 0, int(tally.cells().argmax()))
+    default_bin = 0
+    if kind_of(bins.type) not in LABELS:
+        cpu = backend_for("cpu")
+        zero = Column(cpu, bins.type, np.zeros(1, storage_dtype(bins.type)))
+        default_bin = int(Binner({name: bins}, cpu)({name: zero})[name].values[0])
+    return Feature(column, *slot, default_bin, bins.zero_as_missing)
 
 
 class ColumnStore(Displayed):
@@ -98,7 +149,7 @@ class ColumnStore(Displayed):
         batch = self._batch
         bins, entry = batch.schema.bins_of(name), batch.entries[name]
         with batch.backend.activate():
-            return describe_feature(name, bins, entry, batch.physical().index(held_column(entry)))
+            return _describe_feature(name, bins, entry, batch.physical().index(held_column(entry)))
 
     def select(self, *names: str) -> "ColumnStore":
         """These columns in this order, sharing memory with this store."""

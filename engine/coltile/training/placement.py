@@ -23,7 +23,6 @@ from coltile.columns.streams import clip
 from coltile.dataset import query_of
 from coltile.errors import BudgetError, warn
 from coltile.errors.remedies import Message, Remedy
-from coltile.jobs.count import count_each
 from coltile.jobs.hold import Hold
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sources.matrix import MatrixSource
@@ -157,7 +156,7 @@ def _deal(client: Any, rows: Rows, workers: Sequence[str]) -> Dealt:
         ds = ds.persist()
     runner = query_of(ds).runner()
     schedule = Hold().schedule(runner)
-    partitions, counts = schedule.partitions(), count_each(runner, schedule)
+    partitions, counts = schedule.partitions(), runner.count_each(schedule)
     check_same_rows([sum(counts), rows.count])
     dealt: Dealt = {worker: (Share(partitions[0].work), []) for worker in workers}
     if rows.queries is None:

@@ -31,7 +31,7 @@ from coltile.models.tables import BIN_FIRST, check_scorable
 from coltile.models.targets import check_numbers
 from coltile.plan import building, scoring
 from coltile.plan.cost import WORD_BYTES
-from coltile.plan.steps.marking import MarkCodes
+from coltile.plan.steps.predicting import MarkCodes
 from coltile.plan.values import has_values, unbinned, without_raw
 from coltile.training.features import Columns
 from coltile.training.inputs import GROUP, require_dataset

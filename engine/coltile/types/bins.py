@@ -33,7 +33,7 @@ from coltile.types.records import (
     points_from_json,
     points_to_json,
 )
-from coltile.types.spelling import texts
+from coltile.types.scalars import texts
 from coltile.types.text import plural
 
 VERSION = 2

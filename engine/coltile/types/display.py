@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 
-from coltile.types.spelling import texts
+from coltile.types.scalars import texts
 from coltile.types.text import plural, printable
 
 _SHOWN_ROWS = 30

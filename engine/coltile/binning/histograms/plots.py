@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.errors import ArgumentError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, optional_module
 from coltile.types.display import shown_once
 from coltile.types.text import printable
 from tileplan import ceil_div

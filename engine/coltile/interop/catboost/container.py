@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.errors.extras import optional_module
+from coltile.errors import optional_module
 from coltile.limits import check_limit
 from coltile.models.formats.catboost import spelled_labels
 from coltile.models.names import trainer_names, with_offsets

@@ -24,8 +24,7 @@ from numpy.typing import NDArray
 from coltile.cluster.surroundings import scratch_folder
 from coltile.columns.batch import Batch
 from coltile.devices import Array
-from coltile.errors import ColtileError, StorageError
-from coltile.errors.extras import optional_module
+from coltile.errors import ColtileError, StorageError, optional_module
 from coltile.limits import check_limit
 from coltile.models.adapter import chunks
 from coltile.models.names import trainer_names

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from coltile.cluster.surroundings import scratch_folder
 from coltile.columns.concat import check_same_rows
 from coltile.devices import Backend, backend_for
-from coltile.errors import ArgumentError, StorageError
-from coltile.errors.extras import optional_module
+from coltile.errors import ArgumentError, StorageError, optional_module
 from coltile.models.names import trainer_names
 from coltile.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
 from coltile.training.placement import Footprint

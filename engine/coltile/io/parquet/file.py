@@ -4,24 +4,32 @@ A footer can only be walked whole. Were each block of a wide table to do that, t
 the columns. So a wide file's offsets are noted when it is opened, and each task gets those of its own chunks.
 """
 
+import base64
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate, starmap
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import accumulate, chain, starmap
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from coltile.io.filesystem.files import SourceFile
 from coltile.io.filesystem.ranges import Ranges
+from coltile.io.parquet import thrift
 from coltile.io.parquet.hints import Keys
 from coltile.io.parquet.statistics import Chunk, as_arrays, chunk_table, has_few_labels
 
-if TYPE_CHECKING:
-    from coltile.io.parquet.excerpt import FooterIndex
+# The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
+_VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER = range(1, 7)
+_NAME, _CHILDREN = 4, 5
+_CHUNKS, _GROUP_BYTES, _GROUP_ROWS = 1, 2, 3
+_KEY, _VALUE = 1, 2
+_MAGIC = b"PAR1"
 
 
 class Leaf(NamedTuple):
@@ -128,6 +136,62 @@ def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_lea
     return _KEPT.chunks
 
 
+@dataclass(frozen=True, eq=False)
+class FooterIndex:
+    """Where a wide file's footer describes each column, so that pyarrow can be given a footer of just a few."""
+
+    numbers: Mapping[str, int]
+    """Of the flat columns, in the file's order."""
+    fields: Sequence[pa.Field]
+    """Those columns, as pyarrow makes them of the whole footer."""
+    groups: range
+    spans: NDArray[np.int64]
+    """By column, for the schema and then each row group: the start and the stop of its struct in the file."""
+    writer: str
+    """pyarrow makes up for the known faults of some."""
+
+    def only(self, names: Iterable[str], groups: range) -> "FooterIndex | None":
+        """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
+        if not self.groups.start <= groups.start <= groups.stop <= self.groups.stop:
+            return None
+        kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
+        columns = [self.numbers[name] for name in kept]
+        rows = [0, *(1 + group - self.groups.start for group in groups)]
+        fields = [self.fields[column] for column in columns]
+        return FooterIndex(numbered(kept), fields, groups, self.spans[np.ix_(rows, columns)], self.writer)
+
+    def excerpt(self, ranges: Ranges, group_rows: Sequence[int]) -> pq.FileMetaData:
+        """A footer of what `only` has left, whose row groups count from 0. `group_rows` has all the file's."""
+        wanted = [[range(*span) for span in spans] for spans in self.spans.tolist()]
+        ranges.expect([list(chain.from_iterable(wanted))] if ranges.fetches else ())
+        elements, *chunks = (ranges.read(each).tobytes() for each in wanted)
+        columns, rows = len(self.numbers), group_rows[self.groups.start : self.groups.stop]
+        root = thrift.struct({_NAME: thrift.binary(b"schema"), _CHILDREN: thrift.int32(columns)})
+        groups = [
+            _row_group(thrift.struct_list(columns, [data]), count) for data, count in zip(chunks, rows, strict=True)
+        ]
+        schema = base64.b64encode(pa.schema(self.fields).serialize())
+        note = thrift.struct({_KEY: thrift.binary(b"ARROW:schema"), _VALUE: thrift.binary(schema)})
+        own = {
+            _VERSION: thrift.int32(1),
+            _SCHEMA: thrift.struct_list(1 + columns, [root, elements]),
+            _ROWS: thrift.int64(sum(rows)),
+            _GROUPS: thrift.struct_list(len(groups), groups),
+            _NOTES: thrift.struct_list(1, [note]),
+            _WRITER: thrift.binary(self.writer.encode()),
+        }
+        footer = thrift.struct(own)
+        return pq.read_metadata(pa.BufferReader(_MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC))
+
+    def describes(self, file: pq.ParquetFile) -> bool:
+        """Whether pyarrow makes the same columns of the excerpt as of the whole footer."""
+        return bool(file.schema_arrow.equals(pa.schema(self.fields)))
+
+
+def _row_group(chunks: thrift.Value, rows: int) -> bytes:
+    return thrift.struct({_CHUNKS: chunks, _GROUP_BYTES: thrift.int64(0), _GROUP_ROWS: thrift.int64(rows)})
+
+
 @dataclass(frozen=True)
 class ParquetFile:
     """Tasks get this in place of the bulky footer."""
@@ -141,7 +205,7 @@ class ParquetFile:
     leaves: Leaves
     offsets: ChunkOffsets | None = None
     """Of a wide file."""
-    footer_index: "FooterIndex | None" = None
+    footer_index: FooterIndex | None = None
     """Of a file with `offsets`, for the columns that pyarrow decodes."""
 
     def only(self, names: tuple[str, ...], span: range, decodes: bool) -> "ParquetFile":

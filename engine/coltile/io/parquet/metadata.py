@@ -12,9 +12,8 @@ from coltile.errors import ColtileError, ColumnNotFoundError, ColumnTypeError, D
 from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
 from coltile.io.filesystem.files import SourceFile, for_each_file
 from coltile.io.parquet.file import ParquetFile
-from coltile.io.parquet.footers import FileMetadata, Footers, Naming
+from coltile.io.parquet.footers import ColumnSize, FileMetadata, Footers, Naming
 from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
-from coltile.io.parquet.sizes import ColumnSize
 from coltile.table.decimals import settle
 from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
 from coltile.types.recipes import Recipe, joint_recipe, recipes_from_json

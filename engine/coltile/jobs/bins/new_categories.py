@@ -26,8 +26,7 @@ from coltile.plan.sink import MergingSink
 from coltile.plan.steps.columns import Bin
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
-from coltile.types.scalars import equal_value, exact
-from coltile.types.spelling import texts
+from coltile.types.scalars import equal_value, exact, texts
 
 _NEW_CATEGORIES = 65_535
 """How many one append may add to a column, or as many as it has if those are more."""

@@ -8,7 +8,6 @@ from coltile.errors.remedies import Message
 from coltile.expr import col
 from coltile.jobs.bins.histogram import audited
 from coltile.jobs.bins.new_categories import LEAVE_MISSING, extended_bins
-from coltile.jobs.count import count
 from coltile.jobs.runner import Runner
 from coltile.plan import building
 from coltile.types.bins import Bins, FeatureBins
@@ -38,7 +37,7 @@ def with_empty_as_null(runner: Runner, stored: Schema, names: Iterable[str]) -> 
         wanted = stored.bins[name].type if name in stored.bins else stored.types[name]
         if common_type(wanted, given.types[name]) is None:
             present = building.filter(plan, ~col(name).is_null())
-            if not count(Runner(present, (), runner.executor)):
+            if not Runner(present, (), runner.executor).count():
                 plan = building.with_columns(plan, {name: None})
     return Runner(plan, runner.names, runner.executor)
 

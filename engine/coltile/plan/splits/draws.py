@@ -10,8 +10,7 @@ from coltile.columns.hashing import chosen, keys_of, mix_on, poisson_limits
 from coltile.devices import Array
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.sources.source import Context
-from coltile.plan.steps.step import Step
-from coltile.plan.steps.subsets import Subset
+from coltile.plan.steps.step import Step, Subset
 
 RANK = "\0rank"
 """A hidden column: how many earlier rows are of the same class."""

@@ -20,8 +20,7 @@ from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.counted import Counted
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.columns import Assign
-from coltile.plan.steps.step import Step
-from coltile.plan.steps.subsets import Subset
+from coltile.plan.steps.step import Step, Subset
 from coltile.types.bins import Bins
 
 _FOLD = "\0fold"

@@ -18,7 +18,6 @@ from coltile.columns.hashing import mix
 from coltile.columns.streams import clip
 from coltile.dataset import query_of
 from coltile.devices import backend_for
-from coltile.jobs.count import count_each
 from coltile.jobs.hold import Hold
 from coltile.jobs.runner import Runner
 from coltile.models.scorer import Predictor
@@ -82,7 +81,7 @@ class Load(Sink):
 
     def run(self, number: int, planned: Planned, join: Callable[[], Any]) -> Loaded:
         rows, runner, schedule = planned
-        bounds = list(accumulate(count_each(runner, schedule), initial=0))
+        bounds = list(accumulate(runner.count_each(schedule), initial=0))
         check_same_rows([bounds[-1], rows.count])
         starts = None if rows.queries is None else np.append(0, np.cumsum(rows.queries.sizes))
         shares = _shares(schedule.spans, bounds, starts)
