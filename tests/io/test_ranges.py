@@ -88,7 +88,7 @@ def test_work_in_advance_overlaps_and_keeps_to_its_room():
         begun.append(number)
         return together.wait() * 0 + number if number < 3 else number
 
-    for taken, result in enumerate(in_advance(work, enumerate([10, 10, 10, 10, 99, 10]), 30)):
+    for taken, result in enumerate(in_advance(work, list(enumerate([10, 10, 10, 10, 99, 10])), 30)):
         assert result == taken and max(begun) <= [2, 3, 3, 3, 4, 5][taken]
 
 

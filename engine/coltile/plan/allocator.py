@@ -100,8 +100,8 @@ class Allowance:
         tasks, resident, slack = len(usage.threads), _resident_bytes(), max(self.slack_bytes, _LEAST_SLACK_BYTES)
         other = resident - pa.total_allocated_bytes()
         is_near = resident - usage.start_bytes > tasks * (self.peak_bytes - 2 * slack)
-        lacks_room = other - usage.start_other_bytes > tasks * (self.peak_bytes - self.decoding_bytes - slack)
-        if (is_near or lacks_room) and other > usage.trimmed_other_bytes + slack:
+        is_crowded = other - usage.start_other_bytes > tasks * (self.peak_bytes - self.decoding_bytes - slack)
+        if (is_near or is_crowded) and other > usage.trimmed_other_bytes + slack:
             trim()
             usage.trimmed_other_bytes = _resident_bytes() - pa.total_allocated_bytes()
 

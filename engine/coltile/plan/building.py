@@ -67,7 +67,7 @@ def bin(plan: Plan, bins: Bins) -> Plan:
     plan = _with_keys_as(plan, {name: feature.type for name, feature in pending.items()})
     if tables := recoding_tables(plan.schema, bins):
         coarser = {name: bins[name] for name in tables}
-        plan = plan.then(Recode(tables, coarser), plan.schema.recoded(coarser))
+        plan = plan.then(Recode(coarser, tables), plan.schema.recoded(coarser))
     plan = plan.then(Rename({raw_name(name): name for name in pending}, 0))
     # Only a job can tell whether rows that may change are still the fitted ones.
     return plan.then(Bin(pending), plan.schema.coded(pending, () if plan.source.may_change else plan.ancestry))

@@ -18,7 +18,7 @@ from coltile.plan import building
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.plan import Plan
 from coltile.plan.side_inputs import Supply
-from coltile.plan.sources.source import COPY_OF, ROW, ROW_BITS, Context, Origin, Source, overlapping
+from coltile.plan.sources.source import COPY_OF, ROW, ROW_BITS, Context, Origin, Source, overlapping, spans_within
 from coltile.plan.splits import choosing
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import common_type
@@ -90,9 +90,9 @@ class Concatenated(Source):
         costs = [segment.plan.cost() + self._conforming_cost(segment) for segment in self.segments]
         largest: dict[tuple[Any, ...], Buffer] = {}
         for cost in costs:
-            for label, buffer in _summed(cost.declared).items():
-                sizes = map(max, buffer[3:], largest.get(label, buffer)[3:])
-                largest[label] = Buffer(buffer.share, buffer.name, buffer.place, *sizes)
+            for purpose, buffer in _summed(cost.declared).items():
+                sizes = map(max, buffer[3:], largest.get(purpose, buffer)[3:])
+                largest[purpose] = Buffer(buffer.share, buffer.name, buffer.place, *sizes)
         copies, halo = max(cost.copies for cost in costs), max(cost.halo for cost in costs)
         return Cost.of(*largest.values(), copies=copies, halo=halo)
 
@@ -104,21 +104,17 @@ class Concatenated(Source):
             scratch("temporaries of widening or renumbering", 3 * WORD_BYTES if changed or self.hidden else 0),
         )
 
-    def _within(self, index: int, span: range) -> range:
-        start, stop = self.starts[index : index + 2]
-        return range(max(span.start, start) - start, min(span.stop, stop) - start)
-
     def cut(self, span: range, inputs: list[Any]) -> Self:
         found = overlapping(self.starts, span)
         segments = [
-            replace(self.segments[index], plan=self.segments[index].plan.cut(self._within(index, span), inputs))
-            for index in found
+            replace(self.segments[index], plan=self.segments[index].plan.cut(rows, inputs))
+            for index, rows in spans_within(self.starts, span).items()
         ]
         return replace(self, segments=segments, starts=self.starts[found.start : found.stop + 1])
 
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
-        for index in overlapping(self.starts, span):
-            for batch in self.segments[index].plan.scan(self._within(index, span), context):
+        for index, rows in spans_within(self.starts, span).items():
+            for batch in self.segments[index].plan.scan(rows, context):
                 yield self._conformed(batch, self.segments[index])
                 del batch
 
@@ -233,11 +229,9 @@ def _common_schema(schemas: Sequence[Schema], bins: Mapping[str, FeatureBins]) -
                 )
             if name in bins and not bins[name].extends(other.bins[name]):
                 raise ColumnTypeError(f"column {name!r} has other bins in Dataset {number}: bin all of them alike")
-            types[name] = _common(name, types[name], other.types[name], number)
+            if (common := common_type(so_far := types[name], type := other.types[name])) is None:
+                raise ColumnTypeError(
+                    f"column {name!r} is {type} in Dataset {number} and {so_far} before it: cast() one"
+                )
+            types[name] = common
     return Schema(types, bins, joint_lineage(schemas, Schema(types, bins)))
-
-
-def _common(name: str, so_far: pa.DataType, type: pa.DataType, number: int) -> pa.DataType:
-    if (common := common_type(so_far, type)) is None:
-        raise ColumnTypeError(f"column {name!r} is {type} in Dataset {number} and {so_far} before it: cast() one")
-    return common

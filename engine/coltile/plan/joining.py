@@ -49,9 +49,6 @@ class Locate(Step):
     def writes(self) -> Collection[str]:
         return (PARTNER,)
 
-    def narrow(self, live: Collection[str]) -> Self | None:
-        return self if PARTNER in live else None
-
     def cost(self) -> Cost:
         return Cost.of(
             live_columns("each row's partner", WORD_BYTES + 1),

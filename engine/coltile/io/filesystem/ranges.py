@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,19 +24,20 @@ _SMALL_FILE_BYTES = 1 << 20
 class Ranges(ABC):
     """An open file, for one thread. Only `read` and `read_into` can be called by several, which take turns."""
 
-    fetches: ClassVar[bool] = False
+    fetches = False
     """Whether reads are requests, so that `expect` is worth the trouble."""
 
     def __init__(self, source: SourceFile, ahead_bytes: int = 0) -> None:
         self.source, self.ahead_bytes = source, ahead_bytes
         self._reading = threading.Lock()
 
-    @abstractmethod
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
         """Announce all that will be read next: for each group of rows, a range for each column.
 
         It is a hint, which replaces the one before. It pays if each column is read once, from front to back.
+        A local file needs none, since the operating system reads ahead.
         """
+        return
 
     def read(self, ranges: Sequence[range]) -> NDArray[np.uint8]:
         """The bytes of some ranges, end to end, in a new array."""
@@ -85,9 +86,6 @@ def open_ranges(source: SourceFile, ahead_bytes: int = 0, *, checked: bool = Tru
 
     If `checked`, a file that has changed since it was listed is an error, at the latest when the block ends.
     """
-    if source.content is not None:
-        yield _Fetched(source)
-        return
     local = source.location.local
     with closing(_Local(source) if local else _Remote(source, ahead_bytes, checked)) as ranges:
         if checked and local:
@@ -135,9 +133,6 @@ class _Local(Ranges):
             self._file = io.FileIO(source.location.path)
         self._handle: pa.OSFile | None = None
 
-    def expect(self, groups: Iterable[Sequence[range]]) -> None:
-        """The operating system reads ahead."""
-
     def handle(self) -> Any:
         if self._handle is None:
             with storage_errors("read", self.source.location):
@@ -157,23 +152,6 @@ class _Local(Ranges):
             out = out[size:]
 
 
-class _Fetched(Ranges):
-    def expect(self, groups: Iterable[Sequence[range]]) -> None:
-        """It is all here."""
-
-    def handle(self) -> Any:
-        return pa.BufferReader(self.source.content)
-
-    def check_unchanged(self) -> None:
-        """That was done when it arrived."""
-
-    def close(self) -> None:
-        """Nothing is open."""
-
-    def _fill(self, wanted: range, out: memoryview) -> None:
-        out[:] = memoryview(self.source.content or b"")[wanted.start : wanted.stop]
-
-
 @lru_cache(maxsize=_KEPT_TAILS)
 def _tail(source: SourceFile) -> bytes:
     """Spares each task a request for the footer. Every listing of a file has an entry of its own."""
@@ -181,16 +159,17 @@ def _tail(source: SourceFile) -> bytes:
 
 
 class _Remote(Ranges):
-    fetches = True
+    """Its tail takes no request. That is all of a file which has been fetched ahead, and checked then."""
 
     def __init__(self, source: SourceFile, ahead_bytes: int, checked: bool) -> None:
         super().__init__(source, ahead_bytes)
         if source.size is None:
             raise StorageError(f"the server of {source.location} does not tell its size: download it first")
         self._ahead = Ahead(self._fetch, (), 0, threaded=False)
-        self._tail_start = max(source.size - TAIL_BYTES, 0)
+        self.fetches = source.content is None
+        self._tail_start = max(source.size - TAIL_BYTES, 0) if self.fetches else 0
         self._check_first_read = checked
-        self._doubtful = True
+        self._doubtful = self.fetches
         """Whether bytes have arrived since the file was last found unchanged."""
 
     def expect(self, groups: Iterable[Sequence[range]]) -> None:
@@ -200,7 +179,7 @@ class _Remote(Ranges):
         self._ahead = Ahead(self._fetch, inside, self.ahead_bytes, self.source.location.concurrent)
 
     def handle(self) -> Any:
-        return Handle(self)
+        return Handle(self) if self.fetches else pa.BufferReader(self.source.content)
 
     def check_unchanged(self) -> None:
         if self._doubtful:
@@ -223,7 +202,7 @@ class _Remote(Ranges):
             rest = rest[len(run) :]
         if rest:
             stop = wanted.stop - self._tail_start
-            rest[:] = memoryview(_tail(self.source))[stop - len(rest) : stop]
+            rest[:] = memoryview(self.source.content or _tail(self.source))[stop - len(rest) : stop]
         if front and self._check_first_read:
             # After the first bytes and not before them, so that one check can serve a task of one request.
             self._check_first_read = False

@@ -232,9 +232,9 @@ class Image:
                     raise ValueError("it ends early")
 
     def _fetch(self, request: Request) -> None:
-        response, first = memoryview(self._location.fetch(request.place, len(self.data))), request.place.start
-        for place in (piece.place for piece in request.pieces):
-            self.data.data[place.start : place.stop] = response[place.start - first : place.stop - first]
+        response, first = memoryview(self._location.fetch(request.span, len(self.data))), request.span.start
+        for span in (piece.span for piece in request.pieces):
+            self.data.data[span.start : span.stop] = response[span.start - first : span.stop - first]
 
 
 def widened(stored: Sequence[Stored], rows: int, schema: Schema, backend: Backend) -> Batch:

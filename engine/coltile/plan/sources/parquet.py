@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -27,7 +27,7 @@ from coltile.io.parquet.paths import JOINT_READ_BYTES, WHOLE_CHUNK_BYTES, obstac
 from coltile.io.parquet.scanner import PageBatch, fold, scan
 from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
-from coltile.plan.sources.source import Context, Origin
+from coltile.plan.sources.source import Context, Origin, spans_within
 from coltile.types.bins import FeatureBins
 from coltile.types.schema import require_flat
 from coltile.types.text import plural
@@ -118,7 +118,7 @@ class ParquetSource(Origin):
 
     def cut(self, span: range, inputs: list[Any]) -> Self:
         piece = super().cut(span, inputs)
-        spans = piece.spans_within(span).values()
+        spans = spans_within(piece.starts, span).values()
         # A look at the first rows of a large table is immediate too.
         is_small = self.is_small or (not self.bins and span.stop <= _FIRST_ROWS and _avoids_kernels(True))
         decodes = is_small or bool(self.obstacles)
@@ -193,9 +193,8 @@ class ParquetSource(Origin):
         )
 
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
-        if not self.names:
-            return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
-        return chain.from_iterable(self.read_each({index: span}, context))
+        """Rows without columns, for which no file is opened. `read_each` reads any others."""
+        return slices(Batch(context.backend, span.stop, {}), span, context.batch_rows)
 
     def read_each(self, spans: Mapping[int, range], context: Context) -> Iterator[Iterable[Batch]]:
         if not self.names:
@@ -241,7 +240,8 @@ class ParquetSource(Origin):
         if all(name in self.paged and self.sizes[name].chunk_bytes <= WHOLE_CHUNK_BYTES for name in self.names):
             context = replace(context, batch_rows=_BATCHES_AT_ONCE * context.batch_rows)
         return fold(
-            lambda: self._files(self.spans_within(span), context), lambda batches: consume(map(pulsed, batches))
+            lambda: self._files(spans_within(self.starts, span), context),
+            lambda batches: consume(map(pulsed, batches)),
         )
 
     def _files(self, spans: Mapping[int, range], context: Context) -> Iterator[tuple[ParquetFile, range, Request]]:

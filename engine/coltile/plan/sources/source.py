@@ -193,17 +193,9 @@ class Origin(Source):
             self, chunks=self.chunks[found.start : found.stop], starts=self.starts[found.start : found.stop + 1]
         )
 
-    def spans_within(self, span: range) -> dict[int, range]:
-        """The arguments of `read` for each chunk that a span reaches."""
-        spans = {}
-        for index in overlapping(self.starts, span):
-            start, stop = self.starts[index : index + 2]
-            spans[index] = range(max(span.start, start) - start, min(span.stop, stop) - start)
-        return spans
-
     def scan(self, span: range, context: Context) -> Iterator[Batch]:
         position = span.start
-        for batches in self.read_each(self.spans_within(span), context):
+        for batches in self.read_each(spans_within(self.starts, span), context):
             for batch in batches:
                 context.pulse()
                 position += batch.rows
@@ -217,3 +209,12 @@ class Origin(Source):
 def overlapping(starts: Sequence[int], span: range) -> range:
     """Which of the chunks between `starts` lie from the first row of `span` to its last."""
     return range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop)) if span else range(0)
+
+
+def spans_within(starts: Sequence[int], span: range) -> dict[int, range]:
+    """For each chunk that a span reaches, the rows that it has there, counted from the chunk's first."""
+    spans = {}
+    for index in overlapping(starts, span):
+        start, stop = starts[index : index + 2]
+        spans[index] = range(max(span.start, start) - start, min(span.stop, stop) - start)
+    return spans

@@ -167,13 +167,13 @@ class StoreSource(Origin):
         ends = ((bisect_left(self._by_id, (run.start,)), bisect_left(self._by_id, (run.stop,))) for run in file.ids)
         return {name: None for start, stop in ends for _, name in self._by_id[start:stop]}
 
-    def _portions(self, part: Part, room_bytes: int) -> dict[PartFile, Portion]:
+    def _portions(self, part: Part, spare_bytes: int) -> dict[PartFile, Portion]:
         portions = {}
         for file in part.files:
             if names := self._names_in(file):
                 text_bytes = sum(self.label_bytes.get(name, 0) for name in names)
                 wanted_bytes = part.rows * (schema_width(self.schema.select(names)) + text_bytes)
-                portions[file] = Portion.of(file.size, wanted_bytes, room_bytes // len(part.files))
+                portions[file] = Portion.of(file.size, wanted_bytes, spare_bytes // len(part.files))
         return portions
 
     def _loaded(self, index: int, portions: Mapping[PartFile, Portion]) -> list[Stored]:

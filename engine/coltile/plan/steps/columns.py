@@ -36,7 +36,9 @@ def _point_bytes(feature: FeatureBins) -> int:
 
 
 @dataclass(frozen=True)
-class Bin(Step):
+class Coding(Step):
+    """A step that leaves some columns as the codes of these bins."""
+
     bins: Mapping[str, FeatureBins]
 
     @property
@@ -51,6 +53,9 @@ class Bin(Step):
         bins = {name: self.bins[name] for name in live if name in self.bins}
         return replace(self, bins=bins) if bins else None
 
+
+@dataclass(frozen=True)
+class Bin(Coding):
     def cost(self) -> Cost:
         features = self.bins.values()
         halves = sum(feature.type == pa.float16() for feature in features)
@@ -74,22 +79,13 @@ class Bin(Step):
 
 
 @dataclass(frozen=True)
-class Recode(Step):
+class Recode(Coding):
     tables: Mapping[str, NDArray[Any]]
     """For each column, the new code of each old one."""
-    bins: Mapping[str, FeatureBins]
-
-    @property
-    def reads(self) -> Collection[str]:
-        return self.bins
-
-    @property
-    def writes(self) -> Collection[str]:
-        return self.bins
 
     def narrow(self, live: Collection[str]) -> Self | None:
-        bins = {name: self.bins[name] for name in live if name in self.bins}
-        return replace(self, tables={name: self.tables[name] for name in bins}, bins=bins) if bins else None
+        step = super().narrow(live)
+        return step and replace(step, tables={name: self.tables[name] for name in step.bins})
 
     def cost(self) -> Cost:
         return Cost.of(
@@ -185,9 +181,6 @@ class MapBatches(Step):
     @property
     def writes(self) -> Collection[str]:
         return self.adds
-
-    def narrow(self, live: Collection[str]) -> Self | None:
-        return self if any(name in live for name in self.adds) else None
 
     def cost(self) -> Cost:
         # Nobody knows what the function holds; two temporaries for each array is an allowance.

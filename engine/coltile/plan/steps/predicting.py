@@ -1,6 +1,6 @@
 """The steps of scoring: take plain integers for codes, and add a model's scores."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,9 +10,8 @@ from coltile.models.scorer import Scorer
 from coltile.models.tables import taken_for_codes
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.sources.source import Context
-from coltile.plan.steps.columns import Assign, Bin
+from coltile.plan.steps.columns import Assign, Bin, Coding
 from coltile.plan.steps.step import Step
-from coltile.types.bins import FeatureBins
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,6 @@ class Predict(Step):
     @property
     def writes(self) -> Collection[str]:
         return self.names
-
-    def narrow(self, live: Collection[str]) -> Self | None:
-        return self if any(name in live for name in self.names) else None
 
     def apart(self, live: Collection[str]) -> tuple[Bin, Self]:
         """The same as two steps, if only the `live` columns are used after it. The first bins all the others."""
@@ -73,20 +69,8 @@ class Predict(Step):
 
 
 @dataclass(frozen=True)
-class MarkCodes(Step):
-    bins: Mapping[str, FeatureBins]
-
-    @property
-    def reads(self) -> Collection[str]:
-        return self.bins
-
-    @property
-    def writes(self) -> Collection[str]:
-        return self.bins
-
-    def narrow(self, live: Collection[str]) -> Self | None:
-        bins = {name: self.bins[name] for name in live if name in self.bins}
-        return replace(self, bins=bins) if bins else None
+class MarkCodes(Coding):
+    """Takes columns of plain integers for codes."""
 
     def cost(self) -> Cost:
         return Cost.of(

@@ -45,7 +45,7 @@ class Step(ABC):
 
     def narrow(self, live: Collection[str]) -> Self | None:
         """This step when only the `live` columns are used after it, or None if it is then of no use."""
-        return self
+        return self if not self.writes or any(name in live for name in self.writes) else None
 
     @abstractmethod
     def cost(self) -> Cost: ...
