@@ -118,13 +118,14 @@ def test_a_remote_task_fetches_only_its_own_share_of_a_footer(tmp_path):
     assert [method for method, _, _ in server.requests].count("GET") <= 3
 
 
-def test_files_past_the_limit_on_offsets_share_one_opening_among_their_blocks(tmp_path, parses, monkeypatch):
+def test_files_past_the_limit_on_offsets_share_one_footer_among_their_blocks(tmp_path, footers, monkeypatch):
     monkeypatch.setattr("coltile.io.parquet.footers._MOST_OFFSETS", 0)
     expected = table(0, "bool").append_column("paged", pa.array(range(60)))
     pq.write_table(expected, tmp_path / "a", row_group_size=30)
     rows = ct.read_parquet(tmp_path, memory="4MiB")
     assert "column blocks:   1\n" not in rows.explain()
-    assert rows.to_arrow() == expected and len(parses) == 2
+    with dask.config.set(num_workers=1):
+        assert rows.to_arrow() == expected and len(footers) == 2
 
 
 def test_a_file_that_is_opened_again_after_a_rewrite_has_its_new_footer(tmp_path):

@@ -15,11 +15,10 @@ from coltile.plan.cost import Buffer, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
-from coltile.plan.side_inputs import Memo
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.sources.memory import PersistedSource
-from coltile.plan.sources.source import ROW
+from coltile.plan.sources.source import ROW, Memo
 from coltile.plan.values import without_raw
 from coltile.table.column_store import ColumnStore
 from coltile.types.text_size import planned_label_bytes

@@ -11,10 +11,11 @@ from coltile.io.arrow import measured
 from coltile.jobs.count import CountGroups, CountRows
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Executor, Resources, Schedule
-from coltile.plan.side_inputs import FrameSizes, SideInput
 from coltile.plan.sink import MergingSink
 from coltile.plan.sizing import size_counting, size_streaming
 from coltile.plan.sources.counted import RowCounts
+from coltile.plan.sources.memory import FrameSizes
+from coltile.plan.sources.source import SideInput
 from coltile.plan.splits.group_folds import GroupFolds, assign_groups, check_strata
 from coltile.types.lineage import shown_name
 

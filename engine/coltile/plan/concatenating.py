@@ -17,8 +17,17 @@ from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan import building
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import Supply
-from coltile.plan.sources.source import COPY_OF, ROW, ROW_BITS, Context, Origin, Source, overlapping, spans_within
+from coltile.plan.sources.source import (
+    COPY_OF,
+    ROW,
+    ROW_BITS,
+    Context,
+    Origin,
+    Source,
+    Supply,
+    overlapping,
+    spans_within,
+)
 from coltile.plan.splits import choosing
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import common_type

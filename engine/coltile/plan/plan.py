@@ -12,8 +12,7 @@ from coltile.columns.batch import Batch
 from coltile.errors import LimitError
 from coltile.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.plan.cost import Buffer, Cost
-from coltile.plan.side_inputs import Memo, Supply
-from coltile.plan.sources.source import ROW, Context, Source
+from coltile.plan.sources.source import ROW, Context, Memo, Source, Supply
 from coltile.plan.steps.columns import Bin
 from coltile.plan.steps.predicting import Predict
 from coltile.plan.steps.step import Keep, Step

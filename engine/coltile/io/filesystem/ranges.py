@@ -179,7 +179,7 @@ class _Remote(Ranges):
         self._ahead = Ahead(self._fetch, inside, self.ahead_bytes, self.source.location.concurrent)
 
     def handle(self) -> Any:
-        return Handle(self) if self.fetches else pa.BufferReader(self.source.content)
+        return _Handle(self) if self.fetches else pa.BufferReader(self.source.content)
 
     def check_unchanged(self) -> None:
         if self._doubtful:
@@ -209,11 +209,11 @@ class _Remote(Ranges):
             self.check_unchanged()
 
 
-class Handle(io.RawIOBase):
-    """Ranges as a Python file. `ranges` can be replaced by another opening of the same file."""
+class _Handle(io.RawIOBase):
+    """Ranges as a Python file."""
 
     def __init__(self, ranges: Ranges) -> None:
-        self.ranges, self._position = ranges, 0
+        self._ranges, self._position = ranges, 0
 
     def readable(self) -> bool:
         return True
@@ -222,11 +222,11 @@ class Handle(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.ranges.source.size)[whence]
+        self._position = offset + (0, self._position, self._ranges.source.size)[whence]
         return self._position
 
     def read(self, size: int = -1) -> Any:
-        end = self.ranges.source.size
+        end = self._ranges.source.size
         wanted = range(self._position, end if size < 0 else min(self._position + size, end))
         self._position += len(wanted)
-        return self.ranges.read([wanted]).data
+        return self._ranges.read([wanted]).data

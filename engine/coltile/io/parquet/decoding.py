@@ -17,15 +17,14 @@ from coltile.columns.streams import clip
 from coltile.devices import Backend, backend_for
 from coltile.errors import DataError
 from coltile.io.filesystem.ranges import Ranges, open_ranges
-from coltile.io.parquet.file import ChunkOffsets, ParquetFile
+from coltile.io.parquet.file import ChunkOffsets, LastFile, ParquetFile, opened, read_errors
 from coltile.io.parquet.hints import range_array
-from coltile.io.parquet.opening import opened, read_errors
 from coltile.types.dtypes import LABELS, is_ordered, kind_of
 
 if TYPE_CHECKING:
     from coltile.io.parquet.pages.buffers import PagedColumn
 
-_FOOTER = "the last Parquet footer"
+_LAST_FOOTER = LastFile[pq.FileMetaData]()
 _BATCHES_AHEAD = 4
 _LEAST_BATCH_ROWS = 1024
 
@@ -64,13 +63,12 @@ def opened_for(file: ParquetFile, groups: Sequence[int], request: Request) -> It
         if footer_index and footer_index.numbers:
             with read_errors(ranges):
                 excerpt = footer_index.excerpt(ranges, file.group_rows)
-            with opened(ranges, keep=False, metadata=excerpt) as parquet:
+            with opened(ranges, metadata=excerpt) as parquet:
                 if footer_index.describes(parquet):
                     yield Opened(ranges, offsets, parquet, footer_index.numbers, groups[0])
                     return
-        source, metadata = request.memo.pop(_FOOTER, (None, None))
-        with opened(ranges, metadata=metadata if source == file.source else None) as parquet:
-            request.memo[_FOOTER] = file.source, parquet.metadata
+        with opened(ranges, metadata=_LAST_FOOTER.recall(file.source)) as parquet:
+            _LAST_FOOTER.keep(file.source, parquet.metadata)
             yield Opened(
                 ranges, offsets, parquet, {name: file.leaves.flat[name].number for name in offsets.numbers}, 0
             )

@@ -1,4 +1,4 @@
-"""What a task must know of one Parquet file: its row groups, its columns, and where their chunks lie.
+"""One Parquet file: what a task must know of its row groups, columns and chunks, and how pyarrow opens it.
 
 A footer can only be walked whole. Were each block of a wide table to do that, time would grow with the square of
 the columns. So a wide file's offsets are noted when it is opened, and each task gets those of its own chunks.
@@ -7,23 +7,33 @@ the columns. So a wide file's offsets are noted when it is opened, and each task
 import base64
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, starmap
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from coltile.io.filesystem.files import SourceFile
+from coltile.errors import ColtileError, DataError
+from coltile.io.filesystem.files import Location, SourceFile
 from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet import thrift
 from coltile.io.parquet.hints import Keys
-from coltile.io.parquet.statistics import Chunk, as_arrays, chunk_table, has_few_labels
+from coltile.io.parquet.statistics import (
+    PAGE_BYTES,
+    READ_BUFFER_BYTES,
+    Chunk,
+    as_arrays,
+    chunk_table,
+    has_few_labels,
+)
 
+T = TypeVar("T")
 # The ids of fields in Parquet's FileMetaData, SchemaElement, RowGroup and KeyValue.
 _VERSION, _SCHEMA, _ROWS, _GROUPS, _NOTES, _WRITER = range(1, 7)
 _NAME, _CHILDREN = 4, 5
@@ -118,22 +128,26 @@ class Located(NamedTuple):
         return cls(offsets, has_few_labels(chunk))
 
 
-class _Kept(threading.local):
-    """The chunks of the last file that this thread has read, which it may come back to for each row group."""
+class LastFile(threading.local, Generic[T]):
+    """What a thread has made of the last footer that it read, in the memory that a task has for a footer.
 
-    key: object = None
-    chunks: Located
+    It may come back to the file for each row group, and for each block of columns.
+    """
+
+    _kept: tuple[tuple[str, Location], T] | None = None
+
+    def recall(self, source: SourceFile) -> T | None:
+        """Another file's is dropped, before this one's is made."""
+        if self._kept is not None and self._kept[0] != (source.listing, source.location):
+            self._kept = None
+        return None if self._kept is None else self._kept[1]
+
+    def keep(self, source: SourceFile, value: T) -> T:
+        self._kept = (source.listing, source.location), value
+        return value
 
 
-_KEPT = _Kept()
-
-
-def all_chunks(ranges: Ranges, footer: range, group_rows: Sequence[int], num_leaves: int) -> Located:
-    source = ranges.source
-    if (key := (source.listing, source.location)) != _KEPT.key:
-        table = chunk_table(ranges, ranges.read([footer]), len(group_rows), num_leaves)
-        _KEPT.key, _KEPT.chunks = key, Located.of(as_arrays(table[1:]), group_rows, source.size)
-    return _KEPT.chunks
+_LAST_CHUNKS = LastFile[Located]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,7 +236,11 @@ class ParquetFile:
         """From the open file, unless they have been noted."""
         if noted := self.offsets and self.offsets.only(names, groups):
             return noted
-        chunks = all_chunks(ranges, self.footer, self.group_rows, self.leaves.total)
+        if (chunks := _LAST_CHUNKS.recall(self.source)) is None:
+            table = chunk_table(ranges, ranges.read([self.footer]), len(self.group_rows), self.leaves.total)
+            chunks = _LAST_CHUNKS.keep(
+                self.source, Located.of(as_arrays(table[1:]), self.group_rows, self.source.size)
+            )
         return ChunkOffsets.of(chunks, self.leaves, names, groups)
 
     @cached_property
@@ -233,3 +251,44 @@ class ParquetFile:
         """The row groups that have some of the file's rows in `span`."""
         groups = range(bisect_right(self.group_starts, span.start) - 1, bisect_left(self.group_starts, span.stop))
         return [group for group in groups if span and self.group_rows[group]]
+
+
+def open_file(handle: Any, local: bool, **options: Any) -> pq.ParquetFile:
+    """Its memory does not grow with its row groups. Spark's INT96 times are microseconds."""
+    return pq.ParquetFile(
+        handle,
+        pre_buffer=False,
+        buffer_size=READ_BUFFER_BYTES if local else PAGE_BYTES,
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+        **options,
+    )
+
+
+@contextmanager
+def opened(ranges: Ranges, **options: Any) -> Iterator[pq.ParquetFile]:
+    with read_errors(ranges):
+        yield open_file(ranges.handle(), ranges.source.location.local, **options)
+
+
+@contextmanager
+def read_errors(ranges: Ranges) -> Iterator[None]:
+    """Report what pyarrow refuses with the path."""
+    try:
+        yield
+    except (ColtileError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"cannot read {ranges.source.location} as Parquet: {error}") from error
+
+
+def footer_range(ranges: Ranges) -> range:
+    """A file ends with its footer, the length of that, and four letters."""
+    stop = ranges.source.size - 8
+    ending = ranges.read([range(stop, stop + 8)]).tobytes() if stop > 0 else b""
+    if not ending.endswith(b"PAR1"):
+        cause = (
+            "it is encrypted: decrypt it first" if ending.endswith(b"PARE") else "it does not end as Parquet does"
+        )
+        raise DataError(f"cannot read {ranges.source.location} as Parquet: {cause}")
+    return range(stop - int.from_bytes(ending[:4], "little"), stop)

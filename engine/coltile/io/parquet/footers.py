@@ -14,12 +14,24 @@ from numpy.typing import NDArray
 from coltile.errors import DataError
 from coltile.io.filesystem.files import Location, SourceFile
 from coltile.io.filesystem.ranges import open_ranges
-from coltile.io.parquet.file import ChunkOffsets, FooterIndex, Leaf, Leaves, Located, ParquetFile, numbered
+from coltile.io.parquet.file import (
+    ChunkOffsets,
+    FooterIndex,
+    Leaf,
+    Leaves,
+    Located,
+    ParquetFile,
+    footer_range,
+    numbered,
+    open_file,
+    read_errors,
+)
 from coltile.io.parquet.hints import Hints, Keys, hints_of, range_indexes
-from coltile.io.parquet.opening import PAGE_BYTES, READ_BUFFER_BYTES, OpenFile, footer_range, read_errors
 from coltile.io.parquet.paths import Form, form_of
 from coltile.io.parquet.statistics import (
+    PAGE_BYTES,
     PHYSICAL_TYPES,
+    READ_BUFFER_BYTES,
     Chunk,
     as_arrays,
     chunk_table,
@@ -169,7 +181,7 @@ class Footers:
             place = footer_range(ranges)
             footer = ranges.read([range(place.start, source.size)])
             # A list is no longer than the footer, whatever it claims.
-            file = OpenFile(pa.BufferReader(footer.data), local=True, thrift_container_size_limit=len(footer))
+            file = open_file(pa.BufferReader(footer.data), local=True, thrift_container_size_limit=len(footer))
             metadata, shape = file.metadata, self._shape(file, source.location)
             # The footer's own total is not to be trusted: some writers leave it at 0.
             group_rows = tuple(metadata.row_group(number).num_rows for number in range(metadata.num_row_groups))
@@ -211,7 +223,7 @@ class Footers:
         footer_index = FooterIndex(numbered(flat), fields, groups, spans, writer) if table[0, :, 1].all() else None
         return replace(file, offsets=ChunkOffsets.of(located, file.leaves, flat, groups), footer_index=footer_index)
 
-    def _shape(self, file: OpenFile, location: Location) -> _Shape:
+    def _shape(self, file: pq.ParquetFile, location: Location) -> _Shape:
         schema, notes = file.schema_arrow, file.metadata.metadata or {}
         alike = [shape for shape in self._known[-8:] if schema.equals(shape.schema)]
         if alike and alike[-1].notes == notes:
@@ -238,7 +250,7 @@ class Footers:
         return {name: each for stored, each in columns.items() if (name := self._naming(stored)) is not None}
 
 
-def _flat_leaves(file: OpenFile) -> dict[str, Leaf]:
+def _flat_leaves(file: pq.ParquetFile) -> dict[str, Leaf]:
     """pyarrow's own lookup takes a dot in a name for nesting."""
     paths, column = enumerate(file.reader.column_paths), file.schema.column
     return {path[0]: Leaf(leaf, column(leaf).max_definition_level > 0) for leaf, path in paths if len(path) == 1}
@@ -253,7 +265,7 @@ def _check_own_data(chunks: Chunk, footer: NDArray[np.uint8], location: Location
             raise DataError(f"{location} only describes rows that are in other files, such as {path!r}: read those")
 
 
-def _check_columns(file: OpenFile, chunks: Chunk, group_rows: Sequence[int], location: Location) -> None:
+def _check_columns(file: pq.ParquetFile, chunks: Chunk, group_rows: Sequence[int], location: Location) -> None:
     """Rows are counted and cut by what the row groups say, while pyarrow reads what their columns hold."""
     columns = map(file.schema.column, range(file.metadata.num_columns))
     flat = next((leaf for leaf, column in enumerate(columns) if not column.max_repetition_level), None)

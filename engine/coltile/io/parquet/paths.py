@@ -8,8 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coltile.io.parquet.opening import PAGE_BYTES
-from coltile.io.parquet.statistics import CODEC_NAMES, ENCODING_NAMES, USUAL_ENCODINGS, Chunk
+from coltile.io.parquet.statistics import CODEC_NAMES, ENCODING_NAMES, PAGE_BYTES, USUAL_ENCODINGS, Chunk
 from coltile.types.dtypes import LABELS, kind_of
 
 CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.io.filesystem.ranges import Ranges
-from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.thrift import chunk_fields
 
+READ_BUFFER_BYTES = 1 << 16
+PAGE_BYTES = 1 << 20
 # By their numbers in Parquet's specification.
 PHYSICAL_TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 CODEC_NAMES = {0: "UNCOMPRESSED", 1: "SNAPPY", 2: "GZIP", 3: "LZO", 4: "BROTLI", 5: "LZ4", 6: "ZSTD", 7: "LZ4"}

@@ -24,7 +24,7 @@ from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.errors.remedies import Message, Remedy, must_be
 from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
 from coltile.io.parquet.hints import PREPARATION
-from coltile.io.parquet.opening import PAGE_BYTES
+from coltile.io.parquet.statistics import PAGE_BYTES
 from coltile.types.dtypes import LABELS, is_ordered, kind_of, with_wide_index
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")

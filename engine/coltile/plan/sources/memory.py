@@ -19,8 +19,7 @@ from coltile.io.arrow import partition_to_arrow, whole_table
 from coltile.io.parquet.hints import UNNAMED_INDEX
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import FrameSizes, Supply
-from coltile.plan.sources.source import ROW, Context, Origin
+from coltile.plan.sources.source import ROW, Context, Memo, Origin, SideInput, Supply
 from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import with_notes
 from coltile.types.dtypes import LABELS, kind_of, label_type
@@ -149,6 +148,18 @@ class PersistedSource(_Results):
     def read(self, index: int, span: range, context: Context) -> Iterable[Batch]:
         held = context.inputs[self.chunks[index]].only(self.names)
         return (batch.to_backend(context.backend) for batch in slices(held, span, context.batch_rows))
+
+
+@dataclass(frozen=True)
+class FrameSizes(SideInput[list[tuple[int, dict[str, int]]]]):
+    """For each of some frames that Dask tasks make, its rows and the bytes in a row of some columns."""
+
+    handles: Sequence[Any]
+    names: Collection[str]
+
+    @property
+    def memo(self) -> Memo:
+        return Memo()
 
 
 @dataclass(frozen=True, kw_only=True)

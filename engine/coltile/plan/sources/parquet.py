@@ -22,9 +22,9 @@ from coltile.io.parquet.decoding import Request
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.footers import ColumnSize
 from coltile.io.parquet.metadata import TableMetadata
-from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.paths import JOINT_READ_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.io.parquet.scanner import PageBatch, fold, scan
+from coltile.io.parquet.statistics import PAGE_BYTES
 from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
 from coltile.plan.sources.source import Context, Origin, spans_within

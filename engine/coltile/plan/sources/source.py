@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,47 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.devices import Backend
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns
-from coltile.plan.side_inputs import Supply
 from coltile.types.bins import FeatureBins
 
+T = TypeVar("T")
 ROW = "\0row"
 """A hidden column of source row numbers. Like any other, it exists only where a step needs it."""
 COPY_OF = "\0copy of"
 """A hidden column that is equal for the copies of one row, where a store has numbered them apart."""
 ROW_BITS = 40
 """Both hold a row number in these low bits, and above them the number of its row space: see `Plan.spaces`."""
+
+
+@dataclass(eq=False)
+class Memo:
+    """Where a side input is remembered. The plans that need the same one share this."""
+
+    value: Any = None
+    stamps: Any = None
+    """Of the origins, when the value was made."""
+
+    def for_data(self, stamps: Sequence[object]) -> "Memo":
+        """This one, emptied if the data has changed."""
+        if stamps != self.stamps:
+            self.value, self.stamps = None, stamps
+        return self
+
+
+class SideInput(ABC, Generic[T]):
+    """What a source or step must be told before it can read a span on its own, such as the rows before that span.
+
+    A plan only declares these. A job has them made as it resolves the plan, and they then travel with the plan.
+    """
+
+    @property
+    @abstractmethod
+    def memo(self) -> Memo: ...
+
+
+class Supply(Protocol):
+    """Gives the value of a side input, by running a pass if it is not remembered."""
+
+    def __call__(self, side_input: SideInput[T], /) -> T: ...
 
 
 class Feeding(NamedTuple):

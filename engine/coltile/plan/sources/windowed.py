@@ -10,8 +10,7 @@ from coltile.columns.concat import concat
 from coltile.columns.streams import rebatch
 from coltile.plan.cost import Cost
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import Supply
-from coltile.plan.sources.source import Context, Origin, Source
+from coltile.plan.sources.source import Context, Origin, Source, Supply
 from coltile.plan.steps.columns import Assign
 from coltile.plan.steps.step import Step
 

@@ -15,9 +15,8 @@ from coltile.columns.subrow import as_index, host_index, row_numbers
 from coltile.errors import ArgumentError
 from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import Memo
 from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import ROW
+from coltile.plan.sources.source import ROW, Memo
 from coltile.plan.sources.taken import Taken
 from coltile.plan.splits.draws import Fold, Resample, Sample, StratifiedFold
 from coltile.plan.splits.group_folds import GroupFold, GroupFolds

@@ -17,7 +17,7 @@ from coltile.devices import Array
 from coltile.errors import ArgumentError, LimitError
 from coltile.plan.cost import WORD_BYTES, Buffer, scratch
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import Memo, SideInput, Supply
+from coltile.plan.sources.source import Memo, SideInput, Supply
 from coltile.plan.splits.draws import HASHING, Fold
 
 MAX_CELLS = 1 << 15

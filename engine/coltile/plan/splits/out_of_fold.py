@@ -16,9 +16,8 @@ from coltile.models.scorer import Scorer
 from coltile.plan import scoring
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
-from coltile.plan.side_inputs import Supply
 from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import Context
+from coltile.plan.sources.source import Context, Supply
 from coltile.plan.steps.columns import Assign
 from coltile.plan.steps.step import Step, Subset
 from coltile.types.bins import Bins

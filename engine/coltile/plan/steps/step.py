@@ -14,8 +14,7 @@ from coltile.columns.column import both_valid
 from coltile.devices import Array
 from coltile.expr import Term
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
-from coltile.plan.side_inputs import Supply
-from coltile.plan.sources.source import Context
+from coltile.plan.sources.source import Context, Supply
 
 
 class Step(ABC):

@@ -20,7 +20,6 @@ from coltile.columns.arrow import host_values
 from coltile.devices.jit import address
 from coltile.io.filesystem.ranges import Ranges, joined_runs, pooled_bytes
 from coltile.io.parquet.file import ChunkOffsets
-from coltile.io.parquet.opening import PAGE_BYTES
 from coltile.io.parquet.pages.bodies import arrange_pages
 from coltile.io.parquet.pages.buffers import Entries, PageBuffer, PagedColumn
 from coltile.io.parquet.pages.headers import Listing, list_pages
@@ -38,6 +37,7 @@ from coltile.io.parquet.pages.records import (
     Pages,
 )
 from coltile.io.parquet.paths import CODECS, JOINT_READ_BYTES, SCRATCH, WHOLE_CHUNK_BYTES, IrregularError
+from coltile.io.parquet.statistics import PAGE_BYTES
 
 _DECOMPRESS: dict[int, Callable[[Any, Any], int]] = {
     CODECS["SNAPPY"]: cramjam.snappy.decompress_raw_into,
