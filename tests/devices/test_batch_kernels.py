@@ -75,7 +75,7 @@ def test_pick_takes_the_ordinary_rows_within_a_threshold(gpu, rng, copies):
 
 def test_small_forms_by_hand(gpu):
     codes = np.array([7, 7, 3, 7, 7, 7, 1], np.uint8)
-    assert encoding.survey(gpu, [gpu.upload(codes)])[0] == [(7, 2, 4)]
+    assert encoding.dominants_of(gpu, [gpu.upload(codes)])[0] == [(7, 2, 4)]
     forms = [Form("plain"), Form("nibbles"), Form("sparse", 7, 2, 2)]
     made = encoding.encode(gpu, [gpu.upload(codes)] * 3, forms, np.zeros((3, 1, 2), np.int64))
     expected = [[codes.tolist()], [[0x77, 0x73, 0x77, 0x01]], [[2, 4], [3, 1]]]

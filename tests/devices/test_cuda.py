@@ -267,8 +267,8 @@ def test_a_sparse_column_is_the_work_of_many_blocks(cuda, rng):
     for column, chosen in zip(columns, others, strict=True):
         column[chosen] = rng.integers(0, 200, len(chosen))
     there = [cuda.upload(column) for column in columns]
-    surveys, earlier = encoding.survey(cuda, there)
-    assert surveys == [(fill, len(each), np.diff(each, prepend=0).max(initial=0)) for each in others]
+    dominants, earlier = encoding.dominants_of(cuda, there)
+    assert dominants == [(fill, len(each), np.diff(each, prepend=0).max(initial=0)) for each in others]
     encoded = encoding.encode(cuda, there, [Form("sparse", fill, len(each), 2) for each in others], earlier)
     for (gaps, items), column, chosen in zip(encoded, columns, others, strict=True):
         assert (gaps.cumsum().tolist(), items.tolist()) == (chosen.tolist(), column[chosen].tolist())

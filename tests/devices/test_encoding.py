@@ -1,10 +1,12 @@
-"""The CPU's surveys, compact forms and bundles of codes, against NumPy."""
+"""The CPU's dominant codes, compact forms and bundles of codes, against NumPy."""
 
 import numpy as np
 import pytest
 
 from coltile.columns.encoding import bundles
-from coltile.columns.encoding.encodings import Form, Survey, encode, surveys_of
+from coltile.columns.encoding.encodings import Dominant, Form, dominants_of, encode
+
+pytestmark = [pytest.mark.usefixtures("form"), pytest.mark.filterwarnings("error")]
 
 
 def mostly(random, rows, dtype, share):
@@ -18,22 +20,22 @@ def test_a_dominant_code_is_found_and_the_other_rows_are_listed(rows):
     random, most = np.random.default_rng(rows), 3 * rows // 10
     shares = (0, 0.4, 0.69, 0.71, 0.99, 0.9999, 1)
     columns = [mostly(random, rows, dtype, share) for dtype in ("u1", "u2", "u4") for share in shares]
-    for codes, survey in zip(columns, surveys_of(columns), strict=True):
+    for codes, dominant in zip(columns, dominants_of(columns), strict=True):
         values, counts = np.unique(codes, return_counts=True)
         code = values[counts.argmax()]
         others = np.flatnonzero(codes != code)
-        assert (survey is None) == (len(others) > most)
-        if survey is not None:
-            assert (survey.code, survey.other_rows) == (code, len(others))
-            assert max(survey.longest_gap, 64) == np.diff(others, prepend=0).max(initial=64)
-            gaps, items = encode([codes], [Form("sparse", survey.code, len(others), 4)])[0].arrays
+        assert (dominant is None) == (len(others) > most)
+        if dominant is not None:
+            assert (dominant.code, dominant.other_rows) == (code, len(others))
+            assert max(dominant.longest_gap, 64) == np.diff(others, prepend=0).max(initial=64)
+            gaps, items = encode([codes], [Form("sparse", dominant.code, len(others), 4)])[0].arrays
             assert (gaps.cumsum().tolist(), items.tolist()) == (others.tolist(), codes[others].tolist())
 
 
 def test_a_dominant_code_is_found_where_the_rows_of_the_first_guess_have_another():
     codes = np.full(6_400, 5, np.uint8)
     codes[:: 6_400 // 64 + 1] = 9
-    assert surveys_of([codes])[0][:2] == (5, 64)
+    assert dominants_of([codes])[0][:2] == (5, 64)
 
 
 def test_nibbles_have_even_rows_in_their_low_bits():
@@ -52,8 +54,8 @@ def test_features_of_a_bundle_share_neither_a_row_nor_a_value(monkeypatch, featu
         for rows, code in zip(away, dominants, strict=True)
     ]
     monkeypatch.setattr(bundles, "MAX_STORED_VALUES", most_values)
-    surveys = {number: Survey(code, 0, 0) for number, code in enumerate(dominants)}
-    found = bundles.bundle_features(dict(enumerate(columns)), surveys)
+    by_number = {number: Dominant(code, 0, 0) for number, code in enumerate(dominants)}
+    found = bundles.bundle_features(dict(enumerate(columns)), by_number)
     assert found
     for bundle, stored in found:
         assert away[list(bundle.slots)].sum(axis=0).max() <= 1

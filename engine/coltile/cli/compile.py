@@ -42,7 +42,7 @@ def compile_kernels() -> str:
     modules = kernel_modules()
     jobs: list[Callable[[], None]] = [partial(_compile_module, module) for module in modules]
     jobs += [partial(_train, objective) for objective in _OBJECTIVES]
-    jobs += [_score, _subset, _roll, *(partial(_build, type) for type in _TYPES)]
+    jobs += [_score, _subset, _roll, _encode, *(partial(_build, type) for type in _TYPES)]
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(CPU_COUNT, len(jobs)), spawning, _choose_kernels) as pool:
         list(pool.map(_run, jobs))
@@ -86,6 +86,16 @@ def _build(type: str) -> None:
             bins = ds.fit_bins(max_bins=max_bins, sample_rows=_ROWS // 2)
             ds.bin(bins).save(Path(folder, "store"), mode="overwrite").histogram()
             ds.sample(0.5).collect()
+
+
+def _encode() -> None:
+    """Sparse features that share a column, with words for up to 8, 16, 32 and 64 bundles."""
+    rows = np.arange(_ROWS)
+    for features in 8, 16, 32, 64:
+        table = pa.table({f"x{number}": rows * (rows % 700 == number) for number in range(features)})
+        ds = ct.from_arrow(table, device="cpu")
+        with tempfile.TemporaryDirectory() as folder:
+            ds.bin(ds.fit_bins()).save(Path(folder, "store"))
 
 
 def _subset() -> None:

@@ -10,7 +10,7 @@ from coltile.columns.arrow import column_from_arrow, concat_columns, to_arrow
 from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import Member, bundle_features, by_bundle
-from coltile.columns.encoding.encodings import surveys_of
+from coltile.columns.encoding.encodings import dominants_of
 from coltile.devices import Backend
 from coltile.errors import DataError
 from coltile.types.dtypes import label_type, storage_dtype, widens
@@ -76,7 +76,7 @@ def _bundled_anew(batches: Sequence[Batch], names: Sequence[str]) -> dict[str, E
     columns = _joined({name: [part[name] for part in parts] for name in names}, backend)
     del parts
     codes = dict(zip(columns, backend.download_all([column.values for column in columns.values()]), strict=True))
-    bundles = bundle_features(codes, dict(zip(codes, surveys_of(list(codes.values())), strict=True)))
+    bundles = bundle_features(codes, dict(zip(codes, dominants_of(list(codes.values())), strict=True)))
     entries: dict[str, Entry] = dict(columns)
     for (bundle, _), stored in zip(bundles, backend.upload_all([stored for _, stored in bundles]), strict=True):
         entries |= dict.fromkeys(bundle.slots, Member(Column.of(backend, stored), bundle))

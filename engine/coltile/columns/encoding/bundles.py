@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.columns.encoding.encodings import Survey
+from coltile.columns.encoding.encodings import ENCODING_KERNELS, Dominant
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16
@@ -91,20 +91,20 @@ def by_bundle(
 
 
 def bundle_features(
-    codes_by_name: Mapping[str, NDArray[Any]], surveys: Mapping[str, Survey | None]
+    codes_by_name: Mapping[str, NDArray[Any]], dominants: Mapping[str, Dominant | None]
 ) -> list[tuple[Bundle, NDArray[Any]]]:
     """Share columns among the host features that have one-byte codes and a dominant one.
 
     Collisions are checked on every row, so nothing is lost. Features that found no company are left out.
     """
-    dominants = {
-        name: survey.code
+    commonest = {
+        name: dominant.code
         for name, codes in codes_by_name.items()
-        if (survey := surveys[name]) and codes.itemsize == 1
+        if (dominant := dominants[name]) and codes.itemsize == 1
     }
-    if len(dominants) < 2:
+    if len(commonest) < 2:
         return []
-    bundles = [Bundle(slots) for slots in _assigned(codes_by_name, dominants) if len(slots) > 1]
+    bundles = [Bundle(slots) for slots in _assigned(codes_by_name, commonest) if len(slots) > 1]
     return [(bundle, _stored_values(bundle, codes_by_name)) for bundle in bundles]
 
 
@@ -125,10 +125,8 @@ def _assigned(
     made: list[_OpenBundle] = []
     latest_first: list[_OpenBundle] = []
     for name, dominant in dominants.items():
-        (rows,) = (codes_by_name[name] != dominant).nonzero()
-        others, used = codes_by_name[name].take(rows), users.take(rows)
-        low, high = (int(others.min()), int(others.max())) if len(rows) else (1, 0)
-        width, collisions = high + 1 - low, int(np.bitwise_or.reduce(used))
+        low, high, collisions = _usage(codes_by_name[name], dominant, users)
+        width = high + 1 - low
         free = (bundle for bundle in latest_first if not bundle.bit & collisions)
         if bundle := next((each for each in free if each.next_value + width <= MAX_STORED_VALUES), None):
             latest_first.remove(bundle)
@@ -141,8 +139,23 @@ def _assigned(
         latest_first.insert(0, bundle)
         bundle.slots[name] = Slot(bundle.next_value, bundle.next_value + width - 1, low, dominant)
         bundle.next_value += width
-        users[rows] = used | word.type(bundle.bit)
+        _claim(codes_by_name[name], dominant, users, bundle.bit)
     return [bundle.slots for bundle in made]
+
+
+@ENCODING_KERNELS.plain_form
+def _usage(codes: NDArray[np.uint8], dominant: int, users: NDArray[Any]) -> tuple[int, int, int]:
+    """The least and the greatest of the other codes, and the bits of the bundles that use any of their rows."""
+    (rows,) = (codes != dominant).nonzero()
+    if not len(rows):
+        return 1, 0, 0
+    others = codes.take(rows)
+    return int(others.min()), int(others.max()), int(np.bitwise_or.reduce(users.take(rows)))
+
+
+@ENCODING_KERNELS.plain_form
+def _claim(codes: NDArray[np.uint8], dominant: int, users: NDArray[Any], bit: int) -> None:
+    users[(codes != dominant).nonzero()] |= users.dtype.type(bit)
 
 
 def _stored_values(bundle: Bundle, codes_by_name: Mapping[str, NDArray[np.uint8]]) -> NDArray[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.columns.encoding.encodings import Encoded, Form, Survey, most_others, smallest_form
+from coltile.columns.encoding.encodings import Dominant, Encoded, Form, most_others, smallest_form
 from coltile.devices import Array, backend_for
 from coltile.devices.cuda import BLOCK_THREADS, SUMS_BYTES, CudaBackend, Kernel
 from coltile.devices.cuda.staging import StagingBuffer
@@ -19,29 +19,29 @@ _JOIN_BYTES = 16 * BLOCK_THREADS
 _OTHERS_BYTES = _JOIN_BYTES + _CHUNK_ROWS // 8
 """The shared memory of `join_over_block` in encode.cu, and with that of `other_bits`."""
 _MACROS = {name.upper(): number for name, number in _ENCODINGS.items()}
-VOTE, SURVEY, ENCODE, WIDEN, SCATTER = (
+VOTE, COUNT, ENCODE, WIDEN, SCATTER = (
     Kernel.of("columns/encoding/encode.cu", name, CHUNK_ROWS=_CHUNK_ROWS, JOIN_BYTES=_JOIN_BYTES, **_MACROS)
-    for name in ("vote_codes", "survey_codes", "encode_columns", "widen_columns", "scatter_others")
+    for name in ("vote_codes", "count_others", "encode_columns", "widen_columns", "scatter_others")
 )
 
 
-def survey(gpu: CudaBackend, columns: Sequence[Array]) -> tuple[list[Survey], NDArray[np.int64]]:
-    """The surveys, and the `Earlier` of encode.cu for each chunk of each column. There is a row."""
+def dominants_of(gpu: CudaBackend, columns: Sequence[Array]) -> tuple[list[Dominant], NDArray[np.int64]]:
+    """The dominant codes, and the `Earlier` of encode.cu for each chunk of each column. There is a row."""
     if not columns:
         return [], np.empty(0, np.int64)
     rows, work = len(columns[0]), _work(len(columns), len(columns[0]))
     args = gpu.table([(gpu.address(column), column.itemsize) for column in columns]), len(columns), rows
     votes, chunks = gpu.xp.empty((work, 2), np.int64), gpu.xp.empty((work, 5), np.uint32)
     gpu.launch(VOTE, work, _JOIN_BYTES, *args, votes)
-    gpu.launch(SURVEY, work, _OTHERS_BYTES, *args, votes, chunks)
+    gpu.launch(COUNT, work, _OTHERS_BYTES, *args, votes, chunks)
     codes, counts, firsts, lasts, gaps = gpu.download(chunks).astype(np.int64).T.reshape(5, len(columns), -1)
 
     starts = np.arange(0, rows, _CHUNK_ROWS)
     earlier_lasts = np.zeros_like(lasts)
     earlier_lasts[:, 1:] = np.maximum.accumulate(np.where(counts, starts + lasts, 0), axis=1)[:, :-1]
     longest_gaps = np.maximum(gaps, np.where(counts, starts + firsts - earlier_lasts, 0)).max(axis=1)
-    surveys = list(map(Survey, codes[:, 0].tolist(), counts.sum(axis=1).tolist(), longest_gaps.tolist()))
-    return surveys, np.stack([counts.cumsum(axis=1) - counts, earlier_lasts], axis=2)
+    dominants = list(map(Dominant, codes[:, 0].tolist(), counts.sum(axis=1).tolist(), longest_gaps.tolist()))
+    return dominants, np.stack([counts.cumsum(axis=1) - counts, earlier_lasts], axis=2)
 
 
 def encode(
@@ -49,7 +49,7 @@ def encode(
 ) -> list[tuple[NDArray[Any], ...]]:
     """The host arrays of each column's form. There is a column and a row, and a plain column has any dtype.
 
-    `earlier` is from the `survey` of the first columns, among which are all sparse ones.
+    `earlier` is from the `dominants_of` the first columns, among which are all sparse ones.
     """
     rows, buffer, records = len(columns[0]), StagingBuffer(), []
     for column, (encoding, fill, other_rows, gap_bytes) in zip(columns, forms, strict=True):
@@ -94,15 +94,15 @@ def _work(columns: int, rows: int) -> int:
 
 def encoded_on(
     gpu: CudaBackend, codes: Mapping[str, tuple[Array, int]], others: Sequence[Column]
-) -> tuple[dict[str, Encoded], dict[str, Survey | None], list[Column]]:
+) -> tuple[dict[str, Encoded], dict[str, Dominant | None], list[Column]]:
     """Bring columns to the host: `codes`, each given with its number of codes, in their smallest forms.
 
-    Returns those forms, the surveys of the dominant codes, and the `others` as they are. There is a row.
+    Returns those forms, the dominant codes, and the `others` as they are. There is a row.
     """
     arrays = [array for array, _ in codes.values()]
-    (found, earlier), most = survey(gpu, arrays), most_others(len(arrays[0]))
-    surveys = {name: each if each.other_rows <= most else None for name, each in zip(codes, found, strict=True)}
-    forms = [smallest_form(*codes[name], surveys[name]) for name in codes]
+    (found, earlier), most = dominants_of(gpu, arrays), most_others(len(arrays[0]))
+    dominants = {name: each if each.other_rows <= most else None for name, each in zip(codes, found, strict=True)}
+    forms = [smallest_form(*codes[name], dominants[name]) for name in codes]
     plain = [array for column in others for array in column.arrays()]
     results = iter(encode(gpu, arrays + plain, forms + [Form("plain")] * len(plain), earlier))
     encoded = {
@@ -111,7 +111,7 @@ def encoded_on(
     host = backend_for("cpu")
     return (
         encoded,
-        surveys,
+        dominants,
         [each.with_arrays([next(results)[0] for _ in each.arrays()], host) for each in others],
     )
 

@@ -131,19 +131,19 @@ DEVICE Joined<Others> find_others(const Codes& codes, Span chunk, u32 fill) {
     return join_over_block(own);
 }
 
-struct Survey {
+struct Dominant {
     u32 code;  // the column's: the one that over half its rows have, or any if there is none
     Others others;
 };
 
-KERNEL survey_codes(const Codes* columns, i64 num_columns, i64 rows, const Vote* votes, Survey* surveys) {
+KERNEL count_others(const Codes* columns, i64 num_columns, i64 rows, const Vote* votes, Dominant* dominants) {
     const i64 chunks = ceil_div(rows, CHUNK_ROWS);
     for_chunks(num_columns, rows, [&](i64 column, i64 number, Span chunk) {
         Vote own = {};
         for (i64 other = threadIdx.x; other < chunks; other += blockDim.x) own = own.then(votes[column * chunks + other]);
         const u32 code = u32(join_over_block(own).all.code);
         const Others all = find_others(columns[column], chunk, code).all;
-        if (threadIdx.x == 0) surveys[number] = {code, all};
+        if (threadIdx.x == 0) dominants[number] = {code, all};
     });
 }
 

@@ -7,18 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import Array
+from coltile.devices.forms import Kernels
 from coltile.types.bins import code_bits, code_dtype
 
+ENCODING_KERNELS = Kernels("coltile.columns.encoding.kernels", compile_seconds=1)
 _SPARSE_PERCENT = 70
 _PROBED_ROWS = 64
 
 
-class Survey(NamedTuple):
+class Dominant(NamedTuple):
     code: int
     """The one that over half the rows have, if there is one."""
     other_rows: int
     longest_gap: int
-    """Between those rows, the first of which counts from row 0."""
+    """Between those rows, the first of which counts from row 0. Gaps of under 64 rows may be overlooked."""
 
 
 class Form(NamedTuple):
@@ -45,12 +47,12 @@ def most_others(rows: int) -> int:
     return (100 - _SPARSE_PERCENT) * rows // 100
 
 
-def surveys_of(columns: Sequence[NDArray[Any]]) -> list[Survey | None]:
+def dominants_of(columns: Sequence[NDArray[Any]]) -> list[Dominant | None]:
     """Of those host columns that have a dominant code. All have one length."""
-    return [_survey(codes) for codes in columns]
+    return [_dominant(codes) for codes in columns]
 
 
-def _survey(codes: NDArray[Any]) -> Survey | None:
+def _dominant(codes: NDArray[Any]) -> Dominant | None:
     most, half = most_others(len(codes)), len(codes) // 2
     # Every other row spoils at most one pair, so this clears most dense columns, sorted or not.
     if not len(codes) or np.count_nonzero(codes[:half] != codes[half : 2 * half]) > most:
@@ -58,30 +60,41 @@ def _survey(codes: NDArray[Any]) -> Survey | None:
     # A code that over half the rows have is their median, and nearly always that of a few of them.
     for stride in (len(codes) // _PROBED_ROWS + 1, 1):
         probed = codes[::stride]
-        code = np.partition(probed, len(probed) // 2)[len(probed) // 2]
-        is_other = codes != code
-        other_rows = int(np.count_nonzero(is_other))
+        code = int(np.partition(probed, len(probed) // 2)[len(probed) // 2])
+        other_rows, longest_gap = _count_others(codes, code)
         if other_rows <= most:
-            return Survey(int(code), other_rows, int(_gaps(is_other.nonzero()[0]).max(initial=0)))
+            return Dominant(code, other_rows, longest_gap)
         if len(codes) - other_rows > most:
             # Too few rows are left for any other code.
             break
     return None
 
 
-def _gaps(rows: NDArray[np.intp]) -> NDArray[np.intp]:
-    gaps = rows.copy()
-    gaps[1:] -= rows[:-1]
-    return gaps
+@ENCODING_KERNELS.plain_form
+def _count_others(codes: NDArray[Any], code: int) -> tuple[int, int]:
+    """How many rows have another code, and their longest gap."""
+    (rows,) = (codes != code).nonzero()
+    return len(rows), int(np.diff(rows, prepend=0).max(initial=0))
 
 
-def smallest_form(codes: Array, num_codes: int, survey: Survey | None) -> Form:
-    """Only a column with a dominant code has a `survey`."""
+@ENCODING_KERNELS.plain_form
+def _list_others(codes: NDArray[Any], code: int, gaps: NDArray[Any], others: NDArray[Any]) -> None:
+    (rows,) = (codes != code).nonzero()
+    gaps[:], others[:] = np.diff(rows, prepend=0), codes.take(rows)
+
+
+@ENCODING_KERNELS.plain_form
+def _pair_up(pairs: NDArray[np.uint16], nibbles: NDArray[np.uint8]) -> None:
+    nibbles[:] = pairs | pairs >> np.uint16(4)
+
+
+def smallest_form(codes: Array, num_codes: int, dominant: Dominant | None) -> Form:
+    """Only a column with a dominant code has a `dominant`."""
     bits = code_bits(num_codes)
-    if survey is not None:
-        gap_bytes = code_dtype(survey.longest_gap + 1).itemsize
-        if 8 * survey.other_rows * (gap_bytes + codes.itemsize) < len(codes) * bits:
-            return Form("sparse", survey.code, survey.other_rows, gap_bytes)
+    if dominant is not None:
+        gap_bytes = code_dtype(dominant.longest_gap + 1).itemsize
+        if 8 * dominant.other_rows * (gap_bytes + codes.itemsize) < len(codes) * bits:
+            return Form("sparse", dominant.code, dominant.other_rows, gap_bytes)
     return Form("plain" if bits > 4 else "nibbles")
 
 
@@ -92,10 +105,12 @@ def encode(columns: Sequence[NDArray[Any]], forms: Sequence[Form]) -> list[Encod
 def _encoded(codes: NDArray[Any], form: Form) -> Encoded:
     if form.encoding == "nibbles":
         pairs = (np.append(codes, np.uint8(0)) if len(codes) % 2 else codes).view(np.uint16)
-        return Encoded("nibbles", ((pairs | pairs >> np.uint16(4)).astype(np.uint8),))
+        _pair_up(pairs, nibbles := np.empty(len(pairs), np.uint8))
+        return Encoded("nibbles", (nibbles,))
     if form.encoding == "sparse":
-        (rows,) = (codes != form.fill).nonzero()
-        return Encoded("sparse", (_gaps(rows).astype(f"u{form.gap_bytes}"), codes.take(rows)), form.fill)
+        arrays = np.empty(form.other_rows, f"u{form.gap_bytes}"), np.empty(form.other_rows, codes.dtype)
+        _list_others(codes, form.fill, *arrays)
+        return Encoded("sparse", arrays, form.fill)
     return Encoded("plain", (codes,))
 
 

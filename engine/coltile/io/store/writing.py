@@ -14,7 +14,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import bundle_features
 from coltile.columns.encoding.cuda import encoded_on
-from coltile.columns.encoding.encodings import Encoded, Survey, encode, smallest_form, surveys_of, widen
+from coltile.columns.encoding.encodings import Dominant, Encoded, dominants_of, encode, smallest_form, widen
 from coltile.devices import backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.io.filesystem.files import Location, storage_errors
@@ -72,8 +72,8 @@ def _fill_in_checksums(data: pa.Buffer) -> tuple[int, int]:
     return starts[0], starts[-1]
 
 
-def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Survey | None]]:
-    """The columns that the host has work to do on, the forms that a GPU has made, and their surveys."""
+def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Dominant | None]]:
+    """The columns that the host has work to do on, the forms that a GPU has made, and their dominant codes."""
     gpu, host = batch.backend, backend_for("cpu")
     if not isinstance(gpu, CudaBackend):
         return batch, {}, {}
@@ -85,30 +85,30 @@ def _on_host(batch: Batch) -> tuple[Batch, dict[str, Encoded], dict[str, Survey 
     if not (codes and batch.rows):
         return batch.to_backend(host), {}, {}
     others = batch.only([name for name in batch.entries if name not in codes])
-    ready, surveys, columns = encoded_on(gpu, codes, others.physical())
+    ready, dominants, columns = encoded_on(gpu, codes, others.physical())
     # Which features share a column is chosen for one after another, so that is the host's work.
-    sparse = [name for name, (array, _) in codes.items() if surveys[name] is not None and array.itemsize == 1]
+    sparse = [name for name, (array, _) in codes.items() if dominants[name] is not None and array.itemsize == 1]
     left = others.over(host, batch.rows, columns)
     left = left.adding({name: Column.of(host, widen(ready[name], batch.rows)) for name in sparse})
-    return left.only([name for name in batch.entries if name in left.entries]), ready, surveys
+    return left.only([name for name in batch.entries if name in left.entries]), ready, dominants
 
 
 def _stored_columns(batch: Batch) -> list[_StoredColumn]:
-    host, ready, surveys = _on_host(batch)
+    host, ready, dominants = _on_host(batch)
     columns, bins = host.columns(host.entries), batch.bins
     codes = {name: np.ascontiguousarray(column.values) for name, column in columns.items() if name in bins}
     left = {name: array for name, array in codes.items() if name not in ready}
-    surveys.update(zip(left, surveys_of(list(left.values())), strict=True))
+    dominants.update(zip(left, dominants_of(list(left.values())), strict=True))
 
     stored: list[_StoredColumn] = []
     names = dict.fromkeys(batch.entries)
-    for bundle, shared in bundle_features(codes, surveys):
-        form = smallest_form(shared, bundle.num_values, *surveys_of([shared]))
+    for bundle, shared in bundle_features(codes, dominants):
+        form = smallest_form(shared, bundle.num_values, *dominants_of([shared]))
         stored.append(_stored_codes({"features": dict(bundle.slots)}, *encode([shared], [form])))
         for name in bundle.slots:
             del names[name]
             left.pop(name, None)
-    forms = [smallest_form(array, bins[name].num_codes, surveys[name]) for name, array in left.items()]
+    forms = [smallest_form(array, bins[name].num_codes, dominants[name]) for name, array in left.items()]
     ready.update(zip(left, encode(list(left.values()), forms), strict=True))
     for name in names:
         if encoded := ready.get(name):
