@@ -2,6 +2,7 @@
 
 import dask
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import coltile as ct
@@ -51,3 +52,11 @@ def test_persisted_and_collected_rows_are_copies(changing):
     held = ds.persist(), ds.collect()
     x[0] = 20
     assert [rows.to_arrow()["x"][0].as_py() for rows in held] == [10, 10]
+
+
+def test_rows_are_counted_again_when_only_the_categories_have_changed():
+    categories = np.array([10, 30])
+    large = ct.from_arrow({"x": pa.DictionaryArray.from_arrays([0, 1, 0, 1], categories)}).filter(col("x") > 15)
+    assert large.count() == 2
+    categories[0] = 20
+    assert large.count() == 4

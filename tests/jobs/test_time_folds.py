@@ -9,7 +9,7 @@ import pytest
 
 import coltile as ct
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.plan.splits import group_folds as dealing
+from coltile.plan.splits import group_folds
 
 pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
 
@@ -44,11 +44,11 @@ def test_evenly_spaced_times_give_scikit_learns_folds(device, times, gap):
         assert rows(ds.time_folds(4, by="t", gap=ours)) == rows(binned.time_folds(4, by="t", gap=ours)) == expected
 
 
-@pytest.mark.parametrize("most_cells", [64, dealing.MAX_CELLS])
+@pytest.mark.parametrize("most_cells", [64, group_folds.MAX_CELLS])
 @pytest.mark.parametrize("dtype", ["i8", "f8"])
 def test_shuffled_rows_of_one_time_stay_together(most_cells, dtype):
     times = np.random.default_rng(0).integers(-500, 500, 4_000).astype(dtype)
-    with mock.patch.object(dealing, "MAX_CELLS", most_cells):
+    with mock.patch.object(group_folds, "MAX_CELLS", most_cells):
         found = rows(timed(times).time_folds(3, by="t"))
         assert found == rows(timed(times, partition_rows=300).time_folds(3, by="t"))
     for number, (train, test) in enumerate(found):

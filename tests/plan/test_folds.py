@@ -14,7 +14,7 @@ import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, LimitError
 from coltile.limits import MAX_NESTING
-from coltile.plan.splits import group_folds as dealing
+from coltile.plan.splits import group_folds
 
 
 def numbered(rows, device="cpu", partition_rows=None, **columns):
@@ -157,7 +157,7 @@ def test_uneven_groups_are_as_well_balanced_as_by_scikit_learn():
 def test_more_groups_than_can_be_listed_give_the_same_folds_on_any_partitions():
     rng = np.random.default_rng(0)
     columns = {"g": rng.integers(0, 3_000, 9_000), "y": rng.random(9_000) < 0.01}
-    with mock.patch.object(dealing, "MAX_CELLS", 256):
+    with mock.patch.object(group_folds, "MAX_CELLS", 256):
         found = []
         for partition_rows in (None, 700, 90):
             ds = numbered(9_000, partition_rows=partition_rows, **columns)

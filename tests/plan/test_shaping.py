@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import coltile as ct
 from coltile import col
+from coltile.dataset import query_of
 from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, ColumnTypeError, DataError
 
 pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
@@ -197,3 +198,11 @@ def test_rows_that_are_opened_twice_are_the_same_rows_until_they_change(tmp_path
     write(["a", "c"])
     with pytest.raises(ArgumentError, match="values that its bins lack"):
         reader(path).bin(bins).persist().filter(col("word") != "a").count()
+
+
+def test_a_concat_is_planned_with_all_that_one_of_its_stores_takes_on_a_gpu(tmp_path):
+    def gpu_bytes(ds):
+        return query_of(ds).plan.narrow(["a"]).cost().on("cuda:0").peak_bytes(100, 1_000)
+
+    store = ct.from_arrow({"a": np.arange(1_000)}, device="cpu").save(tmp_path / "store")
+    assert gpu_bytes(ct.concat([store, store])) == gpu_bytes(store)

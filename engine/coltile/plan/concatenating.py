@@ -97,13 +97,8 @@ class Concatenated(Source):
     def cost(self) -> Cost:
         """Segments are read one after another, so each buffer counts at its largest."""
         costs = [segment.plan.cost() + self._conforming_cost(segment) for segment in self.segments]
-        largest: dict[tuple[Any, ...], Buffer] = {}
-        for cost in costs:
-            for purpose, buffer in _summed(cost.declared).items():
-                sizes = map(max, buffer[3:], largest.get(purpose, buffer)[3:])
-                largest[purpose] = Buffer(buffer.share, buffer.name, buffer.place, *sizes)
-        copies, halo = max(cost.copies for cost in costs), max(cost.halo for cost in costs)
-        return Cost.of(*largest.values(), copies=copies, halo=halo)
+        declared, gpu_only = _largest(cost.declared for cost in costs), _largest(cost.gpu_only for cost in costs)
+        return Cost(declared, max(cost.copies for cost in costs), max(cost.halo for cost in costs), gpu_only)
 
     def _conforming_cost(self, segment: Segment) -> Cost:
         changed = [type for name, type in self.schema.types.items() if type != segment.plan.schema.types[name]]
@@ -147,6 +142,14 @@ def _widened(name: str, column: Column, type: pa.DataType) -> Column:
         return widened(column, type)
     except pa.ArrowInvalid as error:
         raise DataError(f"column {name!r} does not fit the type {type} that concat() gave it: {error}") from error
+
+
+def _largest(alternatives: Iterable[Sequence[Buffer]]) -> tuple[Buffer, ...]:
+    largest: dict[tuple[Any, ...], Buffer] = {}
+    for buffers in alternatives:
+        for purpose, buffer in _summed(buffers).items():
+            largest[purpose] = Buffer(*buffer[:3], *map(max, buffer[3:], largest.get(purpose, buffer)[3:]))
+    return tuple(largest.values())
 
 
 def _summed(buffers: Sequence[Buffer]) -> Mapping[tuple[Any, ...], Buffer]:

@@ -89,7 +89,8 @@ class ArrowSource(_InMemory):
     def stamp(self) -> int:
         digest = xxhash.xxh3_64()
         for chunk in (chunk for column in self.chunks[0].table.columns for chunk in column.chunks):
-            for buffer in filter(None, chunk.buffers()):
+            categories = chunk.dictionary.buffers() if pa.types.is_dictionary(chunk.type) else ()
+            for buffer in filter(None, (*chunk.buffers(), *categories)):
                 digest.update(buffer)
         return digest.intdigest()
 
