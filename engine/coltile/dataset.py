@@ -79,7 +79,7 @@ class Dataset(Displayed):
     @property
     def bins(self) -> Bins | None:
         """The bins of the columns that hold codes, or None if none does."""
-        return Bins(self._plan.schema.bins) or None
+        return Bins(self._plan.schema.bins, self._plan.schema.recipes) or None
 
     def _summary(self) -> Summary:
         origins = "; ".join(origin.describe() for origin in self._plan.source.origins)
@@ -133,9 +133,12 @@ class Dataset(Displayed):
         """
         return self._with(building.map_batches(self._plan, fn, reads, adds))
 
-    def bin(self, bins: Bins) -> "Dataset":
-        """Replace each column that `bins` names by its codes. A binned one is recoded, if `bins` are coarser."""
-        return self._with(building.bin(self._plan, bins))
+    def bin(self, bins: Bins, *, prepared: bool | None = None) -> "Dataset":
+        """Replace each column that `bins` names by its codes. A binned one is recoded, if `bins` are coarser.
+
+        Where they were fitted on a column that had replaced the source's, `prepared` says which these rows have.
+        """
+        return self._with(building.bin(scoring.like_bins(self._plan, bins, prepared), bins))
 
     def codes(self) -> "Dataset":
         """Each binned column as plain unsigned integers, with 0 for missing."""
@@ -307,6 +310,7 @@ class Dataset(Displayed):
         match: str | None = None,
         by_position: bool = False,
         drop: str | Iterable[str] = (),
+        prepared: bool | None = None,
         storage_options: Options = None,
     ) -> "Dataset":
         """Write a store atomically and return it opened. `mode` is "create", "overwrite", "append" or "update".
@@ -317,14 +321,18 @@ class Dataset(Displayed):
         An update adds or replaces these columns in a store that has the same rows in the same order, and removes
         those in `drop`. Rows that were not read from that store need `match`, a key of both that never repeats and
         must agree row by row, or `by_position=True`.
+
+        With `prepared=False`, either makes the store's computed columns from the source's. True says that they are.
         """
         location, drop = Location.of(path, storage_options), as_names(drop)
-        check_options(mode, new_categories, match, drop, by_position)
+        check_options(mode, new_categories, match, drop, by_position, prepared)
         if not self._plan.schema.types and not drop:
             raise ArgumentError("there is no column to save")
         warn_of_store_name(location)
         change = Save(location, mode)
         plan = building.as_in_store(self._plan, change.base.schema, by_any_case=mode == "append")
+        if mode in ("append", "update"):
+            plan = scoring.like_store(plan, change.base.schema, mode == "append", prepared)
         runner, stored = self._with(plan)._query.runner(), change.base.schema
         if mode == "update":
             manifest = update(with_empty_as_null(runner, stored, stored.bins), change, match, drop, by_position)

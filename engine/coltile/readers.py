@@ -148,6 +148,7 @@ def import_arrow(
     match: str | None = None,
     by_position: bool = False,
     drop: str | Iterable[str] = (),
+    prepared: bool | None = None,
     device: str = "auto",
     memory: int | str | None = None,
     partition_rows: int | None = None,
@@ -156,15 +157,15 @@ def import_arrow(
     """Stream rows into a store at `dest`, holding a part at a time, and return it opened.
 
     `data` is a DuckDB query, a Polars LazyFrame, a pyarrow dataset or scanner, the path of an Arrow IPC file, or
-    anything that `from_arrow` takes. The work is done in this process. `mode`, `new_categories`, `match` and `drop`
+    anything that `from_arrow` takes. The work is done in this process. `mode` and its options
     are as for `save`. An append or an update goes by way of a copy in the temporary folder.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     if isinstance(data, Dataset | ColumnStore) and data.bins:
         raise ColumnTypeError("as a stream, binned columns would lose their bins: use Dataset.save()")
-    check_options(mode, new_categories, match, drop := as_names(drop), by_position)
+    check_options(mode, new_categories, match, drop := as_names(drop), by_position, prepared)
     options: dict[str, Any] = {"new_categories": new_categories, "match": match, "by_position": by_position}
-    options |= {"mode": mode, "drop": drop, "storage_options": storage_options}
+    options |= {"mode": mode, "drop": drop, "prepared": prepared, "storage_options": storage_options}
     if isinstance(data, Dataset):
         # A stream would not say which rows are copies of one another.
         return Dataset(Query(query_of(data.save(dest, **options)).plan, settings))
@@ -265,6 +266,7 @@ def import_csv(
     match: str | None = None,
     by_position: bool = False,
     drop: str | Iterable[str] = (),
+    prepared: bool | None = None,
     device: str = "auto",
     memory: int | str | None = None,
     partition_rows: int | None = None,
@@ -277,16 +279,18 @@ def import_csv(
     Each column gets the type that fits all its values, and one that is ambiguous is refused. `types` maps a
     column's name to an Arrow type, its name, or a date format such as "%d/%m/%Y". An empty field is null. So are
     `null_values`, or by default the usual words such as NA in the columns that are not text. The work is done in
-    this process. `mode`, `new_categories`, `match` and `drop` are as for `save`.
+    this process. `mode` and its options are as for `save`.
     """
     settings, location = Settings.of(device, memory, partition_rows), Location.of(dest, storage_options)
     several = isinstance(null_values, Iterable) and not isinstance(null_values, str)
     nulls: Any = None if null_values is None else tuple(null_values) if several else (null_values,)
     options = CsvOptions(separator, quote, decimal, header, skip_rows, skip_footer, encoding, nulls, types or {})
-    check_options(mode, new_categories, match, drop := as_names(drop), by_position)
+    check_options(mode, new_categories, match, drop := as_names(drop), by_position, prepared)
     sources = find_files(paths, storage_options)
     check_destination(location, mode)
     kept = read_manifest(location)[1].schema if mode == "append" else Schema({})
+    if prepared is False:
+        kept = kept.select([name for name in kept.types if name not in kept.recipes])
     budget = open_executor(replace(settings, device="cpu", in_process=True)).resources.budget
     with (
         tempfile.TemporaryDirectory(prefix="coltile-") as scratch,
@@ -300,6 +304,7 @@ def import_csv(
             match=match,
             by_position=by_position,
             drop=drop,
+            prepared=prepared,
             device=device,
             memory=memory,
             partition_rows=partition_rows,

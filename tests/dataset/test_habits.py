@@ -1,6 +1,9 @@
 """What users of pandas and Polars write first."""
 
+import builtins
+import code
 import math
+import sys
 
 import pyarrow as pa
 import pytest
@@ -62,6 +65,17 @@ def test_a_notebook_shows_rows():
         assert show(TABLE)[0] == {"text/plain": repr(TABLE)}
     finally:
         shells.clear_instance()
+
+
+def test_the_prompt_shows_rows(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    monkeypatch.setattr(sys, "displayhook", sys.__displayhook__)
+    monkeypatch.setattr(builtins, "_", None, raising=False)
+    console = code.InteractiveConsole({"ds": ct.from_arrow(TABLE), "table": TABLE})
+    console.push("ds.head()")
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["0", "-2", "<b>"]
+    console.push("_.num_rows, table")
+    assert capsys.readouterr().out == f"{(3, TABLE)}\n"
 
 
 def test_a_dataset_is_not_taken_for_a_dask_frame():

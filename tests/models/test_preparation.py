@@ -17,6 +17,7 @@ import pytest
 import coltile as ct
 from coltile import col, errors, when
 from coltile.cli import main
+from coltile.dataset import query_of
 from tests.support.model_files import document_of, write
 
 pd = pytest.importorskip("pandas")
@@ -447,3 +448,127 @@ def test_the_estimators_take_raw_rows(new):
     classifier = Classifier(n_estimators=3, n_jobs=1).fit(made, "high", features=FEATURES)
     for method in classifier.predict, classifier.predict_proba, classifier.decision_function:
         np.testing.assert_array_equal(method(frame, prepared=False), method(made))
+
+
+def logged_by_numpy(table):
+    return with_column(table, "amount", pa.array(np.log(table["amount"].to_numpy()), from_pandas=True))
+
+
+def test_an_append_or_update_never_mixes_scales(new, tmp_path):
+    store, wanted = tmp_path / "store", np.log(new["amount"].to_numpy())
+    logged(new).save(store)
+    for raw in rows(new), rows(new).with_columns(amount=col("amount").fill_null(0)):
+        with pytest.raises(errors.ArgumentError, match=r"'amount' took the place.*prepared=False"):
+            raw.save(store, mode="append")
+    rows(new).save(store, mode="append", prepared=False)
+    logged(new).save(store, mode="append", prepared=False)
+    stored = rows(logged_by_numpy(new)).save(store, mode="append", prepared=True)
+    np.testing.assert_allclose(stored.to_arrow()["amount"], np.tile(wanted, 4))
+    model = trained(stored, ["amount"])
+    same(model.predict(rows(new)), model.predict(logged_by_numpy(new), prepared=True))
+
+    binned = logged(new).bin(model.bins).save(store, mode="overwrite").codes().to_arrow()
+    update = {"mode": "update", "by_position": True}
+    with pytest.raises(errors.ArgumentError, match="may be either"):
+        rows(new).select("amount").save(store, **update)
+    for table, prepared in (new, False), (logged_by_numpy(new), True):
+        stored = rows(table).select("amount").save(store, prepared=prepared, **update)
+        assert stored.codes().to_arrow().equals(binned)
+        same(model.predict(stored), model.predict(rows(new)))
+    with pytest.raises(errors.ArgumentError, match="no meaning"):
+        rows(new).save(tmp_path / "other", prepared=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*not made for")
+def test_an_append_makes_the_stores_columns_of_the_sources(model, new, expected, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    prepare(rows(new)).bin(model.bins).save("store")
+    rows(new).save("store", mode="append", prepared=False)
+    pq.write_table(new, "new.parquet")
+    pyarrow.csv.write_csv(new, "new.csv")
+    assert main(["build", "new.parquet", "store", "--append"]) != 0
+    assert "--no-prepared" in capsys.readouterr().err
+    for name in "new.parquet", "new.csv":
+        assert main(["build", name, "store", "--append", "--no-prepared"]) == 0
+    stored = ct.import_csv("new.csv", "store", mode="append", prepared=False)
+    same(model.predict(stored), np.tile(expected, 5))
+    rows(new).with_columns(month=1).save("months")
+    with pytest.raises(errors.ColumnTypeError, match="only the store has column 'month'"):
+        rows(new).save("months", mode="append", prepared=False)
+
+
+def test_an_append_of_an_empty_column_leaves_a_store_raw(new, tmp_path):
+    rows(new).save(tmp_path)
+    rows(with_column(new, "shop", pa.nulls(ROWS, pa.float64()))).save(tmp_path, mode="append")
+    assert len(trained(rows(new).save(tmp_path, mode="append"), ["shop"]).predict(rows(new))) == ROWS
+
+
+def test_bins_know_that_their_column_replaced_the_sources(new, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = logged(new).with_columns(high=col("y") > 5)
+    fitted = made.fit_bins(["amount"])
+    store, model = made.bin(fitted).save("store"), trained(made, ["amount"])
+    merged = store.histogram(weights="high").merge_bins("high")
+    kinds = store.bins, store.collect().bins, model.bins, merged, ct.Bins.from_json(fitted.to_json())
+    for bins in fitted, fitted | made.fit_bins(["plain"]), *kinds:
+        for raw in rows(new), rows(new).collect():
+            with pytest.raises(errors.ArgumentError, match="took the place of a source's column"):
+                raw.bin(bins)
+        codes = 1 + np.searchsorted(bins["amount"].edges, logged_by_numpy(new)["amount"].drop_null(), "right")
+        for table, prepared in (new, False), (logged_by_numpy(new), True):
+            binned = rows(table).bin(bins, prepared=prepared)
+            np.testing.assert_array_equal(
+                binned.codes().to_arrow()["amount"].filter(new["amount"].is_valid()), codes
+            )
+    same(trained(rows(new).bin(fitted, prepared=False), None).predict(rows(new)), model.predict(rows(new)))
+    rows(new).bin(fitted | rows(new).fit_bins(["amount"]))
+    pq.write_table(new, "raw.parquet")
+    (tmp_path / "bins.json").write_text(fitted.to_json())
+    assert main(["build", "raw.parquet", "built", "--bins", "bins.json"]) == 0
+    same(model.predict(ct.open_store("built")), model.predict(rows(new)))
+
+
+def test_from_booster_takes_the_records_of_its_bins(new, tmp_path):
+    lightgbm, interop = pytest.importorskip("lightgbm"), importlib.import_module("coltile.interop.lightgbm")
+    binned = logged(new).bin(logged(new).fit_bins(["amount"]))
+    booster = lightgbm.train({"verbosity": -1, "num_threads": 1}, interop.dataset(binned, label="y"), 3)
+    interop.from_booster(booster, binned.bins).save(tmp_path / "model")
+    model = ct.load_model(tmp_path / "model")
+    same(model.predict(rows(new)), model.predict(logged_by_numpy(new), prepared=True))
+    assert model.predict(rows(logged_by_numpy(new)), prepared=True, contribs=True).shape == (ROWS, 2)
+
+
+def test_a_stale_feature_among_raw_rows_is_made_anew(model, new, expected):
+    stale = new.append_column("hour", pa.array(np.zeros(ROWS, np.int64)))
+    for data in stale, rows(stale), stale.to_pylist():
+        same(model.predict(data, prepared=False), expected)
+    same(model.predict(new.drop_columns("distance").append_column("km", new["distance"]), prepared=False), expected)
+
+
+def test_parquet_that_pyarrow_has_rewritten_keeps_the_record(new, tmp_path):
+    model = trained(made := logged(new), ["amount"])
+    made.write_parquet(tmp_path / "files")
+    read = pq.read_table(tmp_path / "files")
+    for table in read, made.to_arrow(), with_column(read, "amount", new["amount"]):
+        pq.write_table(table, tmp_path / "again.parquet")
+        same(model.predict(ct.read_parquet(tmp_path / "again.parquet")), model.predict(rows(new)))
+
+
+def test_raw_folds_and_weights_are_prepared(new):
+    raw = rows(new)
+    made = logged(new).with_columns(y=col("y") * 3, distance=col("distance") * col("distance"))
+    options = {"label": "y", "features": ["amount"], "weight": "distance", "num_boost_round": 3}
+    found, wanted = (ct.cv(PARAMS, made, folds=[each.split("plain", 0)], **options) for each in (raw, made))
+    assert found.scores == wanted.scores
+    (model,) = found.models
+    loss = np.average((model.predict(raw) - 3 * new["y"].to_numpy()) ** 2, weights=new["distance"].to_numpy() ** 2)
+    assert model.evaluate(raw, label="y", weight="distance", metrics="l2")["l2"][0].as_py() == pytest.approx(loss)
+
+
+def test_a_joined_table_counts_in_the_budget_of_the_scores(new):
+    table = pa.table({"items": np.arange(50_000), "far": np.arange(50_000.0)})
+    plans = []
+    for each in table, table[:9]:
+        model = trained(rows(new).join(each, on="items"), ["far"])
+        plans.append(query_of(rows(new).with_predictions(model)).plan)
+    assert plans[0].cost().fixed_bytes - plans[1].cost().fixed_bytes > table.nbytes

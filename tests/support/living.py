@@ -26,11 +26,12 @@ class LivingStore:
             raw = raw.set_column(raw.column_names.index(name), name, _raw_values(rng, feature, rows))
         more = ct.from_arrow(raw.select(raw.column_names[::-1]), **self.options)
         if rng.random() < 0.5:
-            more = more.bin(self.ds.bins or ct.Bins({}))
+            more = more.bin(self.ds.bins or ct.Bins({}), prepared=True)
         extend &= not any(feature.saw_no_value for feature in self.bins.values())
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.ds = more.save(self.path, mode="append", new_categories="extend" if extend else "missing")
+            new_categories = "extend" if extend else "missing"
+            self.ds = more.save(self.path, mode="append", new_categories=new_categories, prepared=True)
 
         told = "".join(str(each.message) for each in caught if "were not made for" in str(each.message))
         lost = {}

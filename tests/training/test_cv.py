@@ -111,12 +111,16 @@ def test_predictions_update_the_store(tmp_path, options):
 
 def test_folds_that_are_given():
     ds = rows().with_columns(x=ct.col("x") + 0)
-    for pairs in ds.kfold(2, stratify="size"), [ds.split("day", 30)]:
+    order = np.random.default_rng(0).permutation(ds.count())
+    taken = [(ds.take(order[200:]), ds.take(order[:200])), (ds.take(order[:300]), ds.take(order[300:]))]
+    sliced = [(ds.slice(0, 300), ds.slice(300, None, 3)), (ds.slice(300, None), ds.slice(250, 7, -2))]
+    for pairs in ds.kfold(2, stratify="size"), [ds.split("day", 30)], taken, sliced:
         found, folds = spied(ds, folds=pairs)
         np.testing.assert_array_equal(predicted(found.predictions), by_hand(found.models, [t for _, t in folds]))
     with pytest.raises(errors.ArgumentError, match="two folds"):
         predicted(cv(ds, folds=[ds.split("day", 30), ds.split("day", 40)]).predictions)
-    for pairs in [(ds.slice(0, 300), ds.slice(300, None))], ds.filter(ct.col("x") > 0).kfold(2, stratify="late"):
+    some = ds.filter(ct.col("x") > 0)
+    for pairs in [(some.slice(0, 100), some.slice(100, None))], some.kfold(2, stratify="late"):
         with pytest.raises(errors.ArgumentError, match="nothing tells where"):
             predicted(cv(ds, folds=pairs).predictions)
 

@@ -149,6 +149,26 @@ def test_bad_requests_are_refused_before_any_row_is_read():
         model_of("binary").importance(ds)
 
 
+@pytest.mark.parametrize("trainer", ["coltile", "lightgbm"])
+def test_a_saved_model_brings_the_parameters_of_its_metrics(trainer, tmp_path):
+    train, params = training(trainer, "regression")
+    table = TABLE.append_column("one", pa.array(np.zeros(len(TABLE), np.int64)))
+
+    def measured(metric, label, group=None, **given):
+        ds, path = pieces(table), tmp_path / "model"
+        train(params | given, ds, label=label, features=FEATURES, group=group, num_boost_round=3).save(path)
+        model = ct.load_model(path)
+        return model.evaluate(ds, label=label, metrics=metric, group=group)[metric][0].as_py(), model.predict(ds)
+
+    found, scores = measured("quantile", "amount", objective="quantile", alpha=0.3)
+    assert found == pytest.approx(sk.mean_pinball_loss(table["amount"], scores, alpha=0.3))
+    grades = table["grade"].to_numpy()
+    found, scores = measured("tweedie", "grade", objective="tweedie", tweedie_variance_power=1.2)
+    assert found == pytest.approx(np.mean(scores**0.8 / 0.8 + grades * scores**-0.2 / 0.2))
+    found, scores = measured("ndcg@500", "grade", "one", objective="lambdarank", label_gain=list(range(31)))
+    assert found == pytest.approx(sk.ndcg_score([grades], [scores], k=500))
+
+
 def test_the_commands(tmp_path, capsys):
     model, path, rows = model_of("multiclass"), str(tmp_path / "model"), str(tmp_path / "rows.csv")
     model.save(path)
@@ -172,7 +192,8 @@ def test_plots(tmp_path):
     pyplot, history, ds = pytest.importorskip("matplotlib.pyplot"), {}, pieces()
     options = {"evals": [(ds, "$all")], "evals_result": history, "num_boost_round": 3}
     model = ct.train({}, ds, label="amount", features=FEATURES, **options)
-    curve, bars = model.plot_learning_curve(), model.plot_importance()
+    model.save(tmp_path / "model")
+    curve, bars = ct.load_model(tmp_path / "model").plot_learning_curve(), model.plot_importance()
     assert list(curve.axes[0].lines[0].get_ydata()) == history["$all"]["l2"]
     assert [bar.get_width() for bar in bars.axes[0].patches] == model.importance()["importance"].to_pylist()
     curve.savefig(tmp_path / "curve.png")

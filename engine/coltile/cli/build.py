@@ -26,9 +26,9 @@ from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_numb
 from coltile.models.preparation import Preparation
 from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
-from coltile.plan.scoring import with_features
+from coltile.plan.scoring import like_store, made_alike, with_features
 from coltile.plan.sources.store import StoreSource
-from coltile.types.bins import Bins, FeatureBins
+from coltile.types.bins import Bins, FeatureBins, recipes_of
 from coltile.types.dtypes import label_type, storage_dtype, value_type
 from coltile.types.schema import Schema, require
 from coltile.types.text import escaped, listed, plural, printable
@@ -57,9 +57,10 @@ class _Checked:
         self.expected: Schema | None = None
         """What the sources must fit: the destination's columns, or those of the bins that were given."""
         self.preparation = Preparation({})
-        """Of the columns on which the given bins were fitted."""
+        """Of those columns."""
         if flags.mode == "append":
             self.expected = self.stored
+            self.preparation = Preparation({} if flags.prepared is None else self.stored.recipes)
         elif flags.bins is not None:
             self.expected = _read_bins(Location.of(flags.bins))
             unbinned = flag_names([*(flags.drop or ()), *(flags.keep or ())], self.expected.types)
@@ -83,11 +84,14 @@ class _Checked:
         return implied
 
     def matched(self, ds: Dataset) -> Dataset:
-        query = query_of(ds)
-        plan = with_features(query.plan, self.preparation, self.flags.prepared)
-        if self.flags.prepared:
-            plan = replace(plan, schema=plan.schema.with_recipes(self.preparation.recipes))
-        return Dataset(replace(query, plan=as_in_store(plan, self.stored, self.flags.mode == "append")))
+        query, prepared = query_of(ds), self.flags.prepared
+        if self.flags.mode == "append":
+            plan = like_store(as_in_store(query.plan, self.stored, True), self.stored, True, prepared)
+        elif prepared:
+            plan = made_alike(as_in_store(query.plan, self.stored, False), self.preparation.recipes, True, "")
+        else:
+            plan = as_in_store(with_features(query.plan, self.preparation, prepared), self.stored, False)
+        return Dataset(replace(query, plan=plan))
 
     def columns(self, ds: Dataset) -> _Columns:
         flags, found = self.flags, dict.fromkeys(ds.schema.names)
@@ -123,11 +127,12 @@ class _Checked:
 
 
 def _read_bins(location: Location) -> Schema:
-    """As binned columns, with their records of preparation if they are a store's."""
+    """As binned columns, with their records of preparation."""
     with storage_errors("read", location):
         if location.fs.isfile(location.path):
             check_limit(f"bytes of {location}", location.fs.size(location.path), MAX_MANIFEST_BYTES)
-            return Schema({}).binned(Bins.from_json(location.fs.cat_file(location.path)))
+            bins = Bins.from_json(location.fs.cat_file(location.path))
+            return Schema({}).binned(bins).with_recipes(recipes_of(bins))
     if (schema := read_manifest(location)[1].schema).bins:
         return schema.select(schema.bins)
     raise ArgumentError(f"the store at {location} has no binned column to take bins from")

@@ -179,8 +179,8 @@ class Build(SourceFlags):
         if (self.match is not None or self.by_position) and not self.update:
             idle = "--by-position" if self.by_position else "--match"
             raise typer.BadParameter(f"{idle} has no meaning without --update")
-        if self.prepared is not None and self.bins is None:
-            raise typer.BadParameter("--prepared and --no-prepared have no meaning without --bins")
+        if self.prepared is not None and self.bins is None and self.mode != "append":
+            raise typer.BadParameter("--prepared and --no-prepared have no meaning without --bins or --append")
         if self.new_categories != "extend" and (self.new_categories != "missing" or not self.append or self.extend):
             raise typer.BadParameter("--new-categories goes with --append, and is extend or missing")
 

@@ -149,7 +149,10 @@ def in_one_type(name: str, term: Term, key: Column) -> tuple[Term, Column]:
 def lookup_term(keys: Sequence[Term], names: Sequence[str], table_keys: Sequence[Column], values: Column) -> Term:
     """The table's columns are on the host, and have at least one row."""
     terms, columns = zip(*(in_one_type(*each) for each in zip(names, keys, table_keys, strict=True)), strict=True)
-    return Term(values.type, _Table(KeyIndex.of(names, columns), values).look_up, terms)
+    index = KeyIndex.of(names, columns)
+    # As in a join: the keys, their hash table and the values.
+    size = 3 * index.nbytes + values.nbytes
+    return Term(values.type, _Table(index, values).look_up, terms, own_table_bytes=size)
 
 
 @dataclass(frozen=True, eq=False)

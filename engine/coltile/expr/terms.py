@@ -84,6 +84,7 @@ class Term:
     args: tuple["Term", ...] = ()
     options: tuple[Any, ...] = ()
     own_halo: int = 0
+    own_table_bytes: int = 0
 
     @cached_property
     def _program(self) -> list[_Instruction]:
@@ -105,6 +106,11 @@ class Term:
     def halo(self) -> int:
         """How many earlier rows a row's value depends on."""
         return self._program[-1].halo
+
+    @cached_property
+    def table_bytes(self) -> int:
+        """What its lookups hold, however many rows there are."""
+        return sum(term.own_table_bytes for term, _ in operands_first(self))
 
     @cached_property
     def scratch_bytes(self) -> int:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType
@@ -32,10 +32,22 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "classes": (dict, NoneType),
     "offsets": (list,),
     "trainer_only": (bool,),
+    "history": (dict,),
+    "metric_parameters": (dict,),
 }
-_ADDED: dict[str, Any] = {"best_score": None, "classes": None, "offsets": [], "trainer_only": False}
+_ADDED: dict[str, Any] = {
+    "best_score": None,
+    "classes": None,
+    "offsets": [],
+    "trainer_only": False,
+    "history": {},
+    "metric_parameters": {},
+}
 """Keys that the first release did not write."""
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
+
+History = Mapping[str, Mapping[str, Sequence[float]]]
+"""By evaluation set and metric, the value after each round."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +72,10 @@ class Trained:
     recipes: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
     """How features and offsets were made, for those that are not the source's own columns."""
     labels: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
-    """How those labels were made that took the place of a source's column."""
+    """How those labels and weights were made that took the place of a source's column."""
+    history: History = field(default_factory=dict, compare=False)
+    metric_parameters: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
+    """Those that the built-in trainer was given. LightGBM has its own in `text`."""
 
     @property
     def format(self) -> str:
@@ -104,6 +119,10 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         document["preparation"] = recipes_to_json(trained.recipes)
     if trained.labels:
         document["label_preparation"] = recipes_to_json(trained.labels)
+    if trained.history:
+        document["history"] = _mapped(trained.history, lambda value: float(value) if math.isfinite(value) else None)
+    if trained.metric_parameters:
+        document["metric_parameters"] = trained.metric_parameters
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
@@ -176,4 +195,13 @@ def _trained_of(document: dict[str, Any]) -> Trained:
         document["trainer_only"],
         recipes,
         recipes_from_json(document.get("label_preparation", {})),
+        _mapped(document["history"], lambda value: math.nan if value is None else float(value)),
+        {name: list(map(float, values)) for name, values in document["metric_parameters"].items()},
     )
+
+
+def _mapped(history: History, function: Callable[[Any], Any]) -> History:
+    return {
+        name: {metric: list(map(function, values)) for metric, values in curves.items()}
+        for name, curves in history.items()
+    }

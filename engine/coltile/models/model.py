@@ -23,14 +23,14 @@ from coltile.models.file import Trained, read_model, write_model
 from coltile.models.forest import Forest
 from coltile.models.formats import objective_name, read_forest, read_gains, reading_trees
 from coltile.models.names import trainer_names
-from coltile.models.plots import History, plot_importance, plot_learning_curve
+from coltile.models.plots import plot_importance, plot_learning_curve
 from coltile.models.preparation import Preparation
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
 from coltile.models.tables import BIN_FIRST, check_scorable, matrix_tables, schema_of, store_codes, table_codes
 from coltile.table.column_store import ColumnStore, held_schema
 from coltile.table.matrices import is_matrix
-from coltile.types.bins import Bins
+from coltile.types.bins import Bins, recipes_of
 from coltile.types.display import Displayed, Summary, for_display
 from coltile.types.schema import Schema
 from coltile.types.text import listed, plural, printable
@@ -41,17 +41,19 @@ _PROBE_ROWS = 32
 class Model(Predictor, Displayed):
     """Trees that were trained on codes, by any trainer, and the bins that give those codes."""
 
-    def __init__(self, trained: Trained, is_compared: bool = False, history: History | None = None) -> None:
+    def __init__(self, trained: Trained, is_compared: bool = False) -> None:
         """`is_compared` if `trained` says already whether the forest scores as its trainer does."""
-        self._trained, self._history = trained, history or {}
+        if of_bins := recipes_of(trained.bins):
+            trained = replace(trained, bins=Bins(trained.bins), recipes={**of_bins, **trained.recipes})
+        self._trained = trained
         self._is_compared = is_compared or trained.trainer == "coltile"
         self._scorers: dict[bool, Scorer] = {}
         self._preparation = Preparation(trained.recipes)
 
-    @property
+    @cached_property
     def bins(self) -> Bins:
         """The features, in the booster's order."""
-        return self._trained.bins
+        return Bins(self._trained.bins, self._trained.recipes)
 
     @property
     def inputs(self) -> list[str]:
@@ -147,7 +149,7 @@ class Model(Predictor, Displayed):
         check_scorable(cast(Schema, schema_of(data)), self.bins, offsets, binned)
         data = scoring.marked(data, self.bins) if binned else data
         if contribs:
-            return scoring.contributions(data, self.bins, offsets, self._adapter.contributions)
+            return scoring.contributions(data, self._trained.bins, offsets, self._adapter.contributions)
         return scoring.predictions(data, self._scorer(margin))
 
     def evaluate(
@@ -199,8 +201,8 @@ class Model(Predictor, Displayed):
         return plot_importance(table, quantity)
 
     def plot_learning_curve(self) -> Any:
-        """A Matplotlib figure of the metrics of `evals` after each round. A loaded model has none."""
-        return plot_learning_curve(self._history)
+        """A Matplotlib figure of the metrics of `evals` after each round."""
+        return plot_learning_curve(self._trained.history)
 
     def _importance(
         self, ds: Any, label: str | None, metric: Any, weight: str | None, group: str | None, prepared: bool | None
@@ -326,7 +328,7 @@ class Model(Predictor, Displayed):
         return opened(path, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._checked(), True, self._history)
+        return Model, (self._checked(), True)
 
     def _summary(self) -> Summary:
         """The features by their gain, where the model has that."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote, unquote
 
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.types.bins import Bins
+from coltile.types.bins import Bins, recipes_of
 
 _REJECTED = {
     "catboost": r"(?!)",
@@ -54,7 +54,7 @@ def booster_bins(spelled: Sequence[str], bins: Bins, format: str) -> Bins:
     if not spelled or (strays := [name for name in spelled if name not in columns]):
         cause = f"there are no bins for its feature {strays[0]!r}" if spelled else "its features have no names"
         raise not_on_codes(cause)
-    return Bins({columns[name]: bins[columns[name]] for name in spelled})
+    return Bins({columns[name]: bins[columns[name]] for name in spelled}, recipes_of(bins))
 
 
 def not_on_codes(cause: str) -> ArgumentError:

@@ -1,16 +1,13 @@
 """Draw a model's importances and its learning curve. Users' text is never set as mathematics."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, optional_module
+from coltile.models.file import History
 from coltile.types.display import shown_once
 from coltile.types.text import printable
-
-History = Mapping[str, Mapping[str, Sequence[float]]]
-"""By evaluation set and metric, the value after each round."""
 
 _SHOWN_FEATURES = 20
 
@@ -31,9 +28,7 @@ def plot_importance(table: pa.Table, quantity: str) -> Any:
 def plot_learning_curve(history: History) -> Any:
     """A panel for each metric, with a line for each evaluation set."""
     if not (metrics := list(dict.fromkeys(name for curves in history.values() for name in curves))):
-        raise ArgumentError(
-            "this model has no learning curve: train it with evals, and plot it before it is saved and loaded"
-        )
+        raise ArgumentError("this model has no learning curve: train it with evals")
     pyplot = optional_module("matplotlib.pyplot", "plot")
     size = 4.6 * len(metrics), 3.2
     figure, (panels,) = pyplot.subplots(1, len(metrics), figsize=size, layout="constrained", squeeze=False)

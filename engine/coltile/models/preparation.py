@@ -143,7 +143,11 @@ class Preparation:
         recipe, theirs = self.recipes[name], schema.lineage_of(name).recipe
         if prepared or (theirs is not None and theirs.key == recipe.key and self._reads_alike(theirs)):
             return True
-        if name not in self._replacing and (theirs is None or _may_stand_for(name, theirs, recipe)):
+        if name not in self._replacing and theirs is None:
+            # Among rows that are said to be raw it may be stale, so it serves only where it cannot be made.
+            can_be_made = recipe.inputs and recipe.inputs.keys() <= schema.types.keys() and not recipe.is_opaque
+            return not (prepared is False and can_be_made)
+        if name not in self._replacing and theirs is not None and _may_stand_for(name, theirs, recipe):
             return True
         if prepared is None and theirs is not None:
             problem = f"column {name!r} was prepared otherwise than the model's feature"

@@ -1,9 +1,10 @@
-"""Extend a plan by a model's scores."""
+"""Extend a plan by a model's scores, or by the features of a model, a store or some bins."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from coltile.errors import ColumnTypeError
+from coltile.errors import ArgumentError, ColumnTypeError
+from coltile.errors.remedies import Message, Remedy
 from coltile.models.preparation import Preparation
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building
@@ -11,8 +12,10 @@ from coltile.plan.plan import Plan
 from coltile.plan.steps.columns import Rename
 from coltile.plan.steps.predicting import Predict
 from coltile.plan.values import computed_lineage, recorded, unbinned
+from coltile.types.bins import Bins, recipes_of
 from coltile.types.dtypes import arrow_type
-from coltile.types.schema import as_names
+from coltile.types.recipes import Recipe
+from coltile.types.schema import Schema, as_names
 
 
 def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool, prepared: bool | None = None) -> Plan:
@@ -40,6 +43,43 @@ def with_features(plan: Plan, preparation: Preparation, prepared: bool | None) -
         return plan
     plan = building.with_columns(plan, made)
     return replace(plan, schema=plan.schema.with_recipes({name: preparation.recipes[name] for name in made}))
+
+
+def like_bins(plan: Plan, bins: Bins, prepared: bool | None) -> Plan:
+    """With the columns that are about to get these bins as they were when those were fitted."""
+    recipes = {name: each for name, each in recipes_of(bins).items() if name not in plan.schema.bins}
+    return made_alike(plan, recipes, prepared, "the rows of the bins")
+
+
+def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None) -> Plan:
+    """With the columns that are about to join a store's, or to replace them, made as those were."""
+    recipes, given = stored.recipes, plan.schema
+    if not appends:
+        # A column is replaced whole, so all that it can clash with is the bins that it keeps.
+        binnable = (name for name in stored.bins if name not in given.bins)
+        names = binnable if prepared is None else given.types
+        recipes = {name: recipes[name] for name in names if name in recipes}
+    made = made_alike(plan, recipes, prepared, "the store")
+    inputs = Preparation(recipes).types if prepared is False else {}
+    return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
+
+
+def made_alike(plan: Plan, recipes: Mapping[str, Recipe], prepared: bool | None, where: str) -> Plan:
+    """For rows that will be mixed with others or coded like them. That cannot be undone, so nothing is guessed."""
+    schema = plan.schema
+    doubtful = schema.may_be_raw(recipes)
+    if prepared is None and doubtful:
+        problem = f"in {where}, {doubtful[0]!r} took the place of a source's column, and this may be either: pass "
+        remedy = Remedy("prepared", False), " to have it made alike, or if it is already ", Remedy("prepared", True)
+        raise ArgumentError(Message(problem, *remedy))
+    if prepared is None:
+        return plan
+    # A constant, such as the month of a file, says nothing of other rows.
+    recipes = {name: each for name, each in recipes.items() if each.inputs or name in doubtful}
+    if not prepared:
+        return with_features(plan, Preparation(recipes), False)
+    unrecorded = (name for name in recipes if name in schema.types and not schema.lineage_of(name).recipe)
+    return replace(plan, schema=schema.with_recipes({name: recipes[name] for name in (*unrecorded, *doubtful)}))
 
 
 def prediction_names(model: Predictor, scorer: Scorer, name: str) -> list[str]:

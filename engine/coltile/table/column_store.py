@@ -22,7 +22,7 @@ from coltile.devices import Array, backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
 from coltile.table.export import Export
-from coltile.types.bins import Bins, FeatureBins
+from coltile.types.bins import Bins, FeatureBins, recipes_of
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import LABELS, kind_of, storage_dtype
 from coltile.types.layouts import Layout
@@ -120,7 +120,7 @@ class ColumnStore(Displayed):
     @property
     def bins(self) -> Bins | None:
         """The bins of the columns that hold codes, or None if none does."""
-        return Bins(self._schema.bins) or None
+        return Bins(self._schema.bins, self._schema.recipes) or None
 
     def _summary(self) -> Summary:
         summary = self._schema.summary("ColumnStore", self.num_rows, f"{self.nbytes:,} bytes on {self.device}")
@@ -191,6 +191,11 @@ class ColumnStore(Displayed):
 
     def bin(self, bins: Bins) -> "ColumnStore":
         """A store in which the columns that `bins` names hold codes. The others are shared."""
+        if raw := [name for name in self._schema.may_be_raw(recipes_of(bins)) if name not in self._schema.bins]:
+            raise ArgumentError(
+                f"the bins of {raw[0]!r} are for values that took the place of a source's column, and these may be "
+                "the source's: bin the Dataset, with prepared="
+            )
         store = self._binned(bins)
         schema = store._schema
         unknown = (name for name in bins if schema.has_raw(name) and schema.lineage_of(name).folded is None)

@@ -12,6 +12,7 @@ from coltile.models.file import Trained
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
+from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 
@@ -78,6 +79,12 @@ def _with_features(roles: Inputs, bins: Bins, schema: Schema) -> Inputs:
     return replace(
         roles, bins=bins, recipes={name: known[name] for name in (*bins, *roles.offsets) if name in known}
     )
+
+
+def replaced_labels(ds: Dataset, roles: Inputs) -> dict[str, Recipe]:
+    """The records of the labels and the weight, where those took the place of a source's column."""
+    known = query_of(ds).schema.recipes.items()
+    return {name: each for name, each in known if name in (*roles.labels, roles.weight) and each.hides_input(name)}
 
 
 def without_those_of_bins(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -125,7 +125,7 @@ class Evaluation:
         prepared: bool | None,
     ) -> None:
         require_dataset(ds, _WHAT)
-        labels = {name: each for name, each in model.trained.labels.items() if name in as_names(label)}
+        labels = {name: each for name, each in model.trained.labels.items() if name in (*as_names(label), weight)}
         ds = with_features(ds, Preparation(model.trained.recipes), prepared, labels)
         trained, schema = model.trained, query_of(ds).schema
         task = task_of(trained, model.margins.outputs)
@@ -247,14 +247,14 @@ def chosen_metrics(trained: Trained, task: str, wanted: Any, has_group: bool) ->
 
 
 def _with_setting(trained: Trained, tasks: list[str], wanted: Any) -> list[Metric]:
-    """A metric's parameter follows a colon, unless the model has it: only LightGBM's own models do."""
+    """A metric's parameter follows a colon, unless the model has it, as LightGBM's and the built-in ones do."""
     name, _, given = wanted.strip().lower().partition(":") if isinstance(wanted, str) else ("", "", "")
     if name not in _SETTINGS or "regression" not in tasks:
-        return metrics_for(tasks, wanted, MetricOptions())
+        gains = tuple(_parameter(trained, "label_gain")) or MetricOptions.label_gain
+        return metrics_for(tasks, wanted, MetricOptions(label_gain=gains))
     setting = _SETTINGS[name]
-    saved = re.search(rf"^\[{setting}: (.+)\]$", trained.text, re.MULTILINE)
     try:
-        value = float(saved[1] if saved and not given else given)
+        (value,) = [float(given)] if given else _parameter(trained, setting)
     except ValueError:
         value = float("nan")
     if not {"quantile": 0 < value < 1, "huber": value > 0, "tweedie": 1 <= value < 2}[name]:
@@ -263,3 +263,17 @@ def _with_setting(trained: Trained, tasks: list[str], wanted: Any) -> list[Metri
     options: dict[str, Any] = {setting: value}
     (metric,) = metrics_for(tasks, name, MetricOptions(**options))
     return [replace(metric, name=f"{name}:{given}" if given else name)]
+
+
+def _parameter(trained: Trained, name: str) -> Sequence[float]:
+    """The numbers that the training had for it. Empty if the model does not say."""
+    saved = re.search(rf"^\[{name}: ([-+.,e\d]+)\]$", trained.text, re.MULTILINE)
+    return list(map(float, saved[1].split(","))) if saved else trained.metric_parameters.get(name, ())
+
+
+def metric_parameters(options: MetricOptions, used: Collection[str]) -> dict[str, list[float]]:
+    """Those that a built-in model keeps. `used` names its objective and metrics."""
+    kept = {setting: [float(getattr(options, setting))] for name, setting in _SETTINGS.items() if name in used}
+    if tuple(options.label_gain) != MetricOptions.label_gain:
+        kept["label_gain"] = list(map(float, options.label_gain))
+    return kept

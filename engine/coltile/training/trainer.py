@@ -16,7 +16,7 @@ from coltile.models.formats import read_forest
 from coltile.models.model import Model
 from coltile.models.names import booster_bins, offsets_in
 from coltile.models.preparation import Preparation
-from coltile.training.features import Columns, binned_inputs, chosen_inputs
+from coltile.training.features import Columns, binned_inputs, chosen_inputs, replaced_labels
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, watched_last
 from coltile.training.rows import Queries, Rows, refuse_split_queries
 from coltile.training.scoring import SAME_STEPS, with_features
@@ -83,8 +83,7 @@ class Trainer(ABC):
         if (inputs := inputs_of(ds)) is None:
             inputs, params = chosen_inputs(ds, columns, params, earlier)
         recipes = {**(earlier.recipes if earlier else {}), **inputs.recipes}
-        known = query_of(ds).schema.recipes if isinstance(ds, Dataset) else {}
-        labels = {name: known[name] for name in inputs.labels if name in known and known[name].hides_input(name)}
+        labels = replaced_labels(ds, inputs) if isinstance(ds, Dataset) else {}
         for name, each in named.items():
             if isinstance(each, Dataset) and isinstance(ds, Dataset):
                 preparation = Preparation(recipes, f"for {name!r} in evals, {SAME_STEPS}")
@@ -100,7 +99,7 @@ class Trainer(ABC):
             outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(outcome.history)
-        return Model(replace(outcome.trained, recipes=recipes, labels=labels), history=outcome.history)
+        return Model(replace(outcome.trained, recipes=recipes, labels=labels, history=outcome.history))
 
 
 _inputs_of: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()

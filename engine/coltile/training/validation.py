@@ -16,13 +16,14 @@ from coltile.models.preparation import Preparation
 from coltile.plan.scoring import prediction_names
 from coltile.plan.splits.out_of_fold import out_of_fold
 from coltile.training import builtin
-from coltile.training.features import Columns, chosen_inputs, without_those_of_bins
+from coltile.training.features import Columns, chosen_inputs, replaced_labels, without_those_of_bins
 from coltile.training.inputs import Inputs, Names, require_dataset
 from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import Objective, check_objective, same_classes
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.recipes import Recipe
 from coltile.types.schema import as_names
 from coltile.types.text import plural, printable
 
@@ -86,7 +87,8 @@ class CrossValidation(Displayed):
         if (plan := out_of_fold(query.plan, tests, scorers, names)) is None:
             raise ArgumentError(
                 "nothing tells where these folds' test rows lie in the Dataset: cut them from that very Dataset "
-                "with kfold(), time_folds() or filter(), or score each with test.with_predictions(model)"
+                "with kfold(), time_folds() or filter(), or before it is filtered with take() or slice(), "
+                "or score each with test.with_predictions(model)"
             )
         return Dataset(replace(query, plan=plan))
 
@@ -137,8 +139,12 @@ def cv(
     roles.check_targets(query_of(ds).schema)
     query_of(ds).schema.select(() if columns.features is None else as_names(columns.features))
     objective = _objective(module, without_those_of_bins(params), roles)
+    if isinstance(folds, Iterable):
+        labels = replaced_labels(ds, roles)
+        folds = [_prepared(pair, Preparation({}), labels) for pair in _given_pairs(folds)]
     pairs = fold_pairs(ds, roles, objective, folds, key, time, gap, seed)
     inputs, params = chosen_inputs(_labelled(ds, roles), columns, params, earlier)
+    pairs = [_prepared(pair, Preparation(inputs.recipes, f"for the folds, {SAME_STEPS}")) for pair in pairs]
     options = {**kwargs, "label": label, "features": list(inputs.bins)}
     if module == "coltile.interop.xgboost":
         options = {"verbose_eval": False} | options
@@ -153,6 +159,12 @@ def cv(
         return _first_metric(model, history.get(_TEST, {}))
 
     return CrossValidation(ds, [test for _, test in pairs], [fit(*pair) for pair in pairs])
+
+
+def _prepared(pair: Pair, preparation: Preparation, labels: Mapping[str, Recipe] | None = None) -> Pair:
+    """Folds that are given may have been cut from the source's rows."""
+    rows, test = (with_features(each, preparation, labels=labels) for each in pair)
+    return rows, test
 
 
 def _objective(module: str, params: Mapping[str, Any], roles: Inputs) -> Objective | None:

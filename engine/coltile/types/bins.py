@@ -24,6 +24,7 @@ from coltile.types.dtypes import (
     type_to_json,
 )
 from coltile.types.lineage import Fitted, Lineage
+from coltile.types.recipes import Recipe, recipes_from_json
 from coltile.types.records import (
     are_distinct,
     are_rising,
@@ -332,8 +333,10 @@ def check_labels(features: Mapping[str, FeatureBins]) -> None:
 class Bins(Displayed, Mapping[str, FeatureBins]):
     """The bins of several features, by column name."""
 
-    def __init__(self, features: Mapping[str, FeatureBins]) -> None:
+    def __init__(self, features: Mapping[str, FeatureBins], recipes: Mapping[str, Recipe] | None = None) -> None:
+        """Of the columns' records of preparation, it keeps those of features that a raw column could pass for."""
         self._features = dict(features)
+        self._recipes = {n: each for n, each in (recipes or {}).items() if n in features and each.hides_input(n)}
 
     def __getitem__(self, name: str) -> FeatureBins:
         if name not in self._features:
@@ -348,7 +351,10 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
     def __or__(self, more: "Bins") -> "Bins":
         """The features of both. As with dicts, the right side wins where both have one."""
-        return Bins(self._features | more._features) if isinstance(more, Bins) else NotImplemented
+        if not isinstance(more, Bins):
+            return NotImplemented
+        kept = {name: each for name, each in self._recipes.items() if name not in more}
+        return Bins(self._features | more._features, kept | more._recipes)
 
     def _summary(self) -> Summary:
         rows = (
@@ -362,6 +368,8 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
         """JSON text that `from_json` turns back into exactly these bins."""
         check_labels(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
+        for record in (record for record in features if record["name"] in self._recipes):
+            record["preparation"] = self._recipes[record["name"]].to_dict()
         return json.dumps({"format": "coltile-bins", "version": VERSION, "features": features})
 
     @classmethod
@@ -373,6 +381,14 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
             if document["version"] not in range(1, VERSION + 1):
                 raise ValueError(f"it has version {document['version']}, which needs a newer coltile")
             check_limit("features", len(document["features"]), MAX_COLUMNS)
-            return cls({record["name"]: FeatureBins.from_dict(record) for record in document["features"]})
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            records = {record["name"]: record for record in document["features"]}
+            features = {name: FeatureBins.from_dict(each) for name, each in records.items()}
+            written = {name: each["preparation"] for name, each in records.items() if "preparation" in each}
+            return cls(features, recipes_from_json(written))
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
             raise DataError(f"cannot read this text as bins from Bins.to_json(): {error!r}") from error
+
+
+def recipes_of(bins: Bins) -> dict[str, Recipe]:
+    """The records of the features that took the place of a source's column. It is no part of the public API."""
+    return bins._recipes if isinstance(bins, Bins) else {}

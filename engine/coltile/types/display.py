@@ -1,5 +1,6 @@
 """The text and HTML forms of coltile's objects. Users' names and labels stay text in both."""
 
+import builtins
 import html
 import sys
 from collections.abc import Iterable, Sequence
@@ -97,18 +98,28 @@ def _cells(column: pa.ChunkedArray) -> list[str]:
 
 
 def for_display(table: pa.Table) -> pa.Table:
-    """The same table, which IPython and notebooks then show as rows. They show other Arrow tables as before.
+    """The same table, which Python's prompt, IPython and notebooks then show as rows, and other tables as before.
 
-    pyarrow's class cannot be extended, so `print` keeps its own form.
+    pyarrow makes no instance of a subclass, and takes no stand-in, so `print` keeps its own form.
     """
-    if (ipython := sys.modules.get("IPython")) is None or (shell := ipython.get_ipython()) is None:
-        return table
     _OWN_TABLES[id(table)] = table
+    if (ipython := sys.modules.get("IPython")) is None or (shell := ipython.get_ipython()) is None:
+        if hasattr(sys, "ps1") and sys.displayhook is sys.__displayhook__:
+            sys.displayhook = _show_at_prompt
+        return table
     for mime_type, function in ("text/plain", _print_table), ("text/html", _table_html):
         formatter = shell.display_formatter.formatters[mime_type]
         if pa.Table not in formatter:
             formatter.for_type(pa.Table, function)
     return table
+
+
+def _show_at_prompt(value: object) -> None:
+    if id(value) in _OWN_TABLES:
+        sys.__displayhook__(_Rows(value))
+        vars(builtins)["_"] = value
+    else:
+        sys.__displayhook__(value)
 
 
 def _print_table(table: pa.Table, printer: Any, _is_cycle: bool) -> None:

@@ -18,6 +18,7 @@ LEAVES = ("input", "opaque")
 """A source's column, and one that took its place in a way that cannot be recorded."""
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, pa.ArrowException)
 _CLIPS = ("clip below", "clip above")
+_ON_ONE_SCALE = ("input", "literal", "cast", "fill_null", *_CLIPS)
 
 
 class Step(NamedTuple):
@@ -70,6 +71,15 @@ class Recipe:
     def hides_input(self, name: str) -> bool:
         """Whether a column of this name could be the source's or this one, and it matters which."""
         return self.replaces and not self.is_idempotent(name)
+
+    @property
+    def keeps_scale(self) -> bool:
+        """Whether it is a source's column that was at most renamed, cast, filled and clipped."""
+        return len(self.inputs) == 1 and all(step.op in _ON_ONE_SCALE for step in self.steps.values())
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(step.op == "opaque" for step in self.steps.values())
 
     def is_idempotent(self, name: str) -> bool:
         """Whether it only casts, fills and clips the column of this name, and changes nothing a second time."""

@@ -106,6 +106,16 @@ class Schema:
         """The records of preparation of the columns that have one."""
         return {name: each.recipe for name, each in self.lineage.items() if each.recipe and name in self.types}
 
+    def may_be_raw(self, recipes: Mapping[str, Recipe]) -> list[str]:
+        """The columns that show no sign of the steps by which these records put others in their place."""
+        own = self.recipes
+        return [
+            name
+            for name, recipe in recipes.items()
+            if name in self.types and recipe.hides_input(name)
+            if name not in own or (own[name].keeps_scale and own[name].key != recipe.key)
+        ]
+
     def recipe_or_input(self, name: str) -> Recipe:
         return self.lineage_of(name).recipe or Recipe.leaf("input", name, self.raw_type_of(name))
 

@@ -139,7 +139,8 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
             {
                 name: merged(found.bins, found.counts, found.sums[label].astype(np.int64), limits)
                 for name, found in self._features.items()
-            }
+            },
+            self._schema.recipes,
         )
 
     def drift(self, other: "Histogram") -> pa.Table:

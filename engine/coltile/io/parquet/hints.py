@@ -38,6 +38,7 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
     """A hint that cannot be understood is passed over, as other readers do."""
     meant: dict[str, pa.DataType] = {}
     categories = row_labels = frozenset[str]()
+    preparation = b"{}"
     with suppress(*_MALFORMED):
         notes = json.loads(metadata[b"pandas"])
         columns = {column.get("field_name") or column["name"]: column for column in notes["columns"]}
@@ -49,6 +50,7 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
             meant = {name: _pandas_type(columns[name], type) for name, type in types.items() if name in columns}
     with suppress(KeyError, ValueError, OSError, pa.ArrowException):
         written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+        preparation = _noted_preparation(written)
         for name, type in zip(written.names, written.types, strict=True):
             if pa.types.is_dictionary(type) and name in types:
                 meant[name] = as_category(types[name], type.ordered, type.index_type)
@@ -56,7 +58,19 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
                 # INT96 has no room for it.
                 meant[name] = pa.timestamp("us", type.tz)
     meant = {name: type for name, type in meant.items() if type != types[name]}
-    return Hints(meant, categories, row_labels, metadata.get(PREPARATION, b"{}"))
+    return Hints(meant, categories, row_labels, metadata.get(PREPARATION, preparation))
+
+
+def _noted_preparation(written: pa.Schema) -> bytes:
+    """Of a table that pyarrow has written: the records in the notes of the fields that still have their names."""
+    records: dict[str, Any] = {}
+    for field in (field for field in written if PREPARATION in (field.metadata or {})):
+        try:
+            records |= {n: each for n, each in json.loads(field.metadata[PREPARATION]).items() if n == field.name}
+        except _MALFORMED:
+            # It is refused where the records are read.
+            records[field.name] = None
+    return json.dumps(records).encode()
 
 
 def range_indexes(metadata: Mapping[bytes, bytes] | None, stored: Collection[str]) -> dict[str, range]:

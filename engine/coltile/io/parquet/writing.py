@@ -5,6 +5,7 @@ marker, so for as long as the folder is not whole it has a file that is named li
 """
 
 import base64
+import json
 import os
 import re
 import secrets
@@ -182,7 +183,15 @@ def encode(batch: Batch, preparation: str = "") -> pa.Buffer:
     """A file of one row group. Its stored types do not depend on the rows, so all files of a job agree."""
     columns = batch.to_backend(backend_for("cpu")).columns(batch.entries)
     table = pa.Table.from_arrays([_array(column) for column in columns.values()], names=list(columns))
-    schema = pa.schema({name: _noted_type(column) for name, column in columns.items()})
+    # pyarrow gives a field's notes to the table that it reads, and writes them again. The file's it drops.
+    notes = {
+        name: {PREPARATION: json.dumps({name: record})}
+        for name, record in json.loads(preparation or "{}").items()
+        if record["replaces"]
+    }
+    schema = pa.schema(
+        pa.field(name, _noted_type(each), metadata=notes.get(name)) for name, each in columns.items()
+    )
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,

@@ -59,9 +59,8 @@ def fit_bins(runner: Runner, sink: "Fit", edges: Mapping[str, NDArray[Any]], oth
     plain = {
         n: each for n, each in features.items() if each.categorical and not (each.other or each.zero_as_missing)
     }
-    return Bins(
-        features | in_order(runner, {n: each for n, each in plain.items() if is_ordered(plan.schema.types[n])})
-    )
+    ordered = in_order(runner, {n: each for n, each in plain.items() if is_ordered(plan.schema.types[n])})
+    return Bins(features | ordered, plan.schema.recipes)
 
 
 def _results(runner: Runner, sink: "Fit") -> dict[str, _Result]:

@@ -39,6 +39,7 @@ def with_empty_as_null(runner: Runner, stored: Schema, names: Iterable[str]) -> 
             present = building.filter(plan, ~col(name).is_null())
             if not Runner(present, (), runner.executor).count():
                 plan = building.with_columns(plan, {name: None})
+                plan = replace(plan, schema=plan.schema.with_recipes({name: given.lineage_of(name).recipe}))
     return Runner(plan, runner.names, runner.executor)
 
 

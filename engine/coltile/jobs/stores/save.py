@@ -15,10 +15,17 @@ from coltile.plan.sizing import size_streaming
 
 
 def check_options(
-    mode: str, new_categories: str, match: str | None, drop: Collection[str], by_position: bool
+    mode: str,
+    new_categories: str,
+    match: str | None,
+    drop: Collection[str],
+    by_position: bool,
+    prepared: bool | None,
 ) -> None:
     _only_with_mode("append", mode, new_categories=new_categories != "extend")
     _only_with_mode("update", mode, match=match is not None, drop=bool(drop), by_position=bool(by_position))
+    if mode != "update":
+        _only_with_mode("append", mode, prepared=prepared is not None)
     if new_categories not in ("missing", "extend"):
         raise ArgumentError(must_be("new_categories", "'missing' or 'extend'", new_categories))
 

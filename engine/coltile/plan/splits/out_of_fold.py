@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
@@ -14,10 +15,11 @@ from coltile.expr import Term, bind, col
 from coltile.expr.elementwise import nan_as_null
 from coltile.models.scorer import Scorer
 from coltile.plan import scoring
-from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch
+from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
 from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import Context, Supply
+from coltile.plan.sources.source import ROW, Context, Supply
+from coltile.plan.sources.taken import Taken
 from coltile.plan.steps.columns import Assign
 from coltile.plan.steps.step import Step, Subset
 from coltile.types.bins import Bins
@@ -28,6 +30,7 @@ _FOLD = "\0fold"
 
 def out_of_fold(plan: Plan, tests: Sequence[Plan], scorers: Sequence[Scorer], names: Sequence[str]) -> Plan | None:
     """The plan with the scores, which are null in a row of no test. None unless conditions on it make each test."""
+    tests = [_by_row_numbers(plan, test) for test in tests]
     source = tests[0].source
     before = _steps_after(plan, source.plan) if isinstance(source, Counted) and source is not plan.source else None
     if before is not None:
@@ -46,6 +49,25 @@ def out_of_fold(plan: Plan, tests: Sequence[Plan], scorers: Sequence[Scorer], na
     return plan.then(Assign({name: Term(term.type, nan_as_null, (term,)) for name, term in columns.items()}))
 
 
+def _by_row_numbers(plan: Plan, test: Plan) -> Plan:
+    """With a condition in place of a `take` or `slice` of the plan, if a row's number tells its position."""
+    source, count = test.source, len(plan.steps)
+    if (
+        plan.renumbered
+        or not isinstance(source, Taken)
+        or source.source is not plan.source
+        or source.rising is None
+    ):
+        return test
+    if isinstance(index := source.index, range):
+        among = _Among(index if index.step > 0 else index[::-1], None)
+    else:
+        is_taken = np.zeros(plan.source.length, np.bool_)
+        is_taken[index] = True
+        among = _Among(range(len(is_taken)), np.packbits(is_taken, bitorder="little"))
+    return replace(test, source=plan.source, steps=(*test.steps[:count], among, *test.steps[count:]))
+
+
 def _steps_after(plan: Plan, subset: Plan) -> Sequence[Step] | None:
     """Those that make the subset of the plan, if they only test each row and change none of its columns."""
     shared, added = subset.steps[: len(plan.steps)], subset.steps[len(plan.steps) :]
@@ -54,6 +76,29 @@ def _steps_after(plan: Plan, subset: Plan) -> Sequence[Step] | None:
     others = [step for step in added if not isinstance(step, Subset)]
     are_hidden = all(isinstance(step, Assign) and all("\0" in name for name in step.writes) for step in others)
     return added if are_hidden else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Among(Subset):
+    """The rows whose number is in a rising range, and has its bit set if there are bits."""
+
+    numbers: range
+    bits: NDArray[np.uint8] | None
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (ROW,)
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        return [Buffer("scratch", "row numbers and their bits", "host", row_bytes=4 * WORD_BYTES)]
+
+    def mask(self, batch: Batch) -> Array:
+        rows, wanted = batch.backend.download(batch.column(ROW).values), self.numbers
+        if self.bits is not None:
+            return batch.backend.upload((self.bits[rows >> 3] >> (rows & 7)) & 1 > 0)
+        # The step of a slice that picks one row can be too large for int64.
+        is_in_step = (rows - wanted.start) % (wanted.step if len(wanted) > 1 else 1) == 0
+        return batch.backend.upload(is_in_step & (rows >= wanted.start) & (rows <= (wanted or [-1])[-1]))
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,7 @@ class Assign(Step):
         return Cost.of(
             live_columns("computed columns", sum(width(term.type) for term in terms)),
             scratch("an expression's temporaries", max(term.scratch_bytes for term in terms)),
+            Buffer("scratch", "joined tables", "device", sum(term.table_bytes for term in terms)),
             halo=self.halo,
         )
 

@@ -23,6 +23,7 @@ from coltile.training.builtin.running import Place, Run
 from coltile.training.features import Columns, without_those_of_bins
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, refuse_values, require_dataset
 from coltile.training.parameters import FeatureOptions
+from coltile.training.scoring import metric_parameters
 from coltile.training.task import REFITS, SOFTMAX, Objective, Outcome, Task
 from coltile.training.trainer import Trainer
 from coltile.types.schema import as_names
@@ -110,7 +111,8 @@ class _BuiltIn(Trainer):
         setup = _setup(self.given, held, self.metrics)
         history = History(setup, task.inputs, list(task.evals), self.earlier)
         Run(self.place, held, setup, watched, history).boost(self.callbacks, self.checkpoint)
-        return Outcome(history.trained(), history.by_set())
+        kept = metric_parameters(self.given.metric_options, [self.kind.name, *(each.name for each in self.metrics)])
+        return Outcome(replace(history.trained(), metric_parameters=kept), history.by_set())
 
 
 def _with_arguments(params: Parameters, rounds: int, patience: int | None) -> Parameters:
