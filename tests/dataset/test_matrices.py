@@ -156,6 +156,21 @@ def test_a_wide_sparse_matrix_trains_in_a_fraction_of_its_dense_size(model):
     assert np.array_equal(scores > 0.5, y > 0)
 
 
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i2", "?"])
+def test_a_sparse_matrix_has_the_bins_and_codes_of_its_array(dtype):
+    values = np.where(X > 1.5, np.nan if dtype[0] == "f" else 1, X * 40 * (np.arange(5) != 2)).astype(dtype)
+    matrix = sparse("csc_array", values)
+    matrix.data[::7] = 0
+    dense, pieces = (
+        ct.from_numpy(matrix.toarray(), device="cpu"),
+        ct.from_numpy(matrix, device="cpu", partition_rows=700),
+    )
+    for options in {"sample_rows": 100, "max_bins": 9}, {"zero_as_missing": True}, {"categorical": "column_1"}:
+        bins = pieces.fit_bins(**options)
+        assert bins.to_json() == dense.fit_bins(**options).to_json()
+        assert pieces.bin(bins).codes().to_arrow().equals(dense.bin(bins).codes().to_arrow())
+
+
 def test_predict_goes_by_the_places_that_the_names_tell():
     ds = ct.from_numpy(X, y=Y, device="cpu")
     turned = ct.train({}, ds, label="y", features=NAMES[::-1], num_boost_round=3)

@@ -5,17 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from coltile.columns.batch import Batch
+from coltile.columns.column import Column
 from coltile.columns.concat import concat, side_by_side
 from coltile.columns.making import empty_batch
-from coltile.devices import Backend, backend_for
+from coltile.devices import Array, Backend, backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.io.parquet.scanner import PageBatch
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan, unique_name
+from coltile.plan.sources.matrix import MatrixSource
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.source import Context, Feeding, Source
 from coltile.plan.sources.taken import Fetch, Taken
 from coltile.plan.steps.step import Step
+from coltile.table.matrices import Sparse
 from coltile.types.schema import Schema
 
 T = TypeVar("T")
@@ -105,6 +108,16 @@ class Partition:
             return None
         assert tuple(source.types) == tuple(block.schema.names)
         return source.fold_pages(self.span, self._context(), consume)
+
+    def entries(self) -> Iterator[tuple[str, Array, Column]] | None:
+        """As `MatrixSource.entries`. None unless one block has nothing but a sparse matrix's own columns."""
+        (source,), (block,) = self.piece.sources, self.work.blocks
+        if block.steps or not isinstance(source, MatrixSource) or not isinstance(source.chunks[0], Sparse):
+            return None
+        if len(source.places) < len(block.schema.types):
+            return None
+        self._pulse()
+        return source.entries(self.span, self.work.batch_rows)
 
     def _context(self) -> Context:
         self._pulse()

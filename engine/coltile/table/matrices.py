@@ -4,7 +4,7 @@ import mmap
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -66,7 +66,7 @@ class Rectangle(ABC):
     @staticmethod
     def of(matrix: Any) -> "Rectangle":
         _check(matrix)
-        kind: type[Rectangle] = _Sparse if is_sparse(matrix) else _OnCard if is_on_card(matrix) else _Dense
+        kind: type[Rectangle] = Sparse if is_sparse(matrix) else _OnCard if is_on_card(matrix) else _Dense
         rows, columns = matrix.shape
         return kind(kind._readable(matrix), matrix.dtype.newbyteorder("="), range(rows), np.arange(columns))
 
@@ -213,7 +213,7 @@ class _OnCard(Rectangle):
             return Rectangle.of, (self.backend.download(self.columns()).T,)
 
 
-class _Sparse(Rectangle):
+class Sparse(Rectangle):
     """Its matrix is by columns, with rising row numbers. An entry that it lacks is 0."""
 
     @staticmethod
@@ -233,12 +233,16 @@ class _Sparse(Rectangle):
             low, high = np.where(is_open & is_before, middle + 1, low), np.where(is_before, high, middle)
         return np.asarray(low)
 
+    def entries(self) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """For each column, views of the matrix's row numbers and values."""
+        starts, stops = self._first_entries(self.rows.start), self._first_entries(self.rows.stop)
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            yield self.matrix.indices[start:stop], self.matrix.data[start:stop]
+
     def columns(self) -> Array:
         columns = np.zeros((len(self.places), len(self.rows)), self.dtype)
-        starts, stops = self._first_entries(self.rows.start), self._first_entries(self.rows.stop)
-        for column, start, stop in zip(columns, starts.tolist(), stops.tolist(), strict=True):
-            if start < stop:
-                column[self.matrix.indices[start:stop] - self.rows.start] = self.matrix.data[start:stop]
+        for column, (rows, values) in zip(columns, self.entries(), strict=True):
+            column[rows - self.rows.start] = values
         return columns
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -66,6 +66,10 @@ class Sketcher:
             if len(hashes):
                 self._offer({name: column.with_arrays([picked], host)}, hashes)
 
+    def fill_with_zeros(self, rows: int) -> None:
+        """After the entries of sparse columns, which have so many rows."""
+        self._tallies.zero_rows[:] = rows - self._tallies.ordinary_rows - self._tallies.nan_rows
+
     def finish(self) -> dict[str, Sketch]:
         reaches, tallies, sketches = self._thresholds(self._rules), self._tallies, {}
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)

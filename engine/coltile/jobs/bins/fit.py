@@ -155,6 +155,11 @@ class Fit(MergingSink):
         if (sketches := partition.fold_pages(partial(self._consume_pages, partition))) is not None:
             return sketches
         sketcher = Sketcher(self._rules(partition.schema), self.salt, len(partition.span), 0)
+        if (entries := partition.entries()) is not None:
+            for name, rows, column in entries:
+                sketcher.add({name: column}, rows, column.backend)
+            sketcher.fill_with_zeros(len(partition.span))
+            return sketcher.finish()
         for batch in partition.scan():
             sketcher.add(batch.columns(partition.schema.names), batch.column(ROW).values, batch.backend)
             del batch

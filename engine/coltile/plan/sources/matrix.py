@@ -4,6 +4,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.errors import ArgumentError
@@ -42,6 +45,14 @@ class MatrixSource(Origin):
             places={name: place for place, name in enumerate(own)},
             others=self.others.narrow([name for name in names if name not in self.places and name != ROW]),
         )
+
+    def entries(self, span: range, most: int) -> Iterator[tuple[str, NDArray[np.int64], Column]]:
+        """Of a sparse matrix: each column's name, row numbers and values, in runs of at most so many."""
+        rectangle = self.chunks[0].cut(range(span.start - self.starts[0], span.stop - self.starts[0]))
+        for name, (rows, values) in zip(self.places, rectangle.entries(), strict=True):
+            for run in (slice(start, start + most) for start in range(0, len(rows), most)):
+                numbers = rows[run].astype(np.int64) + (span.start - rectangle.rows.start)
+                yield name, numbers, Column.of(rectangle.backend, values[run].astype(rectangle.dtype))
 
     def cost(self) -> Cost:
         row_bytes = len(self.places) * width(arrow_type(self.chunks[0].dtype))
