@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import re
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,6 +56,7 @@ def main():
     args = parser.parse_args()
     if set(args.suites) - set(SUITES):
         parser.error(f"the suites are {', '.join(SUITES)}")
+    subprocess.run([sys.executable, "-m", "coltile", "compile"], check=True)
     print(machine())
     if args.publish:
         publish("machine", [machine()])

@@ -96,15 +96,15 @@ PEERS = {"CatBoost": with_catboost, "LightGBM": with_lightgbm}
 
 
 def compare(work, source, peer, speed_target, memory_target, memory=None):
-    def measure_ours(env=None):
+    def measure_ours():
         shutil.rmtree(DATA / "built.coltile", ignore_errors=True)
-        return in_fresh_process(with_coltile, source, memory, imports=OUR_IMPORTS, env=env)
+        return in_fresh_process(with_coltile, source, memory, imports=OUR_IMPORTS)
 
     def measure(name):
         return in_fresh_process(PEERS[name], source, imports=[*PEER_IMPORTS, name.lower()])
 
-    # This run fills the page cache, and the kernels' as `coltile compile` does.
-    measure_ours({"COLTILE_KERNELS": "compiled"})
+    # This run fills the page cache, and compiles any kernel that is still missing.
+    measure_ours()
     # Taking turns, both meet the same noise.
     turns = [(measure_ours(), measure(peer)) for _ in range(3)]
     ours, theirs = (sorted(runs, key=lambda run: run.seconds)[1] for runs in zip(*turns, strict=True))

@@ -82,29 +82,29 @@ def check(backend, trees, counts, base, rows):
     ("counts", "dtype"),
     [([2, 16, 256, 40], np.float32), ([256, 257, 9, 65_536], np.float64), ([70_000, 5, 300], np.float64)],
 )
-def test_trees_of_every_size(backend, counts, dtype, rows):
+def test_trees_of_every_size(any_backend, counts, dtype, rows):
     random = np.random.default_rng(0)
     trees = [random_tree(random, counts, leaves) for leaves in (1, 2, 3, 31, 64, 700)]
     trees += [random_tree(random, counts, leaves, categorical=0) for leaves in (255, 256, 257)]
     trees += [random_tree(random, counts, leaves, chain=True) for leaves in (200, 400)]
     trees.append(random_tree(random, counts, 100, categorical=1))
-    check(backend, trees, counts, np.array([0.25], dtype), rows)
+    check(any_backend, trees, counts, np.array([0.25], dtype), rows)
 
 
 @pytest.mark.parametrize("rows", [5, 2048 + 77])
 @pytest.mark.parametrize("width", [1, 3])
-def test_several_outputs(backend, width, rows):
+def test_several_outputs(any_backend, width, rows):
     random, counts = np.random.default_rng(1), [50, 256, 7]
     trees = [
         random_tree(random, counts, leaves, width, n % (4 - width)) for n, leaves in enumerate([9, 300, 1, 20])
     ]
-    check(backend, trees, counts, np.array([1.0, -2.0, 3.0]), rows)
+    check(any_backend, trees, counts, np.array([1.0, -2.0, 3.0]), rows)
 
 
 @pytest.mark.parametrize("count", [0, 2])
-def test_a_forest_without_splits(backend, count):
+def test_a_forest_without_splits(any_backend, count):
     random = np.random.default_rng(2)
-    check(backend, [random_tree(random, [9], 1) for _ in range(count)], [9], np.array([1.5]), 40)
+    check(any_backend, [random_tree(random, [9], 1) for _ in range(count)], [9], np.array([1.5]), 40)
 
 
 def stump(**changes):

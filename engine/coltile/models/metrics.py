@@ -185,21 +185,24 @@ class Ranks:
     """Of the negative and of the positive rows, by keys."""
 
     @classmethod
-    def of(cls, keys: NDArray[np.int64], lost_bits: int, weights: Floats) -> "Ranks":
-        order = np.argsort(keys)
+    def of(cls, keys: NDArray[np.int64], lost_bits: int, weights: Floats, in_runs: bool = False) -> "Ranks":
+        """Keys `in_runs` that rise are merged in a tenth of the time."""
+        order = np.argsort(keys, stable=in_runs)
         keys = keys[order]
         # Two neighbours become one key when they lose the highest bit in which they differ.
         differences = (keys[1:] ^ keys[:-1]).view(np.uint64)
         more = 0
         if len(keys) > _MOST_RANKS:
             more = int(np.partition(differences, -_MOST_RANKS)[-_MOST_RANKS]).bit_length()
-        starts = np.flatnonzero(np.append(True, differences >> np.uint64(more) > 0))
-        return cls(keys[starts] >> more, lost_bits + more, np.add.reduceat(weights[:, order], starts, axis=1))
+        is_first = np.append(True, differences >> np.uint64(more) > 0)
+        groups = np.cumsum(is_first) - 1
+        summed = np.array([np.bincount(groups, of_class.take(order)) for of_class in weights], np.float64)
+        return cls(keys.compress(is_first) >> more, lost_bits + more, summed)
 
     def __add__(self, other: "Ranks") -> "Ranks":
         lost_bits = max(self.lost_bits, other.lost_bits)
         keys = np.concatenate([each.keys >> (lost_bits - each.lost_bits) for each in (self, other)])
-        return Ranks.of(keys, lost_bits, np.concatenate([self.weights, other.weights], axis=1))
+        return Ranks.of(keys, lost_bits, np.concatenate([self.weights, other.weights], axis=1), in_runs=True)
 
 
 @dataclass(frozen=True)
@@ -215,13 +218,13 @@ class Area(Metric):
         return Ranks.of(ordered_bits(rows.margins[0]), 0, weights)
 
     def value(self, summary: Ranks) -> float:
-        negative, positive = summary.weights[:, summary.weights.any(axis=0)][:, ::-1]
+        negative, positive = summary.weights.compress(summary.weights.any(axis=0), axis=1)[:, ::-1]
         found, mistaken = np.cumsum(positive), np.cumsum(negative)
         if not positive.any() or (self.name == "auc" and not negative.any()):
             return math.nan
         if self.name == "auc":
-            return float(math.fsum(negative * (found - positive / 2)) / found[-1] / mistaken[-1])
-        return float(math.fsum(positive * found / (found + mistaken)) / found[-1])
+            return float(float(exact_sum(negative * (found - positive / 2))) / found[-1] / mistaken[-1])
+        return float(float(exact_sum(positive * found / (found + mistaken))) / found[-1])
 
 
 def discounts(count: int) -> Floats:

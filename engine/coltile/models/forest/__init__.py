@@ -5,6 +5,7 @@ Every Dataset imports this file, so the kernels, and Numba with them, are import
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from coltile.devices import Array, Backend
 from coltile.devices.cuda import CudaBackend, Kernel
+from coltile.devices.forms import Kernels
 from coltile.models.forest.building import Tree, Trees, lay_out
 from coltile.types.bins import Bins
 from tileplan import ceil_div
@@ -23,6 +25,10 @@ ADD_LEAVES = {
 }
 _PREPARED_TREE_BYTES = 14 * 1024
 """The most moves and exits of a tree's top levels."""
+_KERNELS = Kernels("coltile.models.forest.kernels", compile_seconds=2)
+_FEW_ROWS = 32
+_PLAIN_SPLIT_SECONDS, _PLAIN_ROW_SECONDS = 1e-5, 2e-10
+"""What NumPy takes for a split, and more for each row."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,9 @@ class Link:
 
 
 def apply(backend: Backend, function: Literal["exp", "log", "log1p"], values: Array) -> Array:
-    """A function of each float of a C-ordered array.
-
-    The CPU uses the C library's, as the trainers do. NumPy has its own, which differ in the last bit.
-    """
+    """A function of each float of a C-ordered array."""
     if backend.device == "cpu":
-        from coltile.models.forest.kernels import apply_on_cpu
+        from coltile.models.forest.functions import apply_on_cpu
 
         return apply_on_cpu(function, values)
     with np.errstate(over="ignore", divide="ignore"):
@@ -137,12 +140,42 @@ def add_leaves(backend: Backend, prepared: Any, columns: Sequence[Array], totals
     feature, and at least one: uint8, uint16 or uint32, in any mix. The rows of a matrix serve as well.
     """
     if not isinstance(backend, CudaBackend):
-        from coltile.models.forest.kernels import add_leaves_on_cpu
-
-        add_leaves_on_cpu(prepared, columns, totals)
+        _add_leaves_on_cpu(prepared, columns, totals)
     elif totals.size:
         nodes, sets, values, roots, outputs = prepared
         table = backend.table([(backend.address(column), column.itemsize) for column in columns])
         width, rows = values.shape[1], totals.shape[1]
         args = (nodes, sets, values, width, roots, outputs, len(outputs), table, totals, rows)
         backend.launch(ADD_LEAVES[values.itemsize], ceil_div(rows, backend.block_threads), 0, *args)
+
+
+def _add_leaves_on_cpu(prepared: Any, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
+    from coltile.models.forest import kernels
+
+    rows, splits = totals.shape[1], len(prepared.trees.nodes) // 2
+    if rows <= _FEW_ROWS:
+        kernels.add_to_few_rows(prepared, columns, totals)
+    elif _KERNELS.pay_off(splits * (_PLAIN_SPLIT_SECONDS + rows * _PLAIN_ROW_SECONDS)):
+        kernels.add_to_batch(prepared, columns, totals)
+    else:
+        _add_plainly(prepared.trees, columns, totals)
+
+
+def _add_plainly(trees: Trees, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
+    """All rows are tested at each split, parents first, and those that are at the split move on."""
+    for (root, stop), first_output in zip(pairwise(trees.roots.tolist()), trees.outputs.tolist(), strict=True):
+        reached = np.zeros(totals.shape[1], np.min_scalar_type(stop - root))
+        for node, (feature, first, count, child) in enumerate(trees.nodes[root:stop].tolist()):
+            if step := child - root - node:
+                inside = _is_inside(columns[feature], first, count, trees.sets)
+                reached += (reached == node).view(np.uint8) * (inside.view(np.uint8) + reached.dtype.type(step))
+        for output, values in enumerate(trees.values[root:stop].T, first_output):
+            totals[output] += values[reached]
+
+
+def _is_inside(codes: NDArray[Any], first: int, count: int, sets: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    if first >= 0:
+        return (codes >= first) & (codes < first + count)
+    members = np.zeros(count + 1, np.bool_)
+    members[:count] = np.unpackbits(sets[~first:][: count // 8 + 1], count=count, bitorder="little")
+    return np.asarray(members.take(codes, mode="clip"))

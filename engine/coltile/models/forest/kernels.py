@@ -26,11 +26,9 @@ _MOST_MOVES = 640
 
 Move = tuple[int, int, int, int, int]
 """A feature, the first code of a run and how many it has, the slot that rows leave and the one that they go to."""
-_FEW_ROWS = 32
 _BLOCK_ROWS = 4096
 _BLOCK_CELLS = 1 << 18
 _LINE_BYTES = 64
-_FUNCTIONS = {"exp": 0, "log": 1, "log1p": 2}
 
 
 class TopLevels(NamedTuple):
@@ -90,11 +88,12 @@ def _runs(bits: NDArray[Any], count: int) -> list[tuple[int, int]]:
     return [(low, high - low) for low, high in zip(changes[::2], changes[1::2], strict=True)]
 
 
-def add_leaves_on_cpu(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
+def add_to_few_rows(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
+    _walk_each_row(*prepared.flat, np.ascontiguousarray(columns, np.uint32), totals)
+
+
+def add_to_batch(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
     rows = totals.shape[1]
-    if rows <= _FEW_ROWS:
-        _walk_each_row(*prepared.flat, np.ascontiguousarray(columns, np.uint32), totals)
-        return
     block_rows = min(rows, _BLOCK_ROWS, max(_BLOCK_CELLS // len(columns), 4 * _LINE_BYTES))
     block_rows += -block_rows % _LINE_BYTES
     sizes = np.array([column.itemsize for column in columns])
@@ -251,16 +250,3 @@ def _strike_off_arrivals(nodes: Any, reached: Any, walkers: Any, listed: int) ->
         walkers[np.uint64(kept)] = row
         kept += nodes[4 * reached[row] + CHILD] != reached[row]
     return kept
-
-
-def apply_on_cpu(function: str, values: NDArray[Any]) -> NDArray[Any]:
-    out = np.empty_like(values)
-    _apply(_FUNCTIONS[function], values.reshape(-1), out.reshape(-1))
-    return out
-
-
-@jit.loop
-def _apply(number: int, values: Input, out: Output) -> None:
-    for place in range(len(values)):
-        value = values[place]
-        out[place] = math.exp(value) if number == 0 else math.log(value) if number == 1 else math.log1p(value)
