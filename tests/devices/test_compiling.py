@@ -80,8 +80,7 @@ def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     saved = python("-c", FIRST_JOB, **settings).count("data saved")
     modules = sorted(file.name.partition(".")[0] for file in tmp_path.rglob("*.nbc"))
-    # Without AVX-512 a search needs a guide, which another kernel fills.
-    assert modules in (["kernels"], ["guide", "kernels"])
+    assert modules == ["guide", "kernels"]
     again = python("-c", FIRST_JOB, **settings)
     assert (saved, again.count("data saved"), again.count("data loaded")) == (len(modules), 0, len(modules))
 
@@ -252,17 +251,17 @@ def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
     assert [cache_traffic(tmp_path, CHANGES[change] + SMALL_JOB) for _ in range(2)] == [(1, 0), (0, 1)]
 
 
-NO_TARGET = """
+NO_VECTORS = """
 import warnings
-from coltile.devices import internals
-del internals.target
+from coltile.devices import vectors
+del vectors.Emitter
 warnings.showwarning = lambda message, *_: print(str(message).partition(" ")[0])
 """
 
 
 @pytest.mark.slow
-def test_plain_forms_take_over_when_all_internals_are_gone(tmp_path):
-    code = "".join([*CHANGES.values(), NO_TARGET, USE_EVERY_KERNEL])
+def test_plain_forms_take_over_when_the_kernels_cannot_be_built(tmp_path):
+    code = "".join([*CHANGES.values(), NO_VECTORS, USE_EVERY_KERNEL])
     *warned, answers = python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()
     families = ["binning.search", "columns.subrow", "columns.layout", "binning.histograms"]
     assert set(warned) == {f"coltile.{family}.kernels" for family in families}

@@ -1,4 +1,4 @@
-"""What only the CPU backend has: a path for each instruction set and kind of data, and raw pointers."""
+"""What only the CPU backend has: code for any processor, a path for each kind of data, and raw pointers."""
 
 import ctypes
 import mmap
@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from coltile.binning.histograms.counting import count_codes
-from coltile.binning.search import BinJob, Search, bin_columns, tree
+from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.binning.search import kernels as binning
 from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
-from coltile.devices import backend_for, vectors
+from coltile.devices import backend_for
 from coltile.expr.rolling import reduce_windows
 from coltile.models.forest import apply
 from coltile.types.layouts import Layout
@@ -48,31 +48,11 @@ def rng():
 
 # Instruction sets
 
-PRINT_PATHS = """
-from coltile.binning.search import tree
-print(tree.HAS_PERMUTE)
-"""
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "features", "tests"),
-    [("generic", [], "test"), ("haswell", ["avx2", "bmi2"], "bin")],
-    ids=["portable", "avx2"],
-)
-def test_kernels_with_fewer_instructions(name, features, tests):
-    if not vectors.FEATURES.issuperset(features):
-        pytest.skip(f"this CPU lacks one of {features}")
-    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(f"+{flag}" for flag in features)}
-    assert python("-c", PRINT_PATHS, **target) == "False"
-    chosen = [
-        "-k",
-        f"{tests} and not (plain or shim or gpu)",
-        "-m",
-        "not slow",
-        "tests/devices/test_kernels.py",
-        "tests/devices/test_cpu_paths.py",
-    ]
+def test_kernels_without_the_instructions_of_this_processor():
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    chosen = ["-k", "not (plain or shim or gpu)", "-m", "not slow", "tests/devices/test_cpu_paths.py"]
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen, **target)
 
 
@@ -105,15 +85,8 @@ def test_bin_sorted_values_with_strays(cpu, rng, dtype, num_edges):
     check_bin(cpu, values[::-1], edges)
 
 
-@pytest.fixture
-def guided(monkeypatch):
-    """The search that a CPU without AVX-512 has, whatever this one is."""
-    monkeypatch.setattr(tree, "HAS_PERMUTE", False)
-    return backend_for("cpu")
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
-def test_bin_by_a_guide_however_the_edges_crowd(guided, rng, dtype):
+def test_bin_by_a_guide_however_the_edges_crowd(cpu, rng, dtype):
     special, comparisons = extremes(dtype), set()
     missing = np.array([np.nan, -np.nan] if dtype in FLOATS else [], dtype)
     for count in 0, 1, 2, 3, 4, 7, 30, 254:
@@ -121,17 +94,17 @@ def test_bin_by_a_guide_however_the_edges_crowd(guided, rng, dtype):
             for pool in special, np.arange(1, 256).astype(dtype), random_bits(rng, 300, dtype):
                 with np.errstate(invalid="ignore"):
                     edges = np.sort(np.resize(np.repeat(rng.permutation(pool[pool == pool]), ties), count))
-                check_bin(guided, np.concatenate([around(edges), special, missing]), edges)
+                check_bin(cpu, np.concatenate([around(edges), special, missing]), edges)
                 comparisons.add(binning._indexed(edges).fields[-1])
     assert comparisons == set(range(9))
 
 
 @pytest.mark.parametrize("shape", ["normal", "lognormal", "random", "exponential", "standard_cauchy"])
-def test_a_guide_is_small_and_leaves_few_comparisons(guided, rng, shape):
+def test_a_guide_is_small_and_leaves_few_comparisons(rng, shape):
     edges = np.quantile(getattr(rng, shape)(size=100_000), np.arange(1, 255) / 255)
     index = binning._indexed(edges)
     assert index.fields[-1] <= 2
-    assert index.ends.nbytes + index.table.nbytes < 7000
+    assert index.ends.nbytes + index.guide.nbytes < 7000
 
 
 def check_gather(cpu, sources, rows):

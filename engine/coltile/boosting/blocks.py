@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from coltile.boosting.tree import Features
 from coltile.columns.batch import Batch
 from coltile.devices import Array, Backend
+from coltile.devices.addresses import LINE_BYTES, aligned
 from coltile.errors import StorageError
 from tileplan import align_up
 
@@ -33,7 +34,6 @@ LEAST_TILE_LANES = 4
 NO_DEFAULT = -1
 SPARSE_SHARE = 1 / 8
 """An entry takes seven bytes, so a feature is sparse only if fewer rows than this leave its default."""
-ALIGNMENT = 64
 WIDENED_FEATURES = 64
 """How many bundled features have a column of their own at one time, while a block is made."""
 _LEAST_SPARSE_FEATURES = 8
@@ -170,9 +170,9 @@ def _laid_out(dense: dict[int, NDArray[Any]], rows: int, columns: NDArray[np.int
         width = dense[tile[0]].itemsize
         stride = TILE_FEATURES if len(tile) > 1 else width
         columns[tile] = [(width, size + lane, stride) for lane in range(len(tile))]
-        size += align_up(rows * stride, ALIGNMENT)
+        size += align_up(rows * stride, LINE_BYTES)
     # The kernels read four bytes for a code of any width.
-    buffer = np.zeros(size + ALIGNMENT, np.uint8)
+    buffer = np.zeros(size + LINE_BYTES, np.uint8)
     for feature, codes in dense.items():
         np.ndarray(rows, codes.dtype, buffer, columns[feature, START], (columns[feature, STRIDE],))[:] = codes
     return buffer
@@ -187,13 +187,6 @@ def _by_row(
     cells = np.repeat(features.first_cells[:-1].astype(np.uint32), counts) + entry_codes
     starts = np.append(0, np.cumsum(np.bincount(entry_rows, minlength=rows)))
     return starts.astype(np.uint32), cells[np.argsort(entry_rows, kind="stable")]
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """It starts on a cache line, and takes memory only where it is written."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    spare: NDArray[Any] = np.zeros(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % ALIGNMENT)
 
 
 class Spilled:
@@ -235,7 +228,7 @@ class Storage:
 
     def keep(self, array: NDArray[Any]) -> Kept:
         """A copy of a host array."""
-        size = align_up(array.nbytes, ALIGNMENT)
+        size = align_up(array.nbytes, LINE_BYTES)
         with self._lock:
             place = self._reserve(size)
         if place is None:
@@ -256,7 +249,7 @@ class Storage:
             # Large slabs get the system's huge pages, and lie apart from the batches that come and go.
             slab_bytes = min(max(size, _SLAB_BYTES), self._host_bytes)
             self._host_bytes -= slab_bytes - len(self._slab)
-            self._slab = aligned_zeros((slab_bytes,), np.uint8)
+            self._slab = aligned((slab_bytes,), np.uint8, np.zeros)
         if size <= len(self._slab):
             place, self._slab = self._slab[:size], self._slab[size:]
             return place

@@ -9,19 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.boosting.blocks import (
-    LEAST_TILE_LANES,
-    START,
-    STOP,
-    STRIDE,
-    TILE_FEATURES,
-    WIDTH,
-    Share,
-    View,
-    aligned_zeros,
-)
+from coltile.boosting.blocks import LEAST_TILE_LANES, START, STOP, STRIDE, TILE_FEATURES, WIDTH, Share, View
 from coltile.boosting.tree import FEATURE, FIRST_SIDE, LEFT_CHILD, PARENT, ROW_COUNT, SUMS, Features, Wave
 from coltile.devices import jit
+from coltile.devices.addresses import aligned
 from coltile.devices.jit import Input, Output, ir, pointer, types
 from coltile.devices.vectors import prefetch
 
@@ -63,7 +54,7 @@ class Kernels:
 
     def __init__(self, features: Features, block_rows: int, threads: int, copies: int, wave_nodes: int) -> None:
         self._features = features
-        self._cells = aligned_zeros((copies, wave_nodes, features.cells, 2), np.int64)
+        self._cells = aligned((copies, wave_nodes, features.cells, 2), np.int64, np.zeros)
         shapes = {
             "rows": ((block_rows + _AHEAD_ROWS,), np.uint16),
             "widened codes": ((block_rows + 4,), np.uint8),
@@ -71,7 +62,7 @@ class Kernels:
             "counts": ((wave_nodes + TILE_FEATURES * 2,), np.int64),
             "cells of unwanted features": ((256, 2), np.int64),
         }
-        self._scratch = [[aligned_zeros(*each) for each in shapes.values()] for _ in range(threads)]
+        self._scratch = [[aligned(*each, np.zeros) for each in shapes.values()] for _ in range(threads)]
 
     def store_gradients(self, gradients: Any, hessians: Any, weights: Any, out: Any, exponents: Any) -> None:
         """Weigh them, round them to float32 pairs, and count each one's exponent. None is all ones."""

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.boosting import splits
-from coltile.boosting.blocks import aligned_zeros
 from coltile.boosting.parameters import Parameters
 from coltile.boosting.tree import (
     NO_ROUTES,
@@ -30,6 +29,7 @@ from coltile.boosting.tree import (
     Wave,
 )
 from coltile.columns.hashing import mix, salt
+from coltile.devices.addresses import aligned
 from coltile.devices.threads import Threads
 
 _THREAD_CELLS = 1 << 14
@@ -43,7 +43,7 @@ class HistogramPool:
     """The histograms of leaves that may yet be split. With a parent's at hand, only its smaller child is summed."""
 
     def __init__(self, slots: int, cells: int) -> None:
-        self.cells = aligned_zeros((slots, cells, 2), np.int64)
+        self.cells = aligned((slots, cells, 2), np.int64, np.zeros)
         self.slots: dict[Node, int] = {}
         self._free: list[int] = []
 

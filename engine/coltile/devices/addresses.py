@@ -1,15 +1,16 @@
 """Addresses of host arrays, and the tables in which kernels take them. None of this imports Numba."""
 
 import ctypes
+import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-WORD_BYTES = 8
+WORD_BYTES, LINE_BYTES = 8, 64
 UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
@@ -33,6 +34,12 @@ def addresses(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
 def array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The inverse of `address`. It does not keep the memory alive."""
     return np.frombuffer(memoryview((ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)), dtype)
+
+
+def aligned(shape: tuple[int, ...], dtype: Any, make: Callable[..., NDArray[Any]] = np.empty) -> NDArray[Any]:
+    """An array that starts on a cache line, so that no vector straddles two. It may be made of `np.zeros`."""
+    spare = make(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, spare, -address(spare) % LINE_BYTES)
 
 
 def unsigned(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """All that coltile uses of Numba beyond its documented API. It only saves time and memory.
 
-Any of it may fail on a later release. `jit` then compiles through the documented API alone, and without
-`target` the backend uses the plain forms.
+Any of it may fail on a later release. `jit` then compiles through the documented API alone.
 """
 
 from contextlib import suppress
@@ -29,11 +28,3 @@ def subroutine_options() -> dict[str, bool]:
         if hasattr(CPUTargetOptions, "no_cfunc_wrapper"):
             return {"no_cfunc_wrapper": True}
     return {}
-
-
-def target() -> tuple[str, frozenset[str]]:
-    """The CPU that Numba compiles for, and its features, which Numba's settings can restrict."""
-    from numba.core.registry import cpu_target
-
-    _, name, flags = cpu_target.target_context.codegen().magic_tuple()
-    return name, frozenset(flag.removeprefix("+") for flag in flags.split(",") if flag.startswith("+"))

@@ -1,30 +1,18 @@
-"""What the vector forms are written with: the CPU's features, and operations on LLVM's vectors."""
+"""What the vector forms are written with: operations on LLVM's vectors."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from coltile.devices import internals
-from coltile.devices.jit import address, intrinsic, ir, types
+from coltile.devices.jit import intrinsic, ir, types
 
 Value: TypeAlias = Any
 """An LLVM value."""
-
-CPU_NAME, FEATURES = internals.target()
 
 BIT, BYTE, INT32, INT64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 # How far ahead of a stream to prefetch. The CPU's own prefetcher stops at every page boundary.
 AHEAD_BYTES = 2048
 # How many columns to walk side by side. One stream alone does not fill the memory bus.
 STREAMS = 4
-
-
-def aligned_empty(size_bytes: int) -> NDArray[np.uint8]:
-    """Scratch space that starts on a cache line, so that no vector straddles two."""
-    spare = np.empty(size_bytes + 63, np.uint8)
-    return spare[-address(spare) % 64 :][:size_bytes]
 
 
 class Emitter:
@@ -54,15 +42,6 @@ class Emitter:
     def store(self, value: Value, base: Value, offset: Value | int = 0) -> None:
         self.builder.store(value, self._at(base, offset, value.type), align=1)
 
-    def load_where(self, mask: Value, kind: Any, base: Value, offset: Value) -> Value:
-        """Like `load`, with zero in the lanes outside `mask`, whose memory is not touched."""
-        place = self._at(base, offset, kind)
-        return self.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, place, INT32(1), mask, kind(None))
-
-    def store_where(self, mask: Value, value: Value, base: Value, offset: Value) -> None:
-        place = self._at(base, offset, value.type)
-        self.call(f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), value, place, INT32(1), mask)
-
     def prefetch(self, base: Value, ahead_bytes: int = 0) -> None:
         """Start to bring a line into the cache. Its address need not be valid."""
         line = self.builder.gep(self.builder.bitcast(base, BYTE.as_pointer()), [INT64(ahead_bytes)])
@@ -72,20 +51,11 @@ class Emitter:
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
-    def splat(self, scalar: Value, lanes: int) -> Value:
-        single = self.builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT32(0))
-        return self.shuffle(single, single, [0] * lanes)
-
     def resize(self, value: Value, kind: Any, *, signed: bool = False) -> Value:
         """Widen or narrow the lanes of an integer vector."""
         if kind.element.width < value.type.element.width:
             return self.builder.trunc(value, kind)
         return (self.builder.sext if signed else self.builder.zext)(value, kind)
-
-
-def suffix(vector: Any) -> str:
-    """How the name of an LLVM intrinsic spells a vector type."""
-    return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
 @intrinsic

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
+from coltile.devices.addresses import aligned
 from coltile.devices.jit import Input, Loop, Output, address, ir, least, pointer, types
-from coltile.devices.vectors import INT32, INT64, Emitter, Value, aligned_empty
+from coltile.devices.vectors import INT32, INT64, Emitter, Value
 
 _TABLES = 4
 _WEIGHTS_PER_PASS = 3
@@ -48,7 +49,7 @@ def count_on_cpu(
             add = _kernel(jit.UNSIGNED[size], min(_WEIGHTS_PER_PASS, len(weights) - first))
             passes.append((add, np.array(entries, np.int64), first))
     weight_table = jit.addresses(weights)
-    scratch = aligned_empty(8 * _TABLES * (_MAX_TABLE_CODES * (1 + _WEIGHTS_PER_PASS) + _SPARE))
+    scratch = aligned((8 * _TABLES * (_MAX_TABLE_CODES * (1 + _WEIGHTS_PER_PASS) + _SPARE),), np.uint8)
     for add, table, first in passes:
         add(address(table), len(table), len(columns[0]), stride, address(weight_table), first, address(scratch))
     for codes, span in zip(large_columns, large_spans, strict=True):

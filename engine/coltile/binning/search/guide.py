@@ -1,4 +1,4 @@
-"""Find each value's bin through a table that leaves one or two comparisons. It needs no special instruction.
+"""Find each value's bin through a table that leaves one or two comparisons.
 
 A float32's leading bits grow with its value, evenly within a power of two and as its logarithm beyond. They
 number a cell, and the guide gives the least code that the cell can have. A binary search of the next few edges,

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
+from coltile.devices.addresses import aligned
 from coltile.devices.jit import Loop, address, ir, least, pointer, types
-from coltile.devices.vectors import BIT, BYTE, INT64, Emitter, aligned_empty, prefetch
+from coltile.devices.vectors import BIT, BYTE, INT64, Emitter, prefetch
 from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 
 _VECTOR_BYTES = 16
@@ -75,7 +76,7 @@ def _runs(order: str, item_bytes: int) -> tuple[int, NDArray[np.int64]]:
 def _move(source: _Side, layout: Layout, out: NDArray[Any]) -> None:
     target = _side(out, layout)
     sides = np.array([(*side[:3], address(side.table)) for side in (source, target)], np.int64)
-    scratch = aligned_empty(_BLOCK_BYTES + _VECTOR_BYTES * _STRIP_BYTES)
+    scratch = aligned((_BLOCK_BYTES + _VECTOR_BYTES * _STRIP_BYTES,), np.uint8)
     # Long strips suit columns and tiles. Rows are best finished while their cache lines are at hand.
     pass_rows = 2 * _STRIP_BYTES if _ROWS in (source.kind, target.kind) else layout.rows
     move = _kernel(jit.UNSIGNED[out.itemsize])

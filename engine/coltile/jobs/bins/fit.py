@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from coltile.binning.fitting.chosen_edges import whole_range
+from coltile.binning.fitting.edges import whole_range
 from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
 from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
 from coltile.binning.fitting.sketching import Sketcher

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from coltile.binning.fitting.chosen_edges import stored_edges
+from coltile.binning.fitting.edges import stored_edges
 from coltile.errors import ArgumentError
 from coltile.errors.remedies import must_be
 from coltile.limits import MAX_BINS, whole_number

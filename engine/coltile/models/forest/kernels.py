@@ -6,7 +6,6 @@ whose code lies in this run go to that slot". A sweep of moves has no branch and
 whole vector of rows at a time.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
+from coltile.devices.addresses import LINE_BYTES, aligned
 from coltile.devices.jit import Input, Output
 from coltile.models.forest.building import CHILD, COUNT, FEATURE, FIRST, Trees
 
@@ -28,7 +28,6 @@ Move = tuple[int, int, int, int, int]
 """A feature, the first code of a run and how many it has, the slot that rows leave and the one that they go to."""
 _BLOCK_ROWS = 4096
 _BLOCK_CELLS = 1 << 18
-_LINE_BYTES = 64
 
 
 class TopLevels(NamedTuple):
@@ -94,20 +93,13 @@ def add_to_few_rows(prepared: Prepared, columns: Sequence[NDArray[Any]], totals:
 
 def add_to_batch(prepared: Prepared, columns: Sequence[NDArray[Any]], totals: NDArray[Any]) -> None:
     rows = totals.shape[1]
-    block_rows = min(rows, _BLOCK_ROWS, max(_BLOCK_CELLS // len(columns), 4 * _LINE_BYTES))
-    block_rows += -block_rows % _LINE_BYTES
+    block_rows = min(rows, _BLOCK_ROWS, max(_BLOCK_CELLS // len(columns), 4 * LINE_BYTES))
+    block_rows += -block_rows % LINE_BYTES
     sizes = np.array([column.itemsize for column in columns])
-    block = _aligned((len(columns), block_rows), jit.UNSIGNED[sizes.max()])
-    slots, reached, walkers = (_aligned((block_rows,), dtype) for dtype in (np.uint8, np.uint32, np.uint32))
+    block = aligned((len(columns), block_rows), jit.UNSIGNED[sizes.max()])
+    slots, reached, walkers = (aligned((block_rows,), dtype) for dtype in (np.uint8, np.uint32, np.uint32))
     scratch = block, slots, reached, walkers, np.empty(SLOTS, totals.dtype)
     _score_blocks(*prepared.flat, *prepared.top_levels, jit.addresses(columns), sizes, *scratch, totals)
-
-
-def _aligned(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
-    """An array that starts on a cache line, so that no vector straddles two."""
-    size = math.prod(shape)
-    spare: NDArray[Any] = np.empty(size + _LINE_BYTES, dtype)
-    return spare[-jit.address(spare) % _LINE_BYTES // spare.itemsize :][:size].reshape(shape)
 
 
 @jit.inlined
