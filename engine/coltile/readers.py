@@ -69,7 +69,7 @@ def read_parquet(
     if missing_columns not in ("error", "null"):
         raise ArgumentError(must_be("missing_columns", "'error' or 'null'", missing_columns))
     found = read_metadata(find_files(paths, storage_options), fill_missing=missing_columns == "null")
-    schema = shown_schema(found.types, columns, found.row_labels)
+    schema = shown_schema(found.types, columns, found.index_columns)
     keys = [name for name in digit_keys([file.keys for file in found.files]) if name in schema.types]
     schema, source = schema.noting(dict.fromkeys(keys, Lineage(is_digit_key=True))), ParquetSource.of(found)
     schema = schema.with_recipes({name: each for name, each in found.recipes.items() if name in schema.types})
@@ -93,17 +93,15 @@ def read_delta(
     table = snapshot(location, None if version is None else whole_number("version", version, 0), storage_options)
     if not table.files:
         types = {table.names[name]: type for name, type in table.catalog.types.items()}
-        return Dataset(
-            Query(Plan(ArrowSource.of(pa.schema(types).empty_table(), types), shown_schema(types)), settings)
-        )
+        no_rows = ArrowSource.of(pa.schema(types).empty_table(), types)
+        return Dataset(Query(Plan(no_rows, shown_schema(types)), settings))
     found = read_metadata(table.files, fill_missing=True, catalog=table.catalog)
-    rows = Dataset(Query(Plan(ParquetSource.of(found), shown_schema(found.types)), settings))
+    plan = Plan(ParquetSource.of(found), shown_schema(found.types))
     if renamed := {name: shown for name, shown in table.names.items() if name != shown}:
         # The names that the log shows are the source's own.
-        plan = building.rename(query_of(rows).plan, renamed)
-        rows = Dataset(
-            Query(replace(plan, schema=plan.schema.with_recipes(dict.fromkeys(renamed.values()))), settings)
-        )
+        plan = building.rename(plan, renamed)
+        plan = replace(plan, schema=plan.schema.with_recipes(dict.fromkeys(renamed.values())))
+    rows = Dataset(Query(plan, settings))
     return rows.take(table.kept_rows(found)) if table.selections else rows
 
 
@@ -234,14 +232,14 @@ def from_dask(
     if len(meta.columns) > len(frame.columns):
         frame = frame.map_partitions(with_named_index, meta=meta, enforce_metadata=False)
     sample, chunks = utils.meta_nonempty(meta), frame.to_delayed()
-    objects = [label for label, dtype in meta.dtypes.items() if str(dtype) == "object"]
-    categories = [label for label, dtype in meta.dtypes.items() if str(dtype) == "category"]
-    for label in objects:
-        sample[label] = "text"
+    objects = [key for key, dtype in meta.dtypes.items() if str(dtype) == "object"]
+    categories = [key for key, dtype in meta.dtypes.items() if str(dtype) == "category"]
+    for key in objects:
+        sample[key] = "text"
     fields = frame_to_arrow(sample).schema
     types = {name: with_wide_index(type) for name, type in flat_types(fields, "the frame").items()}
     settle(types, unseen_reaches(fields))
-    if untold := [*objects, *(label for label in categories if not utils.has_known_categories(meta[label]))]:
+    if untold := [*objects, *(key for key in categories if not utils.has_known_categories(meta[key]))]:
         types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
     label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in LABELS}
     source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)

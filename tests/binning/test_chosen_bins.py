@@ -1,4 +1,4 @@
-"""Bins that users control: edges, limits by column, a code for other labels, merged bins and recoding."""
+"""Bins that users control: edges, limits by column, a code for other categories, merged bins and recoding."""
 
 import datetime
 import json

@@ -39,9 +39,9 @@ def bind(value: Any, schema: Schema, *, as_filter: bool = False, peek: Peek | No
     order = operands_first(as_expr(value))
     null_is_false = _where_null_is_false(order, as_filter)
     bound: list[Operand | Binned] = []
-    for place, (expr, places) in enumerate(order):
-        operands = [bound[each] for each in places]
-        bound.append(_operation(expr, operands, null_is_false[place], peek) if places else _leaf(expr, schema))
+    for place, (expr, positions) in enumerate(order):
+        operands = [bound[each] for each in positions]
+        bound.append(_operation(expr, operands, null_is_false[place], peek) if positions else _leaf(expr, schema))
     result = bound[-1]
     if isinstance(result, Binned):
         if as_filter and kind_of(result.type) == "bool":

@@ -144,8 +144,8 @@ def as_categories(column: Column, categories: pa.Array, type: pa.DataType) -> Co
     """Values that are all among some categories, as a dictionary of those."""
     if column.labels is None:
         order = np.argsort(points := host_values(categories))
-        places = column.backend.xp.searchsorted(column.backend.upload(points[order][:-1]), column.values)
-        positions = column.backend.upload(order.astype(np.int32))[places]
+        found = column.backend.xp.searchsorted(column.backend.upload(points[order][:-1]), column.values)
+        positions = column.backend.upload(order.astype(np.int32))[found]
     else:
         positions = column.look_up(host_values(pc.index_in(column.labels, categories).fill_null(0)), 0)
     return Column(column.backend, type, positions, column.valid, categories)
@@ -192,13 +192,13 @@ def in_numbers(column: Column, members: NDArray[Any]) -> Column:
     return _result(table[xp.searchsorted(table[:-1], values)] == values, column)
 
 
-def in_labels(column: Column, members: pa.Array) -> Column:
+def in_strings(column: Column, members: pa.Array) -> Column:
     assert column.labels is not None
     found = pc.is_in(column.labels.view(pa.large_binary()), members)
     return _result(column.look_up(host_values(found), False), column)
 
 
-def labels_equal(left: Column, right: Column) -> Column:
+def strings_equal(left: Column, right: Column) -> Column:
     assert left.labels is not None and right.labels is not None
     labels = pa.concat_arrays([side.view(pa.large_binary()) for side in (left.labels, right.labels)])
     numbers = host_values(pc.dictionary_encode(labels).indices)

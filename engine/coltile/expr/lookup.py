@@ -36,7 +36,7 @@ class KeyIndex:
     """Keys are numbered one column after another, and each step numbers the combinations so far."""
 
     distinct: Sequence[Any]
-    """For each key column, its values: sorted numbers, or binary labels."""
+    """For each key column, its values: sorted numbers, or binary strings."""
     combinations: Sequence[NDArray[np.int64]]
     """For each key column after the first, the sorted pairs of the number so far and its value's place."""
     rows: NDArray[np.int64]
@@ -49,9 +49,9 @@ class KeyIndex:
         for key in keys:
             present &= (key.values == key.values) & (True if key.valid is None else key.valid)
         (rows,) = present.nonzero()
-        distinct, places = zip(*(_numbered(key.with_arrays([key.values[rows]])) for key in keys), strict=True)
-        numbers, combinations = places[0], []
-        for values, more in zip(distinct[1:], places[1:], strict=True):
+        distinct, positions = zip(*(_numbered(key.with_arrays([key.values[rows]])) for key in keys), strict=True)
+        numbers, combinations = positions[0], []
+        for values, more in zip(distinct[1:], positions[1:], strict=True):
             pairs, numbers = np.unique(numbers * len(values) + more, return_inverse=True)
             combinations.append(pairs)
         if len(rows) and (counts := np.bincount(numbers)).max() > 1:
@@ -65,7 +65,7 @@ class KeyIndex:
         return sum(each.nbytes for each in (*self.distinct, *self.combinations, self.rows))
 
     def on(self, backend: Backend) -> Self:
-        """With its numbers on a device, and its labels in hash tables."""
+        """With its numbers on a device, and its strings in hash tables."""
         distinct = [
             _label_set(each) if isinstance(each, pa.Array) else backend.upload(each) for each in self.distinct
         ]
@@ -76,10 +76,10 @@ class KeyIndex:
         backend = keys[0].backend
         if not len(self.rows):
             return Column.nulls(backend, pa.int64(), len(keys[0]))
-        numbers, found = _places(keys[0], self.distinct[0])
+        numbers, found = _positions(keys[0], self.distinct[0])
         for key, values, pairs in zip(keys[1:], self.distinct[1:], self.combinations, strict=True):
-            places, has_value = _places(key, values)
-            numbers, has_pair = _search(backend.xp, pairs, numbers * len(values) + places)
+            positions, has_value = _positions(key, values)
+            numbers, has_pair = _search(backend.xp, pairs, numbers * len(values) + positions)
             found &= has_value & has_pair
         return Column.of(backend, self.rows[numbers], found)
 
@@ -103,19 +103,19 @@ def _bytes(key: Column) -> pa.Array:
     return key.labels.view(pa.large_binary())
 
 
-def _places(key: Column, distinct: Any) -> tuple[Array, Array]:
+def _positions(key: Column, distinct: Any) -> tuple[Array, Array]:
     """Each row's place among the distinct values, and whether it is there. Any other row has some valid place."""
     xp = key.backend.xp
     if key.labels is None:
-        places, found = _search(xp, distinct, searchable(key.values))
-        return places, both_valid([found, key.valid])
-    places = key.look_up(distinct.find(key.labels).astype(np.int64), -1)
-    return xp.maximum(places, 0), places >= 0
+        positions, found = _search(xp, distinct, searchable(key.values))
+        return positions, both_valid([found, key.valid])
+    positions = key.look_up(distinct.find(key.labels).astype(np.int64), -1)
+    return xp.maximum(positions, 0), positions >= 0
 
 
 def _search(xp: Any, ordered: Array, values: Array) -> tuple[Array, Array]:
-    places = xp.searchsorted(ordered[:-1], values)
-    return places, ordered[places] == values
+    positions = xp.searchsorted(ordered[:-1], values)
+    return positions, ordered[positions] == values
 
 
 def exactly_as(key: Column, type: pa.DataType) -> Column:

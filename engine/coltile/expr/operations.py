@@ -71,7 +71,7 @@ def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
     if ufunc == "equal" and kind_of(term.type) in LABELS:
         return membership(term, [value])
     if kind_of(term.type) in LABELS:
-        _as_labels(term, [value])
+        _as_strings(term, [value])
         return Term(pa.bool_(), elementwise.compare_ranks, (term,), (ufunc, value))
     number = compared_as(value, value_type(term.type))
     if pa.types.is_dictionary(term.type):
@@ -92,14 +92,14 @@ def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
 
 def membership(term: Term, values: Sequence[Any]) -> Term:
     if kind_of(term.type) in LABELS:
-        return Term(pa.bool_(), elementwise.in_labels, (term,), (_as_labels(term, values),))
+        return Term(pa.bool_(), elementwise.in_strings, (term,), (_as_strings(term, values),))
     stored = {equal_value(compared_as(value, term.type), term.type) for value in values} - {None}
     if not stored:
         return Term(pa.bool_(), elementwise.always, (term,), (False,))
     return Term(pa.bool_(), elementwise.in_numbers, (term,), (np.array(sorted(stored), storage_dtype(term.type)),))
 
 
-def _as_labels(term: Term, values: Sequence[Any]) -> pa.Array:
+def _as_strings(term: Term, values: Sequence[Any]) -> pa.Array:
     for value in values:
         if not isinstance(value, str | bytes):
             raise ColumnTypeError(f"{value!r} cannot be compared with values of type {term.type}")
@@ -208,7 +208,7 @@ def _comparison(ufunc: str) -> Callable[..., Term]:
             return comparison_with(right, MIRRORED.get(ufunc, ufunc), left.value)
         terms = tuple(terms_of(left, right))
         if all(kind_of(term.type) in LABELS for term in terms):
-            return Term(pa.bool_(), elementwise.labels_equal, terms)
+            return Term(pa.bool_(), elementwise.strings_equal, terms)
         if all(kind_of(term.type) == "int" for term in terms):
             return Term(pa.bool_(), elementwise.compare_integers, terms, (ufunc,))
         for (first, second), test in (terms, ufunc), (terms[::-1], MIRRORED.get(ufunc, ufunc)):

@@ -202,7 +202,7 @@ def _nearest_edges(feature: FeatureBins, value: Any) -> NDArray[Any]:
     return np.asarray(edges[max(min(place - 1, len(edges) - 2), 0) :][:2])
 
 
-def _places(feature: FeatureBins, values: Sequence[Any]) -> list[int | None]:
+def _positions(feature: FeatureBins, values: Sequence[Any]) -> list[int | None]:
     points = feature.listed.points
     if kind_of(feature.type) in LABELS:
         return list(pc.index_in(pa.array(values, pa.large_binary()), points.view(pa.large_binary())).to_pylist())
@@ -213,14 +213,14 @@ def _places(feature: FeatureBins, values: Sequence[Any]) -> list[int | None]:
 def _may_be_unlisted(feature: FeatureBins, values: Sequence[Any], late_from: int | None) -> bool:
     """Whether some rows with one of these values may have been binned as unseen. `late_from` is as in `Lineage`."""
     sure = math.inf if late_from is None else late_from
-    return any(place is None or place >= sure for place in _places(feature, values))
+    return any(place is None or place >= sure for place in _positions(feature, values))
 
 
 def _answers_by_groups(feature: FeatureBins, values: Sequence[Any], covered: bool) -> Flags | None:
     """For each code, whether its categories are among the values, or None if that differs within a code."""
-    codes, found = feature.listed.codes, set(_places(feature, values))
-    places = [place for place in found if place is not None]
+    codes, found = feature.listed.codes, set(_positions(feature, values))
+    positions = [place for place in found if place is not None]
     answers = np.zeros(feature.num_codes, np.bool_)
-    answers[codes[places]] = True
+    answers[codes[positions]] = True
     divides_other = feature.other and not covered and (answers[feature.other] or None in found)
-    return None if divides_other or answers[codes].sum() > len(places) else answers
+    return None if divides_other or answers[codes].sum() > len(positions) else answers

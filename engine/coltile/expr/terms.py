@@ -34,19 +34,19 @@ Node = TypeVar("Node", bound=_HasArgs)
 
 
 def operands_first(root: Node) -> list[tuple[Node, tuple[int, ...]]]:
-    """Each node once, after its operands, with their places in the list. The root is last.
+    """Each node once, after its operands, with their positions in the list. The root is last.
 
     It does not recurse: the sum of a thousand columns is a thousand levels deep.
     """
     order: list[tuple[Node, tuple[int, ...]]] = []
-    places: dict[int, int] = {}
+    positions: dict[int, int] = {}
     stack = [root]
     while stack:
-        if waiting := [arg for arg in stack[-1].args if id(arg) not in places]:
+        if waiting := [arg for arg in stack[-1].args if id(arg) not in positions]:
             stack += reversed(waiting)
-        elif id(node := stack.pop()) not in places:
-            places[id(node)] = len(order)
-            order.append((node, tuple(places[id(arg)] for arg in node.args)))
+        elif id(node := stack.pop()) not in positions:
+            positions[id(node)] = len(order)
+            order.append((node, tuple(positions[id(arg)] for arg in node.args)))
     return order
 
 

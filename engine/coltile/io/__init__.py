@@ -1,1 +1,1 @@
-"""Files: where they are, Parquet sources, and the saved format."""
+"""Files and streams: where they are, Parquet, CSV, Delta, Arrow, and the saved format."""

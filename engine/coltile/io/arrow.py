@@ -185,16 +185,14 @@ class Seen(NamedTuple):
     reaches: list[Reach]
 
 
-def seen_in(labels: Sequence[Any], frame: Any) -> dict[str, Seen]:
+def seen_in(keys: Sequence[Any], frame: Any) -> dict[str, Seen]:
     """Of those columns that have values of one type. The others are refused if they are ever read."""
     seen = {}
-    for label in labels:
+    for key in keys:
         with suppress(KeyError, *_UNCONVERTIBLE):
-            table = frame_to_arrow(frame[[label]])
+            table = frame_to_arrow(frame[[key]])
             if table[0].null_count < len(table):
-                seen[str(label)] = Seen(
-                    with_wide_index(admit(table[0].type)), reaches_of(table).get(str(label), [])
-                )
+                seen[str(key)] = Seen(with_wide_index(admit(table[0].type)), reaches_of(table).get(str(key), []))
     return seen
 
 
@@ -211,16 +209,16 @@ def seen_types(partitions: Sequence[Mapping[str, Seen]]) -> dict[str, pa.DataTyp
 
 def measured(names: Collection[str], frame: Any) -> tuple[int, dict[str, int]]:
     """A partition's rows, and the bytes in a row of each of some columns."""
-    columns = {str(label): frame.iloc[:, place] for place, label in enumerate(frame.columns) if str(label) in names}
+    columns = {str(key): frame.iloc[:, place] for place, key in enumerate(frame.columns) if str(key) in names}
     sizes = {name: int(column.memory_usage(index=False, deep=True)) for name, column in columns.items()}
     return len(frame), {name: size // max(len(frame), 1) for name, size in sizes.items()}
 
 
 def partition_to_arrow(frame: Any, rows: range, types: Mapping[str, pa.DataType]) -> pa.Table:
     """Some rows and columns of a Dask frame's partition. Text is never made of other values, nor they of text."""
-    places = {str(label): place for place, label in enumerate(frame.columns)}
+    positions = {str(key): place for place, key in enumerate(frame.columns)}
     try:
-        table = frame_to_arrow(frame.iloc[rows.start : rows.stop, [places[name] for name in types]])
+        table = frame_to_arrow(frame.iloc[rows.start : rows.stop, [positions[name] for name in types]])
     except (KeyError, *_UNCONVERTIBLE) as error:
         raise DataError(f"a partition of the Dask frame lacks a column, or mixes types in one: {error}") from error
     for (name, type), column in zip(types.items(), table.columns, strict=True):

@@ -44,8 +44,8 @@ class CountRows(Sink):
             rows += batch.rows
             if self.by is not None:
                 found = np.unique(batch.backend.download(keys_of(batch.column(self.by))), return_counts=True)
-                keys, places = np.unique(np.concatenate([keys, found[0]]), return_inverse=True)
-                class_rows = np.bincount(places, np.concatenate([class_rows, found[1]])).astype(np.int64)
+                keys, positions = np.unique(np.concatenate([keys, found[0]]), return_inverse=True)
+                class_rows = np.bincount(positions, np.concatenate([class_rows, found[1]])).astype(np.int64)
                 check_limit(f"classes of column {shown_name(self.by)!r}", len(keys), MAX_CLASSES)
         return Count(partition.span, rows, keys, class_rows)
 

@@ -21,7 +21,7 @@ from coltile.plan.sources.memory import PersistedSource
 from coltile.plan.sources.source import ROW, Memo
 from coltile.plan.values import without_raw
 from coltile.table.column_store import ColumnStore
-from coltile.types.text_size import planned_label_bytes
+from coltile.types.text_size import planned_text_bytes
 
 # The host works for one while the card works for the other.
 _CARD_TASKS = 2
@@ -111,7 +111,7 @@ def persist(runner: Runner) -> Plan:
         chunks=handles,
         starts=tuple(accumulate((rows for rows, _ in measures), initial=0)),
         types=held.types,
-        label_bytes=planned_label_bytes(measures),
+        label_bytes=planned_text_bytes(measures),
     )
     return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
 

@@ -13,7 +13,7 @@ from coltile.types.schema import Schema
 WORD_BYTES = 8
 """A row number, a hash, a count or a float64."""
 HASHED_LABEL_BYTES = 64
-"""What a hash table takes for each label while it grows, its text aside."""
+"""What a hash table takes for each category while it grows, its text aside."""
 
 Share = Literal["decoding", "live columns", "scratch", "output", "allocator"]
 Place = Literal["host", "device"]
@@ -47,7 +47,7 @@ def live_columns(name: str, row_bytes: int) -> Buffer:
 
 
 def live_text(row_bytes: int) -> Buffer:
-    """The labels of string columns, which never leave the host."""
+    """The text of string columns, which never leaves the host."""
     return Buffer("live columns", "the text of strings", "host", row_bytes=row_bytes)
 
 

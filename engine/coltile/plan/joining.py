@@ -53,7 +53,7 @@ class Locate(Step):
         return Cost.of(
             live_columns("each row's partner", WORD_BYTES + 1),
             scratch("keys in the table's types", sum(key.scratch_bytes + WORD_BYTES for key in self.keys)),
-            scratch("their places, pairs and what was found there", 5 * WORD_BYTES),
+            scratch("their positions, pairs and what was found there", 5 * WORD_BYTES),
             Buffer("scratch", "the keys of a joined table, and their hash table", "device", 3 * self.index.nbytes),
         )
 
@@ -70,7 +70,7 @@ class Locate(Step):
 class CopyPartner(Step):
     table: Batch
     """On the host, without bundles, and with at least one row."""
-    longest_labels: Mapping[str, int]
+    longest_strings: Mapping[str, int]
 
     @property
     def reads(self) -> Collection[str]:
@@ -87,7 +87,7 @@ class CopyPartner(Step):
     def cost(self) -> Cost:
         return Cost.of(
             live_columns("joined columns", schema_width(self.table.schema)),
-            live_text(sum(self.longest_labels.get(name, 0) for name in self.table.entries)),
+            live_text(sum(self.longest_strings.get(name, 0) for name in self.table.entries)),
             Buffer("scratch", "a joined table", "device", self.table.nbytes),
         )
 
@@ -160,13 +160,13 @@ def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) 
         plan = plan.then(Filter(bind(~col(PARTNER).is_null(), Schema({PARTNER: pa.int64()}))))
     added = schema.select([name for name in schema.types if name not in on]).of_subset()
     columns = table.columns(added.names) if table.rows else _one_null_row(added)
-    longest_labels = {
+    longest_strings = {
         name: WORD_BYTES + (pc.max(pc.binary_length(column.labels)).as_py() or 0)
         for name, column in columns.items()
         if kind_of(column.type) in LABELS
     }
     lineage = {name: replace(added.lineage_of(name), version=unique_name()) for name in added.types}
-    step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_labels)
+    step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_strings)
     travels = table.rows > 0 and table.nbytes <= _RECORDED_TABLE_BYTES
     recipes = {
         name: lookup_recipe(plan.schema, given, column) if travels and name not in added.bins else None

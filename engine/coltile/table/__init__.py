@@ -1,1 +1,1 @@
-"""Named columns: batches, the ColumnStore and expressions."""
+"""The ColumnStore, and tables as they come in and as they leave."""

@@ -109,7 +109,7 @@ class ColumnStore(Displayed):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all values, null masks and labels. A shared column counts once."""
+        """The bytes of all values, null masks and strings. A shared column counts once."""
         return self._batch.nbytes
 
     @property

@@ -14,10 +14,10 @@ def frame_to_arrow(frame: Any) -> pa.Table:
 
 def with_named_index(frame: Any) -> Any:
     """A pandas or cuDF frame with the named levels of its index as its last columns, unless it has such columns."""
-    index, labels = frame.index, [str(label) for label in frame.columns]
-    names = [name for name in index.names if name is not None and str(name) not in labels]
+    index, columns = frame.index, [str(key) for key in frame.columns]
+    names = [name for name in index.names if name is not None and str(name) not in columns]
     if not names:
         return frame
     levels = {str(name): index.get_level_values(name) if index.nlevels > 1 else index for name in names}
     # Under columns of several levels, a name would be filled up to a tuple.
-    return (frame.set_axis(labels, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)
+    return (frame.set_axis(columns, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)

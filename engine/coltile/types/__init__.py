@@ -1,1 +1,1 @@
-"""Plain data: column types, single values, schemas, bins, layouts and limits."""
+"""Plain data: column types, single values, schemas, bins, layouts and expressions."""

@@ -51,7 +51,7 @@ def code_dtype(num_codes: int) -> np.dtype[Any]:
 
 
 class Labels(NamedTuple):
-    """Labels, held as `FeatureBins.points` are, and the code of each."""
+    """Categories, held as `FeatureBins.points` are, and the code of each."""
 
     points: Any
     codes: Any
@@ -72,7 +72,7 @@ class FeatureBins:
     """The type of the values that the bins were fitted on."""
     categorical: bool
     points: Any
-    """The edges or categories as a column holds them: an Arrow array of labels, or else a NumPy array."""
+    """The edges or categories as a column holds them: an Arrow array of strings, or else a NumPy array."""
     zero_as_missing: bool = False
     values: Any = None
     """For a discrete feature, which got a bin for each fitted value, those values as a column holds them.
@@ -80,7 +80,7 @@ class FeatureBins:
     They do not change any code, so bins that differ only in them are equal.
     """
     fitted: Fitted | None = None
-    """None for bins that were read back, or that gave some labels no code."""
+    """None for bins that were read back, or that gave some categories no code."""
     extent: Any = None
     """The least and the greatest value that a numeric feature's edges were made from. They change no code."""
     extended: bool = False
@@ -88,9 +88,9 @@ class FeatureBins:
     ordered: bool = False
     """Whether the categories rise with their codes, as those of an ordered pandas category do."""
     shared: Labels | None = None
-    """After categories have been merged: the labels that have the code of one of `points`."""
+    """After categories have been merged: those that have the code of one of `points`."""
     other: int = 0
-    """The code of every label that is not listed. It may be one past the categories'."""
+    """The code of every category that is not listed. It may be one past the categories'."""
 
     def __post_init__(self) -> None:
         if isinstance(self.points, np.ndarray):
@@ -103,24 +103,23 @@ class FeatureBins:
 
     @property
     def categories(self) -> Any:
-        """The labels as a NumPy array, sorted unless `extended`, or None for a numeric feature."""
+        """The categories as a NumPy array, sorted unless `extended`, or None for a numeric feature."""
         return self._as_numpy() if self.categorical else None
 
     @property
     def groups(self) -> list[Any] | None:
-        """For each of `categories`, all the labels that have its code. None for a numeric feature."""
+        """For each of `categories`, all those that have its code. None for a numeric feature."""
         if not self.categorical:
             return None
         points, codes = self.listed
         order = np.argsort(codes, kind="stable")
-        labels = replace(self, points=points).categories[order]
-        return np.split(labels, np.searchsorted(codes[order], np.arange(2, len(self.points) + 1)))[
-            : len(self.points)
-        ]
+        categories = replace(self, points=points).categories[order]
+        starts = np.searchsorted(codes[order], np.arange(2, len(self.points) + 1))
+        return np.split(categories, starts)[: len(self.points)]
 
     @property
     def listed(self) -> Labels:
-        """Every label of a categorical feature that has a code by name."""
+        """Every category of a categorical feature that has a code by name."""
         own = Labels(self.points, np.arange(1, len(self.points) + 1))
         if self.shared is None:
             return own
@@ -133,7 +132,7 @@ class FeatureBins:
 
     @property
     def merges_labels(self) -> bool:
-        """Whether some code other than 0 can stand for several labels."""
+        """Whether some code other than 0 can stand for several categories."""
         return self.shared is not None or self.other > 0
 
     @property
@@ -212,12 +211,12 @@ class FeatureBins:
     def dtype(self) -> np.dtype[Any]:
         return code_dtype(self.num_codes)
 
-    def extending(self, labels: Any) -> "FeatureBins":
+    def extending(self, categories: Any) -> "FeatureBins":
         """With new categories, held as `points` are, whose codes follow all the old ones."""
-        if not len(labels):
+        if not len(categories):
             return self
-        check_limit("bins of one feature", len(self.points) + len(labels), MAX_BINS)
-        return replace(self, points=joined_points(self.points, labels), fitted=None, extended=True)
+        check_limit("bins of one feature", len(self.points) + len(categories), MAX_BINS)
+        return replace(self, points=joined_points(self.points, categories), fitted=None, extended=True)
 
     def extends(self, older: "FeatureBins") -> bool:
         """Whether these are the same bins, or the same with more categories."""
@@ -253,7 +252,7 @@ class FeatureBins:
         return self is other or (isinstance(other, FeatureBins) and self._meaning() == other._meaning())
 
     def _meaning(self) -> tuple[str, dict[str, Any]]:
-        """Labels are the same whichever of Arrow's types for strings they came in."""
+        """Categories are the same whichever of Arrow's types for strings they came in."""
         kind = kind_of(self.type)
         return kind, (replace(self, type=pa.large_binary()) if kind in LABELS else self)._rule()
 
@@ -285,8 +284,8 @@ class FeatureBins:
         key, points = "categories" if self.categorical else "edges", points_to_json(self.points, self.type)
         rule = {"type": type_to_json(self.type), key: points, "zero_as_missing": self.zero_as_missing}
         if self.shared is not None:
-            labels = points_to_json(self.shared.points, self.type)
-            rule["shared"] = {"labels": labels, "codes": self.shared.codes.tolist()}
+            categories = points_to_json(self.shared.points, self.type)
+            rule["shared"] = {"labels": categories, "codes": self.shared.codes.tolist()}
         return rule | ({"other": self.other} if self.other else {}) | ({"ordered": True} if self.ordered else {})
 
     @classmethod
@@ -310,16 +309,16 @@ class FeatureBins:
     def _merged_as(self, record: Mapping[str, Any]) -> "FeatureBins":
         feature = replace(self, other=operator.index(record.get("other", 0)))
         if not 0 <= feature.other <= len(self.points) + 1:
-            raise ValueError("the code for other labels is out of range")
+            raise ValueError("the code for other categories is out of range")
         if "shared" not in record:
             return feature
-        labels = points_from_json(record["shared"]["labels"], self.type)
+        categories = points_from_json(record["shared"]["labels"], self.type)
         codes = [operator.index(code) for code in record["shared"]["codes"]]
-        if len(codes) != len(labels) or not all(0 < code <= len(self.points) for code in codes):
-            raise ValueError("a merged label does not have a category's code")
-        feature = replace(feature, shared=Labels(labels, np.array(codes, np.int64)))
+        if len(codes) != len(categories) or not all(0 < code <= len(self.points) for code in codes):
+            raise ValueError("a merged category does not have a listed one's code")
+        feature = replace(feature, shared=Labels(categories, np.array(codes, np.int64)))
         if not are_distinct(feature.listed.points):
-            raise ValueError("a label has two codes")
+            raise ValueError("a category has two codes")
         return feature
 
 

@@ -38,7 +38,7 @@ class TextSize(NamedTuple):
         return min(self.widest_bytes, self.widest_long_bytes + spread_bytes + 1)
 
 
-def planned_label_bytes(pieces: Iterable[tuple[int, Mapping[str, int]]]) -> dict[str, int]:
+def planned_text_bytes(pieces: Iterable[tuple[int, Mapping[str, int]]]) -> dict[str, int]:
     """Each column's `row_bytes`, from the rows of some pieces and the bytes in a row of their columns."""
     sizes: dict[str, TextSize] = {}
     for rows, widths in pieces:

@@ -31,7 +31,7 @@ from coltile.types.text import plural
 _LOG = logging.getLogger("coltile")
 
 
-_TOTAL_LABEL = r"(?i)^\s*(grand )?(total[es]?|totaal|sum|summe|somme|gesamt|insgesamt|итого|合计|合計):?\s*$"
+_TOTAL_CAPTION = r"(?i)^\s*(grand )?(total[es]?|totaal|sum|summe|somme|gesamt|insgesamt|итого|合计|合計):?\s*$"
 _NOTE = re.compile(r"\s*(sources?|notes?|quelle|fuente|fonte|bron) ?:", re.IGNORECASE)
 _FOOTER_ROWS = 12
 _LEAST_TERMS = 5
@@ -311,7 +311,7 @@ class Footer:
         self._texts = [field.name for field in schema if kind_of(field.type) == "text"]
         self._last_rows = schema.empty_table()
         self._totals = np.zeros((4, len(self._numeric)))
-        self._labels = 0
+        self._captions = 0
 
     @np.errstate(all="ignore")
     def add(self, batch: pa.RecordBatch) -> None:
@@ -319,7 +319,7 @@ class Footer:
         rows = pa.concat_tables([self._last_rows, pa.table(batch)])
         self._last_rows = rows.take(np.arange(max(len(rows) - _FOOTER_ROWS, 0), len(rows)))
         for name in self._texts[:1]:
-            self._labels += pc.match_substring_regex(batch[name].cast(pa.string()), _TOTAL_LABEL).true_count
+            self._captions += pc.match_substring_regex(batch[name].cast(pa.string()), _TOTAL_CAPTION).true_count
 
     def _numbers(self, rows: pa.RecordBatch) -> NDArray[Any]:
         columns = [rows[name].to_numpy(zero_copy_only=False) for name in self._numeric]
@@ -344,19 +344,19 @@ class Footer:
                 above += own
 
     def _kind(self, row: pa.RecordBatch, numbers: NDArray[Any], above: NDArray[Any]) -> str | None:
-        """Totals show by half of their numbers, or by a label that no other row has."""
+        """Totals show by half of their numbers, or by a caption that no other row has."""
         sums, sizes, counts, terms = above
         are_sums = np.isclose(sizes, abs(numbers), rtol=2e-7, atol=0) & (terms >= _LEAST_TERMS)
         if numbers.any() and 2 * are_sums.sum() >= np.count_nonzero(numbers):
             return "totals"
-        label, *texts = [text for name in self._texts if (text := row[name][0].as_py())] or [""]
-        if _NOTE.match(label) and row.num_columns > 1 and all(column.null_count for column in row.columns[1:]):
+        caption, *texts = [text for name in self._texts if (text := row[name][0].as_py())] or [""]
+        if _NOTE.match(caption) and row.num_columns > 1 and all(column.null_count for column in row.columns[1:]):
             return "a note"
-        if self._labels > 1 or not re.match(_TOTAL_LABEL, label):
+        if self._captions > 1 or not re.match(_TOTAL_CAPTION, caption):
             return None
         # A note below may have made text of a column of numbers.
         if "number" in map(kind_of_text, texts):
             return "totals"
         # Total is also a name, so some number must be at least the rounded sum, or the mean.
         are_likely = (abs(numbers) >= 0.98 * abs(sums)) | np.isclose(sums / counts, numbers, rtol=0.01)
-        return "totals" if ((are_likely & (counts > 0)) | (label != "Total"))[numbers != 0].any() else None
+        return "totals" if ((are_likely & (counts > 0)) | (caption != "Total"))[numbers != 0].any() else None

@@ -211,7 +211,7 @@ def _are_years(fields: Sequence[str]) -> bool:
     return bool(fields) and all(re.fullmatch(r"(19|20)\d\d", field) for field in fields)
 
 
-def _has_labels(record: Record) -> bool:
+def _has_numbered_names(record: Record) -> bool:
     """Whether its numbers are years, or count up as the names of columns do."""
     numbers = [field for field in record.fields if kind_of_text(field) == "number"]
     steps = {int(b) - int(a) if (a + b).isdecimal() else 0 for a, b in pairwise(numbers)}
@@ -353,10 +353,10 @@ class _Top:
         if len(names) > len(values):
             return True
         if values:
-            labels, alike = _has_labels(self.first), sum(map(_has_labels, self.rows))
-            if labels and (names or (len(values) > 1 and _are_years(values) and self.rows and not alike)):
+            numbered, alike = _has_numbered_names(self.first), sum(map(_has_numbered_names, self.rows))
+            if numbered and (names or (len(values) > 1 and _are_years(values) and self.rows and not alike)):
                 return True
-            if not names and (not labels or alike == len(self.rows)):
+            if not names and (not numbered or alike == len(self.rows)):
                 return False
         else:
             columns = zip(self.first.fields, *(row.fields for row in self.rows), strict=False)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from coltile.types.dtypes import NUMBERS, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
 
-# Dates and times. All values of one shape have their parts in the same places.
+# Dates and times. All values of one shape have their parts in the same positions.
 
 Patterns: TypeAlias = tuple[re.Pattern[str], ...]
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")

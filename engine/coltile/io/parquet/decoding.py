@@ -129,10 +129,10 @@ def decode(
 ) -> Iterator[Batch]:
     """The names are in the file's order, and need not be spelled as there."""
     ranges, offsets, parquet, leaves, first_group = found
-    few_labels = offsets.few_labels[[group - offsets.groups.start for group in groups]]
+    few_strings = offsets.few_strings[[group - offsets.groups.start for group in groups]]
     text = [name for name in names if kind_of(request.types[name]) in LABELS]
     ranked = [place for place, name in enumerate(names) if is_ordered(request.types[name]) and name not in text]
-    coded = [leaves[name] for name in text if few_labels[:, offsets.numbers[name]].all()]
+    coded = [leaves[name] for name in text if few_strings[:, offsets.numbers[name]].all()]
     numbers, origin = [group - first_group for group in groups], str(ranges.source.location)
     with (
         opened(ranges, metadata=parquet.metadata, read_dictionary=coded) if coded else nullcontext(parquet) as file
@@ -143,18 +143,18 @@ def decode(
         def to_batch(records: pa.RecordBatch) -> Batch:
             records = (_check_indices(records) if text else records).rename_columns(names)
             for place in ranked:
-                records = records.set_column(place, names[place], _with_rising_labels(records.column(place)))
+                records = records.set_column(place, names[place], _with_rising_categories(records.column(place)))
             return batch_from_arrow(records, request.types, request.backend, origin)
 
         yield from map(to_batch, reader)
 
 
-def _with_rising_labels(array: pa.Array) -> pa.Array:
+def _with_rising_categories(array: pa.Array) -> pa.Array:
     """A file keeps no order of numbers or times, and the one in which they turn up means nothing."""
     if pa.types.is_null(array.type):
         return array
-    labels = pc.unique(array).drop_null().sort()
-    return pa.DictionaryArray.from_arrays(pc.index_in(array, labels), labels)
+    categories = pc.unique(array).drop_null().sort()
+    return pa.DictionaryArray.from_arrays(pc.index_in(array, categories), categories)
 
 
 def _check_indices(records: pa.RecordBatch) -> pa.RecordBatch:

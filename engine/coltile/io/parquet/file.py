@@ -30,7 +30,7 @@ from coltile.io.parquet.statistics import (
     Chunk,
     as_arrays,
     chunk_table,
-    has_few_labels,
+    has_few_strings,
 )
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class ChunkOffsets:
     optional: NDArray[np.bool_]
     chunks: NDArray[np.int64]
     """By row group and column: the `OFFSET_FIELDS`."""
-    few_labels: NDArray[np.bool_]
+    few_strings: NDArray[np.bool_]
     """Likewise: whether pyarrow may read its strings as a dictionary."""
 
     @classmethod
@@ -80,8 +80,11 @@ class ChunkOffsets:
         """Of those of the names that are flat."""
         numbers, optional, chosen = _chosen(leaves, tuple(names))
         rows = slice(groups.start, groups.stop)
-        offsets, few_labels = chunks.chunks[rows].take(chosen, axis=1), chunks.few_labels[rows].take(chosen, axis=1)
-        return cls(numbers, groups, optional, offsets, few_labels)
+        offsets, few_strings = (
+            chunks.chunks[rows].take(chosen, axis=1),
+            chunks.few_strings[rows].take(chosen, axis=1),
+        )
+        return cls(numbers, groups, optional, offsets, few_strings)
 
     def only(self, names: Iterable[str], groups: range) -> "ChunkOffsets | None":
         """Those of the names that it has, in some row groups. None if it lacks one of the groups."""
@@ -90,8 +93,8 @@ class ChunkOffsets:
         kept = sorted(filter(self.numbers.__contains__, names), key=self.numbers.__getitem__)
         columns, first = [self.numbers[name] for name in kept], groups.start - self.groups.start
         rows = slice(first, first + len(groups))
-        chunks, few_labels = self.chunks[rows].take(columns, axis=1), self.few_labels[rows].take(columns, axis=1)
-        return ChunkOffsets(numbered(kept), groups, self.optional[columns], chunks, few_labels)
+        chunks, few_strings = self.chunks[rows].take(columns, axis=1), self.few_strings[rows].take(columns, axis=1)
+        return ChunkOffsets(numbered(kept), groups, self.optional[columns], chunks, few_strings)
 
     def in_group(self, group: int) -> list[range]:
         """The bytes of the chunks of a row group."""
@@ -114,7 +117,7 @@ class Located(NamedTuple):
     """All chunks of a file by row group and leaf, as `ChunkOffsets` has some."""
 
     chunks: NDArray[np.int64]
-    few_labels: NDArray[np.bool_]
+    few_strings: NDArray[np.bool_]
 
     @classmethod
     def of(cls, chunk: Chunk, group_rows: Sequence[int], file_bytes: int) -> "Located":
@@ -125,7 +128,7 @@ class Located(NamedTuple):
         is_whole = (chunk.values == np.array(group_rows, np.int64)[:, None]) & (chunk.size_bytes > 0)
         offsets = np.stack([start, start + chunk.stored_bytes, chunk.size_bytes, chunk.codec], axis=-1)
         offsets[~(is_inside & is_whole)] = 0, 0, 0, -1
-        return cls(offsets, has_few_labels(chunk))
+        return cls(offsets, has_few_strings(chunk))
 
 
 class LastFile(threading.local, Generic[T]):

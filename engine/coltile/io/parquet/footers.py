@@ -35,7 +35,7 @@ from coltile.io.parquet.statistics import (
     Chunk,
     as_arrays,
     chunk_table,
-    has_few_labels,
+    has_few_strings,
     spelled_bytes,
     string_at,
 )
@@ -96,7 +96,7 @@ def column_sizes(
     writer = (file.metadata.created_by or "").lower()
     step_rows = next((rows for name, rows in _PAGE_STEP_ROWS.items() if name in writer), None)
     longest, rows = chunks[group_rows.index(max(group_rows))].tolist(), sum(group_rows)
-    all_spelled, has_few = spelled_bytes(as_arrays(chunks)), has_few_labels(as_arrays(chunks))
+    all_spelled, has_few = spelled_bytes(as_arrays(chunks)), has_few_strings(as_arrays(chunks))
     sizes = {}
     for name, (leaf, _) in leaves.flat.items():
         chunk = Chunk._make(longest[leaf])
@@ -178,8 +178,8 @@ class Footers:
 
     def read(self, source: SourceFile, keys: Keys) -> FileMetadata:
         with open_ranges(source, checked=False) as ranges, read_errors(ranges):
-            place = footer_range(ranges)
-            footer = ranges.read([range(place.start, source.size)])
+            footer_span = footer_range(ranges)
+            footer = ranges.read([range(footer_span.start, source.size)])
             # A list is no longer than the footer, whatever it claims.
             file = open_file(pa.BufferReader(footer.data), local=True, thrift_container_size_limit=len(footer))
             metadata, shape = file.metadata, self._shape(file, source.location)
@@ -193,7 +193,7 @@ class Footers:
             sizes = column_sizes(file, table[1:], group_rows, shape.leaves, shape.types) if group_rows else {}
             keys = {name: index for name, index in shape.indexes.items() if len(index) == sum(group_rows)} | keys
             keys = {name: value for name, value in keys.items() if name not in shape.types}
-            found = ParquetFile(source.with_digest(), group_rows, keys, place, shape.leaves)
+            found = ParquetFile(source.with_digest(), group_rows, keys, footer_span, shape.leaves)
             found = self._with_offsets(found, table, shape.fields, metadata.created_by or "")
         flat, is_encrypted = shape.leaves.flat, chunks.encrypted.any(axis=0).tolist()
         wide = {name: type for name, type in shape.decimals.items() if is_wide(type) and name in flat}
@@ -203,7 +203,7 @@ class Footers:
             types=shape.types,
             sizes=sizes,
             # A parsed footer takes about ten times its size on disk.
-            held_bytes=10 * len(place),
+            held_bytes=10 * len(footer_span),
             hints=shape.hints,
             whole_decimals=[name for name, type in shape.decimals.items() if type.scale <= 0],
             reaches={name: _reach(table[1:, flat[name].number], footer, type) for name, type in wide.items()},
@@ -258,10 +258,8 @@ def _flat_leaves(file: pq.ParquetFile) -> dict[str, Leaf]:
 
 def _check_own_data(chunks: Chunk, footer: NDArray[np.uint8], location: Location) -> None:
     for string in chunks.file[chunks.file != 0].tolist():
-        if posixpath.basename(path := string_at(footer, string).decode(errors="replace")) not in (
-            "",
-            location.name,
-        ):
+        path = string_at(footer, string).decode(errors="replace")
+        if posixpath.basename(path) not in ("", location.name):
             raise DataError(f"{location} only describes rows that are in other files, such as {path!r}: read those")
 
 

@@ -17,7 +17,7 @@ from coltile.limits import MAX_ROWS
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of
 
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-"""How pandas and Dask store row labels that nobody named. As a feature they would leak the row order."""
+"""How pandas and Dask store an index that nobody named. As a feature it would leak the row order."""
 _FASTPARQUET_INDEX = ("index", "level_0")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
 PREPARATION = b"coltile.preparation"
@@ -28,7 +28,7 @@ class Hints(NamedTuple):
     """For the columns that were meant as another type than they are stored as."""
     categories: frozenset[str]
     """Names that pandas has as categories, which include hive keys."""
-    row_labels: frozenset[str]
+    index_columns: frozenset[str]
     """Columns that are an unnamed index although their names do not say so."""
     preparation: bytes = b"{}"
     """The records of preparation that `write_parquet` has left, in JSON."""
@@ -37,14 +37,14 @@ class Hints(NamedTuple):
 def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Hints:
     """A hint that cannot be understood is passed over, as other readers do."""
     meant: dict[str, pa.DataType] = {}
-    categories = row_labels = frozenset[str]()
+    categories = index_columns = frozenset[str]()
     preparation = b"{}"
     with suppress(*_MALFORMED):
         notes = json.loads(metadata[b"pandas"])
         columns = {column.get("field_name") or column["name"]: column for column in notes["columns"]}
         categories = frozenset(name for name, column in columns.items() if column["pandas_type"] == "categorical")
         if notes.get("creator", {}).get("library") == "fastparquet":
-            row_labels = frozenset(name for name in notes["index_columns"] if name in _FASTPARQUET_INDEX)
+            index_columns = frozenset(name for name in notes["index_columns"] if name in _FASTPARQUET_INDEX)
         # pyarrow keeps pandas' notes when a column is replaced, so its own schema knows better.
         if b"ARROW:schema" not in metadata:
             meant = {name: _pandas_type(columns[name], type) for name, type in types.items() if name in columns}
@@ -55,10 +55,10 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
             if pa.types.is_dictionary(type) and name in types:
                 meant[name] = as_category(types[name], type.ordered, type.index_type)
             elif getattr(type, "tz", None) and types.get(name) == pa.timestamp("us"):
-                # INT96 has no room for it.
+                # INT96 cannot hold it.
                 meant[name] = pa.timestamp("us", type.tz)
     meant = {name: type for name, type in meant.items() if type != types[name]}
-    return Hints(meant, categories, row_labels, metadata.get(PREPARATION, preparation))
+    return Hints(meant, categories, index_columns, metadata.get(PREPARATION, preparation))
 
 
 def _noted_preparation(written: pa.Schema) -> bytes:

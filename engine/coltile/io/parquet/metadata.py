@@ -29,7 +29,7 @@ class TableMetadata:
     footer_bytes: int
     problems: Mapping[str, ColtileError]
     """The error to raise if a result turns out to need the column."""
-    row_labels: Collection[str] = ()
+    index_columns: Collection[str] = ()
     recipes: Mapping[str, Recipe | None] = field(default_factory=dict)
 
 
@@ -73,9 +73,9 @@ def read_metadata(
     unordered = {name: type for name, type in types.items() if is_ordered(type) and sizes[name].is_spelled_out}
     types |= {name: pa.dictionary(type.index_type, type.value_type) for name, type in unordered.items()}
     _settle_decimals(footers, types)
-    row_labels = {name for footer in distinct for name in footer.hints.row_labels}
+    index_columns = {name for footer in distinct for name in footer.hints.index_columns}
     footer_bytes = max(footer.held_bytes for footer in footers)
-    return TableMetadata(files, types, sizes, footer_bytes, problems, row_labels, _recipes(footers, types))
+    return TableMetadata(files, types, sizes, footer_bytes, problems, index_columns, _recipes(footers, types))
 
 
 def _recipes(footers: Sequence[FileMetadata], types: Mapping[str, pa.DataType]) -> dict[str, Recipe | None]:

@@ -77,7 +77,7 @@ def spelled_bytes(chunk: Chunk) -> Any:
     return np.maximum(np.maximum(chunk.text_bytes, by_statistics), chunk.size_bytes)
 
 
-def has_few_labels(chunk: Chunk) -> NDArray[np.bool_]:
+def has_few_strings(chunk: Chunk) -> NDArray[np.bool_]:
     """Whether pyarrow may read its strings as a dictionary. That grows over a row group, and must stay small."""
     is_text = chunk.physical == PHYSICAL_TYPES.index("BYTE_ARRAY")
     is_coded = (chunk.dictionary_at > 0) & (chunk.encodings & ~USUAL_ENCODINGS == 0)

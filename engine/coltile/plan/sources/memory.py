@@ -25,7 +25,7 @@ from coltile.table.export import with_notes
 from coltile.types.dtypes import LABELS, kind_of, label_type
 from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
-from coltile.types.text_size import planned_label_bytes
+from coltile.types.text_size import planned_text_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,9 +123,9 @@ class _Results(_InMemory):
 
     def cut(self, span: range, inputs: list[Any]) -> Self:
         piece = super().cut(span, inputs)
-        places = range(len(inputs), len(inputs) + len(piece.chunks))
+        positions = range(len(inputs), len(inputs) + len(piece.chunks))
         inputs.extend(piece.chunks)
-        return replace(piece, chunks=places)
+        return replace(piece, chunks=positions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +177,7 @@ class FrameSource(_Results):
             return self
         sizes = supply(FrameSizes(self.chunks, frozenset(self.label_bytes)))
         starts = tuple(accumulate((rows for rows, _ in sizes), initial=0))
-        return replace(self, starts=starts, label_bytes=planned_label_bytes(sizes))
+        return replace(self, starts=starts, label_bytes=planned_text_bytes(sizes))
 
     def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
         frame = context.inputs[self.chunks[index]]
@@ -192,10 +192,10 @@ class FrameSource(_Results):
 def shown_schema(
     types: Mapping[str, pa.DataType],
     columns: str | Iterable[str] | None = None,
-    row_labels: Collection[str] = (),
+    index_columns: Collection[str] = (),
 ) -> Schema:
-    """The columns that were asked for, or all but unnamed row labels."""
-    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in row_labels)
+    """The columns that were asked for, or all but an unnamed index."""
+    named = (name for name in types if not UNNAMED_INDEX.fullmatch(name) and name not in index_columns)
     return Schema(types).select(tuple(named) if columns is None else as_names(columns))
 
 

@@ -49,7 +49,7 @@ _BATCHES_AT_ONCE = 2
 _TEXT_GROWTH = 4
 """Strings go to a buffer that doubles, and the allocator keeps the sizes that it outgrew."""
 _TEXT_COPIES = 2
-"""Labels have offsets of eight bytes, where a page has lengths of four."""
+"""Strings have offsets of eight bytes, where a page has lengths of four."""
 
 
 def _avoids_kernels(is_little_work: bool) -> bool:

@@ -203,7 +203,7 @@ class Origin(Source):
 
     @property
     def text_bytes(self) -> int | None:
-        """A bound on the bytes of all distinct labels in its columns, where one is known."""
+        """A bound on the bytes of all distinct strings in its columns, where one is known."""
         return None
 
     def numbering_cost(self) -> Cost:

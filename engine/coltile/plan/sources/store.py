@@ -37,7 +37,7 @@ class StoreSource(Origin):
     label_bytes: Mapping[str, int]
     part_rows: int
     stored: TextSize
-    """Of the parts' files, which hold their labels as they are."""
+    """Of the parts' files, which hold their strings as they are."""
     part_bytes: int
 
     @classmethod

@@ -79,7 +79,7 @@ class Taken(Source):
 
     def cost(self) -> Cost:
         cost = self.source.cost() + Cost.of(
-            scratch("row numbers, and their places in a batch", 2 * WORD_BYTES), copies=1
+            scratch("row numbers, and their positions in a batch", 2 * WORD_BYTES), copies=1
         )
         if self.rising:
             return cost
@@ -107,10 +107,10 @@ class Taken(Source):
             numbers = _as_array(index[start : start + context.kept_rows])
             order = np.argsort(numbers)
             fetched = concat(list(self._fetch(numbers[order], context)))
-            places = np.empty_like(order)
-            places[order] = np.arange(len(order))
-            for first in range(0, len(places), context.batch_rows):
-                yield fetched.gather(context.backend.upload(places[first : first + context.batch_rows]))
+            positions = np.empty_like(order)
+            positions[order] = np.arange(len(order))
+            for first in range(0, len(positions), context.batch_rows):
+                yield fetched.gather(context.backend.upload(positions[first : first + context.batch_rows]))
             del fetched
 
     def _fetch(self, index: Any, context: Context) -> Iterator[Batch]:
@@ -131,8 +131,8 @@ class Taken(Source):
     def _runs(self, index: Any) -> Iterator[range]:
         """Spans that cover a rising index, leaving out every group of the source that it does not touch."""
         cuts = self.source.boundaries() or ()
-        places = [bisect_left(index, cut) for cut in cuts]
-        gaps = {low for low, high in pairwise(places) if low == high}
+        positions = [bisect_left(index, cut) for cut in cuts]
+        gaps = {low for low, high in pairwise(positions) if low == high}
         fences = sorted({0, len(index), *gaps})
         for low, high in pairwise(fences):
             yield range(index[low], index[high - 1] + 1)
@@ -142,11 +142,11 @@ def _as_array(index: Any) -> NDArray[np.int64]:
     return _at(index, np.arange(len(index))) if isinstance(index, range) else np.asarray(index)
 
 
-def _at(index: Any, places: NDArray[np.int64]) -> NDArray[np.int64]:
+def _at(index: Any, positions: NDArray[np.int64]) -> NDArray[np.int64]:
     if not isinstance(index, range):
-        return np.asarray(index[places])
+        return np.asarray(index[positions])
     # The step of a slice that picks one row can be too large for int64.
-    return index.start + places * (index.step if len(index) > 1 else 0)
+    return index.start + positions * (index.step if len(index) > 1 else 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,13 +180,13 @@ def _cut_for_index(source: Source, index: Any, inputs: list[Any]) -> tuple[Sourc
     reach = range(min(ends), max(ends) + 1)
     if not source.remote or len(overlapping(cuts := _cuts(source), reach)) <= _DIRECT_CHUNKS:
         return source.cut(reach, inputs), index
-    rows, places = np.unique(np.asarray(index), return_inverse=True)
+    rows, positions = np.unique(np.asarray(index), return_inverse=True)
     fences = np.unique(np.searchsorted(rows, cuts))
     fetches = [Fetch(source, rows[low:high]) for low, high in pairwise(fences)]
     chunks = range(len(inputs), len(inputs) + len(fetches))
     inputs.extend(fetches)
     starts = tuple(accumulate((len(fetch.rows) for fetch in fetches), initial=0))
-    return _Fetched(names=(), chunks=chunks, starts=starts), places
+    return _Fetched(names=(), chunks=chunks, starts=starts), positions
 
 
 def _cuts(source: Source) -> Sequence[int]:

@@ -54,8 +54,8 @@ class Resample(_Draw):
 
     def cost(self) -> Cost:
         repeats = scratch("where each row's repeats end", WORD_BYTES)
-        places = scratch("places in the result, and their rows", 2 * WORD_BYTES)
-        return Cost.of(*HASHING, repeats, places, copies=1)
+        positions = scratch("positions in the result, and their rows", 2 * WORD_BYTES)
+        return Cost.of(*HASHING, repeats, positions, copies=1)
 
     def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
         xp, limits = context.backend.xp, context.backend.upload(poisson_limits(self.mean))
@@ -63,8 +63,8 @@ class Resample(_Draw):
             ends = xp.cumsum(xp.searchsorted(limits, self.hashes(batch), side="right"))
             total = int(ends[-1]) if batch.rows else 0
             for start in range(0, total, context.batch_rows):
-                places = xp.arange(start, min(start + context.batch_rows, total))
-                yield batch.gather(xp.searchsorted(ends, places, side="right").astype(np.int64, copy=False))
+                positions = xp.arange(start, min(start + context.batch_rows, total))
+                yield batch.gather(xp.searchsorted(ends, positions, side="right").astype(np.int64, copy=False))
             del batch
 
 

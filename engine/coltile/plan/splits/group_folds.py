@@ -163,11 +163,11 @@ class GroupFold(Fold):
     def mask_buffers(self) -> Iterable[Buffer]:
         assert isinstance(self.assignment, Assignment)
         table_bytes = self.assignment.groups.nbytes + self.assignment.folds.nbytes
-        places = scratch("each row's group, and its fold", 3 * WORD_BYTES)
-        return *HASHING, places, Buffer("scratch", "the fold of each group", "device", table_bytes)
+        positions = scratch("each row's group, and its fold", 3 * WORD_BYTES)
+        return *HASHING, positions, Buffer("scratch", "the fold of each group", "device", table_bytes)
 
     def folds_of(self, batch: Batch) -> Array:
         assert isinstance(self.assignment, Assignment)
         backend, groups = batch.backend, self.hashes(batch) >> np.uint64(self.assignment.dropped_bits)
-        places = backend.xp.searchsorted(backend.upload(self.assignment.groups[:-1]), groups)
-        return backend.upload(self.assignment.folds)[places].astype(np.uint64)
+        positions = backend.xp.searchsorted(backend.upload(self.assignment.groups[:-1]), groups)
+        return backend.upload(self.assignment.folds)[positions].astype(np.uint64)

@@ -126,9 +126,6 @@ class _NumberFolds(Step):
         resolved = tuple(tuple(step.resolve(supply) for step in steps) for steps in self.conditions)
         return replace(self, conditions=resolved)
 
-    def narrow(self, live: Collection[str]) -> Self | None:
-        return self if _FOLD in live else None
-
     def cost(self) -> Cost:
         masks = (Cost.of(*step.mask_buffers()) for step in self._steps)
         dearest = max(masks, key=lambda cost: (cost.fixed_bytes, cost.row_bytes), default=Cost())

@@ -30,7 +30,7 @@ _EDGE_COPIES = 6
 
 
 def _point_bytes(feature: FeatureBins) -> int:
-    """Labels are looked up where the job's bins have them."""
+    """Strings are looked up where the job's bins have them."""
     points = feature.points
     return HASHED_LABEL_BYTES * len(points) if isinstance(points, pa.Array) else int(_EDGE_COPIES * points.nbytes)
 
