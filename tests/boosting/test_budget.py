@@ -106,6 +106,28 @@ def test_a_refusal_has_the_numbers_and_a_size_that_works(tmp_path, shape, params
     assert text_of(fitting) == text_of(ample)
 
 
+def test_the_advice_for_raw_rows_is_near_what_they_need():
+    rng = np.random.default_rng(0)
+    ds = ct.from_arrow(
+        pa.table({"s": rng.integers(0, 50, 40_000).astype(str), "y": rng.random(40_000)}), device="cpu"
+    )
+    with pytest.raises(BudgetError, match=r"memory=8,388,608 leaves .* too few for 's'") as refusal:
+        ct.train({}, ds, label="y", memory="8MiB")
+    advised = parse_bytes(*re.findall(r"try memory='(\w+)'", str(refusal.value)))
+    ct.train({}, ds, label="y", num_boost_round=1, memory=advised)
+    with pytest.raises(BudgetError):
+        ct.train({}, ds, label="y", num_boost_round=1, memory=advised // 2)
+
+
+@pytest.mark.filterwarnings("error::coltile.ColtileWarning")
+def test_a_warning_of_slow_reading_quotes_the_trainings_memory():
+    rng = np.random.default_rng(0)
+    ds = ct.from_arrow(pa.table({"x": rng.random(100_000), "y": rng.random(100_000)}), device="cpu")
+    shuffled = ds.bin(ds.fit_bins("x")).persist().take(rng.permutation(100_000))
+    with pytest.raises(ct.ColtileWarning, match=r"memory=131,072 leaves .* which is slow"):
+        ct.train({}, shuffled, label="y", memory="128KiB")
+
+
 @pytest.fixture
 def spilling(tmp_path):
     """A training that does not fit, and a function that lists this process's open files in its folder."""

@@ -22,9 +22,9 @@ import pytest
 
 import coltile as ct
 from coltile.cli import in_flags, main
-from coltile.cli.opening import Site
+from coltile.cli.commands import SiteFlags
+from coltile.cli.opening import connected
 from coltile.cluster.graphs import GraphExecutor
-from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import current_client
 from coltile.errors import DataError
 from coltile.errors.remedies import Message, Remedy
@@ -323,7 +323,7 @@ def test_a_scheduler_that_is_not_there(run):
 @pytest.mark.cluster
 @pytest.mark.slow
 def test_local_workers_listen_on_loopback_only():
-    with Site(None, 2, Settings.of("cpu", None, None)).connected():
+    with connected(SiteFlags(workers=2, device="cpu")):
         processes = map(psutil.Process, [os.getpid(), *current_client().run(os.getpid).values()])
         hosts = [{c.laddr.ip for c in p.net_connections() if c.status == psutil.CONN_LISTEN} for p in processes]
     assert hosts == [{"127.0.0.1"}] * 3

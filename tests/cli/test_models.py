@@ -78,6 +78,17 @@ def test_from_a_folder_to_scores(run, trainer):
     assert pq.read_table("scores").to_pydict() == expected
 
 
+@pytest.mark.parametrize("name", ["coltile", "lightgbm"])
+def test_the_rounds_are_those_that_found_a_split(run, name):
+    pytest.importorskip(name)
+    flags = f"--label amount --trainer {name} --rounds 9 --folds 2 --param num_threads=1"
+    # Half of the rows cannot fill two leaves, and all of them can.
+    lines = run(f"train old model {flags} --param min_data_in_leaf=200").splitlines()
+    assert [line.partition(" after ")[2] for line in lines[1:3]] == ["1 round"] * 2
+    assert lines[4] == "model: 9 rounds"
+    assert "\nstump: 1 round\n" in run(f"train old stump {flags} --param min_data_in_leaf=400")
+
+
 def test_the_metric_on_a_validation_store_is_the_saved_models(run, trainer):
     run("build new.parquet new --bins old")
     out = run(f"train old model --label amount --valid new --rounds 300 --early-stop 3 --param eta=0.5 {trainer}")

@@ -115,7 +115,7 @@ def test_on_a_loopback_cluster_it_trains_here_and_opens_no_port(client, ds, tabl
 @pytest.mark.filterwarnings("ignore::coltile.ColtileWarning")
 def test_the_workers_addresses_tell_which_doors_are_shut(workers, xgboost_can, lightgbm_can, monkeypatch):
     # The addresses are only read as text.
-    monkeypatch.setattr("coltile.cluster.gangs.running_workers", lambda client: workers)
+    monkeypatch.setattr("coltile.cluster.client.running_workers", lambda client: workers)
     for listens_everywhere, can in (True, xgboost_can), (False, lightgbm_can):
         assert training_workers(object(), "it", None, False, listens_everywhere) == (workers if can else [])
         assert training_workers(object(), "it", None, True, listens_everywhere) == workers

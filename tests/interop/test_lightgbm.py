@@ -10,7 +10,7 @@ import pytest
 import coltile as ct
 from coltile import errors
 from coltile.interop import lightgbm as ctl
-from coltile.interop.lightgbm import binary_file, container
+from coltile.interop.lightgbm import container
 
 PARAMS = {"num_threads": 1, "verbose": -1, "force_col_wise": True}
 ROWS = 2001
@@ -41,7 +41,7 @@ def way_in(request, monkeypatch):
     """Codes go in as a binary file, or through the API where LightGBM's file is not the one that we know."""
     monkeypatch.setattr(container, "_references", {})
     if request.param == "api":
-        monkeypatch.setattr(binary_file, "_TOKEN", b"another format")
+        monkeypatch.setattr(container, "_TOKEN", b"another format")
     return request.param
 
 

@@ -35,7 +35,7 @@ def dataset(rows, missing=0.0):
 
 
 def with_spare_bytes(monkeypatch, size):
-    monkeypatch.setattr("coltile.training.placement.spare_bytes", lambda worker: size)
+    monkeypatch.setattr("coltile.training.placement.spare_bytes", lambda worker, share: size)
 
 
 def test_nothing_is_read_or_left_where_the_container_cannot_fit(name, monkeypatch, tmp_path):

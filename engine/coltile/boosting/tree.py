@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from coltile.boosting.objectives import Objective
 from coltile.models.arithmetic import Floats
+from coltile.models.formats.lightgbm import CATEGORICAL, DEFAULT_LEFT, MISSING_IS_NAN, Text, feature_info
 from coltile.types.bins import Bins
 
 ROOT, OUT_OF_BAG = 0, 1
@@ -20,9 +21,6 @@ SUMS, ROW_COUNT = 0, 1
 
 PARENT, LEFT_CHILD, FEATURE, FIRST_SIDE = range(4)
 """The fields of a route."""
-
-# The bits of a split's `decision_type`.
-_CATEGORICAL, _DEFAULT_LEFT, _MISSING_IS_NAN = 0b0001, 0b0010, 0b1000
 
 
 def most_nodes(num_leaves: int) -> int:
@@ -171,7 +169,7 @@ def tree_text(tree: Tree, values: Floats, learning_rate: float, bias: float) -> 
         "split_gain": [f"{min(split.gain, 3e38):g}" for split in splits],
         "threshold": [next(set_numbers) if split.categories else split.last_left - 0.5 for split in splits],
         "decision_type": [
-            _MISSING_IS_NAN | (_CATEGORICAL if split.categories else _DEFAULT_LEFT * split.missing_left)
+            MISSING_IS_NAN | (CATEGORICAL if split.categories else DEFAULT_LEFT * split.missing_left)
             for split in splits
         ],
         "left_child": [places[left] for left, _ in children],
@@ -185,7 +183,7 @@ def tree_text(tree: Tree, values: Floats, learning_rate: float, bias: float) -> 
     }
     if sets:
         fields |= {"cat_boundaries": accumulate(map(len, sets), initial=0), "cat_threshold": chain(*sets)}
-    return _lines(fields | {"is_linear": [0], "shrinkage": [1 if bias else learning_rate]})
+    return _lines(fields | {"is_linear": [0], "shrinkage": [1 if bias else learning_rate]}) + "\n\n"
 
 
 def model_text(objective: Objective, names: Sequence[str], features: Features, trees: Sequence[str]) -> str:
@@ -199,16 +197,8 @@ def model_text(objective: Objective, names: Sequence[str], features: Features, t
         "max_feature_idx": [len(names) - 1],
         **({} if objective.name == "custom" else {"objective": [objective.header]}),
         "feature_names": names,
-        "feature_infos": [
-            ":".join(map(str, range(-1, count))) if is_nominal else f"[0:{count - 1}]"
-            for count, is_nominal in zip(bins, features.nominal, strict=True)
-        ],
+        "feature_infos": map(feature_info, bins, features.nominal),
     }
-    numbered = "".join(f"Tree={number}\n{tree}\n\n" for number, tree in enumerate(trees))
-    return f"tree\n{_lines(header)}\n{numbered}end of trees\n\nfeature_importances:\n\npandas_categorical:null\n"
-
-
-def trees_of(text: str) -> list[str]:
-    """Those of a whole model, as `tree_text` gives them."""
-    sections = text.partition("end of trees\n")[0].split("\nTree=")[1:]
-    return [section.partition("\n")[2].rstrip("\n") + "\n" for section in sections]
+    return str(
+        Text(f"tree\n{_lines(header)}\n", list(trees), "\nfeature_importances:\n\npandas_categorical:null\n")
+    )

@@ -12,8 +12,16 @@ from dask.utils import format_bytes
 
 from coltile.cli import say
 from coltile.cli.commands import Build
-from coltile.cli.opening import Files, Site, check_store_name, flag_names, implied_types, input_types
-from coltile.cluster.query import open_executor
+from coltile.cli.opening import (
+    Files,
+    check_store_name,
+    connected,
+    flag_names,
+    implied_types,
+    input_types,
+    settings_of,
+)
+from coltile.cluster.query import explained, open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.io.filesystem.files import Location, storage_errors
@@ -102,7 +110,7 @@ class _Checked:
             require(name, {**found, **(self.expected.types if self.expected else {})})
         if both := [name for name in keep if name in drop]:
             raise ArgumentError(f"{both[0]!r} is named in both --keep and --drop")
-        if flags.mode == "append" and (coded := self.stored.bins.keys() & keep):
+        if coded := self.stored.bins.keys() & keep:
             raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
         wanted = self.stored.types if flags.mode == "append" else found
         saved = [name for name in wanted if name not in drop]
@@ -115,8 +123,6 @@ class _Checked:
         for flag, names in (("--categorical", categorical), ("--feature", features)):
             if strays := [name for name in names if name not in binned]:
                 raise ArgumentError(f"{strays[0]!r} is named in {flag}, and also in --keep or --drop")
-        if flags.mode == "update" and (coded := self.stored.bins.keys() & keep):
-            raise ArgumentError(f"column {min(coded)!r} is binned in the store: leave it out of --keep")
         if saved in ([], [flags.match]):
             raise ArgumentError("no column is left to save")
         asked = {*categorical, *features, *self.stored.bins}
@@ -138,16 +144,16 @@ def _read_bins(location: Location) -> Schema:
     raise ArgumentError(f"the store at {location} has no binned column to take bins from")
 
 
-def _resources(site: Site) -> Resources:
+def _resources(flags: Build) -> Resources:
     """Check the device and the workers before there is a Dataset to do it."""
-    return open_executor(site.settings).resources
+    return open_executor(settings_of(flags)).resources
 
 
-def build(flags: Build, site: Site) -> None:
+def build(flags: Build) -> None:
     checked = _Checked(flags)
-    with site.connected(), ExitStack() as stack:
-        _resources(site)
-        ds = stack.enter_context(checked.files.opened(checked.dest, checked.csv_types(), site))
+    with connected(flags), ExitStack() as stack:
+        _resources(flags)
+        ds = stack.enter_context(checked.files.opened(checked.dest, checked.csv_types()))
         columns = checked.columns(ds := checked.matched(ds))
         ds = ds.select(*columns.saved)
         # A column that cannot be read should stop the command before the fit, even if it is only kept.
@@ -183,22 +189,22 @@ def _changes(checked: _Checked, columns: _Columns) -> str:
     names = [name for name in columns.saved if name != checked.flags.match]
     added, replaced = ([name for name in names if (name in checked.stored.types) == has] for has in (False, True))
     return "; ".join(
-        f"{label}: {printable(', '.join(each), 200)}"
-        for label, each in (("new", added), ("replaced", replaced))
+        f"{kind}: {printable(', '.join(each), 200)}"
+        for kind, each in (("new", added), ("replaced", replaced))
         if each
     )
 
 
-def plan(flags: Build, site: Site) -> None:
+def plan(flags: Build) -> None:
     checked = _Checked(flags)
     origin = flags.dest if flags.mode == "append" else flags.bins
     lines = {
         "destination": f"{checked.dest} ({flags.mode})",
         "bins": f"those of {origin}" if origin else f"fitted in a first pass, at most {flags.most_bins:,} each",
     }
-    with site.connected():
+    with connected(flags):
         if checked.files.csv:
-            resources, size = _resources(site), format_bytes(sum(file.size for file in checked.files.found))
+            resources, size = _resources(flags), format_bytes(sum(file.size for file in checked.files.found))
             lines["source"] = (
                 f"{plural(len(checked.files.found), 'CSV file')} of {size}, converted to a store first"
             )
@@ -207,7 +213,7 @@ def plan(flags: Build, site: Site) -> None:
             lines["partitions"] = "sized once the conversion has found the columns and rows"
             typer.echo(_aligned(lines))
             return
-        ds = checked.matched(checked.files.parquet(site))
+        ds = checked.matched(checked.files.parquet())
         columns = checked.columns(ds)
         ds = ds.select(*columns.saved)
         ds = ds.bin(checked.reused_bins(columns) or _stand_in_bins(ds, columns))
@@ -222,7 +228,7 @@ def plan(flags: Build, site: Site) -> None:
 
 
 def _aligned(lines: Mapping[str, str]) -> str:
-    return "\n".join(f"{name + ':':<17}{escaped(text)}" for name, text in lines.items())
+    return "\n".join(explained(name, escaped(text)) for name, text in lines.items())
 
 
 def _stand_in_bins(ds: Dataset, columns: _Columns) -> Bins:
@@ -230,7 +236,7 @@ def _stand_in_bins(ds: Dataset, columns: _Columns) -> Bins:
     bins = {}
     for name in columns.binned:
         type = value_type(query_of(ds).schema.type_of(name))
-        labels = label_type(type)
-        points = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
-        bins[name] = FeatureBins(type, labels is not None, points)
+        text_type = label_type(type)
+        points = np.empty(0, storage_dtype(type)) if text_type is None else pa.nulls(0, text_type)
+        bins[name] = FeatureBins(type, text_type is not None, points)
     return Bins(bins)

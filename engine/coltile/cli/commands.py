@@ -39,6 +39,11 @@ class SiteFlags:
     device: Annotated[str, flag("--device", "DEVICE", "auto (the default), cpu, cuda or cuda:N.", _JOB)] = "auto"
     memory: Annotated[Name, flag("--memory", "SIZE", "One task's working memory, such as 256MiB.", _JOB)] = None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """As a reader takes them."""
+        return {"device": self.device, "memory": self.memory}
+
     def check(self) -> None:
         """Refuse what is malformed or in conflict, which needs no engine."""
         at_most_one({"--scheduler": self.scheduler is not None, "--workers": self.workers is not None})
@@ -103,6 +108,11 @@ Store = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder 
 Prepared = Annotated[
     bool | None, flag("--prepared/--no-prepared", None, "Whether features that replaced a column are made already.")
 ]
+Binned = Annotated[
+    bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
+]
+Weight = Annotated[Name, flag("--weight", "NAME", "The column of row weights.")]
+Group = Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="The model's file.")]
 Rows = Annotated[list[str], typer.Argument(metavar="SOURCE", help="Files, folders, globs or URLs, or a store.")]
 Trainer = Literal["coltile", "xgboost", "lightgbm", "catboost"]
@@ -191,8 +201,8 @@ class Train(SiteFlags):
     model: ModelFile
     label: Annotated[str, flag("--label", "NAME", "The column to predict.")]
     features: Annotated[Names, flag("--features", "NAME", "Use only these columns.")] = None
-    weight: Annotated[Name, flag("--weight", "NAME", "The column of row weights.")] = None
-    group: Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")] = None
+    weight: Weight = None
+    group: Group = None
     offset: Annotated[Name, flag("--offset", "NAME", "A column to add to the margin.")] = None
     skip_unlabelled: Annotated[bool, flag("--skip-unlabelled", None, "Leave out rows without a label.")] = False
     overwrite: Annotated[bool, flag("--overwrite", None, "Replace the model and the predictions.")] = False
@@ -263,9 +273,7 @@ class Score(SourceFlags):
     name: Annotated[str, flag("--name", "NAME", "The column of scores (prediction).")] = "prediction"
     margin: Annotated[bool, flag("--margin", None, "Give the scores from before the link function.")] = False
     overwrite: Annotated[bool, flag("--overwrite", None, "Replace the scores at DEST.")] = False
-    binned: Annotated[
-        bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
-    ] = None
+    binned: Binned = None
     prepared: Prepared = None
 
 
@@ -276,11 +284,9 @@ class Evaluate(SourceFlags):
     label: Annotated[str, flag("--label", "NAME", "The column of true values.")]
     metrics: Annotated[Names, flag("--metric", "NAME", "By LightGBM's name. Repeatable.")] = None
     by: Annotated[Name, flag("--by", "NAME", "Give a line for each value of this column.")] = None
-    weight: Annotated[Name, flag("--weight", "NAME", "The column of row weights.")] = None
-    group: Annotated[Name, flag("--group", "NAME", "The column of queries, for ranking.")] = None
-    binned: Annotated[
-        bool | None, flag("--binned/--no-binned", None, "Whether files hold codes, where types leave it in doubt.")
-    ] = None
+    weight: Weight = None
+    group: Group = None
+    binned: Binned = None
     prepared: Prepared = None
     as_json: Annotated[bool, flag("--json", None, "Print JSON.")] = False
 
@@ -314,13 +320,12 @@ class Drift(SourceFlags):
 
 
 def _add(name: str, kind: type[SiteFlags], help: str, file: str | None = None) -> None:
-    """The command that calls the function of its name, in the file of its name, with its flags and its Site."""
+    """The command that calls the function of its name, in `file` or the file of its name, with its flags."""
 
     def run(**given: Any) -> None:
         flags = kind(**given)
         flags.check()
-        site = import_module("coltile.cli.opening").Site.of(flags)
-        getattr(import_module(f"coltile.cli.{file or name}"), name)(flags, site)
+        getattr(import_module(f"coltile.cli.{file or name}"), name)(flags)
 
     # Typer reads the flags from a signature, and lists them in its order: the command's own come first.
     parameters = inspect.signature(kind).parameters

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from coltile.binning.histograms.histogram import FeatureHistogram
 from coltile.cli.commands import Info
-from coltile.cli.opening import Site
+from coltile.cli.opening import connected, settings_of
 from coltile.dataset import opened_store
 from coltile.io.filesystem.files import Location
 from coltile.io.store.manifest import read_manifest
@@ -31,14 +31,14 @@ _OFFSET_BYTES = 4
 _UNLIMITED_WIDTH = 1000
 
 
-def info(flags: Info, site: Site) -> None:
+def info(flags: Info) -> None:
     location = Location.of(flags.store)
     if location.local and (path := Path(location.path)).is_file() and is_model_file(path):
         _of_model(path, flags.as_json)
         return
     generation, manifest = read_manifest(location)
-    ds = opened_store(location, generation, manifest, site.settings)
-    with site.connected():
+    ds = opened_store(location, generation, manifest, settings_of(flags))
+    with connected(flags):
         histograms = dict(ds.histogram()) if ds.bins else {}
     rows, size = sum(part.rows for part in manifest.parts), sum(file.size for file in manifest.files)
     raw_bytes = sum(

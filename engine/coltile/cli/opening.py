@@ -6,7 +6,6 @@ import secrets
 import signal
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -28,56 +27,47 @@ from coltile.types.dtypes import kind_of, value_type
 from coltile.types.schema import Schema
 
 
-@dataclass(frozen=True)
-class Site:
-    scheduler: str | None
-    workers: int | None
-    settings: Settings
+def settings_of(flags: SiteFlags) -> Settings:
+    return Settings.of(flags.device, flags.memory, None)
 
-    @classmethod
-    def of(cls, flags: SiteFlags) -> "Site":
-        return cls(flags.scheduler, flags.workers, Settings.of(flags.device, flags.memory, None))
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The settings, as a reader takes them."""
-        return {"device": self.settings.device, "memory": self.settings.memory}
+@contextmanager
+def connected(flags: SiteFlags) -> Iterator[None]:
+    """Within it, jobs run in this process, or on the cluster that the flags start or name."""
+    device = settings_of(flags).device
+    if flags.scheduler is None and flags.workers is None:
+        yield
+        return
+    from distributed import Client
 
-    @contextmanager
-    def connected(self) -> Iterator[None]:
-        if self.scheduler is None and self.workers is None:
+    # Dask logs each failure with a traceback, and the job then raises it anyway.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    with ExitStack() as stack:
+        target = flags.scheduler
+        if target is None:
+            with _interrupts_blocked():
+                target = stack.enter_context(_local_cluster(flags.workers, device))
+        try:
+            # A default Client that fails to start can stay the default.
+            client = stack.enter_context(Client(target, set_as_default=False))
+        except (OSError, TypeError, ValueError) as error:
+            raise ClusterError(f"cannot reach a scheduler at {target}: {error}") from error
+        with dask.config.set(scheduler=client):
             yield
-            return
-        from distributed import Client
 
-        # Dask logs each failure with a traceback, and the job then raises it anyway.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
-        with ExitStack() as stack:
-            target = self.scheduler
-            if target is None:
-                with _interrupts_blocked():
-                    target = stack.enter_context(self._local_cluster())
-            try:
-                # A default Client that fails to start can stay the default.
-                client = stack.enter_context(Client(target, set_as_default=False))
-            except (OSError, TypeError, ValueError) as error:
-                raise ClusterError(f"cannot reach a scheduler at {target}: {error}") from error
-            with dask.config.set(scheduler=client):
-                yield
 
-    def _local_cluster(self) -> Any:
-        from distributed import LocalCluster
+def _local_cluster(workers: int | None, device: str) -> Any:
+    from distributed import LocalCluster
 
-        on_gpus = sees_gpu(self.settings.device)
-        cluster = optional_module("dask_cuda", "cuda13").LocalCUDACluster if on_gpus else LocalCluster
-        return cluster(
-            n_workers=self.workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-        )
+    cluster = optional_module("dask_cuda", "cuda13").LocalCUDACluster if sees_gpu(device) else LocalCluster
+    return cluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+    )
 
 
 @contextmanager
@@ -100,25 +90,26 @@ class Files:
             raise ArgumentError("--delta takes one source, the table's folder, and no CSV flags")
         self._flags = flags
         self.found = [] if flags.delta else find_files(flags.sources)
-        self.csv = are_csv(self.found, bool(flags.csv))
+        self.csv = _are_csv(self.found, bool(flags.csv))
         if self.csv and flags.missing_columns != "error":
             raise ArgumentError("--missing-columns is for Parquet files")
 
-    def parquet(self, site: Site) -> Dataset:
-        if self._flags.delta:
-            return read_delta(self._flags.sources[0], **site.options)
-        return read_parquet(self._flags.sources, missing_columns=self._flags.missing_columns, **site.options)
+    def parquet(self) -> Dataset:
+        flags = self._flags
+        if flags.delta:
+            return read_delta(flags.sources[0], **flags.options)
+        return read_parquet(flags.sources, missing_columns=flags.missing_columns, **flags.options)
 
-    def opened(self, store: Location, types: Mapping[str, Any], site: Site) -> AbstractContextManager[Dataset]:
+    def opened(self, store: Location, types: Mapping[str, Any]) -> AbstractContextManager[Dataset]:
         """CSV columns get `types` unless a flag says otherwise."""
         if not self.csv:
-            return nullcontext(self.parquet(site))
+            return nullcontext(self.parquet())
         csv = {**self._flags.csv, "types": {**types, **self._flags.csv.get("types", {})}}
-        return imported(self._flags.sources, store, csv | site.options)
+        return _imported(self._flags.sources, store, csv | self._flags.options)
 
 
 def store_or_files(
-    flags: SourceFlags, beside: Location, types: Mapping[str, Any], site: Site
+    flags: SourceFlags, beside: Location, types: Mapping[str, Any]
 ) -> AbstractContextManager[Dataset]:
     """For a command that also takes a store as its source. CSV is converted next to `beside`."""
     first = Location.of(flags.sources[0])
@@ -127,8 +118,8 @@ def store_or_files(
     with suppress(OSError), storage_errors("read", first):
         is_store = len(flags.sources) == 1 and newest_generation(first.listing()) > 0
     if is_store:
-        return nullcontext(open_store(flags.sources[0], **site.options))
-    return Files(flags).opened(beside, types, site)
+        return nullcontext(open_store(flags.sources[0], **flags.options))
+    return Files(flags).opened(beside, types)
 
 
 def flag_names(given: Sequence[str] | None, known: Collection[str]) -> list[str]:
@@ -142,7 +133,7 @@ def check_store_name(dest: Location) -> None:
         raise ArgumentError(f"the last path is the store to write, a folder: {dest} is named like a source")
 
 
-def are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
+def _are_csv(files: Sequence[SourceFile], csv_flags: bool) -> bool:
     """Names decide. A name that says nothing is Parquet's, unless a CSV flag was given."""
     csv, parquet = (
         [file.location for file in files if pattern.search(without_query(file.location.path))]
@@ -161,10 +152,10 @@ def implied_types(expected: Schema) -> dict[str, Any]:
     None leaves a type to be found, and gives only the spelling of the name.
     """
     kept = {name: value_type(type) for name, type in expected.types.items() if name not in expected.bins}
-    labels = {name: "string" for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
+    texts = {name: "string" for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
     readable = ("text", "int", "float", "bool", "time", "instant")
     typed = {name: type for name, type in kept.items() if kind_of(type) in readable}
-    return dict.fromkeys(expected.bins) | labels | typed
+    return dict.fromkeys(expected.bins) | texts | typed
 
 
 def input_types(expected: Schema, preparation: Preparation, prepared: bool | None) -> dict[str, Any]:
@@ -176,7 +167,7 @@ def input_types(expected: Schema, preparation: Preparation, prepared: bool | Non
 
 
 @contextmanager
-def imported(sources: Sequence[str], dest: Location, options: Mapping[str, Any]) -> Iterator[Dataset]:
+def _imported(sources: Sequence[str], dest: Location, options: Mapping[str, Any]) -> Iterator[Dataset]:
     """The CSV files as a store that lies beside the destination, since the workers are known to see that place."""
     parent, name = posixpath.split(dest.path.rstrip("/"))
     # The dot hides it from a reader of the folder, which may hold the sources too.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import typer
 
 from coltile.cli.commands import Evaluate, Score
-from coltile.cli.opening import Site, flag_names, input_types, store_or_files
+from coltile.cli.opening import connected, flag_names, input_types, store_or_files
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.expr import col
@@ -25,13 +25,13 @@ from coltile.types.schema import Schema
 from coltile.types.text import escaped, plural, printable
 
 
-def score(flags: Score, site: Site) -> None:
+def score(flags: Score) -> None:
     mode = "overwrite" if flags.overwrite else "create"
     model, dest = load_model(flags.model), Location.of(flags.dest)
     # Making it checks the destination, before any CSV is converted.
     ParquetFolder(dest, mode)
     types = input_types(Schema({}).binned(model.bins), model._preparation, flags.prepared)
-    with site.connected(), store_or_files(flags, dest, types, site) as rows:
+    with connected(flags), store_or_files(flags, dest, types) as rows:
         ds = _settled(rows, model, flags.binned)
         schema = query_of(ds).schema
         kept = kept_columns(flags.keep, schema, model.bins)
@@ -48,12 +48,12 @@ def score(flags: Score, site: Site) -> None:
     typer.echo(f"{escaped(flags.dest)}: {plural(count, 'row')} of {printable(', '.join([*kept, *scores]), 200)}")
 
 
-def evaluate(flags: Evaluate, site: Site) -> None:
+def evaluate(flags: Evaluate) -> None:
     model = load_model(flags.model)
     classes = trained_of(model).classes
     expected = Schema({}).binned({**model.bins, **({} if classes is None else {flags.label: classes})})
     types = input_types(expected, model._preparation, flags.prepared)
-    with site.connected(), store_or_files(flags, Location.of(flags.model), types, site) as rows:
+    with connected(flags), store_or_files(flags, Location.of(flags.model), types) as rows:
         table = model.evaluate(
             _settled(rows, model, flags.binned),
             label=flags.label,

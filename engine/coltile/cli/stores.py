@@ -8,7 +8,7 @@ from dask.utils import format_bytes
 
 from coltile.binning.histograms.histogram import Histogram
 from coltile.cli.commands import DRIFTED, Drift, OnStore
-from coltile.cli.opening import Site, flag_names, input_types, store_or_files
+from coltile.cli.opening import connected, flag_names, input_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
 from coltile.io.filesystem.files import Location
@@ -23,18 +23,18 @@ from coltile.types.schema import require
 from coltile.types.text import escaped, plural
 
 
-def verify(flags: OnStore, site: Site) -> None:
-    ds = open_store(flags.store, **site.options)
-    with site.connected():
+def verify(flags: OnStore) -> None:
+    ds = open_store(flags.store, **flags.options)
+    with connected(flags):
         rows = verified_rows(query_of(ds).runner())
     typer.echo(f"{escaped(flags.store)} is intact: {plural(rows, 'row')} of {plural(len(ds.schema), 'column')}")
 
 
-def compact(flags: OnStore, site: Site) -> None:
+def compact(flags: OnStore) -> None:
     location = Location.of(flags.store)
     before = read_manifest(location)[1]
-    with site.connected():
-        compact_store(flags.store, **site.options)
+    with connected(flags):
+        compact_store(flags.store, **flags.options)
     after = read_manifest(location)[1]
     change = "with nothing to merge or clear" if after.parts == before.parts else f"from {_size(before)}"
     typer.echo(f"{escaped(flags.store)}: {_size(after)}, {change}")
@@ -44,9 +44,9 @@ def _size(manifest: Manifest) -> str:
     return f"{plural(len(manifest.parts), 'part')} of {format_bytes(sum(file.size for file in manifest.files))}"
 
 
-def drift(flags: Drift, site: Site) -> None:
+def drift(flags: Drift) -> None:
     path, threshold = flags.store, flags.threshold
-    store = open_store(path, **site.options)
+    store = open_store(path, **flags.options)
     schema = query_of(store).schema
     for name in (dropped := flag_names(flags.drop, schema.types)):
         require(name, schema.types)
@@ -55,8 +55,8 @@ def drift(flags: Drift, site: Site) -> None:
     compared = schema.select(names)
     preparation = Preparation(compared.recipes)
     with (
-        site.connected(),
-        store_or_files(flags, Location.of(path), input_types(compared, preparation, flags.prepared), site) as rows,
+        connected(flags),
+        store_or_files(flags, Location.of(path), input_types(compared, preparation, flags.prepared)) as rows,
     ):
         rows = with_features(rows, preparation, flags.prepared)
         theirs = query_of(rows).schema

@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import typer
 
 from coltile.cli.commands import Train
-from coltile.cli.opening import Site, flag_names
+from coltile.cli.opening import connected, flag_names
 from coltile.cli.score import kept_columns
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
@@ -20,13 +20,14 @@ from coltile.expr import col
 from coltile.io.filesystem.files import Location
 from coltile.io.parquet.writing import ParquetFolder
 from coltile.models.file import is_model_file, local_path
+from coltile.models.formats import count_rounds
 from coltile.models.formats.lightgbm import gains
-from coltile.models.model import Model, trained_by
+from coltile.models.model import Model, trained_of
 from coltile.readers import open_store
 from coltile.training.features import Columns, chosen_inputs
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import Reserved, checked
-from coltile.training.rows import survey
+from coltile.training.rows import checked_rows
 from coltile.training.task import TRAINING_SET
 from coltile.training.validation import CrossValidation, Fit, deciding_metric, fold_pairs
 from coltile.types.bins import Bins
@@ -50,8 +51,7 @@ _EXPLAINED_ROWS = 1000
 @dataclass(frozen=True)
 class Trainer:
     module: str
-    objectives: str
-    """The modules that have `train` and `objective_of`."""
+    """It has `train` and `objective_of`."""
     tasks: Mapping[str, tuple[str, str]]
     """Each task's objective and metric."""
     metric: str
@@ -62,16 +62,11 @@ class Trainer:
     """With the value that silences the trainer."""
     stopping: Callable[[int | None], tuple[Options, Options]]
     """The parameters, and the arguments of `train`, that stop after so many rounds without a gain, or never."""
-    first_round: int = 0
     ranking_depth: str | None = None
     """The parameter that says how many rows of a query count, where the metric's name does not."""
     opens_ports: bool = True
     chosen: Callable[[str], Options] = lambda text: {}
     """From a saved model, the parameters that the trainer chose by the number of rounds."""
-
-    @property
-    def objective_names(self) -> frozenset[str]:
-        return frozenset(self.objective.split())
 
     def params(self, task: str | None, seed: int, given: Mapping[str, Any]) -> Options:
         """Those that were given, and ours where those have it under none of its names."""
@@ -95,7 +90,6 @@ def _catboost_rate(text: str) -> Options:
 
 _LIGHTGBM = Trainer(
     module="coltile.interop.lightgbm",
-    objectives="coltile.interop.lightgbm.parameters",
     tasks={
         "binary": ("binary", "auc"),
         "multiclass": ("multiclass", "multi_logloss"),
@@ -107,20 +101,17 @@ _LIGHTGBM = Trainer(
     seed="seed random_seed random_state",
     quiet=("verbosity verbose", -1),
     stopping=lambda patience: ({"early_stopping_round": patience, "first_metric_only": True}, {}),
-    first_round=1,
     ranking_depth="eval_at ndcg_eval_at ndcg_at map_eval_at map_at",
 )
 TRAINERS = {
     "coltile": replace(
         _LIGHTGBM,
         module="coltile.training.builtin",
-        objectives="coltile.training.builtin",
         quiet=("verbosity verbose", 1),
         opens_ports=False,
     ),
     "xgboost": Trainer(
         module="coltile.interop.xgboost",
-        objectives="coltile.interop.xgboost.parameters",
         tasks={
             "binary": ("binary:logistic", "auc"),
             "multiclass": ("multi:softprob", "mlogloss"),
@@ -136,7 +127,6 @@ TRAINERS = {
     "lightgbm": _LIGHTGBM,
     "catboost": Trainer(
         module="coltile.interop.catboost",
-        objectives="coltile.interop.catboost.parameters",
         tasks={
             "binary": ("Logloss", "AUC"),
             "multiclass": ("MultiClass", "MultiClass"),
@@ -154,21 +144,16 @@ TRAINERS = {
 }
 
 
-class _Fit(NamedTuple):
-    found: Fit
-    rounds: int
-
-
-def train(flags: Train, site: Site) -> None:
+def train(flags: Train) -> None:
     _check_destination(flags)
     # Without the trainer's package there is no use in reading anything.
     import_module(TRAINERS[flags.trainer].module)
-    with site.connected():
-        all_rows, ds = _opened(flags.store, flags, site)
+    with connected(flags):
+        all_rows, ds = _opened(flags.store, flags)
         features = flag_names(flags.features, ds.schema.names) or None
         columns = Columns(flags.label, features, flags.weight, flags.group, flags.offset)
         inputs, params = chosen_inputs(ds, columns, flags.given)
-        valid = None if flags.valid is None else _opened(flags.valid, flags, site)[1]
+        valid = None if flags.valid is None else _opened(flags.valid, flags)[1]
         ds = ds.bin(inputs.bins)
         training = _Training(flags, params, inputs, ds)
         rows = ds.count()
@@ -181,8 +166,8 @@ def train(flags: Train, site: Site) -> None:
             fit = training.fit(ds, _cross_validate(training, all_rows, inputs, flags))
         else:
             fit = training.fit(ds, flags.rounds)
-        (model := fit.found.model).save(flags.model)
-        typer.echo(f"{escaped(flags.model)}: {plural(fit.rounds, 'round')}{_classes(model)}")
+        (model := fit.model).save(flags.model)
+        typer.echo(f"{escaped(flags.model)}: {_rounds(fit.model)}{_classes(model)}")
         typer.echo(_leading_features(model, ds.slice(None, None, max(rows // _EXPLAINED_ROWS, 1))))
 
 
@@ -206,9 +191,9 @@ def _mode(flags: Train) -> str:
     return "overwrite" if flags.overwrite else "create"
 
 
-def _opened(path: str, flags: Train, site: Site) -> tuple[Dataset, Dataset]:
+def _opened(path: str, flags: Train) -> tuple[Dataset, Dataset]:
     """All rows of a store, and those that have a label."""
-    ds, name = open_store(path, **site.options), flags.label
+    ds, name = open_store(path, **flags.options), flags.label
     if name in query_of(ds).schema.bins:
         try:
             ds = ds.with_columns(**{name: col(name)})
@@ -231,16 +216,16 @@ class _Training:
 
     def __init__(self, flags: Train, params: Mapping[str, Any], inputs: Inputs, ds: Dataset) -> None:
         self._flags, self._features, self._trainer = flags, list(inputs.bins), TRAINERS[flags.trainer]
-        own_objective = not self._trainer.objective_names.isdisjoint(params)
+        own_objective = not params.keys().isdisjoint(self._trainer.objective.split())
         if own_objective and flags.task is not None:
             raise ArgumentError("--task chooses the objective, and so does a --param: leave one of them out")
         if flags.open_ports and not self._trainer.opens_ports:
             raise ArgumentError(f"--open-ports changes nothing for {flags.trainer}: leave it out")
         task = None if own_objective else flags.task or _task_of(ds, inputs)
         self._params = self._trainer.params(task, flags.seed, params)
-        self.objective = import_module(self._trainer.objectives).objective_of(self._params)
+        self.objective = import_module(self._trainer.module).objective_of(self._params)
 
-    def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> _Fit:
+    def fit(self, ds: Dataset, rounds: int, held_out: Dataset | None = None) -> Fit:
         flags, history = self._flags, dict[str, Any]()
         params, options = self._trainer.stopping(None if held_out is None else flags.patience)
         options |= {"open_ports": True} if flags.open_ports else {}
@@ -257,22 +242,19 @@ class _Training:
             offset=flags.offset,
             **options,
         )
-        if model.best_iteration is not None:
-            rounds = model.best_iteration + 1 - self._trainer.first_round
-        return _Fit(deciding_metric(model, history.get("held", {})), rounds)
+        return deciding_metric(model, history.get("held", {}))
 
     def keep_choices(self, model: Model) -> None:
         """Make later fits of fewer rounds begin as this model did."""
-        trained = trained_by(self._flags.trainer, model)
-        if trained is not None and "eta" not in self._params:
-            self._params = self._trainer.chosen(trained.text) | self._params
+        if "eta" not in self._params:
+            self._params = self._trainer.chosen(trained_of(model).text) | self._params
 
 
 def _task_of(ds: Dataset, inputs: Inputs) -> str:
     """Text is classes, and so are 0 and 1. Any other numbers are amounts."""
     if inputs.group is not None:
         return "ranking"
-    labels = survey(inputs.select(ds, TRAINING_SET), inputs, TRAINING_SET, find_classes=True).labels
+    labels = checked_rows(inputs.select(ds, TRAINING_SET), inputs, TRAINING_SET, find_classes=True).labels
     values = None if labels is None or labels.distinct is None else set(labels.distinct.to_pylist())
     if kind_of(query_of(ds).schema.types[inputs.labels[0]]) in LABELS:
         return "binary" if values is not None and len(values) <= 2 else "multiclass"
@@ -288,10 +270,8 @@ def _cross_validate(training: _Training, ds: Dataset, inputs: Inputs, flags: Tra
     for number, (rows, held_out) in enumerate(pairs, 1):
         fits.append(fit := training.fit(rows.bin(inputs.bins), flags.rounds, held_out.bin(inputs.bins)))
         typer.echo(f"fold {number}: {_result(fit)}")
-    found = CrossValidation(ds, [test for _, test in pairs], [fit.found for fit in fits])
-    if flags.patience is not None:
-        training.keep_choices(found.models[-1])
-    if len(fits) > 1 and (metric := fit.found.metric) is not None:
+    found = CrossValidation(ds, [test for _, test in pairs], fits)
+    if len(fits) > 1 and (metric := fit.metric) is not None:
         mean, deviation = np.mean(found.scores), np.std(found.scores, ddof=1)
         typer.echo(f"mean: {escaped(metric)} {mean:.5g}, deviation {deviation:.2g}")
     if flags.predictions is not None:
@@ -304,12 +284,19 @@ def _cross_validate(training: _Training, ds: Dataset, inputs: Inputs, flags: Tra
         typer.echo(
             f"{escaped(flags.predictions)}: {plural(ds.count(), 'row')} of {printable(', '.join(names), 200)}"
         )
-    return round(statistics.mean(fit.rounds for fit in fits))
+    if flags.patience is None:
+        return flags.rounds
+    training.keep_choices(found.models[-1])
+    return round(statistics.mean(count_rounds(trained_of(model)) for model in found.models))
 
 
-def _result(fit: _Fit) -> str:
-    score = "no metric" if fit.found.metric is None else f"{fit.found.metric} {fit.found.score:.5g}"
-    return f"{escaped(score)} after {plural(fit.rounds, 'round')}"
+def _result(fit: Fit) -> str:
+    score = "no metric" if fit.metric is None else f"{fit.metric} {fit.score:.5g}"
+    return f"{escaped(score)} after {_rounds(fit.model)}"
+
+
+def _rounds(model: Model) -> str:
+    return plural(count_rounds(trained_of(model)), "round")
 
 
 def _classes(model: Model) -> str:
@@ -323,7 +310,7 @@ def _classes(model: Model) -> str:
 
 def _leading_features(model: Model, rows: Dataset) -> str:
     """By their mean absolute SHAP value. A built-in model would need LightGBM for that, so it goes by the gain."""
-    if (trained := trained_by("coltile", model)) is not None:
+    if (trained := trained_of(model)).trainer == "coltile":
         measure, sizes = "gain", gains(trained.text, len(model.bins))
     else:
         parts = model.predict(rows, contribs=True)[..., :-1]

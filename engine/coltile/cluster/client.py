@@ -6,10 +6,11 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import dask
@@ -22,11 +23,13 @@ from coltile.cluster.settings import Settings, task_share
 from coltile.cluster.surroundings import adapts, enclosing_worker
 from coltile.errors import ClusterError, DeviceError, warn
 from coltile.errors.remedies import Message, Remedy, argument
+from coltile.plan.partition import Partition
 from coltile.plan.schedule import Resources
+from coltile.plan.sink import Sink
 from coltile.version import __version__
 
-_WATCH_SECONDS = 0.5
-_POLL_SECONDS = 0.2
+WATCH_SECONDS = 0.25
+"""How long any wait goes without a look at whether it can still end."""
 _SLOW_START = "; if it adapts slowly, raise coltile.worker-timeout in Dask's configuration"
 _TIMEOUT_SECONDS = 15
 _UNKNOWN_CLUSTER_SECONDS = 600
@@ -41,20 +44,22 @@ class Cluster(GraphExecutor):
     def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
         return self._run(graph, keys, ())[0]
 
-    def _keep(
-        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
+    def keep(
+        self, sink: Sink, partitions: Sequence[Partition], measure: Callable[[Any], Any]
     ) -> tuple[list[Any], list[Any]]:
         """The handles are futures, so a lost result is computed again."""
+        keys = (graph := self._graph(sink.name)).feed(sink, partitions)
         measures, futures = self._run(graph, [graph.add("measure", measure, TaskRef(key)) for key in keys], keys)
         return futures, measures
 
-    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+    def stream(self, sink: Sink, partitions: Sequence[Partition]) -> Iterator[Any]:
+        keys = (graph := self._graph(sink.name)).feed(sink, partitions)
         graph.check_reachable(self._client)
         ahead: deque[Future[Any]] = deque()
-        waiting, window = iter(keys), 1 + sum(self._client.nthreads().values())
+        unsent, window = iter(keys), 1 + sum(self._client.nthreads().values())
         with self._cancelling(ahead):
             while True:
-                for key in islice(waiting, window - len(ahead)):
+                for key in islice(unsent, window - len(ahead)):
                     ahead.extend(self._client.get(graph.only(key), [key], sync=False))
                 if not ahead:
                     return
@@ -84,22 +89,42 @@ class Cluster(GraphExecutor):
         try:
             yield
         except BaseException:
-            if futures and self._client.status == "running":
-                with suppress(OSError):
-                    self._client.cancel(list(futures))
+            cancel(self._client, futures)
             raise
+
+
+def cancel(client: Client, futures: Collection[Any]) -> None:
+    """As far as the cluster can still be reached."""
+    if futures and client.status == "running":
+        with suppress(OSError):
+            client.cancel(list(futures))
+
+
+def waiting() -> AbstractContextManager[Any]:
+    """Within it, a task that waits for others gives up its place among its worker's threads."""
+    return worker_client() if enclosing_worker() else nullcontext()
+
+
+def watched_call(call: Callable[[], Any], check: Callable[[], None]) -> concurrent.futures.Future[Any]:
+    """The outcome of a call that might never return. It gets a thread, and `check` can raise meanwhile."""
+    pool = concurrent.futures.ThreadPoolExecutor(1, "coltile-call")
+    outcome = pool.submit(call)
+    pool.shutdown(wait=False)
+    while not concurrent.futures.wait([outcome], WATCH_SECONDS).done:
+        check()
+    return outcome
 
 
 def gather(client: Client, futures: list[Any], advance: Callable[[], None] = lambda: None) -> list[Any]:
     """The results of futures, or a prompt error when the cluster cannot deliver them."""
-    watchdog, pool = Watchdog(client), concurrent.futures.ThreadPoolExecutor(1, "coltile-gather")
-    outcome = pool.submit(client.gather, futures)
-    pool.shutdown(wait=False)
-    # A task that waits gives up its place among the worker's threads meanwhile.
-    with worker_client() if enclosing_worker() else nullcontext():
-        while not concurrent.futures.wait([outcome], _WATCH_SECONDS).done:
-            advance()
-            check_workers(client, watchdog.workers())
+    watchdog = Watchdog(client)
+
+    def check() -> None:
+        advance()
+        check_workers(client, watchdog.workers())
+
+    with waiting():
+        outcome = watched_call(partial(client.gather, futures), check)
     try:
         return list(outcome.result())
     except KilledWorker as error:
@@ -208,13 +233,17 @@ def _make_probe() -> Callable[[str], tuple[str, int | None, str | None, int]]:
     return probe
 
 
-_known: WeakKeyDictionary[Client, dict[tuple[str, str], int | None]] = WeakKeyDictionary()
-"""The GPU memory of the workers that have passed the check, by address and device."""
-_cores: WeakKeyDictionary[Client, dict[str, int]] = WeakKeyDictionary()
+class _Hardware(NamedTuple):
+    gpu_bytes: int | None
+    cores: int
 
 
-def check_workers(client: Client, addresses: Collection[str], device: str = "cpu") -> dict[str, int | None]:
-    """Refuse workers that cannot run a job. Returns each one's GPU memory, leaving out any that has just died."""
+_known: WeakKeyDictionary[Client, dict[tuple[str, str], _Hardware]] = WeakKeyDictionary()
+"""Of the workers that have passed the check, by address and device."""
+
+
+def check_workers(client: Client, addresses: Collection[str], device: str = "cpu") -> dict[str, _Hardware]:
+    """Refuse workers that cannot run a job. Returns what each one has, leaving out any that has just died."""
     known = _known.setdefault(client, {})
     new = [address for address in addresses if (address, device) not in known]
     answers = client.run(_make_probe(), device, workers=new, on_error="return") if new else {}
@@ -227,8 +256,8 @@ def check_workers(client: Client, addresses: Collection[str], device: str = "cpu
         _check_version(f"worker {address}", version)
         if device_problem:
             raise DeviceError(f"on worker {address}: {device_problem}")
-        _cores.setdefault(client, {})[address] = cores
-        known.update({(address, "cpu"): None, (address, device): gpu_bytes})
+        known[address, "cpu"] = _Hardware(None, cores)
+        known[address, device] = _Hardware(gpu_bytes, cores)
     return {address: known[address, device] for address in addresses if (address, device) in known}
 
 
@@ -237,18 +266,19 @@ def cluster_resources(client: Client, settings: Settings) -> Resources:
     watchdog, device = Watchdog(client), settings.device
     if not _known.get(client):
         _check_version("the scheduler", client.run_on_scheduler(_make_probe(), "cpu")[0])
-    while not (gpus := check_workers(client, workers := watchdog.workers(), device)):
+    while not (found := check_workers(client, workers := watchdog.workers(), device)):
         if workers and workers.keys() == watchdog.workers().keys():
             raise ClusterError(f"the scheduler cannot reach its workers: {', '.join(workers)}")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(WATCH_SECONDS)
     if device == "auto":
-        device = "cuda" if all(gpus.values()) else "cpu"
+        device = "cuda" if all(each.gpu_bytes for each in found.values()) else "cpu"
+    able = [(workers[address], hardware) for address, hardware in found.items()]
     share = min(
-        task_share(workers[address]["memory_limit"] or _UNLIMITED_BYTES, gpu_bytes, workers[address]["nthreads"])
-        for address, gpu_bytes in gpus.items()
+        task_share(worker["memory_limit"] or _UNLIMITED_BYTES, hardware.gpu_bytes, worker["nthreads"])
+        for worker, hardware in able
     )
-    cores_by_host = {workers[address]["host"]: _cores[client][address] for address in gpus}
-    threads = sum(workers[address]["nthreads"] for address in gpus)
+    cores_by_host = {worker["host"]: hardware.cores for worker, hardware in able}
+    threads = sum(worker["nthreads"] for worker, _ in able)
     return settings.resources(device, threads, share, sum(cores_by_host.values()))
 
 
@@ -256,3 +286,10 @@ def _check_version(process: str, version: str) -> None:
     if version != __version__:
         has = f"has coltile {version}" if version else "does not have coltile"
         raise ClusterError(f"{process} {has}: install coltile {__version__}, as on the client, and restart it")
+
+
+def running_workers(client: Client) -> list[str]:
+    watchdog = Watchdog(client)
+    while not (running := [name for name, w in watchdog.workers().items() if w["status"] == "running"]):
+        time.sleep(WATCH_SECONDS)
+    return sorted(running)

@@ -19,7 +19,7 @@ from typing import Any
 from distributed import Client, Future, Lock, get_worker, wait
 from distributed.comm.addressing import get_address_host
 
-from coltile.cluster.client import Watchdog, gather
+from coltile.cluster.client import WATCH_SECONDS, Watchdog, cancel, gather
 from coltile.cluster.graphs import stop_if_cancelled
 from coltile.errors import ClusterError, ColtileError
 
@@ -28,7 +28,6 @@ Meet = Callable[[Any], Sequence[Any]]
 Member = tuple[Callable[[Meet, Any], Any], Any]
 """A task's function, and its last argument, in which Dask puts values in the place of futures."""
 
-_WATCH_SECONDS = 0.25
 _GRACE_SECONDS = 2
 _LOCK = "coltile-gang"
 _CONNECT_SECONDS = 30
@@ -47,13 +46,6 @@ _gates: dict[str, _Gate] = {}
 """In a worker's process, by task key, what the tasks that have started are waiting on."""
 
 
-def running_workers(client: Client) -> list[str]:
-    watchdog = Watchdog(client)
-    while not (running := [name for name, w in watchdog.workers().items() if w["status"] == "running"]):
-        time.sleep(_WATCH_SECONDS)
-    return sorted(running)
-
-
 def host_of(address: str) -> str:
     """Where a process of the cluster can be reached by other means than Dask's."""
     return "127.0.0.1" if address.startswith("inproc") else get_address_host(address).strip("[]")
@@ -64,7 +56,7 @@ def run_gang(client: Client, name: str, members: Mapping[str, Member], echo: typ
     # Two gangs that each got some of the workers would wait for each other.
     with client.as_current(), Lock(_LOCK), ExitStack() as stack:
         futures: dict[str, Future[Any]] = {}
-        stack.callback(_cancel, client, futures)
+        stack.callback(cancel, client, futures.values())
         for worker, (function, inputs) in members.items():
             key = f"coltile-{name}-{uuid.uuid4().hex}"
             # As a partial, so that Dask does not search the plans and parameters for keys.
@@ -74,16 +66,10 @@ def run_gang(client: Client, name: str, members: Mapping[str, Member], echo: typ
         return gather(client, list(futures.values()))
 
 
-def _cancel(client: Client, futures: Mapping[str, "Future[Any]"]) -> None:
-    if client.status == "running":
-        with suppress(OSError):
-            client.cancel(list(futures.values()))
-
-
 def _meet(key: str, offer: Any) -> Sequence[Any]:
     _gates[key] = gate = _Gate(offer)
     try:
-        while not gate.opened.wait(_WATCH_SECONDS):
+        while not gate.opened.wait(WATCH_SECONDS):
             stop_if_cancelled()
     finally:
         del _gates[key]
@@ -119,7 +105,7 @@ def _watch(client: Client, futures: Mapping[str, "Future[Any]"], echo: type[Exce
     last_able, going = time.monotonic(), False
     while True:
         going = going or _let_go(client, {worker: future.key for worker, future in futures.items()})
-        _wait(list(futures.values()), _WATCH_SECONDS if going else _WATCH_SECONDS / 5)
+        _wait(list(futures.values()), WATCH_SECONDS if going else WATCH_SECONDS / 5)
         if failed := any(future.status in ("error", "cancelled") for future in futures.values()):
             # The first to report may only have noticed another's failure.
             _wait(list(futures.values()), _GRACE_SECONDS if going else 0)
@@ -202,7 +188,7 @@ class Mesh:
             events = selectors.EVENT_WRITE * bool(len(sending)) | selectors.EVENT_READ * bool(len(receiving))
             self._selector.register(self._peers[rank], events, rank)
         try:
-            return [key.data for key, _ in self._selector.select(_WATCH_SECONDS)]
+            return [key.data for key, _ in self._selector.select(WATCH_SECONDS)]
         finally:
             for rank in left:
                 self._selector.unregister(self._peers[rank])
@@ -237,7 +223,7 @@ def _connect_all(rank: int, size: int, token: bytes, meet: Meet, stack: ExitStac
         for other in range(rank):
             peers[other] = stack.enter_context(_connect(*addresses[other]))
             peers[other].sendall(token + rank.to_bytes(_RANK_BYTES))
-        listener.settimeout(_WATCH_SECONDS)
+        listener.settimeout(WATCH_SECONDS)
         while len(peers) < size - 1:
             stop_if_cancelled()
             if (admitted := _admit(listener, token)) is not None:

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings, task_share
-from coltile.cluster.surroundings import process_memory_limit, task_was_cancelled
+from coltile.cluster.surroundings import memory_limit, task_was_cancelled
 from coltile.columns.batch import Batch
 from coltile.columns.concat import concat
 from coltile.devices import backend_for, gpu_bytes
@@ -86,8 +86,8 @@ Key = Any
 class Graph:
     """The tasks of one job. Its keys are its own, so no result is ever taken from an earlier job."""
 
-    def __init__(self, label: str, threads: int) -> None:
-        self.label = label
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
         self.tasks: dict[Key, Any] = {}
         self.rows: dict[Key, float] = {}
         """How many source rows each reading task stands for, for the progress bar."""
@@ -185,14 +185,14 @@ class Graph:
         return needed
 
     def progress_bar(self) -> Any:
-        return bar(self.label, round(sum(self.rows.values())), " rows", unit_scale=True)
+        return bar(self.name, round(sum(self.rows.values())), " rows", unit_scale=True)
 
     def delayed(self, key: Key) -> Delayed:
         return Delayed(key, self.only(key))
 
 
 class GraphExecutor(ABC):
-    """A `coltile.plan.schedule.Executor`, where the contracts are."""
+    """What the two kinds of `coltile.plan.schedule.Executor` share. The contracts are there."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -200,40 +200,25 @@ class GraphExecutor(ABC):
     @abstractmethod
     def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]: ...
 
-    @abstractmethod
-    def _keep(
-        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
-    ) -> tuple[list[Any], list[Any]]: ...
-
-    @abstractmethod
-    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]: ...
+    def _graph(self, name: str) -> Graph:
+        return Graph(name, self.resources.threads)
 
     def feed(self, sink: Sink, groups: Sequence[Sequence[Partition]]) -> list[list[Any]]:
-        graph = Graph(sink.name, self.resources.threads)
+        graph = self._graph(sink.name)
         keys = [graph.feed(sink, partitions, 1 / len(groups)) for partitions in groups]
         results = iter(self._compute(graph, list(chain.from_iterable(keys))))
         return [list(islice(results, len(group))) for group in keys]
 
-    def keep(
-        self, sink: Sink, partitions: Sequence[Partition], measure: Callable[[Any], Any]
-    ) -> tuple[list[Any], list[Any]]:
-        graph = Graph(sink.name, self.resources.threads)
-        return self._keep(graph, graph.feed(sink, partitions), measure)
-
-    def stream(self, sink: Sink, partitions: Sequence[Partition]) -> Iterator[Any]:
-        graph = Graph(sink.name, self.resources.threads)
-        return self._stream(graph, graph.feed(sink, partitions))
-
     def apply(self, name: str, function: Callable[[Any], Any], handles: Sequence[Any]) -> list[Any]:
-        graph = Graph(name, self.resources.threads)
+        graph = self._graph(name)
         return self._compute(graph, [graph.add(name, function, graph.refer(handle)) for handle in handles])
 
 
-def bar(label: str, total: int, unit: str, wanted: bool = True, **options: Any) -> Any:
+def bar(name: str, total: int, unit: str, wanted: bool = True, **options: Any) -> Any:
     """Shown once a job has run for a moment, on a terminal or in a notebook, unless `coltile.progress` says."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     shown = wanted and dask.config.get("coltile.progress", watched)
-    return tqdm(desc=label, total=total, unit=unit, delay=0.5, leave=False, disable=not shown, **options)
+    return tqdm(desc=name, total=total, unit=unit, delay=0.5, leave=False, disable=not shown, **options)
 
 
 class Threads(GraphExecutor):
@@ -247,10 +232,8 @@ class Threads(GraphExecutor):
         threads = 1 if get is get_sync else int(dask.config.get("num_workers", None) or CPU_COUNT)
         threads = min(threads, settings.most_threads or threads)
         device = backend_for(settings.device).device
-        host_bytes, sharers = process_memory_limit(), threads
-        if worker is not None:
-            host_bytes, sharers = worker.memory_manager.memory_limit or host_bytes, worker.state.nthreads
-        share = task_share(host_bytes, gpu_bytes(device), sharers)
+        sharers = threads if worker is None else worker.state.nthreads
+        share = task_share(memory_limit(worker), gpu_bytes(device), sharers)
         super().__init__(settings.resources(device, threads, share, CPU_COUNT * threads // sharers))
 
     def _compute(self, graph: Graph, keys: Sequence[Key]) -> list[Any]:
@@ -266,13 +249,15 @@ class Threads(GraphExecutor):
             finally:
                 cancelled.set()
 
-    def _keep(
-        self, graph: Graph, keys: Sequence[Key], measure: Callable[[Any], Any]
+    def keep(
+        self, sink: Sink, partitions: Sequence[Partition], measure: Callable[[Any], Any]
     ) -> tuple[list[Any], list[Any]]:
+        keys = (graph := self._graph(sink.name)).feed(sink, partitions)
         results = self._compute(graph, keys)
         return results, [measure(result) for result in results]
 
-    def _stream(self, graph: Graph, keys: Sequence[Key]) -> Iterator[Any]:
+    def stream(self, sink: Sink, partitions: Sequence[Partition]) -> Iterator[Any]:
+        keys = (graph := self._graph(sink.name)).feed(sink, partitions)
         graph.check_reachable(None)
         for key in keys:
             yield get_sync(graph.only(key), key)

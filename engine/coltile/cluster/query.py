@@ -22,7 +22,7 @@ from coltile.types.schema import Schema
 from coltile.types.text import plural
 
 _LISTED_COLUMNS = 40
-_LABEL_WIDTH = 17
+_TITLE_WIDTH = 17
 
 
 @dataclass(frozen=True)
@@ -70,26 +70,27 @@ def explain(runner: Runner) -> str:
     if source.rows is not None and not plan.exact:
         rows += " before the steps that choose among them"
     lines = [
-        _line("source", "; ".join(origin.describe() for origin in source.origins)),
-        _line("device", f"{resources.device}, {plural(resources.threads, 'task')} at a time"),
-        _line("columns read", _listed(list({name: None for origin in origins for name in origin.names}))),
+        explained("source", "; ".join(origin.describe() for origin in source.origins)),
+        explained("device", f"{resources.device}, {plural(resources.threads, 'task')} at a time"),
+        explained("columns read", _listed(list({name: None for origin in origins for name in origin.names}))),
         *_parquet_lines([origin for origin in origins if isinstance(origin, ParquetSource)]),
-        _line("rows", rows),
-        _line("memory", f"{format_bytes(resources.budget)} for each task"),
+        explained("rows", rows),
+        explained("memory", f"{format_bytes(resources.budget)} for each task"),
     ]
     if source.rows is None:
-        lines.append(_line("partitions", "sized, with the batch size and the projected peak, after that pass"))
+        lines.append(explained("partitions", "sized, with the batch size and the projected peak, after that pass"))
     elif any(step.pending for step in plan.steps):
         lines.append(
-            _line("partitions", "sized, with the batch size and the projected peak, after a counting pass")
+            explained("partitions", "sized, with the batch size and the projected peak, after a counting pass")
         )
     else:
         lines += _schedule_lines(save_schedule(runner))
     return "\n".join(lines)
 
 
-def _line(label: str, text: str) -> str:
-    return f"{label + ':':<{_LABEL_WIDTH - 1}} {text}"
+def explained(title: str, text: str) -> str:
+    """One line of an explanation."""
+    return f"{title + ':':<{_TITLE_WIDTH - 1}} {text}"
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -101,13 +102,13 @@ def _listed(names: Sequence[str]) -> str:
 
 def _parquet_lines(sources: Sequence[ParquetSource]) -> Iterator[str]:
     if paged := {name: None for source in sources for name in source.paged}:
-        yield _line("  from pages", _listed(list(paged)))
+        yield explained("  from pages", _listed(list(paged)))
     by_obstacle: dict[str, dict[str, None]] = {}
     for source in sources:
         for name, obstacle in source.obstacles.items():
             by_obstacle.setdefault(obstacle, {})[name] = None
     if by_obstacle:
-        yield _line(
+        yield explained(
             "  by pyarrow", "; ".join(f"{_listed(list(names))} ({why})" for why, names in by_obstacle.items())
         )
 
@@ -115,10 +116,10 @@ def _parquet_lines(sources: Sequence[ParquetSource]) -> Iterator[str]:
 def _schedule_lines(schedule: Schedule) -> Iterator[str]:
     halo, peak = schedule.cost.halo, schedule.peak_bytes
     batch = f"{schedule.batch_rows:,} rows"
-    yield _line("partitions", f"{len(schedule.spans):,}, of at most {max(map(len, schedule.spans)):,} rows")
-    yield _line("column blocks", f"{len(schedule.blocks):,}")
-    yield _line("batch size", f"{batch} and a halo of {halo:,}" if halo else batch)
-    yield _line("projected peak", f"{format_bytes(peak)} ({peak:,} bytes) for each task of a save")
+    yield explained("partitions", f"{len(schedule.spans):,}, of at most {max(map(len, schedule.spans)):,} rows")
+    yield explained("column blocks", f"{len(schedule.blocks):,}")
+    yield explained("batch size", f"{batch} and a halo of {halo:,}" if halo else batch)
+    yield explained("projected peak", f"{format_bytes(peak)} ({peak:,} bytes) for each task of a save")
     for share in get_args(Share):
         yield from _share_lines(schedule, share)
 
@@ -132,6 +133,6 @@ def _share_lines(schedule: Schedule, share: Share) -> Iterator[str]:
             by_place[place] += size
             by_buffer[buffer.name, place] += size
     totals = [f"{format_bytes(size)} on the {place}" for place, size in by_place.items()]
-    yield _line(f"  {share}", ", ".join(totals) or "nothing")
+    yield explained(f"  {share}", ", ".join(totals) or "nothing")
     for (name, place), size in by_buffer.items():
-        yield _line(f"    {name}", f"{format_bytes(size)} on the {place}")
+        yield explained(f"    {name}", f"{format_bytes(size)} on the {place}")

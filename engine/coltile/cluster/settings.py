@@ -28,6 +28,8 @@ class Settings:
     """Whether jobs run on this process's threads even when there is a cluster."""
     most_threads: int | None = None
     """For jobs that run in this process."""
+    training_bytes: int | None = None
+    """As in `Resources`."""
 
     @classmethod
     def of(cls, device: str, memory: int | str | None, partition_rows: int | None) -> "Settings":
@@ -43,7 +45,13 @@ class Settings:
         if (readers := dask.config.get("coltile.reading-threads", None)) is not None:
             readers = whole_number("coltile.reading-threads", readers, 0)
         return Resources(
-            device, self.memory or default, threads, self.partition_rows, reading_threads=readers, cores=cores
+            device,
+            self.memory or default,
+            threads,
+            self.partition_rows,
+            reading_threads=readers,
+            cores=cores,
+            training_bytes=self.training_bytes,
         )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 import dask
+import psutil
 from dask.base import get_scheduler
 
 _inherited: WeakSet[Any] = WeakSet()
@@ -43,6 +44,16 @@ def enclosing_worker() -> Any:
 def scratch_folder() -> str | None:
     """Where temporary files go: None for TMPDIR, or a worker's folder, which Dask clears after a kill."""
     return None if (worker := enclosing_worker()) is None else str(worker.local_directory)
+
+
+def memory_limit(worker: Any) -> int:
+    """That of this process. `worker` is the Dask worker that it is, or None."""
+    return int((worker and worker.memory_manager.memory_limit) or _process_memory_limit())
+
+
+def spare_bytes(worker: Any, share: float) -> int:
+    """What this process can still take, and stay within a share of its limit."""
+    return max(int(memory_limit(worker) * share) - int(psutil.Process().memory_info().rss), 0)
 
 
 def _note_inherited_client() -> None:
@@ -75,7 +86,7 @@ def adapts(cluster: Any) -> bool:
 
 
 @cache
-def process_memory_limit() -> int:
+def _process_memory_limit() -> int:
     """What `distributed.system` says that this process may use, in a container or batch job too.
 
     That module needs nothing else of its package, whose import would add 0.3 s to a first job without a cluster.
@@ -84,6 +95,6 @@ def process_memory_limit() -> int:
         with suppress(ImportError, LookupError, OSError):
             folder = Path(str(getattr(find_spec("distributed"), "origin", ""))).parent
             return int(runpy.run_path(str(folder / "system.py"))["MEMORY_LIMIT"])
-    from distributed.system import memory_limit
+    from distributed import system
 
-    return int(memory_limit())
+    return int(system.memory_limit())

@@ -10,20 +10,18 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
-from distributed import Client, Future, Worker, secede, worker_client
+from distributed import Client, Future, Worker, secede
 from distributed.protocol.serialize import to_serialize
 
-from coltile.cluster.client import Watchdog
-from coltile.cluster.gangs import running_workers
+from coltile.cluster.client import WATCH_SECONDS, Watchdog, cancel, running_workers, waiting, watched_call
 from coltile.cluster.graphs import stop_if_cancelled
 from coltile.cluster.surroundings import enclosing_worker
 from coltile.errors import ClusterError, LostWorkerError
 
-_WATCH_SECONDS = 0.25
 _LEAVE_SECONDS = 5
 _HANDLER = "coltile_team"
 
@@ -64,7 +62,7 @@ class Member:
         try:
             result = function(self.state)
             for reply in replies:
-                while not concurrent.futures.wait([reply], _WATCH_SECONDS).done:
+                while not concurrent.futures.wait([reply], WATCH_SECONDS).done:
                     self._check_open()
                 result = merge(result, reply.result().opened())
         finally:
@@ -163,7 +161,7 @@ def _stay(join_team: Callable[[], Hold]) -> None:
     member = join_team().member
     assert member is not None
     try:
-        while not member.closed.wait(_WATCH_SECONDS):
+        while not member.closed.wait(WATCH_SECONDS):
             stop_if_cancelled()
     finally:
         member.close()
@@ -202,22 +200,23 @@ class Team:
         return self._run(_answer, _Message(function), workers=[root])[root].opened()
 
     def close(self) -> None:
-        if self._client.status == "running":
+        try:
             with suppress(OSError, ClusterError):
-                try:
-                    self._members = sorted(set(self._stays).intersection(Watchdog(self._client).workers()))
-                    self._run(_leave, workers=self._members)
-                finally:
-                    self._client.cancel(list(self._stays.values()))
+                self._members = sorted(set(self._stays).intersection(Watchdog(self._client).workers()))
+                self._run(_leave, workers=self._members)
+        finally:
+            cancel(self._client, self._stays.values())
 
     def _run(self, function: Callable[..., Any], *arguments: Any, workers: Sequence[str]) -> Any:
         """`Client.run`, which ends as soon as the scheduler has given up on any member."""
-        watchdog, pool = Watchdog(self._client), concurrent.futures.ThreadPoolExecutor(1, "coltile-call")
-        outcome = pool.submit(self._client.run, function, self._name, *arguments, workers=list(workers))
-        pool.shutdown(wait=False)
-        while not concurrent.futures.wait([outcome], _WATCH_SECONDS).done:
+        watchdog = Watchdog(self._client)
+
+        def check() -> None:
             if lost := set(self._members).difference(watchdog.workers()):
                 raise LostWorkerError(f"worker {min(lost)} has left the cluster")
+
+        run = partial(self._client.run, function, self._name, *arguments, workers=list(workers))
+        outcome = watched_call(run, check)
         try:
             return outcome.result()
         except (OSError, KeyError) as error:
@@ -227,8 +226,7 @@ class Team:
 @contextmanager
 def team_of(client: Client, state_for: Callable[[int], Callable[[], State]]) -> Iterator[Team]:
     """`state_for` gets the number of workers, and gives the function that makes a member's state."""
-    # A task that waits gives up its place among the worker's threads meanwhile.
-    with worker_client() if enclosing_worker() else nullcontext():
+    with waiting():
         workers = running_workers(client)
         with closing(Team(client, workers, state_for(len(workers)))) as team:
             yield team

@@ -90,10 +90,10 @@ def chunks(batch: Batch, columns: int) -> Iterator[Batch]:
     return slices(batch, range(batch.rows), max(_CHUNK_CELLS // columns, 1))
 
 
-def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: bool) -> Any:
+def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], named: bool) -> Any:
     """A pandas frame with a float64 or categorical column for each feature, under its name in the booster.
 
-    For a booster that holds no labels, and may not take them, the categories are their positions.
+    Unless `named`, categories are their positions, for a booster that holds none and may not take them.
     """
     pd = optional_module("pandas", "dataframe")
     if (schema := schema_of(data)) and (worded := [name for name in bins if is_worded(schema, name)]):
@@ -110,7 +110,7 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], labelled: boo
         elif feature.categorical:
             # XGBoost refuses a column without categories.
             positions = np.arange(max(feature.num_codes - 1, 1))
-            categories = feature.categories if labelled and not feature.merges_labels else positions
+            categories = feature.categories if named and not feature.merges_labels else positions
             frame[names[name]] = pd.Categorical.from_codes(codes[name].values.astype(np.int32) - 1, categories)
         else:
             frame[names[name]] = np.where(codes[name].values, _numbers(decoded(columns[name]), feature), np.nan)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -77,7 +77,7 @@ class Model(Predictor, Displayed):
 
     @property
     def classes(self) -> NDArray[Any] | None:
-        """A classifier's labels, sorted, or else None. A binary score is that of the second."""
+        """A classifier's classes, sorted, or else None. A binary score is that of the second."""
         return None if self._trained.classes is None else self._trained.classes.categories
 
     @cached_property
@@ -121,7 +121,7 @@ class Model(Predictor, Displayed):
 
         A Dataset is scored in a job. A ColumnStore, an Arrow table, a pandas frame or row, a dict or a list of
         dicts is scored here, and one record gives an array of one row. Features are found by name and categories
-        by label. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
+        by value. A Dataset or ColumnStore knows which columns are binned; all else is taken for raw values
         unless `binned` is true. If a feature has the type of its codes, `binned` must be given.
         A NumPy, CuPy or SciPy matrix has a column for each feature, in the order of `bins`, and then any offsets.
         With `prepared=False` it has those of `inputs`.
@@ -145,12 +145,7 @@ class Model(Predictor, Displayed):
             return self._predict_here([store_codes(data, self.bins, binned, offsets)], margin, contribs)
         from coltile.training import scoring
 
-        data = scoring.with_features(data, preparation, prepared)
-        check_scorable(cast(Schema, schema_of(data)), self.bins, offsets, binned)
-        data = scoring.marked(data, self.bins) if binned else data
-        if contribs:
-            return scoring.contributions(data, self._trained.bins, offsets, self._adapter.contributions)
-        return scoring.predictions(data, self._scorer(margin))
+        return scoring.predict(self, data, preparation, margin, binned, contribs, prepared)
 
     def evaluate(
         self,
@@ -224,8 +219,7 @@ class Model(Predictor, Displayed):
     ) -> Any:
         from coltile.training import scoring
 
-        measured = scoring.Measured(self._checked(), self._scorer(True), self._scorer(False))
-        return scoring.Evaluation(measured, ds, label, metrics, weight, group, prepared)
+        return scoring.Evaluation(self, ds, label, metrics, weight, group, prepared)
 
     def _predict_records(
         self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool
@@ -359,11 +353,6 @@ def opened(path: str | os.PathLike[str], trainer: str | None) -> Model:
     Preparation(model._trained.labels).check(str(path))
     model._checked()
     return model
-
-
-def trained_by(trainer: str, model: object) -> Trained | None:
-    """The contents of a Model of this trainer. None for anything else."""
-    return model._trained if isinstance(model, Model) and model._trained.trainer == trainer else None
 
 
 def trained_of(model: Model) -> Trained:

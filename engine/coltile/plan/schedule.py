@@ -1,11 +1,13 @@
 """What a job has to run on, and how it goes through its rows and columns there."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from coltile.devices.cuda.staging import SENDERS, ring_bytes_of
+from coltile.errors.remedies import Remedy
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work
@@ -26,6 +28,23 @@ class Resources:
     """For each task on a GPU, if the user has set them."""
     cores: int = 1
     """Those that the `threads` have between them."""
+    training_bytes: int | None = None
+    """The `memory` of a training, if the budget is the share of that in which a task reads the rows."""
+
+    @property
+    def given_memory(self) -> Remedy:
+        """The setting from which the budget came."""
+        size = self.training_bytes or self.budget
+        return Remedy("memory", f"{size:,}", wording=f"memory={size:,}")
+
+    @property
+    def memory_scale(self) -> float:
+        """How many times the budget that setting is."""
+        return (self.training_bytes or self.budget) / self.budget
+
+    def memory_for(self, budget: int) -> Remedy:
+        """The setting that would give a task this budget."""
+        return Remedy("memory", f"{math.ceil(budget * self.memory_scale / 2**20)}MiB")
 
     @property
     def slack_bytes(self) -> int:

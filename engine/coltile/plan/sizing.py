@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tileplan
 from coltile.errors import BudgetError, LimitError, warn
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors.remedies import Message
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
@@ -24,6 +24,8 @@ _LEAST_GOOD_SPAN_BYTES = 1 << 16
 _MANY_SPANS = 100
 # The slack, what is fetched ahead and a save's part grow with the budget, and take up to three quarters of it.
 _ADVISED_PEAKS = 4
+# A training writes no part, so on the CPU they take a quarter at most.
+_ADVISED_TRAINING_PEAKS = 1.5
 
 
 _OVERHEAD_ROWS = 1 << 12
@@ -87,16 +89,9 @@ def _keeping(blocks: "_Blocks", workers: int) -> Schedule:
     is_crumbled = len(schedule.spans) > _MANY_SPANS and kept_rows * blocks.kept_row_bytes < _LEAST_GOOD_SPAN_BYTES
     if is_crumbled and not blocks.resources.partition_rows:
         problem = f" leaves room for {kept_rows:,} rows in each of {len(schedule.spans):,} partitions"
-        warn(Message(_given(budget), problem, ", which is slow: try ", _advised(_ADVISED_PEAKS * budget)))
+        more = blocks.resources.memory_for(_ADVISED_PEAKS * budget)
+        warn(Message(blocks.resources.given_memory, problem, ", which is slow: try ", more))
     return replace(schedule, kept_rows=kept_rows, held_rows=(schedule.held_rows[0], longest_rows))
-
-
-def _given(budget: int) -> Remedy:
-    return Remedy("memory", f"{budget:,}", wording=f"memory={budget:,}")
-
-
-def _advised(budget: int) -> Remedy:
-    return Remedy("memory", f"{tileplan.ceil_div(budget, 1 << 20)}MiB")
 
 
 @dataclass(frozen=True)
@@ -201,11 +196,17 @@ class _Blocks:
     def _too_small(self, error: tileplan.BudgetError) -> Message:
         worst, budget = self._worst(), self.resources.budget
         columns = ", ".join(map(repr, self.plans[worst].schema.names[:3])) or "this plan"
-        message = Message(_given(budget), f" bytes cannot hold the work for {columns}: {error}")
-        enough = _ADVISED_PEAKS * (self._least_peak(self.costs[worst]) + self.align_rows * self.kept_row_bytes)
+        resources, peaks = self.resources, float(_ADVISED_PEAKS)
+        if resources.training_bytes is None:
+            message = Message(resources.given_memory, f" bytes cannot hold the work for {columns}: {error}")
+        else:
+            problem = f" leaves {budget:,} bytes to read the rows, too few for {columns}"
+            message = Message(resources.given_memory, problem)
+            peaks = _ADVISED_TRAINING_PEAKS if resources.device == "cpu" else peaks
+        enough = math.ceil(peaks * (self._least_peak(self.costs[worst]) + self.align_rows * self.kept_row_bytes))
         if enough > budget:
-            message = Message(message, "; try ", _advised(enough))
-        if self.sink.advice and self._fits_without_sink(worst):
+            message = Message(message, "; try ", resources.memory_for(enough))
+        if self.sink.advice and resources.training_bytes is None and self._fits_without_sink(worst):
             message = Message(message, ", or ", self.sink.advice)
         return message
 

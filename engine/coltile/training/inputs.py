@@ -21,7 +21,7 @@ from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, kind_of
 from coltile.types.layouts import Layout
 from coltile.types.recipes import Recipe
-from coltile.types.schema import Schema
+from coltile.types.schema import Schema, as_names
 
 Evals = Iterable[Any]
 """Datasets or containers, each alone or in a pair with its name."""
@@ -197,6 +197,7 @@ def refuse_values(**roles: Any) -> None:
             raise ColumnTypeError(f"{role} takes the name of one of the Dataset's columns, and not its values")
 
 
-def require_rows(rows: int, what: str) -> None:
-    if not rows:
-        raise ArgumentError(f"{what} has no rows: if it is a fold of few groups, pass balanced=True to kfold()")
+def require_one_label(label: Names, trainer: str) -> None:
+    refuse_values(label=label)
+    if len(as_names(label)) > 1:
+        raise ArgumentError(f"{trainer} takes one label: train a model for each, or use XGBoost")

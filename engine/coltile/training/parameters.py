@@ -85,10 +85,14 @@ def refuse_unknown(
             )
 
 
-def refuse_unknown_arguments(
-    given: Iterable[str], function: Callable[..., Any], own: Callable[..., Any], reserved: Iterable[Reserved] = ()
+def check_arguments(
+    given: Mapping[str, Any],
+    function: Callable[..., Any],
+    own: Callable[..., Any],
+    reserved: Iterable[Reserved] = (),
 ) -> None:
     """Of keyword arguments that `own` is to pass on to a trainer's `function`."""
+    checked(given, reserved)
     known = {*inspect.signature(function).parameters, *inspect.signature(own).parameters}
     refuse_unknown(
         given, known, f"argument of {function.__module__.partition('.')[0]}.{function.__name__}", reserved

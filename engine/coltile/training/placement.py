@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -10,17 +10,17 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 from dask.task_spec import TaskRef
 from dask.utils import format_bytes
 from numpy.typing import NDArray
 
 from coltile.cluster.graphs import stop_if_cancelled
-from coltile.cluster.surroundings import enclosing_worker, process_memory_limit
+from coltile.cluster.surroundings import enclosing_worker, spare_bytes
 from coltile.columns.batch import Batch
 from coltile.columns.concat import check_same_rows
 from coltile.columns.streams import clip
 from coltile.dataset import query_of
+from coltile.devices import backend_for
 from coltile.errors import BudgetError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.jobs.hold import Hold
@@ -28,7 +28,7 @@ from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sources.matrix import MatrixSource
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.training.rows import Reading, Rows
-from coltile.training.task import Task
+from coltile.training.task import Outcome, Task
 
 _KILLED_AT = 0.95
 """The share of its limit at which Dask ends a worker."""
@@ -47,7 +47,7 @@ class Footprint(NamedTuple):
     remedy: str = "take fewer rows or features, or give it more memory"
 
 
-class Load(NamedTuple):
+class _Holding(NamedTuple):
     """What one process is to hold."""
 
     process: str
@@ -56,18 +56,12 @@ class Load(NamedTuple):
     """Of the training set, and of each evaluation set."""
 
 
-def spare_bytes(worker: Any) -> int:
-    """What this process can still take. `worker` is the Dask worker that it is, or None."""
-    limit = (worker and worker.memory_manager.memory_limit) or process_memory_limit()
-    return max(int(limit * _KILLED_AT) - int(psutil.Process().memory_info().rss), 0)
-
-
 def check_fits_here(footprint: Footprint, sets: Sequence[Rows]) -> None:
-    here = Load("this process", spare_bytes(enclosing_worker()), [rows.count for rows in sets])
-    check_fits(footprint, sets, [here])
+    here = _Holding("this process", spare_bytes(enclosing_worker(), _KILLED_AT), [rows.count for rows in sets])
+    _check_fits(footprint, sets, [here])
 
 
-def check_fits(footprint: Footprint, sets: Sequence[Rows], loads: Sequence[Load]) -> None:
+def _check_fits(footprint: Footprint, sets: Sequence[Rows], holdings: Sequence[_Holding]) -> None:
     """The first of `sets` is trained on. Their features are read only if the missing values decide the matter."""
     row_bytes = np.array([footprint.train_row_bytes] + [footprint.eval_row_bytes] * (len(sets) - 1))
     features = len(sets[0].ds.bins or ())
@@ -77,7 +71,7 @@ def check_fits(footprint: Footprint, sets: Sequence[Rows], loads: Sequence[Load]
         present = [_present_values(rows) for rows in sets]
         return [max(footprint.index_bytes * each - features, 0) if each < features else 0 for each in present]
 
-    for process, spare, rows in loads:
+    for process, spare, rows in holdings:
         needed = row_bytes @ rows
         if needed <= spare < needed + sum(rows) * features * (footprint.index_bytes - 1):
             needed += np.dot(index_row_bytes(), rows)
@@ -115,38 +109,61 @@ class Share:
             yield from clip(Partition(self.work, piece, values, stop_if_cancelled).batches(), 0, own)
 
 
-Dealt = dict[str, tuple[Share, list[Sequence[Any]]]]
+_Assigned = dict[str, tuple[Share, list[Sequence[Any]]]]
 """For each worker, its share, and for each of those partitions the futures of the batches that it reads."""
+Shares = dict[str, tuple[list[Share], list[Any]]]
+"""For each worker that takes part, its shares of a task's sets, and the futures that each of those reads."""
 
 
-def share_out(
-    client: Any, task: Task, workers: Sequence[str], footprint: Footprint, whole_evals: bool
-) -> dict[str, tuple[list[Share], list[Any]]]:
-    """For each worker that takes part, its shares of the task's sets, and the futures that each of those reads.
-
-    With `whole_evals`, every worker has all rows of the evaluation sets.
-    """
+def share_out(client: Any, task: Task, workers: Sequence[str], footprint: Footprint, whole_evals: bool) -> Shares:
+    """With `whole_evals`, every worker has all rows of the evaluation sets."""
     # A worker without training rows stays out, since the others would wait for it at every step.
-    dealt = [{worker: own for worker, own in _deal(client, task.train, workers).items() if own[0].rows}]
-    workers = list(dealt[0])
+    by_set = [{worker: own for worker, own in _assign(client, task.train, workers).items() if own[0].rows}]
+    workers = list(by_set[0])
     for rows in task.evals.values():
-        own = _deal(client, rows, workers[:1] if whole_evals else workers)
-        dealt.append(dict.fromkeys(workers, own[workers[0]]) if whole_evals else own)
-    shares = {worker: [each[worker][0] for each in dealt] for worker in workers}
+        own = _assign(client, rows, workers[:1] if whole_evals else workers)
+        by_set.append(dict.fromkeys(workers, own[workers[0]]) if whole_evals else own)
+    shares = {worker: [each[worker][0] for each in by_set] for worker in workers}
     # A worker that gives no answer fails later, with a better error.
     spare = client.run(_spare_bytes, footprint.trainer, workers=workers, on_error="ignore")
-    loads = [Load(f"worker {each}", spare[each], [share.rows for share in shares[each]]) for each in spare]
-    check_fits(footprint, task.sets, loads)
-    return {worker: (shares[worker], [each[worker][1] for each in dealt]) for worker in workers}
+    holdings = [_Holding(f"worker {each}", spare[each], [share.rows for share in shares[each]]) for each in spare]
+    _check_fits(footprint, task.sets, holdings)
+    return {worker: (shares[worker], [each[worker][1] for each in by_set]) for worker in workers}
+
+
+def train_together(
+    client: Any, name: str, task: Task, shares: Shares, train: Callable[..., Outcome | None], echo: type[Exception]
+) -> Outcome:
+    """Each worker calls `train` with its rank, its `Meet`, its training rows and its evaluation sets by name.
+
+    One of them returns the outcome. `echo` is as in `run_gang`.
+    """
+    from coltile.cluster.gangs import run_gang
+
+    members = {
+        worker: (partial(_take_part, train, rank, own, list(task.evals)), futures)
+        for rank, (worker, (own, futures)) in enumerate(shares.items())
+    }
+    outcome: Outcome = next(filter(None, run_gang(client, name, members, echo)))
+    return outcome
+
+
+def _take_part(
+    train: Callable[..., Any], rank: int, shares: Sequence[Share], names: Sequence[str], meet: Any, held: Any
+) -> Any:
+    # A worker that cannot use its device fails now, before any other waits for it.
+    backend_for(shares[0].work.device)
+    rows, *evals = (share.reading(inputs) for share, inputs in zip(shares, held, strict=True))
+    return train(rank, meet, rows, dict(zip(names, evals, strict=True)))
 
 
 def _spare_bytes(trainer: str, dask_worker: Any) -> int:
     """Once the trainer's library has taken its part."""
     import_module(f"coltile.interop.{trainer.lower()}")
-    return spare_bytes(dask_worker)
+    return spare_bytes(dask_worker, _KILLED_AT)
 
 
-def _deal(client: Any, rows: Rows, workers: Sequence[str]) -> Dealt:
+def _assign(client: Any, rows: Rows, workers: Sequence[str]) -> _Assigned:
     """Give every row to one worker, and all rows of a query to the same one."""
     ds = rows.ds
     if any(
@@ -158,19 +175,19 @@ def _deal(client: Any, rows: Rows, workers: Sequence[str]) -> Dealt:
     schedule = Hold().schedule(runner)
     partitions, counts = schedule.partitions(), runner.count_each(schedule)
     check_same_rows([sum(counts), rows.count])
-    dealt: Dealt = {worker: (Share(partitions[0].work), []) for worker in workers}
+    assigned: _Assigned = {worker: (Share(partitions[0].work), []) for worker in workers}
     if rows.queries is None:
         parts = _whole_partitions(client, partitions, counts, workers)
     else:
         queries = dict(zip(workers, _even_runs(rows.queries.sizes, len(workers)), strict=True))
         parts = _consecutive_rows(partitions, counts, {worker: int(own.sum()) for worker, own in queries.items()})
         for worker, own in queries.items():
-            dealt[worker][0].queries = own
+            assigned[worker][0].queries = own
     for worker, partition, span in parts:
-        share, inputs = dealt[worker]
+        share, inputs = assigned[worker]
         share.pieces.append((partition.piece, span))
         inputs.append(partition.inputs)
-    return dealt
+    return assigned
 
 
 _Part = tuple[str, Partition, range]
@@ -220,7 +237,7 @@ def training_workers(
     """
     if client is None:
         return []
-    from coltile.cluster.gangs import running_workers
+    from coltile.cluster.client import running_workers
 
     if len(workers := running_workers(client)) == 1:
         return workers

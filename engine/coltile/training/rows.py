@@ -17,7 +17,7 @@ from coltile.columns.concat import check_same_rows
 from coltile.columns.hashing import keys_of, mix
 from coltile.dataset import Dataset, query_of
 from coltile.devices import Array
-from coltile.errors import ArgumentError
+from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.errors.remedies import Message, Remedy
 from coltile.jobs.hold import stream
 from coltile.limits import MAX_CLASSES
@@ -28,8 +28,15 @@ from coltile.plan.plan import Plan
 from coltile.plan.sink import Sink
 from coltile.plan.sizing import size_streaming
 from coltile.plan.splits.draws import Fold, StratifiedFold
-from coltile.training.inputs import GROUP, Inputs, require_rows
+from coltile.training.inputs import GROUP, Inputs
 from coltile.types.bins import Bins
+from coltile.types.scalars import comparable
+
+_LEAST_STEPS = 50
+"""A label that spans fewer steps of a trainer's floats would be moved by over a hundredth of its range."""
+
+Ranges = dict[str, tuple[float, float]]
+"""The least and the greatest value of each label that float32 may not hold. Integers stay integers."""
 
 
 class Queries(NamedTuple):
@@ -65,7 +72,7 @@ class Queries(NamedTuple):
         return cls(keys[starts], np.add.reduceat(sizes, starts), np.add.reduceat(digests, starts))
 
 
-def refuse_fold_of_rows(plan: Plan, group: str, what: str) -> None:
+def _refuse_fold_of_rows(plan: Plan, group: str, what: str) -> None:
     folds = [step for step in plan.steps if isinstance(step, Fold)]
     if any(isinstance(fold, StratifiedFold) or fold.key == plan.identity for fold in folds):
         raise ArgumentError(
@@ -118,6 +125,7 @@ def _few(values: pa.Array) -> pa.Array | None:
 class _Found(NamedTuple):
     rows: int
     labels: Labels | None
+    ranges: Ranges
     runs: Queries | None
     weighs: bool
     """Whether some row has a weight above 0."""
@@ -151,13 +159,14 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """A training or evaluation set that has passed the survey."""
+    """A training or evaluation set that has passed `checked_rows`."""
 
     ds: Dataset
     """With just the columns that go into a container."""
     count: int
     labels: Labels | None
-    """Only if the survey was looking for classes."""
+    """Only if classes were looked for."""
+    ranges: Ranges
     queries: Queries | None
     """Only with a group."""
 
@@ -166,24 +175,42 @@ class Rows:
         sizes = None if self.queries is None else self.queries.sizes
         return Reading(partial(stream, query_of(self.ds).runner()), self.count, sizes)
 
+    def refuse_rounded_labels(self, dtype: type[np.floating[Any]]) -> None:
+        """Those whose values a trainer would merge, as it reads them as `dtype`."""
+        for name, (low, high) in self.ranges.items():
+            step = float(np.spacing(dtype(max(-low, high))))
+            is_exact = step <= 1 if isinstance(low, int) else dtype is np.float64
+            if not is_exact and 0 < high - low < _LEAST_STEPS * step:
+                raise ArgumentError(
+                    f"the label {name!r} runs from {low!r} to {high!r}, where the trainer's {dtype.__name__} has "
+                    f"steps of {step:g} and would merge its values: subtract a starting point with with_columns(), "
+                    "or if they are classes, train a classifier or give a container classes="
+                )
 
-def survey(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
+
+def checked_rows(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
     """Refuse rows that cannot be trained on. `ds` is from `inputs.select`, and `what` names it in errors."""
+    label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
+    if inputs.classes is not None and not comparable(type, inputs.classes.type):
+        raise ColumnTypeError(
+            f"in {what}, the label {label!r} has type {type}, but the classes {inputs.classes.type}"
+        )
     if inputs.group is not None:
-        refuse_fold_of_rows(query_of(ds).plan, inputs.group, what)
-    sink = _Survey(replace(inputs, bins=Bins({})), find_classes)
+        _refuse_fold_of_rows(query_of(ds).plan, inputs.group, what)
+    sink = _Check(replace(inputs, bins=Bins({})), find_classes)
     runner = query_of(ds).runner(sink.reads)
     schedule = size_streaming(runner.plan, (), sink, runner.resources)
     found = sink.merged(runner.executor.feed(sink, schedule.by_block())[0])
-    require_rows(found.rows, what)
+    if not found.rows:
+        raise ArgumentError(f"{what} has no rows: if it is a fold of few groups, pass balanced=True to kfold()")
     if not found.weighs:
         raise ArgumentError(f"the weight {inputs.weight!r} is 0 in every row of {what}: give some rows another")
-    return Rows(ds.select(*inputs.names), found.rows, found.labels, found.runs)
+    return Rows(ds.select(*inputs.names), found.rows, found.labels, found.ranges, found.runs)
 
 
 @dataclass(frozen=True)
-class _Survey(Sink):
-    name = "survey"
+class _Check(Sink):
+    name = "check"
     inputs: Inputs
     find_classes: bool
 
@@ -204,28 +231,40 @@ class _Survey(Sink):
         return self.merged(map(self._look, filter(lambda batch: batch.rows, partition.scan())))
 
     def _look(self, batch: Batch) -> _Found:
-        labels, runs = None, None
+        labels, ranges, runs = None, {}, None
         if self.find_classes:
             labels = _labels(batch, self.inputs.labels[0])
             for role, name in self.inputs.roles[1:]:
                 numbers(batch, role, name)
         else:
             self.inputs.targets(batch)
+            if self.inputs.classes is None:
+                # An upper bound may be infinite.
+                ranges = _ranges(batch, self.inputs.labels[: 1 if self.inputs.bounds else None])
         if (group := self.inputs.group) is not None:
             runs = Queries.of(batch, group, self.inputs.labels[0])
         weighs = self.inputs.weight is None or bool(numbers(batch, "weight", self.inputs.weight).any())
-        return _Found(batch.rows, labels, runs, weighs)
+        return _Found(batch.rows, labels, ranges, runs, weighs)
 
     def merged(self, parts: Iterable[_Found]) -> _Found:
         labels: Labels | None = None
         rows, runs, group = 0, list[Queries](), self.inputs.group
-        weighs = False
+        ranges, weighs = Ranges(), False
         for part in parts:
             rows, weighs = rows + part.rows, weighs or part.weighs
             runs += [] if part.runs is None else [part.runs]
+            for name, ends in part.ranges.items():
+                ends_of_both = (*ends, *ranges.get(name, ()))
+                ranges[name] = min(ends_of_both), max(ends_of_both)
             if part.labels is not None:
                 labels = part.labels if labels is None else labels.beside(part.labels)
-        return _Found(rows, labels, None if group is None else Queries.joined(runs, group), weighs)
+        return _Found(rows, labels, ranges, None if group is None else Queries.joined(runs, group), weighs)
+
+
+def _ranges(batch: Batch, names: Iterable[str]) -> Ranges:
+    columns = {name: decoded(batch.column(name)).values for name in names}
+    wide = {name: values for name, values in columns.items() if not np.can_cast(values.dtype, np.float32)}
+    return {name: (values.min().item(), values.max().item()) for name, values in wide.items()}
 
 
 def _labels(batch: Batch, name: str) -> Labels:

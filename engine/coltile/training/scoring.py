@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,7 @@ from coltile.jobs.runner import Runner
 from coltile.models.file import Trained
 from coltile.models.formats import objective_name
 from coltile.models.metrics import Metric, MetricOptions, Ndcg, metrics_for
+from coltile.models.model import Model, trained_of
 from coltile.models.preparation import Preparation
 from coltile.models.scorer import Scorer, by_rows
 from coltile.models.tables import BIN_FIRST, check_scorable
@@ -35,7 +36,7 @@ from coltile.plan.steps.predicting import MarkCodes
 from coltile.plan.values import has_values, unbinned, without_raw
 from coltile.training.features import Columns
 from coltile.training.inputs import GROUP, require_dataset
-from coltile.training.rows import survey
+from coltile.training.rows import checked_rows
 from coltile.types.bins import Bins
 from coltile.types.recipes import Recipe
 from coltile.types.scalars import comparable
@@ -83,7 +84,24 @@ def marked(ds: Dataset, bins: Bins) -> Dataset:
     return Dataset(replace(query, plan=query.plan.then(step, query.schema.binned(step.bins))))
 
 
-def predictions(ds: Dataset, scorer: Scorer) -> NDArray[Any]:
+def predict(
+    model: Model,
+    ds: Dataset,
+    preparation: Preparation,
+    margin: bool,
+    binned: bool | None,
+    contribs: bool,
+    prepared: bool | None,
+) -> NDArray[Any]:
+    ds, offsets = with_features(ds, preparation, prepared), trained_of(model).offsets
+    check_scorable(query_of(ds).schema, model.bins, offsets, binned)
+    ds = marked(ds, model.bins) if binned else ds
+    if contribs:
+        return _contributions(ds, trained_of(model).bins, offsets, model._adapter.contributions)
+    return _predictions(ds, model._scorer(margin))
+
+
+def _predictions(ds: Dataset, scorer: Scorer) -> NDArray[Any]:
     query, names = query_of(ds), [f"\0score {output}" for output in range(scorer.outputs)]
     # Like the array that it returns, the model is the caller's, and lies outside the budget.
     plan = scoring.scored(query.plan, replace(scorer, model_bytes=0), names)
@@ -96,19 +114,11 @@ def _on_host(names: Sequence[str], batch: Batch) -> NDArray[Any]:
         return np.stack([batch.backend.download(batch.column(name).values) for name in names])
 
 
-def contributions(ds: Dataset, bins: Bins, offsets: Sequence[str], explain: Callable[..., Any]) -> NDArray[Any]:
+def _contributions(ds: Dataset, bins: Bins, offsets: Sequence[str], explain: Callable[..., Any]) -> NDArray[Any]:
     query = query_of(ds.bin(bins).select(*bins, *offsets))
     # They are held in chunks and joined. With no batch, `explain` gives just their shape.
     sink = hold.Hold("explain", explain, 2 * WORD_BYTES * math.prod(explain().shape[1:]))
     return np.concatenate(hold.converted(replace(query, plan=unbinned(query.plan, offsets)).runner(), sink))
-
-
-class Measured(NamedTuple):
-    """What is needed of a Model."""
-
-    trained: Trained
-    margins: Scorer
-    predictions: Scorer
 
 
 class Evaluation:
@@ -116,7 +126,7 @@ class Evaluation:
 
     def __init__(
         self,
-        model: Measured,
+        model: Model,
         ds: Dataset,
         label: str,
         metrics: Any,
@@ -125,11 +135,11 @@ class Evaluation:
         prepared: bool | None,
     ) -> None:
         require_dataset(ds, _WHAT)
-        labels = {name: each for name, each in model.trained.labels.items() if name in (*as_names(label), weight)}
-        ds = with_features(ds, Preparation(model.trained.recipes), prepared, labels)
-        trained, schema = model.trained, query_of(ds).schema
-        task = task_of(trained, model.margins.outputs)
-        chosen = chosen_metrics(trained, task, metrics, group is not None)
+        trained, margins = trained_of(model), model._scorer(True)
+        labels = {name: each for name, each in trained.labels.items() if name in (*as_names(label), weight)}
+        ds = with_features(ds, Preparation(trained.recipes), prepared, labels)
+        schema, task = query_of(ds).schema, _task_of(trained, margins.outputs)
+        chosen = _chosen_metrics(trained, task, metrics, group is not None)
         roles = Columns(label, None, weight, group, trained.offsets).with_bins(Bins({}))
         if len(roles.labels) > 1:
             raise ArgumentError(f"a metric takes one label, not {len(roles.labels)}")
@@ -146,9 +156,7 @@ class Evaluation:
         # Bins that do not fit the columns are refused here.
         self._ds.bin(trained.bins)
         queries = GROUP if any(isinstance(metric, Ndcg) for metric in chosen) else None
-        self._sink = Measure(
-            model.margins, model.predictions, chosen, task, trained.classes, label, weight, queries
-        )
+        self._sink = Measure(margins, model._scorer(False), chosen, task, trained.classes, label, weight, queries)
 
     def table(self, by: str | None) -> pa.Table:
         """A row for all rows, or for each segment."""
@@ -208,14 +216,14 @@ class Evaluation:
         roles = self._roles
         if self._sink.group is not None:
             # It refuses a query whose rows lie apart.
-            survey(roles.select(self._ds, _WHAT), roles, _WHAT)
+            checked_rows(roles.select(self._ds, _WHAT), roles, _WHAT)
             ds = ds.with_columns(**{GROUP: col(roles.group or "")})
         query = query_of(ds)
         plan = building.bin(unbinned(query.plan, [name for _, name in roles.roles]), self._sink.margins.bins)
         return replace(query, plan=without_raw(plan)).runner(self._sink.reads)
 
 
-def task_of(trained: Trained, outputs: int) -> str:
+def _task_of(trained: Trained, outputs: int) -> str:
     """What the predictions are, in the terms of `metrics_for`. `outputs` counts a row's margins."""
     name = objective_name(trained)
     task = _TASK_OF.get(name, "class scores" if name == "custom" and outputs > 1 else "regression")
@@ -225,7 +233,7 @@ def task_of(trained: Trained, outputs: int) -> str:
     return task
 
 
-def chosen_metrics(trained: Trained, task: str, wanted: Any, has_group: bool) -> list[Metric]:
+def _chosen_metrics(trained: Trained, task: str, wanted: Any, has_group: bool) -> list[Metric]:
     """From a name, a function or a list of those, or None for the task's own."""
     tasks = [task]
     if task == "regression" and objective_name(trained) == "custom":

@@ -12,12 +12,11 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.limits import MAX_CLASSES
 from coltile.models.file import FORMATS, Trained
-from coltile.models.model import trained_by
+from coltile.models.model import Model, trained_of
 from coltile.training.inputs import Inputs
-from coltile.training.rows import Labels, Reading, Rows, refuse_split_queries, survey
+from coltile.training.rows import Labels, Reading, Rows, checked_rows, refuse_split_queries
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype, value_type
-from coltile.types.scalars import comparable
 
 SOFTMAX = "where each class's chance also depends on the scores of the others"
 REFITS = "which sets each leaf to a quantile after the tree has grown"
@@ -145,7 +144,7 @@ class Task:
 def prepare(
     inputs: Inputs, objective: Objective, ds: Dataset, evals: Mapping[str, Dataset], earlier: Trained | None = None
 ) -> Task:
-    """Check the schemas, and then survey each set. `earlier` is a model that the training continues."""
+    """Check the schemas, and then the rows of each set. `earlier` is a model that the training continues."""
     check_objective(inputs, objective)
     inputs = replace(inputs, bounds=objective.bounds)
     others = {name: each for name, each in evals.items() if each is not ds}
@@ -160,24 +159,14 @@ def prepare(
             "choose a binary or multiclass one, or make numbers with with_columns()"
         )
     find_classes = objective.classifies and len(inputs.labels) == 1 and inputs.classes is None
-    train = survey_set(ds, inputs, TRAINING_SET, find_classes)
+    train = checked_rows(ds, inputs, TRAINING_SET, find_classes)
     if train.labels is not None:
         inputs = replace(inputs, classes=found_classes(objective, label, type, train.labels))
     outputs = checked_outputs(inputs, objective)
-    surveyed = {name: survey_set(each, inputs, evaluation_set(name)) for name, each in others.items()}
-    for name, rows in surveyed.items():
+    held_out = {name: checked_rows(each, inputs, evaluation_set(name)) for name, each in others.items()}
+    for name, rows in held_out.items():
         refuse_split_queries(train.queries, rows.queries, inputs.group, evaluation_set(name))
-    return Task(inputs, train, {name: surveyed.get(name, train) for name in evals}, outputs)
-
-
-def survey_set(ds: Dataset, inputs: Inputs, what: str, find_classes: bool = False) -> Rows:
-    """Like `survey`, but a label of another kind than the classes is refused first."""
-    label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
-    if inputs.classes is not None and not comparable(type, inputs.classes.type):
-        raise ColumnTypeError(
-            f"in {what}, the label {label!r} has type {type}, but the classes {inputs.classes.type}"
-        )
-    return survey(ds, inputs, what, find_classes)
+    return Task(inputs, train, {name: held_out.get(name, train) for name in evals}, outputs)
 
 
 def check_objective(inputs: Inputs, objective: Objective) -> None:
@@ -210,13 +199,13 @@ def checked_outputs(inputs: Inputs, objective: Objective) -> int:
 
 def continued(option: str, trainer: str, model: object) -> Trained | None:
     """The contents of the Model that an option names, if it is given. Its trees must have the trainer's format."""
-    alike = [each for each, format in FORMATS.items() if format == FORMATS[trainer]]
-    earlier = next(filter(None, (trained_by(each, model) for each in alike)), None)
-    if earlier is None and model is not None:
+    if model is None:
+        return None
+    if not isinstance(model, Model) or trained_of(model).format != FORMATS[trainer]:
         raise ArgumentError(
             f"{option} {_CONTINUABLE}, from this trainer: pass what train() or load_model() returned"
         )
-    return earlier
+    return trained_of(model)
 
 
 def check_continues(option: str, earlier: Trained, inputs: Inputs) -> None:

@@ -18,7 +18,7 @@ from coltile.models.names import booster_bins, offsets_in
 from coltile.models.preparation import Preparation
 from coltile.training.features import Columns, binned_inputs, chosen_inputs, replaced_labels
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, watched_last
-from coltile.training.rows import Queries, Rows, refuse_split_queries
+from coltile.training.rows import Queries, Rows, checked_rows, refuse_split_queries
 from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import (
     Objective,
@@ -33,7 +33,6 @@ from coltile.training.task import (
     found_classes,
     prepare,
     same_classes,
-    survey_set,
 )
 from coltile.types.bins import Bins
 from coltile.types.dtypes import LABELS, kind_of
@@ -47,6 +46,7 @@ class Trainer(ABC):
     NAME: ClassVar[str]
     CONTINUES: ClassVar[str] = "init_model"
     """The option that has a Model to continue."""
+    LABEL_DTYPE: ClassVar[type[np.floating[Any]]] = np.float32
 
     params: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -94,7 +94,9 @@ class Trainer(ABC):
         if trainer.stops_early(named):
             named = watched_last(named, ds)
         if isinstance(ds, Dataset):
-            outcome = trainer.run(prepare(inputs, trainer.objective, ds, named, earlier))
+            task = prepare(inputs, trainer.objective, ds, named, earlier)
+            task.train.refuse_rounded_labels(self.LABEL_DTYPE)
+            outcome = trainer.run(task)
         else:
             outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
@@ -142,11 +144,13 @@ def build_container(
         raise ArgumentError("classes are for one label")
     ds = inputs.select(ds, what)
     type = query_of(ds).schema.types[inputs.labels[0]]
-    rows = survey_set(ds, inputs, what, like is None and inputs.classes is None and kind_of(type) in LABELS)
+    rows = checked_rows(ds, inputs, what, like is None and inputs.classes is None and kind_of(type) in LABELS)
     if rows.labels is not None:
         found = found_classes(Objective("", "multiclass"), inputs.labels[0], type, rows.labels)
         inputs = replace(inputs, classes=found)
-    if ref is not None:
+    if ref is None:
+        rows.refuse_rounded_labels(np.float32)
+    else:
         refuse_split_queries(_queries_of[ref], rows.queries, inputs.group, what)
     container = build(rows, inputs, (like or inputs).offsets)
     _inputs_of[container], _queries_of[container] = inputs, rows.queries

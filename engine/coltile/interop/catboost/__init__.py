@@ -27,7 +27,7 @@ from coltile.models.model import Model, opened
 from coltile.models.names import without_offsets
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
-from coltile.training.parameters import checked, refuse_unknown_arguments
+from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here
 from coltile.training.rows import Rows
 from coltile.training.task import Objective, Outcome, Task, evaluation_set
@@ -99,8 +99,7 @@ def train(
     Datasets, or of (Dataset, name), that are raw or have the same bins. Pools from `pool()` can take the place of
     all Datasets.
     """
-    checked(kwargs, RESERVED_ARGUMENTS)
-    refuse_unknown_arguments(kwargs, cb.train, train, RESERVED_ARGUMENTS)
+    check_arguments(kwargs, cb.train, train, RESERVED_ARGUMENTS)
     return CatBoost(params, kwargs).train(ds, Columns(label, features, weight, group, offset), evals, evals_result)
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
-from coltile.interop.catboost.container import cb, every_label, pd, pool_of, temporary_file
+from coltile.interop.catboost.container import cb, every_category, pd, pool_of, temporary_file
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
-from coltile.models.formats.catboost import link_of, spelled_labels
+from coltile.models.formats.catboost import link_of, spelled_categories
 from coltile.models.names import not_on_codes
 from coltile.models.scorer import by_rows
 from coltile.training.inputs import host_codes
@@ -28,11 +28,11 @@ class Booster(Adapter):
         return booster_of(_raw_json(self.trained.text, self.bins))
 
     def input_of(self, rows: Any, names: Mapping[str, str]) -> Any:
-        frame = booster_frame(rows, self.bins, names, labelled=True)
+        frame = booster_frame(rows, self.bins, names, named=True)
         for name, feature in zip(frame.columns, self.bins.values(), strict=True):
             if feature.nominal:
                 codes = frame[name].cat.codes.to_numpy(np.int32) + 1
-                frame[name] = pd.Categorical.from_codes(codes, spelled_labels(feature))
+                frame[name] = pd.Categorical.from_codes(codes, spelled_categories(feature))
             else:
                 frame[name] = frame[name].clip(lower=_LEAST_VALUE)
         return frame
@@ -68,9 +68,9 @@ def booster_of(text: str) -> Any:
 
 def text_of(booster: Any, bins: Bins) -> str:
     with temporary_file() as path:
-        labels = every_label(bins)
-        labels.set_feature_names(booster.feature_names_)
-        booster.save_model(str(path), "json", pool=labels)
+        categories = every_category(bins)
+        categories.set_feature_names(booster.feature_names_)
+        booster.save_model(str(path), "json", pool=categories)
         return _compact(json.loads(path.read_text("utf-8")))
 
 

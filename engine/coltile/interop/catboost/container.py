@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import optional_module
 from coltile.limits import check_limit
-from coltile.models.formats.catboost import spelled_labels
+from coltile.models.formats.catboost import spelled_categories
 from coltile.models.names import trainer_names, with_offsets
 from coltile.training.inputs import Inputs, host_codes
 from coltile.training.placement import Footprint
@@ -53,9 +53,11 @@ def check_bins(bins: Bins) -> None:
 
 
 def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
-    """Numeric features are their codes. Categorical ones are their labels, since a model keeps hashes of those."""
+    """Numeric features are their codes. Categorical ones are their text, since a model keeps hashes of that."""
     columns = {
-        place: pd.Categorical.from_codes(codes[name], spelled_labels(feature)) if feature.nominal else codes[name]
+        place: pd.Categorical.from_codes(codes[name], spelled_categories(feature))
+        if feature.nominal
+        else codes[name]
         for place, (name, feature) in enumerate(bins.items())
     }
     return Pool(
@@ -66,8 +68,8 @@ def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
     )
 
 
-def every_label(bins: Bins) -> Any:
-    """A Pool from which CatBoost can list each label's hash."""
+def every_category(bins: Bins) -> Any:
+    """A Pool from which CatBoost can list each category's hash."""
     rows = np.arange(max(feature.num_codes if feature.nominal else 1 for feature in bins.values()))
     return pool_of({name: rows % feature.num_codes for name, feature in bins.items()}, bins)
 

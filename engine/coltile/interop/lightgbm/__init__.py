@@ -32,14 +32,13 @@ from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets, without_offsets
 from coltile.table.column_store import ColumnStore
 from coltile.training.features import Columns
-from coltile.training.inputs import Evals, Inputs, Names, refuse_values
-from coltile.training.parameters import checked, refuse_unknown_arguments
+from coltile.training.inputs import Evals, Inputs, Names, require_one_label
+from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here, training_workers
 from coltile.training.rows import Reading, Rows
 from coltile.training.task import Objective, Outcome, Task
 from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
-from coltile.types.schema import as_names
 
 if TYPE_CHECKING:
     import lightgbm
@@ -69,7 +68,7 @@ def dataset(
     `from_booster`. A text label, or one with `classes`, becomes its position among the sorted classes. Datasets
     with equal bins can be each other's validation sets; `ref` is one whose features and classes to take.
     """
-    _check_one_label(label)
+    require_one_label(label, "LightGBM")
 
     def build(rows: Rows, inputs: Inputs, offsets: Sequence[str]) -> Any:
         check_fits_here(footprint(inputs.bins, 0), [rows])
@@ -115,17 +114,10 @@ def train(
     `tree_learner` is "data" or "voting": then the workers train together. Their traffic is not encrypted, so on a
     cluster that has TLS they do so only if `open_ports` is true.
     """
-    checked(kwargs, RESERVED_ARGUMENTS)
-    refuse_unknown_arguments(kwargs, lgb.train, train, RESERVED_ARGUMENTS)
-    _check_one_label(label)
+    check_arguments(kwargs, lgb.train, train, RESERVED_ARGUMENTS)
+    require_one_label(label, "LightGBM")
     columns = Columns(label, features, weight, group, offset)
     return LightGBM(params, kwargs, open_ports).train(ds, columns, evals, evals_result)
-
-
-def _check_one_label(label: Names) -> None:
-    refuse_values(label=label)
-    if len(as_names(label)) > 1:
-        raise ArgumentError("LightGBM takes one label: train a model for each, or use XGBoost")
 
 
 @dataclass(frozen=True)
@@ -195,10 +187,8 @@ class _WatchOnly:
     """A callback that hides all other sets from early stopping, which would let any of them end the training."""
 
     name: str
-
-    def __post_init__(self) -> None:
-        # Logging and recording have come by then, and early stopping is at 30.
-        self.order = 29
+    order: int = 29
+    """Logging and recording have come by then, and early stopping is at 30."""
 
     def __call__(self, env: Any) -> None:
         env.evaluation_result_list[:] = [each for each in env.evaluation_result_list if each[0] == self.name]

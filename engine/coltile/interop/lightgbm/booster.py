@@ -13,13 +13,18 @@ from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError, warn
 from coltile.interop.lightgbm.container import lgb, pandas_categories
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
-from coltile.models.formats.lightgbm import MISSING, MISSING_IS_ZERO, Text, fields_of, with_fields
+from coltile.models.formats.lightgbm import (
+    MISSING,
+    MISSING_IS_ZERO,
+    ZERO,
+    Text,
+    feature_info,
+    fields_of,
+    with_fields,
+)
 from coltile.models.names import not_on_codes
 from coltile.training.inputs import bin_count, float_positions
 from coltile.types.bins import Bins, FeatureBins
-
-_ZERO = float(np.float32(1e-35))
-"""LightGBM reads anything of at most this size as 0."""
 
 
 class Booster(Adapter):
@@ -31,7 +36,7 @@ class Booster(Adapter):
         return booster
 
     def input_of(self, rows: Any, names: Mapping[str, str]) -> Any:
-        frame = booster_frame(rows, self.bins, names, labelled=True)
+        frame = booster_frame(rows, self.bins, names, named=True)
         for name, feature in zip(frame.columns, self.bins.values(), strict=True):
             if not feature.nominal:
                 frame[name] = _clear_of_zero(frame[name].to_numpy(), feature)
@@ -65,20 +70,19 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
         raise not_on_codes("its leaves are linear")
     for (name, feature), found in zip(features, model.header["feature_infos"].split(), strict=True):
         count = bin_count(feature)
-        wanted = set(map(str, range(-1, count))) if feature.nominal else {"[0", f"{count - 1}]"}
-        if set(found.split(":")) != wanted:
+        if set(found.split(":")) != set(feature_info(count, feature.nominal).split(":")):
             raise not_on_codes(f"{name!r} had other values there than its {count:,} bins")
     for tree in trees:
         for place, cut in zip(tree["split_feature"].split(), map(float, tree["threshold"].split()), strict=True):
             name, feature = features[int(place)]
-            if not (feature.nominal or cut == _ZERO or cut >= 1e300 or abs(cut % 1 - 0.5) < 1e-6):
+            if not (feature.nominal or cut == ZERO or cut >= 1e300 or abs(cut % 1 - 0.5) < 1e-6):
                 raise not_on_codes(f"it splits {name!r} at {cut}")
 
 
 def _blurred_edges(feature: FeatureBins) -> NDArray[np.bool_]:
     edges = rounded_edges(feature, np.float64)
     # The lower edge of the bin of 0 itself does no harm.
-    beside_zero = (np.abs(edges) <= _ZERO) & (edges != _edge_below_zero(feature))
+    beside_zero = (np.abs(edges) <= ZERO) & (edges != _edge_below_zero(feature))
     return np.asarray(blurred_edges(feature, np.float64) | beside_zero)
 
 
@@ -93,14 +97,14 @@ def _thresholds(feature: FeatureBins) -> NDArray[np.float64]:
     edges = rounded_edges(feature, np.float64)
     with np.errstate(over="ignore"):
         below = np.nextafter(edges, -np.inf)
-    return np.where(np.abs(edges) <= _ZERO, -_ZERO, below)
+    return np.where(np.abs(edges) <= ZERO, -ZERO, below)
 
 
 def _clear_of_zero(values: NDArray[np.float64], feature: FeatureBins) -> NDArray[np.float64]:
     """With those that LightGBM would read as 0, and that do not have the code of 0, moved just out of its reach."""
-    is_tiny = (np.abs(values) <= _ZERO) & (values != 0)
+    is_tiny = (np.abs(values) <= ZERO) & (values != 0)
     differs = feature.zero_as_missing | (values < _edge_below_zero(feature))
-    return np.where(is_tiny & differs, np.copysign(np.nextafter(_ZERO, 1), values), values)
+    return np.where(is_tiny & differs, np.copysign(np.nextafter(ZERO, 1), values), values)
 
 
 def _warn_of_float32_exports(bins: Bins) -> None:

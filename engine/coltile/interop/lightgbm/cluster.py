@@ -17,14 +17,15 @@ from typing import Any
 import numpy as np
 from distributed import Client, get_worker
 
-from coltile.cluster.gangs import LostPeerError, Meet, Mesh, joined_mesh, run_gang
+from coltile.cluster.gangs import LostPeerError, Meet, Mesh, joined_mesh
 from coltile.cluster.graphs import stop_if_cancelled
 from coltile.interop.lightgbm import LightGBM
 from coltile.interop.lightgbm.container import LIBRARY, footprint
 from coltile.interop.lightgbm.parameters import is_on, objective_of, setting
 from coltile.models.formats.lightgbm import Text, fields_of, with_fields
 from coltile.training.inputs import Inputs
-from coltile.training.placement import Share, share_out
+from coltile.training.placement import share_out, train_together
+from coltile.training.rows import Reading
 from coltile.training.task import Outcome, Task
 
 _Sizes = POINTER(c_int32)
@@ -52,7 +53,7 @@ def _blocks(address: int, starts: Any, sizes: Any, count: int) -> list[memoryvie
     return [whole[start : start + size] for start, size in zip(starts[:count], sizes[:count], strict=True)]
 
 
-class Network:
+class _Network:
     """An error cannot pass through LightGBM. It is kept, and LightGBM is given empty sums, which end its round."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -105,9 +106,9 @@ class Network:
 
 
 @contextmanager
-def joined_network(mesh: Mesh) -> Iterator[Network]:
+def _joined_network(mesh: Mesh) -> Iterator[_Network]:
     """Within it, the boosters of this thread train together with those of the other members."""
-    network = Network(mesh)
+    network = _Network(mesh)
     functions = _ReduceScatter(network.reduce_scatter), _Allgather(network.allgather)
     LIBRARY.LGBM_NetworkInitWithFunctions(mesh.size, mesh.rank, *functions)
     try:
@@ -119,14 +120,9 @@ def joined_network(mesh: Mesh) -> Iterator[Network]:
 
 def train_on_cluster(client: Client, workers: Sequence[str], training: LightGBM, task: Task) -> Outcome:
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
-    dealt = share_out(client, task, workers, footprint(task.inputs.bins, task.outputs), whole_evals=True)
-    members, token = {}, secrets.token_bytes(16)
-    for rank, (worker, (shares, held)) in enumerate(dealt.items()):
-        members[worker] = (
-            partial(_train, training, task.inputs, shares, list(task.evals), (rank, len(dealt), token)),
-            held,
-        )
-    outcome: Outcome = next(filter(None, run_gang(client, "lightgbm", members, LostPeerError)))
+    shares = share_out(client, task, workers, footprint(task.inputs.bins, task.outputs), whole_evals=True)
+    train = partial(_train, training, task.inputs, len(shares), secrets.token_bytes(16))
+    outcome = train_together(client, "lightgbm", task, shares, train, LostPeerError)
     for callback in training.options.get("callbacks") or ():
         # `record_evaluation` has filled a copy of the caller's dict.
         if isinstance(record := getattr(callback, "eval_result", None), dict):
@@ -144,11 +140,9 @@ class _Pulse:
     """A callback that keeps the workers in step before each round, and after it lets no other see a broken one."""
 
     mesh: Mesh
-    network: Network
+    network: _Network
     before_iteration: bool
-
-    def __post_init__(self) -> None:
-        self.order = -math.inf
+    order: float = -math.inf
 
     def __call__(self, env: Any) -> None:
         self.network.check()
@@ -160,21 +154,20 @@ class _Pulse:
 def _train(
     training: LightGBM,
     inputs: Inputs,
-    shares: Sequence[Share],
-    names: Sequence[str],
-    place: tuple[int, int, bytes],
+    workers: int,
+    token: bytes,
+    rank: int,
     meet: Meet,
-    held: Sequence[Sequence[Any]],
+    train: Reading,
+    evals: Mapping[str, Reading],
 ) -> Outcome | None:
-    """`place` is this worker's rank, the number of workers and their token."""
-    train, *evals = (share.reading(own) for share, own in zip(shares, held, strict=True))
     # Before joining, since LightGBM would share out the rows of a file once more.
-    train_set, valid_sets = training.build(inputs, train, dict(zip(names, evals, strict=True)))
-    with joined_mesh(*place, meet) as mesh, joined_network(mesh) as network:
+    train_set, valid_sets = training.build(inputs, train, evals)
+    with joined_mesh(rank, workers, token, meet) as mesh, _joined_network(mesh) as network:
         pulses = [_Pulse(mesh, network, before) for before in (True, False)]
         options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), *pulses]}
         training = replace(training, params=_own_params(training.params, mesh), options=options)
-        if (start := common_start(training.params, train_set, mesh)) is not None:
+        if (start := _common_start(training.params, train_set, mesh)) is not None:
             for built in (train_set, *valid_sets.values()):
                 built.set_init_score(np.full(built.num_data(), start))
         try:
@@ -183,7 +176,7 @@ def _train(
             return None
         network.check()
         mesh.all_agree(False)
-    return Outcome(trained if start is None else replace(trained, text=with_bias(trained.text, start)), history)
+    return Outcome(trained if start is None else replace(trained, text=_with_bias(trained.text, start)), history)
 
 
 def _own_params(params: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
@@ -196,7 +189,7 @@ def _own_params(params: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
     return own
 
 
-def common_start(params: Mapping[str, Any], train_set: Any, mesh: Mesh) -> float | None:
+def _common_start(params: Mapping[str, Any], train_set: Any, mesh: Mesh) -> float | None:
     """Where one process would begin on all the rows, or None to leave it to LightGBM. Every member calls it.
 
     LightGBM would take the mean of the workers' own starts, however their shares differ.
@@ -216,7 +209,7 @@ def common_start(params: Mapping[str, Any], train_set: Any, mesh: Mesh) -> float
     return start if np.isfinite(start) else None
 
 
-def with_bias(text: str, bias: float) -> str:
+def _with_bias(text: str, bias: float) -> str:
     """The model of one output with a constant added, where LightGBM keeps it: in all values of the first tree."""
     head, (first, *others), tail = Text.of(text)
     fields = fields_of(first)

@@ -57,11 +57,11 @@ def footprint(bins: Bins, outputs: int) -> Footprint:
 def dataset_params(bins: Bins) -> dict[str, Any]:
     """The parameters under which a reference gives each code a bin, and each feature a dense column."""
     # LightGBM sets bins aside for zero and for NaN before it counts the others.
-    room = max(map(bin_count, bins.values())) + 3
+    most_bins = max(map(bin_count, bins.values())) + 3
     return {
-        "max_bin": room,
+        "max_bin": most_bins,
         "min_data_in_bin": 1,
-        "bin_construct_sample_cnt": max(room, 200_000),
+        "bin_construct_sample_cnt": max(most_bins, 200_000),
         "feature_pre_filter": False,
         "enable_bundle": False,
         "is_enable_sparse": False,
@@ -69,7 +69,7 @@ def dataset_params(bins: Bins) -> dict[str, Any]:
 
 
 def pandas_categories(bins: Bins) -> list[list[Any]] | None:
-    """The labels by which LightGBM maps a frame's categorical columns, or None if JSON cannot hold them all."""
+    """The categories by which LightGBM maps a frame's categorical columns, or None if JSON cannot hold them all."""
     features = [feature for feature in bins.values() if feature.nominal]
     if any(kind_of(feature.type) not in ("text", "int", "float", "bool", "null") for feature in features):
         return None

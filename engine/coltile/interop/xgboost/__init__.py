@@ -11,7 +11,7 @@ from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, has_gpu
 from coltile.errors import ArgumentError
 from coltile.interop.xgboost.booster import booster_of, check_splits_on_codes
-from coltile.interop.xgboost.matrix import RELEASE, Recipe, cache_folder, xgb, xgboost_device
+from coltile.interop.xgboost.matrix import RELEASE, Builder, cache_folder, xgb, xgboost_device
 from coltile.interop.xgboost.parameters import (
     check_eval_names,
     check_metrics,
@@ -28,7 +28,7 @@ from coltile.models.model import Model, opened
 from coltile.models.names import with_offsets, without_offsets
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
-from coltile.training.parameters import refuse_unknown_arguments
+from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here, training_workers
 from coltile.training.rows import Reading, Rows
 from coltile.training.task import Objective, Outcome, Task
@@ -72,11 +72,11 @@ def dmatrix(
 
     def build(rows: Rows, inputs: Inputs, offsets: Sequence[str]) -> Any:
         device = query_of(ds).runner(()).resources.device
-        recipe = Recipe(inputs, device if has_gpu(device) else "cpu", cache, None)
-        check_fits_here(recipe.footprint(0), [rows])
-        built = recipe.build(rows.reading(), ref)
+        builder = Builder(inputs, device if has_gpu(device) else "cpu", cache, None)
+        check_fits_here(builder.footprint(0), [rows])
+        built = builder.build(rows.reading(), ref)
         built.feature_names = with_offsets(built.feature_names, offsets)
-        built._coltile_device = recipe.device
+        built._coltile_device = builder.device
         return built
 
     matrix: xgboost.DMatrix = build_container(
@@ -122,7 +122,7 @@ def train(
     that the scheduler announces. They then listen on every interface, so on a cluster that keeps to loopback or
     has TLS it trains in this process, unless `open_ports` is true. So it does given matrices from `dmatrix()`.
     """
-    refuse_unknown_arguments(kwargs, xgb.train, train)
+    check_arguments(kwargs, xgb.train, train)
     trainer = XGBoost(params, kwargs, cache_folder(external_memory), open_ports, tracker_host)
     return trainer.train(ds, Columns(label, features, weight, group, offset), evals, evals_result)
 
@@ -155,38 +155,38 @@ class XGBoost(Trainer):
         device = (
             "cpu" if self.params.get("device") == "cpu" else query_of(task.train.ds).runner(()).resources.device
         )
-        recipe, client = self._recipe(task.inputs, device), current_client()
+        builder, client = self._builder(task.inputs, device), current_client()
         obstacle = hindrance(self.params, task.inputs)
         if workers := training_workers(client, "XGBoost", obstacle, self.open_ports, listens_everywhere=True):
             from coltile.interop.xgboost.cluster import train_on_cluster
 
-            return train_on_cluster(client, workers, self, recipe, task)
+            return train_on_cluster(client, workers, self, builder, task)
         if client is not None and not has_gpu(device):
-            recipe = replace(recipe, device="cpu")
-        check_fits_here(recipe.footprint(task.outputs), task.sets)
-        return self.build_and_boost(recipe, *task.readings())
+            builder = replace(builder, device="cpu")
+        check_fits_here(builder.footprint(task.outputs), task.sets)
+        return self.build_and_boost(builder, *task.readings())
 
     def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
         if self.cache is not None:
             raise ArgumentError("external_memory cannot change a matrix that is built: pass it to dmatrix()")
-        return self._boost(self._recipe(inputs, container._coltile_device), container, evals)
+        return self._boost(self._builder(inputs, container._coltile_device), container, evals)
 
-    def _recipe(self, inputs: Inputs, device: str) -> Recipe:
+    def _builder(self, inputs: Inputs, device: str) -> Builder:
         """Only once the classes are known can it be told which parameters would do nothing."""
         refuse_idle(self.params, self.options, inputs)
-        return Recipe(inputs, device, self.cache, self.params.get("nthread", self.params.get("n_jobs")))
+        return Builder(inputs, device, self.cache, self.params.get("nthread", self.params.get("n_jobs")))
 
-    def build_and_boost(self, recipe: Recipe, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
-        matrix = recipe.build(train)
-        return self._boost(recipe, matrix, {name: recipe.build(each, matrix) for name, each in evals.items()})
+    def build_and_boost(self, builder: Builder, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
+        matrix = builder.build(train)
+        return self._boost(builder, matrix, {name: builder.build(each, matrix) for name, each in evals.items()})
 
-    def _boost(self, recipe: Recipe, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
+    def _boost(self, builder: Builder, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
         history = dict[str, Any]()
-        params = {"device": xgboost_device(backend_for(recipe.device)), **self.params}
-        if recipe.threads is not None:
-            params.setdefault("nthread", recipe.threads)
-        if recipe.inputs.classes is not None and objective_of(params).kind == "multiclass":
-            params["num_class"] = len(recipe.inputs.classes.points)
+        params = {"device": xgboost_device(backend_for(builder.device)), **self.params}
+        if builder.threads is not None:
+            params.setdefault("nthread", builder.threads)
+        if builder.inputs.classes is not None and objective_of(params).kind == "multiclass":
+            params["num_class"] = len(builder.inputs.classes.points)
         options, keeper = dict(self.options), _BestKeeper()
         watched = [] if options.get("custom_metric") else metrics_of(params)[-1:]
         if options.get("maximize") is None and any(metric in _RISING for metric in watched):
@@ -197,7 +197,7 @@ class XGBoost(Trainer):
             options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
         named = [(each, name) for name, each in evals.items()]
         booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
-        return Outcome(trained_of(keeper.best_of(booster), recipe.inputs, history), history)
+        return Outcome(trained_of(keeper.best_of(booster), builder.inputs, history), history)
 
 
 def _continued(text: str, params: Mapping[str, Any]) -> Any:

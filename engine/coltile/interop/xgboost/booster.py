@@ -15,7 +15,7 @@ from coltile.devices import backend_for
 from coltile.interop.xgboost.matrix import RELEASE, feature_info, xgb, xgboost_device
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
 from coltile.models.file import Trained
-from coltile.models.formats.xgboost import trees_of
+from coltile.models.formats.xgboost import sets_of, splits_of, trees_of
 from coltile.models.names import not_on_codes
 from coltile.models.targets import offset_values
 from coltile.training.inputs import bin_count, float_positions, missing_position, positions
@@ -33,7 +33,7 @@ _RAW = "coltile_raw_units"
 _INTEGER_TYPES = {"int8": 9, "uint8": 10, "int16": 11, "int32": 13, "int64": 15}
 """XGBoost's numbers for the types of integer category that it can both save and load."""
 _TEXT_KEY = "utf8_bytes" if RELEASE >= (3, 5) else "values"
-"""What the installed release calls the bytes of a feature's labels."""
+"""What the installed release calls the bytes of a feature's categories."""
 
 
 class Booster(Adapter):
@@ -45,7 +45,7 @@ class Booster(Adapter):
         return _RawBooster(model_file=bytearray(_raw_json(self.trained.text, self.bins).encode()))
 
     def input_of(self, rows: Any, names: Mapping[str, str]) -> Any:
-        return booster_frame(rows, self.bins, names, labelled=_categories(self.bins) is not None)
+        return booster_frame(rows, self.bins, names, named=_categories(self.bins) is not None)
 
     def _on_codes(self, device: str, threads: int) -> Any:
         if (device, threads) not in self._boosters:
@@ -122,11 +122,10 @@ def check_splits_on_codes(text: str, bins: Bins) -> None:
     if learner["feature_types"] != ["c" if feature.nominal else "q" for feature in bins.values()]:
         raise not_on_codes("its features are of other kinds")
     for tree in trees_of(learner)["trees"]:
-        for left, place, cut in zip(
-            tree["left_children"], tree["split_indices"], tree["split_conditions"], strict=True
-        ):
-            if left != -1 and not (feature := features[place][1]).nominal and not _is_cut(cut, bin_count(feature)):
-                raise not_on_codes(f"it splits {features[place][0]!r} at {cut}")
+        for node, place in splits_of(tree):
+            (name, feature), cut = features[place], tree["split_conditions"][node]
+            if not feature.nominal and not _is_cut(cut, bin_count(feature)):
+                raise not_on_codes(f"it splits {name!r} at {cut}")
 
 
 def _is_cut(cut: float, count: int) -> bool:
@@ -141,8 +140,8 @@ def _is_cut(cut: float, count: int) -> bool:
 
 def _rewrite(tree: Tree, thresholds: Thresholds, categorical: list[bool]) -> None:
     mirrored, cuts = [], tree["split_conditions"]
-    for node, place in enumerate(tree["split_indices"]):
-        if tree["left_children"][node] == -1 or categorical[place]:
+    for node, place in splits_of(tree):
+        if categorical[place]:
             continue
         cuts[node] = thresholds.at(place, np.ceil(cuts[node]), -math.inf, math.nan)
         if math.isnan(cuts[node]):
@@ -168,8 +167,7 @@ def _mirror(tree: Tree, nodes: list[int]) -> None:
         values, width = tree[name], len(tree[name]) // count
         tree[name] = [value for node in other for value in values[node * width : (node + 1) * width]]
     tree["parents"][1:] = [other[parent] for parent in tree["parents"][1:]]
-    splits = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
-    moved = sorted((other[node], tree["categories"][start : start + size]) for node, start, size in splits)
+    moved = sorted((other[node], categories) for node, categories in sets_of(tree).items())
     tree["categories_nodes"] = [node for node, _ in moved]
     tree["categories"] = [category for _, categories in moved for category in categories]
     tree["categories_sizes"] = [len(categories) for _, categories in moved]
@@ -177,27 +175,27 @@ def _mirror(tree: Tree, nodes: list[int]) -> None:
 
 
 def _categories(bins: Bins) -> dict[str, Any] | None:
-    """The labels by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
-    labels = [_labels(feature) for feature in bins.values()]
+    """The categories by which XGBoost maps a frame's categorical columns, or None if it cannot hold them all."""
+    encodings = [_encoding(feature) for feature in bins.values()]
     counts = [len(feature.points) if feature.nominal else 0 for feature in bins.values()]
-    if None in labels or not any(counts):
+    if None in encodings or not any(counts):
         return None
     return {
-        "enc": labels,
+        "enc": encodings,
         "feature_segments": list(accumulate(counts, initial=0)),
         "sorted_idx": [place for f in bins.values() if f.nominal for place in np.argsort(f.categories).tolist()],
     }
 
 
-def _labels(feature: FeatureBins) -> dict[str, Any] | None:
+def _encoding(feature: FeatureBins) -> dict[str, Any] | None:
     if not feature.nominal:
         return {"offsets": [], _TEXT_KEY: []}
     if feature.merges_labels:
         return None
-    labels = feature.categories.tolist()
-    if labels and str(feature.type) in _INTEGER_TYPES:
-        return {"type": _INTEGER_TYPES[str(feature.type)], "values": labels}
-    # XGBoost measures a frame's labels in characters and reads them in bytes, so it would match no others.
-    if labels and kind_of(feature.type) == "text" and (joined := "".join(labels)).isascii() and "\0" not in joined:
-        return {"offsets": list(accumulate(map(len, labels), initial=0)), _TEXT_KEY: list(joined.encode())}
+    values = feature.categories.tolist()
+    if values and str(feature.type) in _INTEGER_TYPES:
+        return {"type": _INTEGER_TYPES[str(feature.type)], "values": values}
+    # XGBoost measures a frame's text in characters and reads it in bytes, so it would match no other.
+    if values and kind_of(feature.type) == "text" and (joined := "".join(values)).isascii() and "\0" not in joined:
+        return {"offsets": list(accumulate(map(len, values), initial=0)), _TEXT_KEY: list(joined.encode())}
     return None

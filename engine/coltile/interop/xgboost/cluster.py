@@ -12,14 +12,14 @@ from typing import Any
 from dask.system import CPU_COUNT
 from distributed import Client, get_worker
 
-from coltile.cluster.gangs import Meet, host_of, run_gang
+from coltile.cluster.gangs import Meet, host_of
 from coltile.cluster.graphs import stop_if_cancelled
-from coltile.devices import backend_for
 from coltile.errors import ClusterError
 from coltile.interop.xgboost import XGBoost
-from coltile.interop.xgboost.matrix import Recipe, xgb
+from coltile.interop.xgboost.matrix import Builder, xgb
 from coltile.interop.xgboost.parameters import needs_whole_evals
-from coltile.training.placement import Share, share_out
+from coltile.training.placement import share_out, train_together
+from coltile.training.rows import Reading
 from coltile.training.task import Outcome, Task
 
 _trackers: dict[str, Any] = {}
@@ -27,17 +27,13 @@ _trackers: dict[str, Any] = {}
 
 
 def train_on_cluster(
-    client: Client, workers: Sequence[str], training: XGBoost, recipe: Recipe, task: Task
+    client: Client, workers: Sequence[str], training: XGBoost, builder: Builder, task: Task
 ) -> Outcome:
     whole_evals = needs_whole_evals(training.params, training.options, task.inputs)
-    dealt = share_out(client, task, workers, recipe.footprint(task.outputs), whole_evals)
-    with _tracker(client, training.tracker_host, len(dealt)) as address:
-        members = {}
-        for rank, (worker, (shares, inputs)) in enumerate(dealt.items()):
-            group = None if address is None else {**address, "dmlc_task_id": f"{rank:06d}"}
-            members[worker] = partial(_train, training, recipe, shares, list(task.evals), group, rank == 0), inputs
-        outcome: Outcome = run_gang(client, "xgboost", members, xgb.core.XGBoostError)[0]
-        return outcome
+    shares = share_out(client, task, workers, builder.footprint(task.outputs), whole_evals)
+    with _tracker(client, training.tracker_host, len(shares)) as address:
+        train = partial(_train, training, builder, address)
+        return train_together(client, "xgboost", task, shares, train, xgb.core.XGBoostError)
 
 
 class _Pulse(xgb.callback.TrainingCallback):  # type: ignore[misc]
@@ -50,30 +46,26 @@ class _Pulse(xgb.callback.TrainingCallback):  # type: ignore[misc]
 
 def _train(
     training: XGBoost,
-    recipe: Recipe,
-    shares: Sequence[Share],
-    names: Sequence[str],
-    group: Mapping[str, Any] | None,
-    reports: bool,
+    builder: Builder,
+    address: Mapping[str, Any] | None,
+    rank: int,
     meet: Meet,
-    inputs: Sequence[Sequence[Any]],
+    train: Reading,
+    evals: Mapping[str, Reading],
 ) -> Outcome | None:
-    # A worker that cannot use its device fails now, before any other waits for it.
-    backend_for(shares[0].work.device)
     # Nothing can free a thread that waits in XGBoost for a peer that never comes, so the wait is here.
     meet(None)
     options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), _Pulse()]}
-    recipe = replace(recipe, threads=recipe.threads or get_worker().state.nthreads)
+    builder = replace(builder, threads=builder.threads or get_worker().state.nthreads)
+    joined = (
+        nullcontext()
+        if address is None
+        else xgb.collective.CommunicatorContext(**address, dmlc_task_id=f"{rank:06d}")
+    )
     # Joining comes before reading: from then on, a failure closes this worker's connections and stops the others.
-    with (
-        _allowed_threads(recipe.threads),
-        nullcontext() if group is None else xgb.collective.CommunicatorContext(**group),
-    ):
-        train, *evals = (share.reading(own) for share, own in zip(shares, inputs, strict=True))
-        outcome = replace(training, options=options).build_and_boost(
-            recipe, train, dict(zip(names, evals, strict=True))
-        )
-    return outcome if reports else None
+    with _allowed_threads(builder.threads), joined:
+        outcome = replace(training, options=options).build_and_boost(builder, train, evals)
+    return outcome if rank == 0 else None
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def cache_folder(external_memory: bool | str | os.PathLike[str]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Builder:
     """How the matrices of one training are built."""
 
     inputs: Inputs

@@ -110,7 +110,7 @@ class Forest:
         """Outputs by rows, from the codes of `features`. `start` has a margin for each row, in place of `base`."""
         if backend not in self._prepared:
             base = backend.upload(self.base[:, None])
-            self._prepared[backend] = prepare_trees(backend, self.trees), base
+            self._prepared[backend] = _prepare_trees(backend, self.trees), base
         prepared, base = self._prepared[backend]
         margins = backend.xp.empty((len(base), len(columns[0])), base.dtype)
         margins[:] = base if start is None else start
@@ -121,7 +121,7 @@ class Forest:
         return Forest, (self.features, self.trees, self.base, self.link)
 
 
-def prepare_trees(backend: Backend, trees: Trees) -> Any:
+def _prepare_trees(backend: Backend, trees: Trees) -> Any:
     """Lay trees out for `add_leaves`. The result is reused for many batches, and by several threads."""
     if not isinstance(backend, CudaBackend):
         from coltile.models.forest.kernels import Prepared

@@ -4,7 +4,6 @@ The trainers' own readers trust a model's sizes and indices, and a wrong one can
 check all that those rely on, also in a model that only its trainer can score.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,9 +15,9 @@ from coltile.models.file import Trained
 from coltile.models.forest import Forest
 from coltile.models.forest.building import Inexpressible
 from coltile.models.formats import catboost, lightgbm, xgboost
-from coltile.models.formats.lightgbm import Text
 
-_READERS = {"catboost": catboost.read, "lightgbm": lightgbm.read, "xgboost": xgboost.read}
+_FORMATS = {"catboost": catboost, "lightgbm": lightgbm, "xgboost": xgboost}
+"""Each has `read`, `objective` and `rounds`."""
 _GAINS = {"lightgbm": lightgbm.gains, "xgboost": xgboost.gains}
 
 
@@ -32,9 +31,10 @@ def read_forest(trained: Trained) -> Forest | None:
     """None if only the trainer can score the model."""
     with reading_trees(trained.trainer):
         try:
-            return _READERS[trained.format](trained.text, trained.bins, trained.possible_outputs)
+            forest: Forest = _FORMATS[trained.format].read(trained.text, trained.bins, trained.possible_outputs)
         except Inexpressible:
             return None
+    return forest
 
 
 @contextmanager
@@ -51,9 +51,9 @@ def reading_trees(trainer: str, action: str = "read") -> Iterator[None]:
 
 def objective_name(trained: Trained) -> str:
     """As its trainer spells it."""
-    if trained.format == "lightgbm":
-        return Text.of(trained.text).header.get("objective", "custom").split()[0]
-    document = json.loads(trained.text)
-    if trained.format == "xgboost":
-        return str(document["learner"]["objective"]["name"])
-    return str(document["model_info"].get("params", {}).get("loss_function", {}).get("type", "custom"))
+    return str(_FORMATS[trained.format].objective(trained.text))
+
+
+def count_rounds(trained: Trained) -> int:
+    """Those that the model has, which are fewer than were asked for if no leaf could be split."""
+    return int(_FORMATS[trained.format].rounds(trained.text))

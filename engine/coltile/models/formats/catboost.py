@@ -28,13 +28,13 @@ def link_of(loss: str) -> Link:
     return Link(_SHAPES.get(loss.partition(":")[0], "identity"))
 
 
-def spelled_labels(feature: FeatureBins) -> list[str]:
-    """For each code, the text that CatBoost is given. It has no missing category, so that gets a label too."""
+def spelled_categories(feature: FeatureBins) -> list[str]:
+    """For each code, the text that CatBoost is given. It has no missing category, so that gets a text too."""
     named = range(feature.num_codes - 1) if feature.merges_labels else feature.categories
-    labels, missing = [str(label) for label in named], "(missing)"
-    while missing in labels:
+    texts, missing = [str(each) for each in named], "(missing)"
+    while missing in texts:
         missing = f"({missing})"
-    return [missing, *labels]
+    return [missing, *texts]
 
 
 class _Split(NamedTuple):
@@ -68,8 +68,20 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     trees = [tree._replace(values=float(scale) * tree.values) for tree in trees]
     # The bias is added last, and also to offsets.
     trees.append(_symmetric({"splits": [], "leaf_values": bias}, splits))
-    loss = document["model_info"].get("params", {}).get("loss_function", {}).get("type", "")
-    return Forest.of(trees, bins, np.zeros(outputs), link_of(loss))
+    return Forest.of(trees, bins, np.zeros(outputs), link_of(_loss(document)))
+
+
+def _loss(document: Record) -> str:
+    return str(document["model_info"].get("params", {}).get("loss_function", {}).get("type", "custom"))
+
+
+def objective(text: str) -> str:
+    return _loss(json.loads(text))
+
+
+def rounds(text: str) -> int:
+    document = json.loads(text)
+    return len(document.get("oblivious_trees") or document.get("trees", ()))
 
 
 def _splits(document: Record, features: Sequence[FeatureBins]) -> dict[int, _Split]:
@@ -79,7 +91,7 @@ def _splits(document: Record, features: Sequence[FeatureBins]) -> dict[int, _Spl
     categorical = {
         index: (
             place,
-            np.array([hash_of[label] for label in spelled_labels(features[place])], np.uint32).view(np.int32),
+            np.array([hash_of[text] for text in spelled_categories(features[place])], np.uint32).view(np.int32),
         )
         for index, place in enumerate(_places(info, "categorical_features", features))
     }

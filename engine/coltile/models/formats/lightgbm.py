@@ -24,6 +24,8 @@ _SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names
 # The bits of a split's `decision_type`.
 CATEGORICAL, DEFAULT_LEFT, MISSING = 0b0001, 0b0010, 0b1100
 MISSING_IS_ZERO, MISSING_IS_NAN = 0b0100, 0b1000
+ZERO = float(np.float32(1e-35))
+"""LightGBM reads anything of at most this size as 0."""
 
 _OF_SPLITS = (
     "split_feature split_gain threshold decision_type left_child right_child "
@@ -58,6 +60,10 @@ class Text(NamedTuple):
     def header(self) -> Fields:
         return fields_of(self.head)
 
+    @property
+    def outputs(self) -> int:
+        return int(self.header["num_tree_per_iteration"])
+
     def __str__(self) -> str:
         numbered = "".join(f"Tree={number}\n{tree}" for number, tree in enumerate(self.trees))
         return f"{self.head}{numbered}{_END}{self.tail}"
@@ -76,10 +82,20 @@ def check_continuable(text: str, objective: str) -> None:
         )
 
 
-def _link_of(objective: str) -> tuple[Shape | None, bool, float]:
+def _parsed(objective: str) -> tuple[str, Fields]:
+    """The name and the options in a header's objective."""
     name, *words = objective.split()
-    options = dict(word.partition(":")[::2] for word in words)
+    return name, dict(word.partition(":")[::2] for word in words)
+
+
+def _link_of(objective: str) -> tuple[Shape | None, bool, float]:
+    name, options = _parsed(objective)
     return _SHAPES.get(name), "sqrt" in options, float(f"{float(options.get('sigmoid', 1)):g}")
+
+
+def feature_info(bin_count: int, nominal: bool) -> str:
+    """What a header says of the values of a feature, when they are its codes less one."""
+    return ":".join(map(str, range(-1, bin_count))) if nominal else f"[0:{bin_count - 1}]"
 
 
 def fields_of(lines: str) -> Fields:
@@ -104,18 +120,26 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     checked_outputs(outputs, allowed, range(min(len(sections), outputs)))
     require(len(sections) % outputs == 0, "its last round lacks trees")
     require(int(header["max_feature_idx"]) == len(bins) - 1, "it has other features")
-    name, *words = header.get("objective", "custom").split()
-    options = dict(word.partition(":")[::2] for word in words)
+    name, options = _parsed(header.get("objective", "custom"))
     require(int(header["num_class"]) == int(options.get("num_class", outputs)) == outputs, "it has other classes")
     trees = [_tree(fields_of(section), place % outputs) for place, section in enumerate(sections)]
     shape = _SHAPES.get(name, "identity")
     if shape == "identity" and "sqrt" in options:
         shape = "signed square"
-    rounds = max(len(trees) // outputs, 1) if "average_output" in header else 1
-    forest = Forest.of(trees, bins, np.zeros(outputs), Link(shape, rounds, float(options.get("sigmoid", 1))))
+    averaged = max(len(trees) // outputs, 1) if "average_output" in header else 1
+    forest = Forest.of(trees, bins, np.zeros(outputs), Link(shape, averaged, float(options.get("sigmoid", 1))))
     if name not in _SHAPES:
         raise Inexpressible("its objective is unknown")
     return forest
+
+
+def objective(text: str) -> str:
+    return _parsed(Text.of(text).header.get("objective", "custom"))[0]
+
+
+def rounds(text: str) -> int:
+    model = Text.of(text)
+    return len(model.trees) // model.outputs
 
 
 def gains(text: str, features: int) -> NDArray[np.float64]:

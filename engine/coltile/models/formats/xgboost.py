@@ -29,7 +29,7 @@ _SHAPES = {name: shape for shape, names in _OBJECTIVES.items() for name in names
 
 def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     document = json.loads(text, object_hook=lambda record: _tree_or_dict(record, bins))
-    learner, objective = document["learner"], document["learner"]["objective"]["name"]
+    learner, name = document["learner"], document["learner"]["objective"]["name"]
     booster, sizes = learner["gradient_booster"], learner["learner_model_param"]
     model = trees_of(learner)
     numbered = zip(model["trees"], model["tree_info"], strict=True)
@@ -40,29 +40,29 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
     reached = (tree.output + each for tree in trees for each in range(tree.values.shape[1]))
     outputs = checked_outputs(max(int(sizes["num_class"]), int(sizes["num_target"])), allowed, reached)
     _check_sizes(learner, model, len(bins), outputs)
-    shape = _SHAPES.get(objective, "identity")
-    if objective == "reg:quantileerror" and document["version"] >= [3, 4]:
+    shape = _SHAPES.get(name, "identity")
+    if name == "reg:quantileerror" and document["version"] >= [3, 4]:
         shape = "sorted"
     base = _base(json.loads(sizes["base_score"]), outputs, shape)
     if weights := tree_weights(booster):
         rounding = base if document["version"] < [3, 3] else np.zeros_like(base)
         trees = [_weighed(tree, weight, rounding) for tree, weight in zip(trees, weights, strict=True)]
     forest = Forest.of(trees, bins, base, Link(shape))
-    if objective not in _SHAPES or (objective == "reg:expectileerror" and outputs > 1):
+    if name not in _SHAPES or (name == "reg:expectileerror" and outputs > 1):
         raise Inexpressible("its link is unknown")
     return forest
 
 
 def _check_sizes(learner: dict[str, Any], model: dict[str, Any], features: int, outputs: int) -> None:
     booster, sizes, trees = learner["gradient_booster"], learner["learner_model_param"], len(model["trees"])
-    counts, rounds = model["gbtree_model_param"], model["iteration_indptr"]
+    counts, starts = model["gbtree_model_param"], model["iteration_indptr"]
     classes = learner["objective"].get("softmax_multiclass_param", {}).get("num_class", outputs)
     require(min(int(sizes["num_class"]), int(sizes["num_target"]) - 1) == 0, "it has both classes and targets")
     require(int(classes) == outputs, "its objective has other classes")
     require(int(sizes["num_feature"]) == len(learner["feature_names"]) == features, "it has other features")
     require(int(counts["num_trees"]) == trees, "its trees are miscounted")
     require(1 <= int(counts["num_parallel_tree"]) <= (trees or MAX_BINS), "its parallel trees are miscounted")
-    require(rounds == sorted(rounds) and (rounds[0], rounds[-1]) == (0, trees), "its rounds are miscounted")
+    require(starts == sorted(starts) and (starts[0], starts[-1]) == (0, trees), "its rounds are miscounted")
     require(booster["name"] != "dart" or len(tree_weights(booster)) == trees, "its trees have no weights")
     require(not any(model.get("cats", {}).values()), "it is not trained on codes")
 
@@ -72,6 +72,26 @@ def trees_of(learner: dict[str, Any]) -> dict[str, Any]:
     booster = learner["gradient_booster"]
     model: dict[str, Any] = booster.get("gbtree", booster)["model"]
     return model
+
+
+def splits_of(tree: dict[str, Any]) -> list[tuple[int, int]]:
+    """Each node that is no leaf, with its feature."""
+    nodes = zip(tree["left_children"], tree["split_indices"], strict=True)
+    return [(node, feature) for node, (left, feature) in enumerate(nodes) if left != LEAF]
+
+
+def sets_of(tree: dict[str, Any]) -> dict[int, list[int]]:
+    """For each node that splits by category, those that go right."""
+    segments = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
+    return {node: tree["categories"][start : start + size] for node, start, size in segments}
+
+
+def objective(text: str) -> str:
+    return str(json.loads(text)["learner"]["objective"]["name"])
+
+
+def rounds(text: str) -> int:
+    return len(trees_of(json.loads(text)["learner"])["iteration_indptr"]) - 1
 
 
 def gains(text: str, features: int) -> NDArray[np.float64]:
@@ -118,10 +138,6 @@ def _tree_or_dict(record: dict[str, Any], bins: Bins) -> Any:
     else:
         # A leaf's right child is its place among the leaves.
         values = np.array(record["leaf_weights"], np.float32).reshape(-1, width)[np.where(left == LEAF, right, 0)]
-    right_codes = np.array(record["categories"], np.int64) + 1
-    segments = zip(
-        record["categories_nodes"], record["categories_segments"], record["categories_sizes"], strict=True
-    )
     return Tree(
         left=left,
         right=right,
@@ -130,7 +146,7 @@ def _tree_or_dict(record: dict[str, Any], bins: Bins) -> Any:
         last_left=np.ceil(conditions),
         missing_left=np.array(record["default_left"], np.bool_),
         values=values,
-        subsets={node: (right_codes[start : start + size], False) for node, start, size in segments},
+        subsets={node: (np.array(members, np.int64) + 1, False) for node, members in sets_of(record).items()},
         # Until the model tells its output.
         output=record["id"],
     )

@@ -21,12 +21,18 @@ from coltile.models.model import Model
 from coltile.training.builtin.history import Callback, History, checked_callbacks
 from coltile.training.builtin.running import Place, Run
 from coltile.training.features import Columns, without_those_of_bins
-from coltile.training.inputs import Evals, Inputs, Names, named_evals, refuse_values, require_dataset
+from coltile.training.inputs import (
+    Evals,
+    Inputs,
+    Names,
+    named_evals,
+    require_dataset,
+    require_one_label,
+)
 from coltile.training.parameters import FeatureOptions
 from coltile.training.scoring import metric_parameters
 from coltile.training.task import REFITS, SOFTMAX, Objective, Outcome, Task
 from coltile.training.trainer import Trainer
-from coltile.types.schema import as_names
 
 _DEFAULT_ROUNDS = 100
 
@@ -63,9 +69,7 @@ def train(
             f"train() takes a dict of parameters and then the Dataset, not a {type(params).__name__}"
         )
     require_dataset(ds, "the data")
-    refuse_values(label=label)
-    if len(as_names(label)) > 1:
-        raise ArgumentError("the built-in trainer takes one label: train a model for each, or use XGBoost")
+    require_one_label(label, "the built-in trainer")
     given = _with_arguments(Parameters.of(without_those_of_bins(params)), num_boost_round, early_stopping_rounds)
     metrics, place = _metrics(given, group is not None), Place.of(ds, memory, given.num_threads)
     given.check_against([objective_class(given.objective).name, *(each.name.partition("@")[0] for each in metrics)])
@@ -73,13 +77,13 @@ def train(
     trainer = _BuiltIn(params, {"init_model": init_model}, given, _kind_of(given), metrics, place, *hooks)
     rows = place.reading(ds)
     evals = [(rows if each is ds else place.reading(each), name) for name, each in named_evals(evals).items()]
-    with place.explaining_budgets():
-        return trainer.train(rows, Columns(label, features, weight, group, offset), evals, evals_result)
+    return trainer.train(rows, Columns(label, features, weight, group, offset), evals, evals_result)
 
 
 @dataclass(frozen=True)
 class _BuiltIn(Trainer):
     NAME = "coltile"
+    LABEL_DTYPE = np.float64
 
     given: Parameters
     kind: Objective
@@ -179,14 +183,14 @@ def _with_constraints_by_position(params: Parameters, inputs: Inputs, kind: Obje
 
 def _setup(params: Parameters, task: Task, metrics: list[Metric]) -> Setup:
     inputs = task.inputs
-    labels = [] if inputs.classes is None else inputs.classes.categories.tolist()
-    params = replace(params, class_weight=_class_weights(params.class_weight, labels))
+    classes = [] if inputs.classes is None else inputs.classes.categories.tolist()
+    params = replace(params, class_weight=_class_weights(params.class_weight, classes))
     objective = objective_class(params.objective)(params, task.outputs)
     weighted, sets = inputs.weight is not None, len(task.sets)
-    return Setup(objective, metrics, tuple(inputs.bins), Features.of(inputs.bins), sets, weighted, len(labels))
+    return Setup(objective, metrics, tuple(inputs.bins), Features.of(inputs.bins), sets, weighted, len(classes))
 
 
-def _class_weights(given: Any, labels: list[Any]) -> str | tuple[float, ...] | None:
+def _class_weights(given: Any, classes: list[Any]) -> str | tuple[float, ...] | None:
     """A dict by class becomes a weight for each."""
     if given is None or (isinstance(given, str) and given == "balanced"):
         return given
@@ -194,8 +198,8 @@ def _class_weights(given: Any, labels: list[Any]) -> str | tuple[float, ...] | N
     if not all(isinstance(each, int | float | np.number) and 0 <= each < np.inf for each in weights):
         raise ArgumentError(f"class_weight must be 'balanced', or a dict of weights of at least 0, not {given!r}")
     # The keys of JSON are text.
-    spelled = {json.dumps(each): each for each in labels if isinstance(each, int | float)}
+    spelled = {json.dumps(each): each for each in classes if isinstance(each, int | float)}
     by_class = {spelled.get(each, each): weight for each, weight in given.items()}
-    if strays := [each for each in by_class if each not in labels]:
-        raise ArgumentError(f"class_weight names {strays[0]!r}, which is not among the classes {labels[:10]}")
-    return tuple(float(by_class.get(each, 1)) for each in labels)
+    if strays := [each for each in by_class if each not in classes]:
+        raise ArgumentError(f"class_weight names {strays[0]!r}, which is not among the classes {classes[:10]}")
+    return tuple(float(by_class.get(each, 1)) for each in classes)

@@ -16,10 +16,11 @@ from dask.utils import parse_timedelta
 
 from coltile.boosting.rounds import Round
 from coltile.boosting.shard import Setup
-from coltile.boosting.tree import model_text, trees_of
+from coltile.boosting.tree import model_text
 from coltile.errors import ArgumentError, DataError
 from coltile.models.file import Trained, local_path, read_model, write_model
 from coltile.models.formats import read_forest
+from coltile.models.formats.lightgbm import Text
 from coltile.models.names import trainer_names
 from coltile.training.inputs import Inputs
 
@@ -54,8 +55,8 @@ class History:
         """`sets` names those that are measured."""
         self._setup, self._inputs, self._sets, self._params = setup, inputs, sets, setup.objective.params
         self.outputs = setup.objective.outputs
-        self._trees = [] if earlier is None else trees_of(earlier.text)
-        if earlier is not None and f"\nnum_tree_per_iteration={self.outputs}\n" not in earlier.text:
+        self._trees = [] if earlier is None else Text.of(earlier.text).trees
+        if earlier is not None and Text.of(earlier.text).outputs != self.outputs:
             raise ArgumentError(
                 "init_model has another number of outputs: pass the objective that it was trained with"
             )
@@ -184,7 +185,7 @@ class Checkpoint:
                 f"{self._path} is a model and no checkpoint: continue it with init_model, or name another file"
             )
         read_forest(saved)
-        trees = trees_of(saved.text)
+        trees = Text.of(saved.text).trees
         try:
             note = json.loads(note_text)
             if note["fingerprint"] != self._fingerprint:

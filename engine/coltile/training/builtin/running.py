@@ -9,18 +9,23 @@ from operator import methodcaller
 from typing import Any
 
 import dask
-import psutil
 
 from coltile.boosting.rounds import Booster, Round
 from coltile.boosting.shard import Setup, Shard, merged
 from coltile.boosting.sizing import Shape, Sizes, size_training
 from coltile.cluster.graphs import bar
 from coltile.cluster.settings import memory_bytes
-from coltile.cluster.surroundings import enclosing_worker, process_memory_limit, scheduler, scratch_folder
+from coltile.cluster.surroundings import (
+    enclosing_worker,
+    memory_limit,
+    scheduler,
+    scratch_folder,
+    spare_bytes,
+)
 from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, gpu_bytes
-from coltile.errors import BudgetError, ClusterError, LostWorkerError
-from coltile.errors.remedies import Message, Remedy, argument, pieces_of
+from coltile.errors import ClusterError, LostWorkerError
+from coltile.errors.remedies import Message, argument
 from coltile.limits import MAX_QUERY_ROWS, check_limit
 from coltile.models.model import Model
 from coltile.plan.allocator import reusing, trim_all
@@ -41,8 +46,7 @@ _SPILLS_AT = 0.7
 
 def _capacity(dask_worker: Any = None) -> tuple[int, int]:
     """The bytes that this process can spare, and a worker's threads."""
-    limit = (dask_worker and dask_worker.memory_manager.memory_limit) or process_memory_limit()
-    spare = max(int(limit * _SPILLS_AT) - psutil.Process().memory_info().rss, limit // 20)
+    spare = max(spare_bytes(dask_worker, _SPILLS_AT), memory_limit(dask_worker) // 20)
     return spare, dask_worker.state.nthreads if dask_worker else 1
 
 
@@ -84,25 +88,9 @@ class Place:
         require_dataset(ds, "an evaluation set")
         query, is_local = query_of(ds), self.client is None and not enclosing_worker()
         settings = replace(query.settings, device=self.device, memory=self.reader_bytes, in_process=is_local)
-        return Dataset(replace(query, settings=replace(settings, most_threads=self.reading_threads)))
-
-    @contextmanager
-    def explaining_budgets(self) -> Iterator[None]:
-        """A job would advise more memory for one task, which here has a share of the training's."""
-        try:
-            yield
-        except BudgetError as error:
-            remedies = [each for each in pieces_of(error.args[0]) if isinstance(each, Remedy)]
-            if remedies[:1] != [Remedy("memory", f"{self.reader_bytes:,}", f"memory={self.reader_bytes:,}")]:
-                raise
-            sizes = [memory_bytes(each.value) for each in remedies[1:] if each.option == "memory"]
-            if not (sizes and self.limits_readers):
-                raise
-            enough = Remedy("memory", f"{ceil_div(sizes[0] * self.memory // self.reader_bytes, 1 << 20)}MiB")
-            problem = (
-                f"training in {self.memory:,} bytes leaves {self.reader_bytes:,} to read the rows, too few: try "
-            )
-            raise BudgetError(Message(problem, enough)) from error
+        whole = self.memory if self.limits_readers else None
+        settings = replace(settings, most_threads=self.reading_threads, training_bytes=whole)
+        return Dataset(replace(query, settings=settings))
 
 
 class _Site:
