@@ -223,13 +223,13 @@ def test_an_error_in_mid_training_comes_back(client, ds):
 
 def test_a_worker_that_fails_before_joining_leaves_nobody_waiting(client, ds):
     def break_once():
-        from coltile.interop.xgboost import cluster
+        from coltile.training import placement
 
         def broken(device):
-            cluster.backend_for = working
+            placement.backend_for = working
             raise errors.DeviceError("the card fell off the bus")
 
-        working, cluster.backend_for = cluster.backend_for, broken
+        working, placement.backend_for = placement.backend_for, broken
 
     client.run(break_once, workers=[min(client.nthreads())])
     with pytest.raises(errors.DeviceError, match="fell off"):

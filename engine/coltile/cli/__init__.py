@@ -22,31 +22,12 @@ from coltile.errors.remedies import Message, Remedy, pieces_of
 from coltile.types.text import escaped
 
 _INTERRUPTED = 128 + signal.SIGINT
-_FLAGS = {
-    "binned": "--binned",
-    "prepared": "--prepared",
-    "by_position": "--by-position",
-    "categorical": "--categorical",
-    "decimal": "--decimal",
-    "delta": "--delta",
-    "device": "--device",
-    "drop": "--drop",
-    "encoding": "--encoding",
-    "header": "--header",
-    "key": "--fold-key",
-    "match": "--match",
-    "max_bins": "--max-bins",
-    "memory": "--memory",
-    "missing_columns": "--missing-columns",
-    "null_values": "--null",
-    "open_ports": "--open-ports",
-    "quote": "--quote",
-    "separator": "--separator",
-    "skip_rows": "--skip-rows",
-    "skip_footer": "--skip-footer",
-    "trainer": "--trainer",
-    "types": "--type",
-}
+_LIKE_THEIR_FLAGS = (
+    "binned by_position categorical decimal delta device drop encoding header match max_bins memory "
+    "missing_columns open_ports prepared quote separator skip_footer skip_rows trainer"
+)
+_FLAGS = {option: "--" + option.replace("_", "-") for option in _LIKE_THEIR_FLAGS.split()}
+_FLAGS |= {"key": "--fold-key", "null_values": "--null", "types": "--type"}
 _WITHOUT_A_FLAG = {
     "max_categories": "the limit",
     "reopen": "run the command again",

@@ -4,6 +4,7 @@ Most kernels have a variant for each type of data. So small jobs are run, on the
 """
 
 import multiprocessing
+import operator
 import os
 import re
 import tempfile
@@ -45,7 +46,7 @@ def compile_kernels() -> str:
     jobs += [_score, _subset, _roll, _encode, *(partial(_build, type) for type in _TYPES)]
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(CPU_COUNT, len(jobs)), spawning, _choose_kernels) as pool:
-        list(pool.map(_run, jobs))
+        list(pool.map(operator.call, jobs))
     lines = [f"The kernels are compiled, in {os.environ.get('NUMBA_CACHE_DIR') or folder.parents[1]}"]
     if missed := [module for module in modules if not jit.is_cached(module)]:
         lines.append(f"These compile when a job first needs them: {', '.join(missed)}")
@@ -61,10 +62,6 @@ def kernel_modules() -> list[str]:
 
 def _choose_kernels() -> None:
     os.environ[forms.SETTING] = "compiled"
-
-
-def _run(job: Callable[[], None]) -> None:
-    job()
 
 
 def _compile_module(module: str) -> None:

@@ -79,9 +79,8 @@ class Trainer:
             ours += zip((self.objective, self.metric), self.tasks[task], strict=True)
         if task == "ranking" and self.ranking_depth is not None:
             ours.append((self.ranking_depth, 10))
-        return {names.split()[0]: value for names, value in ours if given.keys().isdisjoint(names.split())} | dict(
-            given
-        )
+        defaults = {names.split()[0]: value for names, value in ours if given.keys().isdisjoint(names.split())}
+        return defaults | dict(given)
 
 
 def _catboost_rate(text: str) -> Options:
@@ -105,10 +104,7 @@ _LIGHTGBM = Trainer(
 )
 TRAINERS = {
     "coltile": replace(
-        _LIGHTGBM,
-        module="coltile.training.builtin",
-        quiet=("verbosity verbose", 1),
-        opens_ports=False,
+        _LIGHTGBM, module="coltile.training.builtin", quiet=("verbosity verbose", 1), opens_ports=False
     ),
     "xgboost": Trainer(
         module="coltile.interop.xgboost",
@@ -167,7 +163,7 @@ def train(flags: Train) -> None:
         else:
             fit = training.fit(ds, flags.rounds)
         (model := fit.model).save(flags.model)
-        typer.echo(f"{escaped(flags.model)}: {_rounds(fit.model)}{_classes(model)}")
+        typer.echo(f"{escaped(flags.model)}: {_rounds(model)}{_classes(model)}")
         typer.echo(_leading_features(model, ds.slice(None, None, max(rows // _EXPLAINED_ROWS, 1))))
 
 

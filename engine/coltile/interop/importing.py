@@ -19,10 +19,9 @@ from numpy.typing import NDArray
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError, optional_module
 from coltile.limits import MAX_BINS, check_limit
 from coltile.models.file import Trained, is_model_file, local_path
-from coltile.models.forest.building import LEAF
 from coltile.models.formats import lightgbm, read_forest, reading_trees
-from coltile.models.formats.lightgbm import Text, fields_of, with_fields
-from coltile.models.formats.xgboost import trees_of
+from coltile.models.formats.lightgbm import ZERO, Text, feature_info, fields_of, with_fields
+from coltile.models.formats.xgboost import sets_of, splits_of, trees_of
 from coltile.models.model import Model
 from coltile.models.names import trainer_names
 from coltile.training.task import as_classes
@@ -30,8 +29,6 @@ from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import LABELS, arrow_type, kind_of, label_type
 from coltile.types.schema import as_names
 
-_ZERO = float(np.float32(1e-35))
-"""LightGBM reads anything of at most this size as 0."""
 _WORD_BITS = 32
 
 
@@ -145,10 +142,7 @@ def _of_lightgbm(text: str, names: Sequence[str] | None) -> Trained:
     parameters = re.search(r"\nparameters:\n(?:\[\w+: .*\]\n)*\nend of parameters\n", notes)
     features = _lightgbm_features(model.header, trees, notes, json.loads(labels or "null") or [])
     bins = _named(model.header["feature_names"].split(" "), names, features)
-    ranges = [
-        ":".join(map(str, range(-1, each.num_codes - 1))) if each.nominal else f"[0:{each.num_codes - 2}]"
-        for each in features
-    ]
+    ranges = [feature_info(each.num_codes - 1, each.nominal) for each in features]
     head = with_fields(model.head, feature_names=trainer_names(bins, "lightgbm").values(), feature_infos=ranges)
     tail = f"\nfeature_importances:\n{parameters[0] if parameters else ''}\npandas_categorical:null\n"
     return Trained("lightgbm", bins, str(Text(head, [tree.on_codes(features) for tree in trees], tail)), None)
@@ -166,8 +160,8 @@ class _LightGbmTree:
         self._cuts = cuts = np.array(fields.get("threshold", "").split(), np.float64)
         self.is_numeric = self.kinds & lightgbm.CATEGORICAL == 0
         # A value goes left if it is at most the threshold, and so if it is below this.
-        beside_zero = np.where(cuts < 0, -_ZERO, np.nextafter(_ZERO, 1))
-        self.edges = np.where(np.abs(cuts) <= _ZERO, beside_zero, np.nextafter(cuts, np.inf))
+        beside_zero = np.where(cuts < 0, -ZERO, np.nextafter(ZERO, 1))
+        self.edges = np.where(np.abs(cuts) <= ZERO, beside_zero, np.nextafter(cuts, np.inf))
         sets = [
             np.flatnonzero(np.unpackbits(words[start:stop].astype("<u4").view(np.uint8), bitorder="little"))
             for start, stop in pairwise(bounds)
@@ -246,8 +240,8 @@ def _of_xgboost(booster: Any, names: Sequence[str] | None, ends_at_best: bool) -
     features = _xgboost_features(model["trees"], learner["feature_types"] or ["q"] * count, encodings)
     bins = _named(learner["feature_names"] or [f"f{place}" for place in range(count)], names, features)
     for tree in model["trees"]:
-        sets, cuts = _xgboost_sets(tree), tree["split_conditions"]
-        for node, place in _xgboost_splits(tree):
+        sets, cuts = sets_of(tree), tree["split_conditions"]
+        for node, place in splits_of(tree):
             if node in sets:
                 sets[node] = _positions(features[place], sets[node]).tolist()
             else:
@@ -261,23 +255,11 @@ def _of_xgboost(booster: Any, names: Sequence[str] | None, ends_at_best: bool) -
     return Trained("xgboost", bins, json.dumps(document, ensure_ascii=False, separators=(",", ":")), best)
 
 
-def _xgboost_splits(tree: dict[str, Any]) -> list[tuple[int, int]]:
-    """Each node that is no leaf, with its feature."""
-    return [
-        (node, place) for node, place in enumerate(tree["split_indices"]) if tree["left_children"][node] != LEAF
-    ]
-
-
-def _xgboost_sets(tree: dict[str, Any]) -> dict[int, list[int]]:
-    segments = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
-    return {node: tree["categories"][start : start + size] for node, start, size in segments}
-
-
 def _xgboost_features(trees: Sequence[Any], types: Sequence[str], encodings: Sequence[Any]) -> list[FeatureBins]:
     edges, sets = ([list[Any]() for _ in types] for _ in range(2))
     for tree in trees:
-        own = _xgboost_sets(tree)
-        for node, place in _xgboost_splits(tree):
+        own = sets_of(tree)
+        for node, place in splits_of(tree):
             (sets if node in own else edges)[place].append(own.get(node, tree["split_conditions"][node]))
     features = []
     for place, type in enumerate(types):

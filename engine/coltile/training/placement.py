@@ -24,11 +24,12 @@ from coltile.devices import backend_for
 from coltile.errors import BudgetError, warn
 from coltile.errors.remedies import Message, Remedy
 from coltile.jobs.hold import Hold
+from coltile.models.file import Trained
 from coltile.plan.partition import Partition, Piece, Work
 from coltile.plan.sources.matrix import MatrixSource
 from coltile.plan.sources.memory import ArrowSource, FrameSource
 from coltile.training.rows import Reading, Rows
-from coltile.training.task import Outcome, Task
+from coltile.training.task import Task
 
 _KILLED_AT = 0.95
 """The share of its limit at which Dask ends a worker."""
@@ -132,11 +133,11 @@ def share_out(client: Any, task: Task, workers: Sequence[str], footprint: Footpr
 
 
 def train_together(
-    client: Any, name: str, task: Task, shares: Shares, train: Callable[..., Outcome | None], echo: type[Exception]
-) -> Outcome:
+    client: Any, name: str, task: Task, shares: Shares, train: Callable[..., Trained | None], echo: type[Exception]
+) -> Trained:
     """Each worker calls `train` with its rank, its `Meet`, its training rows and its evaluation sets by name.
 
-    One of them returns the outcome. `echo` is as in `run_gang`.
+    One of them returns the model. `echo` is as in `run_gang`.
     """
     from coltile.cluster.gangs import run_gang
 
@@ -144,8 +145,8 @@ def train_together(
         worker: (partial(_take_part, train, rank, own, list(task.evals)), futures)
         for rank, (worker, (own, futures)) in enumerate(shares.items())
     }
-    outcome: Outcome = next(filter(None, run_gang(client, name, members, echo)))
-    return outcome
+    trained: Trained = next(filter(None, run_gang(client, name, members, echo)))
+    return trained
 
 
 def _take_part(

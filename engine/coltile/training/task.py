@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -115,12 +115,6 @@ def check_count(objective: Objective, name: str, classes: FeatureBins) -> None:
 
 def evaluation_set(name: str) -> str:
     return f"evaluation set {name!r}"
-
-
-class Outcome(NamedTuple):
-    trained: Trained
-    history: dict[str, Any]
-    """By evaluation set and metric, the value after each round."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,6 @@ from coltile.training.rows import Queries, Rows, checked_rows, refuse_split_quer
 from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import (
     Objective,
-    Outcome,
     Task,
     as_classes,
     check_continues,
@@ -66,10 +65,10 @@ class Trainer(ABC):
         """Whether an evaluation set is to choose the model's last round."""
 
     @abstractmethod
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Trained:
         """Build the library's containers, here or on the workers, and boost."""
 
-    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Trained:
         """Boost on containers that the user has had built."""
         raise ArgumentError(f"{self.NAME} has no container of its own: pass the Dataset")
 
@@ -96,12 +95,12 @@ class Trainer(ABC):
         if isinstance(ds, Dataset):
             task = prepare(inputs, trainer.objective, ds, named, earlier)
             task.train.refuse_rounded_labels(self.LABEL_DTYPE)
-            outcome = trainer.run(task)
+            trained = trainer.run(task)
         else:
-            outcome = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
+            trained = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
-            evals_result.update(outcome.history)
-        return Model(replace(outcome.trained, recipes=recipes, labels=labels, history=outcome.history))
+            evals_result.update(trained.history)
+        return Model(replace(trained, recipes=recipes, labels=labels))
 
 
 _inputs_of: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()

@@ -30,14 +30,8 @@ from coltile.types.text import plural, printable
 Pair = tuple[Dataset, Dataset]
 
 _TEST = "test"
-_PARAMETERS = {
-    "coltile.training.builtin": "coltile.training.builtin",
-    **{
-        f"coltile.interop.{name}": f"coltile.interop.{name}.parameters"
-        for name in ("catboost", "lightgbm", "xgboost")
-    },
-}
-"""By the module of a `train`, that of its `objective_of`."""
+_TRAINERS = (builtin.__name__, *(f"coltile.interop.{name}" for name in ("catboost", "lightgbm", "xgboost")))
+"""The modules that have `train` and `objective_of`."""
 _OF_ONE_TRAINING = {
     "evals": "each fold is measured on its test rows",
     "evals_result": "each of its models can plot its learning curve",
@@ -169,9 +163,9 @@ def _prepared(pair: Pair, preparation: Preparation, labels: Mapping[str, Recipe]
 
 def _objective(module: str, params: Mapping[str, Any], roles: Inputs) -> Objective | None:
     """None for a user's own function that trains. What can be refused without the rows is."""
-    if module not in _PARAMETERS:
+    if module not in _TRAINERS:
         return None
-    objective: Objective = import_module(_PARAMETERS[module]).objective_of(params)
+    objective: Objective = import_module(module).objective_of(params)
     check_objective(roles, objective)
     if module == builtin.__name__:
         builtin.check_metrics(params, roles.group is not None)

@@ -30,7 +30,7 @@ from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here
 from coltile.training.rows import Rows
-from coltile.training.task import Objective, Outcome, Task, evaluation_set
+from coltile.training.task import Objective, Task, evaluation_set
 from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
 
@@ -77,7 +77,7 @@ def from_booster(
         raise ArgumentError(f"from_booster() takes a trained catboost.CatBoost, not this {type(booster).__name__}")
     inputs = booster_inputs(booster.feature_names_, "catboost", bins, classes, offset)
     check_splits_on_codes(booster, inputs.bins)
-    return Model(fitting_its_outputs(trained_of(booster, inputs, {})))
+    return Model(fitting_its_outputs(_trained_of(booster, inputs, {})))
 
 
 def train(
@@ -125,14 +125,14 @@ class CatBoost(Trainer):
         by_default = bool(evals and self.params.get("use_best_model", True))
         return (is_asked or by_default) and not self.params.get("eval_fraction")
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Trained:
         check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
         train, evals = task.readings()
         pool = build_pool(train, task.inputs, quantize=self.earlier is None)
         held_out = {name: build_pool(each, task.inputs, quantize=False) for name, each in evals.items()}
         return self.run_on(task.inputs, pool, held_out)
 
-    def run_on(self, inputs: Inputs, pool: Any, evals: Mapping[str, Any]) -> Outcome:
+    def run_on(self, inputs: Inputs, pool: Any, evals: Mapping[str, Any]) -> Trained:
         for name, each in evals.items():
             if each.is_quantized() and each is not pool:
                 raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
@@ -153,7 +153,7 @@ class CatBoost(Trainer):
             for each in _of_evaluation_sets(booster.get_evals_result())
         ]
         history = dict(zip(names, histories, strict=True))
-        return Outcome(trained_of(booster, inputs, self.options), history)
+        return replace(_trained_of(booster, inputs, self.options), history=history)
 
 
 def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:
@@ -162,7 +162,7 @@ def _of_evaluation_sets(results: Mapping[str, Any]) -> list[Any]:
     return [results[key] for key in keys]
 
 
-def trained_of(booster: Any, inputs: Inputs, options: Mapping[str, Any]) -> Trained:
+def _trained_of(booster: Any, inputs: Inputs, options: Mapping[str, Any]) -> Trained:
     """With an evaluation set, CatBoost has dropped the rounds after the best, unless it was told not to.
 
     `options` are the keyword arguments that `catboost.train` was given, as far as they are known.

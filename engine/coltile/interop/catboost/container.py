@@ -55,10 +55,8 @@ def check_bins(bins: Bins) -> None:
 def pool_of(codes: Codes, bins: Bins, **targets: Any) -> Any:
     """Numeric features are their codes. Categorical ones are their text, since a model keeps hashes of that."""
     columns = {
-        place: pd.Categorical.from_codes(codes[name], spelled_categories(feature))
-        if feature.nominal
-        else codes[name]
-        for place, (name, feature) in enumerate(bins.items())
+        place: pd.Categorical.from_codes(codes[name], spelled_categories(each)) if each.nominal else codes[name]
+        for place, (name, each) in enumerate(bins.items())
     }
     return Pool(
         pd.DataFrame(columns, copy=False),

@@ -36,7 +36,7 @@ from coltile.training.inputs import Evals, Inputs, Names, require_one_label
 from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here, training_workers
 from coltile.training.rows import Reading, Rows
-from coltile.training.task import Objective, Outcome, Task
+from coltile.training.task import Objective, Task
 from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
 
@@ -87,7 +87,7 @@ def from_booster(
     """The Model of a booster that was trained on `dataset()`. Pass the `bins` and `classes` that it had."""
     if not isinstance(booster, lgb.Booster):
         raise ArgumentError(f"from_booster() takes a lightgbm.Booster, not {type(booster).__name__}")
-    trained = trained_of(booster, booster_inputs(booster.feature_name(), "lightgbm", bins, classes, offset))
+    trained = _trained_of(booster, booster_inputs(booster.feature_name(), "lightgbm", bins, classes, offset))
     check_splits_on_codes(trained.text, trained.bins)
     return Model(fitting_its_outputs(trained))
 
@@ -146,7 +146,7 @@ class LightGBM(Trainer):
         patience = [getattr(callback, "stopping_rounds", 0) for callback in self.options.get("callbacks") or ()]
         return max(int(setting(self.params, "early_stopping_round", 0)), *patience, 0) > 0
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Trained:
         client: Any = current_client() if on_workers(self.params) else None
         if workers := training_workers(client, "LightGBM", hindrance(self.params), self.open_ports):
             from coltile.interop.lightgbm.cluster import train_on_cluster
@@ -155,7 +155,7 @@ class LightGBM(Trainer):
         check_fits_here(footprint(task.inputs.bins, task.outputs), task.sets)
         return self.boost(task.inputs, *self.build(task.inputs, *task.readings()))
 
-    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Trained:
         if self.earlier is not None:
             raise ArgumentError("init_model has to score the rows, which a container cannot give: pass the Dataset")
         return self.boost(inputs, container, evals)
@@ -166,7 +166,7 @@ class LightGBM(Trainer):
         built = build_dataset(train, inputs, start)
         return built, {name: build_dataset(each, inputs, start) for name, each in evals.items()}
 
-    def boost(self, inputs: Inputs, train_set: Any, evals: Mapping[str, Any]) -> Outcome:
+    def boost(self, inputs: Inputs, train_set: Any, evals: Mapping[str, Any]) -> Trained:
         params, history, classes = dict(self.params), dict[str, Any](), inputs.classes
         if classes is not None and objective_of(params).kind == "multiclass" and not setting(params, "num_class"):
             params["num_class"] = len(classes.points)
@@ -174,8 +174,8 @@ class LightGBM(Trainer):
         ours = [lgb.record_evaluation(history), *map(_WatchOnly, list(evals)[-1:])]
         options |= {"callbacks": [*(options.get("callbacks") or ()), *ours], "keep_training_booster": True}
         booster = lgb.train(params, train_set, **options)
-        trained = trained_of(booster, inputs, booster.current_iteration())
-        return Outcome(trained if self.earlier is None else _after(self.earlier, trained), history)
+        trained = replace(_trained_of(booster, inputs, booster.current_iteration()), history=history)
+        return trained if self.earlier is None else _after(self.earlier, trained)
 
 
 def _margins(model: Model, batch: Batch) -> NDArray[np.float64]:
@@ -194,7 +194,7 @@ class _WatchOnly:
         env.evaluation_result_list[:] = [each for each in env.evaluation_result_list if each[0] == self.name]
 
 
-def trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Trained:
+def _trained_of(booster: Any, inputs: Inputs, rounds: int | None = None) -> Trained:
     """The text ends with the best round. `rounds` is how many were trained, if that is known."""
     best = booster.best_iteration if booster.best_iteration > 0 else None
     scores = [float(next(iter(metrics.values()))) for metrics in booster.best_score.values() if metrics]

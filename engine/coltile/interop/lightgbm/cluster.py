@@ -22,11 +22,12 @@ from coltile.cluster.graphs import stop_if_cancelled
 from coltile.interop.lightgbm import LightGBM
 from coltile.interop.lightgbm.container import LIBRARY, footprint
 from coltile.interop.lightgbm.parameters import is_on, objective_of, setting
+from coltile.models.file import Trained
 from coltile.models.formats.lightgbm import Text, fields_of, with_fields
 from coltile.training.inputs import Inputs
 from coltile.training.placement import share_out, train_together
 from coltile.training.rows import Reading
-from coltile.training.task import Outcome, Task
+from coltile.training.task import Task
 
 _Sizes = POINTER(c_int32)
 _Reduce = CFUNCTYPE(None, c_void_p, c_void_p, c_int32, c_int32)
@@ -118,17 +119,17 @@ def _joined_network(mesh: Mesh) -> Iterator[_Network]:
         network.check()
 
 
-def train_on_cluster(client: Client, workers: Sequence[str], training: LightGBM, task: Task) -> Outcome:
+def train_on_cluster(client: Client, workers: Sequence[str], training: LightGBM, task: Task) -> Trained:
     # LightGBM evaluates each worker's rows alone, so only whole sets give the true metrics.
     shares = share_out(client, task, workers, footprint(task.inputs.bins, task.outputs), whole_evals=True)
     train = partial(_train, training, task.inputs, len(shares), secrets.token_bytes(16))
-    outcome = train_together(client, "lightgbm", task, shares, train, LostPeerError)
+    trained = train_together(client, "lightgbm", task, shares, train, LostPeerError)
     for callback in training.options.get("callbacks") or ():
         # `record_evaluation` has filled a copy of the caller's dict.
         if isinstance(record := getattr(callback, "eval_result", None), dict):
             record.clear()
-            record.update(outcome.history)
-    return outcome
+            record.update(trained.history)
+    return trained
 
 
 class _Outvoted(Exception):
@@ -160,7 +161,7 @@ def _train(
     meet: Meet,
     train: Reading,
     evals: Mapping[str, Reading],
-) -> Outcome | None:
+) -> Trained | None:
     # Before joining, since LightGBM would share out the rows of a file once more.
     train_set, valid_sets = training.build(inputs, train, evals)
     with joined_mesh(rank, workers, token, meet) as mesh, _joined_network(mesh) as network:
@@ -171,12 +172,12 @@ def _train(
             for built in (train_set, *valid_sets.values()):
                 built.set_init_score(np.full(built.num_data(), start))
         try:
-            trained, history = training.boost(inputs, train_set, valid_sets)
+            trained = training.boost(inputs, train_set, valid_sets)
         except _Outvoted:
             return None
         network.check()
         mesh.all_agree(False)
-    return Outcome(trained if start is None else replace(trained, text=_with_bias(trained.text, start)), history)
+    return trained if start is None else replace(trained, text=_with_bias(trained.text, start))
 
 
 def _own_params(params: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.parameters import check_arguments
 from coltile.training.placement import check_fits_here, training_workers
 from coltile.training.rows import Reading, Rows
-from coltile.training.task import Objective, Outcome, Task
+from coltile.training.task import Objective, Task
 from coltile.training.trainer import Trainer, booster_inputs, build_container, fitting_its_outputs
 from coltile.types.bins import Bins
 
@@ -92,8 +92,8 @@ def from_booster(
     if not isinstance(booster, xgb.Booster):
         raise ArgumentError(f"from_booster() takes an xgboost.Booster, not {type(booster).__name__}")
     inputs = booster_inputs(booster.feature_names or [], "xgboost", bins, classes, offset)
-    refuse_stopped_dart(booster)
-    trained = trained_of(booster, inputs, {})
+    _refuse_stopped_dart(booster)
+    trained = _trained_of(booster, inputs, {})
     check_splits_on_codes(trained.text, inputs.bins)
     return Model(fitting_its_outputs(trained))
 
@@ -151,7 +151,7 @@ class XGBoost(Trainer):
         stoppers = (isinstance(each, xgb.callback.EarlyStopping) for each in self.options.get("callbacks") or ())
         return any(stoppers) or bool(self.options.get("early_stopping_rounds"))
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Trained:
         device = (
             "cpu" if self.params.get("device") == "cpu" else query_of(task.train.ds).runner(()).resources.device
         )
@@ -166,7 +166,7 @@ class XGBoost(Trainer):
         check_fits_here(builder.footprint(task.outputs), task.sets)
         return self.build_and_boost(builder, *task.readings())
 
-    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Outcome:
+    def run_on(self, inputs: Inputs, container: Any, evals: Mapping[str, Any]) -> Trained:
         if self.cache is not None:
             raise ArgumentError("external_memory cannot change a matrix that is built: pass it to dmatrix()")
         return self._boost(self._builder(inputs, container._coltile_device), container, evals)
@@ -176,11 +176,11 @@ class XGBoost(Trainer):
         refuse_idle(self.params, self.options, inputs)
         return Builder(inputs, device, self.cache, self.params.get("nthread", self.params.get("n_jobs")))
 
-    def build_and_boost(self, builder: Builder, train: Reading, evals: Mapping[str, Reading]) -> Outcome:
+    def build_and_boost(self, builder: Builder, train: Reading, evals: Mapping[str, Reading]) -> Trained:
         matrix = builder.build(train)
         return self._boost(builder, matrix, {name: builder.build(each, matrix) for name, each in evals.items()})
 
-    def _boost(self, builder: Builder, matrix: Any, evals: Mapping[str, Any]) -> Outcome:
+    def _boost(self, builder: Builder, matrix: Any, evals: Mapping[str, Any]) -> Trained:
         history = dict[str, Any]()
         params = {"device": xgboost_device(backend_for(builder.device)), **self.params}
         if builder.threads is not None:
@@ -197,7 +197,7 @@ class XGBoost(Trainer):
             options["callbacks"] = [*(options.get("callbacks") or ()), keeper]
         named = [(each, name) for name, each in evals.items()]
         booster = xgb.train(params, matrix, evals=named, evals_result=history, **options)
-        return Outcome(trained_of(keeper.best_of(booster), builder.inputs, history), history)
+        return replace(_trained_of(keeper.best_of(booster), builder.inputs, history), history=history)
 
 
 def _continued(text: str, params: Mapping[str, Any]) -> Any:
@@ -228,7 +228,7 @@ class _BestKeeper(xgb.callback.TrainingCallback):  # type: ignore[misc]
         return self._best if kept else last
 
 
-def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trained:
+def _trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trained:
     """Without the rounds after the best, with all of which a booster predicts unless told otherwise."""
     attributes = booster.attributes()
     best = int(attributes["best_iteration"]) if "best_iteration" in attributes else None
@@ -241,7 +241,7 @@ def trained_of(booster: Any, inputs: Inputs, history: Mapping[str, Any]) -> Trai
     return Trained("xgboost", inputs.bins, text, best, score, inputs.classes, inputs.offsets)
 
 
-def refuse_stopped_dart(booster: Any) -> None:
+def _refuse_stopped_dart(booster: Any) -> None:
     """It may have been cut back to its best round already, so nothing tells whether that was its last."""
     if booster.attr("best_iteration") is None:
         return

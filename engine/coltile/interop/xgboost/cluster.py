@@ -18,9 +18,10 @@ from coltile.errors import ClusterError
 from coltile.interop.xgboost import XGBoost
 from coltile.interop.xgboost.matrix import Builder, xgb
 from coltile.interop.xgboost.parameters import needs_whole_evals
+from coltile.models.file import Trained
 from coltile.training.placement import share_out, train_together
 from coltile.training.rows import Reading
-from coltile.training.task import Outcome, Task
+from coltile.training.task import Task
 
 _trackers: dict[str, Any] = {}
 """In the scheduler's process, the trackers of the trainings that are running."""
@@ -28,7 +29,7 @@ _trackers: dict[str, Any] = {}
 
 def train_on_cluster(
     client: Client, workers: Sequence[str], training: XGBoost, builder: Builder, task: Task
-) -> Outcome:
+) -> Trained:
     whole_evals = needs_whole_evals(training.params, training.options, task.inputs)
     shares = share_out(client, task, workers, builder.footprint(task.outputs), whole_evals)
     with _tracker(client, training.tracker_host, len(shares)) as address:
@@ -52,20 +53,17 @@ def _train(
     meet: Meet,
     train: Reading,
     evals: Mapping[str, Reading],
-) -> Outcome | None:
+) -> Trained | None:
     # Nothing can free a thread that waits in XGBoost for a peer that never comes, so the wait is here.
     meet(None)
     options = {**training.options, "callbacks": [*(training.options.get("callbacks") or ()), _Pulse()]}
     builder = replace(builder, threads=builder.threads or get_worker().state.nthreads)
-    joined = (
-        nullcontext()
-        if address is None
-        else xgb.collective.CommunicatorContext(**address, dmlc_task_id=f"{rank:06d}")
-    )
+    own_id = {"dmlc_task_id": f"{rank:06d}"}
+    joined = nullcontext() if address is None else xgb.collective.CommunicatorContext(**address, **own_id)
     # Joining comes before reading: from then on, a failure closes this worker's connections and stops the others.
     with _allowed_threads(builder.threads), joined:
-        outcome = replace(training, options=options).build_and_boost(builder, train, evals)
-    return outcome if rank == 0 else None
+        trained = replace(training, options=options).build_and_boost(builder, train, evals)
+    return trained if rank == 0 else None
 
 
 @contextmanager

@@ -15,23 +15,17 @@ from coltile.boosting.tree import Features
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.limits import whole_number
+from coltile.models.file import Trained
 from coltile.models.formats.lightgbm import check_continuable
 from coltile.models.metrics import Metric, metrics_for
 from coltile.models.model import Model
 from coltile.training.builtin.history import Callback, History, checked_callbacks
 from coltile.training.builtin.running import Place, Run
 from coltile.training.features import Columns, without_those_of_bins
-from coltile.training.inputs import (
-    Evals,
-    Inputs,
-    Names,
-    named_evals,
-    require_dataset,
-    require_one_label,
-)
+from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, require_one_label
 from coltile.training.parameters import FeatureOptions
 from coltile.training.scoring import metric_parameters
-from coltile.training.task import REFITS, SOFTMAX, Objective, Outcome, Task
+from coltile.training.task import REFITS, SOFTMAX, Objective, Task
 from coltile.training.trainer import Trainer
 
 _DEFAULT_ROUNDS = 100
@@ -108,7 +102,7 @@ class _BuiltIn(Trainer):
     def stops_early(self, evals: Collection[str]) -> bool:
         return self.given.early_stopping_round > 0
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: Task) -> Trained:
         others = {name: rows for name, rows in task.evals.items() if rows is not task.train}
         numbers = {name: number for number, name in enumerate(others, TRAINING + 1)}
         watched, held = [numbers.get(name, TRAINING) for name in task.evals], replace(task, evals=others)
@@ -116,7 +110,7 @@ class _BuiltIn(Trainer):
         history = History(setup, task.inputs, list(task.evals), self.earlier)
         Run(self.place, held, setup, watched, history).boost(self.callbacks, self.checkpoint)
         kept = metric_parameters(self.given.metric_options, [self.kind.name, *(each.name for each in self.metrics)])
-        return Outcome(replace(history.trained(), metric_parameters=kept), history.by_set())
+        return replace(history.trained(), metric_parameters=kept, history=history.by_set())
 
 
 def _with_arguments(params: Parameters, rounds: int, patience: int | None) -> Parameters:

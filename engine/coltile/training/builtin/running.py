@@ -15,13 +15,7 @@ from coltile.boosting.shard import Setup, Shard, merged
 from coltile.boosting.sizing import Shape, Sizes, size_training
 from coltile.cluster.graphs import bar
 from coltile.cluster.settings import memory_bytes
-from coltile.cluster.surroundings import (
-    enclosing_worker,
-    memory_limit,
-    scheduler,
-    scratch_folder,
-    spare_bytes,
-)
+from coltile.cluster.surroundings import enclosing_worker, memory_limit, scheduler, scratch_folder, spare_bytes
 from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, gpu_bytes
 from coltile.errors import ClusterError, LostWorkerError
