@@ -5,8 +5,15 @@ JOBS ?= 2
 VENV := .venv
 BIN := $(VENV)/bin
 
-# Test files run side by side. OpenMP's idle threads must then sleep, or they spin on another file's core.
-pytest = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(JOBS) --dist loadfile
+# The tests start hundreds of processes, each of which would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Test files run side by side, in the order of tests/conftest.py. Idle threads must then sleep, or they spin on
+# another file's core.
+pytest = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/bin/python -m pytest \
+	--numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+# `make test` has four times as many random pipelines.
+FEW_PIPELINES := COLTILE_PIPELINES=15
 QUICK := not slow and not shim
 TRAINER_TESTS := tests/interop tests/training $(addprefix tests/models/test_,model_files.py scoring.py serving.py)
 # What is tested together with trainers, servers, other processes, other libraries' CSV writers or a C++ compiler.
@@ -27,14 +34,14 @@ test: $(VENV)/.has-test
 	$(call pytest,$(VENV)) $(ARGS)
 
 test-quick: $(VENV)/.has-test
-	COLTILE_PIPELINES=15 $(call pytest,$(VENV)) -m "$(QUICK) and not cluster" \
+	$(FEW_PIPELINES) $(call pytest,$(VENV)) -m "$(QUICK) and not cluster" \
 		$(addprefix --ignore ,$(OUTER_TESTS)) $(ARGS)
 
 # The quick tests, with the outer ones and those on a cluster, on the lowest versions that pyproject.toml allows.
 # PyTorch, CatBoost and CUDA's packages are left out.
 # Two releases of Numba would overwrite each other's cache.
 test-lowest: $(LOWEST)/.has-lowest
-	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) -m "$(QUICK)" \
+	$(FEW_PIPELINES) NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) -m "$(QUICK)" \
 		--ignore tests/interop/test_torch.py $(ARGS)
 
 # The cluster tests on the newest Dask. The main environment has the release that dask-cuda pins.
@@ -48,7 +55,7 @@ free-threaded-env:
 
 # Reading, fitting, clusters and LightGBM without the GIL. XGBoost has its turn in the next target.
 test-free-threaded: free-threaded-env
-	$(call pytest,.venv-free) -m "$(QUICK)" tests/cluster \
+	$(FEW_PIPELINES) $(call pytest,.venv-free) -m "$(QUICK)" tests/cluster \
 		tests/jobs/test_fit.py $(addprefix tests/io/test_,pages.py ranges.py) tests/system/test_pipelines.py $(ARGS)
 	$(call pytest,.venv-free) -m "$(QUICK)" -k lightgbm $(TRAINER_TESTS) \
 		--ignore tests/training/test_other_types.py --ignore tests/interop/test_torch.py $(ARGS)

@@ -20,7 +20,7 @@ from coltile.errors import ArgumentError, ClusterError
 from tests.support.boosting import CASES, binned, outcome, rows, text_of
 from tests.support.fixtures import local_cluster
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(300), pytest.mark.usefixtures("patience")]
 
 TABLE = rows(12_000)
 
@@ -29,12 +29,6 @@ TABLE = rows(12_000)
 def alone(case, rounds=4):
     with dask.config.set(scheduler="threads"):
         return outcome(case, binned(TABLE), rounds=rounds)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def patience():
-    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h", "coltile.worker-timeout": "120s"}):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +154,7 @@ def test_no_port_is_opened(client, ds):
     seen = []
     ports()
     ct.train({}, ds, label="real", num_boost_round=1, callbacks=[ports])
-    assert seen[0] == seen[1]
+    assert seen[1] <= seen[0]
 
 
 def test_workers_that_keep_dying_are_an_error(ds):

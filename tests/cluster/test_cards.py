@@ -26,6 +26,13 @@ pytestmark = pytest.mark.shim
 GIB = 2**30
 
 
+@pytest.fixture(autouse=True)
+def settled_card():
+    """The garbage of earlier tests would otherwise leave the card in the middle of a count."""
+    if card.used_bytes:
+        gc.collect()
+
+
 def numbers(rows, **options):
     return ct.from_arrow(pa.table({"x": np.arange(rows)}), device="cuda", **options)
 

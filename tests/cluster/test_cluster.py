@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import contextmanager
 from functools import partial
 
 import dask
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from dask.utils import key_split
-from distributed import Client, get_task_stream
+from distributed import Client
 
 import coltile as ct
 from coltile import col
@@ -49,6 +50,14 @@ def read(path, **settings):
     return ct.read_parquet(path, **{"partition_rows": 2_000, "device": "cpu", **settings})
 
 
+@contextmanager
+def tasks_run(client):
+    """Their names, once the block ends. Dask's own goes by the workers' clocks, which a busy machine skews."""
+    names, earlier = [], len(client.get_task_stream())
+    yield names
+    names += [key_split(task["key"]) for task in client.get_task_stream()[earlier:]]
+
+
 def binned(ds):
     return ds.bin(ds.fit_bins(["x", "n", "tree"], sample_rows=3_000))
 
@@ -81,7 +90,7 @@ def upkeep(ds, folder):
         rows.save(folder, mode="update", match="row")
     rows.save(folder, mode="update", match="row", by_position=True, drop="x")
     store = ct.compact_store(folder, device="cpu")
-    return store.to_arrow(), store.bins, [str(warning.message) for warning in told]
+    return store.to_arrow(), store.bins, [str(each.message) for each in told if each.category is ct.ColtileWarning]
 
 
 JOBS = {
@@ -116,9 +125,9 @@ def test_a_job_gives_one_answer_on_every_scheduler(name, client, path, tmp_path)
         expected = job(read(path, partition_rows=None), tmp_path / "threads")
     with dask.config.set(scheduler="sync"):
         assert job(read(path, partition_rows=7_001), tmp_path / "sync") == expected
-    with get_task_stream(client) as stream:
+    with tasks_run(client) as names:
         assert job(read(path), tmp_path / "cluster") == expected
-    assert stream.data
+    assert names
     assert job(read(path).persist(), tmp_path / "persisted") == expected
 
 
@@ -173,13 +182,12 @@ def test_no_task_of_a_take_needs_more_than_two_persisted_partitions(name, client
 
 
 def test_tasks_have_readable_names(client, path, tmp_path):
-    with get_task_stream(client) as stream:
+    with tasks_run(client) as names:
         held = binned(read(path)).persist()
         held.take(INDEX).save(tmp_path / "store").sample(0.5).count()
         held.histogram()
-    names = {key_split(task["key"]) for task in stream.data}
     kinds = {"fit-bins", "fit-bins-merge", "persist", "take", "save", "count", "histogram", "histogram-merge"}
-    assert names >= {f"coltile-{kind}" for kind in kinds}
+    assert set(names) >= {f"coltile-{kind}" for kind in kinds}
     assert all(re.fullmatch("coltile(-[a-z]+)+", name) for name in names)
 
 
@@ -187,12 +195,12 @@ def test_batches_are_read_only_a_little_ahead_and_quietly(client, path, caplog):
     logger = logging.getLogger("distributed.scheduler")
     logger.addHandler(caplog.handler)
     try:
-        with get_task_stream(client) as stream:
+        with tasks_run(client) as names:
             batches = binned(read(path, partition_rows=500)).batches(500)
             assert [next(batches).num_rows for _ in range(3)] == [500] * 3
     finally:
         logger.removeHandler(caplog.handler)
-    assert 3 <= sum(key_split(task["key"]) == "coltile-load" for task in stream.data) <= 6
+    assert 3 <= names.count("coltile-load") <= 6
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

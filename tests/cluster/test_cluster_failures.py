@@ -21,7 +21,7 @@ import coltile as ct
 from coltile.errors import ClusterError, StorageError
 from tests.support.fixtures import local_cluster
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(240), pytest.mark.usefixtures("patience")]
 
 ROWS = 24_000
 IMPATIENT = {"coltile.worker-timeout": "1s"}
@@ -33,13 +33,6 @@ def path(tmp_path_factory):
     table = pa.table({"row": np.arange(ROWS), "x": np.random.default_rng(0).normal(size=ROWS)})
     pq.write_table(table, path, row_group_size=2_000)
     return path
-
-
-@pytest.fixture(scope="module", autouse=True)
-def patience():
-    # LocalCluster gives a worker up for good if it is absent a fixed time after one of its deaths.
-    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1h", "coltile.worker-timeout": "120s"}):
-        yield
 
 
 @pytest.fixture

@@ -146,6 +146,8 @@ def test_a_wide_sparse_matrix_trains_in_a_fraction_of_its_dense_size(model):
     y = matrix[:, [7]].toarray()[:, 0]
     ds, params = ct.from_numpy(matrix, y=y, device="cpu", memory="32MiB"), {"learning_rate": 1, "num_threads": 1}
     bins = ds.fit_bins(ds.columns[:-1])
+    # Imports and compiling are not to count.
+    ct.train(params, ds.slice(0, 2000).bin(bins), label="y", num_boost_round=2).predict(matrix[:2000])
     tracemalloc.start()
     try:
         scores = ct.train(params, ds.bin(bins), label="y", num_boost_round=2, memory="96MiB").predict(matrix)

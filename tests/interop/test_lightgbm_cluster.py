@@ -20,7 +20,7 @@ from tests.support.trainers import task_table
 lightgbm = pytest.importorskip("lightgbm")
 ctl = pytest.importorskip("coltile.interop.lightgbm")
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(180)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(180), pytest.mark.usefixtures("patience")]
 
 # Across workers LightGBM estimates a leaf's rows, so these limit leaves by their hessians, which it sums exactly.
 PARAMS = {"num_threads": 1, "verbose": -1, "num_leaves": 8, "min_data_in_leaf": 1, "min_sum_hessian_in_leaf": 5}

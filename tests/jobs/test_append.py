@@ -31,7 +31,9 @@ def told(ds, path, **options):
     """The store after an append, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        return ds.save(path, mode="append", **options), [str(each.message) for each in caught]
+        store = ds.save(path, mode="append", **options)
+    # What earlier tests left open warns whenever it is collected.
+    return store, [str(each.message) for each in caught if issubclass(each.category, ct.ColtileWarning)]
 
 
 def codes(store, name):

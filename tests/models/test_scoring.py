@@ -292,9 +292,11 @@ def test_damaged_trees_are_an_error_and_no_crash(model, table):
 def test_scoring_stays_in_the_budget(table, bins):
     model = train("lightgbm", table, bins, {"objective": "multiclass"}, "query", rounds=1)
     ds = ct.from_arrow(pa.concat_tables([table] * 30).combine_chunks(), device="cpu", memory="16MiB")
-    model.predict(table)
+    scored = ds.with_predictions(model).select("prediction_0")
+    # Imports and compiling are not to count.
+    list(scored.slice(0, 2000).batches(1000))
     tracemalloc.start()
-    rows = sum(len(store) for store in ds.with_predictions(model).select("prediction_0").batches(1000))
+    rows = sum(len(store) for store in scored.batches(1000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     # The scores of all 150 classes are three times as large.

@@ -222,10 +222,11 @@ def test_a_budget_that_leaves_only_crumbs_of_partitions_gets_a_warning(small, re
         with suppress(BudgetError):
             crumbs = ct.read_parquet(small, memory=memory, device="cpu").select("f0").to_delayed()
             break
-    advised = re.search(f"each of {len(crumbs):,} partitions, .* try memory='(.+)'", str(recwarn.pop().message))[1]
+    told = str(recwarn.pop(ct.ColtileWarning).message)
+    advised = re.search(f"each of {len(crumbs):,} partitions, .* try memory='(.+)'", told)[1]
     assert len(ct.read_parquet(small, memory=advised, device="cpu").select("f0").to_delayed()) < len(crumbs) / 10
     assert len(ct.read_parquet(small, partition_rows=100, device="cpu").select("f0").to_delayed()) == 500
-    assert not recwarn
+    assert ct.ColtileWarning not in [each.category for each in recwarn]
 
 
 @pytest.mark.parametrize(

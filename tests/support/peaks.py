@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import json
-import os
 import re
 import subprocess
 import sys
@@ -18,9 +17,6 @@ import pyarrow as pa
 
 import coltile as ct
 from coltile import col
-
-# A nanny sets these in the process that starts it, so any earlier test on a cluster may have left them.
-_LEFT_BY_NANNIES = {"MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"}
 
 
 class Peak(NamedTuple):
@@ -97,11 +93,10 @@ def measure(job, source, *, memory, threads=1, held=None):
     The baseline is taken after a run on `small_twin`. The rows may be `held` as for `held_as`.
     """
     command = [sys.executable, "-m", "tests.support.peaks", json.dumps([job, str(source), memory, threads, held])]
-    env = {name: value for name, value in os.environ.items() if name not in _LEFT_BY_NANNIES}
     root = Path(__file__).parents[2]
     # Compiling leaves holes in the heap, which a job would fill unseen. The second run finds Numba's cache warm.
     for _ in range(2):
-        done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         peak, compiled = json.loads(done.stdout)
         if not compiled:

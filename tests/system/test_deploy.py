@@ -14,6 +14,7 @@ import distributed
 import jsonschema
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from distributed.cli import dask_scheduler, dask_worker
@@ -158,7 +159,7 @@ def test_the_gpu_worker_stays_within_its_pod():
 
 @pytest.mark.slow
 @pytest.mark.cluster
-def test_slurm_recipe_with_stand_ins_for_slurm(flights_folder, tmp_path):
+def test_slurm_recipe_with_stand_ins_for_slurm(tmp_path):
     # The job's script runs on this machine, and its process id serves as the job's.
     stand_ins = {
         "sbatch": 'sed "s|^[^#].* -m distributed|exec &|" "$1" >job.sh; bash job.sh >job.log 2>&1 & echo $!',
@@ -172,10 +173,12 @@ def test_slurm_recipe_with_stand_ins_for_slurm(flights_folder, tmp_path):
     )
     recipe = [sys.executable, DEPLOY / "slurm.py", "--interface", loopback, "--jobs", "1", "--cores", "2"]
     env = {**os.environ, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "HOME": str(tmp_path)}
-    command = ["build", flights_folder / "flights-0.parquet", "store", "--keep", "late"]
+    # The workers start with no kernel, and compile those of each type of column.
+    pq.write_table(pa.table({"x": range(10_000)}), tmp_path / "rows.parquet")
+    command = ["build", tmp_path / "rows.parquet", "store"]
     subprocess.run([*recipe, *command], cwd=tmp_path, env=env, check=True, timeout=300)
     script = (tmp_path / "job.sh").read_text()
     assert "#SBATCH --cpus-per-task=2" in script
     assert "tls://127.0.0.1:" in script
     assert list((tmp_path / ".cache" / "coltile").rglob("*.nbi")) or "NUMBA_CACHE_DIR" in os.environ
-    assert ct.open_store(tmp_path / "store").count() == 84_194
+    assert ct.open_store(tmp_path / "store").count() == 10_000

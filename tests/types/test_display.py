@@ -12,6 +12,9 @@ from coltile.errors import ColumnNotFoundError
 
 NAME, LABEL = "<b>$\\x$&", "<i>\x1b[2J\n$\\y$"
 
+# What earlier tests left open warns from its finalizer, whenever it is collected.
+warns_of_nothing = pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
+
 
 @pytest.fixture
 def binned(device):
@@ -76,7 +79,7 @@ def test_a_plot_keeps_text_as_text_and_shows_the_totals(binned, pyplot):
         histogram.plot(weight="x")
 
 
-@pytest.mark.filterwarnings("error")
+@warns_of_nothing
 def test_awkward_columns_can_be_shown_and_plotted(pyplot):
     columns = {
         "infinite": [-np.inf, 0, 1e305, np.inf],
@@ -98,7 +101,7 @@ def test_awkward_columns_can_be_shown_and_plotted(pyplot):
     assert len(figure.axes) == len(columns)
 
 
-@pytest.mark.filterwarnings("error")
+@warns_of_nothing
 def test_plot_of_times_at_the_ends_of_their_range(tmp_path):
     days = pa.array([-719_162, 0, 20_000, 2_932_896], pa.date32())
     ticks = pa.array([-(2**63) + 1, 0, 10**18, 2**63 - 1], pa.timestamp("ns"))

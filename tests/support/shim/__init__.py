@@ -8,6 +8,7 @@ threads without a wait. It shows neither speed nor warps. It also counts (see `C
     assert counts.uploads <= 4 and counts.waits <= 2 and counts.kernels["bin_columns"] == 1
 """
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,9 @@ def installed(card_bytes: int = CARD_BYTES) -> Iterator[None]:
     """Make "cuda:N", and so "auto", mean the shim in this process."""
     require_compiler()
     devices._open.cache_clear()
+    if card_bytes < CARD_BYTES:
+        # The garbage of earlier tests is not to fill a small card.
+        gc.collect()
     card.reset(card_bytes)
     try:
         with (
