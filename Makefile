@@ -22,7 +22,7 @@ OUTER_TESTS := $(TRAINER_TESTS) tests/cli tests/cluster tests/system/test_deploy
 	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)
 GPU_VENV := .venv-$(if $(SHIM),bare,$(CUDA))
 LOWEST := .venv-lowest
-LOWEST_EXTRAS := dataframe delta lightgbm plot s3 xgboost
+LOWEST_EXTRAS := dataframe delta lightgbm plot s3 sklearn xgboost
 
 .PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-newest-xgboost free-threaded-env
 .PHONY: gpu-env test-gpu lint bench bench-gpu gpu-report

@@ -572,3 +572,16 @@ def test_a_joined_table_counts_in_the_budget_of_the_scores(new):
         model = trained(rows(new).join(each, on="items"), ["far"])
         plans.append(query_of(rows(new).with_predictions(model)).plan)
     assert plans[0].cost().fixed_bytes - plans[1].cost().fixed_bytes > table.nbytes
+
+
+def test_segments_go_by_the_column_that_the_rows_have(new):
+    model = trained(rows(new).with_columns(items=col("items") // 3), ["items"])
+    losses = (pd.Series(model.predict(rows(new))) - new["y"].to_numpy()) ** 2
+    wanted = losses.groupby(new["items"].to_pandas(), dropna=False).mean()
+    found = model.evaluate(rows(new), label="y", metrics="l2", by="items")
+    assert found["items"].to_pylist() == [*range(9), None]
+    np.testing.assert_allclose(found["l2"], wanted)
+
+
+def test_bins_make_all_their_features_of_raw_rows(model, new, expected):
+    same(model.predict(rows(new).bin(model.bins, prepared=False).persist()), expected)

@@ -163,7 +163,7 @@ class Model(Predictor, Displayed):
         `metrics` has LightGBM's names, or functions from margins and labels to a loss for each row. The table has
         `rows` and a column for each metric, which is null where the rows do not define it.
         """
-        return for_display(self._evaluation(ds, label, metrics, weight, group, prepared).table(by))
+        return for_display(self._evaluation(ds, label, metrics, weight, group, prepared, by).table())
 
     def importance(
         self,
@@ -214,12 +214,10 @@ class Model(Predictor, Displayed):
                 quantity, sizes = "share of the change in predictions", np.array(self._adapter.own_importances())
         return quantity, _ranked(dict(zip(self.bins, sizes / (sizes.sum() or 1), strict=True)))
 
-    def _evaluation(
-        self, ds: Any, label: str, metrics: Any, weight: str | None, group: str | None, prepared: bool | None
-    ) -> Any:
+    def _evaluation(self, *arguments: Any) -> Any:
         from coltile.training import scoring
 
-        return scoring.Evaluation(self, ds, label, metrics, weight, group, prepared)
+        return scoring.Evaluation(self, *arguments)
 
     def _predict_records(
         self, records: Sequence[Record], margin: bool, binned: bool | None, contribs: bool

@@ -48,7 +48,7 @@ def with_features(plan: Plan, preparation: Preparation, prepared: bool | None) -
 def like_bins(plan: Plan, bins: Bins, prepared: bool | None) -> Plan:
     """With the columns that are about to get these bins as they were when those were fitted."""
     recipes = {name: each for name, each in recipes_of(bins).items() if name not in plan.schema.bins}
-    return made_alike(plan, recipes, prepared, "the rows of the bins")
+    return made_alike(plan, recipes, prepared, "where the bins were fitted")
 
 
 def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None) -> Plan:
@@ -59,7 +59,7 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
         binnable = (name for name in stored.bins if name not in given.bins)
         names = binnable if prepared is None else given.types
         recipes = {name: recipes[name] for name in names if name in recipes}
-    made = made_alike(plan, recipes, prepared, "the store")
+    made = made_alike(plan, recipes, prepared, "in the store")
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
 
@@ -69,7 +69,7 @@ def made_alike(plan: Plan, recipes: Mapping[str, Recipe], prepared: bool | None,
     schema = plan.schema
     doubtful = schema.may_be_raw(recipes)
     if prepared is None and doubtful:
-        problem = f"in {where}, {doubtful[0]!r} took the place of a source's column, and this may be either: pass "
+        problem = f"{where}, {doubtful[0]!r} took the place of a source's column, and this may be either: pass "
         remedy = Remedy("prepared", False), " to have it made alike, or if it is already ", Remedy("prepared", True)
         raise ArgumentError(Message(problem, *remedy))
     if prepared is None:

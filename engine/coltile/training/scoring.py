@@ -133,11 +133,17 @@ class Evaluation:
         weight: str | None,
         group: str | None,
         prepared: bool | None,
+        by: str | None = None,
     ) -> None:
         require_dataset(ds, _WHAT)
         trained, margins = trained_of(model), model._scorer(True)
         labels = {name: each for name, each in trained.labels.items() if name in (*as_names(label), weight)}
-        ds = with_features(ds, Preparation(trained.recipes), prepared, labels)
+        preparation, given = Preparation(trained.recipes), query_of(ds).schema
+        self._by = self._segment = None if by is None else as_names([by])[0]
+        if by in given.types and by in preparation.with_labels(labels, given).expressions(given, prepared):
+            # Segments go by the column as the rows have it, not by the feature that is about to take its place.
+            ds, self._segment = ds.with_columns(**{SEGMENT: col(by)}), SEGMENT
+        ds = with_features(ds, preparation, prepared, labels)
         schema, task = query_of(ds).schema, _task_of(trained, margins.outputs)
         chosen = _chosen_metrics(trained, task, metrics, group is not None)
         roles = Columns(label, None, weight, group, trained.offsets).with_bins(Bins({}))
@@ -158,15 +164,15 @@ class Evaluation:
         queries = GROUP if any(isinstance(metric, Ndcg) for metric in chosen) else None
         self._sink = Measure(margins, model._scorer(False), chosen, task, trained.classes, label, weight, queries)
 
-    def table(self, by: str | None) -> pa.Table:
+    def table(self) -> pa.Table:
         """A row for all rows, or for each segment."""
         names = ["rows", *(metric.name for metric in self._sink.metrics)]
-        if by is None:
+        if (by := self._by) is None:
             runner, rows, columns = self._runner(self._ds), {Cell(): self._count()}, {}
         else:
-            if as_names([by])[0] in names:
+            if by in names:
                 raise ArgumentError(f"the result has a column {by!r} of its own: rename() the one of the segments")
-            runner, rows, values = self._segments(by)
+            runner, rows, values = self._segments(self._segment or by)
             columns = {by: values}
         found = replace(self._sink, has_segments=by is not None).values(runner, rows)
         columns["rows"] = pa.array(rows.values(), pa.int64())
@@ -200,7 +206,7 @@ class Evaluation:
         plan.schema.type_of(by)
         by_bins = not (has_values(plan, by) or plan.schema.has_raw(by))
         runner = self._runner(self._ds.with_columns(**{SEGMENT: col(by).codes() if by_bins else col(by)}))
-        (segments,) = Runner(runner.plan, (), runner.executor).merged(FindSegments(by))
+        (segments,) = Runner(runner.plan, (), runner.executor).merged(FindSegments(self._by or by))
         if segments is None:
             raise self._no_rows()
         order = pc.array_sort_indices(segments.values).to_numpy()

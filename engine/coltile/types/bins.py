@@ -333,9 +333,9 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
     """The bins of several features, by column name."""
 
     def __init__(self, features: Mapping[str, FeatureBins], recipes: Mapping[str, Recipe] | None = None) -> None:
-        """Of the columns' records of preparation, it keeps those of features that a raw column could pass for."""
+        """`recipes` says how the columns were made on which they were fitted."""
         self._features = dict(features)
-        self._recipes = {n: each for n, each in (recipes or {}).items() if n in features and each.hides_input(n)}
+        self._recipes = {n: each for n, each in (recipes or {}).items() if n in features}
 
     def __getitem__(self, name: str) -> FeatureBins:
         if name not in self._features:
@@ -367,8 +367,10 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
         """JSON text that `from_json` turns back into exactly these bins."""
         check_labels(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
-        for record in (record for record in features if record["name"] in self._recipes):
-            record["preparation"] = self._recipes[record["name"]].to_dict()
+        for name, record in zip(self, features, strict=True):
+            # Only such a column could be taken for the source's.
+            if name in self._recipes and self._recipes[name].hides_input(name):
+                record["preparation"] = self._recipes[name].to_dict()
         return json.dumps({"format": "coltile-bins", "version": VERSION, "features": features})
 
     @classmethod
@@ -389,5 +391,5 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
 
 def recipes_of(bins: Bins) -> dict[str, Recipe]:
-    """The records of the features that took the place of a source's column. It is no part of the public API."""
+    """The records of preparation of their features. It is no part of the public API."""
     return bins._recipes if isinstance(bins, Bins) else {}
