@@ -3,8 +3,7 @@
 import operator
 from typing import Any
 
-from coltile.errors import ArgumentError, LimitError
-from coltile.errors.remedies import Message, Remedy, argument, must_be
+from coltile.errors import ArgumentError, LimitError, Message, Remedy, argument, must_be
 
 MAX_ROWS = 10**12
 MAX_COLUMNS = 100_000

@@ -16,8 +16,7 @@ from coltile.cluster.collections import frame_recipes
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
-from coltile.errors import ArgumentError, ColumnTypeError, optional_module
-from coltile.errors.remedies import must_be
+from coltile.errors import ArgumentError, ColumnTypeError, must_be, optional_module
 from coltile.io.arrow import open_stream, seen_in, seen_types
 from coltile.io.csv import CsvTable
 from coltile.io.csv.layout import CsvOptions
@@ -41,10 +40,9 @@ from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, sh
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.table.column_store import ColumnStore
-from coltile.table.decimals import settle, unseen_reaches
 from coltile.table.export import with_notes
-from coltile.table.frames import frame_to_arrow, with_named_index
-from coltile.types.dtypes import LABELS, kind_of, with_wide_index
+from coltile.table.incoming import frame_to_arrow, settle, unseen_reaches, with_named_index
+from coltile.types.dtypes import STRINGS, kind_of, with_wide_index
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema, as_names, flat_types
 
@@ -241,7 +239,7 @@ def from_dask(
     settle(types, unseen_reaches(fields))
     if untold := [*objects, *(key for key in categories if not utils.has_known_categories(meta[key]))]:
         types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
-    label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in LABELS}
+    label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in STRINGS}
     source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
     return Dataset(Query(Plan(source, shown_schema(types).with_recipes(recipes)), settings))
 

@@ -26,8 +26,7 @@ from coltile.cli.commands import SiteFlags
 from coltile.cli.opening import connected
 from coltile.cluster.graphs import GraphExecutor
 from coltile.cluster.surroundings import current_client
-from coltile.errors import DataError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import DataError, Message, Remedy
 
 COMMAND = [sys.executable, "-m", "coltile"]
 TABLE = pa.table({"x": [3.0, None, 1.0, 3.0], "s": ["b", "a", "b", "cc"], "n": [7, 8, 9, 7], "y": [0, 1, 1, 0]})

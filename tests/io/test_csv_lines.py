@@ -10,8 +10,7 @@ import pyarrow.csv
 import pytest
 
 import coltile as ct
-from coltile.errors import DataError
-from coltile.errors.remedies import Remedy, pieces_of
+from coltile.errors import DataError, Remedy, pieces_of
 
 pytestmark = pytest.mark.filterwarnings("error::coltile.ColtileWarning")
 

@@ -29,7 +29,7 @@ def point_at(feature: FeatureBins, points: Any, places: NDArray[np.int64]) -> pa
 def bin_names(feature: FeatureBins, codes: Any, lineage: Lineage) -> list[str | None]:
     """A category, a value or a range for each code, and None for the missing one."""
     codes = np.asarray(codes, np.int64)
-    if feature.merges_labels:
+    if feature.merges_categories:
         return [feature.group_names[code - 1] if code else None for code in codes]
     if feature.categorical:
         return texts(point_at(feature, feature.points, codes - 1))
@@ -53,7 +53,7 @@ def readable(column: Column, feature: FeatureBins | None, lineage: Lineage) -> p
     if feature is None:
         return to_arrow(column)
     codes = column.to_backend(backend_for("cpu")).values.astype(np.int64)
-    if feature.categorical and not feature.merges_labels:
+    if feature.categorical and not feature.merges_categories:
         return point_at(feature, feature.points, codes - 1)
     used, places = np.unique(codes, return_inverse=True)
     return pa.array(bin_names(feature, used, lineage), pa.string()).take(host_array(places))

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from coltile.boosting.parameters import Parameters, lacks
 from coltile.boosting.ranking import lambdas
 from coltile.devices import Array, Backend
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import Message
+from coltile.errors import ArgumentError, Message
 from coltile.models.arithmetic import Floats, exp, log
 from coltile.models.metrics import gains_of
 

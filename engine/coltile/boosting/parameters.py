@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, Message, Remedy
 from coltile.limits import MAX_CLASSES, MAX_LEAVES
 from coltile.models.metrics import MetricOptions
 

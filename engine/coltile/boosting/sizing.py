@@ -10,8 +10,7 @@ from coltile.boosting import quantiles
 from coltile.boosting.blocks import TILE_FEATURES, WIDENED_FEATURES
 from coltile.boosting.cpu import MOST_BLOCK_ROWS
 from coltile.boosting.tree import most_nodes
-from coltile.errors import BudgetError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import BudgetError, Message, Remedy
 from tileplan import ceil_div
 
 _MIB = 1 << 20

@@ -17,8 +17,7 @@ from contextlib import contextmanager
 import typer
 
 from coltile.cli.commands import app
-from coltile.errors import ColtileError
-from coltile.errors.remedies import Message, Remedy, pieces_of
+from coltile.errors import ColtileError, Message, Remedy, pieces_of
 from coltile.types.text import escaped
 
 _INTERRUPTED = 128 + signal.SIGINT

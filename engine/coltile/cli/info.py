@@ -23,7 +23,7 @@ from coltile.models.file import is_model_file
 from coltile.models.formats import objective_name
 from coltile.models.model import load_model, trained_of
 from coltile.types.display import aligned, cell_text, sparkline
-from coltile.types.dtypes import LABELS, kind_of, value_type
+from coltile.types.dtypes import STRINGS, kind_of, value_type
 from coltile.types.text import escaped, plural, printable
 from tileplan import ceil_div
 
@@ -92,13 +92,13 @@ def _of_model(path: Path, as_json: bool) -> None:
 
 
 def _value_bytes(type: pa.DataType, rows: int) -> int:
-    return 0 if kind_of(type) in ("null", *LABELS) else ceil_div(rows * value_type(type).bit_width, 8)
+    return 0 if kind_of(type) in ("null", *STRINGS) else ceil_div(rows * value_type(type).bit_width, 8)
 
 
 def _binned_bytes(histogram: FeatureHistogram, rows: int) -> int:
     """The size of a binned column's values as a plain Arrow array, without a null bitmap."""
     bins = histogram.bins
-    if kind_of(bins.type) not in LABELS:
+    if kind_of(bins.type) not in STRINGS:
         return _value_bytes(bins.type, rows)
     lengths = pc.binary_length(bins.points).to_numpy()
     return rows * _OFFSET_BYTES + int(lengths @ histogram.counts[1 : 1 + len(lengths)])

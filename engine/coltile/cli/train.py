@@ -32,7 +32,7 @@ from coltile.training.task import TRAINING_SET
 from coltile.training.validation import CrossValidation, Fit, deciding_metric, fold_pairs
 from coltile.types.bins import Bins
 from coltile.types.display import aligned
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.text import escaped, plural, printable
 
 Options = dict[str, Any]
@@ -252,7 +252,7 @@ def _task_of(ds: Dataset, inputs: Inputs) -> str:
         return "ranking"
     labels = checked_rows(inputs.select(ds, TRAINING_SET), inputs, TRAINING_SET, find_classes=True).labels
     values = None if labels is None or labels.distinct is None else set(labels.distinct.to_pylist())
-    if kind_of(query_of(ds).schema.types[inputs.labels[0]]) in LABELS:
+    if kind_of(query_of(ds).schema.types[inputs.labels[0]]) in STRINGS:
         return "binary" if values is not None and len(values) <= 2 else "multiclass"
     return "binary" if values is not None and values <= {0, 1} else "regression"
 

@@ -21,8 +21,7 @@ from distributed import Client, Future, KilledWorker, worker_client
 from coltile.cluster.graphs import Graph, GraphExecutor, Key
 from coltile.cluster.settings import Settings, task_share
 from coltile.cluster.surroundings import adapts, enclosing_worker
-from coltile.errors import ClusterError, DeviceError, warn
-from coltile.errors.remedies import Message, Remedy, argument
+from coltile.errors import ClusterError, DeviceError, Message, Remedy, argument, warn
 from coltile.plan.partition import Partition
 from coltile.plan.schedule import Resources
 from coltile.plan.sink import Sink

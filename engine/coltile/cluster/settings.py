@@ -6,8 +6,7 @@ import dask
 from dask.utils import parse_bytes
 
 from coltile.devices import check_device
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import must_be
+from coltile.errors import ArgumentError, must_be
 from coltile.limits import whole_number
 from coltile.plan.schedule import Resources
 

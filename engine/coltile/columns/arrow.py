@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from coltile.columns.column import Column
 from coltile.devices import Array, Backend, backend_for
 from coltile.errors import DataError
-from coltile.types.dtypes import LABELS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
+from coltile.types.dtypes import STRINGS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
 from coltile.types.text import listed
 
 EXACT_FLOAT = 2**53
@@ -176,7 +176,7 @@ def _most_labels(type: pa.DictionaryType) -> int:
 
 def decoded(column: Column) -> Column:
     """A dictionary of numbers or times as a plain column. Any other column as it is."""
-    if column.labels is None or kind_of(column.type) in LABELS:
+    if column.labels is None or kind_of(column.type) in STRINGS:
         return column
     if not len(column.labels):
         return Column.nulls(column.backend, column.labels.type, len(column))
@@ -208,7 +208,7 @@ def text_bytes(array: pa.Array) -> int:
 
 def has_plain_text(column: Column) -> bool:
     """Whether `to_arrow` would write out its labels row by row."""
-    return column.labels is not None and kind_of(column.type) in LABELS and not pa.types.is_dictionary(column.type)
+    return column.labels is not None and kind_of(column.type) in STRINGS and not pa.types.is_dictionary(column.type)
 
 
 def spelled_bytes(column: Column) -> Array:

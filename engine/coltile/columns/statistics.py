@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from coltile.columns.arrow import common_order, decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column
-from coltile.types.dtypes import LABELS, is_ordered, kind_of
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _ranked_extremes(categories: pa.Array, order: pa.Array) -> pa.Array:
 
 
 def _extremes(values: pa.Array) -> pa.Array:
-    if kind_of(values.type) in LABELS:
+    if kind_of(values.type) in STRINGS:
         ends = pc.min_max(values)
         return pa.concat_arrays([pa.repeat(ends[end], 1) for end in ("min", "max")])
     numbers = host_values(values)

@@ -14,7 +14,7 @@ from coltile.expr.lookup import lookup_term
 from coltile.expr.operations import MIRRORED, OPERATIONS, Literal, Operand, terms_of, without_dictionary
 from coltile.expr.raw import Binned
 from coltile.expr.terms import Term, operands_first
-from coltile.types.dtypes import LABELS, common_type, is_ordered, kind_of, label_type, value_type
+from coltile.types.dtypes import STRINGS, common_type, is_ordered, kind_of, label_type, value_type
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema
@@ -199,7 +199,7 @@ def _in_order_of(ordered: Term, side: Operand, peek: Peek | None) -> Term | None
             return None
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-    if kind_of(values) not in LABELS:
+    if kind_of(values) not in STRINGS:
         term = Term(values, elementwise.cast, (term,), (values,))
     return Term(ordered.type, elementwise.as_categories, (term,), (categories, ordered.type))
 

@@ -14,7 +14,7 @@ from coltile.columns.arrow import concat_columns, decoded, host_array, host_valu
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
 from coltile.errors import ArgumentError
-from coltile.types.dtypes import LABELS, TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
+from coltile.types.dtypes import STRINGS, TEMPORAL, TICKS_PER_SECOND, kind_of, storage_dtype, time_unit
 from coltile.types.text import listed
 
 
@@ -154,7 +154,7 @@ def as_categories(column: Column, categories: pa.Array, type: pa.DataType) -> Co
 def _ranks(column: Column, category: Any) -> tuple[NDArray[Any], int]:
     """The place in the order of each item of a dictionary, and of a category as a column holds it."""
     assert column.labels is not None
-    if kind_of(column.type) in LABELS:
+    if kind_of(column.type) in STRINGS:
         items, wanted = column.labels.view(pa.large_binary()), pa.scalar(category, pa.large_binary())
     else:
         items = host_array(searchable(host_values(column.labels)))

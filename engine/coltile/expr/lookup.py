@@ -19,8 +19,8 @@ from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import elementwise
 from coltile.expr.terms import Term
 from coltile.types.dtypes import (
-    LABELS,
     NUMBERS,
+    STRINGS,
     common_type,
     kind_of,
     storage_dtype,
@@ -131,7 +131,7 @@ def in_one_type(name: str, term: Term, key: Column) -> tuple[Term, Column]:
     """The rows' key and the table's, such that equal keys are stored alike."""
     ours, theirs = value_type(term.type), value_type(key.type)
     kinds = {kind_of(ours), kind_of(theirs)}
-    if ours == theirs or kinds <= set(LABELS):
+    if ours == theirs or kinds <= set(STRINGS):
         return term, key
     if "null" in kinds:
         return term, Column.nulls(key.backend, ours, len(key))

@@ -12,8 +12,8 @@ from coltile.errors import ColumnTypeError
 from coltile.expr import calendar, elementwise, rolling
 from coltile.expr.terms import Term
 from coltile.types.dtypes import (
-    LABELS,
     NUMBERS,
+    STRINGS,
     TEMPORAL,
     Kind,
     arrow_type,
@@ -28,7 +28,7 @@ from tileplan import input_rows
 
 _PLAIN: tuple[Kind, ...] = ("bool", *NUMBERS)
 _ORDERED: tuple[Kind, ...] = (*_PLAIN, *TEMPORAL)
-_ANY: tuple[Kind, ...] = (*_ORDERED, *LABELS, "null")
+_ANY: tuple[Kind, ...] = (*_ORDERED, *STRINGS, "null")
 MIRRORED = {"less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal"}
 
 
@@ -61,16 +61,16 @@ def literal_term(value: Any, beside: pa.DataType | None) -> Term:
 
 def without_dictionary(term: Term) -> Term:
     """A dictionary of numbers or times as plain ones."""
-    if pa.types.is_dictionary(term.type) and kind_of(term.type) not in LABELS:
+    if pa.types.is_dictionary(term.type) and kind_of(term.type) not in STRINGS:
         return Term(value_type(term.type), decoded, (term,))
     return term
 
 
 def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
     """Compare in the column's own type, whatever the literal's range, fraction or time unit."""
-    if ufunc == "equal" and kind_of(term.type) in LABELS:
+    if ufunc == "equal" and kind_of(term.type) in STRINGS:
         return membership(term, [value])
-    if kind_of(term.type) in LABELS:
+    if kind_of(term.type) in STRINGS:
         _as_strings(term, [value])
         return Term(pa.bool_(), elementwise.compare_ranks, (term,), (ufunc, value))
     number = compared_as(value, value_type(term.type))
@@ -91,7 +91,7 @@ def comparison_with(term: Term, ufunc: str, value: Any) -> Term:
 
 
 def membership(term: Term, values: Sequence[Any]) -> Term:
-    if kind_of(term.type) in LABELS:
+    if kind_of(term.type) in STRINGS:
         return Term(pa.bool_(), elementwise.in_strings, (term,), (_as_strings(term, values),))
     stored = {equal_value(compared_as(value, term.type), term.type) for value in values} - {None}
     if not stored:
@@ -207,7 +207,7 @@ def _comparison(ufunc: str) -> Callable[..., Term]:
         if isinstance(right, Term) and isinstance(left, Literal):
             return comparison_with(right, MIRRORED.get(ufunc, ufunc), left.value)
         terms = tuple(terms_of(left, right))
-        if all(kind_of(term.type) in LABELS for term in terms):
+        if all(kind_of(term.type) in STRINGS for term in terms):
             return Term(pa.bool_(), elementwise.strings_equal, terms)
         if all(kind_of(term.type) == "int" for term in terms):
             return Term(pa.bool_(), elementwise.compare_integers, terms, (ufunc,))
@@ -257,8 +257,8 @@ def _fill_null(term: Term, filler: Operand) -> Term:
     terms = tuple(terms_of(term, filler))
     if kind_of(term.type) == "null":
         return terms[1]
-    if kind_of(term.type) not in LABELS or kind_of(term.type) != kind_of(terms[1].type):
-        if {kind_of(each.type) for each in terms} & set(LABELS):
+    if kind_of(term.type) not in STRINGS or kind_of(term.type) != kind_of(terms[1].type):
+        if {kind_of(each.type) for each in terms} & set(STRINGS):
             raise ColumnTypeError(f"cannot fill a column of {term.type} with {terms[1].type}")
         terms = _alike(terms)
     type = common_type(*(each.type for each in terms)) if is_ordered(terms[0].type) else terms[0].type
@@ -272,7 +272,7 @@ def _when(test: Operand, *choices: Operand) -> Term:
     if typed := [term.type for term in terms if kind_of(term.type) != "null"]:
         terms = [_as(term, typed[0]) if kind_of(term.type) == "null" else term for term in terms]
     first, second = (kind_of(term.type) for term in terms)
-    if first not in LABELS and second not in LABELS:
+    if first not in STRINGS and second not in STRINGS:
         terms = _alike(terms)
     elif first != second:
         raise ColumnTypeError(f"{terms[0].type} and {terms[1].type} have no common type")
@@ -320,13 +320,13 @@ OPERATIONS = {
     "sqrt": Operation(1, NUMBERS, _unary("sqrt", floats=True)),
     "clip below": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("maximum")),
     "clip above": Operation(2, (*NUMBERS, *TEMPORAL), _arithmetic("minimum")),
-    "==": Operation(2, (*_ORDERED, *LABELS), _comparison("equal"), nan_is_a_value=True),
-    "!=": Operation(2, (*_ORDERED, *LABELS), _different, nan_is_a_value=True),
+    "==": Operation(2, (*_ORDERED, *STRINGS), _comparison("equal"), nan_is_a_value=True),
+    "!=": Operation(2, (*_ORDERED, *STRINGS), _different, nan_is_a_value=True),
     "<": Operation(2, _ORDERED, _comparison("less"), nan_is_a_value=True),
     "<=": Operation(2, _ORDERED, _comparison("less_equal"), nan_is_a_value=True),
     ">": Operation(2, _ORDERED, _comparison("greater"), nan_is_a_value=True),
     ">=": Operation(2, _ORDERED, _comparison("greater_equal"), nan_is_a_value=True),
-    "is_in": Operation(1, (*_ORDERED, *LABELS), membership, nan_is_a_value=True),
+    "is_in": Operation(1, (*_ORDERED, *STRINGS), membership, nan_is_a_value=True),
     "&": Operation(2, ("bool",), _logic(False)),
     "|": Operation(2, ("bool",), _logic(True)),
     "^": Operation(2, ("bool",), _arithmetic("logical_xor")),

@@ -17,7 +17,7 @@ from coltile.expr import elementwise
 from coltile.expr.operations import comparison_with, membership
 from coltile.expr.terms import Term
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, arrow_type, kind_of, storage_dtype
 from coltile.types.lineage import Lineage
 from coltile.types.scalars import ceiling, compared_as, equal_value, exact, exact_literal
 
@@ -204,7 +204,7 @@ def _nearest_edges(feature: FeatureBins, value: Any) -> NDArray[Any]:
 
 def _positions(feature: FeatureBins, values: Sequence[Any]) -> list[int | None]:
     points = feature.listed.points
-    if kind_of(feature.type) in LABELS:
+    if kind_of(feature.type) in STRINGS:
         return list(pc.index_in(pa.array(values, pa.large_binary()), points.view(pa.large_binary())).to_pylist())
     known = {point: place for place, point in enumerate(points.tolist())}
     return [known.get(equal_value(compared_as(value, feature.type), feature.type)) for value in values]

@@ -26,7 +26,7 @@ from coltile.models.model import Model
 from coltile.models.names import trainer_names
 from coltile.training.task import as_classes
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, arrow_type, kind_of, label_type
+from coltile.types.dtypes import STRINGS, arrow_type, kind_of, label_type
 from coltile.types.schema import as_names
 
 _WORD_BITS = 32
@@ -117,7 +117,7 @@ def _numeric(edges: NDArray[Any], zero_as_missing: bool = False) -> FeatureBins:
 def _labelled(labels: Sequence[Any]) -> FeatureBins:
     """The categories of a pandas column, whose positions the trees know."""
     values = pa.array(labels, None if labels else pa.string())
-    is_text = kind_of(values.type) in LABELS
+    is_text = kind_of(values.type) in STRINGS
     points = values.cast(label_type(values.type)) if is_text else values.to_numpy(zero_copy_only=False)
     return FeatureBins(values.type, True, points, extended=True)
 

@@ -18,7 +18,7 @@ from coltile.io.filesystem.files import Location, Options, SourceFile, for_each_
 from coltile.io.filesystem.finding import exact_files
 from coltile.io.parquet.hints import Keys
 from coltile.io.parquet.metadata import Catalog, TableMetadata
-from coltile.table.decimals import reaches_of, settle
+from coltile.table.incoming import reaches_of, settle
 from coltile.types.schema import flat_types
 
 _LOG = "_delta_log"

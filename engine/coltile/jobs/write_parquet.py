@@ -10,8 +10,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.making import empty_batch
 from coltile.columns.streams import parts_of
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, BudgetError, ColumnTypeError
-from coltile.errors.remedies import LEAVE_OUT, Message
+from coltile.errors import LEAVE_OUT, ArgumentError, BudgetError, ColumnTypeError, Message
 from coltile.io.parquet.writing import ParquetFolder, Staging, encode
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.writing import LEAST_LEANER_BUDGET

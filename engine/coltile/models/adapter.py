@@ -110,7 +110,7 @@ def booster_frame(data: Any, bins: Bins, names: Mapping[str, str], named: bool) 
         elif feature.categorical:
             # XGBoost refuses a column without categories.
             positions = np.arange(max(feature.num_codes - 1, 1))
-            categories = feature.categories if named and not feature.merges_labels else positions
+            categories = feature.categories if named and not feature.merges_categories else positions
             frame[names[name]] = pd.Categorical.from_codes(codes[name].values.astype(np.int32) - 1, categories)
         else:
             frame[names[name]] = np.where(codes[name].values, _numbers(decoded(columns[name]), feature), np.nan)

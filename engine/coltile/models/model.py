@@ -329,7 +329,7 @@ class Model(Predictor, Displayed):
             f"{trained.trainer} Model of {plural(len(self.bins), 'feature')}: {printable(objective_name(trained))}"
         )
         if trained.classes is not None:
-            title += f", for {trained.classes.outline()}"
+            title += f", for {trained.classes.preview()}"
         header = ["feature", "type", "bins"]
         rows = [[name, feature.type, f"{feature.num_codes - 1:,}"] for name, feature in self.bins.items()]
         if gains is not None:

@@ -14,15 +14,22 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, ColtileError, ColumnNotFoundError, ColumnTypeError, DataError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import (
+    ArgumentError,
+    ColtileError,
+    ColumnNotFoundError,
+    ColumnTypeError,
+    DataError,
+    Message,
+    Remedy,
+)
 from coltile.expr import Expr, Term, bind, col
 from coltile.expr.recording import expression_of
 from coltile.models.records import Record
 from coltile.models.tables import column_names, readable_again, table_columns
 from coltile.table.column_store import ColumnStore, batch_of, held_schema
-from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_recipes
+from coltile.table.incoming import reaches_of, settle
 from coltile.types.dtypes import (
     NUMBERS,
     TEMPORAL,

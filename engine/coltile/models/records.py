@@ -22,7 +22,7 @@ from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.models.tables import SAY_WHICH, check_raw
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, TEMPORAL, arrow_type, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, TEMPORAL, arrow_type, kind_of, storage_dtype
 from coltile.types.scalars import as_scalar, comparable
 from coltile.types.schema import Schema, require
 
@@ -182,7 +182,7 @@ def _rounded(coder: Coder, dtype: np.dtype[Any], value: Any) -> int:
 
 
 def _category_codes(feature: FeatureBins, type: pa.DataType) -> dict[Any, int]:
-    if kind_of(type) in LABELS:
+    if kind_of(type) in STRINGS:
         listed = feature.spellings
         labels = listed.points.view(pa.large_binary()).to_pylist()
         if kind_of(type) == "text":

@@ -12,15 +12,13 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
 from coltile.expr import bind, col
 from coltile.models.file import Trained
 from coltile.models.targets import check_numbers
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
-from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import noted_codes, noted_values
-from coltile.table.frames import frame_to_arrow, with_named_index
+from coltile.table.incoming import frame_to_arrow, reaches_of, settle, with_named_index
 from coltile.table.matrices import Rectangle, default_names, is_sparse
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of

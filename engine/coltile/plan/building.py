@@ -24,7 +24,7 @@ from coltile.plan.steps.columns import Assign, Bin, MapBatches, Recode, Rename
 from coltile.plan.steps.step import Filter
 from coltile.plan.values import computed_lineage, recorded, unbinned, value_column
 from coltile.types.bins import Bins
-from coltile.types.dtypes import LABELS, arrow_type, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, arrow_type, kind_of, storage_dtype
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema, as_names
 
@@ -118,7 +118,7 @@ def map_batches(
         raise ArgumentError("map_batches() takes a function, and as `adds` a dict from new names to their dtypes")
     inputs = {}
     for name in as_names(reads):
-        if kind_of(bind(col(name), plan.schema).type) in LABELS:
+        if kind_of(bind(col(name), plan.schema).type) in STRINGS:
             raise ColumnTypeError(
                 f"map_batches() passes arrays of numbers, and column {name!r} is text: bin it, and read a column "
                 f"that with_columns() has made from col({name!r}).codes()"

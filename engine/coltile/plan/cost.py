@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from coltile.types.dtypes import LABELS, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, kind_of, storage_dtype
 from coltile.types.schema import Schema
 
 WORD_BYTES = 8
 """A row number, a hash, a count or a float64."""
-HASHED_LABEL_BYTES = 64
+HASHED_CATEGORY_BYTES = 64
 """What a hash table takes for each category while it grows, its text aside."""
 
 Share = Literal["decoding", "live columns", "scratch", "output", "allocator"]
@@ -93,7 +93,7 @@ class Cost:
         return self._live_row_bytes("device")
 
     @cached_property
-    def label_row_bytes(self) -> int:
+    def text_row_bytes(self) -> int:
         return self._live_row_bytes("host")
 
     @cached_property
@@ -103,7 +103,7 @@ class Cost:
         return (
             *self.declared,
             live_columns("the batch before", self.column_row_bytes),
-            Buffer("live columns", "the text of the batch before", "host", row_bytes=self.label_row_bytes),
+            Buffer("live columns", "the text of the batch before", "host", row_bytes=self.text_row_bytes),
             scratch("copies of the live columns", min(self.copies, _MOST_COPIES) * self.column_row_bytes),
         )
 
@@ -122,7 +122,7 @@ class Cost:
     @property
     def align_rows(self) -> int:
         """The least batch. Rows with very long text may have to go one by one."""
-        return _ALIGN_ROWS if self.label_row_bytes <= _MOST_ALIGNED_TEXT_BYTES else 1
+        return _ALIGN_ROWS if self.text_row_bytes <= _MOST_ALIGNED_TEXT_BYTES else 1
 
     def peak_bytes(self, batch_rows: int, total_rows: int) -> int:
         """Kept rows aside."""
@@ -141,5 +141,5 @@ def schema_width(schema: Schema) -> int:
 
 def text_width(schema: Schema, cost: Cost) -> int:
     """The text in one row of a result, whose strings are no longer than those that were read for it."""
-    has_text = any(kind_of(type) in LABELS for type in schema.types.values())
-    return cost.label_row_bytes if has_text else 0
+    has_text = any(kind_of(type) in STRINGS for type in schema.types.values())
+    return cost.text_row_bytes if has_text else 0

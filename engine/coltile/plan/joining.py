@@ -13,8 +13,7 @@ from coltile.columns.column import Column, both_valid
 from coltile.columns.concat import concat
 from coltile.columns.making import empty_batch
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError
-from coltile.errors.remedies import Message, argument, must_be
+from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, Message, argument, must_be
 from coltile.expr import Term, bind, col
 from coltile.expr.lookup import KeyIndex, in_one_type
 from coltile.expr.recording import lookup_recipe
@@ -23,7 +22,7 @@ from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Filter, Step
 from coltile.plan.values import recorded
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 
@@ -163,7 +162,7 @@ def join(plan: Plan, table: Batch, schema: Schema, on: Sequence[str], how: str) 
     longest_strings = {
         name: WORD_BYTES + (pc.max(pc.binary_length(column.labels)).as_py() or 0)
         for name, column in columns.items()
-        if kind_of(column.type) in LABELS
+        if kind_of(column.type) in STRINGS
     }
     lineage = {name: replace(added.lineage_of(name), version=unique_name()) for name in added.types}
     step = CopyPartner(Batch(table.backend, max(table.rows, 1), columns, added.bins), longest_strings)

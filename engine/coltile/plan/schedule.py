@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from coltile.devices.cuda.staging import SENDERS, ring_bytes_of
-from coltile.errors.remedies import Remedy
+from coltile.errors import Remedy
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
 from coltile.models.preparation import Preparation
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building

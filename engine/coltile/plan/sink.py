@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
 
-from coltile.errors.remedies import Remedy
+from coltile.errors import Remedy
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import tileplan
-from coltile.errors import BudgetError, LimitError, warn
-from coltile.errors.remedies import Message
+from coltile.errors import BudgetError, LimitError, Message, warn
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources, Schedule
@@ -302,7 +301,7 @@ class _Cutter:
         if not (rows := min(most_rows, *map(self._batch_rows, costs))):
             return math.inf
         return sum(
-            cost.label_row_bytes + cost.column_row_bytes * (1 + (_OVERHEAD_ROWS + cost.halo) / rows)
+            cost.text_row_bytes + cost.column_row_bytes * (1 + (_OVERHEAD_ROWS + cost.halo) / rows)
             for cost in costs
         )
 

@@ -24,7 +24,7 @@ from coltile.expr import bind, col
 from coltile.table.export import Export
 from coltile.types.bins import Bins, FeatureBins, recipes_of
 from coltile.types.display import Displayed, Summary
-from coltile.types.dtypes import LABELS, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, kind_of, storage_dtype
 from coltile.types.layouts import Layout
 from coltile.types.lineage import raw_name
 from coltile.types.scalars import texts
@@ -79,7 +79,7 @@ def _describe_feature(name: str, bins: FeatureBins, entry: Column | Member, colu
         tally.add({name: entry})
         slot = Slot(0, bins.num_codes - 1, 0, int(tally.cells().argmax()))
     default_bin = 0
-    if kind_of(bins.type) not in LABELS:
+    if kind_of(bins.type) not in STRINGS:
         cpu = backend_for("cpu")
         zero = Column(cpu, bins.type, np.zeros(1, storage_dtype(bins.type)))
         default_bin = int(Binner({name: bins}, cpu)({name: zero})[name].values[0])

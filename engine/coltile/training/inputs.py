@@ -18,7 +18,7 @@ from coltile.plan import building
 from coltile.plan.values import unbinned, without_raw
 from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.layouts import Layout
 from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema, as_names
@@ -156,7 +156,7 @@ class Inputs:
             bind(col(self.group), schema)
         for role, name in self.roles:
             type = bind(col(name), schema).type
-            if not (self.labels == (name,) and role == "label" and kind_of(type) in LABELS):
+            if not (self.labels == (name,) and role == "label" and kind_of(type) in STRINGS):
                 check_numbers(role, name, type)
 
     def select(self, ds: Dataset, what: str) -> Dataset:

@@ -21,8 +21,7 @@ from coltile.columns.concat import check_same_rows
 from coltile.columns.streams import clip
 from coltile.dataset import query_of
 from coltile.devices import backend_for
-from coltile.errors import BudgetError, warn
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import BudgetError, Message, Remedy, warn
 from coltile.jobs.hold import Hold
 from coltile.models.file import Trained
 from coltile.plan.partition import Partition, Piece, Work

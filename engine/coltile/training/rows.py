@@ -17,8 +17,7 @@ from coltile.columns.concat import check_same_rows
 from coltile.columns.hashing import keys_of, mix
 from coltile.dataset import Dataset, query_of
 from coltile.devices import Array
-from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
 from coltile.jobs.hold import stream
 from coltile.limits import MAX_CLASSES
 from coltile.models.targets import numbers, without_nulls

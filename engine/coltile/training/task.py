@@ -16,7 +16,7 @@ from coltile.models.model import Model, trained_of
 from coltile.training.inputs import Inputs
 from coltile.training.rows import Labels, Reading, Rows, checked_rows, refuse_split_queries
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype, value_type
+from coltile.types.dtypes import STRINGS, kind_of, label_type, storage_dtype, value_type
 
 SOFTMAX = "where each class's chance also depends on the scores of the others"
 REFITS = "which sets each leaf to a quantile after the tree has grown"
@@ -54,11 +54,11 @@ def as_classes(labels: Iterable[Any] | pa.Array, type: pa.DataType | None = None
     except (TypeError, pa.ArrowException) as error:
         raise ColumnTypeError(f"classes must be a list of labels of one type, not {labels!r}") from error
     type = value_type(type or values.type)
-    known = kind_of(type) in ("bool", "int", "float", *LABELS)
+    known = kind_of(type) in ("bool", "int", "float", *STRINGS)
     if not known or values.null_count or isinstance(labels, str) or len(pc.unique(values)) < len(values):
         raise ArgumentError(f"classes must be a list of distinct numbers, booleans or strings, not {labels!r}")
     values = values.take(pc.array_sort_indices(values))
-    if kind_of(type) in LABELS:
+    if kind_of(type) in STRINGS:
         return FeatureBins(type, True, values.cast(label_type(type)))
     return FeatureBins(type, True, np.array(values.to_pylist(), storage_dtype(type)))
 
@@ -76,7 +76,7 @@ def found_classes(objective: Objective, name: str, type: pa.DataType, labels: La
     Numbers that can be positions already are taken for them, so that a class without rows keeps its place.
     """
     count = 2 if objective.kind == "binary" else objective.num_class
-    if kind_of(type) not in LABELS and labels.low >= 0:
+    if kind_of(type) not in STRINGS and labels.low >= 0:
         whole = labels.distinct is not None and all(value == int(value) for value in labels.distinct.to_pylist())
         if whole and count is not None and labels.high < count:
             return _positions(count, type)
@@ -98,7 +98,7 @@ def _positions(count: int, type: pa.DataType) -> FeatureBins:
 def check_count(objective: Objective, name: str, classes: FeatureBins) -> None:
     """Refuse classes that the objective cannot tell apart, or would report by their positions."""
     found = len(classes.points)
-    has = f"the label {name!r} has {found:,} {'class' if found == 1 else 'classes'} ({classes.outline()})"
+    has = f"the label {name!r} has {found:,} {'class' if found == 1 else 'classes'} ({classes.preview()})"
     if found < 2:
         raise ArgumentError(f"{has}, and a classifier needs rows of two")
     if objective.kind == "binary" and found != 2:
@@ -147,7 +147,7 @@ def prepare(
     if earlier is not None:
         inputs = replace(inputs, classes=earlier.classes if objective.classifies else None)
     label, type = inputs.labels[0], query_of(ds).schema.types[inputs.labels[0]]
-    if kind_of(type) in LABELS and not objective.classifies:
+    if kind_of(type) in STRINGS and not objective.classifies:
         raise ColumnTypeError(
             f"the label {label!r} has type {type}, but objective={objective.name!r} needs numbers: "
             "choose a binary or multiclass one, or make numbers with with_columns()"

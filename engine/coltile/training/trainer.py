@@ -34,7 +34,7 @@ from coltile.training.task import (
     same_classes,
 )
 from coltile.types.bins import Bins
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.schema import as_names
 
 
@@ -143,7 +143,7 @@ def build_container(
         raise ArgumentError("classes are for one label")
     ds = inputs.select(ds, what)
     type = query_of(ds).schema.types[inputs.labels[0]]
-    rows = checked_rows(ds, inputs, what, like is None and inputs.classes is None and kind_of(type) in LABELS)
+    rows = checked_rows(ds, inputs, what, like is None and inputs.classes is None and kind_of(type) in STRINGS)
     if rows.labels is not None:
         found = found_classes(Objective("", "multiclass"), inputs.labels[0], type, rows.labels)
         inputs = replace(inputs, classes=found)

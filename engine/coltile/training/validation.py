@@ -22,7 +22,7 @@ from coltile.training.scoring import SAME_STEPS, with_features
 from coltile.training.task import Objective, check_objective, same_classes
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.recipes import Recipe
 from coltile.types.schema import as_names
 from coltile.types.text import plural, printable
@@ -223,7 +223,7 @@ def _strata(ds: Dataset, roles: Inputs, objective: Objective | None) -> str | No
     """The label, if it has classes. A binary objective may take chances for it."""
     kind = kind_of(bind(col(roles.labels[0]), query_of(ds).schema).type)
     if objective is None:
-        has_classes = kind in ("bool", *LABELS)
+        has_classes = kind in ("bool", *STRINGS)
     else:
         has_classes = objective.classifies and not (objective.soft and kind == "float" and _has_chances(ds, roles))
     return roles.labels[0] if has_classes and len(roles.labels) == 1 else None

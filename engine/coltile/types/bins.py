@@ -15,7 +15,7 @@ from coltile.errors import ColumnNotFoundError, DataError
 from coltile.limits import MAX_BINS, MAX_COLUMNS, check_limit
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import (
-    LABELS,
+    STRINGS,
     TEMPORAL,
     arrow_type,
     kind_of,
@@ -131,7 +131,7 @@ class FeatureBins:
         return self.categorical and not self.ordered
 
     @property
-    def merges_labels(self) -> bool:
+    def merges_categories(self) -> bool:
         """Whether some code other than 0 can stand for several categories."""
         return self.shared is not None or self.other > 0
 
@@ -242,7 +242,7 @@ class FeatureBins:
 
     def _as_numpy(self) -> Any:
         kind = kind_of(self.type)
-        if kind in LABELS:
+        if kind in STRINGS:
             return self.points.to_numpy(zero_copy_only=False)
         if kind in TEMPORAL:
             return self.points.astype(f"{'M' if kind == 'instant' else 'm'}8[{time_unit(self.type)}]")
@@ -254,19 +254,19 @@ class FeatureBins:
     def _meaning(self) -> tuple[str, dict[str, Any]]:
         """Categories are the same whichever of Arrow's types for strings they came in."""
         kind = kind_of(self.type)
-        return kind, (replace(self, type=pa.large_binary()) if kind in LABELS else self)._rule()
+        return kind, (replace(self, type=pa.large_binary()) if kind in STRINGS else self)._rule()
 
     def __repr__(self) -> str:
         what = "categories" if self.categorical else "bins"
         return f"<{self.num_codes - 1:,} {what} of {self.type}, {self.bits} bits>"
 
-    def outline(self) -> str:
+    def preview(self) -> str:
         """The first few and the last of the edges or categories."""
         count = len(self.points)
         few = replace(
             self, points=self.points.take(np.arange(count) if count <= 4 else np.array([0, 1, 2, count - 1]))
         )
-        if kind_of(self.type) in LABELS:
+        if kind_of(self.type) in STRINGS:
             shown = list(map(str, texts(few.points)))
         else:
             shown = list(map(str, few.categories if self.categorical else few.shown_edges()))
@@ -292,7 +292,7 @@ class FeatureBins:
     def from_dict(cls, record: Mapping[str, Any]) -> "FeatureBins":
         """The inverse of `to_dict`. Raises a built-in error on anything that `to_dict` cannot have written."""
         type = type_from_json(record["type"])
-        categorical = "categories" in record or kind_of(type) in LABELS
+        categorical = "categories" in record or kind_of(type) in STRINGS
         points = points_from_json(record["categories" if categorical else "edges"], type)
         extended = categorical and record.get("extended") is True
         if not (are_distinct if extended else are_rising)(points):
@@ -322,7 +322,7 @@ class FeatureBins:
         return feature
 
 
-def check_labels(features: Mapping[str, FeatureBins]) -> None:
+def check_categories(features: Mapping[str, FeatureBins]) -> None:
     """Refuse bins that JSON cannot hold."""
     for name, feature in features.items():
         if kind_of(feature.type) == "text":
@@ -357,7 +357,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
     def _summary(self) -> Summary:
         rows = (
-            (name, f.type, "categorical" if f.categorical else "numeric", f.num_codes - 1, f.bits, f.outline())
+            (name, f.type, "categorical" if f.categorical else "numeric", f.num_codes - 1, f.bits, f.preview())
             for name, f in self._features.items()
         )
         header = ("column", "type", "kind", "bins", "bits", "edges or categories")
@@ -365,7 +365,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
     def to_json(self) -> str:
         """JSON text that `from_json` turns back into exactly these bins."""
-        check_labels(self)
+        check_categories(self)
         features = [{"name": name, **feature.to_dict()} for name, feature in self._features.items()]
         for name, record in zip(self, features, strict=True):
             # Only such a column could be taken for the source's.

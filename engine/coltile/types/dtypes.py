@@ -11,7 +11,7 @@ Kind = Literal["null", "bool", "int", "float", "instant", "time", "duration", "t
 
 NUMBERS: tuple[Kind, ...] = ("int", "float")
 TEMPORAL: tuple[Kind, ...] = ("instant", "time", "duration")
-LABELS: tuple[Kind, ...] = ("text", "binary")
+STRINGS: tuple[Kind, ...] = ("text", "binary")
 TICKS_PER_SECOND: dict[str, Fraction | int] = {
     "D": Fraction(1, 86_400),
     "s": 1,
@@ -69,7 +69,7 @@ def kind_of(type: pa.DataType) -> Kind:
 def label_type(type: pa.DataType) -> pa.DataType | None:
     """The type of the host array that a column's values index, or None where it holds the values itself."""
     kind = kind_of(type)
-    if kind in LABELS:
+    if kind in STRINGS:
         return pa.large_string() if kind == "text" else pa.large_binary()
     return type.value_type if _is.is_dictionary(type) else None
 
@@ -116,7 +116,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if kinds <= set(NUMBERS):
         dtype = np.promote_types(storage_dtype(first), storage_dtype(second))
         return pa.int64() if kinds == {"int"} and dtype.kind == "f" else arrow_type(dtype)
-    if kinds <= set(LABELS):
+    if kinds <= set(STRINGS):
         return pa.large_string() if kinds == {"text"} else pa.large_binary()
     if len(kinds) > 1 or not kinds <= set(TEMPORAL):
         return None

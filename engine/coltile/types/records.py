@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import DataError
-from coltile.types.dtypes import LABELS, kind_of, label_type, storage_dtype
+from coltile.types.dtypes import STRINGS, kind_of, label_type, storage_dtype
 
 
 def check_text(name: str, labels: pa.Array) -> None:
@@ -30,7 +30,7 @@ def points_to_json(points: Any, type: pa.DataType) -> Any:
 
 
 def points_from_json(written: Any, type: pa.DataType) -> Any:
-    if kind_of(type) not in LABELS:
+    if kind_of(type) not in STRINGS:
         return np.frombuffer(base64.b64decode(written, validate=True), storage_dtype(type))
     if not isinstance(written, list) or None in written:
         raise ValueError("the labels are not a list without nulls")

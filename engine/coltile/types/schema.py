@@ -9,12 +9,11 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError
-from coltile.errors.remedies import LEAVE_OUT, Message
+from coltile.errors import LEAVE_OUT, ArgumentError, ColumnNotFoundError, ColumnTypeError, DataError, Message
 from coltile.limits import MAX_COLUMNS, check_limit
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Summary
-from coltile.types.dtypes import LABELS, admit, arrow_type, kind_of, value_type
+from coltile.types.dtypes import STRINGS, admit, arrow_type, kind_of, value_type
 from coltile.types.lineage import Lineage
 from coltile.types.recipes import Recipe, joint_recipe
 from coltile.types.scalars import comparable
@@ -223,7 +222,7 @@ class Schema:
         fitted, type, raw = feature.fitted, value_type(self.types[name]), self.lineage_of(name)
         covered = fitted is not None and fitted.stamps is None and self.is_among_fitted(name, feature, ancestry)
         kinds = {kind_of(type), kind_of(feature.type)}
-        same_scale = type == feature.type or kinds == {"int"} or "null" in kinds or kinds <= set(LABELS)
+        same_scale = type == feature.type or kinds == {"int"} or "null" in kinds or kinds <= set(STRINGS)
         return Lineage(
             folded={} if covered else None,
             late_from=len(feature.points) if feature.extended and not covered else None,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.limits import MAX_BINS, check_limit
-from coltile.types.dtypes import LABELS, kind_of, storage_dtype
+from coltile.types.dtypes import STRINGS, kind_of, storage_dtype
 from coltile.types.scalars import ceiling, compared_as, plain_value
 
 Counts = NDArray[np.int64]
@@ -106,7 +106,7 @@ def even_starts(ends: Counts, start: int, stop: int, bins: int) -> Counts:
 
 def stored_edges(name: str, given: Any, type: pa.DataType) -> NDArray[Any]:
     """A value reaches a stored edge exactly when ``col(name) >= edge`` is true of it."""
-    if kind_of(type) in (*LABELS, "null"):
+    if kind_of(type) in (*STRINGS, "null"):
         raise ColumnTypeError(f"column {name!r} is {type}, and only numbers and times can have edges")
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise ColumnTypeError(f"the edges of column {name!r} must be a list of values, not {given!r}")

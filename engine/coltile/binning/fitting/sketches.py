@@ -17,7 +17,7 @@ from coltile.binning.fitting.sample import Sample, joined, thresholds
 from coltile.binning.search.labels import taken
 from coltile.columns.arrow import host_values
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 
 NO_SAMPLE = -1
 _UNJOINED_SAMPLES = 1.5
@@ -38,7 +38,7 @@ class Rule:
 
     @property
     def labelled(self) -> bool:
-        return kind_of(self.type) in LABELS
+        return kind_of(self.type) in STRINGS
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from coltile.binning.histograms.counting import Cells, spans_of
 from coltile.binning.histograms.plots import Categories, Edges, plot_histograms
 from coltile.binning.merging import Limits, merged
 from coltile.binning.names import bin_names, point_at
-from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
-from coltile.errors.remedies import must_be
+from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, must_be
 from coltile.limits import whole_number
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Displayed, Summary, sparkline

@@ -14,7 +14,7 @@ from coltile.devices import Array, Backend, backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.devices.forms import Kernels
 from coltile.errors import ArgumentError, ColumnTypeError
-from coltile.types.dtypes import LABELS, kind_of, storage_dtype, value_type
+from coltile.types.dtypes import STRINGS, kind_of, storage_dtype, value_type
 from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 from coltile.types.schema import Schema
 
@@ -90,7 +90,7 @@ def matrix_dtype(schema: Schema, dtype: Any) -> np.dtype[Any]:
     if not schema.types:
         raise ArgumentError("a matrix needs at least one column")
     for name in schema.types:
-        if kind_of(type := schema.type_of(name)) in (*LABELS, "null"):
+        if kind_of(type := schema.type_of(name)) in (*STRINGS, "null"):
             raise ColumnTypeError(f"column {name!r} has type {type}: bin it, or leave it out with select()")
     dtypes = {name: storage_dtype(value_type(type)) for name, type in schema.types.items()}
     try:

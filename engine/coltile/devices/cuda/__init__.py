@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from coltile.devices import Array, Backend
 from coltile.devices.cuda.pools import Pools
 from coltile.devices.cuda.staging import STAGING_BYTES, Event, StagingBuffer, StagingRing, Transfer, transfers_of
-from coltile.errors import BudgetError, DeviceError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import BudgetError, DeviceError, Message, Remedy
 from tileplan import ceil_div
 
 BLOCK_THREADS = 256

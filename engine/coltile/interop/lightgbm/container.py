@@ -73,7 +73,7 @@ def pandas_categories(bins: Bins) -> list[list[Any]] | None:
     features = [feature for feature in bins.values() if feature.nominal]
     if any(kind_of(feature.type) not in ("text", "int", "float", "bool", "null") for feature in features):
         return None
-    if any(feature.merges_labels for feature in features):
+    if any(feature.merges_categories for feature in features):
         return None
     return [feature.categories.tolist() for feature in features]
 

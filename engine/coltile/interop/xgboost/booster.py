@@ -190,7 +190,7 @@ def _categories(bins: Bins) -> dict[str, Any] | None:
 def _encoding(feature: FeatureBins) -> dict[str, Any] | None:
     if not feature.nominal:
         return {"offsets": [], _TEXT_KEY: []}
-    if feature.merges_labels:
+    if feature.merges_categories:
         return None
     values = feature.categories.tolist()
     if values and str(feature.type) in _INTEGER_TYPES:

@@ -17,8 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from coltile.errors import ColumnNotFoundError, DataError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ColumnNotFoundError, DataError, Message, Remedy
 from coltile.io.csv.column_types import Census, decimal_mark
 from coltile.io.csv.layout import AROUND_NAMES, CsvOptions, Layout, find_layout
 from coltile.io.csv.spellings import NULL_WORDS, Values, kind_of_text

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from coltile.errors import ArgumentError, DataError
-from coltile.errors.remedies import Message, Remedy, argument
+from coltile.errors import ArgumentError, DataError, Message, Remedy, argument
 from coltile.io.csv.spellings import (
     CLOCK,
     DATES,

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any, TextIO
 
-from coltile.errors import ArgumentError, DataError
-from coltile.errors.remedies import Message, Remedy, must_be
+from coltile.errors import ArgumentError, DataError, Message, Remedy, must_be
 from coltile.io.csv.spellings import NULL_WORDS, kind_of_text, shape_of
 from coltile.io.csv.text import (
     MAX_RECORD_LENGTH,

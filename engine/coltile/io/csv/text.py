@@ -24,8 +24,7 @@ import pyarrow.compute as pc
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from coltile.errors import DataError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import DataError, Message, Remedy
 from coltile.io.filesystem.files import Location, storage_errors
 from coltile.io.filesystem.web import without_query
 

@@ -13,8 +13,7 @@ from itertools import chain, takewhile
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
-from coltile.errors import ArgumentError, SourceNotFoundError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, Message, Remedy, SourceNotFoundError
 from coltile.io.filesystem.files import Location, Options, PathLike, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.web import Links, without_query
 from coltile.io.store.manifest import MANIFEST_NAME, SAVE_FOLDER

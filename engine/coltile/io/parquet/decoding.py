@@ -19,7 +19,7 @@ from coltile.errors import DataError
 from coltile.io.filesystem.ranges import Ranges, open_ranges
 from coltile.io.parquet.file import ChunkOffsets, LastFile, ParquetFile, opened, read_errors
 from coltile.io.parquet.hints import range_array
-from coltile.types.dtypes import LABELS, is_ordered, kind_of
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of
 
 if TYPE_CHECKING:
     from coltile.io.parquet.pages.buffers import PagedColumn
@@ -130,7 +130,7 @@ def decode(
     """The names are in the file's order, and need not be spelled as there."""
     ranges, offsets, parquet, leaves, first_group = found
     few_strings = offsets.few_strings[[group - offsets.groups.start for group in groups]]
-    text = [name for name in names if kind_of(request.types[name]) in LABELS]
+    text = [name for name in names if kind_of(request.types[name]) in STRINGS]
     ranked = [place for place, name in enumerate(names) if is_ordered(request.types[name]) and name not in text]
     coded = [leaves[name] for name in text if few_strings[:, offsets.numbers[name]].all()]
     numbers, origin = [group - first_group for group in groups], str(ranges.source.location)

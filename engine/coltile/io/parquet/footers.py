@@ -39,8 +39,8 @@ from coltile.io.parquet.statistics import (
     spelled_bytes,
     string_at,
 )
-from coltile.table.decimals import Reach, is_wide
-from coltile.types.dtypes import LABELS, kind_of, value_type
+from coltile.table.incoming import Reach, is_wide
+from coltile.types.dtypes import STRINGS, kind_of, value_type
 from coltile.types.schema import flat_types
 from coltile.types.text_size import TextSize
 
@@ -103,7 +103,7 @@ def column_sizes(
         forms = frozenset([form := form_of(file.schema.column(leaf), chunk, len(group_rows), rows)])
         if chunk.physical != PHYSICAL_TYPES.index(form.physical):
             raise ValueError(f"its footer gives two types for column {name!r}")
-        if kind_of(types[name]) in LABELS:
+        if kind_of(types[name]) in STRINGS:
             each_group = zip(map(Chunk._make, chunks[:, leaf].tolist()), all_spelled[:, leaf].tolist(), strict=True)
             size = reduce(ColumnSize.joined, (_text_size(*each, step_rows, forms) for each in each_group))
             sizes[name] = size._replace(spelled=size.stored) if has_few[:, leaf].all() else size

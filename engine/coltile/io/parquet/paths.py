@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from coltile.io.parquet.statistics import CODEC_NAMES, ENCODING_NAMES, PAGE_BYTES, USUAL_ENCODINGS, Chunk
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 
 CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}
 """With their numbers in a footer."""
@@ -71,7 +71,7 @@ def _is_stored_as_is(form: Form, type: pa.DataType) -> bool:
     annotation = json.loads(form.annotation)
     name, is_ = annotation["Type"], pa.types
     if form.physical == "BYTE_ARRAY":
-        return kind_of(type) in LABELS and name != "Decimal"
+        return kind_of(type) in STRINGS and name != "Decimal"
     if form.physical not in _UNANNOTATED or is_.is_dictionary(type):
         return False
     if name == "None":

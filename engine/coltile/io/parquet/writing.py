@@ -21,12 +21,11 @@ from coltile.columns.arrow import positions_of, seldom_repeats, to_arrow
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, DestinationExistsError, StorageError
-from coltile.errors.remedies import Message, Remedy, must_be
+from coltile.errors import ArgumentError, DestinationExistsError, Message, Remedy, StorageError, must_be
 from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
 from coltile.io.parquet.hints import PREPARATION
 from coltile.io.parquet.statistics import PAGE_BYTES
-from coltile.types.dtypes import LABELS, is_ordered, kind_of, with_wide_index
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of, with_wide_index
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{16}\.parquet")
 _STAGING = re.compile(r"_writing-[0-9a-f]{16}")
@@ -212,7 +211,12 @@ def encode(batch: Batch, preparation: str = "") -> pa.Buffer:
 def _noted_type(column: Column) -> pa.DataType:
     """A reader ranks ordered numbers or times by value, so another order is better left out than misread."""
     type = with_wide_index(column.type)
-    if is_ordered(type) and kind_of(type) not in LABELS and column.labels and column.labels != column.labels.sort():
+    if (
+        is_ordered(type)
+        and kind_of(type) not in STRINGS
+        and column.labels
+        and column.labels != column.labels.sort()
+    ):
         return pa.dictionary(type.index_type, type.value_type)
     return type
 

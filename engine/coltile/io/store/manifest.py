@@ -16,10 +16,10 @@ from coltile.errors import ColtileError, ColumnTypeError, DataError, SourceNotFo
 from coltile.io.filesystem.files import PARQUET_NAME, Location, storage_errors
 from coltile.io.store.part import PartFile
 from coltile.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
-from coltile.types.bins import FeatureBins, check_labels
+from coltile.types.bins import FeatureBins, check_categories
 from coltile.types.dtypes import (
-    LABELS,
     NUMBERS,
+    STRINGS,
     arrow_type,
     common_type,
     is_ordered,
@@ -85,7 +85,7 @@ class Manifest:
         return dict(zip(names, count(max(ends, default=0))))
 
     def to_bytes(self) -> bytes:
-        check_labels(self.schema.bins)
+        check_categories(self.schema.bins)
         columns = [
             {"name": name, "id": self.ids[name], "type": type_to_json(type)}
             | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})
@@ -257,7 +257,7 @@ def _joint_type(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
         old = pa.dictionary(old.index_type, old.value_type)
     if is_read_as(new, old):
         return old
-    if (common := common_type(old, new)) is None or kind_of(old) in LABELS:
+    if (common := common_type(old, new)) is None or kind_of(old) in STRINGS:
         return None
     if kind_of(old) in NUMBERS:
         common = value_type(common)

@@ -10,8 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from coltile.columns.batch import Batch
-from coltile.errors import ArgumentError, DestinationExistsError, StorageError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import ArgumentError, DestinationExistsError, Message, Remedy, StorageError
 from coltile.io.filesystem.files import Location, in_doubt, storage_errors
 from coltile.io.store.manifest import (
     MANIFEST_NAME,

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from coltile.errors import BudgetError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import BudgetError, Message, Remedy
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan

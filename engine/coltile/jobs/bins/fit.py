@@ -11,19 +11,19 @@ from coltile.binning.fitting.edges import whole_range
 from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
 from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
 from coltile.binning.fitting.sketching import Sketcher
-from coltile.errors.remedies import Remedy
+from coltile.errors import Remedy
 from coltile.io.parquet.scanner import PageBatch
 from coltile.jobs.bins.category_budget import CategoryBudget
 from coltile.jobs.bins.ordering import in_order
 from coltile.jobs.runner import Runner
 from coltile.limits import MAX_ROWS
-from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
+from coltile.plan.cost import HASHED_CATEGORY_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.sources.source import ROW
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import LABELS, is_ordered, kind_of, storage_dtype, value_type
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of, storage_dtype, value_type
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema
 
@@ -101,16 +101,16 @@ class Fit(MergingSink):
         return max(min(columns // 16, 4), 1)
 
     def task_length(self, block: Plan) -> int:
-        labelled = sum(kind_of(type) in LABELS for type in block.schema.types.values())
+        labelled = sum(kind_of(type) in STRINGS for type in block.schema.types.values())
         # Each task's result can have the text of a whole sample. Where that is much, a thread has just one.
-        is_long = labelled and block.cost().label_row_bytes > LONG_LABEL_BYTES * labelled
+        is_long = labelled and block.cost().text_row_bytes > LONG_LABEL_BYTES * labelled
         return MAX_ROWS if is_long else 4
 
     def _rules(self, schema: Schema) -> dict[str, Rule]:
         rules = {}
         for name, type in schema.types.items():
             categorical, limit = name not in self.max_bins, self.max_bins.get(name, self.max_categories)
-            zero_as_missing = self.zero_as_missing and kind_of(type) not in LABELS
+            zero_as_missing = self.zero_as_missing and kind_of(type) not in STRINGS
             rules[name] = Rule(value_type(type), categorical, limit, zero_as_missing, self.sample_rows)
         return rules
 
@@ -139,7 +139,7 @@ class Fit(MergingSink):
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
             Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES if labelled else 0),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_CATEGORY_BYTES if labelled else 0),
             copies=1,
             gpu_only=(
                 *in_transfer(
@@ -196,8 +196,8 @@ class Fit(MergingSink):
 
 def _text_bytes(block: Plan, rows: int) -> int:
     """The labels of some rows, each held once, are no more than all the text that their origins have."""
-    text_bytes = rows * block.cost().label_row_bytes
+    text_bytes = rows * block.cost().text_row_bytes
     for origin in block.source.origins:
         if origin.text_bytes is not None and len(block.source.origins) == 1:
-            text_bytes -= max(rows * origin.cost().label_row_bytes - origin.text_bytes, 0)
+            text_bytes -= max(rows * origin.cost().text_row_bytes - origin.text_bytes, 0)
     return text_bytes

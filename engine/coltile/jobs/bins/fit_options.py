@@ -6,10 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from coltile.binning.fitting.edges import stored_edges
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import must_be
+from coltile.errors import ArgumentError, must_be
 from coltile.limits import MAX_BINS, whole_number
-from coltile.types.dtypes import LABELS, kind_of, label_type, value_type
+from coltile.types.dtypes import STRINGS, kind_of, label_type, value_type
 from coltile.types.schema import Schema, as_names
 
 DEFAULT_BINS = 255
@@ -66,5 +65,5 @@ def check_options_apply(
     """Refuse an option that none of the columns has a use for."""
     if other and len(numeric) == len(names):
         raise ArgumentError("other=True is for categorical features, and there is none: name some in `categorical`")
-    if zeros and all(kind_of(schema.types[name]) in LABELS for name in names):
+    if zeros and all(kind_of(schema.types[name]) in STRINGS for name in names):
         raise ArgumentError("zero_as_missing=True is for numbers and times, and all these columns are text")

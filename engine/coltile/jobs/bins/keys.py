@@ -17,7 +17,7 @@ from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import FAN_IN, MergingSink
 from coltile.plan.splits import choosing
-from coltile.types.dtypes import LABELS, NUMBERS, kind_of
+from coltile.types.dtypes import NUMBERS, STRINGS, kind_of
 
 LEAST_ROWS = 1000
 _NEARLY_ALL = 0.95
@@ -33,11 +33,11 @@ def find_keys(runner: Runner) -> list[str]:
     Nearly all such numbers are distinct, and rise with the rows or fall. The first rows rule out most columns.
     """
     plan = runner.plan
-    names = [name for name in runner.names if kind_of(plan.schema.types[name]) in (*NUMBERS, *LABELS)]
+    names = [name for name in runner.names if kind_of(plan.schema.types[name]) in (*NUMBERS, *STRINGS)]
     for rows in (choosing.take_slice(plan, 0, LEAST_ROWS, 1), plan):
         blocks = Runner(rows, names, runner.executor).merged(_Keys()) if names else []
         found = {name: seen for block in blocks for name, seen in block.items()}
-        names = [name for name, seen in found.items() if seen.is_key(kind_of(plan.schema.types[name]) in LABELS)]
+        names = [name for name, seen in found.items() if seen.is_key(kind_of(plan.schema.types[name]) in STRINGS)]
     return [name for name in names if found[name].rows >= LEAST_ROWS]
 
 
@@ -105,7 +105,7 @@ class _Keys(MergingSink):
     def cost(self, block: Plan) -> Cost:
         kept_bytes = WORD_BYTES * min(_KEPT_HASHES, block.source.length) * (len(block.schema.types) + 2)
         return Cost.of(
-            scratch("one column's values and their hashes", _HASHING_BYTES + block.cost().label_row_bytes),
+            scratch("one column's values and their hashes", _HASHING_BYTES + block.cost().text_row_bytes),
             Buffer("output", "the hashes that a merge takes in", "host", FAN_IN * kept_bytes),
         )
 

@@ -14,18 +14,17 @@ from coltile.binning.search.labels import LabelSet, taken
 from coltile.columns.arrow import decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
-from coltile.errors import DataError, LimitError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import DataError, LimitError, Message, Remedy
 from coltile.expr.elementwise import nan_as_null
 from coltile.jobs.bins.category_budget import CategoryBudget
 from coltile.jobs.runner import Runner
-from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, scratch
+from coltile.plan.cost import HASHED_CATEGORY_BYTES, WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sink import MergingSink
 from coltile.plan.steps.columns import Bin
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, kind_of
+from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.scalars import equal_value, exact, texts
 
 _NEW_CATEGORIES = 65_535
@@ -44,7 +43,7 @@ def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, 
 
 def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
     """The labels in the type of the bins."""
-    if kind_of(feature.type) in LABELS:
+    if kind_of(feature.type) in STRINGS:
         try:
             return labels.cast(feature.points.type)
         except pa.ArrowInvalid as error:
@@ -87,7 +86,7 @@ def _unseen(column: Column, codes: Array, feature: FeatureBins) -> pa.Array | No
 
 def _united(first: pa.Array, second: pa.Array) -> pa.Array:
     """Their distinct items, sorted."""
-    if kind_of(first.type) not in LABELS:
+    if kind_of(first.type) not in STRINGS:
         return pc.unique(pa.concat_arrays([first, second])).sort()
     known = LabelSet(first.type, len(first))
     for labels in (first, second):
@@ -105,11 +104,11 @@ class _NewCategories(MergingSink):
         return max(_NEW_CATEGORIES, len(self.bins[name].points))
 
     def cost(self, block: Plan) -> Cost:
-        names, label_bytes = block.schema.names, block.cost().label_row_bytes + WORD_BYTES
+        names, label_bytes = block.schema.names, block.cost().text_row_bytes + WORD_BYTES
         held = min(max(map(self._limit, names)), block.source.length)
         cost = Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
             scratch("the rows with new categories, and those labels", 3 * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", held * HASHED_LABEL_BYTES, HASHED_LABEL_BYTES),
+            Buffer("output", "a hash table of labels", "host", held * HASHED_CATEGORY_BYTES, HASHED_CATEGORY_BYTES),
         )
         return self.budget.beside(cost, block, "new categories, in pieces and joined", 2 * held * label_bytes)
 

@@ -14,7 +14,7 @@ from coltile.plan.sink import MergingSink
 from coltile.plan.splits import choosing
 from coltile.plan.steps.columns import Assign
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import LABELS, kind_of, label_type
+from coltile.types.dtypes import STRINGS, kind_of, label_type
 from coltile.types.records import are_rising
 from coltile.types.schema import Schema
 
@@ -26,7 +26,7 @@ def in_order(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, Featu
     ordered = {}
     for name, order in orders(Runner(runner.plan, list(bins), runner.executor)).items():
         ordered[name] = replace(bins[name], ordered=True)
-        if kind_of(bins[name].type) in LABELS:
+        if kind_of(bins[name].type) in STRINGS:
             ordered[name] = replace(ordered[name], points=order, extended=True)
         elif not are_rising(points := host_values(order)):
             ordered[name] = replace(ordered[name], points=points.copy(), extended=True)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from coltile.errors import ColumnTypeError, DataError
-from coltile.errors.remedies import Message
+from coltile.errors import ColumnTypeError, DataError, Message
 from coltile.expr import col
 from coltile.jobs.bins.histogram import audited
 from coltile.jobs.bins.new_categories import LEAVE_MISSING, extended_bins
@@ -63,7 +62,7 @@ def _check_extensible(name: str, feature: FeatureBins) -> None:
     if kind_of(feature.type) == "null":
         raise without_bins(name)
     if feature.ordered:
-        problem = f"column {name!r} has new categories, whose place in the order {feature.outline()} is not known"
+        problem = f"column {name!r} has new categories, whose place in the order {feature.preview()} is not known"
         raise DataError(Message(f"{problem}: {REFIT}, or ", LEAVE_MISSING))
 
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from coltile.columns.batch import Batch
 from coltile.columns.comparing import first_difference, shown
 from coltile.columns.hashing import keys_of, mix
-from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError
-from coltile.errors.remedies import Message, Remedy, argument
+from coltile.errors import ArgumentError, ColumnNotFoundError, ColumnTypeError, Message, Remedy, argument
 from coltile.expr import Term, bind, col
 from coltile.io.store.manifest import Manifest
 from coltile.jobs.hold import Hold
@@ -56,7 +55,7 @@ class MatchedKey:
 
     def cost(self) -> Cost:
         stored = self.stored.cost()
-        compared_bytes = 2 * self.stored.part_rows * (2 * WORD_BYTES + stored.label_row_bytes)
+        compared_bytes = 2 * self.stored.part_rows * (2 * WORD_BYTES + stored.text_row_bytes)
         return stored + Cost.of(Buffer("scratch", "both keys in one type", "host", compared_bytes))
 
     def __call__(self, part: Batch, number: int) -> None:
@@ -116,7 +115,7 @@ def _has_repeats(runner: Runner) -> bool:
     buckets = max(ceil_div(2 * WORD_BYTES * runner.plan.source.length, runner.resources.budget), 1)
     starts = np.arange(1, buckets, dtype=np.uint64) * np.uint64((2**64 - 1) // buckets)
     sink = Hold(
-        "hash-keys", _sorted_hashes, _HASHING_BYTES + runner.plan.narrow(runner.names).cost().label_row_bytes
+        "hash-keys", _sorted_hashes, _HASHING_BYTES + runner.plan.narrow(runner.names).cost().text_row_bytes
     )
     with TemporaryDirectory(prefix="coltile-") as folder:
         for hashes in runner.executor.stream(sink, sink.schedule(runner).partitions()):

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from coltile.columns.batch import Batch, largest_label_bytes
 from coltile.columns.comparing import converted
-from coltile.errors import DataError, warn
-from coltile.errors.remedies import Message
+from coltile.errors import DataError, Message, warn
 from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
 from coltile.jobs.bins.histogram import histogram

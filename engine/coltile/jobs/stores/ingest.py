@@ -17,7 +17,7 @@ from coltile.io.store.publishing import Save
 from coltile.jobs.stores.writing import PART_ROWS, part_bytes_of
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import schema_width
-from coltile.types.dtypes import LABELS, kind_of, with_wide_index
+from coltile.types.dtypes import STRINGS, kind_of, with_wide_index
 from coltile.types.schema import Schema
 
 _PIECE_COLUMN_BYTES = 512
@@ -75,7 +75,7 @@ def _watched(stream: Iterable[pa.RecordBatch], budget: int) -> Iterator[pa.Recor
 
 def _parts(stream: Iterable[pa.RecordBatch], schema: Schema, part_bytes: int) -> Iterator[Batch]:
     """Parts are cut by their bytes, since nothing tells beforehand how long the strings are."""
-    texts = [name for name, type in schema.types.items() if kind_of(type) in LABELS]
+    texts = [name for name, type in schema.types.items() if kind_of(type) in STRINGS]
     # A dictionary can serve many more rows than these.
     texts = [name for name in texts if not pa.types.is_dictionary(schema.types[name])]
     fixed_bytes, cpu = schema_width(schema), backend_for("cpu")

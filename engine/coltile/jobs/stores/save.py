@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import Message, Remedy, argument, must_be
+from coltile.errors import ArgumentError, Message, Remedy, argument, must_be
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs.bins.histogram import audited

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from coltile.columns.batch import Batch
-from coltile.errors import ArgumentError
-from coltile.errors.remedies import LEAVE_OUT, Message, Remedy
+from coltile.errors import LEAVE_OUT, ArgumentError, Message, Remedy
 from coltile.io.filesystem.files import Location
 from coltile.io.store.manifest import Manifest, Part, live_columns
 from coltile.io.store.publishing import Save

@@ -30,7 +30,7 @@ def link_of(loss: str) -> Link:
 
 def spelled_categories(feature: FeatureBins) -> list[str]:
     """For each code, the text that CatBoost is given. It has no missing category, so that gets a text too."""
-    named = range(feature.num_codes - 1) if feature.merges_labels else feature.categories
+    named = range(feature.num_codes - 1) if feature.merges_categories else feature.categories
     texts, missing = [str(each) for each in named], "(missing)"
     while missing in texts:
         missing = f"({missing})"

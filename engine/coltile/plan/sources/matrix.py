@@ -15,7 +15,7 @@ from coltile.plan.cost import Buffer, Cost, live_columns, width
 from coltile.plan.plan import Plan
 from coltile.plan.sources.memory import ArrowSource
 from coltile.plan.sources.source import ROW, Context, Origin
-from coltile.table.decimals import reaches_of, settle
+from coltile.table.incoming import reaches_of, settle
 from coltile.table.matrices import STEP_BYTES, Rectangle, default_names, on_host
 from coltile.types.dtypes import arrow_type
 from coltile.types.schema import Schema, as_names, flat_types

@@ -20,9 +20,9 @@ from coltile.io.parquet.hints import UNNAMED_INDEX
 from coltile.plan.cost import Cost, live_columns, live_text, width
 from coltile.plan.plan import Plan
 from coltile.plan.sources.source import ROW, Context, Memo, Origin, SideInput, Supply
-from coltile.table.decimals import reaches_of, settle
 from coltile.table.export import with_notes
-from coltile.types.dtypes import LABELS, kind_of, label_type
+from coltile.table.incoming import reaches_of, settle
+from coltile.types.dtypes import STRINGS, kind_of, label_type
 from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
 from coltile.types.text_size import planned_text_bytes
@@ -78,7 +78,7 @@ class ArrowSource(_InMemory):
         label_bytes = {
             name: 8 + sum(map(text_bytes, table.column(name).chunks)) // max(table.num_rows, 1)
             for name, type in types.items()
-            if kind_of(type) in LABELS
+            if kind_of(type) in STRINGS
         }
         starts = (0, table.num_rows)
         return cls(names=tuple(types), chunks=[_Rows(table)], starts=starts, types=types, label_bytes=label_bytes)

@@ -11,8 +11,7 @@ from typing import Self
 from coltile.columns.batch import Batch
 from coltile.columns.streams import slices
 from coltile.devices import Backend
-from coltile.errors import DataError, SourceNotFoundError
-from coltile.errors.remedies import Message, Remedy
+from coltile.errors import DataError, Message, Remedy, SourceNotFoundError
 from coltile.io.filesystem.files import Location, for_each_file, storage_errors
 from coltile.io.filesystem.prefetch import in_advance
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest

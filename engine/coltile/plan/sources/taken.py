@@ -86,7 +86,7 @@ class Taken(Source):
         reordered = "rows to reorder, as fetched and as joined"
         return cost + Cost.of(
             Buffer("live columns", reordered, "device", kept_row_bytes=2 * cost.column_row_bytes),
-            Buffer("live columns", "their text, twice", "host", kept_row_bytes=2 * cost.label_row_bytes),
+            Buffer("live columns", "their text, twice", "host", kept_row_bytes=2 * cost.text_row_bytes),
             Buffer("live columns", "their index, as given and sorted", "host", kept_row_bytes=2 * WORD_BYTES),
             Buffer("live columns", "its order, a count and the inverse", "host", kept_row_bytes=3 * WORD_BYTES),
         )

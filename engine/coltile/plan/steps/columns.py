@@ -18,7 +18,7 @@ from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Term
 from coltile.expr.elementwise import nan_as_null
-from coltile.plan.cost import HASHED_LABEL_BYTES, WORD_BYTES, Buffer, Cost, live_columns, scratch, width
+from coltile.plan.cost import HASHED_CATEGORY_BYTES, WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.sources.source import Context
 from coltile.plan.steps.step import Step
 from coltile.types.bins import FeatureBins
@@ -32,7 +32,9 @@ _EDGE_COPIES = 6
 def _point_bytes(feature: FeatureBins) -> int:
     """Strings are looked up where the job's bins have them."""
     points = feature.points
-    return HASHED_LABEL_BYTES * len(points) if isinstance(points, pa.Array) else int(_EDGE_COPIES * points.nbytes)
+    return (
+        HASHED_CATEGORY_BYTES * len(points) if isinstance(points, pa.Array) else int(_EDGE_COPIES * points.nbytes)
+    )
 
 
 @dataclass(frozen=True)

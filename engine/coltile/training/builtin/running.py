@@ -18,8 +18,7 @@ from coltile.cluster.settings import memory_bytes
 from coltile.cluster.surroundings import enclosing_worker, memory_limit, scheduler, scratch_folder, spare_bytes
 from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, gpu_bytes
-from coltile.errors import ClusterError, LostWorkerError
-from coltile.errors.remedies import Message, argument
+from coltile.errors import ClusterError, LostWorkerError, Message, argument
 from coltile.limits import MAX_QUERY_ROWS, check_limit
 from coltile.models.model import Model
 from coltile.plan.allocator import reusing, trim_all

@@ -1,10 +1,11 @@
-"""Decimals are read as float64. Find those whose whole numbers it would merge, such as long ids.
+"""Outside tables as they come in: the columns of a pandas or cuDF frame, and the type of decimals.
 
-This only chooses the type. Each value is checked as it is read, and one that the type would change is refused.
+Decimals are read as float64, unless that would merge whole numbers such as long ids. This only chooses the type.
+Each value is checked as it is read, and one that the type would change is refused.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,6 +13,24 @@ from coltile.columns.arrow import EXACT_FLOAT, whole_ends
 from coltile.types.dtypes import kind_of, value_type
 
 _SAFE_DIGITS = 15
+
+
+def frame_to_arrow(frame: Any) -> pa.Table:
+    """A pandas or cuDF frame's columns, without its index."""
+    if hasattr(type(frame), "to_arrow"):
+        return frame.to_arrow(preserve_index=False)
+    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+
+
+def with_named_index(frame: Any) -> Any:
+    """A pandas or cuDF frame with the named levels of its index as its last columns, unless it has such columns."""
+    index, columns = frame.index, [str(key) for key in frame.columns]
+    names = [name for name in index.names if name is not None and str(name) not in columns]
+    if not names:
+        return frame
+    levels = {str(name): index.get_level_values(name) if index.nlevels > 1 else index for name in names}
+    # Under columns of several levels, a name would be filled up to a tuple.
+    return (frame.set_axis(columns, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)
 
 
 class Reach(NamedTuple):
