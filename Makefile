@@ -8,10 +8,9 @@ BIN := $(VENV)/bin
 # The tests start hundreds of processes, each of which would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Test files run side by side, in the order of tests/conftest.py. Idle threads must then sleep, or they spin on
-# another file's core.
+# Test files run side by side. Idle threads must then sleep, or they spin on another file's core.
 pytest = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/bin/python -m pytest \
-	--numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+	--numprocesses $(JOBS) --dist loadfile
 # `make test` has four times as many random pipelines.
 FEW_PIPELINES := COLTILE_PIPELINES=15
 QUICK := not slow and not shim

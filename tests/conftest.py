@@ -55,8 +55,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    # The longest files come first, so that no core is left with one of them at the end.
-    items.sort(key=lambda item: item.path.parent.name != "system")
     need_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if need_gpu and not has_gpu():
         config.hook.pytest_deselected(items=need_gpu)

@@ -75,8 +75,7 @@ def test_the_peak_is_within_the_memory(tmp_path, shape, params, memory):
     # So that the measured process finds every kernel compiled.
     ct.train(params, small, label="y", evals=[small.slice(0, None, 4)], num_boost_round=1)
     given = json.dumps([str(tmp_path / "store"), params, memory])
-    env = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
-    done = subprocess.run([sys.executable, "-c", MEASURE, given], capture_output=True, text=True, env=env)
+    done = subprocess.run([sys.executable, "-c", MEASURE, given], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     print(int(done.stdout) / 2**20, memory)
     assert int(done.stdout) < parse_bytes(memory)

@@ -322,9 +322,13 @@ def test_a_scheduler_that_is_not_there(run):
 @pytest.mark.cluster
 @pytest.mark.slow
 def test_local_workers_listen_on_loopback_only():
+    def listening(pid):
+        return {each.laddr for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_LISTEN}
+
+    left_by_other_tests = listening(os.getpid())
     with connected(SiteFlags(workers=2, device="cpu")):
-        processes = map(psutil.Process, [os.getpid(), *current_client().run(os.getpid).values()])
-        hosts = [{c.laddr.ip for c in p.net_connections() if c.status == psutil.CONN_LISTEN} for p in processes]
+        pids = [os.getpid(), *current_client().run(os.getpid).values()]
+        hosts = [{address.ip for address in listening(pid) - left_by_other_tests} for pid in pids]
     assert hosts == [{"127.0.0.1"}] * 3
 
 

@@ -21,7 +21,7 @@ from coltile.training.placement import training_workers
 from tests.support.fixtures import local_cluster
 from tests.support.trainers import task_table
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(180)]
+pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.timeout(180), pytest.mark.usefixtures("patience")]
 
 ROWS = 4000
 PARAMS = {"nthread": 1, "max_depth": 4, "objective": "binary:logistic", "eval_metric": "logloss"}
@@ -95,7 +95,7 @@ def test_on_a_loopback_cluster_it_trains_here_and_opens_no_port(client, ds, tabl
     before, during = listening(pids), []
     with pytest.warns(ct.ColtileWarning, match="trains in this process.*every interface.*open_ports=True"):
         model = train(ds, callbacks=each_round(lambda rank, epoch: during.append(listening(pids))))
-    assert during == [before] * 5
+    assert [ports - before for ports in during] == [set()] * 5
     np.testing.assert_array_equal(model.predict(table), alone(ds).predict(table))
 
 
