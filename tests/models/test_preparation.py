@@ -445,6 +445,12 @@ def test_the_estimators_take_raw_rows(new):
     wanted = regressor.predict(in_pandas(new), prepared=True)
     same(regressor.predict(frame, prepared=False), wanted)
     assert regressor.model_.best_score == pytest.approx(np.mean((wanted - 3 * frame["y"]) ** 2))
+    measured = regressor.model_.evaluate(rows(new), label="y", metrics="l2")
+    assert measured["l2"][0].as_py() == pytest.approx(np.mean((wanted - 3 * frame["y"]) ** 2))
+    more = Regressor(n_estimators=2, n_jobs=1)
+    same(
+        *(more.fit(each, "y", features=FEATURES, init_model=regressor).predict(made) for each in (rows(new), made))
+    )
     classifier = Classifier(n_estimators=3, n_jobs=1).fit(made, "high", features=FEATURES)
     for method in classifier.predict, classifier.predict_proba, classifier.decision_function:
         np.testing.assert_array_equal(method(frame, prepared=False), method(made))

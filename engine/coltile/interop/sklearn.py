@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.dataset import Dataset, query_of
+from coltile.dataset import Dataset
 from coltile.errors import ArgumentError, ColumnTypeError, optional_module
 from coltile.expr import col
 from coltile.models.formats.lightgbm import Text, fields_of, gains
@@ -19,6 +20,7 @@ from coltile.table.incoming import frame_to_arrow
 from coltile.table.matrices import default_names, is_matrix, is_on_card, is_sparse, on_host
 from coltile.training.builtin import train
 from coltile.training.builtin.history import Callback
+from coltile.training.features import replaced_labels
 from coltile.training.inputs import Names
 from coltile.training.scoring import SAME_STEPS, with_features
 
@@ -136,11 +138,15 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
         if any(isinstance(rows, Dataset) != is_dataset for rows, _ in pairs):
             raise ColumnTypeError("X and the rows in eval_set must all be Datasets, or none of them")
         is_weighted = any(each is not None for each in (sample_weight, *weights))
+        # Once they are copied to names of their own, nothing shows that a label or weight has replaced a column.
+        if is_dataset and isinstance(earlier, Model):
+            X = with_features(
+                X, Preparation(trained_of(earlier).recipes, SAME_STEPS), labels=trained_of(earlier).labels
+            )
         ds = self._dataset(X, y, sample_weight, is_weighted, reset=True)
-        if is_dataset and (recipe := query_of(X).schema.lineage_of(y).recipe) and recipe.hides_input(y):
-            # Once it is copied to a name of its own, nothing shows that the label has replaced a column.
+        if replaced := replaced_labels(X, y, sample_weight) if is_dataset else {}:
             pairs = [
-                (with_features(rows, Preparation({}, SAME_STEPS), labels={y: recipe}), each) for rows, each in pairs
+                (with_features(rows, Preparation({}, SAME_STEPS), labels=replaced), each) for rows, each in pairs
             ]
         evals = [
             (self._dataset(rows, labels, weight, is_weighted, reset=False), name)
@@ -166,6 +172,8 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             evals_result=self.evals_result_,
             memory=self.memory,
         )
+        if replaced:
+            self.model_ = Model(replace(trained_of(self.model_), labels=replaced))
         if is_dataset:
             self.feature_names_in_ = np.array(list(self.model_.bins), object)
             self.n_features_in_ = len(self.feature_names_in_)

@@ -81,10 +81,10 @@ def _with_features(roles: Inputs, bins: Bins, schema: Schema) -> Inputs:
     )
 
 
-def replaced_labels(ds: Dataset, roles: Inputs) -> dict[str, Recipe]:
-    """The records of the labels and the weight, where those took the place of a source's column."""
+def replaced_labels(ds: Dataset, *names: str | None) -> dict[str, Recipe]:
+    """The records of labels and weights, where those took the place of a source's column."""
     known = query_of(ds).schema.recipes.items()
-    return {name: each for name, each in known if name in (*roles.labels, roles.weight) and each.hides_input(name)}
+    return {name: each for name, each in known if name in names and each.hides_input(name)}
 
 
 def without_those_of_bins(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Trainer(ABC):
         if (inputs := inputs_of(ds)) is None:
             inputs, params = chosen_inputs(ds, columns, params, earlier)
         recipes = {**(earlier.recipes if earlier else {}), **inputs.recipes}
-        labels = replaced_labels(ds, inputs) if isinstance(ds, Dataset) else {}
+        labels = replaced_labels(ds, *inputs.labels, inputs.weight) if isinstance(ds, Dataset) else {}
         for name, each in named.items():
             if isinstance(each, Dataset) and isinstance(ds, Dataset):
                 preparation = Preparation(recipes, f"for {name!r} in evals, {SAME_STEPS}")

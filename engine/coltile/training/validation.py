@@ -134,7 +134,7 @@ def cv(
     query_of(ds).schema.select(() if columns.features is None else as_names(columns.features))
     objective = _objective(module, without_those_of_bins(params), roles)
     if isinstance(folds, Iterable):
-        labels = replaced_labels(ds, roles)
+        labels = replaced_labels(ds, *roles.labels, roles.weight)
         folds = [_prepared(pair, Preparation({}), labels) for pair in _given_pairs(folds)]
     pairs = fold_pairs(ds, roles, objective, folds, key, time, gap, seed)
     inputs, params = chosen_inputs(_labelled(ds, roles), columns, params, earlier)
