@@ -1,4 +1,4 @@
-"""The wheel, the sdist and a git URL each give an install that does the main job, far from the checkout."""
+"""The wheel, the sdist and a git URL give one install, which does the main job, far from the checkout."""
 
 import os
 import shutil
@@ -85,13 +85,19 @@ def test_what_ships(releases):
     assert not [name for name in sources if ".venv" in name or "__pycache__" in name]
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_the_main_job_beside_a_users_engine(kind, releases, venv, flights_folder, tmp_path):
-    run(venv / "pip", "uninstall", "--yes", "coltile")
-    run(venv / "pip", "install", "--no-deps", releases[kind])
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_a_source_installs_the_wheels_files(kind, releases, tmp_path):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, releases[kind])
+    with zipfile.ZipFile(releases["wheel"]) as wheel:
+        # pip rewrites the RECORD.
+        names = [name for name in wheel.namelist() if not name.endswith("/RECORD")]
+        assert [name for name in names if (tmp_path / name).read_bytes() != wheel.read(name)] == []
+
+
+def test_the_main_job_beside_a_users_engine(venv, flights_folder, tmp_path):
     (tmp_path / "engine.py").write_text("NAME = 'mine'")
     (tmp_path / "job.py").write_text(JOB)
-    # No compiler is to be found on this PATH. The installs share the kernels that Numba compiles.
+    # No compiler is to be found on this PATH.
     options = {"cwd": tmp_path, "PATH": str(venv), "NUMBA_CACHE_DIR": str(venv.parent / "kernels")}
     rows = ct.read_parquet(flights_folder).sample(0.5, seed=1).count()
     assert run(venv / "python", "job.py", flights_folder, **options).split() == ["mine", str(rows), "3"]
