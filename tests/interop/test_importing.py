@@ -144,3 +144,26 @@ def test_what_cannot_be_imported_is_refused(tmp_path):
             ct.import_model(source)
     with pytest.raises(errors.ArgumentError, match="3 features"):
         ct.import_model(plain, names=["x"])
+
+
+def test_an_xgboost_classifier_gives_chances_whatever_its_booster_gives():
+    pytest.importorskip("sklearn")
+    rows, classes = TRAIN[NUMBERS], np.digitize(AMOUNT, [1, 3])
+    theirs = xgb.XGBClassifier(n_estimators=3, objective="multi:softmax", n_jobs=1).fit(rows, classes)
+    np.testing.assert_allclose(ct.import_model(theirs).predict(rows), theirs.predict_proba(rows), 1e-5)
+    np.testing.assert_array_equal(ct.import_model(theirs.get_booster()).predict(rows), theirs.predict(rows))
+
+
+def test_a_matrix_that_lightgbm_reads_otherwise_than_a_frame_is_refused(tmp_path):
+    days = 20130500 + np.arange(ROWS)[:, None] % 31
+    theirs = lgb.train(QUIET, lgb.Dataset(days, days[:, 0] % 100), 6)
+    ct.import_model(theirs).save(tmp_path / "model")
+    model = ct.load_model(tmp_path / "model")
+    with pytest.raises(errors.ArgumentError, match="rounds a matrix of integers to float32"):
+        model.predict(days)
+    for matrix in days.astype("float32"), days % 100:
+        np.testing.assert_array_equal(model.predict(matrix), theirs.predict(matrix))
+
+    theirs = lgb.train(QUIET, lgb.Dataset(TRAIN[["x", "zone"]], AMOUNT), 6)
+    with pytest.raises(errors.ArgumentError, match="'zone' could be its categories or"):
+        ct.import_model(theirs).predict(np.column_stack([TRAIN.x, TRAIN.zone.cat.codes]))

@@ -69,11 +69,29 @@ def test_the_text_and_categories_of_a_frame():
 
 
 def test_early_stopping_and_other_parameters():
-    estimator = clone(Regressor(learning_rate=0.9, min_data_in_leaf=2).set_params(early_stopping_rounds=2))
+    estimator = Regressor(learning_rate=0.9, min_data_in_leaf=2, first_metric_only=True)
+    estimator = clone(estimator.set_params(early_stopping_rounds=2))
     estimator.fit(X[:400], Y[:400], eval_set=[(X[400:], Y[400:])], eval_metric="l1")
     errors = estimator.evals_result_["valid_0"]["l1"]
     assert estimator.best_iteration_ == np.argmin(errors) + 1 == len(errors) - 2
     assert np.abs(estimator.predict(X[400:]) - Y[400:]).mean() == pytest.approx(min(errors), rel=1e-5)
+
+
+@pytest.mark.parametrize("params", [{}, {"metric": "None"}, {"metric": "binary_error"}])
+def test_eval_metric_adds_to_the_others_as_in_lightgbm(params):
+    theirs = pytest.importorskip("lightgbm").LGBMClassifier(n_estimators=2, n_jobs=1, verbose=-1, **params)
+    found, expected = (
+        list(each.fit(X, Y > 0, eval_set=[(X[:99], Y[:99] > 0)], eval_metric="auc").evals_result_["valid_0"])
+        for each in (Classifier(n_estimators=2, **params), theirs)
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize(("kind", "y"), [(Regressor, Y), (Classifier, WORDS)])
+def test_the_score_of_a_dataset_is_that_of_its_arrays(kind, y):
+    ds = ct.from_numpy(X, y=y, w=WEIGHTS, device="cpu")
+    fitted = kind(n_estimators=3).fit(ds, "y", "w")
+    assert fitted.score(ds, "y", "w") == kind(n_estimators=3).fit(X, y, WEIGHTS).score(X, y, WEIGHTS)
 
 
 def test_in_the_tools_of_scikit_learn():

@@ -591,3 +591,16 @@ def test_segments_go_by_the_column_that_the_rows_have(new):
 
 def test_bins_make_all_their_features_of_raw_rows(model, new, expected):
     same(model.predict(rows(new).bin(model.bins, prepared=False).persist()), expected)
+
+
+def test_an_update_cannot_lose_the_record_of_a_column_that_is_not_binned(tmp_path):
+    values, update = np.arange(1.0, 201), {"mode": "update", "by_position": True}
+    raw = ct.from_arrow({"x": values, "y": values}, device="cpu")
+    store = raw.with_columns(x=col("x").log()).save(tmp_path / "store")
+    model = ct.train({}, store, label="y", num_boost_round=2)
+    expected, same = model.predict(store), ct.from_arrow({"x": np.log(values)}, device="cpu")
+    with pytest.raises(errors.ArgumentError, match="'x' took the place of a source's column"):
+        same.save(tmp_path / "store", **update)
+    for given, prepared in (same, True), (raw.select("x"), False):
+        updated = given.save(tmp_path / "store", prepared=prepared, **update)
+        np.testing.assert_array_equal(model.predict(updated), expected)

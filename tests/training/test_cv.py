@@ -175,3 +175,11 @@ def test_a_cluster_gives_the_same():
         there = cv(rows(), key="query")
         assert there.scores == here.scores
         np.testing.assert_array_equal(predicted(there.predictions), expected)
+
+
+def test_earlier_predictions_are_no_default_feature():
+    values, options = np.arange(200.0) % 17, {"label": "y", "folds": 2, "num_boost_round": 1}
+    scored = ct.cv({}, ct.from_arrow({"x": values, "y": values}, device="cpu"), **options).predictions
+    with pytest.warns(ct.errors.ColtileWarning, match="passed over as predictions: 'prediction'"):
+        assert ct.cv({}, scored, **options).models[0].inputs == ["x"]
+    assert ct.cv({}, scored, features="prediction", **options).models[0].inputs == ["prediction"]

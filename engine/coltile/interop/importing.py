@@ -47,11 +47,11 @@ def import_model(source: Any, *, names: Iterable[str] | None = None) -> Model:
         classes = as_classes(source.classes_.tolist()) if _is_a(source, "lightgbm", "LGBMClassifier") else None
         trained = replace(_of_lightgbm(source.booster_.model_to_string(), names), classes=classes)
     elif _is_a(source, "xgboost", "Booster"):
-        trained = _of_xgboost(source, names, ends_at_best=False)
+        trained = _of_xgboost(source, names, is_wrapped=False)
     elif _is_a(source, "xgboost", "XGBModel") and source.__sklearn_is_fitted__():
         if source.missing is not None and not np.isnan(source.missing):
             raise _refusal(f"it takes {source.missing} for missing", "import get_booster(), and pass nulls instead")
-        trained = _of_xgboost(source.get_booster(), names, ends_at_best=True)
+        trained = _of_xgboost(source.get_booster(), names, is_wrapped=True)
         if _is_a(source, "xgboost", "XGBClassifier") and _has_one_label(source.get_booster()):
             trained = replace(trained, classes=as_classes(source.classes_.tolist()))
     else:
@@ -62,7 +62,7 @@ def import_model(source: Any, *, names: Iterable[str] | None = None) -> Model:
     if read_forest(trained) is None:
         raise _refusal("coltile does not know its objective")
     # LightGBM's file is read without LightGBM.
-    return Model(trained, is_compared=trained.trainer == "lightgbm")
+    return Model(replace(trained, imported=True), is_compared=trained.trainer == "lightgbm")
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -96,7 +96,7 @@ def _of_file(given: str | os.PathLike[str], names: Sequence[str] | None) -> Trai
     library = optional_module("xgboost", "xgboost")
     with reading_trees("xgboost"):
         booster = library.Booster(model_file=bytearray(content))
-    return _of_xgboost(booster, names, ends_at_best=booster.attr("scikit_learn") is not None)
+    return _of_xgboost(booster, names, is_wrapped=booster.attr("scikit_learn") is not None)
 
 
 def _named(own: Sequence[str], given: Sequence[str] | None, features: Sequence[FeatureBins]) -> Bins:
@@ -226,16 +226,19 @@ def _lightgbm_features(
     return features
 
 
-def _of_xgboost(booster: Any, names: Sequence[str] | None, ends_at_best: bool) -> Trained:
+def _of_xgboost(booster: Any, names: Sequence[str] | None, is_wrapped: bool) -> Trained:
     """After early stopping a wrapper predicts with the best round, and a booster with all."""
     document = json.loads(booster.save_raw("json"))
     if document["learner"]["gradient_booster"]["name"] == "gblinear":
         raise _refusal("it is linear")
     encodings = trees_of(document["learner"]).get("cats", {}).get("enc", [])
-    best = int(booster.attr("best_iteration")) if ends_at_best and booster.attr("best_iteration") else None
+    best = int(booster.attr("best_iteration")) if is_wrapped and booster.attr("best_iteration") else None
     if best is not None:
         document = json.loads(booster[: best + 1].save_raw("json"))
     learner = document["learner"]
+    if is_wrapped and learner["objective"]["name"] == "multi:softmax":
+        # The booster gives classes, and the wrapper makes chances of its margins.
+        learner["objective"]["name"] = "multi:softprob"
     model, count = trees_of(learner), int(learner["learner_model_param"]["num_feature"])
     features = _xgboost_features(model["trees"], learner["feature_types"] or ["q"] * count, encodings)
     bins = _named(learner["feature_names"] or [f"f{place}" for place in range(count)], names, features)

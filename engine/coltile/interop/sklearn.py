@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from coltile.boosting.objectives import objective_class
+from coltile.boosting.parameters import Parameters
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError, ColumnTypeError, optional_module
 from coltile.expr import col
@@ -32,6 +34,7 @@ _base, _utils, _validation, _multiclass = (
 )
 
 _LABEL, _WEIGHT = "(label)", "(weight)"
+_METRIC = ("metric", "metrics", "metric_types")
 _NOT_OF_TRAINER = ("importance_type", "device", "memory")
 
 
@@ -161,7 +164,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             features = [name for name in ds.bins or () if name not in (y, sample_weight)]
         self.evals_result_: dict[str, Any] = {}
         self.model_ = train(
-            params | self._objective(ds, None if is_dataset else y),
+            _with_metrics(params | self._objective(ds, None if is_dataset else y), eval_metric),
             ds,
             label=_LABEL,
             features=features,
@@ -198,7 +201,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             params["random_state"] = int.from_bytes(self.random_state.bytes(3))
         if not (isinstance(categorical, str) and categorical == "auto"):
             params["categorical_feature"] = categorical
-        return params | ({} if metric is None else {"metric": metric})
+        return params
 
     @property
     def _names(self) -> Sequence[str]:
@@ -246,6 +249,20 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
         rows = X if isinstance(X, Dataset) or is_for_model else self._checked(X, False)
         return self.model_.predict(rows, margin=raw_score, binned=binned, contribs=pred_contrib, prepared=prepared)
 
+    def _scored(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """The arguments of `score`, with the values of a Dataset's columns in place of their names."""
+        if not isinstance(X, Dataset):
+            return X, y, sample_weight
+        _validation.check_is_fitted(self)
+        rows = with_features(X, Preparation({}), labels=trained_of(self.model_).labels)
+
+        def values(given: Any) -> Any:
+            if not isinstance(given, str):
+                return given
+            return np.asarray(rows.with_columns(**{_LABEL: col(given)}).select(_LABEL).to_arrow()[_LABEL])
+
+        return X, values(y), values(sample_weight)
+
     @property
     def booster_(self) -> Any:
         """`model_.booster`, which needs LightGBM."""
@@ -268,6 +285,16 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
         return np.bincount(np.array(used.split(), np.intp), minlength=count)
 
 
+def _with_metrics(params: dict[str, Any], added: str | Sequence[str] | None) -> dict[str, Any]:
+    """As in LightGBM's wrappers, they come before those of the parameters, or the objective's own."""
+    if added is None:
+        return params
+    given = Parameters.of({name: value for name, value in params.items() if name in ("objective", *_METRIC)})
+    own = objective_class(given.objective).metric if given.metric is None else given.metric
+    metrics = [name for each in (added, own) for name in (each.split(",") if isinstance(each, str) else each)]
+    return {name: value for name, value in params.items() if name not in _METRIC} | {"metric": metrics}
+
+
 def _weights(given: Any) -> NDArray[np.float64]:
     weights: NDArray[np.float64] = _utils.check_array(
         on_host(given), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
@@ -281,6 +308,10 @@ def _weights(given: Any) -> NDArray[np.float64]:
 
 class Regressor(_base.RegressorMixin, _Estimator):  # type: ignore[misc,name-defined]
     """Gradient-boosted trees for a number. After `fit`, `model_` is the `coltile.Model`."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R². With a Dataset, `y` and `sample_weight` may name its columns."""
+        return float(super().score(*self._scored(X, y, sample_weight)))
 
     def predict(
         self, X: Any, *, raw_score: bool = False, pred_contrib: bool = False, prepared: bool | None = None
@@ -307,6 +338,10 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[misc,name-d
             raise ArgumentError(f"objective must be 'binary' or 'multiclass', not {self.objective!r}")
         self.n_classes_ = len(self.classes_)
         return {"objective": self.objective or ("binary" if self.n_classes_ == 2 else "multiclass")}
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. With a Dataset, `y` and `sample_weight` may name its columns."""
+        return float(super().score(*self._scored(X, y, sample_weight)))
 
     def predict_proba(self, X: Any, *, prepared: bool | None = None) -> NDArray[Any]:
         """Rows by `classes_`."""

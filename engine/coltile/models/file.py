@@ -34,6 +34,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "trainer_only": (bool,),
     "history": (dict,),
     "metric_parameters": (dict,),
+    "imported": (bool,),
 }
 _ADDED: dict[str, Any] = {
     "best_score": None,
@@ -42,6 +43,7 @@ _ADDED: dict[str, Any] = {
     "trainer_only": False,
     "history": {},
     "metric_parameters": {},
+    "imported": False,
 }
 """Keys that the first release did not write."""
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
@@ -76,6 +78,8 @@ class Trained:
     history: History = field(default_factory=dict, compare=False)
     metric_parameters: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
     """Those that the built-in trainer was given. LightGBM has its own in `text`."""
+    imported: bool = False
+    """Whether it was trained without coltile."""
 
     @property
     def format(self) -> str:
@@ -123,6 +127,8 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         document["history"] = _mapped(trained.history, lambda value: float(value) if math.isfinite(value) else None)
     if trained.metric_parameters:
         document["metric_parameters"] = trained.metric_parameters
+    if trained.imported:
+        document["imported"] = True
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
@@ -197,6 +203,7 @@ def _trained_of(document: dict[str, Any]) -> Trained:
         recipes_from_json(document.get("label_preparation", {})),
         _mapped(document["history"], lambda value: math.nan if value is None else float(value)),
         {name: list(map(float, values)) for name, values in document["metric_parameters"].items()},
+        document["imported"],
     )
 
 

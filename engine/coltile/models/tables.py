@@ -4,7 +4,9 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from coltile.binning.applying import Binner
 from coltile.columns.arrow import decoded, host_array
@@ -147,6 +149,11 @@ def matrix_tables(
             "XGBoost itself takes an entry that a sparse matrix lacks for missing, and coltile for 0: "
             "pass from_numpy(matrix, names=...) for zeros, or an array with NaN"
         )
+    if trained.imported and (named := [name for name, each in trained.bins.items() if each.extended]):
+        raise ArgumentError(
+            f"in a matrix, {named[0]!r} could be its categories or, as the model's own library takes them, their "
+            f"cat.codes: pass a frame, or with the categories {by_name.removeprefix('pass ')}"
+        )
     # Names that from_numpy() has given tell the places.
     if set(names) == set(numbered := default_names(len(names))):
         names = numbered
@@ -158,7 +165,17 @@ def matrix_tables(
         rectangle = whole.only(list(places.values())).cut(range(start, start + step))
         with rectangle.backend.activate():
             columns = rectangle.backend.download(rectangle.columns())
+        if trained.imported and trained.trainer == "lightgbm":
+            _check_fits_float32(columns)
         yield pa.table(list(map(host_array, columns)), names=list(places))
+
+
+def _check_fits_float32(values: NDArray[Any]) -> None:
+    if values.dtype.kind in "iu" and (values.astype(np.float32) != values).any():
+        raise ArgumentError(
+            "LightGBM itself rounds a matrix of integers to float32, which changes some of these: pass "
+            "matrix.astype('float32') if the model was trained on such a matrix, and else astype('float64')"
+        )
 
 
 def _is_frame(data: Any) -> bool:

@@ -54,10 +54,7 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
     """With the columns that are about to join a store's, or to replace them, made as those were."""
     recipes, given = stored.recipes, plan.schema
     if not appends:
-        # A column is replaced whole, so all that it can clash with is the bins that it keeps.
-        binnable = (name for name in stored.bins if name not in given.bins)
-        names = binnable if prepared is None else given.types
-        recipes = {name: recipes[name] for name in names if name in recipes}
+        recipes = {name: recipes[name] for name in given.types if name in recipes}
     made = made_alike(plan, recipes, prepared, "in the store")
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])

@@ -12,6 +12,7 @@ from coltile.models.file import Trained
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
+from coltile.types.dtypes import kind_of
 from coltile.types.recipes import Recipe
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
@@ -104,6 +105,9 @@ def binned_inputs(ds: Dataset, columns: Columns) -> Inputs:
 def _all_but_keys(ds: Dataset, roles: Inputs, categorical: Sequence[str]) -> list[str]:
     """Of the columns that have no other role."""
     others = [name for name in query_of(ds).schema.types if name not in roles.taken]
+    if scores := [name for name in others if _is_prediction(name, query_of(ds).schema)]:
+        warn(f"passed over as predictions: {listed(scores, 20)}; features= trains on such a column all the same")
+        others = [name for name in others if name not in scores]
     keys = find_keys(query_of(ds).runner([name for name in others if name not in categorical]))
     if len(keys) == len(others):
         cause = f"the other columns are keys ({listed(keys)})" if keys else "there is no other column"
@@ -111,6 +115,11 @@ def _all_but_keys(ds: Dataset, roles: Inputs, categorical: Sequence[str]) -> lis
     if keys:
         warn(f"passed over as keys: {listed(keys, 20)}; features= trains on such a column all the same")
     return [name for name in others if name not in keys]
+
+
+def _is_prediction(name: str, schema: Schema) -> bool:
+    """By the names that `cv` gives them. Made from the labels of other folds, they would leak those."""
+    return name.partition("_")[0] == "prediction" and kind_of(schema.types[name]) == "float"
 
 
 def _categorical(given: Any, features: Names | None) -> list[str]:
