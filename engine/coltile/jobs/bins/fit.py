@@ -89,7 +89,7 @@ class Fit(MergingSink):
     salt: int
     sample_rows: int
     total_rows: int = 0
-    """The source's, to sample its pages by an `ops.forecast`. Columns for which that fails have no result."""
+    """The source's, to sample its pages by a `Forecast`. Columns for which that fails have no result."""
     budget: CategoryBudget = _NO_BUDGET
 
     @property

@@ -194,7 +194,7 @@ class Outlook(NamedTuple):
 def sample_pages(
     pages: Pages, first_page: int, samples_at: int, tallies: tuple[int, int], outlook: Outlook, draw: Draw
 ) -> tuple[int, int]:
-    """Lower the thresholds as `ops.sample.thresholds` would, and offer the rows from `first_page` on.
+    """Lower the thresholds as `sample.thresholds` would, and offer the rows from `first_page` on.
 
     Returns 0 or a fault, and -1. Or it stops at a sample that is full, or whose threshold is beyond the draw's
     reach, and returns the page to go on from and that sample's column.
