@@ -75,14 +75,9 @@ def test_the_peak_is_within_the_memory(tmp_path, shape, params, memory):
     # So that the measured process finds every kernel compiled.
     ct.train(params, small, label="y", evals=[small.slice(0, None, 4)], num_boost_round=1)
     given = json.dumps([str(tmp_path / "store"), params, memory])
-    # The peak for "rows" varies from run to run in steps of 7 MiB, and the highest step is 3 MiB too high.
-    peaks = []
-    while len(peaks) < 4 and min(peaks, default=np.inf) >= parse_bytes(memory):
-        done = subprocess.run([sys.executable, "-c", MEASURE, given], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        peaks.append(int(done.stdout))
-    assert min(peaks) < parse_bytes(memory)
-    assert max(peaks) < 1.25 * parse_bytes(memory)
+    done = subprocess.run([sys.executable, "-c", MEASURE, given], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) < parse_bytes(memory)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import NDArray
 
 from coltile.columns.arrow import column_from_arrow, host_values
 from coltile.columns.batch import Batch, Entry
@@ -28,6 +27,7 @@ from coltile.devices.cuda import CudaBackend
 from coltile.errors import ColtileError, DataError
 from coltile.io.filesystem.files import Location, for_each_file, storage_errors
 from coltile.io.filesystem.prefetch import GAP_BYTES, Request, plan_requests
+from coltile.io.filesystem.ranges import pooled_bytes
 from coltile.types.bins import code_dtype
 from coltile.types.dtypes import label_type, widens
 from coltile.types.schema import Schema
@@ -210,7 +210,8 @@ class Image:
         if location.local and (found := os.path.getsize(location.path)) != size:
             raise ValueError(f"it has {found:,} bytes instead of {size:,}")
         self._location, self._whole = location, whole
-        self.data: NDArray[np.uint8] = np.empty(size, np.uint8)
+        # glibc would keep a freed one for each thread that has read, and cannot be told to return those.
+        self.data = pooled_bytes(size)
         if whole:
             self.data.data[:] = location.fetch(range(size), size)
 
