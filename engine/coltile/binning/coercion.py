@@ -92,8 +92,8 @@ def _narrowed(points: NDArray[np.float64], codes: NDArray[Any]) -> Labels:
 
 def rounds_values(feature: FeatureBins) -> bool:
     """Whether the bins test narrow floats for equality, with a category or with zero, which no edge can do."""
-    narrow = value_type(feature.type) in (pa.float16(), pa.float32())
-    return narrow and (feature.categorical or feature.zero_as_missing)
+    tests_equality = feature.categorical or feature.zero_as_missing
+    return tests_equality and value_type(feature.type) in (pa.float16(), pa.float32())
 
 
 def rounding_type(feature: FeatureBins, type: pa.DataType) -> pa.DataType | None:

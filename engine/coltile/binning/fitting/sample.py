@@ -49,6 +49,8 @@ class Sample(NamedTuple):
         return Sample(self.hashes.take(rows), self.values.take(rows), self.labels)
 
     def values_below(self, threshold: int) -> NDArray[Any]:
+        if threshold == LAST_HASH:
+            return self.values
         return self.values.take(np.flatnonzero(self.hashes <= np.uint32(threshold)))
 
 

@@ -55,7 +55,7 @@ def dominants_of(columns: Sequence[NDArray[Any]]) -> list[Dominant | None]:
 def _dominant(codes: NDArray[Any]) -> Dominant | None:
     most, half = most_others(len(codes)), len(codes) // 2
     # Every other row spoils at most one pair, so this clears most dense columns, sorted or not.
-    if not len(codes) or np.count_nonzero(codes[:half] != codes[half : 2 * half]) > most:
+    if not len(codes) or _count_unequal(codes[:half], codes[half : 2 * half]) > most:
         return None
     # A code that over half the rows have is their median, and nearly always that of a few of them.
     for stride in (len(codes) // _PROBED_ROWS + 1, 1):
@@ -68,6 +68,11 @@ def _dominant(codes: NDArray[Any]) -> Dominant | None:
             # Too few rows are left for any other code.
             break
     return None
+
+
+@ENCODING_KERNELS.plain_form
+def _count_unequal(first: NDArray[Any], second: NDArray[Any]) -> int:
+    return int(np.count_nonzero(first != second))
 
 
 @ENCODING_KERNELS.plain_form

@@ -12,6 +12,20 @@ from coltile.devices import jit
 from coltile.devices.buffers import WORD_ITEMS, count_ones, highest_bit, lowest_bit, set_item, unequal_at
 from coltile.devices.jit import Input, Output
 
+_SUMMED_ROWS = 1 << 15
+
+
+@jit.loop
+def count_unequal(first: Input, second: Input) -> int:
+    total = 0
+    for start in range(0, len(first), _SUMMED_ROWS):
+        # A narrow sum keeps the vectors wide.
+        run, other_run, count = first[start : start + _SUMMED_ROWS], second[start:], np.uint16(0)
+        for row in range(np.uint64(len(run))):
+            count = np.uint16(count + (run[row] != other_run[row]))
+        total += int(count)
+    return total
+
 
 @jit.loop
 def count_others(codes: Input, code: int) -> tuple[int, int]:
