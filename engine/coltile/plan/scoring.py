@@ -54,7 +54,9 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
     """With the columns that are about to join a store's, or to replace them, made as those were."""
     recipes, given = stored.recipes, plan.schema
     if not appends:
-        recipes = {name: recipes[name] for name in given.types if name in recipes}
+        # What replaces a constant has nothing of it, unless it takes over its bins.
+        names = (name for name in given.types if name in recipes and (recipes[name].inputs or name in stored.bins))
+        recipes = {name: recipes[name] for name in names}
     made = made_alike(plan, recipes, prepared, "in the store")
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
