@@ -51,11 +51,11 @@ class Emitter:
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
-    def resize(self, value: Value, kind: Any, *, signed: bool = False) -> Value:
-        """Widen or narrow the lanes of an integer vector."""
+    def resize(self, value: Value, kind: Any) -> Value:
+        """Widen or narrow the lanes of an unsigned vector."""
         if kind.element.width < value.type.element.width:
             return self.builder.trunc(value, kind)
-        return (self.builder.sext if signed else self.builder.zext)(value, kind)
+        return self.builder.zext(value, kind)
 
 
 @intrinsic
