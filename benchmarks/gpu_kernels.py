@@ -12,7 +12,7 @@ from coltile.binning.search import BinJob, Search, bin_columns
 from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import Array, Backend, backend_for
-from coltile.devices.cuda.staging import ALIGNMENT
+from coltile.devices.cuda.memory import ALIGNMENT
 from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import Layout
 from tileplan import align_up

@@ -8,7 +8,7 @@ from coltile.errors import ColtileError, ColtileWarning
 from coltile.version import __version__
 
 if TYPE_CHECKING:
-    from coltile.binning.histograms.histogram import Histogram
+    from coltile.binning.histograms import Histogram
     from coltile.columns.column import Column
     from coltile.columns.layout import Matrix
     from coltile.dataset import Dataset, concat

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import pyarrow as pa
 from dask.delayed import Delayed
 
-from coltile.binning.histograms.histogram import Histogram
+from coltile.binning.histograms import Histogram
 from coltile.cluster import collections
 from coltile.cluster.query import Query, explain
 from coltile.cluster.settings import Settings
@@ -17,21 +17,27 @@ from coltile.columns.hashing import salt
 from coltile.columns.streams import rebatch, spelled_slices
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Expr, Term
-from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_parquet_name, warn_of_store_name
+from coltile.io.filesystem import Location, Options, PathLike, warn_of_parquet_name, warn_of_store_name
 from coltile.io.parquet.writing import ParquetFolder
 from coltile.io.store.manifest import Manifest
 from coltile.io.store.publishing import Save
 from coltile.jobs import hold
-from coltile.jobs.bins.fit import Fit, fit_bins
-from coltile.jobs.bins.fit_options import check_options_apply, chosen_edges, columns_to_fit, numeric_limits
-from coltile.jobs.bins.histogram import audited, confirmed, histogram
-from coltile.jobs.bins.ordering import first_categories
-from coltile.jobs.bins.stored_bins import with_empty_as_null
 from coltile.jobs.describe import describe, head
+from coltile.jobs.fit import (
+    Fit,
+    check_options_apply,
+    chosen_edges,
+    columns_to_fit,
+    first_categories,
+    fit_bins,
+    numeric_limits,
+)
+from coltile.jobs.histogram import audited, confirmed, histogram
 from coltile.jobs.stores import copies
 from coltile.jobs.stores.append import append
-from coltile.jobs.stores.save import check_options, save
+from coltile.jobs.stores.stored_bins import with_empty_as_null
 from coltile.jobs.stores.update import update
+from coltile.jobs.stores.writing import check_options, save
 from coltile.jobs.time_folds import time_folds
 from coltile.jobs.write_parquet import writable, write_parquet
 from coltile.limits import MAX_BINS, MAX_FOLDS, whole_number
@@ -43,7 +49,7 @@ from coltile.plan.sources.store import StoreSource
 from coltile.plan.splits import choosing
 from coltile.plan.values import for_export, unbinned
 from coltile.table.column_store import ColumnStore, histogram_inputs
-from coltile.table.export import Export
+from coltile.table.exchange import Export
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary, for_display
 from coltile.types.schema import as_names, joined_names

@@ -21,27 +21,24 @@ from coltile.io.arrow import open_stream, seen_in, seen_types
 from coltile.io.csv import CsvTable
 from coltile.io.csv.layout import CsvOptions
 from coltile.io.delta import snapshot
-from coltile.io.filesystem.files import Location, Options, PathLike, warn_of_store_name
+from coltile.io.filesystem import Location, Options, PathLike, warn_of_store_name
 from coltile.io.filesystem.finding import find_files
 from coltile.io.parquet.hints import digit_keys, range_indexes
 from coltile.io.parquet.metadata import read_metadata
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.publishing import Save, check_destination
 from coltile.jobs.stores import copies
-from coltile.jobs.stores.compact import compact
 from coltile.jobs.stores.ingest import ingest
-from coltile.jobs.stores.save import check_options
-from coltile.jobs.stores.writing import part_bytes_of
+from coltile.jobs.stores.maintenance import compact
+from coltile.jobs.stores.writing import check_options, part_bytes_of
 from coltile.limits import whole_number
 from coltile.plan import building
 from coltile.plan.plan import Plan, ancestry_of
-from coltile.plan.sources.matrix import matrix_plan
-from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, shown_schema
+from coltile.plan.sources.memory import ArrowSource, FrameSource, arrow_plan, matrix_plan, shown_schema
 from coltile.plan.sources.parquet import ParquetSource
 from coltile.plan.sources.store import StoreSource
 from coltile.table.column_store import ColumnStore
-from coltile.table.export import with_notes
-from coltile.table.incoming import frame_to_arrow, settle, unseen_reaches, with_named_index
+from coltile.table.exchange import frame_to_arrow, settle, unseen_reaches, with_named_index, with_notes
 from coltile.types.dtypes import STRINGS, kind_of, with_wide_index
 from coltile.types.lineage import Lineage
 from coltile.types.schema import Schema, as_names, flat_types

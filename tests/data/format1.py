@@ -12,7 +12,7 @@ import pyarrow as pa
 
 import coltile as ct
 from coltile.dataset import query_of
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.table.column_store import batch_of

@@ -62,7 +62,7 @@ CASES.remove(("store", "fit_bins"))
 
 @pytest.fixture(autouse=True)
 def one_block(monkeypatch):
-    monkeypatch.setattr("coltile.jobs.bins.fit.Fit.least_blocks", lambda self, columns: 1)
+    monkeypatch.setattr("coltile.jobs.fit.Fit.least_blocks", lambda self, columns: 1)
 
 
 def counted(job, origin, made, path):

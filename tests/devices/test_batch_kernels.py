@@ -6,8 +6,8 @@ import pytest
 
 import coltile as ct
 from coltile.binning.fitting import cuda as sketching
+from coltile.columns.encoding import Form
 from coltile.columns.encoding import cuda as encoding
-from coltile.columns.encoding.encodings import Form
 from coltile.columns.hashing import mix, mix_on
 from coltile.devices.cuda import BLOCK_THREADS, open_gpu
 from tests.support import shim

@@ -253,8 +253,8 @@ def test_kernels_are_still_cached_without_the_short_cuts(tmp_path, change):
 
 NO_VECTORS = """
 import warnings
-from coltile.devices import vectors
-del vectors.Emitter
+from coltile.devices import intrinsics
+del intrinsics.Emitter
 warnings.showwarning = lambda message, *_: print(str(message).partition(" ")[0])
 """
 

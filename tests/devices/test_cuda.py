@@ -20,16 +20,16 @@ import pytest
 
 import coltile
 from coltile import devices
+from coltile.binning import search as searching
 from coltile.binning.histograms.counting import GPU_CHUNK_ROWS, count_codes
 from coltile.binning.search import BinJob, Search, bin_columns
-from coltile.binning.search import cuda as searching
+from coltile.columns.encoding import Form
 from coltile.columns.encoding import cuda as encoding
-from coltile.columns.encoding.encodings import Form
 from coltile.columns.layout import pack, relayout
 from coltile.columns.subrow import gather_arrays
 from coltile.devices import backend_for
 from coltile.devices.cuda import BLOCK_THREADS, Kernel, _probe, open_gpu
-from coltile.devices.cuda.staging import STAGING_BYTES, StagingBuffer, StagingRing
+from coltile.devices.cuda.memory import STAGING_BYTES, StagingBuffer, StagingRing
 from coltile.errors import DeviceError
 from coltile.expr.rolling import reduce_windows
 from coltile.types.layouts import ORDERS, Layout

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from coltile.columns.encoding import bundles
-from coltile.columns.encoding.encodings import Dominant, Form, dominants_of, encode
+from coltile.columns.encoding import Dominant, Form, bundles, dominants_of, encode
 
 pytestmark = [pytest.mark.usefixtures("form"), pytest.mark.filterwarnings("error")]
 

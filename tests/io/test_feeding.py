@@ -14,7 +14,7 @@ from coltile.devices.cuda import BLOCK_THREADS
 from coltile.errors import ArgumentError, DataError
 from coltile.io.filesystem.prefetch import abreast
 from coltile.io.parquet.pages import feeding
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.statistics import IrregularError
 from tests.support import pages, reference, servers, shim
 
 

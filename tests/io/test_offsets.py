@@ -12,7 +12,7 @@ import coltile as ct
 from coltile.dataset import query_of
 from coltile.io.filesystem.ranges import open_ranges
 from coltile.io.parquet import statistics as footer
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.statistics import IrregularError
 from tests.support import pages
 
 CODECS = ["UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "LZ4", "ZSTD"]

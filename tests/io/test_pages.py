@@ -16,9 +16,8 @@ from coltile import col
 from coltile.binning.fitting.sketches import Sketch
 from coltile.devices import jit
 from coltile.errors import DataError
-from coltile.io.parquet.pages import chunks, rle
-from coltile.io.parquet.pages.records import DICTIONARY
-from coltile.io.parquet.paths import IrregularError
+from coltile.io.parquet.pages import DICTIONARY, chunks, rle
+from coltile.io.parquet.statistics import IrregularError
 from tests.support import pages, reference
 from tests.support.stores import part_rows
 

@@ -198,8 +198,8 @@ def test_csv_in_and_store_out(remote):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("coltile.io.filesystem.files._PAUSES", (0,) * 5)
-    monkeypatch.setattr("coltile.io.filesystem.files._COPY_PAUSES", (0,) * 5)
+    monkeypatch.setattr("coltile.io.filesystem._PAUSES", (0,) * 5)
+    monkeypatch.setattr("coltile.io.filesystem._COPY_PAUSES", (0,) * 5)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ import pytest
 import coltile as ct
 from coltile.devices import backend_for
 from coltile.errors import DataError, DestinationExistsError, SourceNotFoundError, StorageError
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.store import publishing
 from coltile.io.store.manifest import read_manifest
 from coltile.io.store.part import LoadedFile

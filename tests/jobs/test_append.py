@@ -11,7 +11,7 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.errors import ArgumentError, ColumnTypeError, DataError, LimitError
-from coltile.jobs.bins import new_categories
+from coltile.jobs.stores import stored_bins
 from tests.support import reference
 from tests.support.stores import data_files, manifest, snapshot
 
@@ -280,7 +280,7 @@ def test_a_category_that_earlier_rows_lost_is_not_answered_for(tmp_path):
 
 
 def test_too_many_new_labels_and_mistaken_options_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(new_categories, "_NEW_CATEGORIES", 100)
+    monkeypatch.setattr(stored_bins, "_NEW_CATEGORIES", 100)
     built(tmp_path, x=["a"])
     before, many = snapshot(tmp_path), rows(x=list(map(str, range(101))))
     with pytest.raises(LimitError, match="'x' has more than 100 new categories"):

@@ -1,8 +1,15 @@
 """Cut rows into partitions and batches that fit a memory budget and balance over workers."""
 
 from tileplan.errors import BudgetError, TilingError
-from tileplan.factors import divisors, divisors_with_powers_of_two, even_sizes, shared_size
-from tileplan.rounding import align_up, ceil_div, input_rows
+from tileplan.factors import (
+    align_up,
+    ceil_div,
+    divisors,
+    divisors_with_powers_of_two,
+    even_sizes,
+    input_rows,
+    shared_size,
+)
 from tileplan.search import Tiling, plan
 
 __all__ = [

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
+from tileplan.cuts import Groups, even_cuts, fewest_pieces
 from tileplan.errors import BudgetError, TilingError, require_divisor, require_int
-from tileplan.factors import MAX_FACTORED, divisors_with_powers_of_two, even_sizes, shared_size
-from tileplan.grid import even_cuts, fewest_pieces
-from tileplan.groups import Groups
-from tileplan.rounding import align_up, ceil_div
+from tileplan.factors import MAX_FACTORED, align_up, ceil_div, divisors_with_powers_of_two, even_sizes, shared_size
 
 MAX_PARTITIONS = 1_000_000
 

@@ -13,8 +13,8 @@ from coltile.boosting.blocks import LEAST_TILE_LANES, START, STOP, STRIDE, TILE_
 from coltile.boosting.tree import FEATURE, FIRST_SIDE, LEFT_CHILD, PARENT, ROW_COUNT, SUMS, Features, Wave
 from coltile.devices import jit
 from coltile.devices.addresses import aligned
+from coltile.devices.intrinsics import prefetch
 from coltile.devices.jit import Input, Output, ir, pointer, types
-from coltile.devices.vectors import prefetch
 
 MOST_BLOCK_ROWS = 2**16 - 64
 """Rows are uint16. Columns that lay a power of two apart would compete for the same sets of the cache."""

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.boosting import splits
+from coltile.boosting.blocks import Threads
 from coltile.boosting.parameters import Parameters
 from coltile.boosting.tree import (
     NO_ROUTES,
@@ -30,7 +31,6 @@ from coltile.boosting.tree import (
 )
 from coltile.columns.hashing import mix, salt
 from coltile.devices.addresses import aligned
-from coltile.devices.threads import Threads
 
 _THREAD_CELLS = 1 << 14
 """Waking a thread takes about as long as searching so many."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.boosting import blocks, cpu, cuda
-from coltile.boosting.blocks import Block, Codes, Share, Storage, View
+from coltile.boosting.blocks import Block, Codes, Share, Storage, Threads, View
 from coltile.boosting.objectives import Objective, Rows
 from coltile.boosting.quantiles import Buckets, Windows, count_residuals
 from coltile.boosting.sizing import Sizes
@@ -20,7 +20,6 @@ from coltile.columns.batch import Batch
 from coltile.columns.hashing import chosen, mix, mix_on, salt
 from coltile.devices import Backend
 from coltile.devices.cuda import CudaBackend
-from coltile.devices.threads import Threads
 from coltile.models.arithmetic import Exact, Floats, exact_sum
 from coltile.models.metrics import Metric, Scored
 

@@ -24,10 +24,10 @@ from coltile.cli.opening import (
 from coltile.cluster.query import explained, open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
-from coltile.io.filesystem.files import Location, storage_errors
+from coltile.io.filesystem import Location, storage_errors
 from coltile.io.store.manifest import appended_schema, read_manifest
 from coltile.io.store.publishing import check_destination
-from coltile.jobs.bins.keys import find_keys
+from coltile.jobs.keys import find_keys
 from coltile.jobs.stores.copies import visible
 from coltile.jobs.stores.update import check_same_length
 from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number

@@ -12,11 +12,11 @@ from dask.utils import format_bytes
 from rich.console import Console
 from rich.table import Column, Table
 
-from coltile.binning.histograms.histogram import FeatureHistogram
+from coltile.binning.histograms import FeatureHistogram
 from coltile.cli.commands import Info
 from coltile.cli.opening import connected, settings_of
 from coltile.dataset import opened_store
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.store.manifest import read_manifest
 from coltile.jobs.stores.copies import visible
 from coltile.models.file import is_model_file

@@ -17,7 +17,7 @@ from coltile.dataset import Dataset
 from coltile.devices import sees_gpu
 from coltile.errors import ArgumentError, ClusterError, optional_module
 from coltile.io.csv import IfPresent
-from coltile.io.filesystem.files import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
+from coltile.io.filesystem import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files
 from coltile.io.filesystem.web import without_query
 from coltile.io.store.manifest import newest_generation

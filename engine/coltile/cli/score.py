@@ -11,12 +11,12 @@ from coltile.cli.opening import connected, flag_names, input_types, store_or_fil
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
 from coltile.expr import col
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.parquet.writing import ParquetFolder
 from coltile.models.model import Model, load_model, trained_of
 from coltile.models.tables import check_scorable
 from coltile.plan.scoring import prediction_names
-from coltile.table.export import is_worded
+from coltile.table.exchange import is_worded
 from coltile.training.scoring import marked
 from coltile.types.bins import Bins
 from coltile.types.display import aligned, cell_text

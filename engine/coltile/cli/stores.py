@@ -6,14 +6,14 @@ from typing import Any
 import typer
 from dask.utils import format_bytes
 
-from coltile.binning.histograms.histogram import Histogram
+from coltile.binning.histograms import Histogram
 from coltile.cli.commands import DRIFTED, Drift, OnStore
 from coltile.cli.opening import connected, flag_names, input_types, store_or_files
 from coltile.dataset import query_of
 from coltile.errors import ArgumentError, ColumnNotFoundError
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.store.manifest import Manifest, read_manifest
-from coltile.jobs.stores.verify import verify as verified_rows
+from coltile.jobs.stores.maintenance import verify as verified_rows
 from coltile.models.preparation import Preparation
 from coltile.readers import compact_store, open_store
 from coltile.training.scoring import with_features

@@ -17,7 +17,7 @@ from coltile.cli.score import kept_columns
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, DestinationExistsError, StorageError
 from coltile.expr import col
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.parquet.writing import ParquetFolder
 from coltile.models.file import is_model_file, local_path
 from coltile.models.formats import count_rounds

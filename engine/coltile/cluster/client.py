@@ -23,8 +23,7 @@ from coltile.cluster.settings import Settings, task_share
 from coltile.cluster.surroundings import adapts, enclosing_worker
 from coltile.errors import ClusterError, DeviceError, Message, Remedy, argument, warn
 from coltile.plan.partition import Partition
-from coltile.plan.schedule import Resources
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Resources, Sink
 from coltile.version import __version__
 
 WATCH_SECONDS = 0.25

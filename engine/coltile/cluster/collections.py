@@ -13,20 +13,19 @@ from dask.task_spec import Alias
 
 from coltile.cluster.graphs import Graph
 from coltile.cluster.query import Query
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, empty_batch
 from coltile.columns.layout import Matrix, matrix_dtype
-from coltile.columns.making import empty_batch
 from coltile.devices import Array, backend_for
 from coltile.errors import optional_module
-from coltile.jobs.bins.histogram import confirmed
+from coltile.jobs.histogram import confirmed
 from coltile.jobs.hold import Hold, as_store
 from coltile.plan.cost import WORD_BYTES
 from coltile.plan.values import for_export
 from coltile.table.column_store import ColumnStore
-from coltile.table.export import Export, noted_recipes
+from coltile.table.exchange import Export, noted_recipes
 from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema
 
 

@@ -30,8 +30,7 @@ from coltile.devices import backend_for, gpu_bytes
 from coltile.errors import ClusterError
 from coltile.plan.allocator import reusing, trim
 from coltile.plan.partition import Partition, Piece, Work
-from coltile.plan.schedule import Resources
-from coltile.plan.sink import FAN_IN, MergingSink, Sink
+from coltile.plan.schedule import FAN_IN, MergingSink, Resources, Sink
 from coltile.plan.sources.taken import Fetch
 
 

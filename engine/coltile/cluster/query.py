@@ -13,7 +13,7 @@ from coltile.cluster.hooks import register_hooks
 from coltile.cluster.settings import Settings
 from coltile.cluster.surroundings import enclosing_worker, scheduler
 from coltile.jobs.runner import Runner
-from coltile.jobs.stores.save import save_schedule
+from coltile.jobs.stores.writing import save_schedule
 from coltile.plan.cost import Place, Share
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Executor, Schedule

@@ -9,8 +9,8 @@ import pyarrow as pa
 from coltile.columns.arrow import column_from_arrow, concat_columns, to_arrow
 from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
+from coltile.columns.encoding import dominants_of
 from coltile.columns.encoding.bundles import Member, bundle_features, by_bundle
-from coltile.columns.encoding.encodings import dominants_of
 from coltile.devices import Backend
 from coltile.errors import DataError
 from coltile.types.dtypes import label_type, storage_dtype, widens

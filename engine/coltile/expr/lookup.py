@@ -18,6 +18,7 @@ from coltile.devices import Array, Backend, backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import elementwise
 from coltile.expr.terms import Term
+from coltile.types.bins import points_from_json, points_to_json
 from coltile.types.dtypes import (
     NUMBERS,
     STRINGS,
@@ -28,7 +29,6 @@ from coltile.types.dtypes import (
     type_to_json,
     value_type,
 )
-from coltile.types.records import points_from_json, points_to_json
 
 
 @dataclass(frozen=True, eq=False)

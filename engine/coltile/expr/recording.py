@@ -11,7 +11,7 @@ from coltile.expr.lookup import column_from_json, column_to_json
 from coltile.expr.terms import operands_first
 from coltile.types.dtypes import is_ordered, type_from_json, type_to_json
 from coltile.types.expressions import Expr, as_expr
-from coltile.types.recipes import LEAVES, Recipe, Step, literal_from_json, literal_to_json
+from coltile.types.lineage import LEAVES, Recipe, Step, literal_from_json, literal_to_json
 from coltile.types.schema import Schema, as_names
 
 _MOST_STEPS = 4096

@@ -19,11 +19,10 @@ from numpy.typing import NDArray
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError, optional_module
 from coltile.limits import MAX_BINS, check_limit
 from coltile.models.file import Trained, is_model_file, local_path
-from coltile.models.formats import lightgbm, read_forest, reading_trees
+from coltile.models.formats import lightgbm, read_forest, reading_trees, trainer_names
 from coltile.models.formats.lightgbm import ZERO, Text, feature_info, fields_of, with_fields
 from coltile.models.formats.xgboost import sets_of, splits_of, trees_of
 from coltile.models.model import Model
-from coltile.models.names import trainer_names
 from coltile.training.task import as_classes
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import STRINGS, arrow_type, kind_of, label_type

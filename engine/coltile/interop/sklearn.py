@@ -18,7 +18,7 @@ from coltile.models.formats.lightgbm import Text, fields_of, gains
 from coltile.models.model import Model, trained_of
 from coltile.models.preparation import Preparation
 from coltile.readers import from_arrow, from_numpy
-from coltile.table.incoming import frame_to_arrow
+from coltile.table.exchange import frame_to_arrow
 from coltile.table.matrices import default_names, is_matrix, is_on_card, is_sparse, on_host
 from coltile.training.builtin import train
 from coltile.training.builtin.history import Callback

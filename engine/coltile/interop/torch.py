@@ -23,7 +23,7 @@ from coltile.limits import whole_number
 from coltile.plan.cost import WORD_BYTES, width
 from coltile.plan.plan import Plan
 from coltile.plan.schedule import Resources
-from coltile.plan.sources.source import Origin
+from coltile.plan.sources import Origin
 from coltile.plan.splits import choosing
 from coltile.table.column_store import ColumnStore
 from coltile.training.inputs import default_features, require_dataset

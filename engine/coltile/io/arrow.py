@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
-from coltile.io.filesystem.files import Location, Options, storage_errors
+from coltile.io.filesystem import Location, Options, storage_errors
 from coltile.io.parquet.hints import range_array, range_indexes
-from coltile.table.incoming import Reach, frame_to_arrow, reaches_of, settle, with_named_index
+from coltile.table.exchange import Reach, frame_to_arrow, reaches_of, settle, with_named_index
 from coltile.types.dtypes import admit, common_type, kind_of, with_wide_index
 from coltile.types.schema import as_names
 

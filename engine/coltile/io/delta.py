@@ -14,11 +14,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, optional_module
-from coltile.io.filesystem.files import Location, Options, SourceFile, for_each_file, storage_errors
+from coltile.io.filesystem import Location, Options, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.finding import exact_files
 from coltile.io.parquet.hints import Keys
 from coltile.io.parquet.metadata import Catalog, TableMetadata
-from coltile.table.incoming import reaches_of, settle
+from coltile.table.exchange import reaches_of, settle
 from coltile.types.schema import flat_types
 
 _LOG = "_delta_log"

@@ -1,19 +1,27 @@
 """A first look at a plan: its first rows, and a summary of each column."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.binning.histograms.counting import Tally, spans_of
 from coltile.binning.names import bin_names, readable
-from coltile.columns.arrow import concat_tables, decoded, to_arrow
-from coltile.columns.batch import Batch
-from coltile.columns.making import empty_batch
-from coltile.columns.statistics import Statistics
+from coltile.columns.arrow import (
+    common_order,
+    concat_tables,
+    decoded,
+    host_array,
+    host_values,
+    to_arrow,
+    used_labels,
+)
+from coltile.columns.batch import Batch, empty_batch
+from coltile.columns.column import Column
 from coltile.columns.streams import clip
 from coltile.devices import backend_for
 from coltile.expr.elementwise import nan_as_null
@@ -22,11 +30,11 @@ from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import FAN_IN, MergingSink
+from coltile.plan.schedule import FAN_IN, MergingSink
 from coltile.plan.splits import choosing
 from coltile.plan.values import for_export
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import kind_of
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of
 from coltile.types.lineage import Lineage
 from coltile.types.scalars import texts
 from coltile.types.schema import Schema
@@ -37,6 +45,63 @@ _DESCRIPTION = pa.schema(
         *(("mean", pa.float64()), ("std", pa.float64()), ("min", pa.string()), ("max", pa.string())),
     ]
 )
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A column, summed up batch by batch."""
+
+    count: int = 0
+    """Of the values that are neither null nor NaN."""
+    extremes: pa.Array | None = None
+    """The least and the greatest of them."""
+    mean: float | None = None
+    """None unless they are numbers or booleans."""
+    squares: float = 0.0
+    """The sum of their squared distances from the mean, which loses no digits when that is large."""
+
+    @classmethod
+    def of(cls, column: Column) -> "Statistics":
+        found = cls._by_value(decoded(column))
+        if found.count and is_ordered(column.type):
+            return replace(found, extremes=_ranked_extremes(used_labels(column)[1], column.labels))
+        return found
+
+    @classmethod
+    def _by_value(cls, column: Column) -> "Statistics":
+        values = column.values if column.valid is None else column.values[column.valid]
+        if values.dtype.kind == "f":
+            values = values[values == values]
+        if not len(values):
+            return cls()
+        if column.labels is not None:
+            return cls(len(values), _extremes(used_labels(column)[1]))
+        ends = np.array([values.min().item(), values.max().item()], values.dtype)
+        extremes = host_array(ends, type=column.type)
+        if kind_of(column.type) not in ("bool", "int", "float"):
+            return cls(len(values), extremes)
+        with np.errstate(invalid="ignore", over="ignore"):
+            distances = values.astype(np.float64)
+            mean = float(distances.mean())
+            distances -= mean
+            distances *= distances
+            return cls(len(values), extremes, mean, float(distances.sum()))
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        if not self.count or not other.count:
+            return self if self.count else other
+        count, extremes = self.count + other.count, _joined([self.extremes, other.extremes])
+        if self.mean is None or other.mean is None:
+            return Statistics(count, extremes)
+        share, gap = other.count / count, other.mean - self.mean
+        # With an infinite mean, the gap would turn the sum into NaN.
+        mean = self.mean + share * gap if np.isfinite(gap) else (1 - share) * self.mean + share * other.mean
+        return Statistics(count, extremes, mean, self.squares + other.squares + gap * gap * self.count * share)
+
+    @property
+    def std(self) -> float | None:
+        """Of a sample, as in pandas."""
+        return None if self.mean is None or self.count < 2 else float(np.sqrt(self.squares / (self.count - 1)))
 
 
 def head(runner: Runner, rows: int) -> pa.Table:
@@ -144,3 +209,22 @@ class _Describe(MergingSink):
             {name: sum((result.statistics[name] for result in results), Statistics()) for name in first.statistics},
             {name: np.sum([result.counts[name] for result in results], axis=0) for name in first.counts},
         )
+
+
+def _joined(extremes: list[pa.Array]) -> pa.Array:
+    if not is_ordered(extremes[0].type):
+        return _extremes(pa.concat_arrays(extremes))
+    categories = pa.concat_arrays([each.dictionary_decode() for each in extremes])
+    return _ranked_extremes(categories, common_order([each.dictionary for each in extremes]))
+
+
+def _ranked_extremes(categories: pa.Array, order: pa.Array) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(_extremes(pc.index_in(categories, order)), order, ordered=True)
+
+
+def _extremes(values: pa.Array) -> pa.Array:
+    if kind_of(values.type) in STRINGS:
+        ends = pc.min_max(values)
+        return pa.concat_arrays([pa.repeat(ends[end], 1) for end in ("min", "max")])
+    numbers = host_values(values)
+    return host_array(np.array([numbers.min(), numbers.max()]), type=values.type)

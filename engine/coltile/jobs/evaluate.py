@@ -22,8 +22,8 @@ from coltile.models.targets import class_numbers, numbers
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import FAN_IN, MergingSink
-from coltile.plan.sources.source import ROW
+from coltile.plan.schedule import FAN_IN, MergingSink
+from coltile.plan.sources import ROW
 from coltile.types.bins import FeatureBins
 
 SEGMENT = "\0segment"

@@ -9,19 +9,18 @@ from typing import Any
 import pyarrow as pa
 
 from coltile.columns.batch import Batch
-from coltile.jobs.bins.histogram import audited
+from coltile.columns.streams import planned_text_bytes
+from coltile.jobs.histogram import audited
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import Buffer, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.schedule import Resources, Schedule
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Resources, Schedule, Sink
 from coltile.plan.sizing import size_holding, size_streaming
+from coltile.plan.sources import ROW, Memo
 from coltile.plan.sources.memory import PersistedSource
-from coltile.plan.sources.source import ROW, Memo
 from coltile.plan.values import without_raw
 from coltile.table.column_store import ColumnStore
-from coltile.types.text_size import planned_text_bytes
 
 # The host works for one while the card works for the other.
 _CARD_TASKS = 2

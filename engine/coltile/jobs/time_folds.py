@@ -14,10 +14,9 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import both_valid
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.expr import Term, bind, col, elementwise
-from coltile.jobs.count import CountCells
-from coltile.jobs.runner import Runner
+from coltile.jobs.runner import CountCells, Runner
 from coltile.plan.plan import Plan
-from coltile.plan.steps.step import Filter
+from coltile.plan.steps import Filter
 from coltile.types.dtypes import NUMBERS, TEMPORAL, kind_of, storage_dtype, value_type
 from coltile.types.scalars import Exact, ceiling, exact, exact_literal
 from coltile.types.text import plural

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple, Self
 
-from coltile.columns.batch import Batch
-from coltile.columns.making import empty_batch
+from coltile.columns.batch import Batch, empty_batch
 from coltile.columns.streams import parts_of
 from coltile.devices import backend_for
 from coltile.errors import LEAVE_OUT, ArgumentError, BudgetError, ColumnTypeError, Message
@@ -17,12 +16,11 @@ from coltile.jobs.stores.writing import LEAST_LEANER_BUDGET
 from coltile.plan.cost import Buffer, Cost, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.schedule import Schedule
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Schedule, Sink
 from coltile.plan.sizing import size_holding, size_streaming
 from coltile.plan.values import for_export, unbinned
-from coltile.table.export import is_worded
-from coltile.types.recipes import recipes_to_json
+from coltile.table.exchange import is_worded
+from coltile.types.lineage import recipes_to_json
 from coltile.types.text import plural
 
 _FILE_ROWS = 1 << 20

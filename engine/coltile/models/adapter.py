@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from coltile.binning.applying import Binner
 from coltile.binning.coercion import float_edges
 from coltile.columns.arrow import decoded
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, batch_from_arrow
 from coltile.columns.column import Column
-from coltile.columns.making import batch_from_arrow
 from coltile.columns.streams import slices
 from coltile.devices import backend_for
 from coltile.errors import ColumnTypeError, ExportError, optional_module
@@ -23,7 +22,7 @@ from coltile.models.formats import reading_trees
 from coltile.models.records import as_batch
 from coltile.models.tables import check_raw, schema_of, table_columns
 from coltile.models.targets import offset_values
-from coltile.table.export import is_worded, noted_codes
+from coltile.table.exchange import is_worded, noted_codes
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import TEMPORAL, TICKS_PER_SECOND, kind_of, time_unit
 from coltile.types.schema import Schema, flat_types

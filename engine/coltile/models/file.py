@@ -15,7 +15,7 @@ from typing import Any
 from coltile.errors import ArgumentError, DataError, SourceNotFoundError, StorageError
 from coltile.limits import MAX_CLASSES
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.recipes import Recipe, recipes_from_json, recipes_to_json
+from coltile.types.lineage import Recipe, recipes_from_json, recipes_to_json
 from coltile.types.schema import as_names
 
 VERSION = 3

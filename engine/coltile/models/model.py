@@ -17,13 +17,11 @@ from numpy.typing import NDArray
 from coltile.binning.applying import Binner
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
-from coltile.errors import ArgumentError, warn
+from coltile.errors import ArgumentError, optional_module, warn
 from coltile.models.adapter import Adapter
-from coltile.models.file import Trained, read_model, write_model
+from coltile.models.file import History, Trained, read_model, write_model
 from coltile.models.forest import Forest
-from coltile.models.formats import objective_name, read_forest, read_gains, reading_trees
-from coltile.models.names import trainer_names
-from coltile.models.plots import plot_importance, plot_learning_curve
+from coltile.models.formats import objective_name, read_forest, read_gains, reading_trees, trainer_names
 from coltile.models.preparation import Preparation
 from coltile.models.records import Record, RecordReader, as_batch, as_records
 from coltile.models.scorer import ForestScorer, Predictor, Scorer, TrainerScorer, by_rows, score_here
@@ -31,11 +29,13 @@ from coltile.models.tables import BIN_FIRST, check_scorable, matrix_tables, sche
 from coltile.table.column_store import ColumnStore, held_schema
 from coltile.table.matrices import is_matrix
 from coltile.types.bins import Bins, recipes_of
-from coltile.types.display import Displayed, Summary, for_display
+from coltile.types.display import Displayed, Summary, for_display, shown_once
 from coltile.types.schema import Schema
 from coltile.types.text import listed, plural, printable
 
 _PROBE_ROWS = 32
+
+_SHOWN_FEATURES = 20
 
 
 class Model(Predictor, Displayed):
@@ -376,3 +376,34 @@ def _agrees_with_trainer(forest: Forest, trained: Trained) -> bool:
     theirs = _adapter_of(plain).scores(batch, margin=False)
     tolerance = 1e-5 * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
     return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance, equal_nan=True)
+
+
+def plot_importance(table: pa.Table, quantity: str) -> Any:
+    shown = table.slice(0, _SHOWN_FEATURES).to_pydict()
+    places = range(len(shown["feature"]))
+    pyplot = optional_module("matplotlib.pyplot", "plot")
+    figure, axes = pyplot.subplots(figsize=(6, 1 + 0.3 * len(places)), layout="constrained")
+    axes.barh(places, shown["importance"])
+    axes.set_yticks(places, [printable(name, 30) for name in shown["feature"]], parse_math=False)
+    axes.set_ylim(len(places) - 0.5, -0.5)
+    note = "" if len(places) == len(table) else f", largest {len(places)} of {len(table):,}"
+    axes.set_xlabel(quantity + note, parse_math=False)
+    return shown_once(figure)
+
+
+def plot_learning_curve(history: History) -> Any:
+    """A panel for each metric, with a line for each evaluation set."""
+    if not (metrics := list(dict.fromkeys(name for curves in history.values() for name in curves))):
+        raise ArgumentError("this model has no learning curve: train it with evals")
+    pyplot = optional_module("matplotlib.pyplot", "plot")
+    size = 4.6 * len(metrics), 3.2
+    figure, (panels,) = pyplot.subplots(1, len(metrics), figsize=size, layout="constrained", squeeze=False)
+    for axes, metric in zip(panels, metrics, strict=True):
+        curves = {name: each[metric] for name, each in history.items() if metric in each}
+        lines = [axes.plot(range(1, len(values) + 1), values)[0] for values in curves.values()]
+        for text in axes.legend(lines, [printable(name, 30) for name in curves]).get_texts():
+            text.set_parse_math(False)
+        axes.locator_params(axis="x", integer=True)
+        axes.set_xlabel("round")
+        axes.set_ylabel(printable(metric), parse_math=False)
+    return shown_once(figure)

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from coltile.columns.arrow import single_column, to_arrow
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, batch_from_arrow
 from coltile.columns.column import Column
-from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import (
     ArgumentError,
@@ -28,8 +27,7 @@ from coltile.expr.recording import expression_of
 from coltile.models.records import Record
 from coltile.models.tables import column_names, readable_again, table_columns
 from coltile.table.column_store import ColumnStore, batch_of, held_schema
-from coltile.table.export import noted_recipes
-from coltile.table.incoming import reaches_of, settle
+from coltile.table.exchange import noted_recipes, reaches_of, settle
 from coltile.types.dtypes import (
     NUMBERS,
     TEMPORAL,
@@ -40,7 +38,7 @@ from coltile.types.dtypes import (
     type_from_json,
     value_type,
 )
-from coltile.types.recipes import MALFORMED, Recipe, Step
+from coltile.types.lineage import MALFORMED, Recipe, Step
 from coltile.types.scalars import as_scalar
 from coltile.types.schema import Schema, flat_types
 

@@ -10,17 +10,15 @@ from numpy.typing import NDArray
 
 from coltile.binning.applying import Binner
 from coltile.columns.arrow import decoded, host_array
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, batch_from_arrow
 from coltile.columns.column import Column
-from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
 from coltile.expr import bind, col
 from coltile.models.file import Trained
 from coltile.models.targets import check_numbers
 from coltile.table.column_store import ColumnStore, batch_of, codes_of, held_schema
-from coltile.table.export import noted_codes, noted_values
-from coltile.table.incoming import frame_to_arrow, reaches_of, settle, with_named_index
+from coltile.table.exchange import frame_to_arrow, noted_codes, noted_values, reaches_of, settle, with_named_index
 from coltile.table.matrices import Rectangle, default_names, is_sparse
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import arrow_type, kind_of

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from coltile.binning.recoding import recoding_tables
+from coltile.binning.applying import recoding_tables
 from coltile.columns.arrow import column_from_arrow, to_arrow
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
@@ -20,8 +20,7 @@ from coltile.expr.binding import Peek
 from coltile.expr.recording import recipe_of
 from coltile.plan.plan import Plan, unique_name
 from coltile.plan.sources.windowed import Windowed
-from coltile.plan.steps.columns import Assign, Bin, MapBatches, Recode, Rename
-from coltile.plan.steps.step import Filter
+from coltile.plan.steps import Assign, Bin, Filter, MapBatches, Recode, Rename
 from coltile.plan.values import computed_lineage, recorded, unbinned, value_column
 from coltile.types.bins import Bins
 from coltile.types.dtypes import STRINGS, arrow_type, kind_of, storage_dtype

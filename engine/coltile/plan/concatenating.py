@@ -17,7 +17,7 @@ from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan import building
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import (
+from coltile.plan.sources import (
     COPY_OF,
     ROW,
     ROW_BITS,

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coltile.columns.arrow import decoded
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, empty_batch
 from coltile.columns.column import Column, both_valid
 from coltile.columns.concat import concat
-from coltile.columns.making import empty_batch
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, BudgetError, ColumnNotFoundError, Message, argument, must_be
 from coltile.expr import Term, bind, col
@@ -19,8 +18,8 @@ from coltile.expr.lookup import KeyIndex, in_one_type
 from coltile.expr.recording import lookup_recipe
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, live_text, schema_width, scratch
 from coltile.plan.plan import Plan, unique_name
-from coltile.plan.sources.source import Context
-from coltile.plan.steps.step import Filter, Step
+from coltile.plan.sources import Context
+from coltile.plan.steps import Filter, Step
 from coltile.plan.values import recorded
 from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.schema import Schema, as_names

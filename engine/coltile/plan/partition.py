@@ -4,20 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from coltile.columns.batch import Batch
+from coltile.columns.batch import Batch, empty_batch
 from coltile.columns.column import Column
 from coltile.columns.concat import concat, side_by_side
-from coltile.columns.making import empty_batch
 from coltile.devices import Array, Backend, backend_for
 from coltile.devices.cuda import CudaBackend
 from coltile.io.parquet.scanner import PageBatch
 from coltile.plan.allocator import Allowance
 from coltile.plan.plan import Plan, unique_name
-from coltile.plan.sources.matrix import MatrixSource
+from coltile.plan.sources import Context, Feeding, Source
+from coltile.plan.sources.memory import MatrixSource
 from coltile.plan.sources.parquet import ParquetSource
-from coltile.plan.sources.source import Context, Feeding, Source
 from coltile.plan.sources.taken import Fetch, Taken
-from coltile.plan.steps.step import Step
+from coltile.plan.steps import Step
 from coltile.table.matrices import Sparse
 from coltile.types.schema import Schema
 

@@ -12,10 +12,8 @@ from coltile.columns.batch import Batch
 from coltile.errors import LimitError
 from coltile.limits import MAX_NESTING, MAX_STEPS, check_limit
 from coltile.plan.cost import Buffer, Cost
-from coltile.plan.sources.source import ROW, Context, Memo, Source, Supply
-from coltile.plan.steps.columns import Bin
-from coltile.plan.steps.predicting import Predict
-from coltile.plan.steps.step import Keep, Step
+from coltile.plan.sources import ROW, Context, Memo, Source, Supply
+from coltile.plan.steps import Bin, Keep, Predict, Step
 from coltile.types.schema import Schema, require_flat
 
 

@@ -1,19 +1,75 @@
-"""What a job has to run on, and how it goes through its rows and columns there."""
+"""What a job does with each partition, what it has to run on, and how it goes through its rows and columns."""
 
 import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
-from coltile.devices.cuda.staging import SENDERS, ring_bytes_of
+from coltile.devices.cuda.memory import SENDERS, ring_bytes_of
 from coltile.errors import Remedy
 from coltile.plan.allocator import Allowance
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Block, Partition, Work
 from coltile.plan.plan import Plan
-from coltile.plan.sink import Sink
-from coltile.plan.sources.source import Feeding
+from coltile.plan.sources import Feeding
+
+FAN_IN = 8
+"""How many results one task merges."""
+
+
+class Sink(ABC):
+    returns_rows: ClassVar[bool] = True
+    """Whether a task's result is large, so that its memory must go back to the system once Dask spills it."""
+    advice: ClassVar[Remedy | None] = None
+    """How to make its own cost smaller."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Names the tasks on the dashboard."""
+
+    def __dask_tokenize__(self) -> str:
+        """A job's keys tell it apart. Dask would hash every field, down to a user's function or a card's arrays."""
+        return self.name
+
+    @property
+    def reads(self) -> Collection[str]:
+        """The columns that it needs beside those of each block."""
+        return ()
+
+    def least_blocks(self, columns: int) -> int:
+        """How many blocks to make even when all columns would fit in one."""
+        return 1
+
+    def leaner(self) -> Self | None:
+        """The same sink with less output at a time, for a job whose reading or computing needs the memory more."""
+        return None
+
+    def task_length(self, block: Plan) -> int:
+        """How many times the usual rows a task is to read, where each has a large result or much to set up."""
+        return 1
+
+    def cost(self, block: Plan) -> Cost:
+        return Cost()
+
+    @abstractmethod
+    def consume(self, partition: Partition) -> Any:
+        """Runs in a task, with the partition's device current."""
+
+
+class MergingSink(Sink):
+    """A sink whose results are merged in a tree, on the workers."""
+
+    returns_rows = False
+
+    @abstractmethod
+    def merge(self, results: Sequence[Any]) -> Any:
+        """Leaves the results as they are, as Dask may retry."""
+
+    def finish(self, result: Any) -> Any:
+        return result
 
 
 @dataclass(frozen=True)

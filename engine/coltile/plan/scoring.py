@@ -8,12 +8,11 @@ from coltile.models.preparation import Preparation
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building
 from coltile.plan.plan import Plan
-from coltile.plan.steps.columns import Rename
-from coltile.plan.steps.predicting import Predict
+from coltile.plan.steps import Predict, Rename
 from coltile.plan.values import computed_lineage, recorded, unbinned
 from coltile.types.bins import Bins, recipes_of
 from coltile.types.dtypes import arrow_type
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema, as_names
 
 

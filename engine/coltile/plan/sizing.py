@@ -11,8 +11,7 @@ import tileplan
 from coltile.errors import BudgetError, LimitError, Message, warn
 from coltile.plan.cost import Buffer, Cost
 from coltile.plan.plan import Plan
-from coltile.plan.schedule import Resources, Schedule
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Resources, Schedule, Sink
 
 # A longer batch takes memory and gains nothing. A GPU wants long launches.
 _CPU_BATCH_ROWS = 1 << 18

@@ -6,11 +6,9 @@ from dataclasses import replace
 from coltile.expr import bind, col
 from coltile.expr.raw import Binned
 from coltile.plan.plan import Plan, unique_name
-from coltile.plan.steps.columns import Assign, Rename
-from coltile.plan.steps.step import Step
+from coltile.plan.steps import Assign, Rename, Step
 from coltile.types.bins import FeatureBins
-from coltile.types.lineage import Lineage, raw_name
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Lineage, Recipe, raw_name
 from coltile.types.schema import Schema
 
 

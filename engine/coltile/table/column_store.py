@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from coltile.binning.applying import Binner
+from coltile.binning.applying import Binner, recode, recoding_tables
 from coltile.binning.folding import Counts, folded_rows, probes_of
+from coltile.binning.histograms import Histogram
 from coltile.binning.histograms.counting import Tally
-from coltile.binning.histograms.histogram import Histogram
 from coltile.binning.names import readable
-from coltile.binning.recoding import recode, recoding_tables
 from coltile.columns.batch import Batch, held_column
 from coltile.columns.column import Column
 from coltile.columns.encoding.bundles import Member, Slot
@@ -21,7 +20,7 @@ from coltile.columns.subrow import as_index, device_rows, lie_in
 from coltile.devices import Array, backend_for
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import bind, col
-from coltile.table.export import Export
+from coltile.table.exchange import Export
 from coltile.types.bins import Bins, FeatureBins, recipes_of
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import STRINGS, kind_of, storage_dtype

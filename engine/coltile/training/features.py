@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, warn
-from coltile.jobs.bins.keys import find_keys
+from coltile.jobs.keys import find_keys
 from coltile.models.file import Trained
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
 from coltile.types.dtypes import kind_of
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
 

@@ -20,7 +20,7 @@ from coltile.table.column_store import ColumnStore
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import STRINGS, kind_of
 from coltile.types.layouts import Layout
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema, as_names
 
 Evals = Iterable[Any]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coltile.errors import ArgumentError
-from coltile.models.names import trainer_names
+from coltile.models.formats import trainer_names
 from coltile.training.task import Objective
 from coltile.types.bins import Bins
 

@@ -25,8 +25,7 @@ from coltile.errors import BudgetError, Message, Remedy, warn
 from coltile.jobs.hold import Hold
 from coltile.models.file import Trained
 from coltile.plan.partition import Partition, Piece, Work
-from coltile.plan.sources.matrix import MatrixSource
-from coltile.plan.sources.memory import ArrowSource, FrameSource
+from coltile.plan.sources.memory import ArrowSource, FrameSource, MatrixSource
 from coltile.training.rows import Reading, Rows
 from coltile.training.task import Task
 

@@ -24,9 +24,9 @@ from coltile.models.targets import numbers, without_nulls
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Sink
 from coltile.plan.sizing import size_streaming
-from coltile.plan.splits.draws import Fold, StratifiedFold
+from coltile.plan.splits import Fold, StratifiedFold
 from coltile.training.inputs import GROUP, Inputs
 from coltile.types.bins import Bins
 from coltile.types.scalars import comparable

@@ -32,13 +32,13 @@ from coltile.models.tables import BIN_FIRST, check_scorable
 from coltile.models.targets import check_numbers
 from coltile.plan import building, scoring
 from coltile.plan.cost import WORD_BYTES
-from coltile.plan.steps.predicting import MarkCodes
+from coltile.plan.steps import MarkCodes
 from coltile.plan.values import has_values, unbinned, without_raw
 from coltile.training.features import Columns
 from coltile.training.inputs import GROUP, require_dataset
 from coltile.training.rows import checked_rows
 from coltile.types.bins import Bins
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.scalars import comparable
 from coltile.types.schema import as_names
 

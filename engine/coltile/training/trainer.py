@@ -12,9 +12,8 @@ import numpy as np
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError, DataError
 from coltile.models.file import Trained
-from coltile.models.formats import read_forest
+from coltile.models.formats import booster_bins, offsets_in, read_forest
 from coltile.models.model import Model
-from coltile.models.names import booster_bins, offsets_in
 from coltile.models.preparation import Preparation
 from coltile.training.features import Columns, binned_inputs, chosen_inputs, replaced_labels
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, watched_last

@@ -23,7 +23,7 @@ from coltile.training.task import Objective, check_objective, same_classes
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary
 from coltile.types.dtypes import STRINGS, kind_of
-from coltile.types.recipes import Recipe
+from coltile.types.lineage import Recipe
 from coltile.types.schema import as_names
 from coltile.types.text import plural, printable
 

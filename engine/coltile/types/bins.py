@@ -1,5 +1,6 @@
-"""Fitted bins: for each feature, the rule that turns a value into a code."""
+"""Fitted bins: for each feature, the rule that turns a value into a code, and its form in JSON."""
 
+import base64
 import hashlib
 import json
 import operator
@@ -19,21 +20,13 @@ from coltile.types.dtypes import (
     TEMPORAL,
     arrow_type,
     kind_of,
+    label_type,
+    storage_dtype,
     time_unit,
     type_from_json,
     type_to_json,
 )
-from coltile.types.lineage import Fitted, Lineage
-from coltile.types.recipes import Recipe, recipes_from_json
-from coltile.types.records import (
-    are_distinct,
-    are_rising,
-    check_text,
-    fitted_extent,
-    fitted_values,
-    points_from_json,
-    points_to_json,
-)
+from coltile.types.lineage import Fitted, Lineage, Recipe, recipes_from_json
 from coltile.types.scalars import texts
 from coltile.types.text import plural
 
@@ -393,3 +386,56 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 def recipes_of(bins: Bins) -> dict[str, Recipe]:
     """The records of preparation of their features. It is no part of the public API."""
     return bins._recipes if isinstance(bins, Bins) else {}
+
+
+def check_text(name: str, labels: pa.Array) -> None:
+    """Refuse to write a column's labels as text that could not be read back. Parquet's readers let it through."""
+    try:
+        labels.validate(full=True)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"column {name!r} has text that is not UTF-8: rewrite it as UTF-8 or as binary, or leave it out"
+        ) from None
+
+
+def points_to_json(points: Any, type: pa.DataType) -> Any:
+    """Numbers go as bytes, since JSON has no infinities and no dependable 64-bit integers."""
+    if kind_of(type) == "text":
+        return points.to_pylist()
+    if kind_of(type) == "binary":
+        return [base64.b64encode(label).decode() for label in points.view(pa.large_binary()).to_pylist()]
+    return base64.b64encode(points.tobytes()).decode()
+
+
+def points_from_json(written: Any, type: pa.DataType) -> Any:
+    if kind_of(type) not in STRINGS:
+        return np.frombuffer(base64.b64decode(written, validate=True), storage_dtype(type))
+    if not isinstance(written, list) or None in written:
+        raise ValueError("the labels are not a list without nulls")
+    labels = written if kind_of(type) == "text" else [base64.b64decode(label, validate=True) for label in written]
+    return pa.array(labels, label_type(type))
+
+
+def are_rising(points: Any) -> bool:
+    if isinstance(points, pa.Array):
+        labels = points.to_pylist()
+        return bool(labels == sorted(set(labels)))
+    return bool((points[1:] > points[:-1]).all() and (points[:1] == points[:1]).all())
+
+
+def are_distinct(points: Any) -> bool:
+    return are_rising(points.sort() if isinstance(points, pa.Array) else np.sort(points))
+
+
+def fitted_extent(text: str, type: pa.DataType) -> Any:
+    extent = points_from_json(text, type)
+    if len(extent) != 2 or not extent[0] <= extent[1]:
+        raise ValueError("the fitted range is not two values in order")
+    return extent
+
+
+def fitted_values(text: str, edges: Any) -> Any:
+    values = np.frombuffer(base64.b64decode(text, validate=True), edges.dtype)
+    if len(values) != len(edges) + 1 or not ((values[:-1] < edges) & (edges <= values[1:])).all():
+        raise ValueError("the fitted values are not one for each bin")
+    return values

@@ -14,8 +14,7 @@ from coltile.limits import MAX_COLUMNS, check_limit
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Summary
 from coltile.types.dtypes import STRINGS, admit, arrow_type, kind_of, value_type
-from coltile.types.lineage import Lineage
-from coltile.types.recipes import Recipe, joint_recipe
+from coltile.types.lineage import Lineage, Recipe, joint_recipe
 from coltile.types.scalars import comparable
 from coltile.types.text import plural
 

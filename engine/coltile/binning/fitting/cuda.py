@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from coltile.devices import Array
 from coltile.devices.cuda import SUMS_BYTES, CudaBackend, Kernel, signed
-from coltile.devices.cuda.staging import StagingBuffer
+from coltile.devices.cuda.memory import StagingBuffer
 from tileplan import ceil_div
 
 _HASHES = 1 << 32

@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coltile.binning.fitting.sample import HELD_SAMPLES, LAST_HASH, LONG_LABEL_BYTES, SPARE_TEXT_BYTES, Sample
-from coltile.binning.fitting.sketches import Rule
+from coltile.binning.fitting.sketches import (
+    HELD_SAMPLES,
+    LAST_HASH,
+    LONG_LABEL_BYTES,
+    SPARE_TEXT_BYTES,
+    Rule,
+    Sample,
+)
 from coltile.binning.fitting.tallies import FITTING_KERNELS, PLAIN_SECONDS, bit_patterns
 from coltile.binning.search.labels import LabelSet
 from coltile.columns.arrow import used_places
@@ -71,7 +77,7 @@ class Candidates:
     def _found(self, threshold: int) -> tuple[Array, NDArray[np.uint32]]:
         backend, rows = self._backend, self._source_rows
         if backend.device == "cpu" and FITTING_KERNELS.pay_off(PLAIN_SECONDS * len(rows)):
-            from coltile.binning.fitting.sample_kernels import rows_within
+            from coltile.binning.fitting.kernels import rows_within
 
             return rows_within(rows, self._salt, threshold)
         keys = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
@@ -116,7 +122,7 @@ class Samplers:
             for number, column in columns.items():
                 self._offer_plainly(number, arrays[number], column.valid, hashes)
             return
-        from coltile.binning.fitting.sample_kernels import offer_rows
+        from coltile.binning.fitting.kernels import offer_rows
 
         offers = np.array(
             [(n, address(arrays[n]), 0 if c.valid is None else address(c.valid)) for n, c in columns.items()],
@@ -178,7 +184,7 @@ class Samplers:
 
     def _prune(self, column: int) -> None:
         if FITTING_KERNELS.pay_off():
-            from coltile.binning.fitting.sample_kernels import offer_rows
+            from coltile.binning.fitting.kernels import offer_rows
 
             offer_rows(self._records, np.array([(column, PRUNE, 0)], np.int64), _NO_HASHES)
             return

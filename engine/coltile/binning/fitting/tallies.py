@@ -112,7 +112,7 @@ class Tallies:
             self.found[column] = len(self._tables[column])
 
     def _add_pieces(self, pieces: Sequence[Piece]) -> None:
-        from coltile.binning.fitting.tally_kernels import add_pieces
+        from coltile.binning.fitting.kernels import add_pieces
 
         add_pieces(self._records, np.array(pieces, np.int64))
 

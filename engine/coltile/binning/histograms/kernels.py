@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from coltile.devices import jit
 from coltile.devices.addresses import aligned
+from coltile.devices.intrinsics import INT32, INT64, Emitter, Value
 from coltile.devices.jit import Input, Loop, Output, address, ir, least, pointer, types
-from coltile.devices.vectors import INT32, INT64, Emitter, Value
 
 _TABLES = 4
 _WEIGHTS_PER_PASS = 3

@@ -6,7 +6,7 @@ import numpy as np
 
 from coltile.binning.search.labels import LABEL_SET
 from coltile.devices import jit
-from coltile.devices.buffers import WORD_BYTES, move, view, word_at
+from coltile.devices.intrinsics import WORD_BYTES, move, view, word_at
 from coltile.devices.jit import Loop
 
 _NUMBER_MASK = 0xFFFFFFFF

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.columns.encoding.encodings import ENCODING_KERNELS, Dominant
+from coltile.columns.encoding import ENCODING_KERNELS, Dominant
 from coltile.types.bins import code_dtype
 
 MAX_STORED_VALUES = 1 << 16

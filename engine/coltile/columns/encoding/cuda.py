@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.columns.encoding.encodings import Dominant, Encoded, Form, most_others, smallest_form
+from coltile.columns.encoding import Dominant, Encoded, Form, most_others, smallest_form
 from coltile.devices import Array, backend_for
 from coltile.devices.cuda import BLOCK_THREADS, SUMS_BYTES, CudaBackend, Kernel
-from coltile.devices.cuda.staging import StagingBuffer
+from coltile.devices.cuda.memory import StagingBuffer
 from tileplan import ceil_div
 
 _CHUNK_ROWS = 2**14

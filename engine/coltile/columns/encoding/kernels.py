@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
-from coltile.devices.buffers import WORD_ITEMS, count_ones, highest_bit, lowest_bit, set_item, unequal_at
+from coltile.devices.intrinsics import WORD_ITEMS, count_ones, highest_bit, lowest_bit, set_item, unequal_at
 from coltile.devices.jit import Input, Output
 
 _SUMMED_ROWS = 1 << 15

@@ -1,24 +1,33 @@
-"""Columns as one matrix in a flat buffer, in one of the six orders."""
+"""Columns as one matrix in a flat buffer, in one of the six orders.
+
+A GPU moves tile columns, 32 wide, made of quads: four neighbours in a row.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coltile.columns.arrow import decoded
-from coltile.columns.column import Column, arrival_backend, move
-from coltile.columns.exports import ArrayExports
-from coltile.columns.layout import cuda
+from coltile.columns.column import ArrayExports, Column, arrival_backend, move
 from coltile.devices import Array, Backend, backend_for
-from coltile.devices.cuda import CudaBackend
+from coltile.devices.cuda import UNSIGNED_NAMES, CudaBackend, Kernel
 from coltile.devices.forms import Kernels
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.types.dtypes import STRINGS, kind_of, storage_dtype, value_type
 from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 from coltile.types.schema import Schema
+from tileplan import ceil_div
 
 _KERNELS = Kernels("coltile.columns.layout.kernels", compile_seconds=2)
+
+_BAND_ROWS = 32
+"""Every tile's height divides this, so a band of 32 x 32 cells is contiguous in each tiled order."""
+_KINDS = {"POINTERS": 0, "COLUMNS": 1, "ROWS": 2, "TILES": 3}
+"""How a matrix is addressed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,7 +141,7 @@ def to_matrix(backend: Backend, columns: Mapping[str, Column], layout: Layout, d
 def pack(backend: Backend, columns: Sequence[Array], layout: Layout, out: Array) -> None:
     """Write columns of one item size (1, 2, 4 or 8 bytes) to `out` in a layout, padding as zero."""
     if layout.size and isinstance(backend, CudaBackend):
-        cuda.pack(backend, columns, layout, out)
+        _pack_on_gpu(backend, columns, layout, out)
     elif layout.size:
         _pack_on_cpu(columns, layout, out)
 
@@ -140,7 +149,7 @@ def pack(backend: Backend, columns: Sequence[Array], layout: Layout, out: Array)
 def relayout(backend: Backend, data: Array, source: Layout, target: Layout, out: Array) -> None:
     """Write a matrix to `out` in another order, padding as zero."""
     if target.size and isinstance(backend, CudaBackend):
-        cuda.relayout(backend, data, source, target, out)
+        _relayout_on_gpu(backend, data, source, target, out)
     elif target.size:
         _relayout_on_cpu(data, source, target, out)
 
@@ -175,3 +184,55 @@ def _tiles_of(data: Array, layout: Layout, column: int) -> tuple[Array, Sequence
         return data.reshape(layout.columns, layout.rows).T, [column]
     offsets, (group, inside) = tile_offsets(layout.order), divmod(column, GROUP_COLUMNS)
     return data[group * layout.ld :][: layout.ld].reshape(-1, offsets.size), offsets[:, inside].tolist()
+
+
+def _height(item_bytes: int) -> int:
+    """The rows of a tile column, which give each lane of a warp 16 bytes of a column."""
+    return 32 * 16 // item_bytes
+
+
+def _pitch(item_bytes: int) -> int:
+    """The quads of shared memory for four columns, with the gaps that spread them over the banks."""
+    return _height(item_bytes) + 32 + max(1, 4 // item_bytes)
+
+
+LAY_OUT = {
+    size: Kernel.of(
+        "columns/layout/layout.cu", "lay_out", ITEM=item, HEIGHT=_height(size), PITCH=_pitch(size), **_KINDS
+    )
+    for size, item in UNSIGNED_NAMES.items()
+}
+
+
+def _pack_on_gpu(gpu: CudaBackend, columns: Sequence[Array], layout: Layout, out: Array) -> None:
+    pointers = gpu.table([gpu.address(column) for column in columns])
+    _lay_out(gpu, (pointers, _KINDS["POINTERS"], 0, 0), layout, out)
+
+
+def _relayout_on_gpu(gpu: CudaBackend, data: Array, source: Layout, target: Layout, out: Array) -> None:
+    _lay_out(gpu, _matrix_args(gpu, data, source), target, out)
+
+
+def _lay_out(gpu: CudaBackend, source_args: Sequence[Array | int], target: Layout, out: Array) -> None:
+    size = out.itemsize
+    work = ceil_div(target.rows, _height(size)) * ceil_div(target.columns, GROUP_COLUMNS)
+    args = (*source_args, *_matrix_args(gpu, out, target), target.rows, target.columns)
+    gpu.launch(LAY_OUT[size], work, GROUP_COLUMNS * _pitch(size) * size, *args)
+
+
+def _matrix_args(gpu: CudaBackend, data: Array, layout: Layout) -> tuple[Array, int, int, Array | int]:
+    if layout.tiled:
+        return data, _KINDS["TILES"], layout.ld, gpu.upload(_band_quads(layout.order))
+    return data, _KINDS["ROWS" if layout.order == "row" else "COLUMNS"], layout.ld, 0
+
+
+@cache
+def _band_quads(order: str) -> NDArray[np.uint8]:
+    """For each quad of a band, in the order's own sequence: ``8 * row + column // 4``."""
+    offsets = tile_offsets(order)
+    band = np.concatenate([offsets + tile * offsets.size for tile in range(_BAND_ROWS // len(offsets))])
+    cells = np.argsort(band, axis=None).reshape(-1, 4)
+    quads = cells[:, 0] // 4
+    if band.shape[0] != _BAND_ROWS or (cells != 4 * quads[:, None] + np.arange(4)).any():
+        raise NotImplementedError(f"the tiles of {order!r} are not made of quads")
+    return quads.astype(np.uint8)

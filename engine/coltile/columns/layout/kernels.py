@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from coltile.devices import jit
 from coltile.devices.addresses import aligned
+from coltile.devices.intrinsics import BIT, BYTE, INT64, Emitter, prefetch
 from coltile.devices.jit import Loop, address, ir, least, pointer, types
-from coltile.devices.vectors import BIT, BYTE, INT64, Emitter, prefetch
 from coltile.types.layouts import GROUP_COLUMNS, Layout, tile_offsets
 
 _VECTOR_BYTES = 16

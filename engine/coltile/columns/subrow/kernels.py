@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
+from coltile.devices.intrinsics import INT32, STREAMS, Emitter
 from coltile.devices.jit import Loop, address, ir, pointer, types
-from coltile.devices.vectors import INT32, STREAMS, Emitter
 
 _STEP_ROWS = 8
 # Few enough for the row numbers to stay in the cache while the columns take their turns.

@@ -15,8 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import Array, Backend
-from coltile.devices.cuda.pools import Pools
-from coltile.devices.cuda.staging import STAGING_BYTES, Event, StagingBuffer, StagingRing, Transfer, transfers_of
+from coltile.devices.cuda.memory import (
+    STAGING_BYTES,
+    Event,
+    Pools,
+    StagingBuffer,
+    StagingRing,
+    Transfer,
+    transfers_of,
+)
 from coltile.errors import BudgetError, DeviceError, Message, Remedy
 from tileplan import ceil_div
 

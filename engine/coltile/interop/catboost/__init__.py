@@ -23,8 +23,8 @@ from coltile.interop.catboost.parameters import (
     without_option,
 )
 from coltile.models.file import Trained
+from coltile.models.formats import without_offsets
 from coltile.models.model import Model, opened
-from coltile.models.names import without_offsets
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.parameters import check_arguments

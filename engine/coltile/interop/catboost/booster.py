@@ -12,8 +12,8 @@ from coltile.columns.batch import Batch
 from coltile.devices import backend_for
 from coltile.interop.catboost.container import cb, every_category, pd, pool_of, temporary_file
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
+from coltile.models.formats import not_on_codes
 from coltile.models.formats.catboost import link_of, spelled_categories
-from coltile.models.names import not_on_codes
 from coltile.models.scorer import by_rows
 from coltile.training.inputs import host_codes
 from coltile.types.bins import Bins, FeatureBins

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from coltile.errors import optional_module
 from coltile.limits import check_limit
+from coltile.models.formats import trainer_names, with_offsets
 from coltile.models.formats.catboost import spelled_categories
-from coltile.models.names import trainer_names, with_offsets
 from coltile.training.inputs import Inputs, host_codes
 from coltile.training.placement import Footprint
 from coltile.training.rows import Reading, query_weights

@@ -27,9 +27,9 @@ from coltile.interop.lightgbm.parameters import (
     setting,
 )
 from coltile.models.file import Trained
+from coltile.models.formats import with_offsets, without_offsets
 from coltile.models.formats.lightgbm import Text, check_continuable
 from coltile.models.model import Model, opened
-from coltile.models.names import with_offsets, without_offsets
 from coltile.table.column_store import ColumnStore
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names, require_one_label

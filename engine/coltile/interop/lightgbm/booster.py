@@ -13,6 +13,7 @@ from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError, warn
 from coltile.interop.lightgbm.container import lgb, pandas_categories
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
+from coltile.models.formats import not_on_codes
 from coltile.models.formats.lightgbm import (
     MISSING,
     MISSING_IS_ZERO,
@@ -22,7 +23,6 @@ from coltile.models.formats.lightgbm import (
     fields_of,
     with_fields,
 )
-from coltile.models.names import not_on_codes
 from coltile.training.inputs import bin_count, float_positions
 from coltile.types.bins import Bins, FeatureBins
 

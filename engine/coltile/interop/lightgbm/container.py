@@ -27,7 +27,7 @@ from coltile.devices import Array
 from coltile.errors import ColtileError, StorageError, optional_module
 from coltile.limits import check_limit
 from coltile.models.adapter import chunks
-from coltile.models.names import trainer_names
+from coltile.models.formats import trainer_names
 from coltile.training.inputs import Inputs, bin_count, float_positions, host_codes
 from coltile.training.placement import Footprint
 from coltile.training.rows import Reading

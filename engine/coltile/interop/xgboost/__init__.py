@@ -23,9 +23,9 @@ from coltile.interop.xgboost.parameters import (
     refuse_idle,
 )
 from coltile.models.file import Trained
+from coltile.models.formats import with_offsets, without_offsets
 from coltile.models.formats.xgboost import tree_weights
 from coltile.models.model import Model, opened
-from coltile.models.names import with_offsets, without_offsets
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
 from coltile.training.parameters import check_arguments

@@ -15,8 +15,8 @@ from coltile.devices import backend_for
 from coltile.interop.xgboost.matrix import RELEASE, feature_info, xgb, xgboost_device
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
 from coltile.models.file import Trained
+from coltile.models.formats import not_on_codes
 from coltile.models.formats.xgboost import sets_of, splits_of, trees_of
-from coltile.models.names import not_on_codes
 from coltile.models.targets import offset_values
 from coltile.training.inputs import bin_count, float_positions, missing_position, positions
 from coltile.types.bins import Bins, FeatureBins

@@ -16,7 +16,7 @@ from coltile.cluster.surroundings import scratch_folder
 from coltile.columns.concat import check_same_rows
 from coltile.devices import Backend, backend_for
 from coltile.errors import ArgumentError, StorageError, optional_module
-from coltile.models.names import trainer_names
+from coltile.models.formats import trainer_names
 from coltile.training.inputs import Inputs, bin_count, missing_position, position_dtype, positions
 from coltile.training.placement import Footprint
 from coltile.training.rows import Reading, query_weights

@@ -22,7 +22,7 @@ from coltile.io.csv.column_types import Census, decimal_mark
 from coltile.io.csv.layout import AROUND_NAMES, CsvOptions, Layout, find_layout
 from coltile.io.csv.spellings import NULL_WORDS, Values, kind_of_text
 from coltile.io.csv.text import Block, BrokenLine, count_lines, open_text, plain_text, without_footer
-from coltile.io.filesystem.files import SourceFile
+from coltile.io.filesystem import SourceFile
 from coltile.types.dtypes import NUMBERS, kind_of
 from coltile.types.schema import Schema, require
 from coltile.types.text import plural

@@ -25,7 +25,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from coltile.errors import DataError, Message, Remedy
-from coltile.io.filesystem.files import Location, storage_errors
+from coltile.io.filesystem import Location, storage_errors
 from coltile.io.filesystem.web import without_query
 
 

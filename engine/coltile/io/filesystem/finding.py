@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from coltile.errors import ArgumentError, Message, Remedy, SourceNotFoundError
-from coltile.io.filesystem.files import Location, Options, PathLike, SourceFile, for_each_file, storage_errors
+from coltile.io.filesystem import Location, Options, PathLike, SourceFile, for_each_file, storage_errors
 from coltile.io.filesystem.web import Links, without_query
 from coltile.io.store.manifest import MANIFEST_NAME, SAVE_FOLDER
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.errors import DataError, StorageError
-from coltile.io.filesystem.files import TAIL_BYTES, SourceFile, storage_errors
+from coltile.io.filesystem import TAIL_BYTES, SourceFile, storage_errors
 from coltile.io.filesystem.prefetch import Ahead, in_advance
 
 _KEPT_TAILS = 64

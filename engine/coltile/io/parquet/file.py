@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from coltile.errors import ColtileError, DataError
-from coltile.io.filesystem.files import Location, SourceFile
+from coltile.io.filesystem import Location, SourceFile
 from coltile.io.filesystem.ranges import Ranges
 from coltile.io.parquet import thrift
 from coltile.io.parquet.hints import Keys

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from coltile.columns.streams import TextSize
 from coltile.errors import DataError
-from coltile.io.filesystem.files import Location, SourceFile
+from coltile.io.filesystem import Location, SourceFile
 from coltile.io.filesystem.ranges import open_ranges
 from coltile.io.parquet.file import (
     ChunkOffsets,
@@ -27,22 +28,22 @@ from coltile.io.parquet.file import (
     read_errors,
 )
 from coltile.io.parquet.hints import Hints, Keys, hints_of, range_indexes
-from coltile.io.parquet.paths import Form, form_of
 from coltile.io.parquet.statistics import (
     PAGE_BYTES,
     PHYSICAL_TYPES,
     READ_BUFFER_BYTES,
     Chunk,
+    Form,
     as_arrays,
     chunk_table,
+    form_of,
     has_few_strings,
     spelled_bytes,
     string_at,
 )
-from coltile.table.incoming import Reach, is_wide
+from coltile.table.exchange import Reach, is_wide
 from coltile.types.dtypes import STRINGS, kind_of, value_type
 from coltile.types.schema import flat_types
-from coltile.types.text_size import TextSize
 
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _PAGE_STEP_ROWS = {"parquet-cpp": 1024, "parquet-rs": 1024, "parquet-mr": 100, "polars": 1}

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from coltile.errors import LEAVE_OUT, ColtileError, ColumnNotFoundError, ColumnTypeError, DataError, Message, Remedy
-from coltile.io.filesystem.files import SourceFile, for_each_file
+from coltile.io.filesystem import SourceFile, for_each_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.footers import ColumnSize, FileMetadata, Footers, Naming
 from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
-from coltile.table.incoming import settle
+from coltile.table.exchange import settle
 from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
-from coltile.types.recipes import Recipe, joint_recipe, recipes_from_json
+from coltile.types.lineage import Recipe, joint_recipe, recipes_from_json
 
 
 @dataclass(frozen=True)

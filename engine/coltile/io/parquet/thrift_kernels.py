@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import jit
-from coltile.devices.buffers import on_stack, record, view
+from coltile.devices.intrinsics import on_stack, record, view
 from coltile.devices.jit import Loop, address
 from coltile.io.parquet.thrift import (
     BINARY,

@@ -22,7 +22,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, DestinationExistsError, Message, Remedy, StorageError, must_be
-from coltile.io.filesystem.files import Location, for_each_file, in_doubt, storage_errors
+from coltile.io.filesystem import Location, for_each_file, in_doubt, storage_errors
 from coltile.io.parquet.hints import PREPARATION
 from coltile.io.parquet.statistics import PAGE_BYTES
 from coltile.types.dtypes import STRINGS, is_ordered, kind_of, with_wide_index

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from coltile.errors import ColtileError, ColumnTypeError, DataError, SourceNotFoundError
-from coltile.io.filesystem.files import PARQUET_NAME, Location, storage_errors
+from coltile.io.filesystem import PARQUET_NAME, Location, storage_errors
 from coltile.io.store.part import PartFile
 from coltile.limits import MAX_COLUMNS, MAX_MANIFEST_BYTES, MAX_ROWS, check_limit
 from coltile.types.bins import FeatureBins, check_categories

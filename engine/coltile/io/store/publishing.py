@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from coltile.columns.batch import Batch
 from coltile.errors import ArgumentError, DestinationExistsError, Message, Remedy, StorageError
-from coltile.io.filesystem.files import Location, in_doubt, storage_errors
+from coltile.io.filesystem import Location, in_doubt, storage_errors
 from coltile.io.store.manifest import (
     MANIFEST_NAME,
     OPENING_BYTES,
@@ -22,8 +22,7 @@ from coltile.io.store.manifest import (
     newest_generation,
     read_manifest,
 )
-from coltile.io.store.part import PartFile, fewest_runs
-from coltile.io.store.writing import write_part
+from coltile.io.store.part import PartFile, fewest_runs, write_part
 from coltile.types.schema import Schema
 
 _MARKER = "begun"

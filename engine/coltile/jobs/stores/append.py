@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from coltile.columns.batch import Batch, largest_label_bytes
-from coltile.columns.comparing import converted
 from coltile.errors import DataError, Message, warn
 from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
-from coltile.jobs.bins.histogram import histogram
-from coltile.jobs.bins.new_categories import LEAVE_MISSING
-from coltile.jobs.bins.ordering import orders
-from coltile.jobs.bins.stored_bins import in_stored_bins, losses, refuse_codes, without_bins
+from coltile.jobs.fit import orders
+from coltile.jobs.histogram import histogram
 from coltile.jobs.runner import Runner
+from coltile.jobs.stores.aligning import converted
+from coltile.jobs.stores.stored_bins import LEAVE_MISSING, in_stored_bins, losses, refuse_codes, without_bins
 from coltile.jobs.stores.writing import Write, Written, gathered
 from coltile.plan import building, concatenating
 from coltile.plan.cost import WORD_BYTES, Cost, live_columns, scratch, width

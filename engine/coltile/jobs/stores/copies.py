@@ -11,9 +11,9 @@ from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.update import reads_store, update
 from coltile.plan.plan import Plan, ancestry_of
-from coltile.plan.sources.source import COPY_OF, ROW_BITS
+from coltile.plan.sources import COPY_OF, ROW_BITS
 from coltile.plan.sources.store import StoreSource
-from coltile.plan.steps.columns import Assign
+from coltile.plan.steps import Assign
 from coltile.types.schema import Schema
 
 _NUMBERS = 1 << ROW_BITS

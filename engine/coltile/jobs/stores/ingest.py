@@ -6,9 +6,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from coltile.columns.arrow import column_from_arrow, text_bytes
-from coltile.columns.batch import Batch, largest_label_bytes
+from coltile.columns.batch import Batch, batch_from_arrow, largest_label_bytes
 from coltile.columns.concat import concat
-from coltile.columns.making import batch_from_arrow
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError, warn
 from coltile.io.parquet.hints import range_array

@@ -7,23 +7,23 @@ from itertools import pairwise
 
 from coltile.columns.batch import Batch
 from coltile.errors import LEAVE_OUT, ArgumentError, Message, Remedy
-from coltile.io.filesystem.files import Location
+from coltile.io.filesystem import Location
 from coltile.io.store.manifest import Manifest, Part, live_columns
 from coltile.io.store.publishing import Save
-from coltile.jobs.bins.histogram import audited
-from coltile.jobs.bins.stored_bins import in_stored_bins, losses, refuse_codes
+from coltile.jobs.histogram import audited
 from coltile.jobs.runner import Runner
 from coltile.jobs.stores.aligning import Check, order_checks
+from coltile.jobs.stores.stored_bins import in_stored_bins, losses, refuse_codes
 from coltile.jobs.stores.writing import WriteAt, gathered
 from coltile.plan.cost import Cost
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
 from coltile.plan.sizing import size_streaming
-from coltile.plan.sources.source import COPY_OF
+from coltile.plan.sources import COPY_OF
 from coltile.plan.sources.store import StoreSource
 from coltile.plan.sources.windowed import Windowed
 from coltile.plan.splits import choosing
-from coltile.plan.steps.step import Keep
+from coltile.plan.steps import Keep
 from coltile.types.schema import Schema, require
 from coltile.types.text import listed, plural
 

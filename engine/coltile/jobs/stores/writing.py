@@ -1,8 +1,8 @@
-"""The sink that all kinds of save share: it cuts rows into parts, and writes a file of each block for each."""
+"""Save rows as a store. The sink, which appends and updates share, writes a file of each block for each part."""
 
 import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import NamedTuple, Self
@@ -10,14 +10,17 @@ from typing import NamedTuple, Self
 from coltile.columns.batch import Batch, largest_label_bytes
 from coltile.columns.concat import check_same_rows
 from coltile.columns.streams import parts_of, rebatch, recut
-from coltile.io.store.manifest import Part
+from coltile.errors import ArgumentError, Message, Remedy, argument, must_be
+from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.part import PartFile
-from coltile.io.store.publishing import Destination
+from coltile.io.store.publishing import Destination, Save
+from coltile.jobs.histogram import audited
+from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, schema_width, text_width
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.schedule import Schedule
-from coltile.plan.sink import Sink
+from coltile.plan.schedule import Schedule, Sink
+from coltile.plan.sizing import size_streaming
 from coltile.types.schema import Schema
 
 PART_ROWS = 1 << 18
@@ -147,3 +150,39 @@ def gathered(blocks: Iterable[Iterable[Iterable[Written]]]) -> tuple[list[Part],
     check_same_rows(tuple(each.rows for each in block) for block in written)
     parts = [Part(run[0].rows, tuple(each.file for each in run)) for run in zip(*written, strict=True)]
     return parts, largest_label_bytes(each.label_bytes for each in chain(*written))
+
+
+def check_options(
+    mode: str,
+    new_categories: str,
+    match: str | None,
+    drop: Collection[str],
+    by_position: bool,
+    prepared: bool | None,
+) -> None:
+    _only_with_mode("append", mode, new_categories=new_categories != "extend")
+    _only_with_mode("update", mode, match=match is not None, drop=bool(drop), by_position=bool(by_position))
+    if mode != "update":
+        _only_with_mode("append", mode, prepared=prepared is not None)
+    if new_categories not in ("missing", "extend"):
+        raise ArgumentError(must_be("new_categories", "'missing' or 'extend'", new_categories))
+
+
+def _only_with_mode(needed: str, mode: str, **given: bool) -> None:
+    """Refuse options that another mode would pass over."""
+    for option in (option for option, is_given in given.items() if is_given and mode != needed):
+        raise ArgumentError(Message(argument(option), " has no meaning without ", Remedy("mode", needed)))
+
+
+def save_schedule(runner: Runner) -> Schedule:
+    return size_streaming(runner.plan, runner.names, Write(runner.resources.budget), runner.resources)
+
+
+def save(runner: Runner, change: Save) -> Manifest:
+    runner = audited(runner)
+    schedule, empty = save_schedule(runner), Manifest.empty(runner.plan.schema)
+    sink = Write(runner.resources.budget, change.destination, empty.ids).fitted(schedule)
+    with change.writing():
+        parts, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()))
+        change.publish(manifest := replace(empty, parts=tuple(parts), label_bytes=label_bytes))
+    return manifest

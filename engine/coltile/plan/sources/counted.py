@@ -16,8 +16,8 @@ from coltile.errors import DataError
 from coltile.limits import MAX_CLASSES, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import Context, Memo, Origin, SideInput, Source, Supply, overlapping
-from coltile.plan.splits.draws import RANK
+from coltile.plan.sources import Context, Memo, Origin, SideInput, Source, Supply, overlapping
+from coltile.plan.splits import RANK
 from coltile.plan.splits.group_folds import check_strata
 from coltile.types.lineage import shown_name
 

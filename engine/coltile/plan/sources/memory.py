@@ -1,4 +1,4 @@
-"""The sources whose data is in memory: an Arrow table, persisted partitions, and a Dask frame's partitions."""
+"""The sources whose data is in memory: an Arrow table, a matrix, persisted partitions, and a Dask frame's."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,26 +6,27 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from coltile.columns.arrow import text_bytes
-from coltile.columns.batch import Batch
-from coltile.columns.making import batch_from_arrow
-from coltile.columns.streams import slices
+from coltile.columns.batch import Batch, batch_from_arrow
+from coltile.columns.column import Column
+from coltile.columns.streams import planned_text_bytes, slices
 from coltile.devices import backend_for
-from coltile.errors import DataError
+from coltile.errors import ArgumentError, DataError
 from coltile.io.arrow import partition_to_arrow, whole_table
 from coltile.io.parquet.hints import UNNAMED_INDEX
-from coltile.plan.cost import Cost, live_columns, live_text, width
+from coltile.plan.cost import Buffer, Cost, live_columns, live_text, width
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import ROW, Context, Memo, Origin, SideInput, Supply
-from coltile.table.export import with_notes
-from coltile.table.incoming import reaches_of, settle
-from coltile.types.dtypes import STRINGS, kind_of, label_type
+from coltile.plan.sources import ROW, Context, Memo, Origin, SideInput, Supply
+from coltile.table.exchange import reaches_of, settle, with_notes
+from coltile.table.matrices import STEP_BYTES, Rectangle, default_names, on_host
+from coltile.types.dtypes import STRINGS, arrow_type, kind_of, label_type
 from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
-from coltile.types.text_size import planned_text_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,3 +204,81 @@ def arrow_plan(data: Any, caller: str) -> Plan:
     table = whole_table(data, caller)
     settle(types := flat_types(table.schema, "the table"), reaches_of(table))
     return Plan(ArrowSource.of(table, types), with_notes(shown_schema(types), table.schema))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixSource(Origin):
+    """Its one chunk is a Rectangle."""
+
+    watched = False
+
+    places: Mapping[str, int]
+    """Of the names that are the rectangle's columns, in its order."""
+    others: ArrowSource
+
+    def describe(self) -> str:
+        return "a matrix"
+
+    def boundaries(self) -> None:
+        return None
+
+    def narrow(self, names: Collection[str]) -> Self:
+        own = [name for name in names if name in self.places]
+        return replace(
+            super().narrow(names),
+            chunks=[self.chunks[0].only([self.places[name] for name in own])],
+            places={name: place for place, name in enumerate(own)},
+            others=self.others.narrow([name for name in names if name not in self.places and name != ROW]),
+        )
+
+    def entries(self, span: range, most: int) -> Iterator[tuple[str, NDArray[np.int64], Column]]:
+        """Of a sparse matrix: each column's name, row numbers and values, in runs of at most so many."""
+        rectangle = self.chunks[0].cut(range(span.start - self.starts[0], span.stop - self.starts[0]))
+        for name, (rows, values) in zip(self.places, rectangle.entries(), strict=True):
+            for run in (slice(start, start + most) for start in range(0, len(rows), most)):
+                numbers = rows[run].astype(np.int64) + (span.start - rectangle.rows.start)
+                yield name, numbers, Column.of(rectangle.backend, values[run].astype(rectangle.dtype))
+
+    def cost(self) -> Cost:
+        row_bytes = len(self.places) * width(arrow_type(self.chunks[0].dtype))
+        steps = Buffer("decoding", "rows of the matrix, as read and as picked", "host", 2 * STEP_BYTES)
+        return (
+            self.numbering_cost()
+            + self.others.cost()
+            + Cost.of(live_columns("columns of the matrix", row_bytes), steps)
+        )
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        first = max(span.start - self.starts[0], 0)
+        rectangle, others = self.chunks[0].cut(range(first, first + len(span))), self.others.cut(span, inputs)
+        return replace(self, chunks=[rectangle], starts=(span.start, span.stop), others=others)
+
+    def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
+        position = span.start
+        for others in self.others.read(index, span, context):
+            rows, position = range(position, position + others.rows), position + others.rows
+            yield others.adding(self._columns(rows).to_backend(context.backend).entries).only(self.names)
+
+    def _columns(self, rows: range) -> Batch:
+        rectangle = self.chunks[0].cut(rows)
+        backend, type = rectangle.backend, arrow_type(rectangle.dtype)
+        with backend.activate():
+            arrays = zip(self.places, rectangle.columns(), strict=True)
+            return Batch(backend, len(rows), {name: Column(backend, type, values) for name, values in arrays})
+
+
+def matrix_plan(matrix: Any, names: str | Iterable[str] | None, columns: Mapping[str, Any]) -> Plan:
+    rectangle = Rectangle.of(matrix)
+    rows, count = matrix.shape
+    own = default_names(count) if names is None else as_names(names)
+    if len(own) != count:
+        raise ArgumentError(f"the matrix has {count:,} columns, and names has {len(own):,}")
+    every = as_names([*own, *columns])
+    table = whole_table({name: on_host(each) for name, each in columns.items()}, "from_numpy")
+    if columns and len(table) != rows:
+        raise ArgumentError(f"column {next(iter(columns))!r} has {len(table):,} rows, and the matrix has {rows:,}")
+    settle(types := flat_types(table.schema, "the table"), reaches_of(table))
+    others = replace(ArrowSource.of(table, types), starts=(0, rows))
+    places = {name: place for place, name in enumerate(own)}
+    source = MatrixSource(names=every, chunks=[rectangle], starts=(0, rows), places=places, others=others)
+    return Plan(source, Schema(dict.fromkeys(own, arrow_type(rectangle.dtype)) | types))

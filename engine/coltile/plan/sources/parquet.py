@@ -12,29 +12,26 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import pyarrow as pa
 
 from coltile.columns.batch import Batch
-from coltile.columns.streams import slices
+from coltile.columns.streams import TextSize, slices
 from coltile.devices import forms
 from coltile.devices.cuda import CudaBackend
 from coltile.errors import ColtileError
-from coltile.io.filesystem.files import for_each_file
+from coltile.io.filesystem import for_each_file
 from coltile.io.filesystem.ranges import fetched_ahead
-from coltile.io.parquet.decoding import Request
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.footers import ColumnSize
 from coltile.io.parquet.metadata import TableMetadata
-from coltile.io.parquet.paths import JOINT_READ_BYTES, WHOLE_CHUNK_BYTES, obstacle
-from coltile.io.parquet.scanner import PageBatch, fold, scan
-from coltile.io.parquet.statistics import PAGE_BYTES
+from coltile.io.parquet.scanner import PageBatch, Request, fold, scan
+from coltile.io.parquet.statistics import JOINT_READ_BYTES, PAGE_BYTES, WHOLE_CHUNK_BYTES, obstacle
 from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, in_transfer, live_columns, live_text, width
-from coltile.plan.sources.source import Context, Origin, spans_within
+from coltile.plan.sources import Context, Origin, spans_within
 from coltile.types.bins import FeatureBins
 from coltile.types.schema import require_flat
 from coltile.types.text import plural
-from coltile.types.text_size import TextSize
 
 if TYPE_CHECKING:
-    from coltile.io.parquet.pages.buffers import PagedColumn
+    from coltile.io.parquet.pages.chunks import PagedColumn
 
 T = TypeVar("T")
 _SMALL_TABLE_VALUES = 1 << 24
@@ -183,7 +180,7 @@ class ParquetSource(Origin):
         if not self.paged:
             return {}
         # The page reader imports Numba.
-        from coltile.io.parquet.pages.buffers import paged_columns
+        from coltile.io.parquet.pages.chunks import paged_columns
 
         return paged_columns(self.types, self.paged, self.bins)
 

@@ -9,18 +9,17 @@ from itertools import accumulate
 from typing import Self
 
 from coltile.columns.batch import Batch
-from coltile.columns.streams import slices
+from coltile.columns.streams import TextSize, slices
 from coltile.devices import Backend
 from coltile.errors import DataError, Message, Remedy, SourceNotFoundError
-from coltile.io.filesystem.files import Location, for_each_file, storage_errors
+from coltile.io.filesystem import Location, for_each_file, storage_errors
 from coltile.io.filesystem.prefetch import in_advance
 from coltile.io.store.manifest import Manifest, Part, newest_generation, read_manifest
 from coltile.io.store.part import LoadedFile, PartFile, Portion, Stored, widened
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, schema_width
-from coltile.plan.sources.source import Context, Origin
+from coltile.plan.sources import Context, Origin
 from coltile.types.schema import Schema
 from coltile.types.text import plural
-from coltile.types.text_size import TextSize
 
 _WIDENING_BYTES = 4
 

@@ -14,7 +14,7 @@ from coltile.columns.concat import concat
 from coltile.columns.streams import slices
 from coltile.columns.subrow import row_numbers
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
-from coltile.plan.sources.source import Context, Origin, Source, Supply, overlapping
+from coltile.plan.sources import Context, Origin, Source, Supply, overlapping
 from coltile.types.bins import FeatureBins
 
 # A run of rows that is no longer than a chunk can straddle two.

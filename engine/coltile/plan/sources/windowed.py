@@ -10,9 +10,8 @@ from coltile.columns.concat import concat
 from coltile.columns.streams import rebatch
 from coltile.plan.cost import Cost
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import Context, Origin, Source, Supply
-from coltile.plan.steps.columns import Assign
-from coltile.plan.steps.step import Step
+from coltile.plan.sources import Context, Origin, Source, Supply
+from coltile.plan.steps import Assign, Step
 
 _SHORT_HALO = 4096
 

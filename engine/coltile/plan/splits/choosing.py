@@ -15,12 +15,12 @@ from coltile.columns.subrow import as_index, host_index, row_numbers
 from coltile.errors import ArgumentError
 from coltile.limits import MAX_FOLDS, MAX_REPEATS, whole_number
 from coltile.plan.plan import Plan
+from coltile.plan.sources import ROW, Memo
 from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import ROW, Memo
 from coltile.plan.sources.taken import Taken
-from coltile.plan.splits.draws import Fold, Resample, Sample, StratifiedFold
+from coltile.plan.splits import Fold, Resample, Sample, StratifiedFold
 from coltile.plan.splits.group_folds import GroupFold, GroupFolds
-from coltile.plan.steps.step import Step
+from coltile.plan.steps import Step
 from coltile.plan.values import has_values, noting_draw, value_column
 from coltile.types.schema import Schema, as_names
 

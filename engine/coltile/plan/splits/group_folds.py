@@ -17,8 +17,8 @@ from coltile.devices import Array
 from coltile.errors import ArgumentError, LimitError
 from coltile.plan.cost import WORD_BYTES, Buffer, scratch
 from coltile.plan.plan import Plan
-from coltile.plan.sources.source import Memo, SideInput, Supply
-from coltile.plan.splits.draws import HASHING, Fold
+from coltile.plan.sources import Memo, SideInput, Supply
+from coltile.plan.splits import HASHING, Fold
 
 MAX_CELLS = 1 << 15
 """The most pairs of a group and a class that are told apart."""

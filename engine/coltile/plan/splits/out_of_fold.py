@@ -17,11 +17,10 @@ from coltile.models.scorer import Scorer
 from coltile.plan import scoring
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch
 from coltile.plan.plan import Plan
+from coltile.plan.sources import ROW, Context, Supply
 from coltile.plan.sources.counted import Counted
-from coltile.plan.sources.source import ROW, Context, Supply
 from coltile.plan.sources.taken import Taken
-from coltile.plan.steps.columns import Assign
-from coltile.plan.steps.step import Step, Subset
+from coltile.plan.steps import Assign, Step, Subset
 from coltile.types.bins import Bins
 
 _FOLD = "\0fold"

@@ -19,9 +19,8 @@ from coltile.boosting.shard import Setup
 from coltile.boosting.tree import model_text
 from coltile.errors import ArgumentError, DataError
 from coltile.models.file import Trained, local_path, read_model, write_model
-from coltile.models.formats import read_forest
+from coltile.models.formats import read_forest, trainer_names
 from coltile.models.formats.lightgbm import Text
-from coltile.models.names import trainer_names
 from coltile.training.inputs import Inputs
 
 Callback = Callable[[int, dict[str, dict[str, float]]], Any]

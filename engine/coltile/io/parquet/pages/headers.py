@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from coltile.devices import jit
-from coltile.devices.buffers import WORD_BYTES, on_stack, view
+from coltile.devices.intrinsics import WORD_BYTES, on_stack, view
 from coltile.devices.jit import Loop, least
-from coltile.io.parquet.pages.records import (
+from coltile.io.parquet.pages import (
     CHUNK,
     COMPRESSED,
     DICTIONARY,

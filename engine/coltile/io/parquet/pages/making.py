@@ -14,10 +14,9 @@ from coltile.columns.batch import Batch, Entry
 from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.devices.jit import address
-from coltile.io.parquet.pages.buffers import PageBuffer, PagedColumn, with_labels
-from coltile.io.parquet.pages.chunks import ColumnChunks
-from coltile.io.parquet.pages.labels import KnownLabels
-from coltile.io.parquet.pages.records import OUTPUT, TABLE
+from coltile.io.parquet.pages import OUTPUT, TABLE
+from coltile.io.parquet.pages.bodies import KnownLabels
+from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_labels
 from coltile.io.parquet.pages.rows import expand_rows
 from coltile.io.parquet.scanner import PageBatch
 from coltile.types.bins import FeatureBins

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from coltile.devices import jit
-from coltile.devices.buffers import count_ones, word_at
+from coltile.devices.intrinsics import count_ones, word_at
 from coltile.devices.jit import least
-from coltile.io.parquet.pages.records import IRREGULAR
+from coltile.io.parquet.pages import IRREGULAR
 
 MAX_WIDTH = 32
 WORD_BITS = 56

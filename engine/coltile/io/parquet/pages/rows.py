@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from coltile.devices import jit
-from coltile.devices.buffers import item_at, move, set_item, view, word_at
+from coltile.devices.intrinsics import item_at, move, set_item, view, word_at
 from coltile.devices.jit import Loop, least
-from coltile.io.parquet.pages import rle
-from coltile.io.parquet.pages.records import DICTIONARY, IRREGULAR, OUTPUT, PAGE, PLAIN, STRAY_INDEX, TABLE, Pages
+from coltile.io.parquet.pages import DICTIONARY, IRREGULAR, OUTPUT, PAGE, PLAIN, STRAY_INDEX, TABLE, Pages, rle
 
 PAGE_RECORD_BYTES = PAGE.itemsize
 _BLOCK_ROWS = 2048

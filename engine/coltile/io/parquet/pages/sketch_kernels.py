@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coltile.binning.fitting.sample_kernels import take_offer
+from coltile.binning.fitting.kernels import find_unusual, take_in, take_offer
 from coltile.binning.fitting.samplers import SAMPLE
 from coltile.binning.fitting.tallies import COUNTED, EACH, PIECE, TALLY
-from coltile.binning.fitting.tally_kernels import find_unusual, take_in
 from coltile.devices import jit
-from coltile.devices.buffers import WORD_BYTES, item_at, on_stack, set_item, view
+from coltile.devices.intrinsics import WORD_BYTES, item_at, on_stack, set_item, view
 from coltile.devices.jit import Loop, least
-from coltile.io.parquet.pages import rle
-from coltile.io.parquet.pages.records import DICTIONARY, IRREGULAR, PAGE, PLAIN, STRAY_INDEX, Pages
+from coltile.io.parquet.pages import DICTIONARY, IRREGULAR, PAGE, PLAIN, STRAY_INDEX, Pages, rle
 from coltile.io.parquet.pages.rows import PAGE_RECORD_BYTES, copy_of, seek, table_of
 
 _PIECE_BYTES = PIECE.itemsize

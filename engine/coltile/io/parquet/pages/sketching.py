@@ -4,19 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from coltile.binning.fitting.sample import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS
-from coltile.binning.fitting.sample_kernels import write_rows_within
+from coltile.binning.fitting.kernels import write_rows_within
 from coltile.binning.fitting.samplers import Candidates, sample_records
-from coltile.binning.fitting.sketches import Rule
+from coltile.binning.fitting.sketches import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS, Rule
 from coltile.binning.fitting.sketching import Sketcher
 from coltile.binning.search.labels import copied
 from coltile.columns.column import Column
 from coltile.devices import backend_for
-from coltile.devices.buffers import WORD_BYTES
+from coltile.devices.intrinsics import WORD_BYTES
 from coltile.devices.jit import address
-from coltile.io.parquet.pages.buffers import PageBuffer, PagedColumn, with_labels
-from coltile.io.parquet.pages.chunks import ColumnChunks
-from coltile.io.parquet.pages.labels import KnownLabels
+from coltile.io.parquet.pages.bodies import KnownLabels
+from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_labels
 from coltile.io.parquet.pages.sketch_kernels import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages, tally_pages
 
 _SPARE_REACH = 1.125

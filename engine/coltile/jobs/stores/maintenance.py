@@ -1,4 +1,4 @@
-"""Merge a store's small parts, and rewrite those whose files hold dead columns."""
+"""Look after a store: compact its parts, and verify them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ from coltile.columns.batch import largest_label_bytes
 from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
-from coltile.jobs.stores.save import save_schedule
-from coltile.jobs.stores.writing import Write, WriteAt, gathered
+from coltile.jobs.stores.writing import Write, WriteAt, gathered, save_schedule
+from coltile.plan.partition import Partition
+from coltile.plan.schedule import MergingSink
 from coltile.plan.sizing import size_streaming
 
 
@@ -54,3 +55,18 @@ def _grouped(parts: Sequence[Part], most_rows: int) -> list[list[Part]]:
 
 def _has_dead_columns(part: Part, manifest: Manifest) -> bool:
     return sum(len(run) for file in part.files for run in file.ids) > len(manifest.ids)
+
+
+def verify(runner: Runner) -> int:
+    """Returns the number of rows."""
+    return int(min(runner.merged(_Read())))
+
+
+class _Read(MergingSink):
+    name = "verify"
+
+    def consume(self, partition: Partition) -> int:
+        return sum(map(lambda batch: batch.rows, partition.scan()))
+
+    def merge(self, results: Sequence[int]) -> int:
+        return sum(results)

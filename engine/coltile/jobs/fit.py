@@ -1,31 +1,45 @@
-"""Fit bins."""
+"""Fit bins: check the arguments, sketch the columns, and give the bins of an ordered category that order."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.binning.fitting.edges import whole_range
-from coltile.binning.fitting.sample import HASH_BYTES, HELD_SAMPLES, LONG_LABEL_BYTES, SPARE_TEXT_BYTES
-from coltile.binning.fitting.sketches import Rule, Sketch, table_slots
+from coltile.binning.fitting.edges import stored_edges, whole_range
+from coltile.binning.fitting.sketches import (
+    HASH_BYTES,
+    HELD_SAMPLES,
+    LONG_LABEL_BYTES,
+    SPARE_TEXT_BYTES,
+    Rule,
+    Sketch,
+    table_slots,
+)
 from coltile.binning.fitting.sketching import Sketcher
-from coltile.errors import Remedy
+from coltile.columns.arrow import common_order, host_values
+from coltile.errors import ArgumentError, BudgetError, Message, Remedy, must_be
+from coltile.expr import Term
 from coltile.io.parquet.scanner import PageBatch
-from coltile.jobs.bins.category_budget import CategoryBudget
-from coltile.jobs.bins.ordering import in_order
+from coltile.jobs import hold
 from coltile.jobs.runner import Runner
-from coltile.limits import MAX_ROWS
+from coltile.limits import MAX_BINS, MAX_ROWS, whole_number
 from coltile.plan.cost import HASHED_CATEGORY_BYTES, WORD_BYTES, Buffer, Cost, in_transfer, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import MergingSink
-from coltile.plan.sources.source import ROW
-from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import STRINGS, is_ordered, kind_of, storage_dtype, value_type
+from coltile.plan.schedule import MergingSink
+from coltile.plan.sources import ROW
+from coltile.plan.splits import choosing
+from coltile.plan.steps import Assign
+from coltile.types.bins import Bins, FeatureBins, are_rising
+from coltile.types.dtypes import STRINGS, is_ordered, kind_of, label_type, storage_dtype, value_type
 from coltile.types.lineage import Fitted
-from coltile.types.schema import Schema
+from coltile.types.schema import Schema, as_names
+
+DEFAULT_BINS = 255
 
 _FORESEEN_SAMPLES = 2
 """A table with fewer rows than this many samples gains nothing from a forecast."""
@@ -34,6 +48,96 @@ _INDEXED_LABEL_BYTES = 4 * WORD_BYTES
 _SLOT_BYTES = 4 * WORD_BYTES
 """What a GPU's hash table takes for each number, at most."""
 _SAMPLE_LESS = Remedy("sample_rows", wording="lower sample_rows, and for strings max_categories")
+
+Dictionaries = dict[str, list[pa.Array]]
+
+
+def chosen_edges(schema: Schema, edges: Any, categorical: Collection[str]) -> dict[str, NDArray[Any]]:
+    if edges is None:
+        return {}
+    if not isinstance(edges, Mapping):
+        raise ArgumentError(must_be("edges", "a dict from columns to their edges", edges))
+    for name in as_names(edges):
+        schema.type_of(name)
+        if name in categorical:
+            raise ArgumentError(f"{name!r} is in both `categorical` and `edges`")
+    return {name: stored_edges(name, given, value_type(schema.types[name])) for name, given in edges.items()}
+
+
+def columns_to_fit(
+    schema: Schema, columns: str | Iterable[str] | None, categorical: Collection[str], with_edges: Collection[str]
+) -> Sequence[str]:
+    """Those that are named or have edges, or else all that are not binned yet."""
+    names = [name for name in schema.types if name not in schema.bins] if columns is None else as_names(columns)
+    names = list(dict.fromkeys([*names, *with_edges]))
+    for name in (*names, *categorical):
+        schema.type_of(name)
+    if strays := set(categorical).difference(names):
+        raise ArgumentError(f"{min(strays)!r} is in `categorical` but not among the columns to fit")
+    if not names:
+        raise ArgumentError("there is no column to fit bins for")
+    return names
+
+
+def numeric_limits(
+    schema: Schema, names: Sequence[str], max_bins: Any, categorical: Collection[str], with_edges: Collection[str]
+) -> dict[str, int]:
+    """The most bins for each numeric feature. Those with edges are fitted only to learn their range."""
+    numeric = [name for name in names if name not in categorical and label_type(schema.types[name]) is None]
+    if not isinstance(max_bins, Mapping):
+        limits = dict.fromkeys(numeric, whole_number("max_bins", max_bins, 2, MAX_BINS))
+        return limits | dict.fromkeys(with_edges, DEFAULT_BINS)
+    limits = dict.fromkeys([*numeric, *with_edges], DEFAULT_BINS)
+    for name in as_names(max_bins):
+        schema.type_of(name)
+        if name in with_edges or name not in limits:
+            reason = "has edges" if name in with_edges else "is categorical" if name in names else "is not fitted"
+            raise ArgumentError(f"{name!r} is in `max_bins`, but {reason}")
+        limits[name] = whole_number("max_bins", max_bins[name], 2, MAX_BINS)
+    return limits
+
+
+def check_options_apply(
+    schema: Schema, names: Sequence[str], numeric: Collection[str], other: bool, zeros: bool
+) -> None:
+    """Refuse an option that none of the columns has a use for."""
+    if other and len(numeric) == len(names):
+        raise ArgumentError("other=True is for categorical features, and there is none: name some in `categorical`")
+    if zeros and all(kind_of(schema.types[name]) in STRINGS for name in names):
+        raise ArgumentError("zero_as_missing=True is for numbers and times, and all these columns are text")
+
+
+@dataclass(frozen=True)
+class CategoryBudget:
+    size_bytes: int
+    """For one column. The rest of the budget is for the allocator and the batches."""
+    advice: Remedy
+    memory_scale: float = 1
+    """As in `Resources`."""
+
+    @classmethod
+    def of(cls, runner: Runner, advice: Remedy) -> Self:
+        resources = runner.resources
+        fetches = any(origin.fetched for origin in runner.plan.source.origins)
+        return cls(
+            resources.budget * 3 // 4 - (resources.ahead_bytes if fetches else 0), advice, resources.memory_scale
+        )
+
+    def beside(self, cost: Cost, block: Plan, name: str, most_bytes: int) -> Cost:
+        """A column whose labels may not fit gets a block of its own, and what that has left."""
+        if len(block.schema.names) == 1:
+            most_bytes = min(most_bytes, max(self.size_bytes - cost.fixed_bytes - block.cost().fixed_bytes, 0))
+        return cost + Cost.of(Buffer("output", name, "host", most_bytes))
+
+    def check(self, name: str, size_bytes: int) -> None:
+        if size_bytes > self.size_bytes:
+            problem = f"the distinct strings of column {name!r} take {size_bytes:,} bytes or more"
+            more = Remedy("memory", f"{math.ceil(4 * size_bytes * self.memory_scale / 2**20)}MiB")
+            raise BudgetError(
+                Message(f"{problem}, and a task has {self.size_bytes:,} for them: try ", more, ", or ", self.advice)
+            )
+
+
 _NO_BUDGET = CategoryBudget(0, _SAMPLE_LESS)
 
 
@@ -201,3 +305,48 @@ def _text_bytes(block: Plan, rows: int) -> int:
         if origin.text_bytes is not None and len(block.source.origins) == 1:
             text_bytes -= max(rows * origin.cost().text_row_bytes - origin.text_bytes, 0)
     return text_bytes
+
+
+def in_order(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, FeatureBins]:
+    """With all categories of the columns' dictionaries. Numbers that rise by their values are in order already."""
+    ordered = {}
+    for name, order in orders(Runner(runner.plan, list(bins), runner.executor)).items():
+        ordered[name] = replace(bins[name], ordered=True)
+        if kind_of(bins[name].type) in STRINGS:
+            ordered[name] = replace(ordered[name], points=order, extended=True)
+        elif not are_rising(points := host_values(order)):
+            ordered[name] = replace(ordered[name], points=points.copy(), extended=True)
+    return ordered
+
+
+def orders(runner: Runner) -> dict[str, pa.Array]:
+    """The categories of each of a job's columns. Dictionaries that make no one order are refused."""
+    blocks = runner.merged(_Dictionaries()) if runner.names else ()
+    return {name: common_order(found) for block in blocks for name, found in block.items()}
+
+
+def first_categories(runner: Runner, term: Term) -> pa.Array:
+    """Those of an ordered term in the first rows of the job's plan."""
+    plan = runner.unresolved.then(Assign({"categories": term}), Schema({"categories": term.type}))
+    plan = choosing.take_slice(plan, 0, 1, 1) if plan.exact else plan
+    batches = hold.stream(Runner(plan, plan.schema.names, runner.executor))
+    first = next((batch for batch in batches if batch.rows), None)
+    return pa.nulls(0, label_type(term.type)) if first is None else first.column("categories").labels
+
+
+@dataclass(frozen=True)
+class _Dictionaries(MergingSink):
+    name = "orders"
+
+    def consume(self, partition: Partition) -> Dictionaries:
+        found: Dictionaries = {}
+        for batch in partition.scan():
+            found = self.merge([found, {name: [batch.column(name).labels] for name in partition.schema.names}])
+        return found
+
+    def merge(self, results: Sequence[Dictionaries]) -> Dictionaries:
+        merged: Dictionaries = {}
+        for name, dictionaries in (pair for result in results for pair in result.items()):
+            known = merged.setdefault(name, [])
+            known += [each for each in dictionaries if not any(map(each.equals, known))]
+        return merged

@@ -15,7 +15,7 @@ from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import FAN_IN, MergingSink
+from coltile.plan.schedule import FAN_IN, MergingSink
 from coltile.plan.splits import choosing
 from coltile.types.dtypes import NUMBERS, STRINGS, kind_of
 

@@ -1,27 +1,36 @@
-"""Tables as they leave coltile, in which a binned column holds values or words, and never codes."""
+"""Tables as they come in and as they leave.
+
+A binned column leaves as values or words, never as codes. Decimals come in as float64, unless that would merge
+whole numbers such as long ids. This only chooses their type: each value is checked as it is read, and one that
+the type would change is refused.
+"""
 
 import json
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from coltile.binning.names import bin_names
+from coltile.columns.arrow import EXACT_FLOAT, whole_ends
 from coltile.columns.batch import Batch
 from coltile.devices import backend_for
 from coltile.errors import DataError
 from coltile.expr import Term, elementwise
 from coltile.expr.raw import Binned
-from coltile.types.lineage import Lineage
-from coltile.types.recipes import Recipe, recipes_from_json, recipes_to_json
+from coltile.types.dtypes import kind_of, value_type
+from coltile.types.lineage import Lineage, Recipe, recipes_from_json, recipes_to_json
 from coltile.types.schema import Schema
 
 _NOTE, _BINS_NOTE, _RECIPE_NOTE = b"coltile", b"coltile.bins", b"coltile.preparation"
 _CODES, _VALUES = b"codes", b"values"
+
+_SAFE_DIGITS = 15
 
 
 def noted_codes(fields: pa.Schema) -> dict[str, Lineage]:
@@ -126,3 +135,68 @@ def _distinct(words: list[str | None]) -> list[str | None]:
     """A category can be spelled like a group of others, and a dictionary must not repeat itself."""
     counts = Counter(words)
     return [word if counts[word] == 1 else f"{word} (code {code})" for code, word in enumerate(words, 1)]
+
+
+def frame_to_arrow(frame: Any) -> pa.Table:
+    """A pandas or cuDF frame's columns, without its index."""
+    if hasattr(type(frame), "to_arrow"):
+        return frame.to_arrow(preserve_index=False)
+    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+
+
+def with_named_index(frame: Any) -> Any:
+    """A pandas or cuDF frame with the named levels of its index as its last columns, unless it has such columns."""
+    index, columns = frame.index, [str(key) for key in frame.columns]
+    names = [name for name in index.names if name is not None and str(name) not in columns]
+    if not names:
+        return frame
+    levels = {str(name): index.get_level_values(name) if index.nlevels > 1 else index for name in names}
+    # Under columns of several levels, a name would be filled up to a tuple.
+    return (frame.set_axis(columns, axis=1) if frame.columns.nlevels > 1 else frame).assign(**levels)
+
+
+class Reach(NamedTuple):
+    """How far a column's values go in one file or table."""
+
+    scale: int
+    ends: tuple[int, ...] | None
+    """Values that all the others lie between, or None if that is not known."""
+
+
+def is_wide(type: pa.DataType) -> bool:
+    values = value_type(type)
+    return bool(pa.types.is_decimal(values) and values.precision - values.scale > _SAFE_DIGITS)
+
+
+def reaches_of(table: pa.Table) -> dict[str, list[Reach]]:
+    return {
+        field.name: [Reach(value_type(field.type).scale, _ends(chunk)) for chunk in column.chunks]
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if is_wide(field.type)
+    }
+
+
+def _ends(array: pa.Array) -> tuple[int, ...]:
+    return whole_ends(array.dictionary if pa.types.is_dictionary(array.type) else array)
+
+
+def unseen_reaches(schema: pa.Schema) -> dict[str, list[Reach]]:
+    """For values that have yet to come."""
+    return {field.name: [Reach(value_type(field.type).scale, None)] for field in schema if is_wide(field.type)}
+
+
+def settle(
+    types: dict[str, pa.DataType], reaches: Mapping[str, Sequence[Reach]], fractional: Collection[str] = ()
+) -> None:
+    """Make those columns int64 that need it, or that are whole and may need it.
+
+    `fractional` names columns that have fractions in a file where they are no wide decimal.
+    """
+    for name, found in reaches.items():
+        is_long = any(abs(end) > EXACT_FLOAT for reach in found for end in reach.ends or ())
+        is_whole = name not in fractional and all(reach.scale <= 0 for reach in found)
+        if kind_of(type := types[name]) == "float" and (
+            is_long or (is_whole and any(r.ends is None for r in found))
+        ):
+            is_coded = pa.types.is_dictionary(type)
+            types[name] = pa.dictionary(type.index_type, pa.int64(), type.ordered) if is_coded else pa.int64()

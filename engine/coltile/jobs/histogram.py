@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from coltile.binning.folding import folded_rows, probes_of
+from coltile.binning.histograms import Histogram
 from coltile.binning.histograms.counting import Cells, Tally, spans_of
-from coltile.binning.histograms.histogram import Histogram
 from coltile.jobs.runner import Runner
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, scratch
 from coltile.plan.partition import Partition
 from coltile.plan.plan import Plan
-from coltile.plan.sink import FAN_IN, MergingSink
-from coltile.plan.steps.columns import Bin, Rename
+from coltile.plan.schedule import FAN_IN, MergingSink
+from coltile.plan.steps import Bin, Rename
 from coltile.plan.values import value_column
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema

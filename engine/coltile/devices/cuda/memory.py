@@ -1,9 +1,12 @@
-"""How arrays cross to and from a GPU: many in one transfer, and through a ring of pinned memory."""
+"""A card's memory: the pools that arrays come from, and how they get there.
+
+Many arrays cross in one transfer, through a ring of pinned memory.
+"""
 
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +30,9 @@ _LEAST_RING_BYTES = 2**10
 _PIECES_PER_RING = 8
 _PIECE_ALIGNMENT = 64
 _MAX_PENDING_COPIES = 512
+
+_SIZE_BITS = 4
+"""Sizes share a pool if they agree in this many leading bits, and so differ by less than an eighth."""
 
 
 def transfers_of(arrays: Iterable[Array]) -> Iterator[list[Array]]:
@@ -183,3 +189,45 @@ class Transfer:
         finally:
             # The pool will give its memory to a later copy.
             self._stream.wait_event(current.record())
+
+
+class Pools:
+    """A pool cuts a small array from any free block, and gives a block back only when it is wholly free.
+
+    So a kept result could hold a block a thousand times its size, which dask-cuda neither counts nor spills.
+    Kept results therefore come from a pool for each class of sizes. Callers have selected the card.
+    """
+
+    def __init__(self, cupy: Any) -> None:
+        self._cuda, self._default = cupy.cuda, cupy.get_default_memory_pool()
+        self._kept: defaultdict[int, Any] = defaultdict(cupy.cuda.MemoryPool)
+
+    def keeping(self) -> AbstractContextManager[object]:
+        """A block in which this thread's new arrays are for keeping. Another allocator, such as RMM's, stays."""
+        is_default = self._cuda.get_allocator() == self._default.malloc
+        block: AbstractContextManager[object] = (
+            self._cuda.using_allocator(self._allocate) if is_default else nullcontext()
+        )
+        return block
+
+    def _allocate(self, size: int) -> Any:
+        low_bits = max(size.bit_length() - _SIZE_BITS, 9)
+        pool = self._kept[size >> low_bits << low_bits]
+        try:
+            return pool.malloc(size)
+        except self._cuda.memory.OutOfMemoryError:
+            self.free_all_blocks()
+            return pool.malloc(size)
+
+    def _all(self) -> list[Any]:
+        return [self._default, *self._kept.values()]
+
+    def used_bytes(self) -> int:
+        return sum(pool.used_bytes() for pool in self._all())
+
+    def free_bytes(self) -> int:
+        return sum(pool.free_bytes() for pool in self._all())
+
+    def free_all_blocks(self) -> None:
+        for pool in self._all():
+            pool.free_all_blocks()

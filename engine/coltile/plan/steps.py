@@ -1,16 +1,19 @@
-"""The steps that add or replace columns: binning, expressions, renaming and a user's function."""
+"""What a plan does to each batch that its source gives: keep rows, bin, compute, rename and score.
 
+A step turns a stream of batches into another, and looks at one row at a time.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.binning.applying import SEARCH_BYTES, Binner
+from coltile.binning.applying import SEARCH_BYTES, Binner, recode
 from coltile.binning.coercion import rounds_values
-from coltile.binning.recoding import recode
 from coltile.columns.arrow import decoded
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column, both_valid
@@ -18,15 +21,106 @@ from coltile.devices import Array
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.expr import Term
 from coltile.expr.elementwise import nan_as_null
+from coltile.models.scorer import Scorer
+from coltile.models.tables import taken_for_codes
 from coltile.plan.cost import HASHED_CATEGORY_BYTES, WORD_BYTES, Buffer, Cost, live_columns, scratch, width
-from coltile.plan.sources.source import Context
-from coltile.plan.steps.step import Step
+from coltile.plan.sources import Context, Supply
 from coltile.types.bins import FeatureBins
 
 _WIDEST_CODE_BYTES = 4
 _INDEX_BYTES_PER_CODE = 256
 _EDGE_COPIES = 6
 """As given, in the column's type, as a category's values, and padded to a full tree in two orders."""
+
+
+class Step(ABC):
+    changes_rows: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def reads(self) -> Collection[str]: ...
+
+    @property
+    def writes(self) -> Collection[str]:
+        return ()
+
+    @property
+    def growth(self) -> float:
+        """An upper estimate of the rows that come out for each that goes in."""
+        return 1
+
+    @property
+    def pending(self) -> bool:
+        """Whether `resolve` has a pass over the data to make."""
+        return False
+
+    def resolve(self, supply: Supply) -> Self:
+        """This step with the side inputs that it asks `supply` for."""
+        return self
+
+    def narrow(self, live: Collection[str]) -> Self | None:
+        """This step when only the `live` columns are used after it, or None if it is then of no use."""
+        return self if not self.writes or any(name in live for name in self.writes) else None
+
+    @abstractmethod
+    def cost(self) -> Cost: ...
+
+    @abstractmethod
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        """Steps use `map` where they can: a generator would hold one batch while the next is made."""
+
+
+@dataclass(frozen=True)
+class Keep(Step):
+    """Lets go of the columns that nothing later needs."""
+
+    names: tuple[str, ...]
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.names
+
+    def cost(self) -> Cost:
+        return Cost()
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return map(lambda batch: batch.only(self.names), batches)
+
+
+class Subset(Step):
+    """A step that keeps the rows of a mask."""
+
+    changes_rows = True
+
+    @abstractmethod
+    def mask(self, batch: Batch) -> Array: ...
+
+    @abstractmethod
+    def mask_buffers(self) -> Iterable[Buffer]:
+        """What making the mask takes."""
+
+    def cost(self) -> Cost:
+        kept = scratch("a mask, and the numbers of the rows that it keeps", 2 + WORD_BYTES)
+        return Cost.of(*self.mask_buffers(), kept, copies=1)
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return filter(lambda batch: batch.rows, map(lambda batch: batch.where(self.mask(batch)), batches))
+
+
+@dataclass(frozen=True)
+class Filter(Subset):
+    predicate: Term
+
+    @property
+    def reads(self) -> Collection[str]:
+        return self.predicate.reads
+
+    def mask_buffers(self) -> Iterable[Buffer]:
+        return [scratch("a predicate's temporaries", self.predicate.scratch_bytes)]
+
+    def mask(self, batch: Batch) -> Array:
+        column = decoded(self.predicate.compute(batch))
+        return both_valid([column.values, column.valid])
 
 
 def _point_bytes(feature: FeatureBins) -> int:
@@ -222,3 +316,71 @@ def _zeroed_copy(column: Column) -> Array:
         if column.valid is None
         else column.backend.xp.where(column.valid, values, values.dtype.type(0))
     )
+
+
+@dataclass(frozen=True)
+class Predict(Step):
+    scorer: Scorer
+    coding: tuple[Step, ...]
+    """They give the features the model's bins, a batch for a batch. Only the scorer sees what they make."""
+    names: tuple[str, ...]
+    """A column for each output."""
+
+    @property
+    def reads(self) -> Collection[str]:
+        return (*self.scorer.bins, *self.scorer.offsets, *(n for step in self._unbinning for n in step.reads))
+
+    @property
+    def _unbinning(self) -> list[Assign]:
+        return [step for step in self.coding if isinstance(step, Assign)]
+
+    @property
+    def writes(self) -> Collection[str]:
+        return self.names
+
+    def apart(self, live: Collection[str]) -> tuple[Bin, Self]:
+        """The same as two steps, if only the `live` columns are used after it. The first bins all the others."""
+        live = {*live, *(name for step in self._unbinning for name in step.writes)}
+        pending = {name: f for step in self.coding if isinstance(step, Bin) for name, f in step.bins.items()}
+        own = Bin({name: feature for name, feature in pending.items() if name in live})
+        coding = tuple(own if isinstance(step, Bin) else step for step in self.coding)
+        return Bin({name: f for name, f in pending.items() if name not in live}), replace(self, coding=coding)
+
+    def cost(self) -> Cost:
+        scorer = self.scorer
+        own = Cost.of(
+            live_columns("predictions", scorer.outputs * scorer.dtype.itemsize),
+            scratch("bundled features as columns, and margins on their way to predictions", scorer.scratch_bytes),
+            Buffer("scratch", "the model", "device", scorer.model_bytes),
+        )
+        return sum((step.cost() for step in self.coding), own)
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        waiting: list[Batch] = []
+
+        def set_aside(batch: Batch) -> Batch:
+            waiting.append(batch)
+            return batch
+
+        coded: Iterable[Batch] = map(set_aside, batches)
+        for step in self.coding:
+            coded = step.run(coded, context)
+        return map(lambda batch: waiting.pop().adding(self._scores(batch)), coded)
+
+    def _scores(self, coded: Batch) -> dict[str, Column]:
+        scores = self.scorer(coded)
+        return {name: Column.of(coded.backend, scores[output]) for output, name in enumerate(self.names)}
+
+
+@dataclass(frozen=True)
+class MarkCodes(Coding):
+    """Takes columns of plain integers for codes."""
+
+    def cost(self) -> Cost:
+        return Cost.of(
+            live_columns("codes", sum(feature.dtype.itemsize for feature in self.bins.values())),
+            scratch("a dictionary's positions and values, as words", 3 * WORD_BYTES),
+        )
+
+    def run(self, batches: Iterable[Batch], context: Context) -> Iterator[Batch]:
+        return map(lambda batch: taken_for_codes(batch, self.bins), batches)

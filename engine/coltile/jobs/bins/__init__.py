@@ -1,1 +1,0 @@
-"""The jobs that fit bins, extend them, and count their codes."""

@@ -1,1 +1,0 @@
-"""What a plan does to each batch that its source gives."""
