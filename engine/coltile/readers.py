@@ -236,8 +236,8 @@ def from_dask(
     settle(types, unseen_reaches(fields))
     if untold := [*objects, *(key for key in categories if not utils.has_known_categories(meta[key]))]:
         types |= seen_types(open_executor(settings).apply("types", partial(seen_in, untold), chunks))
-    label_bytes = {name: 0 for name, type in types.items() if kind_of(type) in STRINGS}
-    source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, label_bytes=label_bytes)
+    text_widths = {name: 0 for name, type in types.items() if kind_of(type) in STRINGS}
+    source = FrameSource(names=tuple(types), chunks=chunks, starts=(), types=types, text_widths=text_widths)
     return Dataset(Query(Plan(source, shown_schema(types).with_recipes(recipes)), settings))
 
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from coltile.binning.coercion import as_met, categories_as, points_as, rounding_type
 from coltile.binning.search import BinJob, Search, bin_columns
-from coltile.binning.search.labels import LabelSet
+from coltile.binning.search.strings import StringSet
 from coltile.columns.arrow import column_from_arrow, decoded
 from coltile.columns.column import Column
 from coltile.devices import Array, Backend, backend_for
 from coltile.errors import ColumnTypeError
-from coltile.types.bins import FeatureBins, Labels, code_dtype
+from coltile.types.bins import Categories, FeatureBins, code_dtype
 from coltile.types.dtypes import kind_of
 from coltile.types.scalars import ceiling
 from coltile.types.schema import Schema
@@ -40,18 +40,18 @@ class _Search(NamedTuple):
     """And its code. The last is that of any other value."""
 
 
-class LabelCodes:
-    """What finding a feature's labels needs, made once."""
+class StringCodes:
+    """What finding a feature's strings needs, made once."""
 
     def __init__(self, feature: FeatureBins) -> None:
         points, codes = feature.spellings
-        self.known = LabelSet(points.type, len(points))
+        self.known = StringSet(points.type, len(points))
         _, firsts = np.unique(self.known.add(points), return_index=True)
         self.codes = np.append(feature.other, codes[firsts]).astype(feature.dtype)
-        """That of all other labels, and then theirs."""
+        """That of all other strings, and then theirs."""
 
-    def __call__(self, labels: pa.Array) -> NDArray[Any]:
-        return self.codes.take(self.known.find(labels) + 1)
+    def __call__(self, strings: pa.Array) -> NDArray[Any]:
+        return self.codes.take(self.known.find(strings) + 1)
 
 
 class Binner:
@@ -60,7 +60,7 @@ class Binner:
     def __init__(self, bins: Mapping[str, FeatureBins], backend: Backend) -> None:
         self.bins = bins
         self._backend = backend
-        self._labels: dict[str, LabelCodes] = {}
+        self._strings: dict[str, StringCodes] = {}
         self._found_dtypes = {name: _found_dtype(feature) for name, feature in bins.items()}
         self._searches: dict[tuple[str, pa.DataType], _Search] = {}
 
@@ -92,7 +92,7 @@ class Binner:
                     codes.append(xp.zeros(len(column), feature.dtype))
                     continue
                 if column.labels is not None:
-                    codes.append(column.look_up(self.label_codes(name)(column.labels), 0))
+                    codes.append(column.look_up(self.string_codes(name)(column.labels), 0))
                     continue
                 search = self._searches[name, column.type] = self._prepare(feature, column.type)
             codes.append(xp.empty(len(column), self._found_dtypes[name]))
@@ -108,10 +108,10 @@ class Binner:
                 codes[place] = xp.where(is_listed, search.codes[job.out], search.codes[-1])
         return codes
 
-    def label_codes(self, name: str) -> LabelCodes:
-        if name not in self._labels:
-            self._labels[name] = LabelCodes(self.bins[name])
-        return self._labels[name]
+    def string_codes(self, name: str) -> StringCodes:
+        if name not in self._strings:
+            self._strings[name] = StringCodes(self.bins[name])
+        return self._strings[name]
 
     def _prepare(self, feature: FeatureBins, type: pa.DataType) -> _Search:
         if not feature.categorical:
@@ -127,7 +127,7 @@ class Binner:
 
 
 def _found_dtype(feature: FeatureBins) -> np.dtype[Any]:
-    """Of the results of a search, which tells apart the labels that share a code."""
+    """Of the results of a search, which tells apart the categories that share a code."""
     return feature.dtype if feature.shared is None else code_dtype(len(feature.listed.codes) + 1)
 
 
@@ -137,15 +137,15 @@ def nested_table(name: str, old: FeatureBins, new: FeatureBins, covered: bool) -
         return code_table(old, new)
     if old.type != new.type or old.zero_as_missing != new.zero_as_missing:
         raise _not_nested(name, "were fitted on another type, or differ in zero_as_missing")
-    if old.categorical and not covered and not _hides_no_new_label(old, new):
-        raise _not_nested(name, "may have lost labels that these tell apart")
+    if old.categorical and not covered and not _hides_no_new_category(old, new):
+        raise _not_nested(name, "may have lost categories that these tell apart")
     if old.categorical:
         members = old.listed
     elif covered and old.values is not None:
-        members = Labels(old.values, np.arange(1, old.num_codes))
+        members = Categories(old.values, np.arange(1, old.num_codes))
     elif not new.categorical and np.isin(new.points, old.points).all():
         lowest = np.array([ceiling(-math.inf, old.type)], old.points.dtype)
-        members = Labels(np.concatenate([lowest, old.points]), np.arange(1, old.num_codes))
+        members = Categories(np.concatenate([lowest, old.points]), np.arange(1, old.num_codes))
     else:
         raise _not_nested(name, "lack an edge of these")
     # The lowest value of a bin may be zero.
@@ -155,16 +155,16 @@ def nested_table(name: str, old: FeatureBins, new: FeatureBins, covered: bool) -
     if old.other > len(old.points):
         table[old.other] = new.other
     if (table[members.codes] != codes).any() or (not covered and table[old.other] != new.other):
-        raise _not_nested(name, "merge labels that these tell apart")
+        raise _not_nested(name, "merge categories that these tell apart")
     return table
 
 
-def _hides_no_new_label(old: FeatureBins, new: FeatureBins) -> bool:
-    """Whether the labels that `old` does not list would all get one new code."""
+def _hides_no_new_category(old: FeatureBins, new: FeatureBins) -> bool:
+    """Whether the categories that `old` does not list would all get one new code."""
     if not new.categorical:
         return False
-    labels, codes = new.listed
-    unlisted = _codes(labels, replace(old, other=0, zero_as_missing=False)) == 0
+    categories, codes = new.listed
+    unlisted = _codes(categories, replace(old, other=0, zero_as_missing=False)) == 0
     return bool((codes[unlisted] == new.other).all())
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.columns.column import Column
-from coltile.types.bins import FeatureBins, Labels
+from coltile.types.bins import Categories, FeatureBins
 from coltile.types.dtypes import kind_of, storage_dtype, value_type
 from coltile.types.scalars import Exact, ceiling, exact
 
@@ -55,7 +55,7 @@ def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], ND
     if type == feature.type:
         return feature.points, np.ones(len(feature.points), np.bool_)
     if type == pa.float64() and kind_of(feature.type) == "float" and not feature.categorical:
-        # The commonest meeting, and one in which nothing has to be rounded.
+        # The commonest case, and one in which nothing has to be rounded.
         return float_edges(feature), np.ones(len(feature.points), np.bool_)
     numbers: list[Exact] = [exact(point, feature.type) for point in feature.points.tolist()]
     if not feature.categorical and "float" in (kind_of(type), kind_of(feature.type)):
@@ -66,14 +66,14 @@ def points_as(feature: FeatureBins, type: pa.DataType) -> tuple[NDArray[Any], ND
     return np.array(rounded, storage_dtype(type)), np.array(same, np.bool_)
 
 
-def categories_as(feature: FeatureBins, type: pa.DataType) -> Labels:
+def categories_as(feature: FeatureBins, type: pa.DataType) -> Categories:
     """The listed numbers or times that another type has too, sorted and in that type, with their codes."""
     points, codes = feature.listed
     order = np.argsort(points)
     if narrows(feature, type):
         return _narrowed(points[order], codes[order])
     points, same = points_as(replace(feature, points=points[order]), type)
-    return Labels(points[same], codes[order][: len(points)][same])
+    return Categories(points[same], codes[order][: len(points)][same])
 
 
 def narrows(feature: FeatureBins, type: pa.DataType) -> bool:
@@ -81,13 +81,13 @@ def narrows(feature: FeatureBins, type: pa.DataType) -> bool:
     return bool(value_type(feature.type) == pa.float64() and value_type(type) == pa.float32())
 
 
-def _narrowed(points: NDArray[np.float64], codes: NDArray[Any]) -> Labels:
+def _narrowed(points: NDArray[np.float64], codes: NDArray[Any]) -> Categories:
     with np.errstate(over="ignore"):
         narrow = points.astype(np.float32)
     _, group, sizes = np.unique(narrow, return_inverse=True, return_counts=True)
     is_in_range = np.isfinite(narrow) & (narrow != 0)
     kept = (narrow == points) | (is_in_range & (sizes[group] == 1))
-    return Labels(narrow[kept], codes[kept])
+    return Categories(narrow[kept], codes[kept])
 
 
 def rounds_values(feature: FeatureBins) -> bool:

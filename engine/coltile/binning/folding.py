@@ -13,8 +13,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from coltile.binning.coercion import narrows, rounding_type
-from coltile.types.bins import FeatureBins, Labels
-from coltile.types.dtypes import label_type, storage_dtype, value_type
+from coltile.types.bins import Categories, FeatureBins
+from coltile.types.dtypes import dictionary_type, storage_dtype, value_type
 from coltile.types.lineage import ROUNDED
 
 Counts = NDArray[np.int64]
@@ -37,9 +37,9 @@ def probes_of(feature: FeatureBins, raw_type: pa.DataType) -> list[FeatureBins]:
     if len(feature.points):
         return []
     # The bins were fitted on no value, perhaps not even on a type.
-    labels = label_type(type := value_type(raw_type))
-    nothing = np.empty(0, storage_dtype(type)) if labels is None else pa.nulls(0, labels)
-    return [FeatureBins(type, True, nothing, feature.zero_as_missing and labels is None, other=1)]
+    categories = dictionary_type(type := value_type(raw_type))
+    nothing = np.empty(0, storage_dtype(type)) if categories is None else pa.nulls(0, categories)
+    return [FeatureBins(type, True, nothing, feature.zero_as_missing and categories is None, other=1)]
 
 
 def without_rounding(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins:
@@ -49,7 +49,7 @@ def without_rounding(feature: FeatureBins, raw_type: pa.DataType) -> FeatureBins
     points, codes = feature.listed
     exact, spelled = points.astype(np.float64), as_spelled(points)
     own, differs = len(feature.points), exact != spelled
-    shared = Labels(np.append(exact[own:], spelled[differs]), np.append(codes[own:], codes[differs]))
+    shared = Categories(np.append(exact[own:], spelled[differs]), np.append(codes[own:], codes[differs]))
     return replace(feature, type=pa.float64(), points=exact[:own], shared=shared)
 
 

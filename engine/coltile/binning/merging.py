@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from coltile.binning.fitting.edges import bin_starts
 from coltile.columns.arrow import host_array
-from coltile.types.bins import FeatureBins, Labels
+from coltile.types.bins import Categories, FeatureBins
 
 Counts = NDArray[np.int64]
 
@@ -44,7 +44,7 @@ def merged(feature: FeatureBins, rows: Counts, events: Counts, limits: Limits) -
     if feature.ordered:
         starts = best_starts(rows, events, totals, limits)
         return _grouped(feature, np.searchsorted(starts, np.arange(len(rows)), side="right"))
-    # A label without rows is taken for an average one.
+    # A category without rows is taken for an average one.
     rates = np.where(rows > 0, events / np.maximum(rows, 1), totals[0] / sum(totals))
     order = np.argsort(rates, kind="stable")
     starts = best_starts(rows[order], events[order], totals, replace(limits, monotone=False))
@@ -54,21 +54,21 @@ def merged(feature: FeatureBins, rows: Counts, events: Counts, limits: Limits) -
 
 
 def _grouped(feature: FeatureBins, groups: Counts) -> FeatureBins:
-    """`groups` has a number for each code but 0. Each group's least label becomes its category."""
-    labels, codes = feature.listed
-    order = np.argsort(replace(feature, points=labels).categories, kind="stable")
-    label_groups = groups[codes[order] - 1]
-    firsts = np.sort(np.unique(label_groups, return_index=True)[1])
+    """`groups` has a number for each code but 0. A group is named by its least category."""
+    categories, codes = feature.listed
+    order = np.argsort(replace(feature, points=categories).categories, kind="stable")
+    category_groups = groups[codes[order] - 1]
+    firsts = np.sort(np.unique(category_groups, return_index=True)[1])
     rest = np.setdiff1d(np.arange(len(order)), firsts)
-    # A group without a listed label is that of the other labels alone, and comes last.
+    # A group without a listed category is that of the other categories alone, and comes last.
     new_codes = np.full(len(groups), len(firsts) + 1)
-    new_codes[label_groups[firsts]] = np.arange(1, len(firsts) + 1)
+    new_codes[category_groups[firsts]] = np.arange(1, len(firsts) + 1)
     return replace(
         feature,
-        points=_at(labels, order[firsts]),
+        points=_at(categories, order[firsts]),
         extended=False,
         ordered=False,
-        shared=Labels(_at(labels, order[rest]), new_codes[label_groups[rest]]) if len(rest) else None,
+        shared=Categories(_at(categories, order[rest]), new_codes[category_groups[rest]]) if len(rest) else None,
         other=int(new_codes[groups[feature.other - 1]]) if feature.other else 0,
     )
 

@@ -1,4 +1,4 @@
-"""What codes stand for, as people read it: labels, values and ranges."""
+"""What codes stand for, as people read it: categories, values and ranges."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _range(lower: str | None, upper: str | None) -> str:
 
 
 def readable(column: Column, feature: FeatureBins | None, lineage: Lineage) -> pa.Array:
-    """A column on the host. Codes become labels, or the text of `bin_names`."""
+    """A column on the host. Codes become categories, or the text of `bin_names`."""
     if feature is None:
         return to_arrow(column)
     codes = column.to_backend(backend_for("cpu")).values.astype(np.int64)

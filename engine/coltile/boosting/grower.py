@@ -131,7 +131,7 @@ class Grower:
 
     def _next_wave(self, queue: Sequence[_Entry], splits_left: int) -> list[Node]:
         """The leaves that would be split if no unknown child came first, and that beat the last tree's worst."""
-        waiting, wave, room = list(queue), list[Node](), self._wave_nodes
+        waiting, wave, free_nodes = list(queue), list[Node](), self._wave_nodes
         # Each guess may be wrong, and takes two numbers of nodes. The splits that are still to come need theirs.
         guesses = 3 * self._params.num_leaves - self._next_node // 2 - splits_left
         weakest = self._weakest_gains.get(self._wave.output, 0.0)
@@ -143,8 +143,8 @@ class Grower:
                 for entry in _entries([(-child.number, child) for child in node.children]):
                     heapq.heappush(waiting, entry)
             elif self._has_room_below(node):
-                room -= 1 if node in self._pool.slots else 2
-                if room < 0 or 2 * (len(wave) + 1) > len(self._pool.cells):
+                free_nodes -= 1 if node in self._pool.slots else 2
+                if free_nodes < 0 or 2 * (len(wave) + 1) > len(self._pool.cells):
                     break
                 wave.append(node)
         return wave

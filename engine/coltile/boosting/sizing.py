@@ -131,14 +131,14 @@ def size_training(shape: Shape, memory: int, threads: int, on_gpu: bool, reader_
     phases = reading, [*passing, records, least_histograms]
     _check_fits(memory, usable, max(phases, key=lambda buffers: _total(buffers, block_rows)), block_rows)
 
-    room = (usable - _total([*passing, records], block_rows)) // (16 * shape.cells)
+    histograms = (usable - _total([*passing, records], block_rows)) // (16 * shape.cells)
     # Histograms give way to rows beyond a half: summing a node again is dear, but so is reading all rows again.
-    room = max(room // 2, min(room, 16))
-    copies = int(np.clip(min(threads * _OWN_COPY_BYTES // (16 * shape.cells), room // 8), 1, threads))
+    histograms = max(histograms // 2, min(histograms, 16))
+    copies = int(np.clip(min(threads * _OWN_COPY_BYTES // (16 * shape.cells), histograms // 8), 1, threads))
     copies = max(count for count in range(1, copies + 1) if threads % count == 0)
     per_node = copies + 2 * shape.peers + 3
-    wave_nodes = max(min(room // per_node, ceil_div(shape.leaves, 2), _MOST_WAVE_NODES), 2)
-    pool_slots = max(min(room - wave_nodes * (per_node - 3), 2 * shape.leaves), 2)
+    wave_nodes = max(min(histograms // per_node, ceil_div(shape.leaves, 2), _MOST_WAVE_NODES), 2)
+    pool_slots = max(min(histograms - wave_nodes * (per_node - 3), 2 * shape.leaves), 2)
     working = _total([*passing, records, _histograms(shape, wave_nodes, copies, pool_slots)], block_rows)
     kept_bytes = max(usable - max(working, _total(reading, block_rows)), 0)
     return Sizes(threads, block_rows, wave_nodes, copies, pool_slots, readers, kept_bytes, working)

@@ -37,7 +37,7 @@ from coltile.plan.schedule import Resources
 from coltile.plan.scoring import like_store, made_alike, with_features
 from coltile.plan.sources.store import StoreSource
 from coltile.types.bins import Bins, FeatureBins, recipes_of
-from coltile.types.dtypes import label_type, storage_dtype, value_type
+from coltile.types.dtypes import dictionary_type, storage_dtype, value_type
 from coltile.types.schema import Schema, require
 from coltile.types.text import escaped, listed, plural, printable
 
@@ -236,7 +236,7 @@ def _stand_in_bins(ds: Dataset, columns: _Columns) -> Bins:
     bins = {}
     for name in columns.binned:
         type = value_type(query_of(ds).schema.type_of(name))
-        text_type = label_type(type)
+        text_type = dictionary_type(type)
         points = np.empty(0, storage_dtype(type)) if text_type is None else pa.nulls(0, text_type)
         bins[name] = FeatureBins(type, text_type is not None, points)
     return Bins(bins)

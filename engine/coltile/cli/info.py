@@ -44,7 +44,7 @@ def info(flags: Info) -> None:
     raw_bytes = sum(
         _binned_bytes(histograms[name], rows)
         if name in histograms
-        else _value_bytes(type, rows) + rows * manifest.label_bytes.get(name, 0)
+        else _value_bytes(type, rows) + rows * manifest.text_widths.get(name, 0)
         for name, type in visible(manifest.schema).types.items()
     )
     report = {

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from coltile.columns.column import Column
 from coltile.devices import Array, Backend, backend_for
 from coltile.errors import DataError
-from coltile.types.dtypes import STRINGS, arrow_type, is_ordered, kind_of, label_type, storage_dtype
+from coltile.types.dtypes import STRINGS, arrow_type, dictionary_type, is_ordered, kind_of, storage_dtype
 from coltile.types.text import listed
 
 EXACT_FLOAT = 2**53
@@ -91,7 +91,7 @@ def column_from_arrow(array: pa.Array, type: pa.DataType, backend: Backend) -> C
     if array.null_count == rows and not pa.types.is_dictionary(array.type):
         return Column.nulls(backend, type, rows)
     labels = None
-    if (held := label_type(type)) is None:
+    if (held := dictionary_type(type)) is None:
         array = _conform(array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, type)
         values = host_values(array)
     else:

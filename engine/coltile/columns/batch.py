@@ -41,7 +41,7 @@ class Batch:
         return sum(column.nbytes for column in self.physical())
 
     @property
-    def label_bytes(self) -> dict[str, int]:
+    def text_widths(self) -> dict[str, int]:
         """For each column with labels, their bytes for each row."""
         return {
             name: ceil_div(entry.labels.nbytes, max(self.rows, 1))
@@ -145,8 +145,8 @@ class Batch:
         return _restore, (self.device, self.rows, host.entries, self.bins)
 
 
-def largest_label_bytes(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """For each column, the greatest of several batches' `label_bytes`."""
+def widest_texts(tables: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """For each column, the greatest of several batches' `text_widths`."""
     largest: dict[str, int] = {}
     for table in tables:
         largest |= {name: max(size, largest.get(name, 0)) for name, size in table.items()}

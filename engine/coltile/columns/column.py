@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from coltile.devices import Array, Backend, backend_for, has_gpu
 from coltile.errors import ExportError
-from coltile.types.dtypes import NUMBERS, arrow_type, kind_of, label_type, storage_dtype
+from coltile.types.dtypes import NUMBERS, arrow_type, dictionary_type, kind_of, storage_dtype
 
 
 class ArrayExports:
@@ -113,7 +113,7 @@ class Column(ArrayExports):
 
     @classmethod
     def nulls(cls, backend: Backend, type: pa.DataType, rows: int) -> "Column":
-        labels = None if (held := label_type(type)) is None else pa.nulls(0, held)
+        labels = None if (held := dictionary_type(type)) is None else pa.nulls(0, held)
         with backend.activate():
             values, valid = backend.xp.zeros(rows, storage_dtype(type)), backend.xp.zeros(rows, np.bool_)
         return cls(backend, type, values, valid, labels)

@@ -13,7 +13,7 @@ from coltile.columns.encoding import dominants_of
 from coltile.columns.encoding.bundles import Member, bundle_features, by_bundle
 from coltile.devices import Backend
 from coltile.errors import DataError
-from coltile.types.dtypes import label_type, storage_dtype, widens
+from coltile.types.dtypes import dictionary_type, storage_dtype, widens
 
 
 def check_same_rows(counts: Iterable[object]) -> None:
@@ -89,6 +89,6 @@ def widened(column: Column, type: pa.DataType) -> Column:
         return Column.nulls(column.backend, type, len(column))
     if widens(column.type, type):
         return replace(column, type=type, values=column.values.astype(storage_dtype(type)))
-    if column.labels is not None and label_type(column.type) == label_type(type):
+    if column.labels is not None and dictionary_type(column.type) == dictionary_type(type):
         return replace(column, type=type)
     return column_from_arrow(to_arrow(column), type, column.backend)

@@ -49,8 +49,8 @@ def on_stack(_: Any, size_bytes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(_WORD, words))
-        return builder.ptrtoint(room, _WORD)
+            space = builder.alloca(ir.ArrayType(_WORD, words))
+        return builder.ptrtoint(space, _WORD)
 
     return types.int64(size_bytes), emit
 

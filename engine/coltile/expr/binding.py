@@ -14,7 +14,7 @@ from coltile.expr.lookup import lookup_term
 from coltile.expr.operations import MIRRORED, OPERATIONS, Literal, Operand, terms_of, without_dictionary
 from coltile.expr.raw import Binned
 from coltile.expr.terms import Term, operands_first
-from coltile.types.dtypes import STRINGS, common_type, is_ordered, kind_of, label_type, value_type
+from coltile.types.dtypes import STRINGS, common_type, dictionary_type, is_ordered, kind_of, value_type
 from coltile.types.expressions import Expr, as_expr
 from coltile.types.lineage import raw_name
 from coltile.types.schema import Schema
@@ -189,7 +189,7 @@ def _in_order_of(ordered: Term, side: Operand, peek: Peek | None) -> Term | None
     if kind_of(term.type) == "null":
         return Term(ordered.type, elementwise.cast, (term,), (ordered.type,))
     if is_ordered(term.type):
-        return term if label_type(term.type) == label_type(ordered.type) else None
+        return term if dictionary_type(term.type) == dictionary_type(ordered.type) else None
     if peek is None or common_type(term.type, values) is None or (literals := _literals(term)) is None:
         return None
     categories = peek(ordered)

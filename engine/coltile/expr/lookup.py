@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.binning.applying import searchable
-from coltile.binning.search.labels import LabelSet
+from coltile.binning.search.strings import StringSet
 from coltile.columns.arrow import decoded, host_values, to_arrow
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array, Backend, backend_for
@@ -67,7 +67,7 @@ class KeyIndex:
     def on(self, backend: Backend) -> Self:
         """With its numbers on a device, and its strings in hash tables."""
         distinct = [
-            _label_set(each) if isinstance(each, pa.Array) else backend.upload(each) for each in self.distinct
+            _string_set(each) if isinstance(each, pa.Array) else backend.upload(each) for each in self.distinct
         ]
         return type(self)(distinct, [backend.upload(each) for each in self.combinations], backend.upload(self.rows))
 
@@ -92,9 +92,9 @@ def _numbered(key: Column) -> tuple[Any, NDArray[np.int64]]:
     return encoded.dictionary, host_values(encoded.indices).astype(np.int64)
 
 
-def _label_set(labels: pa.Array) -> Any:
-    known = LabelSet(labels.type, len(labels))
-    known.add(labels)
+def _string_set(strings: pa.Array) -> Any:
+    known = StringSet(strings.type, len(strings))
+    known.add(strings)
     return known
 
 

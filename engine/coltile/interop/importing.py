@@ -25,7 +25,7 @@ from coltile.models.formats.xgboost import sets_of, splits_of, trees_of
 from coltile.models.model import Model
 from coltile.training.task import as_classes
 from coltile.types.bins import Bins, FeatureBins
-from coltile.types.dtypes import STRINGS, arrow_type, kind_of, label_type
+from coltile.types.dtypes import STRINGS, arrow_type, dictionary_type, kind_of
 from coltile.types.schema import as_names
 
 _WORD_BITS = 32
@@ -113,11 +113,11 @@ def _numeric(edges: NDArray[Any], zero_as_missing: bool = False) -> FeatureBins:
     return FeatureBins(arrow_type(edges.dtype), False, points, zero_as_missing)
 
 
-def _labelled(labels: Sequence[Any]) -> FeatureBins:
+def _of_categories(categories: Sequence[Any]) -> FeatureBins:
     """The categories of a pandas column, whose positions the trees know."""
-    values = pa.array(labels, None if labels else pa.string())
+    values = pa.array(categories, None if categories else pa.string())
     is_text = kind_of(values.type) in STRINGS
-    points = values.cast(label_type(values.type)) if is_text else values.to_numpy(zero_copy_only=False)
+    points = values.cast(dictionary_type(values.type)) if is_text else values.to_numpy(zero_copy_only=False)
     return FeatureBins(values.type, True, points, extended=True)
 
 
@@ -128,7 +128,7 @@ def _numbered(sets: Iterable[Any]) -> FeatureBins:
 
 
 def _positions(feature: FeatureBins, members: Any) -> Any:
-    """Of a set that is in the library's numbers. Labels have kept theirs."""
+    """Of a set that is in the library's numbers. Categories have kept theirs."""
     return np.searchsorted(feature.points, members) if feature.other else np.asarray(members, np.int64)
 
 
@@ -137,9 +137,9 @@ def _of_lightgbm(text: str, names: Sequence[str] | None) -> Trained:
     if not model.tail:
         raise DataError("this LightGBM model is cut short")
     trees = list(map(_LightGbmTree, model.trees))
-    notes, _, labels = model.tail.partition("\npandas_categorical:")
+    notes, _, categories = model.tail.partition("\npandas_categorical:")
     parameters = re.search(r"\nparameters:\n(?:\[\w+: .*\]\n)*\nend of parameters\n", notes)
-    features = _lightgbm_features(model.header, trees, notes, json.loads(labels or "null") or [])
+    features = _lightgbm_features(model.header, trees, notes, json.loads(categories or "null") or [])
     bins = _named(model.header["feature_names"].split(" "), names, features)
     ranges = [feature_info(each.num_codes - 1, each.nominal) for each in features]
     head = with_fields(model.head, feature_names=trainer_names(bins, "lightgbm").values(), feature_infos=ranges)
@@ -190,9 +190,9 @@ class _LightGbmTree:
 
 
 def _lightgbm_features(
-    header: lightgbm.Fields, trees: Sequence[_LightGbmTree], notes: str, labels: list[list[Any]]
+    header: lightgbm.Fields, trees: Sequence[_LightGbmTree], notes: str, categories: list[list[Any]]
 ) -> list[FeatureBins]:
-    """`labels` has the categories of each categorical column of pandas, but does not say which those were."""
+    """`categories` has a list for each categorical column of pandas, but does not say which those were."""
     ranges = header["feature_infos"].split()
     edges, sets, are_zeros_missing = ([list[Any]() for _ in ranges] for _ in range(3))
     for tree in trees:
@@ -205,9 +205,9 @@ def _lightgbm_features(
     declared = re.search(r"^\[categorical_feature: ([\d,]+)\]$", notes, re.MULTILINE)
     seen = {place: list(map(int, text.split(":"))) for place, text in enumerate(ranges) if text[0] not in "[n"}
     categorical = sorted({*seen, *map(int, declared[1].split(",") if declared else ())})
-    labelled = dict(zip(categorical, labels, strict=False))
-    has_strays = any(max(seen.get(place, [-1])) >= len(each) for place, each in labelled.items())
-    if labels and (len(labels) != len(categorical) or has_strays):
+    named = dict(zip(categorical, categories, strict=False))
+    has_strays = any(max(seen.get(place, [-1])) >= len(each) for place, each in named.items())
+    if categories and (len(categories) != len(categorical) or has_strays):
         raise _refusal(
             "its categorical features are not just its unordered categories of pandas, and it does not say which",
             "train it with all of them in that type, or with none",
@@ -216,8 +216,8 @@ def _lightgbm_features(
     for place in range(len(ranges)):
         if (edges[place] and (place in categorical or sets[place])) or len(set(are_zeros_missing[place])) > 1:
             raise _refusal(f"its trees read feature {place} in different ways")
-        if place in labelled:
-            features.append(_labelled(labelled[place]))
+        if place in named:
+            features.append(_of_categories(named[place]))
         elif place in categorical or sets[place]:
             features.append(_numbered(sets[place]))
         else:
@@ -270,16 +270,16 @@ def _xgboost_features(trees: Sequence[Any], types: Sequence[str], encodings: Seq
         elif edges[place]:
             raise _refusal(f"its trees read feature {place} in different ways")
         else:
-            labels = _xgboost_labels(encodings[place]) if encodings else []
-            features.append(_labelled(labels) if labels else _numbered(sets[place]))
+            categories = _xgboost_categories(encodings[place]) if encodings else []
+            features.append(_of_categories(categories) if categories else _numbered(sets[place]))
     return features
 
 
-def _xgboost_labels(encoding: dict[str, Any]) -> list[Any]:
+def _xgboost_categories(encoding: dict[str, Any]) -> list[Any]:
     if "offsets" not in encoding:
         return list(encoding["values"])
     content = bytes(byte % 256 for byte in encoding.get("utf8_bytes", encoding.get("values", ())))
     if not content.isascii():
-        # It measures a frame's labels in characters, and reads them in bytes.
+        # It measures a frame's categories in characters, and reads them in bytes.
         raise _refusal("XGBoost has not kept its categories whole, some of which are not ASCII")
     return [content[start:stop].decode() for start, stop in pairwise(encoding["offsets"])]

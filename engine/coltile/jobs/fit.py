@@ -13,7 +13,7 @@ from coltile.binning.fitting.edges import stored_edges, whole_range
 from coltile.binning.fitting.sketches import (
     HASH_BYTES,
     HELD_SAMPLES,
-    LONG_LABEL_BYTES,
+    LONG_STRING_BYTES,
     SPARE_TEXT_BYTES,
     Rule,
     Sketch,
@@ -35,7 +35,7 @@ from coltile.plan.sources import ROW
 from coltile.plan.splits import choosing
 from coltile.plan.steps import Assign
 from coltile.types.bins import Bins, FeatureBins, are_rising
-from coltile.types.dtypes import STRINGS, is_ordered, kind_of, label_type, storage_dtype, value_type
+from coltile.types.dtypes import STRINGS, dictionary_type, is_ordered, kind_of, storage_dtype, value_type
 from coltile.types.lineage import Fitted
 from coltile.types.schema import Schema, as_names
 
@@ -43,7 +43,7 @@ DEFAULT_BINS = 255
 
 _FORESEEN_SAMPLES = 2
 """A table with fewer rows than this many samples gains nothing from a forecast."""
-_INDEXED_LABEL_BYTES = 4 * WORD_BYTES
+_INDEXED_STRING_BYTES = 4 * WORD_BYTES
 """A span, and two slots."""
 _SLOT_BYTES = 4 * WORD_BYTES
 """What a GPU's hash table takes for each number, at most."""
@@ -83,7 +83,7 @@ def numeric_limits(
     schema: Schema, names: Sequence[str], max_bins: Any, categorical: Collection[str], with_edges: Collection[str]
 ) -> dict[str, int]:
     """The most bins for each numeric feature. Those with edges are fitted only to learn their range."""
-    numeric = [name for name in names if name not in categorical and label_type(schema.types[name]) is None]
+    numeric = [name for name in names if name not in categorical and dictionary_type(schema.types[name]) is None]
     if not isinstance(max_bins, Mapping):
         limits = dict.fromkeys(numeric, whole_number("max_bins", max_bins, 2, MAX_BINS))
         return limits | dict.fromkeys(with_edges, DEFAULT_BINS)
@@ -124,7 +124,7 @@ class CategoryBudget:
         )
 
     def beside(self, cost: Cost, block: Plan, name: str, most_bytes: int) -> Cost:
-        """A column whose labels may not fit gets a block of its own, and what that has left."""
+        """A column whose strings may not fit gets a block of its own, and what that has left."""
         if len(block.schema.names) == 1:
             most_bytes = min(most_bytes, max(self.size_bytes - cost.fixed_bytes - block.cost().fixed_bytes, 0))
         return cost + Cost.of(Buffer("output", name, "host", most_bytes))
@@ -205,9 +205,9 @@ class Fit(MergingSink):
         return max(min(columns // 16, 4), 1)
 
     def task_length(self, block: Plan) -> int:
-        labelled = sum(kind_of(type) in STRINGS for type in block.schema.types.values())
+        texts = sum(kind_of(type) in STRINGS for type in block.schema.types.values())
         # Each task's result can have the text of a whole sample. Where that is much, a thread has just one.
-        is_long = labelled and block.cost().text_row_bytes > LONG_LABEL_BYTES * labelled
+        is_long = texts and block.cost().text_row_bytes > LONG_STRING_BYTES * texts
         return MAX_ROWS if is_long else 4
 
     def _rules(self, schema: Schema) -> dict[str, Rule]:
@@ -225,14 +225,14 @@ class Fit(MergingSink):
         sample_row_bytes = sum(HASH_BYTES + size for size in sizes)
         waiting = min(rows - gathered, gathered)
         table_bytes = sum(
-            min(rows, rule.limit) * _INDEXED_LABEL_BYTES
-            if rule.labelled
+            min(rows, rule.limit) * _INDEXED_STRING_BYTES
+            if rule.is_text
             else table_slots(min(rows, rule.limit)) * size
             for rule, size in zip(rules, sizes, strict=True)
         )
         held = min(rows, self.sample_rows + max(rule.limit for rule in rules))
-        labelled = sum(rule.labelled for rule in rules)
-        text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * labelled if labelled else 0
+        texts = sum(rule.is_text for rule in rules)
+        text_bytes = _text_bytes(block, held) + SPARE_TEXT_BYTES * texts if texts else 0
         cost = Cost.of(
             scratch("hashes, as made and halved", WORD_BYTES + HASH_BYTES),
             scratch("the places and hashes of rows that may be sampled", 2 * (WORD_BYTES + HASH_BYTES)),
@@ -243,12 +243,12 @@ class Fit(MergingSink):
             Buffer("output", "one column of the sample, sorted", "host", held * WORD_BYTES),
             Buffer("output", "its distinct values, and where each begins", "host", 2 * held * WORD_BYTES),
             Buffer("output", "their counts, running totals and order", "host", 3 * held * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", held * HASHED_CATEGORY_BYTES if labelled else 0),
+            Buffer("output", "a hash table of strings", "host", held * HASHED_CATEGORY_BYTES if texts else 0),
             copies=1,
             gpu_only=(
                 *in_transfer(
                     "a batch's distinct numbers",
-                    _SLOT_BYTES * sum(min(rows, each.limit) for each in rules if not each.labelled),
+                    _SLOT_BYTES * sum(min(rows, each.limit) for each in rules if not each.is_text),
                 ),
                 *in_transfer("a batch's share of the sample", row_bytes=sample_row_bytes),
             ),
@@ -285,8 +285,8 @@ class Fit(MergingSink):
         return sketcher.finish()
 
     def _check_categories(self, sketcher: Sketcher) -> None:
-        for name, labels in sketcher.labels.items():
-            self.budget.check(name, labels.nbytes)
+        for name, strings in sketcher.strings.items():
+            self.budget.check(name, strings.nbytes)
 
     def merge(self, results: Sequence[dict[str, Sketch]]) -> dict[str, Sketch]:
         return {name: Sketch.merged([result[name] for result in results]) for name in results[0]}
@@ -299,7 +299,7 @@ class Fit(MergingSink):
 
 
 def _text_bytes(block: Plan, rows: int) -> int:
-    """The labels of some rows, each held once, are no more than all the text that their origins have."""
+    """The strings of some rows, each held once, are no more than all the text that their origins have."""
     text_bytes = rows * block.cost().text_row_bytes
     for origin in block.source.origins:
         if origin.text_bytes is not None and len(block.source.origins) == 1:
@@ -331,7 +331,7 @@ def first_categories(runner: Runner, term: Term) -> pa.Array:
     plan = choosing.take_slice(plan, 0, 1, 1) if plan.exact else plan
     batches = hold.stream(Runner(plan, plan.schema.names, runner.executor))
     first = next((batch for batch in batches if batch.rows), None)
-    return pa.nulls(0, label_type(term.type)) if first is None else first.column("categories").labels
+    return pa.nulls(0, dictionary_type(term.type)) if first is None else first.column("categories").labels
 
 
 @dataclass(frozen=True)

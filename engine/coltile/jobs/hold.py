@@ -110,7 +110,7 @@ def persist(runner: Runner) -> Plan:
         chunks=handles,
         starts=tuple(accumulate((rows for rows, _ in measures), initial=0)),
         types=held.types,
-        label_bytes=planned_text_bytes(measures),
+        text_widths=planned_text_bytes(measures),
     )
     return replace(plan, source=source, steps=(), subset=False, nesting=0, counts=Memo())
 
@@ -129,4 +129,4 @@ def _tasks_for_a_card(runner: Runner) -> int | None:
 
 def _measure(batch: Batch) -> tuple[int, dict[str, int]]:
     """What planning needs to know of a persisted partition."""
-    return batch.rows, batch.label_bytes
+    return batch.rows, batch.text_widths

@@ -184,10 +184,10 @@ def _rounded(coder: Coder, dtype: np.dtype[Any], value: Any) -> int:
 def _category_codes(feature: FeatureBins, type: pa.DataType) -> dict[Any, int]:
     if kind_of(type) in STRINGS:
         listed = feature.spellings
-        labels = listed.points.view(pa.large_binary()).to_pylist()
+        categories = listed.points.view(pa.large_binary()).to_pylist()
         if kind_of(type) == "text":
-            labels = [label.decode(errors="surrogateescape") for label in labels]
-        return dict(zip(labels, listed.codes.tolist(), strict=True))
+            categories = [category.decode(errors="surrogateescape") for category in categories]
+        return dict(zip(categories, listed.codes.tolist(), strict=True))
     listed = categories_as(feature, type)
     codes = dict(zip(listed.points.tolist(), listed.codes.tolist(), strict=True))
     return codes | {0: 0} if feature.zero_as_missing else codes

@@ -16,7 +16,7 @@ from coltile.models.model import Model, trained_of
 from coltile.training.inputs import Inputs
 from coltile.training.rows import Labels, Reading, Rows, checked_rows, refuse_split_queries
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import STRINGS, kind_of, label_type, storage_dtype, value_type
+from coltile.types.dtypes import STRINGS, dictionary_type, kind_of, storage_dtype, value_type
 
 SOFTMAX = "where each class's chance also depends on the scores of the others"
 REFITS = "which sets each leaf to a quantile after the tree has grown"
@@ -59,7 +59,7 @@ def as_classes(labels: Iterable[Any] | pa.Array, type: pa.DataType | None = None
         raise ArgumentError(f"classes must be a list of distinct numbers, booleans or strings, not {labels!r}")
     values = values.take(pc.array_sort_indices(values))
     if kind_of(type) in STRINGS:
-        return FeatureBins(type, True, values.cast(label_type(type)))
+        return FeatureBins(type, True, values.cast(dictionary_type(type)))
     return FeatureBins(type, True, np.array(values.to_pylist(), storage_dtype(type)))
 
 

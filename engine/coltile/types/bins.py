@@ -19,8 +19,8 @@ from coltile.types.dtypes import (
     STRINGS,
     TEMPORAL,
     arrow_type,
+    dictionary_type,
     kind_of,
-    label_type,
     storage_dtype,
     time_unit,
     type_from_json,
@@ -43,7 +43,7 @@ def code_dtype(num_codes: int) -> np.dtype[Any]:
     return np.dtype(np.uint8 if num_codes <= 1 << 8 else np.uint16 if num_codes <= 1 << 16 else np.uint32)
 
 
-class Labels(NamedTuple):
+class Categories(NamedTuple):
     """Categories, held as `FeatureBins.points` are, and the code of each."""
 
     points: Any
@@ -80,7 +80,7 @@ class FeatureBins:
     """Whether the categories need not be sorted: an append has added some, or they have an order of their own."""
     ordered: bool = False
     """Whether the categories rise with their codes, as those of an ordered pandas category do."""
-    shared: Labels | None = None
+    shared: Categories | None = None
     """After categories have been merged: those that have the code of one of `points`."""
     other: int = 0
     """The code of every category that is not listed. It may be one past the categories'."""
@@ -111,12 +111,14 @@ class FeatureBins:
         return np.split(categories, starts)[: len(self.points)]
 
     @property
-    def listed(self) -> Labels:
+    def listed(self) -> Categories:
         """Every category of a categorical feature that has a code by name."""
-        own = Labels(self.points, np.arange(1, len(self.points) + 1))
+        own = Categories(self.points, np.arange(1, len(self.points) + 1))
         if self.shared is None:
             return own
-        return Labels(joined_points(own.points, self.shared.points), np.concatenate([own.codes, self.shared.codes]))
+        return Categories(
+            joined_points(own.points, self.shared.points), np.concatenate([own.codes, self.shared.codes])
+        )
 
     @property
     def nominal(self) -> bool:
@@ -183,13 +185,15 @@ class FeatureBins:
         return [", ".join(group) for group in groups[1:]]
 
     @property
-    def spellings(self) -> Labels:
+    def spellings(self) -> Categories:
         """`listed`, and for merged text each group's name too, which is how a table that left coltile has it."""
         listed = self.listed
         if self.shared is None or kind_of(self.type) != "text":
             return listed
         names = pa.array(self.group_names, listed.points.type)
-        return Labels(joined_points(listed.points, names), np.append(listed.codes, np.arange(1, self.num_codes)))
+        return Categories(
+            joined_points(listed.points, names), np.append(listed.codes, np.arange(1, self.num_codes))
+        )
 
     @cached_property
     def num_codes(self) -> int:
@@ -309,7 +313,7 @@ class FeatureBins:
         codes = [operator.index(code) for code in record["shared"]["codes"]]
         if len(codes) != len(categories) or not all(0 < code <= len(self.points) for code in codes):
             raise ValueError("a merged category does not have a listed one's code")
-        feature = replace(feature, shared=Labels(categories, np.array(codes, np.int64)))
+        feature = replace(feature, shared=Categories(categories, np.array(codes, np.int64)))
         if not are_distinct(feature.listed.points):
             raise ValueError("a category has two codes")
         return feature
@@ -388,10 +392,10 @@ def recipes_of(bins: Bins) -> dict[str, Recipe]:
     return bins._recipes if isinstance(bins, Bins) else {}
 
 
-def check_text(name: str, labels: pa.Array) -> None:
-    """Refuse to write a column's labels as text that could not be read back. Parquet's readers let it through."""
+def check_text(name: str, strings: pa.Array) -> None:
+    """Refuse to write strings as text that could not be read back. Parquet's readers let it through."""
     try:
-        labels.validate(full=True)
+        strings.validate(full=True)
     except pa.ArrowInvalid:
         raise DataError(
             f"column {name!r} has text that is not UTF-8: rewrite it as UTF-8 or as binary, or leave it out"
@@ -403,7 +407,7 @@ def points_to_json(points: Any, type: pa.DataType) -> Any:
     if kind_of(type) == "text":
         return points.to_pylist()
     if kind_of(type) == "binary":
-        return [base64.b64encode(label).decode() for label in points.view(pa.large_binary()).to_pylist()]
+        return [base64.b64encode(category).decode() for category in points.view(pa.large_binary()).to_pylist()]
     return base64.b64encode(points.tobytes()).decode()
 
 
@@ -411,15 +415,15 @@ def points_from_json(written: Any, type: pa.DataType) -> Any:
     if kind_of(type) not in STRINGS:
         return np.frombuffer(base64.b64decode(written, validate=True), storage_dtype(type))
     if not isinstance(written, list) or None in written:
-        raise ValueError("the labels are not a list without nulls")
-    labels = written if kind_of(type) == "text" else [base64.b64decode(label, validate=True) for label in written]
-    return pa.array(labels, label_type(type))
+        raise ValueError("the categories are not a list without nulls")
+    categories = written if kind_of(type) == "text" else [base64.b64decode(each, validate=True) for each in written]
+    return pa.array(categories, dictionary_type(type))
 
 
 def are_rising(points: Any) -> bool:
     if isinstance(points, pa.Array):
-        labels = points.to_pylist()
-        return bool(labels == sorted(set(labels)))
+        categories = points.to_pylist()
+        return bool(categories == sorted(set(categories)))
     return bool((points[1:] > points[:-1]).all() and (points[:1] == points[:1]).all())
 
 

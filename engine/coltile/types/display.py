@@ -1,4 +1,4 @@
-"""The text and HTML forms of coltile's objects. Users' names and labels stay text in both."""
+"""The text and HTML forms of coltile's objects. Users' names and values stay text in both."""
 
 import builtins
 import html

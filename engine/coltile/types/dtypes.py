@@ -66,7 +66,7 @@ def kind_of(type: pa.DataType) -> Kind:
 
 
 @cache
-def label_type(type: pa.DataType) -> pa.DataType | None:
+def dictionary_type(type: pa.DataType) -> pa.DataType | None:
     """The type of the host array that a column's values index, or None where it holds the values itself."""
     kind = kind_of(type)
     if kind in STRINGS:
@@ -78,7 +78,7 @@ def label_type(type: pa.DataType) -> pa.DataType | None:
 def storage_dtype(type: pa.DataType) -> np.dtype[Any]:
     """The dtype of a column's array."""
     kind = kind_of(type)
-    if label_type(type) is not None:
+    if dictionary_type(type) is not None:
         return np.dtype(np.int32)
     if kind in ("null", "bool"):
         return np.dtype(np.bool_)

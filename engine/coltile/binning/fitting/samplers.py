@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 from coltile.binning.fitting.sketches import (
     HELD_SAMPLES,
     LAST_HASH,
-    LONG_LABEL_BYTES,
+    LONG_STRING_BYTES,
     SPARE_TEXT_BYTES,
     Rule,
     Sample,
 )
 from coltile.binning.fitting.tallies import FITTING_KERNELS, PLAIN_SECONDS, bit_patterns
-from coltile.binning.search.labels import LabelSet
+from coltile.binning.search.strings import StringSet
 from coltile.columns.arrow import used_places
 from coltile.columns.column import Column
 from coltile.columns.hashing import mix_on
 from coltile.devices import Array, Backend
 from coltile.devices.addresses import address, record
-from coltile.types.dtypes import label_type, storage_dtype
+from coltile.types.dtypes import dictionary_type, storage_dtype
 
 SAMPLE = record(
     "item_bytes",
@@ -104,8 +104,8 @@ class Samplers:
         self.is_paused = self._records["is_paused"]
         self.records_at = address(self._records)
         self._arrays: dict[int, tuple[NDArray[np.uint32], NDArray[Any]]] = {}
-        self.texts = {n: LabelSet(label_type(rule.type)) for n, rule in enumerate(rules) if rule.labelled}
-        """What the samples of labels refer to. The caller may add to them."""
+        self.texts = {n: StringSet(dictionary_type(rule.type)) for n, rule in enumerate(rules) if rule.is_text}
+        """What the samples of strings refer to. The caller may add to them."""
         self._tidy_bytes = dict.fromkeys(self.texts, 0)
         for column, (rule, dtype) in enumerate(zip(rules, dtypes, strict=True)):
             self._place(column, int(min(HELD_SAMPLES * rule.sample_rows, rows)) + 1, dtype)
@@ -151,16 +151,16 @@ class Samplers:
         sample["held"], sample["wanted"] = stop, 0
 
     def _numbered(self, number: int, column: Column) -> NDArray[np.int32]:
-        """Take in the labels of a host column, and number its rows from 1, since a sample holds no zero."""
+        """Take in the strings of a host column, and number its rows from 1, since a sample holds no zero."""
         assert column.labels is not None
         numbers = self.texts[number].add(column.labels, used_places(column, len(column.labels)))
         found: NDArray[np.int32] = column.look_up(numbers + np.int32(1), 0)
         return found
 
     def tidy(self, column: int, is_last: bool = False) -> None:
-        """Let go of the labels that a sample lacks, if they may be many. Short ones may repeat until the last."""
+        """Let go of the strings that a sample lacks, if they may be many. Short ones may repeat until the last."""
         known = self.texts[column]
-        is_long = known.nbytes > LONG_LABEL_BYTES * len(known)
+        is_long = known.nbytes > LONG_STRING_BYTES * len(known)
         growth = _HELD_LONG_TEXTS if is_long else HELD_SAMPLES
         if is_last or known.nbytes > growth * self._tidy_bytes[column] + SPARE_TEXT_BYTES:
             numbers, used = self._pruned(column)[1], np.zeros(len(known), np.bool_)
@@ -173,7 +173,7 @@ class Samplers:
         hashes, values = self._pruned(column)
         capacity = len(self._arrays.pop(column)[0])
         if column in self.texts:
-            return Sample(hashes.copy(), values - 1, self.texts.pop(column).labels)
+            return Sample(hashes.copy(), values - 1, self.texts.pop(column).strings)
         return Sample(hashes, values) if len(hashes) + 1 == capacity else Sample(hashes.copy(), values.copy())
 
     def _pruned(self, column: int) -> list[NDArray[Any]]:

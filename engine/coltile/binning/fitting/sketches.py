@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from coltile.binning.fitting.edges import bin_starts, edges_at
-from coltile.binning.search.labels import LabelSet, taken
+from coltile.binning.search.strings import StringSet, taken
 from coltile.columns.arrow import host_values
 from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import STRINGS, kind_of
@@ -25,7 +25,7 @@ MOST_SAMPLE_ROWS = 1 << 62
 HELD_SAMPLES = 1.5
 """A task drops the rows that have left a sample when it holds this many times the sample."""
 SPARE_TEXT_BYTES = 1 << 18
-LONG_LABEL_BYTES = 128
+LONG_STRING_BYTES = 128
 
 NO_SAMPLE = -1
 _UNJOINED_SAMPLES = 1.5
@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 
     hashes: NDArray[np.uint32]
     values: NDArray[Any]
-    labels: pa.ChunkedArray | None = None
+    strings: pa.ChunkedArray | None = None
     """If there are any, `values` are positions among them. They are distinct, and some may have no row."""
 
     @property
@@ -60,7 +60,7 @@ class Sample(NamedTuple):
         if kept.all():
             return self
         rows = np.flatnonzero(kept)
-        return Sample(self.hashes.take(rows), self.values.take(rows), self.labels)
+        return Sample(self.hashes.take(rows), self.values.take(rows), self.strings)
 
     def values_below(self, threshold: int) -> NDArray[Any]:
         if threshold == LAST_HASH:
@@ -68,19 +68,19 @@ class Sample(NamedTuple):
         return self.values.take(np.flatnonzero(self.hashes <= np.uint32(threshold)))
 
 
-def joined(samples: Sequence[Sample], threshold: int, keeps_labels: bool = False) -> Sample:
-    """The rows of some samples that are within a threshold, with just their labels unless it `keeps_labels`."""
+def joined(samples: Sequence[Sample], threshold: int, keeps_strings: bool = False) -> Sample:
+    """The rows of some samples that are within a threshold, with just their strings unless it `keeps_strings`."""
     parts = [sample.below(threshold) for sample in samples]
     hashes = np.concatenate([part.hashes for part in parts])
-    if parts[0].labels is None:
+    if parts[0].strings is None:
         return Sample(hashes, np.concatenate([part.values for part in parts]))
-    known, positions = LabelSet(parts[0].labels.type, len(parts[0].labels)), []
-    for _, values, labels in parts:
-        assert labels is not None
-        wanted = np.full(len(labels), keeps_labels)
+    known, positions = StringSet(parts[0].strings.type, len(parts[0].strings)), []
+    for _, values, strings in parts:
+        assert strings is not None
+        wanted = np.full(len(strings), keeps_strings)
         wanted[values] = True
-        positions.append(known.add_all(labels.chunks, wanted).take(values))
-    return Sample(hashes, np.concatenate(positions), known.labels)
+        positions.append(known.add_all(strings.chunks, wanted).take(values))
+    return Sample(hashes, np.concatenate(positions), known.strings)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Rule:
     sample_rows: int
 
     @property
-    def labelled(self) -> bool:
+    def is_text(self) -> bool:
         return kind_of(self.type) in STRINGS
 
 
@@ -107,23 +107,23 @@ class Sketch:
     ordinary_rows: int
     zero_rows: int
     distinct: Any
-    """The values of all ordinary rows, as Arrow labels or a NumPy array. None if they are more than the limit."""
+    """The values of all ordinary rows, as Arrow strings or a NumPy array. None if they are more than the limit."""
     samples: Sequence[Sample]
-    """They may also hold rows above the threshold. Labels have one sample, which shares `distinct`."""
+    """They may also hold rows above the threshold. Strings have one sample, which shares `distinct`."""
     reach: int
     """They hold every ordinary row up to this hash. With `NO_SAMPLE`, counts tell only whether there is any row."""
 
     @property
     def nbytes(self) -> int:
-        distinct_bytes = 0 if self.distinct is None or self.rule.labelled else self.distinct.nbytes
+        distinct_bytes = 0 if self.distinct is None or self.rule.is_text else self.distinct.nbytes
         return sum(sample.nbytes for sample in self.samples) + distinct_bytes
 
     @property
     def text_bytes(self) -> int:
-        """Its labels, and the copy of some that its bins will have."""
-        if not self.rule.labelled or not (labels := self.samples[0].labels):
+        """Its strings, and the copy of some that its bins will have."""
+        if not self.rule.is_text or not (strings := self.samples[0].strings):
             return 0
-        return int(labels.nbytes * (1 + min(self.rule.limit / len(labels), 1)))
+        return int(strings.nbytes * (1 + min(self.rule.limit / len(strings), 1)))
 
     @property
     def threshold(self) -> int:
@@ -149,11 +149,11 @@ class Sketch:
         ordinary_rows = sum(sketch.ordinary_rows for sketch in sketches)
         samples = [sample for sketch in sketches for sample in sketch.samples]
         # Most sketches are about to become bins, and many of those need no sample.
-        if rule.labelled or sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
+        if rule.is_text or sum(len(sample.hashes) for sample in samples) > _UNJOINED_SAMPLES * rule.sample_rows:
             samples = [joined(samples, thresholds(rule.sample_rows, ordinary_rows), is_open)]
         distinct: Any = None
-        if is_open and rule.labelled:
-            distinct = samples[0].labels
+        if is_open and rule.is_text:
+            distinct = samples[0].strings
         elif is_open:
             distinct, _ = counted(np.concatenate([sketch.distinct for sketch in sketches]))
         if is_open and len(distinct) > rule.limit:
@@ -163,9 +163,9 @@ class Sketch:
         return cls(rule, ordinary_rows, zero_rows, distinct, samples, reach)
 
     def to_bins(self) -> tuple[FeatureBins, bool]:
-        """The feature's bins, and whether some labels were left without a code."""
+        """The feature's bins, and whether some strings were left without a code."""
         rule = self.rule
-        values, counts = self._counted_labels() if rule.labelled else self._counted_numbers()
+        values, counts = self._counted_strings() if rule.is_text else self._counted_numbers()
         crowded = not self._is_complete
         if not rule.categorical:
             points = edges_at(values, bin_starts(counts, rule.limit))
@@ -174,8 +174,8 @@ class Sketch:
             points = values[kept]
         else:
             points = values
-        if rule.labelled:
-            points = taken(self.samples[0].labels, points)
+        if rule.is_text:
+            points = taken(self.samples[0].strings, points)
         discrete = not rule.categorical and not crowded and len(values) > 0
         bins = FeatureBins(rule.type, rule.categorical, points, rule.zero_as_missing, values if discrete else None)
         if not rule.categorical and len(values):
@@ -197,11 +197,11 @@ class Sketch:
         place, zeros = np.searchsorted(values, 0), max(zero_rows * len(sample) // self.ordinary_rows, 1)
         return np.insert(values, place, 0), np.insert(counts, place, zeros)
 
-    def _counted_labels(self) -> tuple[Any, NDArray[np.int64]]:
-        """The same with the labels' places in the sample, so that only those of the bins are ever copied."""
+    def _counted_strings(self) -> tuple[Any, NDArray[np.int64]]:
+        """The same with the strings' places in the sample, so that only those of the bins are ever copied."""
         (sample,) = self.samples
-        assert sample.labels is not None
-        order = host_values(pc.sort_indices(sample.labels)).astype(np.int64)
+        assert sample.strings is not None
+        order = host_values(pc.sort_indices(sample.strings)).astype(np.int64)
         if self._is_complete:
             return order, np.ones(len(order), np.int64)
         counts = np.bincount(sample.values_below(self.threshold), minlength=len(order))[order]

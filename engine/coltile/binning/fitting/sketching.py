@@ -25,7 +25,7 @@ _MARGIN = 2
 _LEAST_ROWS = 1 << 12
 """Fewer rows say too little about the others."""
 
-_LEAST_LABELS_AT_ONCE = 1 << 16
+_LEAST_STRINGS_AT_ONCE = 1 << 16
 
 
 class Forecast:
@@ -77,21 +77,21 @@ class Sketcher:
         self._numbers = {name: number for number, name in enumerate(rules)}
         listed = list(rules.values())
         self._sample_rows = listed[0].sample_rows
-        labelled = {number for number, rule in enumerate(listed) if rule.labelled}
+        texts = {number for number, rule in enumerate(listed) if rule.is_text}
         self._tallies = Tallies(
-            [storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed], labelled
+            [storage_dtype(rule.type) for rule in listed], [rule.limit for rule in listed], texts
         )
         self._samplers = Samplers(listed, rows)
         self._forecast = Forecast([rule.limit for rule in listed], total_rows)
-        self.labels = {name: self._samplers.texts[n] for name, n in self._numbers.items() if n in labelled}
+        self.strings = {name: self._samplers.texts[n] for name, n in self._numbers.items() if n in texts}
         """All distinct ones, until they are more than the limit. After that, those of the sample."""
 
     def add(self, columns: Mapping[str, Column], source_rows: Array, backend: Backend) -> None:
         """Take in a batch."""
         if isinstance(backend, CudaBackend):
-            if numeric := {name: decoded(each) for name, each in columns.items() if name not in self.labels}:
+            if numeric := {name: decoded(each) for name, each in columns.items() if name not in self.strings}:
                 self._add_on_gpu(numeric, source_rows, backend)
-            columns = {name: each for name, each in columns.items() if name in self.labels}
+            columns = {name: each for name, each in columns.items() if name in self.strings}
         if columns:
             self._add_columns(columns, Candidates(source_rows, self._salt, backend), backend)
 
@@ -119,11 +119,11 @@ class Sketcher:
         reaches, tallies, sketches = self._thresholds(self._rules), self._tallies, {}
         counts = zip(tallies.ordinary_rows.tolist(), tallies.zero_rows.tolist(), strict=True)
         for (name, number), (ordinary_rows, zero_rows) in zip(self._numbers.items(), counts, strict=True):
-            if name in self.labels and not self._is_open(name):
+            if name in self.strings and not self._is_open(name):
                 self._samplers.tidy(number, is_last=True)
-            samples = [self._samplers.finish(number)] if name in reaches or name in self.labels else []
-            has_all_labels = name in self.labels and self._is_open(name)
-            distinct = samples[0].labels if has_all_labels else tallies.distinct(number)
+            samples = [self._samplers.finish(number)] if name in reaches or name in self.strings else []
+            has_all_strings = name in self.strings and self._is_open(name)
+            distinct = samples[0].strings if has_all_strings else tallies.distinct(number)
             reach = reaches.get(name, NO_SAMPLE)
             sketches[name] = Sketch(self._rules[name], ordinary_rows, zero_rows, distinct, samples, reach)
         return sketches
@@ -138,20 +138,20 @@ class Sketcher:
 
     def _offer(self, columns: Mapping[str, Column], hashes: NDArray[np.uint32]) -> None:
         self._samplers.offer({self._numbers[name]: column for name, column in columns.items()}, hashes)
-        for name in self.labels.keys() & columns.keys():
+        for name in self.strings.keys() & columns.keys():
             if not self._is_open(name):
                 self._samplers.tidy(self._numbers[name])
 
     def _add_columns(self, given: Mapping[str, Column], candidates: Candidates, backend: Backend) -> None:
         columns = {name: decoded(column) for name, column in given.items()}
         self._tallies.add_columns(
-            {self._numbers[n]: column for n, column in columns.items() if n not in self.labels}
+            {self._numbers[n]: column for n, column in columns.items() if n not in self.strings}
         )
-        for name in self.labels.keys() & columns.keys():
+        for name in self.strings.keys() & columns.keys():
             column = columns[name]
             self._tallies.ordinary_rows[self._numbers[name]] += len(column) - column.null_count
             if self._is_open(name) and not self._knows(name, column.labels):
-                self._add_labels(name, used_labels(column)[1])
+                self._add_strings(name, used_labels(column)[1])
         host = backend_for("cpu")
         for names, places, hashes in candidates.groups(self._thresholds(columns)):
             picked = [columns[name] for name in names]
@@ -162,15 +162,15 @@ class Sketcher:
     def _is_open(self, name: str) -> bool:
         return self._tallies.open_limit(self._numbers[name]) is not None
 
-    def _knows(self, name: str, labels: Any) -> bool:
+    def _knows(self, name: str, strings: Any) -> bool:
         """A small dictionary soon has nothing new, and its rows then need no look."""
-        known = self.labels[name]
-        return len(labels) <= len(known) and bool((known.find(labels) >= 0).all())
+        known = self.strings[name]
+        return len(strings) <= len(known) and bool((known.find(strings) >= 0).all())
 
-    def _add_labels(self, name: str, labels: pa.Array) -> None:
-        known, limit = self.labels[name], self._rules[name].limit
+    def _add_strings(self, name: str, strings: pa.Array) -> None:
+        known, limit = self.strings[name], self._rules[name].limit
         # More would tell nothing new.
-        for start in range(0, len(labels), step := max(limit + 1, _LEAST_LABELS_AT_ONCE)):
+        for start in range(0, len(strings), step := max(limit + 1, _LEAST_STRINGS_AT_ONCE)):
             if self._is_open(name):
-                known.add(labels.slice(start, step))
+                known.add(strings.slice(start, step))
                 self._tallies.found[self._numbers[name]] = len(known)

@@ -43,7 +43,7 @@ PIECE = record("column", "address", "items", "kind", "weights_address", "rows")
 FITTING_KERNELS = Kernels("coltile.binning.fitting", compile_seconds=2)
 PLAIN_SECONDS = 1e-8
 """What NumPy takes to count, hash or sample a value."""
-_FIRST_ROOM = 1 << 12
+_FIRST_CAPACITY = 1 << 12
 
 
 class Piece(NamedTuple):
@@ -66,8 +66,8 @@ def bit_patterns(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 
 
 class Tallies:
-    def __init__(self, dtypes: Sequence[np.dtype[Any]], limits: Sequence[int], labelled: Collection[int]) -> None:
-        """Of the `labelled` columns, only the rows are counted here. The caller sets what has been `found`."""
+    def __init__(self, dtypes: Sequence[np.dtype[Any]], limits: Sequence[int], texts: Collection[int]) -> None:
+        """Of the columns in `texts`, only the rows are counted here. The caller sets what has been `found`."""
         records = [
             (*bit_patterns(dtype), 0, 0, 0, limit, 0, 0, 0, 0) for dtype, limit in zip(dtypes, limits, strict=True)
         ]
@@ -78,7 +78,7 @@ class Tallies:
         self.place = address(self._records), len(self._records)
         self._dtypes, self._limits = dtypes, limits
         self._tables: dict[int, NDArray[Any]] = {}
-        self._rooms = {column: 0 for column in range(len(dtypes)) if column not in labelled}
+        self._capacities = {column: 0 for column in range(len(dtypes)) if column not in texts}
         """Of the hash tables that may still have to grow."""
         self._has_hash_tables = False
 
@@ -141,22 +141,22 @@ class Tallies:
     def make_room(self, pieces: Iterable[tuple[int, int]]) -> None:
         """Before a kernel adds so many more values to each of some columns."""
         self._has_hash_tables = True
-        if not self._rooms:
+        if not self._capacities:
             return
         incoming: Counter[int] = Counter()
         for column, items in pieces:
             incoming[column] += items
-        for column in incoming.keys() & self._rooms.keys():
-            limit, room = self._limits[column], self._rooms[column]
-            needed = min(max(int(self.found[column]) + incoming[column], _FIRST_ROOM), limit)
-            if needed > room and (known := self.distinct(column)) is not None:
-                self._rooms[column] = min(max(needed, 2 * room), limit)
+        for column in incoming.keys() & self._capacities.keys():
+            limit, capacity = self._limits[column], self._capacities[column]
+            needed = min(max(int(self.found[column]) + incoming[column], _FIRST_CAPACITY), limit)
+            if needed > capacity and (known := self.distinct(column)) is not None:
+                self._capacities[column] = min(max(needed, 2 * capacity), limit)
                 self._grow(column, known)
-            if self._rooms[column] == limit or self.found[column] > limit:
-                del self._rooms[column]
+            if self._capacities[column] == limit or self.found[column] > limit:
+                del self._capacities[column]
 
     def _grow(self, column: int, known: NDArray[Any]) -> None:
-        table = self._tables[column] = np.zeros(table_slots(self._rooms[column]), self._dtypes[column])
+        table = self._tables[column] = np.zeros(table_slots(self._capacities[column]), self._dtypes[column])
         tally = self._records[column]
         tally["table_address"], tally["table_bits"] = address(table), len(table).bit_length() - 1
         if len(known):

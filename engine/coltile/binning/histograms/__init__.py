@@ -35,11 +35,11 @@ _SHOWN_CATEGORIES = 20
 _DRAWABLE_SECONDS = np.array(["0002-01-01", "9999-01-01"], "M8[s]").astype(np.float64)
 
 
-class Categories(NamedTuple):
-    labels: NDArray[Any]
+class _CategoryAxis(NamedTuple):
+    names: NDArray[Any]
 
 
-class Edges(NamedTuple):
+class _EdgeAxis(NamedTuple):
     values: NDArray[np.float64]
     unit: str
     ticks_per_second: float | None
@@ -97,8 +97,8 @@ class Histogram(Displayed, Mapping[str, FeatureHistogram]):
         bins, codes = found.bins, np.arange(len(found.counts))
         names = ["missing", *bin_names(bins, codes[1:], self._schema.lineage_of(name))]
         if bins.categorical:
-            has_one_label = np.bincount(bins.listed.codes, minlength=len(codes)) + (codes == bins.other) == 1
-            points = {"label": point_at(bins, bins.points, np.where(has_one_label, codes - 1, -1))}
+            has_one_category = np.bincount(bins.listed.codes, minlength=len(codes)) + (codes == bins.other) == 1
+            points = {"label": point_at(bins, bins.points, np.where(has_one_category, codes - 1, -1))}
         else:
             points = {
                 end: point_at(bins, bins.points, codes - shift) for end, shift in (("lower", 2), ("upper", 1))
@@ -231,12 +231,14 @@ def _joined_as_float32(cells: NDArray[np.int64], bins: FeatureBins) -> NDArray[n
     return np.where(is_shared, [joined.sum(axis=0), 0 * joined[1]], joined)
 
 
-def _axis(bins: FeatureBins) -> Categories | Edges:
+def _axis(bins: FeatureBins) -> _CategoryAxis | _EdgeAxis:
     if bins.categorical:
-        return Categories(np.array(bin_names(bins, np.arange(1, bins.num_codes), Lineage()), object))
+        return _CategoryAxis(np.array(bin_names(bins, np.arange(1, bins.num_codes), Lineage()), object))
     kind = kind_of(bins.type)
     unit = time_unit(bins.type) if kind in TEMPORAL else "unit"
-    return Edges(bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None)
+    return _EdgeAxis(
+        bins.points.astype(np.float64), unit, float(TICKS_PER_SECOND[unit]) if kind == "instant" else None
+    )
 
 
 def weights_of_evidence(rows: NDArray[Any], events: NDArray[Any]) -> tuple[Floats, Floats]:
@@ -267,7 +269,7 @@ def stability_index(first: NDArray[Any], second: NDArray[Any]) -> tuple[float, f
     return float(((a - b) * np.log(a / b)).sum()), float((len(a) - 1) * (1 / rows[0] + 1 / rows[1]))
 
 
-def plot_histograms(panels: Mapping[str, tuple[Categories | Edges, NDArray[Any]]], quantity: str) -> Any:
+def plot_histograms(panels: Mapping[str, tuple[_CategoryAxis | _EdgeAxis, NDArray[Any]]], quantity: str) -> Any:
     """A figure with a panel for each feature's totals by code. Users' text is never set as mathematics."""
     if not panels:
         raise ArgumentError("there is no column to plot")
@@ -276,7 +278,7 @@ def plot_histograms(panels: Mapping[str, tuple[Categories | Edges, NDArray[Any]]
     figure = pyplot.figure(figsize=(4.2 * across, 3 * down), layout="constrained")
     for place, (name, (bins, totals)) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, place)
-        if isinstance(bins, Categories):
+        if isinstance(bins, _CategoryAxis):
             note = _draw_categories(axes, bins, totals[1:])
         else:
             note = _draw_numbers(axes, bins, totals[1:])
@@ -286,15 +288,15 @@ def plot_histograms(panels: Mapping[str, tuple[Categories | Edges, NDArray[Any]]
     return shown_once(figure)
 
 
-def _draw_categories(axes: Any, bins: Categories, totals: NDArray[Any]) -> str:
+def _draw_categories(axes: Any, bins: _CategoryAxis, totals: NDArray[Any]) -> str:
     shown = np.sort(np.argsort(-np.abs(totals), kind="stable")[:_SHOWN_CATEGORIES])
     axes.bar(np.arange(len(shown)), totals[shown])
-    labels = [printable(label, 16) for label in bins.labels[shown]]
-    axes.set_xticks(np.arange(len(shown)), labels, rotation=90, parse_math=False)
+    names = [printable(name, 16) for name in bins.names[shown]]
+    axes.set_xticks(np.arange(len(shown)), names, rotation=90, parse_math=False)
     return "" if len(shown) == len(totals) else f", largest {len(shown)} of {len(totals):,}"
 
 
-def _draw_numbers(axes: Any, bins: Edges, totals: NDArray[Any]) -> str:
+def _draw_numbers(axes: Any, bins: _EdgeAxis, totals: NDArray[Any]) -> str:
     """Bins hold near-equal rows, so it is the total for each unit of width that shows the shape."""
     edges = bins.values
     drawable = np.abs(edges) < np.finfo(np.float32).max

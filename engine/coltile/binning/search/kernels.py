@@ -102,18 +102,18 @@ def _cell(_: Any, bits: Any, floor: Any, shift: Any, lowest: Any, highest: Any) 
 
 
 @jit.subroutine
-def _lay_out_cells(edges: Any, count: int, room: int, cells: int, header: Any) -> bool:
-    """Choose the header for `room` edges in a cell, fewer than `count`, and tell whether no cell has more."""
+def _lay_out_cells(edges: Any, count: int, per_cell: int, cells: int, header: Any) -> bool:
+    """Choose the header for `per_cell` edges in a cell, fewer than `count`, and tell whether no cell has more."""
     # The cell of zero takes what is well inside the least circle that holds too many edges.
     floor = _ALL_BUT_SIGN
-    for edge in range(count - room):
-        radius = -edges[edge] if -edges[edge] > edges[edge + room] else edges[edge + room]
+    for edge in range(count - per_cell):
+        radius = -edges[edge] if -edges[edge] > edges[edge + per_cell] else edges[edge + per_cell]
         floor = least(floor, _cell(_bits(radius), _ONE_EXPONENT, 0, 0, _ALL_BUT_SIGN))
     # Subnormal numbers are never told apart, since a library may have set the CPU to take them for zero.
     floor = floor if floor > _ONE_EXPONENT else _ONE_EXPONENT
 
     # The first and last cells take the outliers, and the others are as narrow as their number allows.
-    outliers = least(room, (count - 1) >> 1)
+    outliers = least(per_cell, (count - 1) >> 1)
     low = _cell(_bits(edges[outliers]), floor, 0, -_ALL_BUT_SIGN, _ALL_BUT_SIGN)
     high = _cell(_bits(edges[count - 1 - outliers]), floor, 0, -_ALL_BUT_SIGN, _ALL_BUT_SIGN)
     shift = 0
@@ -122,9 +122,9 @@ def _lay_out_cells(edges: Any, count: int, room: int, cells: int, header: Any) -
     lowest, highest = (low >> shift) - 1, (high >> shift) + 1
     header[_FLOOR], header[_SHIFT], header[_LOWEST], header[_HIGHEST] = floor, shift, lowest, highest
 
-    for edge in range(count - room):
+    for edge in range(count - per_cell):
         cell = _cell(_bits(edges[edge]), floor, shift, lowest, highest)
-        if cell == _cell(_bits(edges[edge + room]), floor, shift, lowest, highest):
+        if cell == _cell(_bits(edges[edge + per_cell]), floor, shift, lowest, highest):
             return False
     return True
 
@@ -135,15 +135,15 @@ def _guide_kernel(code: Any) -> Loop:
         edges, header = pointer(edges_at, np.float64), pointer(guide_at, np.int32)
         header[_FLOOR] = header[_SHIFT] = header[_LOWEST] = header[_HIGHEST] = 0
         # One more comparison doubles the room for edges in a cell.
-        steps = room = 1 if count else 0
-        while room < count and not _lay_out_cells(edges, count, room, cells, header):
-            steps, room = steps + 1, 2 * room + 1
+        steps = per_cell = 1 if count else 0
+        while per_cell < count and not _lay_out_cells(edges, count, per_cell, cells, header):
+            steps, per_cell = steps + 1, 2 * per_cell + 1
 
         floor, shift, lowest, highest = header[_FLOOR], header[_SHIFT], header[_LOWEST], header[_HIGHEST]
         codes, below = pointer(guide_at + _HEADER_BYTES, code), 0
         for cell in range(lowest, highest + 1):
             # The last searches start early, so that they need no padding unless all do.
-            while below < count - room and _cell(_bits(edges[below]), floor, shift, lowest, highest) < cell:
+            while below < count - per_cell and _cell(_bits(edges[below]), floor, shift, lowest, highest) < cell:
                 below += 1
             codes[cell - lowest] = below + 1
         # NaN passes no edge, so it keeps the missing code.

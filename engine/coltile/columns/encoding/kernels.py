@@ -1,4 +1,4 @@
-"""The compiled twins of the functions with the same names in `encodings` and `bundles`.
+"""The compiled twins of the functions with the same names in this package and in `bundles`.
 
 They visit the rows that leave a column's dominant code, and pass over 64 of the rest at a time.
 """

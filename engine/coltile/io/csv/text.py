@@ -226,11 +226,11 @@ class Dialect:
         line = file.readline(MAX_RECORD_LENGTH)
         if len(line) == MAX_RECORD_LENGTH:
             raise BrokenLine(lines_before + count_lines(text), f"is longer than {MAX_RECORD_LENGTH:,} characters")
-        lines, room = [text + line], MAX_RECORD_LENGTH
+        lines, length_left = [text + line], MAX_RECORD_LENGTH
         pieces = last = self._split(lines[0])
-        while _ends_in_quotes(last) and (line := file.readline(MAX_RECORD_LENGTH)) and len(line) < room:
+        while _ends_in_quotes(last) and (line := file.readline(MAX_RECORD_LENGTH)) and len(line) < length_left:
             lines.append(line)
-            room -= len(line)
+            length_left -= len(line)
             last = self._split(f"\n{self.quote}{line}")
         if len(lines) > 1:
             pieces = self._split("".join(lines))

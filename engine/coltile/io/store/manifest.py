@@ -22,9 +22,9 @@ from coltile.types.dtypes import (
     STRINGS,
     arrow_type,
     common_type,
+    dictionary_type,
     is_ordered,
     kind_of,
-    label_type,
     type_from_json,
     type_to_json,
     value_type,
@@ -60,7 +60,7 @@ class Manifest:
     schema: Schema
     ids: Mapping[str, int]
     """A column that replaces another has a new id, which tells its files from those that still hold the old."""
-    label_bytes: Mapping[str, int]
+    text_widths: Mapping[str, int]
     """For planning: the bytes of text that a row of each string column has, in its fullest part."""
     parts: tuple[Part, ...]
 
@@ -89,7 +89,7 @@ class Manifest:
         columns = [
             {"name": name, "id": self.ids[name], "type": type_to_json(type)}
             | ({"bins": self.schema.bins[name].to_dict()} if name in self.schema.bins else {})
-            | ({"label_bytes": self.label_bytes[name]} if name in self.label_bytes else {})
+            | ({"label_bytes": self.text_widths[name]} if name in self.text_widths else {})
             | self.schema.lineage_of(name).to_dict()
             for name, type in self.schema.types.items()
         ]
@@ -211,11 +211,11 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
     if len(sorted_ids) < len(columns):
         raise ValueError("two columns have one name or one id")
     parts = tuple(_part(part, version, sorted_ids) for part in document["parts"])
-    label_bytes = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
-    if not all(0 <= size < 1 << 32 for size in label_bytes.values()):
+    text_widths = {column["name"]: int(column["label_bytes"]) for column in columns if "label_bytes" in column}
+    if not all(0 <= size < 1 << 32 for size in text_widths.values()):
         raise ValueError("the size of a column's text is out of range")
     lineage = {column["name"]: Lineage.from_dict(column) for column in columns}
-    return Manifest(Schema(types, bins, lineage), ids, label_bytes, parts)
+    return Manifest(Schema(types, bins, lineage), ids, text_widths, parts)
 
 
 def appended_schema(old: Schema, new: Schema, store: Location) -> Schema:
@@ -270,4 +270,4 @@ def is_read_as(written: pa.DataType, declared: pa.DataType) -> bool:
         return True
     if pa.types.is_fixed_size_binary(value_type(declared)) and value_type(declared) != value_type(written):
         return False
-    return label_type(declared) is not None and label_type(declared) == label_type(written)
+    return dictionary_type(declared) is not None and dictionary_type(declared) == dictionary_type(written)

@@ -37,7 +37,7 @@ from coltile.io.filesystem import Location, for_each_file, storage_errors
 from coltile.io.filesystem.prefetch import GAP_BYTES, Request, plan_requests
 from coltile.io.filesystem.ranges import pooled_bytes
 from coltile.types.bins import check_text, code_dtype
-from coltile.types.dtypes import label_type, widens
+from coltile.types.dtypes import dictionary_type, widens
 from coltile.types.schema import Schema
 
 _OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
@@ -187,7 +187,7 @@ def _codes(record: Mapping[str, Any], arrays: list[pa.Array], rows: int, num_cod
 
 def _values(record: Mapping[str, Any], arrays: list[pa.Array], rows: int, type: pa.DataType) -> Column:
     array = pa.DictionaryArray.from_arrays(*arrays) if record["encoding"] == "labels" else arrays[0]
-    held = label_type(type)
+    held = dictionary_type(type)
     if len(array) != rows or not (arrays[-1].type == (type if held is None else held) or widens(array.type, type)):
         raise ValueError(f"column {record['name']!r} has the wrong length or type")
     if pa.types.is_dictionary(type) and record["encoding"] == "plain" and array.type != pa.null():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from coltile.columns.batch import Batch, largest_label_bytes
+from coltile.columns.batch import Batch, widest_texts
 from coltile.errors import DataError, Message, warn
 from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
@@ -46,15 +46,15 @@ def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
     sink = _Append(runner.resources.budget, change.destination, old.ids, schema=schema)
     schedule = size_streaming(runner.plan, runner.names, sink, runner.resources)
     with change.writing():
-        parts, label_bytes = gathered(runner.executor.feed(sink.fitted(schedule), schedule.by_block()))
+        parts, text_widths = gathered(runner.executor.feed(sink.fitted(schedule), schedule.by_block()))
         rows = sum(part.rows for part in parts)
         # Before it is published, so that a program which takes warnings for errors keeps its store as it was.
         if lost := losses(incoming, list(raw), rows):
             warn(f"of {rows:,} new rows, some have values that the store's bins were not made for: {lost}")
         sides = [old.schema, incoming] if old.parts and parts else [incoming if parts else old.schema]
         lineage = joint_lineage(sides, schema)
-        label_bytes = largest_label_bytes([old.label_bytes, label_bytes])
-        change.publish(manifest := Manifest(schema.noting(lineage), old.ids, label_bytes, (*old.parts, *parts)))
+        text_widths = widest_texts([old.text_widths, text_widths])
+        change.publish(manifest := Manifest(schema.noting(lineage), old.ids, text_widths, (*old.parts, *parts)))
     return manifest
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from coltile.columns.arrow import column_from_arrow, text_bytes
-from coltile.columns.batch import Batch, batch_from_arrow, largest_label_bytes
+from coltile.columns.batch import Batch, batch_from_arrow, widest_texts
 from coltile.columns.concat import concat
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, ColumnTypeError, warn
@@ -40,7 +40,7 @@ def ingest(
             raise ColumnTypeError(f"column {name!r} has type {type}, which is not flat: leave it out of the stream")
     types = {name: with_wide_index(type) for name, type in schema.types.items()}
     empty, parts = Manifest.empty(replace(schema, types=types | dict.fromkeys(indexes, pa.int64()))), []
-    allowance, rows, label_bytes = Allowance(change.destination.folder, budget, budget // 8), 0, dict[str, int]()
+    allowance, rows, text_widths = Allowance(change.destination.folder, budget, budget // 8), 0, dict[str, int]()
     batches = map(lambda records: records.select(schema.names), filter(len, _watched(stream, budget)))
     with change.writing():
         with change.destination.writer(empty.ids) as write:
@@ -49,12 +49,12 @@ def ingest(
                     numbers = column_from_arrow(range_array(index, rows, part.rows), pa.int64(), part.backend)
                     part = part.adding({name: numbers})
                 parts.append(Part(part.rows, (write(part, rows),)))
-                rows, label_bytes = rows + part.rows, largest_label_bytes([label_bytes, part.label_bytes])
+                rows, text_widths = rows + part.rows, widest_texts([text_widths, part.text_widths])
                 del part
                 allowance.check()
         kept = [*types, *(name for name, index in indexes.items() if len(index) == rows)]
         ids = {name: empty.ids[name] for name in kept}
-        change.publish(manifest := Manifest(empty.schema.select(kept), ids, label_bytes, tuple(parts)))
+        change.publish(manifest := Manifest(empty.schema.select(kept), ids, text_widths, tuple(parts)))
     return manifest
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from coltile.columns.batch import largest_label_bytes
+from coltile.columns.batch import widest_texts
 from coltile.io.store.manifest import Manifest, Part
 from coltile.io.store.publishing import Save
 from coltile.jobs.runner import Runner
@@ -31,25 +31,25 @@ def compact(runner: Runner, change: Save) -> Manifest:
     sink = WriteAt(resources.budget, change.destination, old.ids, max(map(len, spans)), 0, text_bytes, cuts=cuts)
     schedule = replace(size_streaming(runner.plan, runner.names, sink, resources), spans=spans)
     with change.writing():
-        written, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()))
+        written, text_widths = gathered(runner.executor.feed(sink, schedule.by_block()))
         merged = dict(zip(stale, written, strict=True))
         parts = tuple(merged.get(number, group[0]) for number, group in enumerate(groups))
         if len(stale) < len(groups):
-            label_bytes = largest_label_bytes([old.label_bytes, label_bytes])
-        change.publish(manifest := replace(old, parts=parts, label_bytes=label_bytes))
+            text_widths = widest_texts([old.text_widths, text_widths])
+        change.publish(manifest := replace(old, parts=parts, text_widths=text_widths))
     return manifest
 
 
 def _grouped(parts: Sequence[Part], most_rows: int) -> list[list[Part]]:
     """Runs of whole parts, each as long as it can be. No two neighbours could then be joined."""
     groups: list[list[Part]] = []
-    room = 0
+    free_rows = 0
     for part in parts:
-        if part.rows > room:
+        if part.rows > free_rows:
             groups.append([])
-            room = most_rows
+            free_rows = most_rows
         groups[-1].append(part)
-        room -= part.rows
+        free_rows -= part.rows
     return groups
 
 

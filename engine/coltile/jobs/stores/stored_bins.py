@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from coltile.binning.applying import Binner
 from coltile.binning.folding import as_spelled, without_rounding
-from coltile.binning.search.labels import LabelSet, taken
+from coltile.binning.search.strings import StringSet, taken
 from coltile.columns.arrow import decoded, host_array, host_values, used_labels
 from coltile.columns.column import Column, both_valid
 from coltile.devices import Array
@@ -110,29 +110,29 @@ def extended_bins(runner: Runner, bins: Mapping[str, FeatureBins]) -> dict[str, 
     types = runner.unresolved.schema.types
     exact_bins = {name: without_rounding(bins[name], types[name]) for name in runner.names}
     sink = _NewCategories(exact_bins, CategoryBudget.of(runner, LEAVE_MISSING))
-    found = {name: labels for block in runner.merged(sink) for name, labels in block.items()}
-    return {name: bins[name].extending(_as_points(name, labels, bins[name])) for name, labels in found.items()}
+    found = {name: categories for block in runner.merged(sink) for name, categories in block.items()}
+    return {name: bins[name].extending(_as_points(name, new, bins[name])) for name, new in found.items()}
 
 
-def _as_points(name: str, labels: pa.Array, feature: FeatureBins) -> Any:
-    """The labels in the type of the bins."""
+def _as_points(name: str, categories: pa.Array, feature: FeatureBins) -> Any:
+    """The categories in the type of the bins."""
     if kind_of(feature.type) in STRINGS:
         try:
-            return labels.cast(feature.points.type)
+            return categories.cast(feature.points.type)
         except pa.ArrowInvalid as error:
             raise DataError(
                 f"column {name!r} has text for categories, and its new categories are not text"
             ) from error
-    values, dtype = host_values(labels), feature.points.dtype
+    values, dtype = host_values(categories), feature.points.dtype
     if dtype.kind == "f" and values.dtype.kind == "f":
         with np.errstate(over="ignore"):
             narrow = values.astype(dtype)
         fits = (narrow == values) | (as_spelled(narrow) == values)
         stored = [value if is_kept else None for value, is_kept in zip(narrow.tolist(), fits, strict=True)]
     else:
-        stored = [equal_value(exact(value, labels.type), feature.type) for value in values.tolist()]
+        stored = [equal_value(exact(value, categories.type), feature.type) for value in values.tolist()]
     if None in stored:
-        (value,) = texts(labels.slice(stored.index(None), 1))
+        (value,) = texts(categories.slice(stored.index(None), 1))
         problem = f"column {name!r} has the new category {value}, and its categories are {feature.type}"
         raise DataError(Message(f"{problem}: round it, or ", LEAVE_MISSING))
     return np.setdiff1d(np.array(stored, dtype), feature.points)
@@ -161,10 +161,10 @@ def _united(first: pa.Array, second: pa.Array) -> pa.Array:
     """Their distinct items, sorted."""
     if kind_of(first.type) not in STRINGS:
         return pc.unique(pa.concat_arrays([first, second])).sort()
-    known = LabelSet(first.type, len(first))
-    for labels in (first, second):
-        known.add(labels)
-    return taken(known.labels, host_values(pc.sort_indices(known.labels)).astype(np.int64))
+    known = StringSet(first.type, len(first))
+    for categories in (first, second):
+        known.add(categories)
+    return taken(known.strings, host_values(pc.sort_indices(known.strings)).astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -177,13 +177,13 @@ class _NewCategories(MergingSink):
         return max(_NEW_CATEGORIES, len(self.bins[name].points))
 
     def cost(self, block: Plan) -> Cost:
-        names, label_bytes = block.schema.names, block.cost().text_row_bytes + WORD_BYTES
+        names, row_bytes = block.schema.names, block.cost().text_row_bytes + WORD_BYTES
         held = min(max(map(self._limit, names)), block.source.length)
         cost = Bin({name: self.bins[name] for name in names}).cost() + Cost.of(
-            scratch("the rows with new categories, and those labels", 3 * WORD_BYTES),
-            Buffer("output", "a hash table of labels", "host", held * HASHED_CATEGORY_BYTES, HASHED_CATEGORY_BYTES),
+            scratch("the rows with new categories, and those categories", 3 * WORD_BYTES),
+            Buffer("output", "their hash table", "host", held * HASHED_CATEGORY_BYTES, HASHED_CATEGORY_BYTES),
         )
-        return self.budget.beside(cost, block, "new categories, in pieces and joined", 2 * held * label_bytes)
+        return self.budget.beside(cost, block, "new categories, in pieces and joined", 2 * held * row_bytes)
 
     def consume(self, partition: Partition) -> dict[str, pa.Array]:
         bins = {name: self.bins[name] for name in partition.schema.names}
@@ -193,14 +193,14 @@ class _NewCategories(MergingSink):
             columns = batch.columns(bins)
             codes = binner(columns)
             new = {name: _unseen(columns[name], codes[name].values, bins[name]) for name in bins}
-            found = self.merge([found, {name: labels for name, labels in new.items() if labels is not None}])
+            found = self.merge([found, {name: each for name, each in new.items() if each is not None}])
             del batch, columns, codes
         return found
 
     def merge(self, results: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
         merged = dict(results[0])
-        for name, labels in (pair for result in results[1:] for pair in result.items()):
-            merged[name] = _united(merged.get(name, labels[:0]), labels)
+        for name, categories in (pair for result in results[1:] for pair in result.items()):
+            merged[name] = _united(merged.get(name, categories[:0]), categories)
             self.budget.check(name, 2 * merged[name].nbytes)
             if len(merged[name]) > self._limit(name):
                 what = f"column {name!r} has more than {self._limit(name):,} new categories, "

@@ -48,10 +48,10 @@ def update(runner: Runner, change: Save, match: str | None, drop: Collection[str
     schedule = replace(schedule, spans=_snapped(schedule.spans, stored.starts))
     with change.writing():
         has_work = bool(old.parts) and bool(names or checks)
-        added, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()) if has_work else [])
+        added, text_widths = gathered(runner.executor.feed(sink, schedule.by_block()) if has_work else [])
         ids = {name: new_ids[name] if name in new_ids else old.ids[name] for name in schema.types}
-        label_bytes |= {name: size for name, size in old.label_bytes.items() if name in ids and name not in new_ids}
-        manifest = Manifest(schema, ids, label_bytes, _joined(old.parts, added, sorted(ids.values())))
+        text_widths |= {name: size for name, size in old.text_widths.items() if name in ids and name not in new_ids}
+        manifest = Manifest(schema, ids, text_widths, _joined(old.parts, added, sorted(ids.values())))
         change.publish(manifest)
     return manifest
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
-from coltile.columns.batch import Batch, largest_label_bytes
+from coltile.columns.batch import Batch, widest_texts
 from coltile.columns.concat import check_same_rows
 from coltile.columns.streams import parts_of, rebatch, recut
 from coltile.errors import ArgumentError, Message, Remedy, argument, must_be
@@ -40,7 +40,7 @@ def part_bytes_of(budget: int) -> int:
 class Written(NamedTuple):
     rows: int
     file: PartFile
-    label_bytes: dict[str, int]
+    text_widths: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Write(Sink):
             for part in self.parts(batches, partition):
                 if names:
                     part = part.only(names).compacted()
-                    written.append(Written(part.rows, write(part, partition.span.start), part.label_bytes))
+                    written.append(Written(part.rows, write(part, partition.span.start), part.text_widths))
                 del part
         return written
 
@@ -145,11 +145,11 @@ class WriteAt(Write):
 
 
 def gathered(blocks: Iterable[Iterable[Iterable[Written]]]) -> tuple[list[Part], dict[str, int]]:
-    """The parts that the tasks of each block wrote, and their `Manifest.label_bytes`."""
+    """The parts that the tasks of each block wrote, and their `Manifest.text_widths`."""
     written = [list(chain.from_iterable(spans)) for spans in blocks]
     check_same_rows(tuple(each.rows for each in block) for block in written)
     parts = [Part(run[0].rows, tuple(each.file for each in run)) for run in zip(*written, strict=True)]
-    return parts, largest_label_bytes(each.label_bytes for each in chain(*written))
+    return parts, widest_texts(each.text_widths for each in chain(*written))
 
 
 def check_options(
@@ -183,6 +183,6 @@ def save(runner: Runner, change: Save) -> Manifest:
     schedule, empty = save_schedule(runner), Manifest.empty(runner.plan.schema)
     sink = Write(runner.resources.budget, change.destination, empty.ids).fitted(schedule)
     with change.writing():
-        parts, label_bytes = gathered(runner.executor.feed(sink, schedule.by_block()))
-        change.publish(manifest := replace(empty, parts=tuple(parts), label_bytes=label_bytes))
+        parts, text_widths = gathered(runner.executor.feed(sink, schedule.by_block()))
+        change.publish(manifest := replace(empty, parts=tuple(parts), text_widths=text_widths))
     return manifest

@@ -24,7 +24,7 @@ from coltile.plan.plan import Plan
 from coltile.plan.sources import ROW, Context, Memo, Origin, SideInput, Supply
 from coltile.table.exchange import reaches_of, settle, with_notes
 from coltile.table.matrices import STEP_BYTES, Rectangle, default_names, on_host
-from coltile.types.dtypes import STRINGS, arrow_type, kind_of, label_type
+from coltile.types.dtypes import STRINGS, arrow_type, dictionary_type, kind_of
 from coltile.types.schema import Schema, as_names, flat_types, require_flat
 from coltile.types.text import plural
 
@@ -32,18 +32,18 @@ from coltile.types.text import plural
 @dataclass(frozen=True, kw_only=True)
 class _InMemory(Origin):
     types: Mapping[str, pa.DataType]
-    label_bytes: Mapping[str, int]
+    text_widths: Mapping[str, int]
 
     def narrow(self, names: Collection[str]) -> Self:
         source = super().narrow(names)
         for name in source.names:
             require_flat(name, self.types[name])
-        label_bytes = {name: self.label_bytes[name] for name in source.names if name in self.label_bytes}
-        return replace(source, types={name: self.types[name] for name in source.names}, label_bytes=label_bytes)
+        text_widths = {name: self.text_widths[name] for name in source.names if name in self.text_widths}
+        return replace(source, types={name: self.types[name] for name in source.names}, text_widths=text_widths)
 
     def cost(self) -> Cost:
         columns = live_columns("columns as read", sum(map(width, self.types.values())))
-        return self.numbering_cost() + Cost.of(columns, live_text(sum(self.label_bytes.values())))
+        return self.numbering_cost() + Cost.of(columns, live_text(sum(self.text_widths.values())))
 
     def _from_table(self, table: pa.Table, span: range, context: Context) -> Iterator[Batch]:
         if not self.names:
@@ -63,7 +63,7 @@ class _Rows:
     def __reduce__(self) -> tuple[Any, ...]:
         # Views point into buffers that no copy trims, so they travel as ordinary strings.
         views = (pa.string_view(), pa.binary_view())
-        columns = [c.cast(label_type(c.type)) if c.type in views else c for c in self.table.columns]
+        columns = [c.cast(dictionary_type(c.type)) if c.type in views else c for c in self.table.columns]
         copies = [pa.chunked_array([pa.concat_arrays([k]) for k in c.chunks], c.type) for c in columns]
         return _Rows, (pa.Table.from_arrays(copies, names=self.table.column_names),)
 
@@ -76,13 +76,13 @@ class ArrowSource(_InMemory):
 
     @classmethod
     def of(cls, table: pa.Table, types: Mapping[str, pa.DataType]) -> Self:
-        label_bytes = {
+        text_widths = {
             name: 8 + sum(map(text_bytes, table.column(name).chunks)) // max(table.num_rows, 1)
             for name, type in types.items()
             if kind_of(type) in STRINGS
         }
         starts = (0, table.num_rows)
-        return cls(names=tuple(types), chunks=[_Rows(table)], starts=starts, types=types, label_bytes=label_bytes)
+        return cls(names=tuple(types), chunks=[_Rows(table)], starts=starts, types=types, text_widths=text_widths)
 
     def describe(self) -> str:
         return "an Arrow table"
@@ -176,9 +176,9 @@ class FrameSource(_Results):
     def resolve(self, supply: Supply) -> Self:
         if self.starts:
             return self
-        sizes = supply(FrameSizes(self.chunks, frozenset(self.label_bytes)))
+        sizes = supply(FrameSizes(self.chunks, frozenset(self.text_widths)))
         starts = tuple(accumulate((rows for rows, _ in sizes), initial=0))
-        return replace(self, starts=starts, label_bytes=planned_text_bytes(sizes))
+        return replace(self, starts=starts, text_widths=planned_text_bytes(sizes))
 
     def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
         frame = context.inputs[self.chunks[index]]

@@ -32,7 +32,7 @@ class StoreSource(Origin):
     generation: int
     schema: Schema
     ids: Mapping[str, int]
-    label_bytes: Mapping[str, int]
+    text_widths: Mapping[str, int]
     part_rows: int
     stored: TextSize
     """Of the parts' files, which hold their strings as they are."""
@@ -51,7 +51,7 @@ class StoreSource(Origin):
             generation=generation,
             schema=manifest.schema,
             ids=manifest.ids,
-            label_bytes={name: min(size, stored.row_bytes) for name, size in manifest.label_bytes.items()},
+            text_widths={name: min(size, stored.row_bytes) for name, size in manifest.text_widths.items()},
             stored=stored,
             part_bytes=max((size.total_bytes for size in sizes), default=0),
             part_rows=max((part.rows for part in manifest.parts), default=0),
@@ -108,7 +108,7 @@ class StoreSource(Origin):
             source,
             schema=self.schema.select(source.names),
             ids={name: self.ids[name] for name in source.names},
-            label_bytes={name: self.label_bytes[name] for name in source.names if name in self.label_bytes},
+            text_widths={name: self.text_widths[name] for name in source.names if name in self.text_widths},
         )
 
     @property
@@ -117,11 +117,11 @@ class StoreSource(Origin):
 
     @property
     def _part_text_bytes(self) -> int:
-        """A short part can have more text in a row than `label_bytes` says."""
-        return min(self.part_rows * sum(self.label_bytes.values()) + self.stored.short_bytes, self.part_bytes)
+        """A short part can have more text in a row than `text_widths` says."""
+        return min(self.part_rows * sum(self.text_widths.values()) + self.stored.short_bytes, self.part_bytes)
 
     def cost(self) -> Cost:
-        column_bytes, text_bytes = schema_width(self.schema), sum(self.label_bytes.values())
+        column_bytes, text_bytes = schema_width(self.schema), sum(self.text_widths.values())
         # A column of a part is read whole.
         part_bytes = self.part_rows * column_bytes + (self._part_text_bytes if text_bytes else 0)
         widening_bytes = self.part_rows * _WIDENING_BYTES if self.names else 0
@@ -169,7 +169,7 @@ class StoreSource(Origin):
         portions = {}
         for file in part.files:
             if names := self._names_in(file):
-                text_bytes = sum(self.label_bytes.get(name, 0) for name in names)
+                text_bytes = sum(self.text_widths.get(name, 0) for name in names)
                 wanted_bytes = part.rows * (schema_width(self.schema.select(names)) + text_bytes)
                 portions[file] = Portion.of(file.size, wanted_bytes, spare_bytes // len(part.files))
         return portions

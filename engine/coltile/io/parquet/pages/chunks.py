@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coltile.binning.search.labels import Spans, copied
+from coltile.binning.search.strings import Spans, copied
 from coltile.columns.arrow import host_values, used_places
 from coltile.columns.column import Column
 from coltile.devices.jit import address
@@ -46,9 +46,9 @@ from coltile.io.parquet.statistics import (
     IrregularError,
 )
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import label_type, storage_dtype
+from coltile.types.dtypes import dictionary_type, storage_dtype
 
-_LONG_LABEL_BYTES = 256
+_LONG_STRING_BYTES = 256
 
 _DECOMPRESS: dict[int, Callable[[Any, Any], int]] = {
     CODECS["SNAPPY"]: cramjam.snappy.decompress_raw_into,
@@ -72,11 +72,11 @@ class PagedColumn(NamedTuple):
     name: str
     type: pa.DataType
     dtype: np.dtype[Any]
-    label_type: pa.DataType | None
-    label_bytes: int
+    dictionary_type: pa.DataType | None
+    text_width: int
     """The text that is planned for a row."""
     note_bytes: int
-    """Beside each entry: for its code if it is binned, and else for the position of a label."""
+    """Beside each entry: for its code if it is binned, and else for the position of a string."""
 
 
 def paged_columns(
@@ -86,9 +86,9 @@ def paged_columns(
     columns = {}
     for number, (name, type) in enumerate(types.items()):
         if name in paged:
-            dtype, labels = storage_dtype(type), label_type(type)
-            note_bytes = bins[name].dtype.itemsize if name in bins else 0 if labels is None else dtype.itemsize
-            columns[name] = PagedColumn(number, name, type, dtype, labels, paged[name], note_bytes)
+            dtype, strings = storage_dtype(type), dictionary_type(type)
+            note_bytes = bins[name].dtype.itemsize if name in bins else 0 if strings is None else dtype.itemsize
+            columns[name] = PagedColumn(number, name, type, dtype, strings, paged[name], note_bytes)
     return columns
 
 
@@ -97,7 +97,7 @@ class Entries(NamedTuple):
 
     column: PagedColumn
     values: Any
-    """The `Spans` of labels, or else the numbers."""
+    """The `Spans` of strings, or else the numbers."""
     notes: NDArray[np.uint8]
     record: Any
 
@@ -145,15 +145,15 @@ class PageBuffer:
         count, start = int(record["entries"]), self.pages.data_at
         stored = np.frombuffer(self.memory, np.uint8, record["size_bytes"], record["address"] - start)
         notes = np.frombuffer(self.memory, np.uint8, count * column.note_bytes, record["out_address"] - start)
-        if column.label_type is None:
+        if column.dictionary_type is None:
             return Entries(column, stored.view(column.dtype), notes, record)
         return Entries(column, string_spans(stored, count), notes, record)
 
 
-def with_labels(column: Column, spans: Spans) -> Column:
-    """Host positions among `ColumnChunks.labels`, with a copy of their text, of which pages can hold far more."""
-    type, positions = label_type(column.type), column.values
-    is_much = len(spans) > 2 * len(column) or spans[:, 1].sum() > _LONG_LABEL_BYTES * len(spans)
+def with_strings(column: Column, spans: Spans) -> Column:
+    """Host positions among `ColumnChunks.strings`, with a copy of their text, of which pages can hold far more."""
+    type, positions = dictionary_type(column.type), column.values
+    is_much = len(spans) > 2 * len(column) or spans[:, 1].sum() > _LONG_STRING_BYTES * len(spans)
     if is_much and not pa.types.is_dictionary(column.type):
         used = used_places(column, len(spans))
         spans, positions = spans.compress(used, axis=0), (np.cumsum(used, dtype=np.int32) - 1).clip(0)[positions]
@@ -206,7 +206,7 @@ class RowGroups:
 
 
 def _constants(column: PagedColumn, is_optional: bool) -> tuple[int, ...]:
-    entry_bytes = column.dtype.itemsize if column.label_type is None else 0
+    entry_bytes = column.dtype.itemsize if column.dictionary_type is None else 0
     stored_bytes = entry_bytes and max(entry_bytes, LEAST_ENTRY_BYTES)
     return column.number, is_optional, stored_bytes, entry_bytes, column.note_bytes
 
@@ -242,7 +242,7 @@ class ColumnChunks:
     ) -> None:
         """`records` has the `CHUNK` of each column."""
         self.columns = columns
-        self.texts = {column.number: column for column in columns if column.label_type is not None}
+        self.texts = {column.number: column for column in columns if column.dictionary_type is not None}
         """The columns of strings, by number."""
         self._ranges, self._records, self._stop_row = ranges, records, stop_row
         self._raw_scratch, self._page_scratch = scratch
@@ -288,18 +288,18 @@ class ColumnChunks:
         """Where a batch of `rows` must end for windowed text to be no longer than planned."""
         while self._row < rows.stop:
             sizes = [buffer.pages.data_bytes for buffer in self._buffers if buffer.stop > rows.start]
-            if self._row > rows.start and sum(sizes[1:]) > len(rows) * self.columns[0].label_bytes:
+            if self._row > rows.start and sum(sizes[1:]) > len(rows) * self.columns[0].text_width:
                 return self._row
             self._read_pages(rows.start)
         return rows.stop
 
-    def labels(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
-        """For some `texts`, labels that these rows are among. Each entry's note is its position, from `first`."""
+    def strings(self, rows: range, columns: Mapping[int, PagedColumn], first: int = 0) -> dict[str, Spans]:
+        """For some `texts`, strings that these rows are among. Each entry's note is its position, from `first`."""
         tables: dict[str, list[Entries]] = {column.name: [] for column in columns.values()}
         for buffer in self.buffers(rows) if columns else ():
             for entries in buffer.entries(columns, rows.start):
                 tables[entries.column.name].append(entries)
-        return {name: _number_labels(found, first) for name, found in tables.items()}
+        return {name: _number_strings(found, first) for name, found in tables.items()}
 
     def check(self, fault: int) -> None:
         """Raise the error for what a kernel has returned, if that is negative."""
@@ -386,16 +386,16 @@ def _decompress(
         raise IrregularError from error
 
 
-def _number_labels(tables: Sequence[Entries], first: int) -> Spans:
-    """Join a column's labels, and note the position of each entry among them."""
-    column, labels = tables[0].column, np.concatenate([each.values for each in tables])
-    positions = np.arange(first, first + len(labels), dtype=np.int32)
+def _number_strings(tables: Sequence[Entries], first: int) -> Spans:
+    """Join a column's strings, and note the position of each entry among them."""
+    column, strings = tables[0].column, np.concatenate([each.values for each in tables])
+    positions = np.arange(first, first + len(strings), dtype=np.int32)
     if pa.types.is_dictionary(column.type):
-        # The labels of a dictionary must not repeat, as those of plain pages do.
-        encoded = pc.dictionary_encode(copied(labels, column.label_type))
-        places, entries, labels = host_values(encoded.indices), labels, labels[: len(encoded.dictionary)].copy()
-        positions, labels[places] = places + np.int32(first), entries
+        # The strings of a dictionary must not repeat, as those of plain pages do.
+        encoded = pc.dictionary_encode(copied(strings, column.dictionary_type))
+        places, entries, strings = host_values(encoded.indices), strings, strings[: len(encoded.dictionary)].copy()
+        positions, strings[places] = places + np.int32(first), entries
     for each in tables:
         each.notes.view(np.int32)[:] = positions[: len(each.values)]
         positions = positions[len(each.values) :]
-    return labels
+    return strings

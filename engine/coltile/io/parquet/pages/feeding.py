@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from coltile.binning.search.labels import copied
+from coltile.binning.search.strings import copied
 from coltile.columns.arrow import compacted
 from coltile.columns.batch import Batch
 from coltile.columns.column import Column
@@ -193,15 +193,15 @@ def _cutting() -> Loop:
 
 class PackedChunks(NamedTuple):
     names: Sequence[str]
-    labels: Mapping[str, pa.Array]
+    strings: Mapping[str, pa.Array]
     pieces: NDArray[Any]
     data: NDArray[np.uint8]
 
 
 def packed_chunks(chunks: ColumnChunks, rows: range) -> PackedChunks:
     """Read and decompress some rows, and release the chunks up to their end. Raises `IrregularError`."""
-    spans, buffers = chunks.labels(rows, chunks.texts), chunks.buffers(rows)
-    labels = {column.name: copied(spans[column.name], column.label_type) for column in chunks.texts.values()}
+    spans, buffers = chunks.strings(rows, chunks.texts), chunks.buffers(rows)
+    strings = {column.name: copied(spans[column.name], column.dictionary_type) for column in chunks.texts.values()}
     pieces_per_chunk = len(rows) // PIECE_ROWS
     packing = Packing(
         [column.dtype.itemsize for column in chunks.columns],
@@ -212,7 +212,7 @@ def packed_chunks(chunks: ColumnChunks, rows: range) -> PackedChunks:
     if not all(packing.add(buffer.pages, rows) for buffer in buffers):
         raise IrregularError
     chunks.release(rows.stop)
-    return PackedChunks([column.name for column in chunks.columns], labels, *packing.finish())
+    return PackedChunks([column.name for column in chunks.columns], strings, *packing.finish())
 
 
 class _Shape(NamedTuple):
@@ -220,7 +220,7 @@ class _Shape(NamedTuple):
 
     type: pa.DataType
     has_nulls: bool
-    labels: pa.Array | None
+    strings: pa.Array | None
 
 
 @dataclass
@@ -256,11 +256,11 @@ class SentBatch:
                 staging.put(array)
                 layout.reserve(len(array), array.dtype)
         ready_bytes = layout.size
-        for names, labels, pieces, data in paged:
+        for names, strings, pieces, data in paged:
             with_nulls = set(pieces["chunk"][pieces["present"] < pieces["rows"]].tolist())
             places = []
             for chunk, name in enumerate(names):
-                shapes[name] = _Shape(types[name], chunk in with_nulls, labels.get(name))
+                shapes[name] = _Shape(types[name], chunk in with_nulls, strings.get(name))
                 out_at = layout.reserve(ready.rows, storage_dtype(types[name]))
                 places.append((out_at, layout.reserve(ready.rows, np.bool_) if chunk in with_nulls else NOWHERE))
             pieces["out_at"], pieces["valid_at"] = np.array(places)[pieces["chunk"]].T
@@ -283,10 +283,10 @@ class SentBatch:
                 args = (data[self.pieces_at :], self.num_pieces, data, out, fault)
                 gpu.launch(EXPAND, self.num_pieces, EXPAND_BYTES, *args)
         arrays, columns = iter(self.layout.arrays(out)), {}
-        for name, (type, has_nulls, labels) in self.shapes.items():
-            column = Column(gpu, type, next(arrays), next(arrays) if has_nulls else None, labels)
-            # Later steps take time for each label, and plain pages reach beyond the batch.
-            columns[name] = compacted(column) if labels is not None and len(labels) > 2 * self.rows else column
+        for name, (type, has_nulls, strings) in self.shapes.items():
+            column = Column(gpu, type, next(arrays), next(arrays) if has_nulls else None, strings)
+            # Later steps take time for each string, and plain pages reach beyond the batch.
+            columns[name] = compacted(column) if strings is not None and len(strings) > 2 * self.rows else column
         return Batch(gpu, self.rows, columns)
 
 

@@ -15,8 +15,8 @@ from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.devices.jit import address
 from coltile.io.parquet.pages import OUTPUT, TABLE
-from coltile.io.parquet.pages.bodies import KnownLabels
-from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_labels
+from coltile.io.parquet.pages.bodies import KnownStrings
+from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_strings
 from coltile.io.parquet.pages.rows import expand_rows
 from coltile.io.parquet.scanner import PageBatch
 from coltile.types.bins import FeatureBins
@@ -28,15 +28,15 @@ class PageBinner:
 
     def __init__(self, binner: Binner, columns: Sequence[PagedColumn], num_columns: int) -> None:
         self._host, self._binner = backend_for("cpu"), binner
-        self._labels: KnownLabels | None = None
+        self._strings: KnownStrings | None = None
         self._others: dict[int, PagedColumn] = {}
         searches: list[ColumnSearch | None] = [None] * num_columns
         for column in columns:
             feature = binner.bins[column.name]
-            if column.label_type is not None and kind_of(feature.type) != "null":
-                self._labels = self._labels or KnownLabels(num_columns)
-                found = binner.label_codes(column.name)
-                self._labels.set(column.number, found.known, found.codes)
+            if column.dictionary_type is not None and kind_of(feature.type) != "null":
+                self._strings = self._strings or KnownStrings(num_columns)
+                found = binner.string_codes(column.name)
+                self._strings.set(column.number, found.known, found.codes)
             elif (search := binner.plain_search(column.name, column.type)) is not None:
                 searches[column.number] = ColumnSearch(search, feature.zero_as_missing, feature.dtype)
             else:
@@ -48,10 +48,10 @@ class PageBinner:
         if buffer.is_binned:
             return
         self._bin_runs(*buffer.tables, TABLE.itemsize)
-        if self._labels is not None:
-            self._labels.look_up(buffer.tables)
+        if self._strings is not None:
+            self._strings.look_up(buffer.tables)
         for column, values, notes, _ in buffer.entries(self._others, first_row) if self._others else ():
-            if column.label_type is None:
+            if column.dictionary_type is None:
                 codes = self._binner.some({column.name: Column(self._host, column.type, values)})[column.name]
                 notes[:] = codes.values.view(np.uint8)
             else:
@@ -83,11 +83,11 @@ class Maker:
         columns = self._allocate_codes(batch)
         for chunks in paged:
             texts = {number: each for number, each in chunks.texts.items() if each.name not in self._code_types}
-            labels = chunks.labels(rows, texts)
+            strings = chunks.strings(rows, texts)
             raw = self._allocate_values(chunks, rows) if self._has_raw_columns else {}
             self._expand(chunks, rows)
             for name, column in raw.items():
-                columns[name] = _tidied(with_labels(column, labels[name]) if name in labels else column)
+                columns[name] = _tidied(with_strings(column, strings[name]) if name in strings else column)
             chunks.release(rows.stop)
         if others.entries:
             # This file may lack a column that others have pages of.
@@ -131,5 +131,5 @@ class Maker:
 def _tidied(column: Column) -> Column:
     if column.valid is not None and column.valid.all():
         column = column.with_arrays([column.values])
-    # Later steps take time for each label, and the plain pages of a dictionary reach beyond the batch.
+    # Later steps take time for each string, and the plain pages of a dictionary reach beyond the batch.
     return compacted(column) if column.labels is not None and len(column.labels) > 2 * len(column) else column

@@ -27,7 +27,7 @@ _FEW_BYTES = _FEW * WORD_BYTES
 def tally_pages(pages: Pages, tallies: tuple[int, int], counts: tuple[int, int], rows: range) -> int:
     """Add those of `rows` that the pages have to the tallies of their columns. `counts` is uint32 scratch space.
 
-    Labels are the caller's to collect. Returns how many tables of them that are not settled have got `rows`, or a
+    Strings are the caller's to collect. Returns how many tables of them that are not settled have got `rows`, or a
     fault. The notes of such a dictionary then count the rows of each entry.
     """
     return int(_tallying()(*pages, *tallies, *counts, rows.start, rows.stop))
@@ -118,7 +118,7 @@ def _tallying() -> Loop:
     ) -> int:
         data, pages = view(data_at, data_bytes, np.uint8), view(pages_at, num_pages, PAGE)
         tallies, few = view(tallies_at, num_tallies, TALLY), view(on_stack(_FEW_BYTES), _FEW, np.int64)
-        open_labels = number = 0
+        open_strings = number = 0
         while number < num_pages:
             page = pages[number]
             if page.kind == DICTIONARY or page.row >= stop or page.row + page.rows <= start:
@@ -153,10 +153,10 @@ def _tallying() -> Loop:
 
             if table.settled or table.is_text:
                 tally.ordinary += table.rows
-                open_labels += table.settled == 0 and table.rows > 0
+                open_strings += table.settled == 0 and table.rows > 0
             elif table.rows:
                 _take_numbers(table, tally, counts_at, chosen, np.bool_(False))
-        return open_labels
+        return open_strings
 
     return tally_tables
 

@@ -8,13 +8,13 @@ from coltile.binning.fitting.kernels import write_rows_within
 from coltile.binning.fitting.samplers import Candidates, sample_records
 from coltile.binning.fitting.sketches import HASH_BYTES, LAST_HASH, MOST_SAMPLE_ROWS, Rule
 from coltile.binning.fitting.sketching import Sketcher
-from coltile.binning.search.labels import copied
+from coltile.binning.search.strings import copied
 from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.devices.intrinsics import WORD_BYTES
 from coltile.devices.jit import address
-from coltile.io.parquet.pages.bodies import KnownLabels
-from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_labels
+from coltile.io.parquet.pages.bodies import KnownStrings
+from coltile.io.parquet.pages.chunks import ColumnChunks, PageBuffer, PagedColumn, with_strings
 from coltile.io.parquet.pages.sketch_kernels import SCRATCH_ROW_BYTES, Draw, Outlook, sample_pages, tally_pages
 
 _SPARE_REACH = 1.125
@@ -62,12 +62,12 @@ class PageSketcher(Sketcher):
     def __init__(self, rules: Mapping[str, Rule], salt: int, rows: int, total_rows: int) -> None:
         super().__init__(rules, salt, rows, total_rows)
         self._host = backend_for("cpu")
-        self._known, self._drawn = KnownLabels(len(rules)), _Drawn(salt)
+        self._known, self._drawn = KnownStrings(len(rules)), _Drawn(salt)
         self._counts = np.empty(0, np.uint32)
         """Scratch for the rows of each entry of a dictionary."""
-        self._is_text = np.array([rule.labelled for rule in rules.values()])
+        self._is_text = np.array([rule.is_text for rule in rules.values()])
         self._samplers.is_paused[:] = self._is_text
-        for name, known in self.labels.items():
+        for name, known in self.strings.items():
             self._known.set(self._numbers[name], known)
 
     def add_pages(
@@ -82,7 +82,7 @@ class PageSketcher(Sketcher):
             self._tally(chunks, rows)
             self._sample_numbers(chunks, rows, outlook)
             if texts := {number: each for number, each in chunks.texts.items() if not forecast.unsampled[number]}:
-                self._sample_labels(chunks, rows, texts, outlook)
+                self._sample_strings(chunks, rows, texts, outlook)
             chunks.release(rows.stop)
         if others:
             drawn.release()
@@ -104,19 +104,21 @@ class PageSketcher(Sketcher):
             open_tables = tally_pages(buffer.pages, self._tallies.place, counts, rows)
             chunks.check(open_tables)
             if open_tables:
-                self._collect_labels(buffers, chunks.texts, rows)
+                self._collect_strings(buffers, chunks.texts, rows)
 
-    def _collect_labels(self, buffers: Sequence[PageBuffer], texts: Mapping[int, PagedColumn], rows: range) -> None:
+    def _collect_strings(
+        self, buffers: Sequence[PageBuffer], texts: Mapping[int, PagedColumn], rows: range
+    ) -> None:
         """Those that the last buffer's rows have been counted for."""
         for buffer in buffers:
-            for column, labels, notes, record in buffer.entries(texts, rows.start):
+            for column, strings, notes, record in buffer.entries(texts, rows.start):
                 if record["rows"] and not record["settled"]:
                     if record["is_dictionary"]:
-                        used = labels.compress(notes.view(np.uint32) > 0, axis=0)
+                        used = strings.compress(notes.view(np.uint32) > 0, axis=0)
                     else:
-                        used = labels[record["first"] :][: record["rows"]]
+                        used = strings[record["first"] :][: record["rows"]]
                     record["rows"] = 0
-                    self._add_labels(column.name, copied(used, column.label_type))
+                    self._add_strings(column.name, copied(used, column.dictionary_type))
                     if not self._is_open(column.name):
                         self._known.drop(column.number)
 
@@ -131,14 +133,14 @@ class PageSketcher(Sketcher):
                 page, column = sample_pages(buffer.pages, page, *state, drawn.draw)
             chunks.check(page)
 
-    def _sample_labels(
+    def _sample_strings(
         self, chunks: ColumnChunks, rows: range, texts: Mapping[int, PagedColumn], outlook: Outlook
     ) -> None:
-        """Positions go to a sample of their own first, so that only the labels that they have are kept."""
+        """Positions go to a sample of their own first, so that only the strings that they have are kept."""
         drawn, thresholds = self._drawn, self._thresholds([column.name for column in texts.values()])
         drawn.widen(max(thresholds.values()))
         # A sample holds no zero.
-        labels, capacity = chunks.labels(rows, texts, first=1), drawn.draw.rows + 1
+        strings, capacity = chunks.strings(rows, texts, first=1), drawn.draw.rows + 1
         positions, hashes = np.empty(capacity, np.int32), np.empty(capacity, np.uint32)
         samples = sample_records([positions.dtype]).repeat(len(self._rules))
         samples["values_address"], samples["hashes_address"] = address(positions), address(hashes)
@@ -152,4 +154,4 @@ class PageSketcher(Sketcher):
             sample["is_paused"] = True
             if held := sample["held"]:
                 picked = Column(self._host, column.type, positions[:held] - 1)
-                self._offer({column.name: with_labels(picked, labels[column.name])}, hashes[:held])
+                self._offer({column.name: with_strings(picked, strings[column.name])}, hashes[:held])

@@ -19,27 +19,27 @@ from coltile.devices.forms import Kernels
 
 Spans: TypeAlias = NDArray[np.int64]
 
-LABEL_SET = record(
-    "labels",
+STRING_SET = record(
+    "strings",
     "spans_address",
-    "slots_address",  # A hash table, at most half full, of half a hash and one more than a label's number.
+    "slots_address",  # A hash table, at most half full, of half a hash and one more than a string's number.
     "slot_bits",
     "seed",  # Random, so that no file can be made to collide.
 )
-_FIRST_LABELS = 512
+_FIRST_STRINGS = 512
 _MOST_PLAIN_BYTES = 1 << 20
 _HASHING_SECONDS, _COPYING_SECONDS = 1e-7, 1e-6
-"""What the plain forms take for a label."""
-_KERNELS = Kernels("coltile.binning.search.label_kernels", compile_seconds=1)
+"""What the plain forms take for a string."""
+_KERNELS = Kernels("coltile.binning.search.string_kernels", compile_seconds=1)
 _hashing = threading.Lock()
 
 
-def spans_of(labels: pa.Array) -> Spans:
+def spans_of(strings: pa.Array) -> Spans:
     """Of large strings or large binaries without nulls."""
-    spans = np.empty((len(labels), 2), np.int64)
-    if len(labels):
-        _, offsets, text = labels.buffers()
-        ends = np.frombuffer(offsets, np.int64, len(labels) + 1, WORD_BYTES * labels.offset)
+    spans = np.empty((len(strings), 2), np.int64)
+    if len(strings):
+        _, offsets, text = strings.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(strings) + 1, WORD_BYTES * strings.offset)
         spans[:, 0], spans[:, 1] = ends[:-1] + (text.address if text else 0), np.diff(ends)
     return spans
 
@@ -50,7 +50,7 @@ def copied(spans: Spans, type: pa.DataType) -> pa.Array:
     np.cumsum(spans[:, 1], out=offsets[1:])
     text = pa.allocate_buffer(int(offsets[-1]))
     if _KERNELS.pay_off(_COPYING_SECONDS * len(spans)):
-        from coltile.binning.search.label_kernels import copying
+        from coltile.binning.search.string_kernels import copying
 
         copying()(address(spans), len(spans), text.address)
     else:
@@ -59,14 +59,14 @@ def copied(spans: Spans, type: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(type, len(spans), [None, pa.py_buffer(offsets), text])
 
 
-def taken(labels: pa.ChunkedArray, places: NDArray[Any]) -> pa.Array:
+def taken(strings: pa.ChunkedArray, places: NDArray[Any]) -> pa.Array:
     """Arrow's `take` would first join the chunks."""
-    spans = np.concatenate([np.empty((0, 2), np.int64), *map(spans_of, labels.chunks)])
-    return copied(spans.take(places, axis=0), labels.type)
+    spans = np.concatenate([np.empty((0, 2), np.int64), *map(spans_of, strings.chunks)])
+    return copied(spans.take(places, axis=0), strings.type)
 
 
-class LabelSet:
-    """Distinct labels, numbered as they come. An array whose labels are all new is shared, not copied.
+class StringSet:
+    """Distinct strings, numbered as they come. An array whose strings are all new is shared, not copied.
 
     A small set leaves the numbering to Arrow, and gets its own hash table once the kernels pay off.
     """
@@ -75,9 +75,9 @@ class LabelSet:
     _count: int
     _is_indexed: bool
 
-    def __init__(self, type: pa.DataType, expected: int = _FIRST_LABELS) -> None:
+    def __init__(self, type: pa.DataType, expected: int = _FIRST_STRINGS) -> None:
         self._type = type
-        self._record = np.array([(0, 0, 0, 0, secrets.randbits(63))], LABEL_SET)
+        self._record = np.array([(0, 0, 0, 0, secrets.randbits(63))], STRING_SET)
         self._has_table = False
         self._clear(expected, is_indexed=True)
 
@@ -85,42 +85,45 @@ class LabelSet:
         return self._count
 
     @property
-    def labels(self) -> pa.ChunkedArray:
+    def strings(self) -> pa.ChunkedArray:
         return pa.chunked_array(self._parts, self._type)
 
     @property
     def record_at(self) -> int:
-        """The address of its `LABEL_SET`, which is up to date from now on."""
+        """The address of its `STRING_SET`, which is up to date from now on."""
         self._make_table()
         return address(self._record)
 
-    def find(self, labels: pa.Array) -> NDArray[np.int32]:
+    def find(self, strings: pa.Array) -> NDArray[np.int32]:
         """The number of each, or -1."""
-        if self._uses_table(labels):
-            return self._numbers(spans_of(labels), adds=False)
-        numbers, _ = self._numbered_by_arrow(labels)
+        if self._uses_table(strings):
+            return self._numbers(spans_of(strings), adds=False)
+        numbers, _ = self._numbered_by_arrow(strings)
         return np.where(numbers < self._count, numbers, np.int32(-1))
 
-    def add(self, labels: pa.Array, wanted: NDArray[np.bool_] | None = None) -> NDArray[np.int32]:
+    def add(self, strings: pa.Array, wanted: NDArray[np.bool_] | None = None) -> NDArray[np.int32]:
         """Take in those that are new and `wanted`. Returns the number of each, or -1 where it is not wanted."""
-        places = np.arange(len(labels)) if wanted is None else np.flatnonzero(wanted)
-        numbers = np.full(len(labels), -1, np.int32)
-        if self._is_indexed and not self._uses_table(labels):
-            numbers[places], fresh = self._numbered_by_arrow(labels.take(host_array(places)))
+        places = np.arange(len(strings)) if wanted is None else np.flatnonzero(wanted)
+        numbers = np.full(len(strings), -1, np.int32)
+        if self._is_indexed and not self._uses_table(strings):
+            numbers[places], fresh = self._numbered_by_arrow(strings.take(host_array(places)))
             self._append(fresh)
             return numbers
-        new = spans_of(labels).take(places, axis=0)
+        new = spans_of(strings).take(places, axis=0)
         if self._is_indexed:
             numbers[places] = self._numbers(new, adds=True)
-            new = self._spans[self._count : self._record["labels"][0]]
+            new = self._spans[self._count : self._record["strings"][0]]
         else:
             numbers[places] = np.arange(self._count, self._count + len(new))
         if len(new):
             # A slice would keep all of its array alive.
-            if len(new) < len(labels) or labels.get_total_buffer_size() > labels.nbytes + len(labels) + WORD_BYTES:
-                labels = copied(new, labels.type)
-                new[:] = spans_of(labels)
-            self._append(labels)
+            if (
+                len(new) < len(strings)
+                or strings.get_total_buffer_size() > strings.nbytes + len(strings) + WORD_BYTES
+            ):
+                strings = copied(new, strings.type)
+                new[:] = spans_of(strings)
+            self._append(strings)
         return numbers
 
     def add_all(self, parts: list[pa.Array], wanted: NDArray[np.bool_]) -> NDArray[np.int32]:
@@ -132,7 +135,7 @@ class LabelSet:
         return np.concatenate(numbers)
 
     def keep(self, wanted: NDArray[np.bool_], is_indexed: bool) -> NDArray[np.int32]:
-        """Let go of the others, and return the new numbers. Without its index, it takes every label for new."""
+        """Let go of the others, and return the new numbers. Without its index, it takes every string for new."""
         parts = self._parts
         self._clear(int(wanted.sum()) if is_indexed else 0, is_indexed)
         return self.add_all(parts, wanted)
@@ -144,21 +147,21 @@ class LabelSet:
         if self._has_table:
             self._index(np.empty((0, 2), np.int64), expected)
 
-    def _append(self, labels: pa.Array) -> None:
-        if len(labels):
-            self._parts.append(labels.view(self._type))
-            self._count, self.nbytes = self._count + len(labels), self.nbytes + labels.get_total_buffer_size()
+    def _append(self, strings: pa.Array) -> None:
+        if len(strings):
+            self._parts.append(strings.view(self._type))
+            self._count, self.nbytes = self._count + len(strings), self.nbytes + strings.get_total_buffer_size()
 
-    def _numbered_by_arrow(self, labels: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:
-        """The numbers that `add` would give, and a copy of the labels that are new."""
-        encoded = pa.concat_arrays([*self._parts, labels.view(self._type)]).dictionary_encode()
+    def _numbered_by_arrow(self, strings: pa.Array) -> tuple[NDArray[np.int32], pa.Array]:
+        """The numbers that `add` would give, and a copy of the strings that are new."""
+        encoded = pa.concat_arrays([*self._parts, strings.view(self._type)]).dictionary_encode()
         return host_values(encoded.indices)[self._count :], pa.concat_arrays([encoded.dictionary[self._count :]])
 
-    def _uses_table(self, labels: pa.Array) -> bool:
+    def _uses_table(self, strings: pa.Array) -> bool:
         if not self._has_table:
             # No budget has room for Arrow's copies of much text.
-            is_small = self.nbytes + labels.nbytes <= _MOST_PLAIN_BYTES
-            if _KERNELS.pay_off(_HASHING_SECONDS * (self._count + len(labels)) if is_small else math.inf):
+            is_small = self.nbytes + strings.nbytes <= _MOST_PLAIN_BYTES
+            if _KERNELS.pay_off(_HASHING_SECONDS * (self._count + len(strings)) if is_small else math.inf):
                 self._make_table()
         return self._has_table
 
@@ -178,11 +181,11 @@ class LabelSet:
         self._numbers(spans, adds=True)
 
     def _numbers(self, spans: Spans, adds: bool) -> NDArray[np.int32]:
-        from coltile.binning.search.label_kernels import numbering
+        from coltile.binning.search.string_kernels import numbering
 
         numbers, done = np.empty(len(spans), np.int32), 0
         while done < len(spans):
-            if adds and self._record["labels"][0] == len(self._spans):
+            if adds and self._record["strings"][0] == len(self._spans):
                 self._index(self._spans, 2 * len(self._spans))
             done = numbering()(address(self._record), address(spans), done, len(spans), address(numbers), adds)
         return numbers

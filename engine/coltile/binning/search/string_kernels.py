@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from coltile.binning.search.labels import LABEL_SET
+from coltile.binning.search.strings import STRING_SET
 from coltile.devices import jit
 from coltile.devices.intrinsics import WORD_BYTES, move, view, word_at
 from coltile.devices.jit import Loop
@@ -36,7 +36,7 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 @jit.subroutine
 def number_in(known: Any, start: int, size: int, adds: int) -> Any:
-    """One more than the number of a span's string in a `LABEL_SET`, or 0. One that it `adds` to has room."""
+    """One more than the number of a span's string in a `STRING_SET`, or 0. One that it `adds` to has room."""
     text, hash = view(start, size, np.uint8), np.uint64(known.seed + size)
     for passed in range(0, size + 1, WORD_BYTES):
         hash = (hash ^ (hash >> np.uint64(32)) ^ np.uint64(_piece(text, passed, size - passed))) * _MULTIPLIER
@@ -47,26 +47,26 @@ def number_in(known: Any, start: int, size: int, adds: int) -> Any:
     while slots[slot]:
         number = slots[slot] & _NUMBER_MASK
         if slots[slot] - number == tag:
-            label = view(spans[2 * number - 2], spans[2 * number - 1], np.uint8)
-            if _are_equal(text, label):
+            string = view(spans[2 * number - 2], spans[2 * number - 1], np.uint8)
+            if _are_equal(text, string):
                 return number
         slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
     if not adds:
         return 0
-    spans[2 * known.labels], spans[2 * known.labels + 1] = start, size
-    known.labels += 1
-    slots[slot] = tag + known.labels
-    return known.labels
+    spans[2 * known.strings], spans[2 * known.strings + 1] = start, size
+    known.strings += 1
+    slots[slot] = tag + known.strings
+    return known.strings
 
 
 @jit.kernel
 def numbering() -> Loop:
     def number(set_at: int, spans_at: int, first: int, count: int, out_at: int, adds: int) -> int:
         """Returns where it has stopped, which is early if the set is full."""
-        known = view(set_at, 1, LABEL_SET)[0]
+        known = view(set_at, 1, STRING_SET)[0]
         spans, out = view(spans_at, 2 * count, np.int64), view(out_at, count, np.int32)
         for place in range(first, count):
-            if adds and 2 * known.labels == 1 << known.slot_bits:
+            if adds and 2 * known.strings == 1 << known.slot_bits:
                 return place
             out[place] = number_in(known, spans[2 * place], spans[2 * place + 1], adds) - 1
         return count
