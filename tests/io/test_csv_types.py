@@ -237,3 +237,15 @@ def test_the_flights_are_read_as_pandas_reads_them(tmp_path):
     found = ct.import_csv(path, tmp_path / "store").to_arrow()
     assert found.schema.field("dep_delay").type == pa.int64()
     pd.testing.assert_frame_equal(found.to_pandas(), expected, check_dtype=False)
+
+
+def test_what_a_spreadsheet_does_to_codes_and_ids(tmp_path):
+    first, file = pa.table({"gate": ["007", "120"], "id": [1234567890123] * 2}), tmp_path / "new.csv"
+    ds = ct.from_arrow(first)
+    ds.bin(ds.fit_bins("gate")).save(store := tmp_path / "store")
+    file.write_text("gate,id\n7,1e+05\n32,1.2e+06\nB,5\n")
+    appended = ct.import_csv(file, store, mode="append").to_arrow().slice(2)
+    assert appended.to_pydict() == {"gate": ["007", "032", "B"], "id": [100_000, 1_200_000, 5]}
+    file.write_text("gate,id\n007,1.23457E+12\n")
+    with pytest.raises(DataError, match="is no int64"):
+        ct.import_csv(file, store, mode="append")

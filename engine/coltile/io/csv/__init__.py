@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from coltile.io.csv.layout import AROUND_NAMES, CsvOptions, Layout, find_layout
 from coltile.io.csv.spellings import NULL_WORDS, Values, kind_of_text
 from coltile.io.csv.text import Block, BrokenLine, count_lines, open_text, plain_text, without_footer
 from coltile.io.filesystem import SourceFile
+from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import NUMBERS, kind_of
 from coltile.types.schema import Schema, require
 from coltile.types.text import plural
@@ -54,6 +55,8 @@ class CsvTable:
         self._files = [(Rows(each, budget, options.quote is not None), _names(each, known)) for each in layouts]
         names = dict.fromkeys(name for _, names in self._files for name in names)
         types = _types(names, options, kept, known)
+        self._widths = {name: type.width for name, type in types.items() if isinstance(type, PaddedDigits)}
+        types |= dict.fromkeys(self._widths, "string")
         self._censuses = {name: Census(name, types.get(name)) for name in names}
         self._spaced: set[str] = set()
         self._null_words_seen = set(options.null_values or ())
@@ -128,6 +131,9 @@ class CsvTable:
             if name not in self._spaced and pc.not_equal(pc.ascii_trim(column, " "), column).true_count:
                 _LOG.info("column %r has text that begins or ends with a space, which is kept", name)
                 self._spaced.add(name)
+            if name in self._widths:
+                padded = pc.ascii_lpad(column, self._widths[name], "0")
+                column = pc.if_else(pc.ascii_is_decimal(column), padded, column)
             return column.cast(reading.type)
         strings, present = self._present(column)
         if not len(strings):
@@ -170,20 +176,39 @@ def _names(layout: Layout, known: dict[str, str]) -> list[str]:
     return list(names.values())
 
 
-class IfPresent(str):
+class IfPresent(NamedTuple):
     """The type of a column that the files need not have."""
+
+    type: Any
+
+
+class PaddedDigits(NamedTuple):
+    """The type of text such as 007, whose leading zeros a spreadsheet drops and the reader puts back."""
+
+    width: int
+
+
+def text_type_of(feature: FeatureBins) -> PaddedDigits | str:
+    """For a column that is to get a text feature's bins."""
+    categories = feature.listed.points
+    widths = pc.unique(pc.binary_length(categories)).to_pylist()
+    are_digits = len(widths) == 1 and pc.all(pc.ascii_is_decimal(categories)).as_py()
+    is_padded = are_digits and pc.any(pc.starts_with(categories, "0")).as_py()
+    return PaddedDigits(widths[0]) if is_padded else "string"
 
 
 def _types(
     names: Mapping[str, None], options: CsvOptions, kept: Schema, known: Mapping[str, str]
 ) -> dict[str, Any]:
-    types = {name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins}
-    types |= {name: bins.type for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
+    types: dict[str, Any] = {
+        name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins
+    }
+    types |= {name: text_type_of(bins) for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
     for name, spec in options.types.items():
         name = known[str(name).casefold()]
         if spec is not None and (name in names or not isinstance(spec, IfPresent)):
             require(name, names)
-            types[name] = spec
+            types[name] = spec.type if isinstance(spec, IfPresent) else spec
     return types
 
 

@@ -167,6 +167,7 @@ _NUMBERS = {
     )
     for decimal, other, lakhs in [(".", ",", "99?(?:,99)+,999"), (",", ".", "(?!)")]
 }
+_LONG_ID = 10**11
 _NINES = bytes.maketrans(b"012345678", b"999999999")
 
 
@@ -317,8 +318,15 @@ def _integers(plain: pa.Array, type: pa.DataType) -> pa.Array:
         # Arrow does not say which value is out of range, and takes neither 12.0 nor 1e+05.
         limits = np.iinfo(storage_dtype(type))
         numbers = (Decimal(text or "nan") for text in plain.to_pylist())
-        fitting = (int(n) if n == n.to_integral() and limits.min <= n <= limits.max else None for n in numbers)
+        fitting = (int(n) if _is_whole(n) and limits.min <= n <= limits.max else None for n in numbers)
         return pa.array(fitting, type)
+
+
+def _is_whole(number: Decimal) -> bool:
+    """A spreadsheet writes a long id as 1.23457E+12, which has lost its last digits."""
+    _, digits, exponent = number.as_tuple()
+    is_cut_short = isinstance(exponent, int) and exponent > 0 and len(digits) > 1 and abs(number) >= _LONG_ID
+    return number == number.to_integral() and not is_cut_short
 
 
 TEXT, BOOLEAN = Reading(pa.string()), Reading(pa.bool_())
