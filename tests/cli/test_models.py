@@ -273,3 +273,19 @@ def test_both_commands_run_on_workers(run, capsys):
         assert len(re.findall("XGBoost trains in this process.*--open-ports", err)) == (not flag)
     run("score model old scores --workers 2")
     np.testing.assert_array_equal(pq.read_table("scores")["prediction"], ct.load_model("model").predict(rows(0)))
+
+
+def test_a_file_that_has_lost_its_leading_zeros_scores_alike(run):
+    run("train old model --label amount --folds 0 --rounds 30")
+    new = rows(1)
+    pyarrow.csv.write_csv(new.set_column(3, "zip", new["zip"].cast(pa.int64())), "new.csv")
+    run("score model new.csv scores")
+    np.testing.assert_allclose(pq.read_table("scores")["prediction"], ct.load_model("model").predict(new))
+
+
+def test_memory_is_the_budget_of_the_built_in_trainer(run):
+    pq.write_table(pa.table({"x": np.arange(60_000) / 7, "y": np.arange(60_000) % 5}), "fine.parquet")
+    run("build fine.parquet fine --keep y --max-bins 60000")
+    # Reading fits, and four histograms of 60,000 codes do not.
+    assert "--memory" in run("train fine model --label y --folds 0 --rounds 1 --memory 4MiB", 1)
+    run("train fine model --label y --folds 0 --rounds 1 --memory 64MiB")

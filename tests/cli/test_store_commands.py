@@ -155,3 +155,10 @@ def test_drift_has_an_exit_status_of_its_own(run, tmp_path, source):
     for flags in ("--threshold 1", "--drop x"):
         assert "0 of" in run(f"drift store {source} {flags}").out
     assert snapshot(tmp_path) == before
+
+
+def test_an_update_keeps_a_feature_categorical_unless_it_is_told_not_to(run):
+    update = f"build {write('x.parquet', id=ROW, x=ROW % 5)} store --update --match id"
+    for flags, is_categorical in ("--categorical x", True), ("", True), ("--feature x", False):
+        run(f"{update} {flags}")
+        assert ct.open_store("store").bins["x"].categorical == is_categorical

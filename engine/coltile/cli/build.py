@@ -125,6 +125,9 @@ class _Checked:
                 raise ArgumentError(f"{strays[0]!r} is named in {flag}, and also in --keep or --drop")
         if saved in ([], [flags.match]):
             raise ArgumentError("no column is left to save")
+        # An update fits new bins, of the kind that the store's were.
+        were_categorical = (name for name, each in self.stored.bins.items() if each.categorical and name in binned)
+        categorical += [name for name in were_categorical if name not in (*categorical, *features)]
         asked = {*categorical, *features, *self.stored.bins}
         return _Columns(saved, binned, categorical, [] if self.expected else [n for n in binned if n not in asked])
 
@@ -133,7 +136,7 @@ class _Checked:
 
 
 def _read_bins(location: Location) -> Schema:
-    """As binned columns, with their records of preparation."""
+    """As binned columns, with their recipes."""
     with storage_errors("read", location):
         if location.fs.isfile(location.path):
             check_limit(f"bytes of {location}", location.fs.size(location.path), MAX_MANIFEST_BYTES)

@@ -85,7 +85,7 @@ def _settled(ds: Dataset, model: Model, binned: bool | None) -> Dataset:
     }
     if not widened:
         return ds
-    # Their values are as they were, and so are their records of preparation.
+    # Their values are as they were, and so are their recipes.
     query = query_of(ds.with_columns(**widened))
     same = query.schema.with_recipes({name: schema.lineage_of(name).recipe for name in widened})
     return Dataset(replace(query, plan=replace(query.plan, schema=same)))

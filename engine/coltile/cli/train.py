@@ -225,6 +225,7 @@ class _Training:
         flags, history = self._flags, dict[str, Any]()
         params, options = self._trainer.stopping(None if held_out is None else flags.patience)
         options |= {"open_ports": True} if flags.open_ports else {}
+        options |= {"memory": flags.memory} if flags.trainer == "coltile" else {}
         model: Model = import_module(self._trainer.module).train(
             self._params | params,
             ds,
