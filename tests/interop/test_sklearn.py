@@ -119,3 +119,15 @@ def test_refusals():
         Regressor(objective=lambda labels, margins: None).fit(X, Y)
     with pytest.raises(ColumnTypeError, match="names of its columns"):
         Regressor().fit(ct.from_numpy(X), Y)
+
+
+def test_a_class_that_no_row_has_keeps_its_place():
+    rows, y = np.arange(300.0)[:, None], np.arange(300) // 100
+    earlier = Classifier(n_estimators=9).fit(rows, y)
+    for estimator, options in [
+        (Classifier(n_estimators=9, objective="multiclass", num_class=3), {}),
+        (Classifier(n_estimators=2), {"init_model": earlier}),
+    ]:
+        estimator.fit(rows[100:], y[100:], **options)
+        assert (estimator.classes_.tolist(), estimator.n_classes_) == ([0, 1, 2], 3)
+        assert estimator.predict([[150], [250]]).tolist() == [1, 2]

@@ -164,7 +164,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             features = [name for name in ds.bins or () if name not in (y, sample_weight)]
         self.evals_result_: dict[str, Any] = {}
         self.model_ = train(
-            _with_metrics(params | self._objective(ds, None if is_dataset else y), eval_metric),
+            _with_metrics(params | self._objective(ds, None if is_dataset else y, earlier), eval_metric),
             ds,
             label=_LABEL,
             features=features,
@@ -175,6 +175,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             evals_result=self.evals_result_,
             memory=self.memory,
         )
+        self._take_classes(self.model_)
         if replaced:
             self.model_ = Model(replace(trained_of(self.model_), labels=replaced))
         if is_dataset:
@@ -182,8 +183,11 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[misc,name-defined]
             self.n_features_in_ = len(self.feature_names_in_)
         return self
 
-    def _objective(self, ds: Dataset, labels: Any) -> dict[str, Any]:
+    def _objective(self, ds: Dataset, labels: Any, earlier: Any) -> dict[str, Any]:
         return {}
+
+    def _take_classes(self, model: Model) -> None:
+        pass
 
     def _trainer_params(self, metric: Any, categorical: Any) -> dict[str, Any]:
         """Without those that have their defaults, which would contradict the same parameter under another name."""
@@ -327,17 +331,24 @@ class Classifier(_base.ClassifierMixin, _Estimator):  # type: ignore[misc,name-d
         _multiclass.check_classification_targets(y)
         return y
 
-    def _objective(self, ds: Dataset, labels: Any) -> dict[str, Any]:
+    def _objective(self, ds: Dataset, labels: Any, earlier: Any) -> dict[str, Any]:
         if labels is None:
             self.classes_ = ds.fit_bins([_LABEL], categorical=[_LABEL])[_LABEL].categories
         else:
             self.classes_ = np.unique(np.asarray(on_host(labels)))
+        if isinstance(earlier, Model):
+            self._take_classes(earlier)
         if len(self.classes_) < 2:
             raise ArgumentError("y has only one class, and a classifier needs rows of two")
         if self.objective not in (None, "binary", "multiclass", "softmax"):
             raise ArgumentError(f"objective must be 'binary' or 'multiclass', not {self.objective!r}")
+        return {"objective": self.objective or ("binary" if len(self.classes_) == 2 else "multiclass")}
+
+    def _take_classes(self, model: Model) -> None:
+        """A model can have classes that no row has: by `num_class`, or from a model that it continues."""
+        if model.classes is not None and len(model.classes) > len(self.classes_):
+            self.classes_ = model.classes
         self.n_classes_ = len(self.classes_)
-        return {"objective": self.objective or ("binary" if self.n_classes_ == 2 else "multiclass")}
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy. With a Dataset, `y` and `sample_weight` may name its columns."""
