@@ -279,13 +279,13 @@ def test_a_damaged_record_is_a_clear_error(model, step, tmp_path):
     model.save(path := tmp_path / "model")
     document = document_of(path)
     document["preparation"]["amount"]["steps"][-1] = step
-    with pytest.raises(errors.DataError, match="record of preparation"):
+    with pytest.raises(errors.DataError, match="recipe"):
         ct.load_model(write(path, document))
 
 
 def test_a_damaged_record_in_parquet_is_a_clear_error(new, tmp_path):
     pq.write_table(new.replace_schema_metadata({"coltile.preparation": '{"amount": 1}'}), tmp_path / "a.parquet")
-    with pytest.raises(errors.DataError, match="damaged record of preparation"):
+    with pytest.raises(errors.DataError, match="damaged recipe"):
         ct.read_parquet(tmp_path / "a.parquet")
 
 
@@ -405,7 +405,7 @@ def test_prepared_rows_keep_their_record_on_a_way_through_arrow_or_dask(new, tmp
         trained(made, ["amount"], evals=[rows(table)]).best_score
         == trained(made, ["amount"], evals=[made]).best_score
     )
-    with pytest.raises(errors.DataError, match="damaged record of preparation"):
+    with pytest.raises(errors.DataError, match="damaged recipe"):
         rows(table.set_column(0, table.field(0).with_metadata({"coltile.preparation": "{"}), table[0]))
     pytest.importorskip("dask.dataframe")
     same(model.predict(ct.from_dask(frame := made.to_dask_dataframe())), wanted)
@@ -604,3 +604,17 @@ def test_an_update_cannot_lose_the_record_of_a_column_that_is_not_binned(tmp_pat
     for given, prepared in (same, True), (raw.select("x"), False):
         updated = given.save(tmp_path / "store", prepared=prepared, **update)
         np.testing.assert_array_equal(model.predict(updated), expected)
+
+
+def test_rows_that_were_prepared_in_two_zones_share_no_recipe(tmp_path):
+    def hours(zone, unit="s"):
+        times = pa.array(3600 * np.arange(48), pa.timestamp("s", zone)).cast(pa.timestamp(unit, zone))
+        return ct.from_arrow(pa.table({"t": times, "y": np.arange(48)})).with_columns(h=col("t").dt.hour())
+
+    def inputs(ds):
+        return ct.train({}, ds, label="y", features=["h"], num_boost_round=1).inputs
+
+    for other, expected in (hours("Asia/Tokyo", "ms"), ["t"]), (hours("UTC"), ["h"]):
+        hours("Asia/Tokyo").save(tmp_path / "store", mode="overwrite")
+        assert inputs(other.save(tmp_path / "store", mode="append")) == expected
+        assert inputs(ct.concat([hours("Asia/Tokyo"), other])) == expected

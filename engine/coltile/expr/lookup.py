@@ -1,4 +1,4 @@
-"""Find each row's partner by key in a small table: for a join, and for its record of preparation."""
+"""Find each row's partner by key in a small table: for a join, and for its recipe."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

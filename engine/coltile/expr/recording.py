@@ -1,21 +1,26 @@
-"""From expressions and joins to records of preparation, and from a record back to an expression."""
+"""From expressions and joins to recipes, from a recipe back to an expression, and whether recipes agree."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 
 from coltile.columns.column import Column
+from coltile.errors import ColumnTypeError
+from coltile.expr.binding import bind
 from coltile.expr.lookup import column_from_json, column_to_json
 from coltile.expr.terms import operands_first
-from coltile.types.dtypes import is_ordered, type_from_json, type_to_json
-from coltile.types.expressions import Expr, as_expr
-from coltile.types.lineage import LEAVES, Recipe, Step, literal_from_json, literal_to_json
+from coltile.types.dtypes import TEMPORAL, is_ordered, kind_of, time_unit, type_from_json, type_to_json, value_type
+from coltile.types.expressions import Expr, as_expr, col
+from coltile.types.lineage import LEAVES, Lineage, Recipe, Step, literal_from_json, literal_to_json
 from coltile.types.schema import Schema, as_names
 
 _MOST_STEPS = 4096
 _UNRECORDED = ("codes", "shift", "rolling")
+_UTC = ("Etc/UTC", "+00:00")
 _CALENDAR_PARTS = ("year", "month", "day", "weekday", "hour", "minute")
 
 
@@ -108,3 +113,53 @@ def expression_of(recipe: Recipe, given: Mapping[str, str], read: Callable[[Step
         elif key in needed:
             made[key] = Expr(step.op, tuple(made[each] for each in step.operands), _options_from_json(step))
     return made[recipe.key]
+
+
+def reads_alike(recipe: Recipe, types: Mapping[str, pa.DataType]) -> bool:
+    """Whether its steps would meet times in the same zones and units, where those count, in inputs of `types`."""
+    times = {name: type for name, type in recipe.inputs.items() if kind_of(type) in TEMPORAL}
+    others = {name: types[name] for name in times if kind_of(types[name]) == kind_of(times[name])}
+    if all(type == times[name] for name, type in others.items()):
+        return True
+    try:
+        return list(_clocks(recipe, recipe.inputs)) == list(_clocks(recipe, {**recipe.inputs, **others}))
+    except ColumnTypeError:
+        return False
+
+
+def _clocks(recipe: Recipe, inputs: Mapping[str, pa.DataType]) -> Iterator[object]:
+    """For each step that reads a time, the zone or the unit on which its result depends."""
+    steps = list(recipe.steps.items())
+    places = {key: place for place, (key, _) in enumerate(steps)}
+    for step in (step for _, step in steps if step.op in ("cast", "dt")):
+        operand = Recipe(dict(steps[: places[step.operands[0]] + 1]))
+        type = value_type(bind(expression_of(operand, {}, lambda leaf, _: col(leaf.option)), Schema(inputs)).type)
+        if kind_of(type) not in TEMPORAL:
+            continue
+        if step.op == "cast" and kind_of(type_from_json(step.option)) not in TEMPORAL:
+            yield time_unit(type)
+        elif step.op == "dt" or pa.types.is_date(type_from_json(step.option)):
+            zone = getattr(type, "tz", None)
+            yield "UTC" if zone in _UTC else zone
+
+
+def joint_recipe(name: str, type: pa.DataType, sides: Sequence[Recipe | None]) -> Recipe | None:
+    """Of a column with the rows of all sides. If they differ, all that stays known is that it is not raw."""
+    types = sides[0].inputs if sides[0] else {}
+    if len({side and side.key for side in sides}) == 1 and all(reads_alike(side, types) for side in sides if side):
+        return max(sides, key=lambda side: side is not None and side.replaces)
+    if any(side and side.hides_input(name) for side in sides):
+        return Recipe.leaf("opaque", name, type)
+    return None
+
+
+def joint_lineage(sides: Sequence[Schema], whole: Schema) -> dict[str, Lineage]:
+    """Of the columns of `whole`, which has the rows of all sides."""
+    lineage = {
+        name: reduce(Lineage.beside, (side.lineage_under(name, whole.bins.get(name)) for side in sides))
+        for name in whole.types
+    }
+    for name in {name for side in sides for name in side.recipes if name in lineage}:
+        recipe = joint_recipe(name, whole.raw_type_of(name), [side.lineage_of(name).recipe for side in sides])
+        lineage[name] = replace(lineage[name], recipe=recipe)
+    return lineage

@@ -1,6 +1,6 @@
-"""Make a model's features from the source's columns, by their records of preparation."""
+"""Make a model's features from the source's columns, by their recipes."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -23,7 +23,7 @@ from coltile.errors import (
     Remedy,
 )
 from coltile.expr import Expr, Term, bind, col
-from coltile.expr.recording import expression_of
+from coltile.expr.recording import expression_of, reads_alike
 from coltile.models.records import Record
 from coltile.models.tables import column_names, readable_again, table_columns
 from coltile.table.column_store import ColumnStore, batch_of, held_schema
@@ -34,8 +34,6 @@ from coltile.types.dtypes import (
     admit,
     kind_of,
     storage_dtype,
-    time_unit,
-    type_from_json,
     value_type,
 )
 from coltile.types.lineage import MALFORMED, Recipe, Step
@@ -45,7 +43,6 @@ from coltile.types.schema import Schema, flat_types
 _PREPARED, _RAW = Remedy("prepared", True), Remedy("prepared", False)
 _BATCH_ROWS = 1 << 16
 _KINDS_OF_RECORD = 256
-_UTC = ("Etc/UTC", "+00:00")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +80,7 @@ class Preparation:
                 bind(expression_of(recipe, {}, lambda step, _: col(step.option)), Schema(recipe.inputs))
                 recipe.is_idempotent(name)
             except (ColtileError, *MALFORMED) as error:
-                raise DataError(f"{origin} has a damaged record of preparation for {name!r}: {error}") from error
+                raise DataError(f"{origin} has a damaged recipe for {name!r}: {error}") from error
 
     @cached_property
     def _replacing(self) -> set[str]:
@@ -128,25 +125,14 @@ class Preparation:
 
     def _is_on_the_way(self, theirs: Recipe) -> bool:
         """Whether a column is a feature or a step towards one."""
-        return any(theirs.key in each.steps for each in self.recipes.values()) and self._reads_alike(theirs)
-
-    def _reads_alike(self, theirs: Recipe) -> bool:
-        """Whether some of the model's steps met times in the zones and units of the training, where those count."""
-        times = {name: type for name, type in theirs.inputs.items() if kind_of(type) in TEMPORAL}
-        ours = {name: self.types[name] for name in times if kind_of(self.types[name]) == kind_of(times[name])}
-        if all(type == times[name] for name, type in ours.items()):
-            return True
-        try:
-            return list(_clocks(theirs, theirs.inputs)) == list(_clocks(theirs, {**theirs.inputs, **ours}))
-        except ColumnTypeError:
-            return False
+        return any(theirs.key in each.steps for each in self.recipes.values()) and reads_alike(theirs, self.types)
 
     def _held(self, name: str, schema: Schema, prepared: bool | None, keeps_records: bool) -> bool:
         """Whether the rows have the feature as the model wants it."""
         if name not in schema.types:
             return False
         recipe, theirs = self.recipes[name], schema.lineage_of(name).recipe
-        if prepared or (theirs is not None and theirs.key == recipe.key and self._reads_alike(theirs)):
+        if prepared or (theirs is not None and theirs.key == recipe.key and reads_alike(theirs, self.types)):
             return True
         if name not in self._replacing and theirs is None:
             # Among rows that are said to be raw it may be stale, so it serves only where it cannot be made.
@@ -254,22 +240,6 @@ def _may_stand_for(name: str, theirs: Recipe, ours: Recipe) -> bool:
 
 def _without_tables(recipe: Recipe) -> list[Any]:
     return [step[:2] if step[0] == "lookup" else step for step in recipe.to_dict()["steps"]]
-
-
-def _clocks(recipe: Recipe, inputs: Mapping[str, pa.DataType]) -> Iterator[object]:
-    """For each step that reads a time, the zone or the unit on which its result depends."""
-    steps = list(recipe.steps.items())
-    places = {key: place for place, (key, _) in enumerate(steps)}
-    for step in (step for _, step in steps if step.op in ("cast", "dt")):
-        operand = Recipe(dict(steps[: places[step.operands[0]] + 1]))
-        type = value_type(bind(expression_of(operand, {}, lambda leaf, _: col(leaf.option)), Schema(inputs)).type)
-        if kind_of(type) not in TEMPORAL:
-            continue
-        if step.op == "cast" and kind_of(type_from_json(step.option)) not in TEMPORAL:
-            yield time_unit(type)
-        elif step.op == "dt" or pa.types.is_date(type_from_json(step.option)):
-            zone = getattr(type, "tz", None)
-            yield "UTC" if zone in _UTC else zone
 
 
 def _has_values(schema: Schema, name: str) -> bool:

@@ -13,6 +13,7 @@ from coltile.columns.batch import Batch
 from coltile.columns.column import Column
 from coltile.columns.concat import widened
 from coltile.errors import ColumnNotFoundError, ColumnTypeError, DataError
+from coltile.expr.recording import joint_lineage
 from coltile.limits import MAX_ROWS, check_limit
 from coltile.plan import building
 from coltile.plan.cost import WORD_BYTES, Buffer, Cost, live_columns, scratch, width
@@ -32,7 +33,7 @@ from coltile.plan.splits import choosing
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.dtypes import common_type
 from coltile.types.lineage import raw_name
-from coltile.types.schema import Schema, joint_lineage
+from coltile.types.schema import Schema
 
 _FREE_CUT_ROWS = 1 << 12
 _MOST_FREE_CUTS = 1 << 10

@@ -31,7 +31,7 @@ PARTNER = "\0partner"
 
 _TABLES_IN_A_BUDGET = 2
 _RECORDED_TABLE_BYTES = 1 << 20
-"""The columns of a larger table have no record of preparation, and stay inputs of a model."""
+"""The columns of a larger table have no recipe, and stay inputs of a model."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -388,7 +388,7 @@ class Bins(Displayed, Mapping[str, FeatureBins]):
 
 
 def recipes_of(bins: Bins) -> dict[str, Recipe]:
-    """The records of preparation of their features. It is no part of the public API."""
+    """The recipes of their features. It is no part of the public API."""
     return bins._recipes if isinstance(bins, Bins) else {}
 
 

@@ -1,6 +1,6 @@
 """What is known of where a column's values came from. It decides what can be asked of them, never what they are.
 
-A `Recipe` is the record of preparation: how a column was made from the source's. docs/format.md specifies it.
+A `Recipe` says how a column was made from the source's. docs/format.md specifies it.
 """
 
 import base64
@@ -8,7 +8,7 @@ import hashlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -131,7 +131,7 @@ class Recipe:
                 raise ValueError("its steps and inputs do not agree")
             through = frozenset(map(str, record.get("through", ())))
         except MALFORMED as error:
-            raise ValueError(f"a record of preparation cannot be read: {error!r}") from error
+            raise ValueError(f"a recipe cannot be read: {error!r}") from error
         return cls(steps, inputs, record["replaces"], through)
 
 
@@ -141,22 +141,13 @@ def _survives_clip(op: str, value: Any, bound: Any) -> bool:
     return bool(value >= bound if op == "clip below" else value <= bound)
 
 
-def joint_recipe(name: str, type: pa.DataType, sides: Sequence[Recipe | None]) -> Recipe | None:
-    """Of a column with the rows of all sides. If they differ, all that stays known is that it is not raw."""
-    if len({side and side.key for side in sides}) == 1:
-        return max(sides, key=lambda side: side is not None and side.replaces)
-    if any(side and side.hides_input(name) for side in sides):
-        return Recipe.leaf("opaque", name, type)
-    return None
-
-
 def recipes_to_json(recipes: Mapping[str, Recipe]) -> dict[str, Any]:
     return {name: recipe.to_dict() for name, recipe in recipes.items()}
 
 
 def recipes_from_json(records: Any) -> dict[str, Recipe]:
     if not isinstance(records, dict):
-        raise ValueError("the records of preparation are not listed by name")
+        raise ValueError("the recipes are not listed by name")
     return {name: Recipe.from_dict(record) for name, record in records.items()}
 
 

@@ -2,9 +2,8 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from coltile.limits import MAX_COLUMNS, check_limit
 from coltile.types.bins import Bins, FeatureBins
 from coltile.types.display import Summary
 from coltile.types.dtypes import STRINGS, admit, arrow_type, kind_of, value_type
-from coltile.types.lineage import Lineage, Recipe, joint_recipe
+from coltile.types.lineage import Lineage, Recipe
 from coltile.types.scalars import comparable
 from coltile.types.text import plural
 
@@ -101,7 +100,7 @@ class Schema:
 
     @property
     def recipes(self) -> dict[str, Recipe]:
-        """The records of preparation of the columns that have one."""
+        """The recipes of the columns that have one."""
         return {name: each.recipe for name, each in self.lineage.items() if each.recipe and name in self.types}
 
     def may_be_raw(self, recipes: Mapping[str, Recipe]) -> list[str]:
@@ -257,18 +256,6 @@ class Schema:
         )
         title = f"{what} of {size} and {plural(len(self.types), 'column')}, {place}"
         return Summary(title, ("column", "type", "bins"), lines, len(self.types))
-
-
-def joint_lineage(sides: Sequence[Schema], whole: Schema) -> dict[str, Lineage]:
-    """Of the columns of `whole`, which has the rows of all sides."""
-    lineage = {
-        name: reduce(Lineage.beside, (side.lineage_under(name, whole.bins.get(name)) for side in sides))
-        for name in whole.types
-    }
-    for name in {name for side in sides for name in side.recipes if name in lineage}:
-        recipe = joint_recipe(name, whole.raw_type_of(name), [side.lineage_of(name).recipe for side in sides])
-        lineage[name] = replace(lineage[name], recipe=recipe)
-    return lineage
 
 
 def flat_types(schema: pa.Schema, origin: str) -> dict[str, pa.DataType]:

@@ -31,7 +31,7 @@ class Hints(NamedTuple):
     index_columns: frozenset[str]
     """Columns that are an unnamed index although their names do not say so."""
     preparation: bytes = b"{}"
-    """The records of preparation that `write_parquet` has left, in JSON."""
+    """The recipes that `write_parquet` has left, in JSON."""
 
 
 def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Hints:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from coltile.errors import LEAVE_OUT, ColtileError, ColumnNotFoundError, ColumnTypeError, DataError, Message, Remedy
+from coltile.expr.recording import joint_recipe
 from coltile.io.filesystem import SourceFile, for_each_file
 from coltile.io.parquet.file import ParquetFile
 from coltile.io.parquet.footers import ColumnSize, FileMetadata, Footers, Naming
 from coltile.io.parquet.hints import Keys, as_category, hive_keys, hive_types
 from coltile.table.exchange import settle
 from coltile.types.dtypes import common_type, is_ordered, kind_of, with_wide_index
-from coltile.types.lineage import Recipe, joint_recipe, recipes_from_json
+from coltile.types.lineage import Recipe, recipes_from_json
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,14 @@ def read_metadata(
 
 
 def _recipes(footers: Sequence[FileMetadata], types: Mapping[str, pa.DataType]) -> dict[str, Recipe | None]:
-    """The records of preparation that hold for all files."""
+    """The recipes that hold for all files."""
     sides = []
     for text, footer in {footer.hints.preparation: footer for footer in footers}.items():
         try:
             sides.append(recipes_from_json(json.loads(text)))
         except (RecursionError, ValueError) as error:
             where = footer.file.source.location
-            raise DataError(f"{where} has a damaged record of preparation, so write it again: {error}") from error
+            raise DataError(f"{where} has a damaged recipe, so write it again: {error}") from error
     names = {name for side in sides for name in side if name in types}
     return {name: joint_recipe(name, types[name], [side.get(name) for side in sides]) for name in names}
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from coltile.columns.batch import Batch, widest_texts
 from coltile.errors import DataError, Message, warn
+from coltile.expr.recording import joint_lineage
 from coltile.io.store.manifest import Manifest, appended_schema, is_read_as
 from coltile.io.store.publishing import Save
 from coltile.jobs.fit import orders
@@ -21,7 +22,7 @@ from coltile.plan.sources.store import StoreSource
 from coltile.plan.splits import choosing
 from coltile.plan.values import unbinned
 from coltile.types.dtypes import is_ordered
-from coltile.types.schema import Schema, joint_lineage
+from coltile.types.schema import Schema
 
 
 def append(runner: Runner, change: Save, new_categories: str) -> Manifest:
