@@ -215,3 +215,14 @@ def test_a_sparse_matrix_is_ambiguous_for_xgboost():
 def test_refusals(given, options, error, words):
     with pytest.raises(error, match=words):
         ct.from_numpy(given, **options)
+
+
+def test_the_matrix_of_a_training_is_not_read_in_another_order(tmp_path):
+    matrix = np.random.default_rng(0).normal(size=(200, 3))
+    ds = ct.from_numpy(matrix, names=["b", "a", "c"], y=matrix[:, 0])
+    for rows, features, prepared in (ds, ["a", "b", "c"], None), (ds.rename({"b": "d"}), ["a", "c", "d"], False):
+        ct.train({}, rows, label="y", features=features, num_boost_round=2).save(tmp_path / "model")
+        with pytest.raises(ArgumentError, match="that it was trained on"):
+            ct.load_model(tmp_path / "model").predict(matrix, prepared=prepared)
+    model = ct.train({}, ds, label="y", num_boost_round=2)
+    np.testing.assert_array_equal(model.predict(matrix), model.predict(ds))

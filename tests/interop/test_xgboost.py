@@ -209,9 +209,9 @@ def test_training_continues_from_a_model():
     ds = dataset(*sample())
     first = train(ds, rounds=2)
     np.testing.assert_allclose(train(ds, rounds=3, xgb_model=first).predict(ds), train(ds).predict(ds), rtol=1e-5)
-    for earlier in (first.booster, train(dataset(*sample(), max_bins=4))):
+    for rows, earlier in (ds, first.booster), (dataset(*sample(), max_bins=4), first):
         with pytest.raises(errors.ArgumentError, match="xgb_model must be a Model with the same"):
-            train(ds, xgb_model=earlier)
+            train(rows, xgb_model=earlier)
 
 
 @pytest.mark.parametrize(

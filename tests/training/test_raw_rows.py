@@ -73,8 +73,9 @@ def test_a_model_is_continued_with_its_own_features_and_bins(name, train, raw):
     first = train(raw.slice(0, 600), {"max_bin": 9}, features=["shop", "x"])
     given = {"xgb_model" if name == "xgboost" else "init_model": first}
     more = train(raw.slice(600, ROWS), {"max_bin": 9}, **given)
-    assert list(more.bins.items()) == list(first.bins.items())
-    by_hand = train(raw.slice(600, ROWS).bin(first.bins), features=["shop", "x"], **given)
+    assert list(more.bins) == ["shop", "x"]
+    assert more.bins["x"] == first.bins["x"]
+    by_hand = train(raw.slice(600, ROWS).bin(more.bins), features=["shop", "x"], **given)
     np.testing.assert_array_equal(more.predict(TABLE), by_hand.predict(TABLE))
 
 

@@ -340,8 +340,9 @@ def test_a_model_is_continued_on_a_store_that_has_gained_categories(trainer, tmp
     first = trainer.train(binned(simple(300)).save(tmp_path / "store"), rounds=2)
     new = ct.from_arrow(pa.table({"x": [0.0] * 50, "tree": ["box"] * 50, "y": [9.0] * 50}), device="cpu")
     store = new.save(tmp_path / "store", mode="append", new_categories="extend")
-    with pytest.raises(errors.ArgumentError, match=r"'tree' has other bins: train on ds\.bin\(model\.bins\)"):
-        trainer.train(store, **{option: first})
+    assert trainer.train(store, rounds=9, **{option: first}).predict(new)[0] == pytest.approx(9, abs=4)
+    with pytest.raises(errors.ArgumentError, match="'tree' has other bins: train on the raw rows"):
+        trainer.train(store.bin(first.bins), **{option: trainer.train(store, rounds=1)})
     with pytest.raises(errors.ArgumentError, match="another order"):
         trainer.train(store, features=list(first.bins)[::-1], **{option: first})
     more = trainer.train(store.bin(first.bins), rounds=2, features=list(first.bins), **{option: first})

@@ -108,6 +108,6 @@ def dataframe(query: Query) -> Any:
 
 
 def frame_recipes(frame: Any) -> dict[str, Recipe]:
-    """The records of preparation of what `dataframe` gave, unless a column has been assigned to since."""
+    """The recipes of what `dataframe` gave, unless a column has been assigned to since."""
     expr, recipes = vars(frame).get("_coltile_recipes", (None, {}))
     return recipes if recipes and expr is frame.expr else {}

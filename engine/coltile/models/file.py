@@ -35,6 +35,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "history": (dict,),
     "metric_parameters": (dict,),
     "imported": (bool,),
+    "matrix_names": (list,),
 }
 _ADDED: dict[str, Any] = {
     "best_score": None,
@@ -44,6 +45,7 @@ _ADDED: dict[str, Any] = {
     "history": {},
     "metric_parameters": {},
     "imported": False,
+    "matrix_names": [],
 }
 """Keys that the first release did not write."""
 _HEADER = re.compile(rb"coltile-model (\d{1,9}) (\S+)\n")
@@ -80,6 +82,8 @@ class Trained:
     """Those that the built-in trainer was given. LightGBM has its own in `text`."""
     imported: bool = False
     """Whether it was trained without coltile."""
+    matrix_names: tuple[str, ...] = field(default=(), compare=False)
+    """If it was trained on a matrix with named columns, those in the matrix's order."""
 
     @property
     def format(self) -> str:
@@ -129,6 +133,8 @@ def write_model(path: str | os.PathLike[str], trained: Trained) -> None:
         document["metric_parameters"] = trained.metric_parameters
     if trained.imported:
         document["imported"] = True
+    if trained.matrix_names:
+        document["matrix_names"] = trained.matrix_names
     body, target = json.dumps(document).encode(), local_path(path)
     draft = target.parent / f".coltile-{uuid.uuid4().hex}.tmp"
     try:
@@ -189,7 +195,7 @@ def _trained_of(document: dict[str, Any]) -> Trained:
     score, offsets = None if score is None else float(score), as_names(document["offsets"])
     recipes = recipes_from_json(document.get("preparation", {}))
     if not recipes.keys() <= {*bins, *offsets}:
-        raise ValueError("it has a record of preparation for a column that it does not read")
+        raise ValueError("it has a recipe for a column that it does not read")
     return Trained(
         document["trainer"],
         bins,
@@ -204,6 +210,7 @@ def _trained_of(document: dict[str, Any]) -> Trained:
         _mapped(document["history"], lambda value: math.nan if value is None else float(value)),
         {name: list(map(float, values)) for name, values in document["metric_parameters"].items()},
         document["imported"],
+        as_names(document["matrix_names"]),
     )
 
 

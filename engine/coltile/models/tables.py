@@ -152,7 +152,12 @@ def matrix_tables(
             f"in a matrix, {named[0]!r} could be its categories or, as the model's own library takes them, their "
             f"cat.codes: pass a frame, or with the categories {by_name.removeprefix('pass ')}"
         )
-    # Names that from_numpy() has given tell the places.
+    if (as_trained := trained.matrix_names) != names and set(as_trained) == set(names):
+        raise ArgumentError(
+            f"the matrix may have the model's order of columns ({listed(names)}), or that of the matrix that "
+            f"it was trained on ({listed(as_trained)}): {by_name}"
+        )
+    # The default names of from_numpy() tell the places.
     if set(names) == set(numbered := default_names(len(names))):
         names = numbered
     elif set(names) & set(numbered) and features != numbered[: len(features)]:

@@ -53,7 +53,7 @@ def noted_recipes(fields: pa.Schema) -> dict[str, Recipe]:
         try:
             recipes = recipes_from_json(json.loads(field.metadata[_RECIPE_NOTE]))
         except (RecursionError, ValueError) as error:
-            raise DataError(f"column {field.name!r} has a damaged record of preparation: {error}") from error
+            raise DataError(f"column {field.name!r} has a damaged recipe: {error}") from error
         noted |= {name: recipe for name, recipe in recipes.items() if name == field.name}
     return noted
 

@@ -9,6 +9,7 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, warn
 from coltile.jobs.keys import find_keys
 from coltile.models.file import Trained
+from coltile.training.continuing import can_grow, grown
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
@@ -47,8 +48,8 @@ def chosen_inputs(
 ) -> tuple[Inputs, dict[str, Any]]:
     """The inputs of a training, and the parameters that are left for its trainer.
 
-    Raw features get the bins of `earlier`, a model to continue, or else are fitted here, in a job. Without raw
-    features the parameters of bins stay, for the trainer to refuse.
+    Raw features are fitted here, in a job. With `earlier`, a model to continue, its bins gain what they lack.
+    Without raw features the parameters of bins stay, for the trainer to refuse.
     """
     require_dataset(ds, "the data")
     params, schema, roles = checked(params, (), _MAIN_NAMES), query_of(ds).schema, columns.with_bins(Bins({}))
@@ -69,9 +70,13 @@ def chosen_inputs(
         raise ArgumentError(
             f"categorical_feature names {numeric[0]!r}, which has the bins of a number: take it out"
         )
-    if raw := [name for name in names if name not in known]:
+    growing = {name: known[name] for name in names if name in known and name not in schema.bins}
+    schema.unbinned(Bins(growing))
+    if raw := [name for name in names if name not in known or (name in growing and can_grow(known[name]))]:
+        categorical += [name for name, feature in growing.items() if feature.categorical]
         limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
-        known |= ds.fit_bins(raw, categorical=[name for name in categorical if name in raw], **limit)
+        fresh = ds.fit_bins(raw, categorical=[name for name in raw if name in categorical], **limit)
+        known |= {name: grown(known[name], each) if name in known else each for name, each in fresh.items()}
     return _with_features(roles, Bins({name: known[name] for name in names}), schema), without_those_of_bins(params)
 
 

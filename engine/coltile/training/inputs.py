@@ -127,7 +127,7 @@ class Inputs:
     bounds: bool = False
     """Whether the two labels are the bounds of one."""
     recipes: Mapping[str, Recipe] = field(default_factory=dict, compare=False)
-    """The records of preparation of the features and offsets that have one."""
+    """The recipes of the features and offsets that have one."""
 
     @property
     def roles(self) -> list[tuple[str, str]]:

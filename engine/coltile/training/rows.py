@@ -91,7 +91,8 @@ def refuse_split_queries(train: Queries | None, held_out: Queries | None, group:
                 f"{split:,} of the {len(held_out.keys):,} queries of {what} have other rows in the training set, "
                 "which would flatter the score: keep queries whole with ",
                 Remedy("key", group),
-                f" in samples and folds, or if they are different queries, give each its own {group!r}",
+                " in samples and folds, or in time folds with one time for all of a query's rows. "
+                f"If they are different queries, give each its own {group!r}",
             )
         )
 

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, ColumnTypeError
 from coltile.limits import MAX_CLASSES
-from coltile.models.file import FORMATS, Trained
-from coltile.models.model import Model, trained_of
+from coltile.models.file import Trained
 from coltile.training.inputs import Inputs
 from coltile.training.rows import Labels, Reading, Rows, checked_rows, refuse_split_queries
 from coltile.types.bins import FeatureBins
@@ -22,7 +21,6 @@ SOFTMAX = "where each class's chance also depends on the scores of the others"
 REFITS = "which sets each leaf to a quantile after the tree has grown"
 """Two reasons for `Objective.breaks_constraints`."""
 TRAINING_SET = "the training set"
-_CONTINUABLE = "must be a Model with the same features and bins"
 
 
 @dataclass(frozen=True)
@@ -189,24 +187,3 @@ def checked_outputs(inputs: Inputs, objective: Objective) -> int:
             f"offset must name a column for each of the model's {outputs} outputs, not {list(inputs.offsets)}"
         )
     return outputs
-
-
-def continued(option: str, trainer: str, model: object) -> Trained | None:
-    """The contents of the Model that an option names, if it is given. Its trees must have the trainer's format."""
-    if model is None:
-        return None
-    if not isinstance(model, Model) or trained_of(model).format != FORMATS[trainer]:
-        raise ArgumentError(
-            f"{option} {_CONTINUABLE}, from this trainer: pass what train() or load_model() returned"
-        )
-    return trained_of(model)
-
-
-def check_continues(option: str, earlier: Trained, inputs: Inputs) -> None:
-    wanted = f"{option} {_CONTINUABLE}"
-    if list(earlier.bins) != list(inputs.bins):
-        raise ArgumentError(f"{wanted}, but it has other features or another order: pass features=list(model.bins)")
-    if changed := [name for name in earlier.bins if earlier.bins[name] != inputs.bins[name]]:
-        raise ArgumentError(f"{wanted}, but {changed[0]!r} has other bins: train on ds.bin(model.bins)")
-    if earlier.offsets != inputs.offsets:
-        raise ArgumentError(f"{option} was trained with offset={list(earlier.offsets) or None}: pass the same")

@@ -15,6 +15,9 @@ from coltile.models.file import Trained
 from coltile.models.formats import booster_bins, offsets_in, read_forest
 from coltile.models.model import Model
 from coltile.models.preparation import Preparation
+from coltile.plan.sources.memory import MatrixSource
+from coltile.table.matrices import default_names
+from coltile.training.continuing import continued, restated
 from coltile.training.features import Columns, binned_inputs, chosen_inputs, replaced_labels
 from coltile.training.inputs import Evals, Inputs, Names, named_evals, require_dataset, watched_last
 from coltile.training.rows import Queries, Rows, checked_rows, refuse_split_queries
@@ -23,10 +26,8 @@ from coltile.training.task import (
     Objective,
     Task,
     as_classes,
-    check_continues,
     check_objective,
     checked_outputs,
-    continued,
     evaluation_set,
     found_classes,
     prepare,
@@ -87,7 +88,7 @@ class Trainer(ABC):
                 preparation = Preparation(recipes, f"for {name!r} in evals, {SAME_STEPS}")
                 named[name] = ds if each is given else with_features(each, preparation, labels=labels)
         if earlier is not None:
-            check_continues(self.CONTINUES, earlier, inputs)
+            earlier = restated(self.CONTINUES, earlier, inputs)
         trainer = replace(self, params=params, options=options, earlier=earlier).checked(inputs, named)
         if trainer.stops_early(named):
             named = watched_last(named, ds)
@@ -99,7 +100,14 @@ class Trainer(ABC):
             trained = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(trained.history)
-        return Model(replace(trained, recipes=recipes, labels=labels))
+        return Model(replace(trained, recipes=recipes, labels=labels, matrix_names=_matrix_names(ds)))
+
+
+def _matrix_names(ds: Any) -> tuple[str, ...]:
+    """Those that the user gave to the columns of the matrix that is trained on, if it is one."""
+    origin = query_of(ds).plan.source.origins[0] if isinstance(ds, Dataset) else None
+    names = tuple(origin.places) if isinstance(origin, MatrixSource) else ()
+    return () if names == default_names(len(names)) else names
 
 
 _inputs_of: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()

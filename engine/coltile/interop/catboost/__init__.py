@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
 from coltile.dataset import Dataset
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.booster import booster_of, check_splits_on_codes, text_of
@@ -13,6 +15,7 @@ from coltile.interop.catboost.container import build_pool, cb, check_bins, footp
 from coltile.interop.catboost.parameters import (
     RESERVED_ARGUMENTS,
     checked_params,
+    continuing,
     eval_metric_of,
     loss_of,
     name_of,
@@ -117,8 +120,10 @@ class CatBoost(Trainer):
         check_bins(inputs.bins)
         if self.earlier is not None and inputs.offsets:
             raise ArgumentError("CatBoost cannot continue a model that has an offset: train it anew")
-        start = {} if self.earlier is None else {"init_model": booster_of(self.earlier.text)}
-        return replace(self, params=params, options={**self.options, **start})
+        if self.earlier is None:
+            return replace(self, params=params)
+        options = {**self.options, "init_model": booster_of(self.earlier.text)}
+        return replace(self, params=continuing(self.earlier, params), options=options)
 
     def stops_early(self, evals: Collection[str]) -> bool:
         is_asked = any(self.params.get(name) or self.options.get(name) for name in _STOPPING)
@@ -138,6 +143,9 @@ class CatBoost(Trainer):
                 raise ArgumentError(f"{evaluation_set(name)} must be built with the training pool as ref")
         if self.earlier is not None and pool.is_quantized() and pool.get_cat_feature_indices():
             raise ArgumentError("init_model has to score the categories, which a pool has lost: pass the Dataset")
+        classes = inputs.classes if self.earlier and self.objective.kind == "multiclass" else None
+        if classes is not None and len(np.unique(pool.get_label())) < len(classes.points):
+            raise ArgumentError("CatBoost continues a model only on rows that have all its classes: add some")
         if pool.coltile_weighs_rows and (loss := self.objective.name).startswith(("YetiRank", "PairLogit")):
             raise ArgumentError(
                 f"{loss} weighs whole queries: give all rows of one {inputs.group!r} the same weight"

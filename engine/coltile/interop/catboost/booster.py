@@ -1,7 +1,7 @@
 """CatBoost behind a Model: scores and SHAP values on codes, and the booster in raw units."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from coltile.devices import backend_for
 from coltile.interop.catboost.container import cb, every_category, pd, pool_of, temporary_file
 from coltile.models.adapter import Adapter, Thresholds, blurred_edges, booster_frame, rounded_edges
 from coltile.models.formats import not_on_codes
-from coltile.models.formats.catboost import link_of, spelled_categories
+from coltile.models.formats.catboost import compact, link_of, spelled_categories, with_borders
 from coltile.models.scorer import by_rows
 from coltile.training.inputs import host_codes
 from coltile.types.bins import Bins, FeatureBins
@@ -71,11 +71,7 @@ def text_of(booster: Any, bins: Bins) -> str:
         categories = every_category(bins)
         categories.set_feature_names(booster.feature_names_)
         booster.save_model(str(path), "json", pool=categories)
-        return _compact(json.loads(path.read_text("utf-8")))
-
-
-def _compact(document: Any) -> str:
-    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+        return compact(json.loads(path.read_text("utf-8")))
 
 
 def check_splits_on_codes(booster: Any, bins: Bins) -> None:
@@ -96,26 +92,7 @@ def _raw_json(text: str, bins: Bins) -> str:
     def raw(place: int, border: float) -> float:
         return thresholds.at(place, int(border), float(_LOWEST), -float(_LOWEST))
 
-    def rewrite(record: dict[str, Any]) -> dict[str, Any]:
-        if "float_feature_index" in record:
-            # A split of a tree, or one that a counter combines with categories.
-            record["border"] = raw(record["float_feature_index"], record["border"])
-        elif "nan_value_treatment" in record:
-            borders = [raw(record["feature_index"], border) for border in record["borders"]]
-            record |= {"borders": borders, "has_nans": True, "nan_value_treatment": "AsFalse"}
-        return record
-
-    document = json.loads(text, object_hook=rewrite)
-    _rewrite_counters(document, lambda key: _compact(json.loads(key, object_hook=rewrite)))
-    return _compact(document)
-
-
-def _rewrite_counters(document: dict[str, Any], rewrite: Callable[[str], str]) -> None:
-    """A counter finds its table by a key that is JSON itself, and has borders in it."""
-    for counter in document["features_info"].get("ctrs", ()):
-        counter["identifier"] = rewrite(counter["identifier"])
-    if "ctr_data" in document:
-        document["ctr_data"] = {rewrite(key): table for key, table in document["ctr_data"].items()}
+    return with_borders(text, raw, has_nans=True, nan_value_treatment="AsFalse")
 
 
 def _raw_borders(feature: FeatureBins) -> NDArray[np.float32]:

@@ -6,7 +6,10 @@ from typing import Any
 
 from coltile.errors import ArgumentError
 from coltile.interop.catboost.container import cb
-from coltile.models.formats.catboost import link_of
+from coltile.limits import check_limit
+from coltile.models.file import Trained
+from coltile.models.formats import objective_name
+from coltile.models.formats.catboost import has_counters, link_of
 from coltile.training.inputs import Inputs
 from coltile.training.parameters import FeatureOptions, Reserved, checked, only_for, refuse_unknown
 from coltile.training.task import SOFTMAX, Objective
@@ -42,6 +45,7 @@ _OF_ORDER = (
 )
 _ONLY = {"MultiQuantile": "", "SurvivalAft": "", "RMSEWithUncertainty": "RMSE MAE MAPE R2"}
 """Losses whose other metrics, but for these, would read a part of the outputs or labels, or end the process."""
+_MOST_ONE_HOT_CODES = 65_535
 _CLASS_WEIGHTS = ("class_weights", "auto_class_weights", "scale_pos_weight")
 
 
@@ -76,6 +80,22 @@ def checked_params(params: Mapping[str, Any], options: Mapping[str, Any], inputs
     params |= {option: each if isinstance(each, str) else list(each) for option, each in spelled.items()}
     writes = "train_dir" in params or bool(params.get("save_snapshot"))
     return {"allow_writing_files": writes, **params}
+
+
+def continuing(earlier: Trained, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters under which further trees leave a model's own as they are."""
+    own, loss = objective_name(earlier), loss_of(params)
+    if own != "custom" and isinstance(loss, str) and link_of(own) != link_of(loss):
+        raise ArgumentError(
+            f"init_model has the loss {own!r}, whose margins {loss!r} would misread: pass that as loss_function"
+        )
+    if not has_counters(earlier.text):
+        return dict(params)
+    reason = "CatBoost would average new counters with those of init_model, which changes its trees' scores"
+    checked(params, [Reserved("one_hot_max_size", reason)])
+    most_codes = max(feature.num_codes for feature in earlier.bins.values() if feature.nominal)
+    check_limit(f"{reason}, so categories are one-hot", most_codes, _MOST_ONE_HOT_CODES)
+    return {**params, "one_hot_max_size": most_codes}
 
 
 def _idle(params: Mapping[str, Any]) -> list[Reserved]:

@@ -23,8 +23,8 @@ from coltile.interop.xgboost.parameters import (
     refuse_idle,
 )
 from coltile.models.file import Trained
-from coltile.models.formats import with_offsets, without_offsets
-from coltile.models.formats.xgboost import tree_weights
+from coltile.models.formats import objective_name, with_offsets, without_offsets
+from coltile.models.formats.xgboost import check_continuable, tree_weights
 from coltile.models.model import Model, opened
 from coltile.training.features import Columns
 from coltile.training.inputs import Evals, Inputs, Names
@@ -140,7 +140,13 @@ class XGBoost(Trainer):
         return objective_of(self.params)
 
     def checked(self, inputs: Inputs, evals: Collection[str]) -> Self:
-        params = checked_params(self.params, inputs.bins)
+        given = dict(self.params)
+        if self.earlier is not None:
+            # As in XGBoost itself, a model keeps its objective unless it is given another.
+            own = objective_name(self.earlier)
+            given["objective"] = given.get("objective") or own
+            check_continuable(own, given["objective"])
+        params = checked_params(given, inputs.bins)
         check_eval_names(evals)
         if evals:
             check_metrics(params)

@@ -4,7 +4,7 @@ A node's set is the side of its split that missing values do not take. A code pa
 and so is read as missing. The kernels check no bounds, so all that could lead one astray is refused here.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,10 @@ class Trees(NamedTuple):
     """int32: each tree's first node, and then the number of nodes."""
     outputs: NDArray[Any]
     """int32: each tree's first output."""
+
+
+Move = Callable[[int, float], int | None]
+"""From a split's feature and the bins on its left, the bins that are to be there. None leaves it as it is."""
 
 
 class Inexpressible(Exception):

@@ -20,7 +20,7 @@ from coltile.models.formats import catboost, lightgbm, xgboost
 from coltile.types.bins import Bins, recipes_of
 
 _FORMATS = {"catboost": catboost, "lightgbm": lightgbm, "xgboost": xgboost}
-"""Each has `read`, `objective` and `rounds`."""
+"""Each has `read`, `objective`, `rounds` and `with_splits`."""
 _GAINS = {"lightgbm": lightgbm.gains, "xgboost": xgboost.gains}
 
 _REJECTED = {
@@ -73,6 +73,21 @@ def objective_name(trained: Trained) -> str:
 def count_rounds(trained: Trained) -> int:
     """Those that the model has, which are fewer than were asked for if no leaf could be split."""
     return int(_FORMATS[trained.format].rounds(trained.text))
+
+
+def with_moved_splits(trained: Trained, bins: Bins) -> str:
+    """The model's text, for the codes of bins that have all its edges and may have more."""
+    moves = {
+        place: [0, *(np.searchsorted(new.points, old.points) + 1).tolist(), len(new.points) + 1]
+        for place, (old, new) in enumerate(zip(trained.bins.values(), bins.values(), strict=True))
+        if not old.categorical and old != new
+    }
+
+    def moved(place: int, bins_left: float) -> int | None:
+        table = moves.get(place)
+        return table[int(min(bins_left, len(table) - 1))] if table and bins_left > 0 else None
+
+    return str(_FORMATS[trained.format].with_splits(trained.text, bins, moved)) if moves else trained.text
 
 
 def trainer_names(names: Iterable[str], format: str) -> dict[str, str]:

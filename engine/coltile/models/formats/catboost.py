@@ -1,14 +1,14 @@
 """CatBoost's JSON model as a forest. Unlike the other trainers, it is given the codes themselves."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coltile.models.forest import Forest, Link, Shape
-from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
+from coltile.models.forest.building import LEAF, Inexpressible, Move, Tree, checked_outputs, require
 from coltile.types.bins import Bins, FeatureBins
 
 _LOSSES: dict[Shape, str] = {
@@ -77,6 +77,43 @@ def _loss(document: Record) -> str:
 
 def objective(text: str) -> str:
     return _loss(json.loads(text))
+
+
+def compact(document: Any) -> str:
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+
+
+def with_borders(text: str, change: Callable[[int, float], float], **of_features: Any) -> str:
+    """`change` gets the place among the numeric features and a border. Each of those also gets `of_features`."""
+
+    def rewrite(record: Record) -> Record:
+        if "float_feature_index" in record:
+            # A split of a tree, or one that a counter combines with categories.
+            record["border"] = change(record["float_feature_index"], record["border"])
+        elif "nan_value_treatment" in record:
+            borders = [change(record["feature_index"], border) for border in record["borders"]]
+            record |= {"borders": borders, **of_features}
+        return record
+
+    def rewrite_key(key: str) -> str:
+        """A counter finds its table by a key that is JSON itself, and has borders in it."""
+        return compact(json.loads(key, object_hook=rewrite))
+
+    document = json.loads(text, object_hook=rewrite)
+    for counter in document["features_info"].get("ctrs", ()):
+        counter["identifier"] = rewrite_key(counter["identifier"])
+    if "ctr_data" in document:
+        document["ctr_data"] = {rewrite_key(key): table for key, table in document["ctr_data"].items()}
+    return compact(document)
+
+
+def with_splits(text: str, bins: Bins, move: Move) -> str:
+    places = [place for place, feature in enumerate(bins.values()) if not feature.nominal]
+    return with_borders(text, lambda number, border: (move(places[number], int(border)) or int(border)) + 0.5)
+
+
+def has_counters(text: str) -> bool:
+    return bool(json.loads(text)["features_info"].get("ctrs"))
 
 
 def rounds(text: str) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from coltile.errors import ArgumentError
 from coltile.models.forest import Forest, Link, Shape
-from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
+from coltile.models.forest.building import LEAF, Inexpressible, Move, Tree, checked_outputs, require
 from coltile.types.bins import Bins
 
 _OBJECTIVES: dict[Shape, str] = {
@@ -135,6 +135,19 @@ def read(text: str, bins: Bins, allowed: Container[int]) -> Forest:
 
 def objective(text: str) -> str:
     return _parsed(Text.of(text).header.get("objective", "custom"))[0]
+
+
+def with_splits(text: str, bins: Bins, move: Move) -> str:
+    def rewritten(tree: str) -> str:
+        fields = fields_of(tree)
+        cuts = fields["threshold"].split()
+        for node, place in enumerate(map(int, fields["split_feature"].split())):
+            if bins_left := move(place, np.floor(float(cuts[node])) + 1):
+                cuts[node] = repr(bins_left - 0.5)
+        return with_fields(tree, threshold=cuts)
+
+    head, trees, tail = Text.of(text)
+    return str(Text(head, list(map(rewritten, trees)), tail))
 
 
 def rounds(text: str) -> int:

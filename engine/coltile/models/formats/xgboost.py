@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coltile.devices import backend_for
+from coltile.errors import ArgumentError
 from coltile.limits import MAX_BINS
 from coltile.models.forest import Forest, Link, Shape, apply
-from coltile.models.forest.building import LEAF, Inexpressible, Tree, checked_outputs, require
+from coltile.models.forest.building import LEAF, Inexpressible, Move, Tree, checked_outputs, require
 from coltile.types.bins import Bins
 
 _OBJECTIVES: dict[Shape, str] = {
@@ -88,6 +89,25 @@ def sets_of(tree: dict[str, Any]) -> dict[int, list[int]]:
 
 def objective(text: str) -> str:
     return str(json.loads(text)["learner"]["objective"]["name"])
+
+
+def check_continuable(earlier: str, objective: str) -> None:
+    """Of two objectives. With another link, the trees so far would mean something else."""
+    links = {"softmax" if name.startswith("multi:") else _SHAPES.get(name, name) for name in (earlier, objective)}
+    if len(links) > 1:
+        raise ArgumentError(
+            f"xgb_model has the objective {earlier!r}, whose margins {objective!r} would misread: keep to that"
+        )
+
+
+def with_splits(text: str, bins: Bins, move: Move) -> str:
+    document = json.loads(text)
+    for tree in trees_of(document["learner"])["trees"]:
+        cuts = tree["split_conditions"]
+        for node, place in splits_of(tree):
+            if bins_left := move(place, np.ceil(cuts[node])):
+                cuts[node] = float(bins_left)
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
 
 
 def rounds(text: str) -> int:
