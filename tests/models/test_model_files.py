@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import sys
 from importlib.util import find_spec
 
@@ -10,7 +11,7 @@ import pytest
 
 import coltile as ct
 from coltile import errors
-from tests.data import release1, release2
+from tests.data import release1, release2, release3
 from tests.support import model_files
 
 ROWS = release2.scored_rows()
@@ -112,3 +113,21 @@ def test_a_model_that_is_damaged_anywhere_is_refused_or_scores(name, tmp_path):
     damages = random.Random(0).sample(model_files.damages(document), 150)
     paths = (model_files.write(tmp_path / "model", model_files.damaged(document, *each)) for each in damages)
     assert 10 < sum(model_files.is_refused(path, ROWS) for path in paths) < 150
+
+
+@pytest.mark.parametrize("name", release3.MODELS)
+def test_a_model_of_the_third_release_makes_its_features(name):
+    expected = json.loads((release3.FOLDER / "expected.json").read_text())[name]
+    model, rows = ct.load_model(release3.FOLDER / f"{name}.model"), release3.raw_rows(range(300, 312))
+    assert model.inputs == ["amount", "tree", "when"]
+    for data, prepared in (rows, False), (rows.to_pylist(), False), (release3.prepared(rows), None):
+        np.testing.assert_allclose(model.predict(data, prepared=prepared), expected, rtol=1e-12)
+
+
+def test_a_store_of_the_third_release_prepares_new_rows(tmp_path):
+    store = shutil.copytree(release3.FOLDER / "store", tmp_path / "store")
+    rows = release3.raw_rows([*range(300), *range(20)])
+    longer = ct.import_arrow(rows.slice(300), store, mode="append", prepared=False).to_arrow()
+    assert longer["hour"].to_pylist() == [time.hour for time in rows["when"].to_pylist()]
+    assert longer["size"].to_pylist() == [release3.SIZES.get(tree) for tree in rows["tree"].to_pylist()]
+    assert longer.slice(300).equals(longer.slice(0, 20))
