@@ -106,3 +106,57 @@ def test_what_catboost_cannot_continue():
     options = {"rounds": 1, "params": {"loss_function": "MultiClass"}, "label": "grade"}
     with pytest.raises(ArgumentError, match="all its classes"):
         train("catboost", rows.filter(ct.col("grade") > 0), earlier=train("catboost", rows, **options), **options)
+
+
+def continued(first, later, earlier=None, **params):
+    """On one feature, whose value tells the label."""
+    old, new = (ct.from_arrow(pa.table({"x": x, "y": y}), device="cpu") for x, y in (first, later))
+    earlier = earlier or ct.train(params, old, label="y", features=["x"], num_boost_round=5)
+    return ct.train({}, new, label="y", init_model=earlier, evals=[new])
+
+
+def test_one_far_value_does_not_keep_the_bins_coarse():
+    x = np.random.default_rng(0).random(2000)
+    assert continued((np.append(x[1:], 9999), np.sin(6 * x)), (5 * x, np.sin(30 * x))).best_score < 0.01
+
+
+def test_an_imported_model_gains_whole_numbers_and_can_be_exported():
+    lightgbm, x = pytest.importorskip("lightgbm"), np.arange(2000) % 14
+    for categorical, shift in ([0], 0), ([], -3):
+        rows = lightgbm.Dataset((x % 6 + shift)[:, None] * 1.0, x % 2, categorical_feature=categorical)
+        imported = ct.import_model(lightgbm.train({"verbosity": -1}, rows, 5), names=["x"])
+        more = continued((x, x), (x + shift, x % 2), imported)
+        assert more.best_score < 1e-4
+        table = pa.table({"x": x + shift})
+        np.testing.assert_allclose(more.booster.predict(more.booster_input(table)), more.predict(table))
+
+
+def test_values_that_the_bins_cannot_take_are_refused():
+    row = np.arange(300) % 6
+    ordered = [pa.DictionaryArray.from_arrays(row % count, TREES[:count], ordered=True) for count in (3, 6)]
+    for first, later, params in [
+        (*ordered, {}),
+        (row.astype("i1"), row * 101, {}),
+        (row.astype("i1"), row * 101, {"categorical_feature": ["x"]}),
+        (pa.nulls(300), row, {}),
+    ]:
+        with pytest.raises(ArgumentError, match="have no place for some values"):
+            continued((first, row), (later, row), **params)
+        assert continued((first, row), (first, row), **params).best_score < 3
+
+
+def test_rows_too_few_to_split_still_have_a_score():
+    first = train("coltile", OLD)
+    more = train("coltile", OLD.slice(0, 6), earlier=first, evals=[ct.from_arrow(OLD, device="cpu")])
+    assert more.best_score == pytest.approx(error(first, OLD) ** 2)
+
+
+def test_a_start_that_would_shift_the_scores_is_refused():
+    first = train("xgboost", OLD, rounds=1, params={"base_score": 0.3})
+    train("xgboost", OLD, rounds=1, earlier=first, params={"base_score": 0.3})
+    with pytest.raises(ArgumentError, match="another would shift"):
+        train("xgboost", OLD, earlier=first, params={"base_score": 5})
+    pytest.importorskip("catboost")
+    options = {"rounds": 1, "params": {"loss_function": "RMSEWithUncertainty"}}
+    with pytest.raises(ArgumentError, match="a second time"):
+        train("catboost", OLD, earlier=train("catboost", OLD, **options), **options)

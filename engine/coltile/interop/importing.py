@@ -129,7 +129,7 @@ def _numbered(sets: Iterable[Any]) -> FeatureBins:
 
 def _positions(feature: FeatureBins, members: Any) -> Any:
     """Of a set that is in the library's numbers. Categories have kept theirs."""
-    return np.searchsorted(feature.points, members) if feature.other else np.asarray(members, np.int64)
+    return np.asarray(members, np.int64) if feature.extended else np.searchsorted(feature.points, members)
 
 
 def _of_lightgbm(text: str, names: Sequence[str] | None) -> Trained:
@@ -219,7 +219,8 @@ def _lightgbm_features(
         if place in named:
             features.append(_of_categories(named[place]))
         elif place in categorical or sets[place]:
-            features.append(_numbered(sets[place]))
+            # LightGBM sends all other numbers the way of missing ones.
+            features.append(replace(_numbered(sets[place]), other=0))
         else:
             features.append(_numeric(np.array(edges[place], np.float64), any(are_zeros_missing[place])))
     return features

@@ -167,6 +167,6 @@ class Thresholds:
             raise ExportError(
                 f"a booster would score wrongly, since {self._reads}, and so cannot tell apart values of "
                 f"{self._names[place]!r} that the trees do: use Model.predict, or train on that feature in "
-                "another form, such as a date or the distance from a starting point"
+                "another form, such as float32, a date or the distance from a starting point"
             )
         return float(thresholds[int(bins_left) - 1])

@@ -64,7 +64,7 @@ def class_numbers(batch: Batch, name: str, classes: FeatureBins) -> Array:
         row = int(np.argmin(batch.backend.download(codes)))
         raise ArgumentError(
             f"the label {name!r} is {to_arrow(column)[row].as_py()!r} in some row, which is not among the "
-            f"classes ({classes.preview()}): filter such rows out, or give the training set some"
+            f"classes ({classes.preview()}): filter such rows out, or train a new model on rows that have it"
         )
     return codes.astype(np.float32) - np.float32(1)
 

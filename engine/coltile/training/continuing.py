@@ -1,11 +1,13 @@
 """Continue a model on rows that may reach beyond its bins: grow the bins, and restate its trees on their codes."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 from coltile.binning.coercion import categories_as, points_as
+from coltile.binning.fitting.edges import whole_range
 from coltile.errors import ArgumentError
 from coltile.models.file import FORMATS, Trained
 from coltile.models.formats import with_moved_splits
@@ -15,6 +17,8 @@ from coltile.types.bins import FeatureBins
 from coltile.types.dtypes import STRINGS, kind_of
 
 _CONTINUABLE = "must be a Model with the same features and bins"
+_CROWDED_SHARES = 8
+"""An old bin is divided if it has this many times its share of the new rows."""
 
 
 def continued(option: str, trainer: str, model: object) -> Trained | None:
@@ -28,25 +32,55 @@ def continued(option: str, trainer: str, model: object) -> Trained | None:
     return trained_of(model)
 
 
-def can_grow(feature: FeatureBins) -> bool:
-    """A new category has no place in an order, and has a code already where there is one for others."""
-    return not (feature.ordered or feature.merges_categories or kind_of(feature.type) == "null")
-
-
-def grown(old: FeatureBins, fresh: FeatureBins) -> FeatureBins:
-    """A model's bins, with what they lack of those that were fitted on new rows."""
+def grown(name: str, old: FeatureBins, fresh: FeatureBins) -> FeatureBins:
+    """A model's bins, with what they lack of those that were fitted on new rows. They have no code for others."""
+    if kind_of(old.type) == "null" and fresh.num_codes > 1 and not fresh.saw_no_value:
+        raise _cannot_grow(name, "had no type")
     if old.categorical != fresh.categorical or not len(fresh.points):
         return old
-    if old.categorical and kind_of(old.type) in STRINGS:
-        categories = fresh.points.cast(old.points.type)
-        return old.extending(categories.filter(pc.invert(pc.is_in(categories, old.points))))
+    points = _in_type_of(old, fresh)
+    if len(points) < len(fresh.points):
+        raise _cannot_grow(name, f"are of {old.type}")
+    if not old.categorical:
+        return _with_edges(old, points)
+    if kind_of(old.type) in STRINGS:
+        new = points.filter(pc.invert(pc.is_in(points, old.listed.points)))
+    else:
+        new = np.setdiff1d(points, old.listed.points)
+    if old.ordered and len(new):
+        raise _cannot_grow(name, f"are the order {old.preview()}")
+    return old.extending(new)
+
+
+def _cannot_grow(name: str, cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"the model's bins for {name!r} {cause}, and have no place for some values of these rows: train a new "
+        "model, or accept the loss with ds.bin(model.bins)"
+    )
+
+
+def _in_type_of(old: FeatureBins, fresh: FeatureBins) -> Any:
+    """Those of the fresh edges or categories that the old type has."""
+    if kind_of(old.type) in STRINGS:
+        return fresh.points.cast(old.points.type)
     if old.categorical:
-        return old.extending(np.setdiff1d(categories_as(fresh, old.type).points, old.points))
-    edges, _ = points_as(fresh, old.type)
-    extent = old.extent
+        return categories_as(fresh, old.type).points
+    if (kind_of(old.type), kind_of(fresh.type)) == ("float", "int"):
+        # An edge beside 0 could not be exported.
+        return (fresh.points - 0.5).astype(old.points.dtype)
+    return points_as(fresh, old.type)[0]
+
+
+def _with_edges(old: FeatureBins, edges: Any) -> FeatureBins:
+    """Bins that were cut to equal shares gain only the edges beyond their range, and those of crowded bins."""
+    if (extent := old.extent) is not None and np.array_equal(extent, whole_range(extent.dtype)):
+        # The user has chosen them.
+        return old
     if extent is not None and old.values is None:
-        # Inside their range, the old bins are as fine as was asked for.
-        edges = edges[(edges <= extent[0]) | (edges > extent[1])]
+        codes = np.searchsorted(old.points, edges)
+        fair_share = max(len(edges) / (len(old.points) + 1), 1)
+        is_crowded = np.bincount(codes)[codes] > _CROWDED_SHARES * fair_share
+        edges = edges[is_crowded | (edges <= extent[0]) | (edges > extent[1])]
     if np.isin(edges, old.points).all():
         return old
     if extent is not None:

@@ -9,7 +9,7 @@ from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, warn
 from coltile.jobs.keys import find_keys
 from coltile.models.file import Trained
-from coltile.training.continuing import can_grow, grown
+from coltile.training.continuing import grown
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
@@ -72,11 +72,11 @@ def chosen_inputs(
         )
     growing = {name: known[name] for name in names if name in known and name not in schema.bins}
     schema.unbinned(Bins(growing))
-    if raw := [name for name in names if name not in known or (name in growing and can_grow(known[name]))]:
+    if raw := [name for name in names if name not in known or (name in growing and not known[name].other)]:
         categorical += [name for name, feature in growing.items() if feature.categorical]
         limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
         fresh = ds.fit_bins(raw, categorical=[name for name in raw if name in categorical], **limit)
-        known |= {name: grown(known[name], each) if name in known else each for name, each in fresh.items()}
+        known |= {name: grown(name, known[name], each) if name in known else each for name, each in fresh.items()}
     return _with_features(roles, Bins({name: known[name] for name in names}), schema), without_those_of_bins(params)
 
 

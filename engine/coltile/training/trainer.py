@@ -100,7 +100,8 @@ class Trainer(ABC):
             trained = trainer.run_on(shared_inputs(ds, named, trainer.objective, columns, earlier), ds, named)
         if evals_result is not None:
             evals_result.update(trained.history)
-        return Model(replace(trained, recipes=recipes, labels=labels, matrix_names=_matrix_names(ds)))
+        names = _matrix_names(ds) or (earlier.matrix_names if earlier else ())
+        return Model(replace(trained, recipes=recipes, labels=labels, matrix_names=names))
 
 
 def _matrix_names(ds: Any) -> tuple[str, ...]:

@@ -89,6 +89,8 @@ def continuing(earlier: Trained, params: Mapping[str, Any]) -> dict[str, Any]:
         raise ArgumentError(
             f"init_model has the loss {own!r}, whose margins {loss!r} would misread: pass that as loss_function"
         )
+    if own == "RMSEWithUncertainty":
+        raise ArgumentError(f"CatBoost would add the starting value of {own} a second time: train it anew")
     if not has_counters(earlier.text):
         return dict(params)
     reason = "CatBoost would average new counters with those of init_model, which changes its trees' scores"

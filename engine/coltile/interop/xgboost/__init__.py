@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from coltile.cluster.surroundings import current_client
 from coltile.dataset import Dataset, query_of
 from coltile.devices import backend_for, has_gpu
@@ -209,7 +211,10 @@ class XGBoost(Trainer):
 def _continued(text: str, params: Mapping[str, Any]) -> Any:
     booster = booster_of(text)
     booster.set_attr(best_iteration=None, best_score=None)
-    kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
+    learner = json.loads(booster.save_config())["learner"]
+    kind, start = learner["gradient_booster"]["name"], json.loads(learner["learner_model_param"]["base_score"])
+    if not np.allclose(np.array(params.get("base_score", start), float), start):
+        raise ArgumentError(f"xgb_model has base_score={start}, and another would shift its scores: leave it out")
     if params.get("booster", kind) != kind and RELEASE < (3, 3):
         raise ArgumentError(
             f"xgb_model has booster={kind!r}, and XGBoost cannot turn it into another: keep to that"

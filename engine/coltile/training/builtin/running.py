@@ -343,7 +343,7 @@ class Run:
             stack.enter_context(progress)
             for done in rounds:
                 # With the same rows and features, no later round would find a split either.
-                if history.rounds and not done.has_splits and not params.samples:
+                if history.metrics and not done.has_splits and not params.samples:
                     return
                 history.add(done)
                 if checkpoint:
