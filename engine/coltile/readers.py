@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from coltile.cluster.collections import frame_recipes
+from coltile.cluster.collections import frame_recipes, partitions_of
 from coltile.cluster.query import Query, open_executor
 from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset, opened_store, query_of
@@ -67,6 +67,8 @@ def read_parquet(
     schema = shown_schema(found.types, columns, found.index_columns)
     keys = [name for name in digit_keys([file.keys for file in found.files]) if name in schema.types]
     schema, source = schema.noting(dict.fromkeys(keys, Lineage(is_digit_key=True))), ParquetSource.of(found)
+    drawn = {name: salts for name, salts in found.draws.items() if name in schema.types}
+    schema = schema.noting({name: replace(schema.lineage_of(name), draws=salts) for name, salts in drawn.items()})
     schema = schema.with_recipes({name: each for name, each in found.recipes.items() if name in schema.types})
     return Dataset(Query(Plan(source, schema, ancestry=ancestry_of(source.fingerprint())), settings))
 
@@ -220,13 +222,13 @@ def from_dask(
     Object columns and unknown categories do not tell their types. If there are any, one pass finds those now.
     """
     settings = Settings.of(device, memory, partition_rows)
-    if isinstance(frame, Dataset) or not hasattr(frame, "to_delayed") or not hasattr(frame, "columns"):
+    if not hasattr(frame, "to_delayed") or not hasattr(frame, "columns") or getattr(frame, "ndim", 0) != 2:
         raise ColumnTypeError(f"from_dask() takes a Dask DataFrame, not {type(frame).__name__}")
     utils = optional_module("dask.dataframe.utils", "dataframe")
     recipes, meta = frame_recipes(frame), with_named_index(utils.make_meta(frame))
     if len(meta.columns) > len(frame.columns):
         frame = frame.map_partitions(with_named_index, meta=meta, enforce_metadata=False)
-    sample, chunks = utils.meta_nonempty(meta), frame.to_delayed()
+    sample, chunks = utils.meta_nonempty(meta), partitions_of(frame)
     objects = [key for key, dtype in meta.dtypes.items() if str(dtype) == "object"]
     categories = [key for key, dtype in meta.dtypes.items() if str(dtype) == "category"]
     for key in objects:

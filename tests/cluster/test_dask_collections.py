@@ -196,3 +196,18 @@ def test_exports_are_lazy_and_run_on_the_workers(export, scheduler, frame, tmp_p
     assert not list(tmp_path.iterdir())
     assert np.asarray(collection.compute()).ravel().tolist() == list(range(ROWS))
     assert_ran_in_the_right_place(tmp_path, scheduler)
+
+
+def test_the_folds_of_a_shuffled_frame_share_no_row():
+    frames = pytest.importorskip("dask.dataframe")
+    keys = np.random.default_rng(0).integers(0, 100, 2000)
+    rows = frames.from_pandas(pa.table({"id": np.arange(2000), "g": keys}).to_pandas(), 8)
+    groups = frames.from_pandas(pa.table({"g": np.arange(100), "z": np.arange(100)}).to_pandas(), 4)
+    for frame in rows.merge(groups, on="g"), rows.sort_values("g"):
+        sides = [side.to_arrow()["id"].to_pylist() for side in ct.from_dask(frame).kfold(4)[0]]
+        assert sorted(sides[0] + sides[1]) == list(range(2000))
+    for method in "disk", "p2p":
+        with pytest.raises(ct.errors.ArgumentError, match="another order"):
+            ct.from_dask(rows.shuffle("g", shuffle_method=method))
+    with pytest.raises(ct.errors.ColumnTypeError, match="not Series"):
+        ct.from_dask(rows["g"])

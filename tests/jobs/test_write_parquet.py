@@ -219,3 +219,9 @@ def test_it_stays_in_the_budget(tmp_path, rows, columns):
     pq.write_table(table[:2000], small_twin(tmp_path / "source"))
     peak = measure("write", tmp_path / "source", memory="48MiB")
     assert peak.value == rows and peak.used < 48 << 20
+
+
+def test_a_key_is_drawn_anew_after_it_was_written(tmp_path):
+    ds = ct.from_arrow(pa.table({"g": np.arange(4000) // 10}))
+    ds.kfold(4, key="g")[0][0].write_parquet(tmp_path / "train")
+    assert all(500 < test.count() < 1000 for _, test in ct.read_parquet(tmp_path / "train").kfold(4, key="g"))

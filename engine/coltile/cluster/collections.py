@@ -6,17 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import dask
 import numpy as np
 import pyarrow as pa
 from dask.delayed import Delayed
 from dask.task_spec import Alias
+from dask.utils import key_split
 
 from coltile.cluster.graphs import Graph
 from coltile.cluster.query import Query
 from coltile.columns.batch import Batch, empty_batch
 from coltile.columns.layout import Matrix, matrix_dtype
 from coltile.devices import Array, backend_for
-from coltile.errors import optional_module
+from coltile.errors import ArgumentError, optional_module
 from coltile.jobs.histogram import confirmed
 from coltile.jobs.hold import Hold, as_store
 from coltile.plan.cost import WORD_BYTES
@@ -27,6 +29,9 @@ from coltile.types.dtypes import kind_of
 from coltile.types.layouts import Layout
 from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema
+
+_UNORDERED_SHUFFLES = {"diskshuffle", "shuffle-barrier"}
+"""The names of tasks that only those have."""
 
 
 def _matrix(order: str, dtype: np.dtype[Any], batch: Batch) -> Matrix:
@@ -90,7 +95,8 @@ def pandas_frame(table: pa.Table) -> Any:
             spelling = str(column.type).replace("u", "U").replace("int", "Int")
             nullable = {"bool": "boolean", "int": spelling}.get(kind_of(column.type))
         mapper = None if nullable is None else {column.type: pandas.api.types.pandas_dtype(nullable)}.get
-        columns[name] = column.to_pandas(types_mapper=mapper, date_as_object=False)
+        # A view of Arrow's memory could not be written to.
+        columns[name] = column.to_pandas(types_mapper=mapper, date_as_object=False).copy()
     return pandas.DataFrame(columns, index=pandas.RangeIndex(table.num_rows), copy=False)
 
 
@@ -105,6 +111,19 @@ def dataframe(query: Query) -> Any:
     frame = frames.from_delayed(parts, meta=meta, verify_meta=False)
     vars(frame)["_coltile_recipes"] = frame.expr, noted_recipes(export.schema)
     return frame
+
+
+def partitions_of(frame: Any) -> list[Delayed]:
+    """Those of a Dask frame. Folds go by row numbers, so every job must find the rows in the same order."""
+    # Dask's other shuffles give rows in the order in which they happen to arrive.
+    with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+        partitions: list[Delayed] = frame.to_delayed()
+    if partitions and not _UNORDERED_SHUFFLES.isdisjoint(map(key_split, partitions[0].dask)):
+        raise ArgumentError(
+            "this Dask frame is shuffled by 'disk' or 'p2p', so each job would find its rows in another order: "
+            "persist() it first, or leave out shuffle_method"
+        )
+    return partitions
 
 
 def frame_recipes(frame: Any) -> dict[str, Recipe]:

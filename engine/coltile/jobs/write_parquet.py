@@ -52,8 +52,11 @@ def writable(plan: Plan) -> Plan:
 
 def write_parquet(runner: Runner, folder: ParquetFolder) -> None:
     sink, schedule = _sized(runner, folder.staging)
-    if recipes := runner.unresolved.schema.recipes:
+    schema = runner.unresolved.schema
+    if recipes := schema.recipes:
         sink = replace(sink, preparation=json.dumps(recipes_to_json(recipes)))
+    if draws := sorted((name, f"{salt:016x}") for name in schema.types for salt in schema.lineage_of(name).draws):
+        sink = replace(sink, draws=json.dumps(draws))
     with folder.writing():
         (spans,) = runner.executor.feed(sink, [schedule.partitions()])
         # A folder without rows still tells its columns.
@@ -104,6 +107,7 @@ class _Write(Sink):
     buffers: tuple[Buffer, ...]
     """What a file takes, if it is not the whole partition. It gets half of the budget."""
     preparation: str = ""
+    draws: str = ""
 
     @property
     def file_rows(self) -> int:
@@ -125,5 +129,5 @@ class _Write(Sink):
         return list(map(self.write, parts_of(partition.batches(), self.file_rows, 0, text_bytes, leeway=1)))
 
     def write(self, batch: Batch) -> _File:
-        data = encode(batch.compacted(), self.preparation)
+        data = encode(batch.compacted(), self.preparation, self.draws)
         return _File(self.staging.write(data), data.size)

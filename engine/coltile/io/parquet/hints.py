@@ -20,7 +20,7 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 """How pandas and Dask store an index that nobody named. As a feature it would leak the row order."""
 _FASTPARQUET_INDEX = ("index", "level_0")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError)
-PREPARATION = b"coltile.preparation"
+PREPARATION, DRAWS = b"coltile.preparation", b"coltile.draws"
 
 
 class Hints(NamedTuple):
@@ -32,6 +32,8 @@ class Hints(NamedTuple):
     """Columns that are an unnamed index although their names do not say so."""
     preparation: bytes = b"{}"
     """The recipes that `write_parquet` has left, in JSON."""
+    draws: frozenset[tuple[str, int]] = frozenset()
+    """And the `Lineage.draws`, each with its column."""
 
 
 def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) -> Hints:
@@ -57,8 +59,11 @@ def hints_of(metadata: Mapping[bytes, bytes], types: Mapping[str, pa.DataType]) 
             elif getattr(type, "tz", None) and types.get(name) == pa.timestamp("us"):
                 # INT96 cannot hold it.
                 meant[name] = pa.timestamp("us", type.tz)
+    draws = frozenset[tuple[str, int]]()
+    with suppress(*_MALFORMED):
+        draws = frozenset((str(name), int(salt, 16) % 2**64) for name, salt in json.loads(metadata[DRAWS]))
     meant = {name: type for name, type in meant.items() if type != types[name]}
-    return Hints(meant, categories, index_columns, metadata.get(PREPARATION, preparation))
+    return Hints(meant, categories, index_columns, metadata.get(PREPARATION, preparation), draws)
 
 
 def _noted_preparation(written: pa.Schema) -> bytes:

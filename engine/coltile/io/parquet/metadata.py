@@ -31,6 +31,7 @@ class TableMetadata:
     """The error to raise if a result turns out to need the column."""
     index_columns: Collection[str] = ()
     recipes: Mapping[str, Recipe | None] = field(default_factory=dict)
+    draws: Mapping[str, frozenset[int]] = field(default_factory=dict)
 
 
 class Catalog(NamedTuple):
@@ -75,7 +76,10 @@ def read_metadata(
     _settle_decimals(footers, types)
     index_columns = {name for footer in distinct for name in footer.hints.index_columns}
     footer_bytes = max(footer.held_bytes for footer in footers)
-    return TableMetadata(files, types, sizes, footer_bytes, problems, index_columns, _recipes(footers, types))
+    drawn = {pair for footer in footers for pair in footer.hints.draws}
+    draws = {name: frozenset(salt for key, salt in drawn if key == name) for name, _ in drawn}
+    recipes = _recipes(footers, types)
+    return TableMetadata(files, types, sizes, footer_bytes, problems, index_columns, recipes, draws)
 
 
 def _recipes(footers: Sequence[FileMetadata], types: Mapping[str, pa.DataType]) -> dict[str, Recipe | None]:

@@ -23,7 +23,7 @@ from coltile.columns.column import Column
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, DestinationExistsError, Message, Remedy, StorageError, must_be
 from coltile.io.filesystem import Location, for_each_file, in_doubt, storage_errors
-from coltile.io.parquet.hints import PREPARATION
+from coltile.io.parquet.hints import DRAWS, PREPARATION
 from coltile.io.parquet.statistics import PAGE_BYTES
 from coltile.types.dtypes import STRINGS, is_ordered, kind_of, with_wide_index
 
@@ -178,7 +178,7 @@ _DICTIONARY_BYTES = 1 << 16
 _MOST_STEP_ROWS = 1024
 
 
-def encode(batch: Batch, preparation: str = "") -> pa.Buffer:
+def encode(batch: Batch, preparation: str = "", draws: str = "") -> pa.Buffer:
     """A file of one row group. Its stored types do not depend on the rows, so all files of a job agree."""
     columns = batch.to_backend(backend_for("cpu")).columns(batch.entries)
     table = pa.Table.from_arrays([_array(column) for column in columns.values()], names=list(columns))
@@ -205,6 +205,8 @@ def encode(batch: Batch, preparation: str = "") -> pa.Buffer:
         writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
         if preparation:
             writer.add_key_value_metadata({PREPARATION: preparation})
+        if draws:
+            writer.add_key_value_metadata({DRAWS: draws})
     return sink.getvalue()
 
 
