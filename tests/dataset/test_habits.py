@@ -4,7 +4,9 @@ import builtins
 import code
 import math
 import sys
+from datetime import datetime
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -81,3 +83,29 @@ def test_the_prompt_shows_rows(monkeypatch, capsys):
 def test_a_dataset_is_not_taken_for_a_dask_frame():
     with pytest.raises(ct.ColtileError, match="from_dask"):
         ct.from_dask(ct.from_arrow(TABLE))
+
+
+def test_a_frame_can_be_written_to():
+    frame = ct.from_arrow(pa.table({"x": [-1.0, 2.0]}), partition_rows=9).to_pandas()
+    frame.loc[frame.x < 0, "x"] = 0
+    assert frame.x.tolist() == [0, 2]
+
+
+def test_dates_beside_times_leave_those_their_hours():
+    pandas, times = pytest.importorskip("pandas"), [datetime(2020, 1, 1), datetime(2020, 1, 1, 12)]
+    mixed = pandas.DataFrame({"t": pandas.Series([times[0].date(), times[1]], dtype=object)})
+    sides = pa.array([times[0].date()], pa.date64()), pa.array(times[1:], pa.timestamp("s"))
+    for ds in ct.from_arrow(mixed), ct.concat([ct.from_arrow(pa.table({"t": side})) for side in sides]):
+        assert ds.to_arrow()["t"].to_pylist() == times
+    with pytest.raises(ct.errors.ColumnTypeError, match="test for nulls with is_null"):
+        ds.filter(ct.col("t") == pandas.NaT)
+    with pytest.raises(ct.errors.ColumnTypeError, match="no one length"):
+        ds.with_columns(later=ct.col("t") + np.timedelta64(1, "M"))
+    with pytest.raises(ct.errors.ColumnTypeError, match="Sparse"):
+        ct.from_arrow(pandas.get_dummies(pandas.Series(["a", "b"]), sparse=True))
+
+
+def test_shared_codes_tell_no_extremes(tmp_path):
+    ds = ct.from_arrow(pa.table({"k": [5, 5, 5, 7, 7, 1, 9]}))
+    (found,) = ds.bin(ds.fit_bins(categorical="k", max_categories=2)).save(tmp_path / "s").describe().to_pylist()
+    assert (found["count"], found["min"], found["max"]) == (7, None, None)

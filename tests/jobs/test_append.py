@@ -420,3 +420,21 @@ def test_concat_takes_bins_that_an_append_has_extended(tmp_path, device):
     assert ct.concat([unsaved, after]).filter(col("c") == "w7").count() == 2
     with pytest.raises(ArgumentError, match="may stand for values that its bins lack"):
         ct.concat([unsaved.persist(), after]).filter(col("c") == "w7").count()
+
+
+def test_a_categorical_feature_that_had_no_value_loses_none_silently(tmp_path):
+    ds = ct.from_arrow(pa.table({"promo": pa.nulls(2)}))
+    store = ds.bin(ds.fit_bins(categorical="promo")).save(path := tmp_path / "store")
+    with pytest.raises(DataError, match="had no value when its bins were fitted"):
+        ct.from_arrow(pa.table({"promo": ["A", "B"]})).save(path, mode="append")
+    with pytest.raises(DataError, match="had no value when its bins were fitted"):
+        store.with_columns(promo="Z").save(path, mode="update")
+    assert ds.save(path, mode="append").count() == 4
+
+
+@pytest.mark.parametrize(("prepared", "expected"), [(None, [0, 3]), (True, [None, 9])])
+def test_steps_that_can_run_twice_are_repeated(tmp_path, prepared, expected):
+    first, later = (ct.from_arrow(pa.table({"x": values})) for values in ([1, None], [None, 9]))
+    first.with_columns(x=ct.col("x").clip(0, 3).fill_null(0)).save(tmp_path / "store")
+    longer = later.save(tmp_path / "store", mode="append", prepared=prepared)
+    assert longer.to_arrow()["x"].to_pylist() == [1, 0, *expected]

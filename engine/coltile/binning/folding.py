@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from coltile.binning.coercion import narrows, rounding_type
 from coltile.types.bins import Categories, FeatureBins
-from coltile.types.dtypes import dictionary_type, storage_dtype, value_type
+from coltile.types.dtypes import dictionary_type, kind_of, storage_dtype, value_type
 from coltile.types.lineage import ROUNDED
 
 Counts = NDArray[np.int64]
@@ -24,7 +24,7 @@ def probes_of(feature: FeatureBins, raw_type: pa.DataType) -> list[FeatureBins]:
     """There is none for edges that came without their range."""
     if feature.values is not None:
         feature = replace(feature, categorical=True, points=feature.values, values=None)
-    if feature.categorical:
+    if feature.categorical and kind_of(feature.type) != "null":
         probe = replace(feature, other=len(feature.points) + 1)
         exact = without_rounding(probe, raw_type)
         return [probe] if exact is probe else [probe, exact]

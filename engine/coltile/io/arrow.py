@@ -40,7 +40,7 @@ def whole_table(data: Any, caller: str) -> pa.Table:
         if _is(data, "pandas", "DataFrame"):
             return frame_to_arrow(with_named_index(data))
         table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
-    except (pa.ArrowException, ValueError, OverflowError) as error:
+    except _UNCONVERTIBLE as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
     for name, index in range_indexes(table.schema.metadata, table.column_names).items():
         if len(index) == len(table):

@@ -152,7 +152,7 @@ def _of_codes(feature: FeatureBins, counts: NDArray[np.int64], lineage: Lineage)
     if counts[0] and (feature.zero_as_missing or 0 in (lineage.folded or ())):
         return record
     record |= {"count": count, "missing": int(counts[0])}
-    if not count:
+    if not count or (feature.merges_categories and not feature.tells_values(lineage)):
         return record
     if feature.extended and not feature.ordered:
         codes = codes[np.argsort(feature.categories[codes - 1])]

@@ -222,6 +222,6 @@ def _as_table(data: Any, names: Sequence[str]) -> pa.Table:
             table = frame_to_arrow(data.loc[:, data.columns.map(str).isin(names)])
         else:
             table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, TypeError, ValueError) as error:
         raise ColumnTypeError(f"cannot read this {type(data).__name__} as an Arrow table: {error}") from error
     return table

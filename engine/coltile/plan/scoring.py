@@ -57,6 +57,11 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
         names = (name for name in given.types if name in recipes and (recipes[name].inputs or name in stored.bins))
         recipes = {name: recipes[name] for name in names}
     made = made_alike(plan, recipes, prepared, "in the store")
+    if appends and prepared is None:
+        # These steps do no harm to rows that have been through them.
+        present = (name for name in recipes if name in given.types and name not in given.bins)
+        raw = [name for name in present if not given.lineage_of(name).recipe and recipes[name].is_idempotent(name)]
+        made = with_features(made, Preparation({name: recipes[name] for name in raw}), None)
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
 
@@ -68,6 +73,8 @@ def made_alike(plan: Plan, recipes: Mapping[str, Recipe], prepared: bool | None,
     if prepared is None and doubtful:
         problem = f"{where}, {doubtful[0]!r} took the place of a source's column, and this may be either: pass "
         remedy = Remedy("prepared", False), " to have it made alike, or if it is already ", Remedy("prepared", True)
+        if recipes[doubtful[0]].is_opaque:
+            raise ArgumentError(Message(problem, remedy[-1], " once you have made it alike"))
         raise ArgumentError(Message(problem, *remedy))
     if prepared is None:
         return plan

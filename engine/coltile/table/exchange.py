@@ -10,6 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -141,7 +142,14 @@ def frame_to_arrow(frame: Any) -> pa.Table:
     """A pandas or cuDF frame's columns, without its index."""
     if hasattr(type(frame), "to_arrow"):
         return frame.to_arrow(preserve_index=False)
-    return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+    table = pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False, nthreads=1)
+    for place, field in enumerate(table.schema):
+        # pyarrow goes by the first object, and would cut later times down to their dates.
+        are_date_objects = pa.types.is_date(field.type) and frame.dtypes.iloc[place] == "object"
+        objects = frame.iloc[:, place] if are_date_objects else None
+        if objects is not None and any(issubclass(kind, datetime) for kind in set(map(type, objects.dropna()))):
+            table = table.set_column(place, field.name, pa.array(objects.astype("M8[us]")))
+    return table
 
 
 def with_named_index(frame: Any) -> Any:

@@ -121,6 +121,9 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if len(kinds) > 1 or not kinds <= set(TEMPORAL):
         return None
     finer = max(first, second, key=lambda type: (TICKS_PER_SECOND[time_unit(type)], _is.is_timestamp(type)))
+    if _is.is_date(finer) and not (_is.is_date(first) and _is.is_date(second)):
+        # date64 counts milliseconds, but holds whole days.
+        finer = pa.timestamp("ms")
     zones = {getattr(type, "tz", None) for type in (first, second)}
     if len(zones) == 1:
         return finer

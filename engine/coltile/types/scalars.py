@@ -18,7 +18,9 @@ Exact: TypeAlias = Fraction | float
 
 
 def plain_value(value: Any) -> Any:
-    """An Arrow scalar, such as `pyarrow.compute.max` returns, as the Python value in it."""
+    """An Arrow scalar, such as `pyarrow.compute.max` returns, as the Python value in it. pandas' nulls are None."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
     return value.as_py() if isinstance(value, pa.Scalar) else value
 
 
@@ -32,6 +34,8 @@ def as_scalar(value: Any) -> pa.Scalar:
         return scalar.cast(pa.timestamp(value.unit, "UTC")) if getattr(value, "tzinfo", None) else scalar
     if isinstance(value, np.datetime64 | np.timedelta64):
         unit = np.datetime_data(value.dtype)[0]
+        if isinstance(value, np.timedelta64) and unit in ("M", "Y"):
+            raise ColumnTypeError(f"{value!r} has no one length: give it in days")
         value = value if unit in ("ms", "us", "ns") else value.astype(f"{value.dtype.kind}8[s]")
     if isinstance(value, decimal.Decimal):
         value = float(value)

@@ -134,7 +134,7 @@ def _as_points(name: str, categories: pa.Array, feature: FeatureBins) -> Any:
     if None in stored:
         (value,) = texts(categories.slice(stored.index(None), 1))
         problem = f"column {name!r} has the new category {value}, and its categories are {feature.type}"
-        raise DataError(Message(f"{problem}: round it, or ", LEAVE_MISSING))
+        raise DataError(Message(f"{problem}: round it, {REFIT}, or ", LEAVE_MISSING))
     return np.setdiff1d(np.array(stored, dtype), feature.points)
 
 
