@@ -21,6 +21,10 @@ OUTER_TESTS := $(TRAINER_TESTS) tests/cli tests/cluster tests/system/test_deploy
 	$(addprefix tests/devices/test_,cuda.py shim.py batch_counts.py)
 GPU_VENV := .venv-$(if $(SHIM),bare,$(CUDA))
 LOWEST := .venv-lowest
+# Tests whose parameters are types, encodings or writers, which releases of NumPy, Numba and pyarrow treat differently.
+TYPE_TESTS := tests/columns tests/expr tests/table tests/types tests/binning/test_bins.py tests/jobs/test_ingest.py \
+	$(addprefix tests/devices/test_,kernels.py cpu_paths.py) \
+	$(addprefix tests/io/test_,csv_types.py format.py pages.py parquet_inputs.py writers_hints.py)
 LOWEST_EXTRAS := dataframe delta lightgbm plot s3 sklearn xgboost
 
 .PHONY: demo test test-quick test-lowest test-newest test-free-threaded test-newest-xgboost free-threaded-env
@@ -37,11 +41,12 @@ test-quick: $(VENV)/.has-test
 		$(addprefix --ignore ,$(OUTER_TESTS)) $(ARGS)
 
 # The quick tests, with the outer ones and those on a cluster, on the lowest versions that pyproject.toml allows.
-# PyTorch, CatBoost and CUDA's packages are left out.
+# One case of a test is enough to meet a call that an old release lacks. PyTorch, CatBoost and CUDA are left out.
 # Two releases of Numba would overwrite each other's cache.
 test-lowest: $(LOWEST)/.has-lowest
 	$(FEW_PIPELINES) NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/kernels $(call pytest,$(LOWEST)) -m "$(QUICK)" \
-		--ignore tests/interop/test_torch.py $(ARGS)
+		--one-case $(addprefix --all-cases=,$(TYPE_TESTS)) \
+		-k "not catboost" --ignore tests/interop/test_torch.py --ignore tests/tileplan $(ARGS)
 
 # The cluster tests on the newest Dask. The main environment has the release that dask-cuda pins.
 test-newest:

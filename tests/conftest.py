@@ -1,5 +1,6 @@
 """The devices that tests run on, and the settings that every test shares."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from coltile.devices import Backend, backend_for, forms, has_gpu
 from coltile.errors import ColtileWarning, DeviceError
 from tests.support import missing, shim
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.cases"]
 
 # Left to itself, the choice would depend on the tests that ran before. The `form` fixture tries the other one too.
 os.environ.setdefault(forms.SETTING, "compiled")
@@ -59,6 +60,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if need_gpu and not has_gpu():
         config.hook.pytest_deselected(items=need_gpu)
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_collection_finish() -> None:
+    # Each full collection would otherwise walk all that the test files have imported, which takes most of a second.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(
