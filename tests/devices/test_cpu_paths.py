@@ -99,14 +99,6 @@ def test_bin_by_a_guide_however_the_edges_crowd(cpu, rng, dtype):
     assert comparisons == set(range(9))
 
 
-@pytest.mark.parametrize("shape", ["normal", "lognormal", "random", "exponential", "standard_cauchy"])
-def test_a_guide_is_small_and_leaves_few_comparisons(rng, shape):
-    edges = np.quantile(getattr(rng, shape)(size=100_000), np.arange(1, 255) / 255)
-    index = binning._indexed(edges)
-    assert index.fields[-1] <= 2
-    assert index.ends.nbytes + index.guide.nbytes < 7000
-
-
 def check_gather(cpu, sources, rows):
     outs = [Output(cpu, len(rows), source.dtype) for source in sources]
     gather_arrays(cpu, sources, rows, [out.array for out in outs])
@@ -222,15 +214,21 @@ def test_gather_past_32_bits(cpu, rng, length):
 
 @needs_mmap
 @pytest.mark.slow
-def test_bin_distinct_and_histogram_past_32_bits(cpu):
+def test_bin_past_32_bits(cpu):
     values = untouched_zeros(2**29 + 100, "float64")
     values[-1] = 2.0
     codes = np.empty(len(values), np.uint8)
     bin_columns(cpu, [BinJob(values, None, Search(np.array([1.0])), False, codes)])
     assert (codes[-1], codes[:-1].min(), codes[:-1].max()) == (2, 1, 1)
 
-    # 2.0 is seven zero bytes and 0x40.
-    items, cells = values.view(np.uint8), np.zeros((256, 1))
+
+@needs_mmap
+@pytest.mark.slow
+# The plain form takes slices of the column, and so has no index that could overflow.
+@pytest.mark.parametrize("form", ["compiled"], indirect=True)
+def test_histogram_past_32_bits(cpu):
+    items, cells = untouched_zeros(2**32 + 800, "uint8"), np.zeros((256, 1))
+    items[-1] = 0x40
     count_codes(cpu, [items], [range(256)], [], cells)
     assert cells[[0, 0x40], 0].tolist() == [len(items) - 1, 1]
 

@@ -59,8 +59,13 @@ KERNELS = package_kernels()
 WIDE_KERNELS = ("bin_columns", "lay_out", "copy_arrays", "widen_columns", "encode_columns")
 
 
-@cache
 def compile_to_ptx(kernel, architecture):
+    return _compiled(kernel.source(), kernel.file, architecture)
+
+
+@cache
+def _compiled(source, file, architecture):
+    """The kernels of one file share their source, unless their macros differ."""
     if not os.environ.get("CI"):
         pytest.importorskip("cuda.bindings.nvrtc")
     from cuda.bindings import nvrtc
@@ -72,7 +77,7 @@ def compile_to_ptx(kernel, architecture):
 
     # The options that CuPy adds. A real architecture runs the assembler as well.
     options = [f"-arch={architecture}".encode(), b"-std=c++17", b"-ftz=true"]
-    _, program = nvrtc.nvrtcCreateProgram(kernel.source().encode(), kernel.file.encode(), 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         assert (status, text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)) == (0, "")

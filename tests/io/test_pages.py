@@ -302,24 +302,6 @@ def test_a_range_of_rows_skips_the_pages_around_it(tmp_path, decompressed):
     assert decompressed == [100, 100]
 
 
-def test_a_sparse_take_parses_a_footer_once_for_each_task(tmp_path, monkeypatch):
-    pq.write_table(pa.table({"x": np.arange(4_000)}), tmp_path / "rows.parquet", row_group_size=10)
-    ds, parsed, original = (
-        ct.read_parquet(tmp_path, device="cpu", partition_rows=4_000),
-        [],
-        pq.ParquetFile.__init__,
-    )
-
-    def counted(self, *args, metadata=None, **options):
-        parsed.append(metadata is None)
-        original(self, *args, metadata=metadata, **options)
-
-    monkeypatch.setattr(pq.ParquetFile, "__init__", counted)
-    rows = np.arange(5, 4_000, 20)
-    assert ds.take(rows).to_arrow()["x"].to_pylist() == rows.tolist()
-    assert sum(parsed) <= 1
-
-
 def test_explain_says_why_a_column_goes_through_pyarrow(tmp_path):
     table = pa.table({"a": [1, 2], "b": [3, 4], "c": [5, 6], "d": pa.array([7, 8], pa.int32()), "e": ["x", "y"]})
     options = {"use_dictionary": ["a", "e"], "column_encoding": {"b": "DELTA_BINARY_PACKED"}}

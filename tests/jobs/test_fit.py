@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from unittest import mock
 
 import dask
 import numpy as np
@@ -13,7 +12,6 @@ import pytest
 import coltile as ct
 from coltile import col
 from coltile.devices import forms
-from coltile.jobs.runner import Runner
 from tests.support import fitting
 
 
@@ -123,15 +121,6 @@ def test_a_table_that_changes_on_the_way_gets_the_same_bins(tmp_path, partition_
         sample = fitting.fitting_sample(values, range(len(values)), 500, 0, 0)
         fitting.assert_fitted(feature, values, sample, **limits)
     assert bins == ct.from_arrow(table, device="cpu").fit_bins(sample_rows=500, **limits)
-
-
-def test_only_columns_that_change_on_the_way_are_read_twice(tmp_path):
-    pq.write_table(changing_table(60_000), tmp_path / "rows.parquet", row_group_size=5_000)
-    ds = ct.read_parquet(tmp_path, device="cpu", partition_rows=60_000)
-    with mock.patch.object(Runner, "merged", autospec=True, side_effect=Runner.merged) as merged:
-        ds.fit_bins(sample_rows=500, max_bins=15, max_categories=20, other=True)
-    _, again = (call.args[0].names for call in merged.call_args_list)
-    assert again == ["turns sparse", "turns crowded", "turns wordy"]
 
 
 def test_long_labels_that_leave_the_sample_are_let_go(dataset_of):

@@ -35,8 +35,8 @@ HELD = ["arrow", "persisted", "dask"]
 
 
 def distinct(count, letters):
-    random = np.random.default_rng(0)
-    return pa.array([random.bytes(letters // 2).hex() for _ in range(count)])
+    text = np.random.default_rng(0).bytes(count * letters // 2).hex()
+    return pa.array([text[start : start + letters] for start in range(0, len(text), letters)])
 
 
 def repeated(count, letters, rows):

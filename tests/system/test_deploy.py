@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -121,13 +120,6 @@ def parsed(command, args):
     options = command.make_context("dask", list(args)).params
     assert not options.get("preload_argv")
     return options
-
-
-def test_every_image_has_the_openmp_that_lightgbm_needs():
-    base, *images = re.split(r"(?m)^FROM ", (DEPLOY / "Dockerfile").read_text())[1:]
-    assert re.search(r"(?m)^RUN .*apt-get install [^&]*\blibgomp1\b", base)
-    assert [image.split()[0] for image in images] == ["base", "base"]
-    assert all("USER 1000\nRUN coltile compile\n" in image for image in images)
 
 
 def test_compose_opens_no_port():

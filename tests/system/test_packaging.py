@@ -13,6 +13,7 @@ import pytest
 import coltile as ct
 
 ROOT = Path(__file__).parents[2]
+UV = sys.executable, "-m", "uv"
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster]
 
@@ -38,6 +39,23 @@ if __name__ == "__main__":
         print(engine.NAME, sum(matrix.shape[0] for matrix in matrices), bag.collect().take([7, 3, 3]).num_rows)
 """
 
+COMPILED_JOB = """
+import warnings
+from importlib import import_module
+
+import pyarrow as pa
+
+import coltile as ct
+from coltile.cli.compile import kernel_modules
+
+# A kernel that gave way to its plain form would only warn.
+warnings.simplefilter("error", ct.ColtileWarning)
+for module in kernel_modules():
+    import_module(module)
+ds = ct.from_arrow(pa.table({"x": [0.5, 1.5, 0.5]}), device="cpu")
+print(ds.bin(ds.fit_bins()).histogram()["x"].counts.tolist())
+"""
+
 
 def run(*args, cwd=None, **env):
     outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -50,7 +68,7 @@ def run(*args, cwd=None, **env):
 def releases(tmp_path_factory):
     """What pip can be given. The repository holds the working tree, so uncommitted changes are tested too."""
     work = tmp_path_factory.mktemp("releases")
-    run(sys.executable, "-m", "build", "--outdir", work, ROOT)
+    run(sys.executable, "-m", "build", "--installer", "uv", "--outdir", work, ROOT)
     repository = work / "repository"
     ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", ".hypothesis", "build")
     shutil.copytree(ROOT, repository, ignore=ignored)
@@ -68,8 +86,8 @@ def releases(tmp_path_factory):
 def venv(tmp_path_factory, releases):
     """The `bin` of an environment with the base dependencies, none of which had to be compiled."""
     folder = tmp_path_factory.mktemp("venv")
-    run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin" / "pip", "install", "--no-compile", "--only-binary", ":all:", releases["wheel"])
+    run(*UV, "venv", "--python", sys.executable, folder)
+    run(*UV, "pip", "install", "--python", folder, "--only-binary", ":all:", releases["wheel"])
     yield folder / "bin"
     shutil.rmtree(folder)
 
@@ -97,9 +115,14 @@ def test_a_source_installs_the_wheels_files(kind, releases, tmp_path):
 def test_the_main_job_beside_a_users_engine(venv, flights_folder, tmp_path):
     (tmp_path / "engine.py").write_text("NAME = 'mine'")
     (tmp_path / "job.py").write_text(JOB)
-    # No compiler is to be found on this PATH.
-    options = {"cwd": tmp_path, "PATH": str(venv), "NUMBA_CACHE_DIR": str(venv.parent / "kernels")}
+    options = {"cwd": tmp_path, "PATH": str(venv), "COLTILE_KERNELS": "auto"}
     rows = ct.read_parquet(flights_folder).sample(0.5, seed=1).count()
     assert run(venv / "python", "job.py", flights_folder, **options).split() == ["mine", str(rows), "3"]
     run(venv / "coltile", "build", flights_folder, "store", "--append", **options)
     assert "673,552 rows" in run(venv / "coltile", "info", "store", **options)
+
+
+def test_kernels_compile_with_no_compiler_on_the_path(venv, tmp_path):
+    options = {"cwd": tmp_path, "PATH": str(venv), "NUMBA_CACHE_DIR": str(tmp_path), "COLTILE_KERNELS": "compiled"}
+    assert run(venv / "python", "-c", COMPILED_JOB, **options).strip() == "[0, 2, 1]"
+    assert list(tmp_path.rglob("*.nbc"))
