@@ -70,7 +70,7 @@ _HOMES = {
     "CrossValidation": "training.validation",
     "Dataset": "dataset",
     "Expr": "expr",
-    "Histogram": "binning.histograms.histogram",
+    "Histogram": "binning.histograms",
     "Matrix": "columns.layout",
     "Model": "models.model",
     "col": "expr",
