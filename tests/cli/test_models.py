@@ -283,6 +283,16 @@ def test_a_file_that_has_lost_its_leading_zeros_scores_alike(run):
     np.testing.assert_allclose(pq.read_table("scores")["prediction"], ct.load_model("model").predict(new))
 
 
+def test_lost_zeros_come_back_where_another_feature_is_made_of_the_column(run):
+    made = ct.from_arrow(rows(0)).with_columns(is_far=ct.col("zip") == "010")
+    model = ct.train({}, made.bin(made.fit_bins(["zip", "is_far"])), label="amount")
+    model.save("model")
+    new = rows(1)
+    pyarrow.csv.write_csv(new.set_column(3, "zip", new["zip"].cast(pa.int64())), "new.csv")
+    run("score model new.csv scores")
+    np.testing.assert_allclose(pq.read_table("scores")["prediction"], model.predict(new))
+
+
 def test_memory_is_the_budget_of_the_built_in_trainer(run):
     pq.write_table(pa.table({"x": np.arange(60_000) / 7, "y": np.arange(60_000) % 5}), "fine.parquet")
     run("build fine.parquet fine --keep y --max-bins 60000")

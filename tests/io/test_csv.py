@@ -359,3 +359,21 @@ def test_a_mistake_is_a_clear_error_and_changes_nothing(load, tmp_path, content,
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SourceNotFoundError, match=r"lost\.csv"):
         ct.import_csv(tmp_path / "lost.csv", tmp_path / "store")
+
+
+def test_padding_that_a_features_categories_have_is_kept(tmp_path):
+    old = ct.from_arrow({"n": [1, 2, 3], "s": [" a", " b", "b"]})
+    old.bin(old.fit_bins(["s"])).save(tmp_path / "store")
+    (tmp_path / "padded.csv").write_text("n, s\n4, a\n5, b\n6, c\n")
+    (tmp_path / "plain.csv").write_text("n,s\n7,a\n")
+    ct.import_csv(tmp_path / "padded.csv", tmp_path / "store", mode="append")
+    store = ct.import_csv(tmp_path / "plain.csv", tmp_path / "store", mode="append")
+    assert store.to_arrow()["s"].to_pylist() == [" a", " b", "b", " a", "b", "c", "a"]
+
+
+def test_text_that_repeats_is_stored_once(tmp_path):
+    cities = ["San Francisco", "New York City", None, "Los Angeles"] * 5000
+    (tmp_path / "in.csv").write_text("n,city\n" + "".join(f"true,{city or ''}\n" for city in cities))
+    store = ct.import_csv(tmp_path / "in.csv", tmp_path / "store")
+    assert store.to_arrow()["city"].to_pylist() == cities
+    assert sum(file.stat().st_size for file in (tmp_path / "store").rglob("*")) < 2 * len(cities)

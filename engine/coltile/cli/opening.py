@@ -16,7 +16,7 @@ from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset
 from coltile.devices import sees_gpu
 from coltile.errors import ArgumentError, ClusterError, optional_module
-from coltile.io.csv import IfPresent, text_type_of
+from coltile.io.csv import IfPresent, KnownText
 from coltile.io.filesystem import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files
 from coltile.io.filesystem.web import without_query
@@ -152,7 +152,7 @@ def implied_types(expected: Schema) -> dict[str, Any]:
     None leaves a type to be found, and gives only the spelling of the name.
     """
     kept = {name: value_type(type) for name, type in expected.types.items() if name not in expected.bins}
-    texts = {name: text_type_of(bins) for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
+    texts = {name: KnownText(bins) for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
     readable = ("text", "int", "float", "bool", "time", "instant")
     typed = {name: type for name, type in kept.items() if kind_of(type) in readable}
     return dict.fromkeys(expected.bins) | texts | typed
@@ -160,7 +160,9 @@ def implied_types(expected: Schema) -> dict[str, Any]:
 
 def input_types(expected: Schema, preparation: Preparation, prepared: bool | None) -> dict[str, Any]:
     """As `implied_types`, for files that may have the columns from which the features were made."""
-    inputs = {name: "string" if kind_of(type) == "text" else None for name, type in preparation.types.items()}
+    plain_features = expected.bins.keys() - preparation.recipes.keys()
+    sources = {name: type for name, type in preparation.types.items() if name not in plain_features}
+    inputs = {name: "string" if kind_of(type) == "text" else None for name, type in sources.items()}
     types = inputs | implied_types(expected) if prepared else implied_types(expected) | inputs
     optional = {*inputs, *preparation.recipes}
     return {name: IfPresent(type) if type and name in optional else type for name, type in types.items()}

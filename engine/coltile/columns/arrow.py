@@ -19,6 +19,7 @@ from coltile.types.text import listed
 
 EXACT_FLOAT = 2**53
 """Up to here, float64 has every whole number."""
+_SAMPLED_LABELS = 4096
 
 
 def _bits(buffer: pa.Buffer, offset: int, rows: int) -> NDArray[np.bool_]:
@@ -214,6 +215,19 @@ def has_plain_text(column: Column) -> bool:
 def spelled_bytes(column: Column) -> Array:
     """The length of each row's string."""
     return column.look_up(host_values(pc.binary_length(column.labels)), 0)
+
+
+def deduplicated(column: Column) -> Column:
+    """A column of strings with each label once, if a sample shows that most of them are repeats."""
+    if column.labels is None or pa.types.is_dictionary(column.type):
+        return column
+    count = len(column.labels)
+    sample = column.labels.take(host_array(np.arange(0, count, max(count // _SAMPLED_LABELS, 1))))
+    if 4 * len(pc.unique(sample)) >= len(sample):
+        return column
+    encoded = pc.dictionary_encode(column.labels)
+    positions = column.look_up(host_values(encoded.indices), 0)
+    return Column(column.backend, column.type, positions, column.valid, encoded.dictionary)
 
 
 def seldom_repeats(column: Column) -> bool:

@@ -55,8 +55,8 @@ class CsvTable:
         self._files = [(Rows(each, budget, options.quote is not None), _names(each, known)) for each in layouts]
         names = dict.fromkeys(name for _, names in self._files for name in names)
         types = _types(names, options, kept, known)
-        self._widths = {name: type.width for name, type in types.items() if isinstance(type, PaddedDigits)}
-        types |= dict.fromkeys(self._widths, "string")
+        self._known_texts = {name: type for name, type in types.items() if isinstance(type, KnownText)}
+        types |= dict.fromkeys(self._known_texts, "string")
         self._censuses = {name: Census(name, types.get(name)) for name in names}
         self._spaced: set[str] = set()
         self._null_words_seen = set(options.null_values or ())
@@ -131,9 +131,8 @@ class CsvTable:
             if name not in self._spaced and pc.not_equal(pc.ascii_trim(column, " "), column).true_count:
                 _LOG.info("column %r has text that begins or ends with a space, which is kept", name)
                 self._spaced.add(name)
-            if name in self._widths:
-                padded = pc.ascii_lpad(column, self._widths[name], "0")
-                column = pc.if_else(pc.ascii_is_decimal(column), padded, column)
+            if name in self._known_texts:
+                column = self._known_texts[name].restored(column, layout.dialect.padded)
             return column.cast(reading.type)
         strings, present = self._present(column)
         if not len(strings):
@@ -182,19 +181,24 @@ class IfPresent(NamedTuple):
     type: Any
 
 
-class PaddedDigits(NamedTuple):
-    """The type of text such as 007, whose leading zeros a spreadsheet drops and the reader puts back."""
+class KnownText:
+    """The type of a column that is to get a text feature's bins, and so must be spelled as its categories are."""
 
-    width: int
+    def __init__(self, feature: FeatureBins) -> None:
+        categories = feature.listed.points.cast(pa.string())
+        widths = pc.unique(pc.binary_length(categories)).to_pylist()
+        are_digits = len(widths) == 1 and pc.all(pc.ascii_is_decimal(categories)).as_py()
+        self._digits = widths[0] if are_digits and pc.any(pc.starts_with(categories, "0")).as_py() else 0
+        self._only_spaced = categories.filter(pc.invert(pc.is_in(pc.ascii_trim(categories, " "), categories)))
 
-
-def text_type_of(feature: FeatureBins) -> PaddedDigits | str:
-    """For a column that is to get a text feature's bins."""
-    categories = feature.listed.points
-    widths = pc.unique(pc.binary_length(categories)).to_pylist()
-    are_digits = len(widths) == 1 and pc.all(pc.ascii_is_decimal(categories)).as_py()
-    is_padded = are_digits and pc.any(pc.starts_with(categories, "0")).as_py()
-    return PaddedDigits(widths[0]) if is_padded else "string"
+    def restored(self, column: pa.Array, was_padded: bool) -> pa.Array:
+        """With the zeros that a spreadsheet drops from 007, and the spaces that were skipped as padding."""
+        if self._digits:
+            return pc.if_else(pc.ascii_is_decimal(column), pc.ascii_lpad(column, self._digits, "0"), column)
+        if was_padded and len(self._only_spaced):
+            places = pc.index_in(column, pc.ascii_trim(self._only_spaced, " "))
+            return pc.coalesce(self._only_spaced.take(places), column)
+        return column
 
 
 def _types(
@@ -203,7 +207,7 @@ def _types(
     types: dict[str, Any] = {
         name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins
     }
-    types |= {name: text_type_of(bins) for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
+    types |= {name: KnownText(bins) for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
     for name, spec in options.types.items():
         name = known[str(name).casefold()]
         if spec is not None and (name in names or not isinstance(spec, IfPresent)):

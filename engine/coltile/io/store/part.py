@@ -19,6 +19,7 @@ import xxhash
 from coltile.columns.arrow import (
     column_from_arrow,
     compacted,
+    deduplicated,
     host_array,
     host_values,
     positions_of,
@@ -372,7 +373,7 @@ def _stored_codes(owner: dict[str, Any], encoded: Encoded) -> _StoredColumn:
 
 
 def _stored_values(name: str, column: Column) -> _StoredColumn:
-    column = compacted(column)
+    column = deduplicated(compacted(column))
     if column.labels is None:
         return _StoredColumn({"name": name, "encoding": "plain"}, [to_arrow(column)])
     check_text(name, column.labels)
