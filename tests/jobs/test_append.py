@@ -438,3 +438,24 @@ def test_steps_that_can_run_twice_are_repeated(tmp_path, prepared, expected):
     first.with_columns(x=ct.col("x").clip(0, 3).fill_null(0)).save(tmp_path / "store")
     longer = later.save(tmp_path / "store", mode="append", prepared=prepared)
     assert longer.to_arrow()["x"].to_pylist() == [1, 0, *expected]
+
+
+@pytest.mark.parametrize(
+    ("first", "made", "later", "expected"),
+    [
+        (
+            [datetime.date(2024, 1, 1)],
+            col("x").cast(pa.timestamp("us")),
+            [datetime.datetime(2024, 2, 1, 10, 30)],
+            None,
+        ),
+        ([1.0, None], col("x").fill_null(-1).cast("int64"), [2**60 + 1, None], [2**60 + 1, -1]),
+        (np.float32([1.5]), col("x").cast("float64"), [1234567.891], None),
+        ([1, None], col("x").fill_null(1000), pa.array([5, None], pa.int8()), [5, 1000]),
+        (np.array([0], "datetime64[s]"), col("x").cast("int64"), [datetime.date(1970, 1, 2)], [86_400]),
+    ],
+)
+def test_repeated_steps_lose_nothing_to_the_type_that_the_source_had(tmp_path, first, made, later, expected):
+    ct.from_arrow({"x": first}).with_columns(x=made).save(tmp_path / "store")
+    store = ct.from_arrow({"x": later}).save(tmp_path / "store", mode="append")
+    assert store.to_arrow()["x"].to_pylist()[len(first) :] == (expected or later)

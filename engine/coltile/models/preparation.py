@@ -77,7 +77,7 @@ class Preparation:
         """Refuse the file that they came from unless every record can be computed."""
         for name, recipe in self.recipes.items():
             try:
-                bind(expression_of(recipe, {}, lambda step, _: col(step.option)), Schema(recipe.inputs))
+                _type_made_by(recipe)
                 recipe.is_idempotent(name)
             except (ColtileError, *MALFORMED) as error:
                 raise DataError(f"{origin} has a damaged recipe for {name!r}: {error}") from error
@@ -156,7 +156,8 @@ class Preparation:
             return col(name)
         if name is not None and (name != feature or _has_values(schema, name)):
             found = bind(col(name), schema).type
-            is_made = pa.types.is_date(found) and self.recipes[feature].is_idempotent(name)
+            recipe = self.recipes[feature]
+            is_made = pa.types.is_date(found) and recipe.is_idempotent(name) and _type_made_by(recipe) == found
             return col(name) if is_made else _in_type(name, found, self.types[step.option])
         name = step.option
         if name not in schema.types:
@@ -221,6 +222,19 @@ class Preparation:
             return _bound(self.expressions(schema, prepared, keeps_records=False), schema)
 
         return terms
+
+
+def repeated(name: str, recipe: Recipe, found: pa.DataType) -> Expr:
+    """An idempotent recipe on values that are to be stored. They must lose nothing to a narrower input's type."""
+    made = value_type(_type_made_by(recipe))
+    has_zone = {getattr(value_type(type), "tz", None) is not None for type in (found, made)}
+    is_like_result = kind_of(found) == kind_of(made) and len(has_zone) == 1
+    values = col(name) if is_like_result else _in_type(name, found, value_type(recipe.inputs[name]))
+    return expression_of(recipe, {}, lambda *_: values)
+
+
+def _type_made_by(recipe: Recipe) -> pa.DataType:
+    return bind(expression_of(recipe, {}, lambda step, _: col(step.option)), Schema(recipe.inputs)).type
 
 
 def _bound(expressions: Mapping[str, Expr], schema: Schema) -> dict[str, Term]:

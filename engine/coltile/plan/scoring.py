@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
-from coltile.models.preparation import Preparation
+from coltile.models.preparation import Preparation, repeated
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building
 from coltile.plan.plan import Plan
@@ -61,7 +61,9 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
         # These steps do no harm to rows that have been through them.
         present = (name for name in recipes if name in given.types and name not in given.bins)
         raw = [name for name in present if not given.lineage_of(name).recipe and recipes[name].is_idempotent(name)]
-        made = with_features(made, Preparation({name: recipes[name] for name in raw}), None)
+        if steps := {name: repeated(name, recipes[name], given.types[name]) for name in raw}:
+            made = building.with_columns(made, steps)
+            made = replace(made, schema=made.schema.with_recipes({name: recipes[name] for name in raw}))
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
 
