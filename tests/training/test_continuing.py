@@ -137,6 +137,9 @@ def test_values_that_the_bins_cannot_take_are_refused():
     for first, later, params in [
         (*ordered, {}),
         (row.astype("i1"), row * 101, {}),
+        (row.astype("i1"), row * -101, {}),
+        (row.astype("u4"), row - 1, {}),
+        (row // 3, row / 5, {}),
         (row.astype("i1"), row * 101, {"categorical_feature": ["x"]}),
         (pa.nulls(300), row, {}),
     ]:
@@ -160,3 +163,12 @@ def test_a_start_that_would_shift_the_scores_is_refused():
     options = {"rounds": 1, "params": {"loss_function": "RMSEWithUncertainty"}}
     with pytest.raises(ArgumentError, match="a second time"):
         train("catboost", OLD, earlier=train("catboost", OLD, **options), **options)
+
+
+@pytest.mark.parametrize("spelled", [np.float64, np.float32, lambda values: pa.array(values).dictionary_encode()])
+def test_whole_numbers_of_another_type_grow_the_bins(spelled):
+    few, many = np.arange(600) % 3, np.arange(600) % 12
+    first = ct.train({}, ct.from_arrow({"x": few.astype("u1"), "y": few}), label="y", num_boost_round=5)
+    later = pa.table({"x": spelled(many), "y": many})
+    model = ct.train({"learning_rate": 0.5}, ct.from_arrow(later), label="y", num_boost_round=30, init_model=first)
+    np.testing.assert_allclose(model.predict(later), many, atol=0.01)

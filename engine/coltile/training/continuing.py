@@ -39,7 +39,7 @@ def grown(name: str, old: FeatureBins, fresh: FeatureBins) -> FeatureBins:
     if old.categorical != fresh.categorical or not len(fresh.points):
         return old
     points = _in_type_of(old, fresh)
-    if len(points) < len(fresh.points):
+    if len(points) < len(fresh.points) or not (old.categorical or _keep_apart(points)):
         raise _cannot_grow(name, f"are of {old.type}")
     if not old.categorical:
         return _with_edges(old, points)
@@ -69,6 +69,13 @@ def _in_type_of(old: FeatureBins, fresh: FeatureBins) -> Any:
         # An edge beside 0 could not be exported.
         return (fresh.points - 0.5).astype(old.points.dtype)
     return points_as(fresh, old.type)[0]
+
+
+def _keep_apart(edges: Any) -> bool:
+    """Whether edges that were rounded to whole numbers still have a value below and between them."""
+    if edges.dtype.kind not in "iu":
+        return True
+    return bool(edges[0] > np.iinfo(edges.dtype).min and (edges[1:] > edges[:-1]).all())
 
 
 def _with_edges(old: FeatureBins, edges: Any) -> FeatureBins:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError, warn
+from coltile.expr import col
 from coltile.jobs.keys import find_keys
 from coltile.models.file import Trained
 from coltile.training.continuing import grown
 from coltile.training.inputs import Inputs, Names, default_features, refuse_values, require_dataset
 from coltile.training.parameters import checked, refuse_unknown
 from coltile.types.bins import Bins
-from coltile.types.dtypes import kind_of
+from coltile.types.dtypes import kind_of, value_type
 from coltile.types.lineage import Recipe
 from coltile.types.schema import Schema, as_names
 from coltile.types.text import listed
@@ -75,9 +76,16 @@ def chosen_inputs(
     if raw := [name for name in names if name not in known or (name in growing and not known[name].other)]:
         categorical += [name for name, feature in growing.items() if feature.categorical]
         limit = {"max_bins": of_bins["max_bin"]} if "max_bin" in of_bins else {}
+        ds = _as_numbers(ds, {name: schema.types[name] for name, each in growing.items() if not each.categorical})
         fresh = ds.fit_bins(raw, categorical=[name for name in raw if name in categorical], **limit)
         known |= {name: grown(name, known[name], each) if name in known else each for name, each in fresh.items()}
     return _with_features(roles, Bins({name: known[name] for name in names}), schema), without_those_of_bins(params)
+
+
+def _as_numbers(ds: Dataset, types: Mapping[str, Any]) -> Dataset:
+    """A dictionary of numbers would be fitted as categories."""
+    casts = {name: col(name).cast(value_type(type)) for name, type in types.items() if type != value_type(type)}
+    return ds.with_columns(**casts) if casts else ds
 
 
 def _with_features(roles: Inputs, bins: Bins, schema: Schema) -> Inputs:
