@@ -275,10 +275,11 @@ def test_both_commands_run_on_workers(run, capsys):
     np.testing.assert_array_equal(pq.read_table("scores")["prediction"], ct.load_model("model").predict(rows(0)))
 
 
-def test_a_file_that_has_lost_its_leading_zeros_scores_alike(run):
+@pytest.mark.parametrize("type", [int, float])
+def test_a_file_that_has_lost_its_leading_zeros_scores_alike(run, type):
     run("train old model --label amount --folds 0 --rounds 30")
     new = rows(1)
-    pyarrow.csv.write_csv(new.set_column(3, "zip", new["zip"].cast(pa.int64())), "new.csv")
+    new.to_pandas().astype({"zip": type}).to_csv("new.csv", index=False)
     run("score model new.csv scores")
     np.testing.assert_allclose(pq.read_table("scores")["prediction"], ct.load_model("model").predict(new))
 

@@ -162,3 +162,13 @@ def test_an_update_keeps_a_feature_categorical_unless_it_is_told_not_to(run):
     for flags, is_categorical in ("--categorical x", True), ("", True), ("--feature x", False):
         run(f"{update} {flags}")
         assert ct.open_store("store").bins["x"].categorical == is_categorical
+
+
+def test_codes_that_a_spreadsheet_has_changed_are_restored_or_refused(run):
+    write("first.csv", id=[1234567890123, 1234567890124], zip=["007", "010"])
+    run("build first.csv codes --categorical id")
+    Path("short.csv").write_text("id,zip\n1.23457E+12,007\n")
+    assert "1.23457E+12" in run("build short.csv codes --append", 1).err
+    write("lost.csv", zip=[10, 7])
+    run("build lost.csv codes --update --by-position")
+    assert ct.open_store("codes").to_arrow()["zip"].to_pylist() == ["010", "007"]

@@ -24,6 +24,7 @@ from coltile.cli.opening import (
 from coltile.cluster.query import explained, open_executor
 from coltile.dataset import Dataset, query_of
 from coltile.errors import ArgumentError
+from coltile.io.csv import IfPresent, KnownText, type_for
 from coltile.io.filesystem import Location, storage_errors
 from coltile.io.store.manifest import appended_schema, read_manifest
 from coltile.io.store.publishing import check_destination
@@ -86,6 +87,10 @@ class _Checked:
     def csv_types(self) -> dict[str, Any]:
         key = self.stored.select([] if self.flags.match is None else [self.flags.match])
         implied = input_types(self.expected or Schema({}), self.preparation, self.flags.prepared)
+        if self.flags.mode == "update" and self.expected is None:
+            # An update may change a type, but codes such as 007 must not become numbers for want of their zeros.
+            found = {name: type_for(feature) for name, feature in self.stored.bins.items()}
+            implied |= {n: IfPresent(t) for n, t in found.items() if isinstance(t, KnownText) and t.are_digits}
         implied |= implied_types(key)
         for name in flag_names(self.flags.drop, implied):
             implied.pop(name, None)

@@ -16,7 +16,7 @@ from coltile.cluster.settings import Settings
 from coltile.dataset import Dataset
 from coltile.devices import sees_gpu
 from coltile.errors import ArgumentError, ClusterError, optional_module
-from coltile.io.csv import IfPresent, KnownText
+from coltile.io.csv import IfPresent, type_for
 from coltile.io.filesystem import CSV_NAME, PARQUET_NAME, Location, SourceFile, storage_errors
 from coltile.io.filesystem.finding import find_files
 from coltile.io.filesystem.web import without_query
@@ -152,10 +152,9 @@ def implied_types(expected: Schema) -> dict[str, Any]:
     None leaves a type to be found, and gives only the spelling of the name.
     """
     kept = {name: value_type(type) for name, type in expected.types.items() if name not in expected.bins}
-    texts = {name: KnownText(bins) for name, bins in expected.bins.items() if kind_of(bins.type) == "text"}
     readable = ("text", "int", "float", "bool", "time", "instant")
     typed = {name: type for name, type in kept.items() if kind_of(type) in readable}
-    return dict.fromkeys(expected.bins) | texts | typed
+    return {name: type_for(feature) for name, feature in expected.bins.items()} | typed
 
 
 def input_types(expected: Schema, preparation: Preparation, prepared: bool | None) -> dict[str, Any]:

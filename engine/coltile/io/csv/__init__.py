@@ -24,7 +24,7 @@ from coltile.io.csv.spellings import NULL_WORDS, Values, kind_of_text
 from coltile.io.csv.text import Block, BrokenLine, count_lines, open_text, plain_text, without_footer
 from coltile.io.filesystem import SourceFile
 from coltile.types.bins import FeatureBins
-from coltile.types.dtypes import NUMBERS, kind_of
+from coltile.types.dtypes import NUMBERS, kind_of, value_type
 from coltile.types.schema import Schema, require
 from coltile.types.text import plural
 
@@ -187,18 +187,28 @@ class KnownText:
     def __init__(self, feature: FeatureBins) -> None:
         categories = feature.listed.points.cast(pa.string())
         widths = pc.unique(pc.binary_length(categories)).to_pylist()
-        are_digits = len(widths) == 1 and pc.all(pc.ascii_is_decimal(categories)).as_py()
-        self._digits = widths[0] if are_digits and pc.any(pc.starts_with(categories, "0")).as_py() else 0
+        self.are_digits: bool = len(categories) > 0 and pc.all(pc.ascii_is_decimal(categories)).as_py()
+        has_zeros = self.are_digits and len(widths) == 1 and pc.any(pc.starts_with(categories, "0")).as_py()
+        self._width = widths[0] if has_zeros else 0
         self._only_spaced = categories.filter(pc.invert(pc.is_in(pc.ascii_trim(categories, " "), categories)))
 
     def restored(self, column: pa.Array, was_padded: bool) -> pa.Array:
-        """With the zeros that a spreadsheet drops from 007, and the spaces that were skipped as padding."""
-        if self._digits:
-            return pc.if_else(pc.ascii_is_decimal(column), pc.ascii_lpad(column, self._digits, "0"), column)
+        """007 where another program has written 7 or 7.0, and the spaces that were skipped as padding."""
+        if self.are_digits:
+            column = pc.replace_substring_regex(column, r"^(\d+)\.0$", r"\1")
+            return pc.if_else(pc.ascii_is_decimal(column), pc.ascii_lpad(column, self._width, "0"), column)
         if was_padded and len(self._only_spaced):
             places = pc.index_in(column, pc.ascii_trim(self._only_spaced, " "))
             return pc.coalesce(self._only_spaced.take(places), column)
         return column
+
+
+def type_for(feature: FeatureBins) -> KnownText | pa.DataType | None:
+    """For a column that is to get these bins. None leaves its type to be found."""
+    if kind_of(feature.type) == "text":
+        return KnownText(feature)
+    # Ids such as 1.23457E+12 have lost digits, and must not pass as floats.
+    return pa.int64() if feature.categorical and value_type(feature.type) == pa.int64() else None
 
 
 def _types(
@@ -207,7 +217,7 @@ def _types(
     types: dict[str, Any] = {
         name: type for name, type in kept.types.items() if type != pa.null() and name not in kept.bins
     }
-    types |= {name: KnownText(bins) for name, bins in kept.bins.items() if kind_of(bins.type) == "text"}
+    types |= {name: type for name, feature in kept.bins.items() if (type := type_for(feature)) is not None}
     for name, spec in options.types.items():
         name = known[str(name).casefold()]
         if spec is not None and (name in names or not isinstance(spec, IfPresent)):
