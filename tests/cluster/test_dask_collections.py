@@ -211,3 +211,18 @@ def test_the_folds_of_a_shuffled_frame_share_no_row():
             ct.from_dask(rows.shuffle("g", shuffle_method=method))
     with pytest.raises(ct.errors.ColumnTypeError, match="not Series"):
         ct.from_dask(rows["g"])
+
+
+def test_a_frame_that_draws_its_rows_anew_is_refused():
+    rows = dd.from_pandas(pd.DataFrame({"same": 1, "id": range(ROWS)}), npartitions=2)
+    drawn = rows.map_partitions(lambda part: part.sample(frac=1, ignore_index=True))
+    with pytest.raises(DataError, match="other rows in each pass"):
+        ct.from_dask(drawn).kfold(2)[0][0].to_arrow()
+    assert sorted(ct.from_dask(drawn.persist()).to_arrow()["id"].to_pylist()) == list(range(ROWS))
+    noisy = rows.map_partitions(lambda part: part.assign(noise=np.random.default_rng().random(len(part))))
+    assert ct.from_dask(noisy).to_arrow()["id"].to_pylist() == list(range(ROWS))
+
+
+def test_times_and_bytes_stay_what_they_are():
+    rows = {"time": [dt.time(1), dt.time(2)], "bytes": [b"ab", b"\xff"], "text": ["a", "b"]}
+    assert ct.from_arrow(rows).to_dask_dataframe().compute().to_dict("list") == rows

@@ -108,7 +108,10 @@ def dataframe(query: Query) -> Any:
     to_frame = partial(_frame, export := Export(query.schema))
     parts, _ = delayed(query, Hold("to-frame", to_frame, row_bytes))
     meta = frames.utils.clear_known_categories(to_frame(empty_batch(query.schema, backend_for("cpu"))))
-    frame = frames.from_delayed(parts, meta=meta, verify_meta=False)
+    # Dask takes every column of objects for text.
+    has_objects = any(kind_of(type) in ("time", "binary") for type in export.schema.types)
+    with dask.config.set({"dataframe.convert-string": False} if has_objects else {}):
+        frame = frames.from_delayed(parts, meta=meta, verify_meta=False)
     vars(frame)["_coltile_recipes"] = frame.expr, noted_recipes(export.schema)
     return frame
 
@@ -121,7 +124,7 @@ def partitions_of(frame: Any) -> list[Delayed]:
     if partitions and not _UNORDERED_SHUFFLES.isdisjoint(map(key_split, partitions[0].dask)):
         raise ArgumentError(
             "this Dask frame is shuffled by 'disk' or 'p2p', so each job would find its rows in another order: "
-            "persist() it first, or leave out shuffle_method"
+            "persist() it first, or pass shuffle_method='tasks' to the step that shuffles, such as drop_duplicates"
         )
     return partitions
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from coltile.errors import ArgumentError, ColtileError, ColumnTypeError, DataError
 from coltile.io.filesystem import Location, Options, storage_errors
@@ -206,11 +207,27 @@ def seen_types(partitions: Sequence[Mapping[str, Seen]]) -> dict[str, pa.DataTyp
     return {name: type for name, type in types.items() if kind_of(type) != "text"}
 
 
-def measured(names: Collection[str], frame: Any) -> tuple[int, dict[str, int]]:
-    """A partition's rows, and the bytes in a row of each of some columns."""
+class Measures(NamedTuple):
+    """Of a Dask frame's partition."""
+
+    rows: int
+    row_bytes: dict[str, int]
+    head: frozenset[int]
+
+
+def measured(names: Collection[str], frame: Any) -> Measures:
+    """The bytes in a row are those of some columns."""
     columns = {str(key): frame.iloc[:, place] for place, key in enumerate(frame.columns) if str(key) in names}
     sizes = {name: int(column.memory_usage(index=False, deep=True)) for name, column in columns.items()}
-    return len(frame), {name: size // max(len(frame), 1) for name, size in sizes.items()}
+    return Measures(len(frame), {name: size // max(len(frame), 1) for name, size in sizes.items()}, head_of(frame))
+
+
+def head_of(frame: Any) -> frozenset[int]:
+    """A hash of each column that varies in a partition's top left corner. Other rows would change them all."""
+    corner = frame.iloc[:32, :8]
+    corner = corner.to_pandas() if hasattr(corner, "to_pandas") else corner
+    columns = (list(map(str, column.dropna().tolist())) for _, column in corner.items())
+    return frozenset(xxhash.xxh3_64_intdigest(ascii(texts).encode()) for texts in columns if len(set(texts)) > 1)
 
 
 def partition_to_arrow(frame: Any, rows: range, types: Mapping[str, pa.DataType]) -> pa.Table:

@@ -1,7 +1,7 @@
 """The sources whose data is in memory: an Arrow table, a matrix, persisted partitions, and a Dask frame's."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -17,7 +17,7 @@ from coltile.columns.column import Column
 from coltile.columns.streams import planned_text_bytes, slices
 from coltile.devices import backend_for
 from coltile.errors import ArgumentError, DataError
-from coltile.io.arrow import partition_to_arrow, whole_table
+from coltile.io.arrow import Measures, head_of, partition_to_arrow, whole_table
 from coltile.io.parquet.hints import UNNAMED_INDEX
 from coltile.plan.cost import Buffer, Cost, live_columns, live_text, width
 from coltile.plan.plan import Plan
@@ -153,7 +153,7 @@ class PersistedSource(_Results):
 
 
 @dataclass(frozen=True)
-class FrameSizes(SideInput[list[tuple[int, dict[str, int]]]]):
+class FrameSizes(SideInput[list[Measures]]):
     """For each of some frames that Dask tasks make, its rows and the bytes in a row of some columns."""
 
     handles: Sequence[Any]
@@ -168,6 +168,8 @@ class FrameSizes(SideInput[list[tuple[int, dict[str, int]]]]):
 class FrameSource(_Results):
     """pandas or cuDF frames, whose lengths and text only a pass can tell."""
 
+    heads: Mapping[tuple[int, int], frozenset[int]] = field(default_factory=dict)
+    """By the start and the end of a partition's rows."""
     watched = False
 
     def describe(self) -> str:
@@ -177,13 +179,22 @@ class FrameSource(_Results):
         if self.starts:
             return self
         sizes = supply(FrameSizes(self.chunks, frozenset(self.text_widths)))
-        starts = tuple(accumulate((rows for rows, _ in sizes), initial=0))
-        return replace(self, starts=starts, text_widths=planned_text_bytes(sizes))
+        starts = tuple(accumulate((each.rows for each in sizes), initial=0))
+        text_widths = planned_text_bytes((each.rows, each.row_bytes) for each in sizes)
+        heads = {ends: each.head for ends, each in zip(pairwise(starts), sizes, strict=True)}
+        return replace(self, starts=starts, text_widths=text_widths, heads=heads)
+
+    def cut(self, span: range, inputs: list[Any]) -> Self:
+        piece = super().cut(span, inputs)
+        return replace(piece, heads={ends: self.heads[ends] for ends in pairwise(piece.starts)})
 
     def read(self, index: int, span: range, context: Context) -> Iterator[Batch]:
         frame = context.inputs[self.chunks[index]]
-        if len(frame) != self.starts[index + 1] - self.starts[index]:
+        first, end = self.starts[index : index + 2]
+        if len(frame) != end - first:
             raise DataError("a partition of the Dask frame changed its length between two passes: persist() it")
+        if (head := self.heads[first, end]) and head.isdisjoint(head_of(frame)):
+            raise DataError("the Dask frame has other rows in each pass: persist() it, or seed what it draws")
         for start in range(span.start, span.stop, context.batch_rows):
             rows = range(start, min(start + context.batch_rows, span.stop))
             table = partition_to_arrow(frame, rows, self.types)
