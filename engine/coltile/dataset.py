@@ -336,10 +336,13 @@ class Dataset(Displayed):
             raise ArgumentError("there is no column to save")
         warn_of_store_name(location)
         change = Save(location, mode)
-        plan = building.as_in_store(self._plan, change.base.schema, by_any_case=mode == "append")
+        stored = change.base.schema
+        plan = building.as_in_store(self._plan, stored, by_any_case=mode == "append")
+        if mode == "append" and stored.recipes:
+            plan = with_empty_as_null(self._with(plan)._query.runner(), stored, stored.recipes).unresolved
         if mode in ("append", "update"):
-            plan = scoring.like_store(plan, change.base.schema, mode == "append", prepared)
-        runner, stored = self._with(plan)._query.runner(), change.base.schema
+            plan = scoring.like_store(plan, stored, mode == "append", prepared)
+        runner = self._with(plan)._query.runner()
         if mode == "update":
             manifest = update(with_empty_as_null(runner, stored, stored.bins), change, match, drop, by_position)
         elif mode == "append":

@@ -450,6 +450,7 @@ def test_steps_that_can_run_twice_are_repeated(tmp_path, prepared, expected):
             None,
         ),
         ([1.0, None], col("x").fill_null(-1).cast("int64"), [2**60 + 1, None], [2**60 + 1, -1]),
+        (["a", None], col("x").fill_null("u"), [np.nan], ["u"]),
         (np.float32([1.5]), col("x").cast("float64"), [1234567.891], None),
         ([1, None], col("x").fill_null(1000), pa.array([5, None], pa.int8()), [5, 1000]),
         (np.array([0], "datetime64[s]"), col("x").cast("int64"), [datetime.date(1970, 1, 2)], [86_400]),

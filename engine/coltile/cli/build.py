@@ -30,6 +30,7 @@ from coltile.io.store.manifest import appended_schema, read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.keys import find_keys
 from coltile.jobs.stores.copies import visible
+from coltile.jobs.stores.stored_bins import with_empty_as_null
 from coltile.jobs.stores.update import check_same_length
 from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
 from coltile.models.preparation import Preparation
@@ -99,7 +100,9 @@ class _Checked:
     def matched(self, ds: Dataset) -> Dataset:
         query, prepared = query_of(ds), self.flags.prepared
         if self.flags.mode == "append":
-            plan = like_store(as_in_store(query.plan, self.stored, True), self.stored, True, prepared)
+            runner = replace(query, plan=as_in_store(query.plan, self.stored, True)).runner()
+            plan = with_empty_as_null(runner, self.stored, self.stored.recipes).unresolved
+            plan = like_store(plan, self.stored, True, prepared)
         elif prepared:
             plan = made_alike(as_in_store(query.plan, self.stored, False), self.preparation.recipes, True, "")
         else:
