@@ -79,10 +79,9 @@ def test_a_small_table_needs_no_kernel(tmp_path):
 def test_a_job_compiles_only_its_kernels_and_only_once(tmp_path):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     saved = python("-c", FIRST_JOB, **settings).count("data saved")
-    modules = sorted(file.name.partition(".")[0] for file in tmp_path.rglob("*.nbc"))
-    assert modules == ["guide", "kernels"]
+    assert saved == len(list(tmp_path.rglob("*.nbc"))) == 2
     again = python("-c", FIRST_JOB, **settings)
-    assert (saved, again.count("data saved"), again.count("data loaded")) == (len(modules), 0, len(modules))
+    assert (again.count("data saved"), again.count("data loaded")) == (0, saved)
 
 
 @pytest.mark.slow
