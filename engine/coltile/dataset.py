@@ -52,7 +52,7 @@ from coltile.table.column_store import ColumnStore, histogram_inputs
 from coltile.table.exchange import Export
 from coltile.types.bins import Bins
 from coltile.types.display import Displayed, Summary, for_display
-from coltile.types.schema import as_names, joined_names
+from coltile.types.schema import Schema, as_names, joined_names
 from coltile.types.text import printable
 
 
@@ -337,11 +337,11 @@ class Dataset(Displayed):
         warn_of_store_name(location)
         change = Save(location, mode)
         stored = change.base.schema
-        plan = building.as_in_store(self._plan, stored, by_any_case=mode == "append")
-        if mode == "append" and stored.recipes:
-            plan = with_empty_as_null(self._with(plan)._query.runner(), stored, stored.recipes).unresolved
-        if mode in ("append", "update"):
-            plan = scoring.like_store(plan, stored, mode == "append", prepared)
+        if mode == "append":
+            plan = appendable(self._query, stored, prepared)
+        else:
+            plan = building.as_in_store(self._plan, stored, by_any_case=False)
+            plan = scoring.like_store(plan, stored, False, prepared) if mode == "update" else plan
         runner = self._with(plan)._query.runner()
         if mode == "update":
             manifest = update(with_empty_as_null(runner, stored, stored.bins), change, match, drop, by_position)
@@ -394,6 +394,14 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     if not found or not all(isinstance(each, Dataset) for each in found):
         raise ArgumentError("concat() takes a list of one or more Datasets")
     return found[0]._with(concatenating.concat([each._plan for each in found]))
+
+
+def appendable(query: Query, stored: Schema, prepared: bool | None) -> Plan:
+    """The rows with a store's names for their columns, and made by its recipes. It is no part of the public API."""
+    plan = building.as_in_store(query.plan, stored, by_any_case=True)
+    if stored.recipes:
+        plan = with_empty_as_null(Query(plan, query.settings).runner(), stored, stored.recipes).unresolved
+    return scoring.like_store(plan, stored, True, prepared)
 
 
 def query_of(ds: Dataset) -> Query:

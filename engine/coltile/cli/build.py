@@ -22,7 +22,7 @@ from coltile.cli.opening import (
     settings_of,
 )
 from coltile.cluster.query import explained, open_executor
-from coltile.dataset import Dataset, query_of
+from coltile.dataset import Dataset, appendable, query_of
 from coltile.errors import ArgumentError
 from coltile.io.csv import IfPresent, KnownText, type_for
 from coltile.io.filesystem import Location, storage_errors
@@ -30,13 +30,12 @@ from coltile.io.store.manifest import appended_schema, read_manifest
 from coltile.io.store.publishing import check_destination
 from coltile.jobs.keys import find_keys
 from coltile.jobs.stores.copies import visible
-from coltile.jobs.stores.stored_bins import with_empty_as_null
 from coltile.jobs.stores.update import check_same_length
 from coltile.limits import MAX_BINS, MAX_MANIFEST_BYTES, check_limit, whole_number
 from coltile.models.preparation import Preparation
 from coltile.plan.building import as_in_store
 from coltile.plan.schedule import Resources
-from coltile.plan.scoring import like_store, made_alike, with_features
+from coltile.plan.scoring import made_alike, with_features
 from coltile.plan.sources.store import StoreSource
 from coltile.types.bins import Bins, FeatureBins, recipes_of
 from coltile.types.dtypes import dictionary_type, storage_dtype, value_type
@@ -100,9 +99,7 @@ class _Checked:
     def matched(self, ds: Dataset) -> Dataset:
         query, prepared = query_of(ds), self.flags.prepared
         if self.flags.mode == "append":
-            runner = replace(query, plan=as_in_store(query.plan, self.stored, True)).runner()
-            plan = with_empty_as_null(runner, self.stored, self.stored.recipes).unresolved
-            plan = like_store(plan, self.stored, True, prepared)
+            plan = appendable(query, self.stored, prepared)
         elif prepared:
             plan = made_alike(as_in_store(query.plan, self.stored, False), self.preparation.recipes, True, "")
         else:

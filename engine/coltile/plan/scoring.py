@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from coltile.errors import ArgumentError, ColumnTypeError, Message, Remedy
+from coltile.expr import Expr
 from coltile.models.preparation import Preparation, repeated
 from coltile.models.scorer import Predictor, Scorer
 from coltile.plan import building
@@ -37,10 +38,15 @@ def with_predictions(plan: Plan, model: Predictor, name: str, margin: bool, prep
 
 def with_features(plan: Plan, preparation: Preparation, prepared: bool | None) -> Plan:
     """With the features that the rows lack or have raw. The plan itself if there is none."""
-    if not (made := preparation.expressions(plan.schema, prepared)):
+    return _with_made(plan, preparation.expressions(plan.schema, prepared), preparation.recipes)
+
+
+def _with_made(plan: Plan, made: Mapping[str, Expr], recipes: Mapping[str, Recipe]) -> Plan:
+    """The new columns have the recipes that they follow, not those of their expressions."""
+    if not made:
         return plan
     plan = building.with_columns(plan, made)
-    return replace(plan, schema=plan.schema.with_recipes({name: preparation.recipes[name] for name in made}))
+    return replace(plan, schema=plan.schema.with_recipes({name: recipes[name] for name in made}))
 
 
 def like_bins(plan: Plan, bins: Bins, prepared: bool | None) -> Plan:
@@ -61,9 +67,7 @@ def like_store(plan: Plan, stored: Schema, appends: bool, prepared: bool | None)
         # These steps do no harm to rows that have been through them.
         present = (name for name in recipes if name in given.types and name not in given.bins)
         raw = [name for name in present if not given.lineage_of(name).recipe and recipes[name].is_idempotent(name)]
-        if steps := {name: repeated(name, recipes[name], given.types[name]) for name in raw}:
-            made = building.with_columns(made, steps)
-            made = replace(made, schema=made.schema.with_recipes({name: recipes[name] for name in raw}))
+        made = _with_made(made, {name: repeated(name, recipes[name], given.types[name]) for name in raw}, recipes)
     inputs = Preparation(recipes).types if prepared is False else {}
     return building.drop(made, [name for name in inputs if name in given.types and name not in stored.types])
 

@@ -72,6 +72,7 @@ def chosen_inputs(
             f"categorical_feature names {numeric[0]!r}, which has the bins of a number: take it out"
         )
     growing = {name: known[name] for name in names if name in known and name not in schema.bins}
+    # This refuses a column that the earlier bins do not fit, before a job reads it.
     schema.unbinned(Bins(growing))
     if raw := [name for name in names if name not in known or (name in growing and not known[name].other)]:
         categorical += [name for name, feature in growing.items() if feature.categorical]
